@@ -1,0 +1,1 @@
+//! The CPU target of tenfuse, on Cranelift (internal).

@@ -1,0 +1,1 @@
+//! The CUDA target of tenfuse (internal).

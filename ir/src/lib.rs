@@ -1,0 +1,1 @@
+//! Types, symbolic sizes and the three IR levels of tenfuse (internal).

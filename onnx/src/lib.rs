@@ -1,0 +1,1 @@
+//! ONNX import for tenfuse (internal).

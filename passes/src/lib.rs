@@ -1,0 +1,1 @@
+//! Graph rewrites, fusion, lowering and memory planning for tenfuse (internal).

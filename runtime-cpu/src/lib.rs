@@ -1,0 +1,1 @@
+//! Microkernels, weight packing and the thread pool of tenfuse (internal).

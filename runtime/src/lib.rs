@@ -1,0 +1,1 @@
+//! The virtual machine of tenfuse (internal).

@@ -1,0 +1,1 @@
+//! A tensor compiler for the CPU and NVIDIA GPUs.
