@@ -1,0 +1,126 @@
+//! Contractions that a target runs on routines of its own, with the kernel's body as epilogue.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Real, Size};
+
+/// A contraction. All operands have one type; half types accumulate in f32.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Anchor {
+    /// A batched matrix product.
+    MatMul(MatMul),
+    /// A two-dimensional convolution.
+    Conv(Conv),
+    /// Scaled dot-product attention.
+    Attention(Attention),
+}
+
+/// A strided view of a buffer. A stride may be 0, which broadcasts, or negative. Along an axis
+/// whose extent is the constant 1 it is 0.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Operand {
+    /// The buffer argument, which no other operand or load shares.
+    pub buffer: usize,
+    /// The index of the first element.
+    pub offset: Size,
+    /// The step, in elements, along each axis of the operand.
+    pub strides: Vec<Size>,
+}
+
+/// A matrix product, over the domain `[batch.., m, n]`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MatMul {
+    /// `[batch.., m, depth]`.
+    pub a: Operand,
+    /// `[batch.., depth, n]`.
+    pub b: Operand,
+    /// The length of the sum.
+    pub depth: Size,
+}
+
+/// A convolution, over the domain `[batch, output height, output width, output channels]`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Conv {
+    /// `[batch, height, width, channels]`. Positions outside it read as 0.
+    pub input: Operand,
+    /// `[output channels, channels / groups, window height, window width]`.
+    pub weights: Operand,
+    /// The input's height and width.
+    pub image: [Size; 2],
+    /// The input's channels, over all groups.
+    pub channels: Size,
+    /// The window's height and width.
+    pub window: [Size; 2],
+    /// The padding above and to the left. The domain implies the rest.
+    pub padding: [Size; 2],
+    /// The step between windows.
+    pub strides: [usize; 2],
+    /// The step within a window.
+    pub dilations: [usize; 2],
+    /// The number of groups that the channels are split into.
+    pub groups: usize,
+}
+
+/// `softmax(scale * Q K' + mask) V`, over the domain `[batch.., queries, value width]`.
+///
+/// It has no epilogue: the body is one [`super::Expr::Anchor`], and the index of the one store
+/// has a fixed stride along every axis.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Attention {
+    /// `[batch.., queries, depth]`.
+    pub query: Operand,
+    /// `[batch.., keys, depth]`. With grouped queries, the last batch axis has stride 0.
+    pub key: Operand,
+    /// `[batch.., keys, value width]`.
+    pub value: Operand,
+    /// `[batch.., queries, keys]`, added to the scores.
+    pub mask: Option<Operand>,
+    /// The number of keys.
+    pub keys: Size,
+    /// The width of a query or key.
+    pub depth: Size,
+    /// The factor on the scores.
+    pub scale: Real,
+    /// Whether weights that are NaN, as in a row masked wholly with -inf, count as 0.
+    pub zero_nan: bool,
+}
+
+impl Anchor {
+    /// What to call it in listings.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::MatMul(_) => "matmul",
+            Self::Conv(_) => "conv",
+            Self::Attention(_) => "attention",
+        }
+    }
+
+    /// The operands, in the order of their fields.
+    pub fn operands(&self) -> Vec<&Operand> {
+        match self {
+            Self::MatMul(matmul) => vec![&matmul.a, &matmul.b],
+            Self::Conv(conv) => vec![&conv.input, &conv.weights],
+            Self::Attention(Attention { query, key, value, mask, .. }) => {
+                [query, key, value].into_iter().chain(mask).collect()
+            }
+        }
+    }
+
+    pub(super) fn update_sizes(&mut self, update: &mut dyn FnMut(&mut Size)) {
+        let (sizes, operands): (Vec<&mut Size>, Vec<&mut Operand>) = match self {
+            Self::MatMul(MatMul { a, b, depth }) => (vec![depth], vec![a, b]),
+            Self::Conv(Conv { input, weights, image, channels, window, padding, .. }) => {
+                let sizes = image.iter_mut().chain([channels]).chain(window).chain(padding);
+                (sizes.collect(), vec![input, weights])
+            }
+            Self::Attention(Attention { query, key, value, mask, keys, depth, .. }) => {
+                (vec![keys, depth], [query, key, value].into_iter().chain(mask).collect())
+            }
+        };
+        sizes.into_iter().for_each(&mut *update);
+        for operand in operands {
+            update(&mut operand.offset);
+            operand.strides.iter_mut().for_each(&mut *update);
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! The kernel level: an iteration domain, a scalar body, and index expressions.
+//!
+//! A kernel is plain data and says nothing of vectors, threads or blocks. Its meaning:
+//!
+//! - A *row* is one point of the parallel axes. Rows are independent, unless a store is a scatter.
+//!   With a parallel extent of 0 the kernel does nothing at all.
+//! - An instruction or store that depends on no reduced axis happens once per row, even when a
+//!   reduced extent is 0. The others happen at every point of the reduced axes.
+//! - [`Expr::Reduce`] combines its operand over all reduced axes, and so depends on none of them.
+//!   Later instructions may use it together with the reduced axes again: that is a further
+//!   *stage*, and is how a softmax or a normalisation is one kernel.
+//! - Buffers do not overlap, and none is both loaded and stored. Only buffers have half types:
+//!   a load widens to f32 and a store rounds. A buffer that is read may be unaligned on the host.
+//! - Indices count elements and need 64 bits. They are in bounds wherever `when` holds; where it
+//!   does not they are arbitrary, and computing them must not trap.
+
+mod anchor;
+mod print;
+mod verify;
+
+use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+pub use self::anchor::{Anchor, Attention, Conv, MatMul, Operand};
+use crate::{Atom, BinaryOp, CompareOp, DType, ReduceOp, Scalar, Size, UnaryOp};
+
+/// The result of an instruction.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Reg(u32);
+entity_impl!(Reg, "r");
+
+/// A unit of work that a target compiles once and launches at any sizes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Kernel {
+    /// The number of size arguments, which expressions name by [`Atom::Param`].
+    pub params: usize,
+    /// The buffer arguments.
+    pub buffers: Vec<Buffer>,
+    /// The domain, which expressions name by [`Atom::Axis`]. Parallel axes come first, and within
+    /// each kind the axis with the smallest strides comes last. There may be none: one row.
+    pub axes: Vec<Axis>,
+    /// A contraction whose result the body reads. It fixes what the axes are; none is reduced.
+    pub anchor: Option<Anchor>,
+    /// Instructions, each after its operands.
+    pub body: PrimaryMap<Reg, Inst>,
+    /// What the kernel writes.
+    pub stores: Vec<Store>,
+}
+
+/// A buffer argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Buffer {
+    /// The type of its elements in memory.
+    pub dtype: DType,
+    /// How the kernel uses it.
+    pub access: Access,
+}
+
+/// How a kernel uses a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Access {
+    /// It is only read.
+    Read,
+    /// It is only stored to.
+    Write,
+    /// It holds what [`crate::Target::pack`] made of one operand of the anchor.
+    Packed,
+}
+
+/// An axis of the domain.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Axis {
+    /// Its length, in terms of the size arguments.
+    pub extent: Size,
+    /// Whether reductions run over it.
+    pub reduced: bool,
+}
+
+/// An instruction of the body.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Inst {
+    /// The type of the result; never a half type.
+    pub dtype: DType,
+    /// What it computes.
+    pub expr: Expr,
+}
+
+/// What an instruction computes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Expr {
+    /// A constant.
+    Const(Scalar),
+    /// The value of an index expression, as i64.
+    Index(Size),
+    /// Whether `0 <= index < extent`.
+    Within {
+        /// The position.
+        index: Size,
+        /// The limit.
+        extent: Size,
+    },
+    /// An element of a buffer.
+    Load {
+        /// The buffer argument.
+        buffer: usize,
+        /// Which element.
+        index: Size,
+        /// Where this bool is false, memory is not touched and the result is 0.
+        when: Option<Reg>,
+    },
+    /// Turns an i64 from data into a position, which index expressions name by [`Atom::Checked`].
+    /// A negative one has `extent` added. One that is then out of range gives 0, and the launch
+    /// reports a [`crate::Fault`].
+    Check {
+        /// The index from data.
+        index: Reg,
+        /// The length of the axis that it indexes.
+        extent: Size,
+        /// Where this bool is false, nothing is reported and the result is 0.
+        when: Option<Reg>,
+    },
+    /// A function of one operand.
+    Unary(UnaryOp, Reg),
+    /// A function of two operands.
+    Binary(BinaryOp, Reg, Reg),
+    /// A comparison.
+    Compare(CompareOp, Reg, Reg),
+    /// The second operand where the first holds, and otherwise the third.
+    Select(Reg, Reg, Reg),
+    /// A conversion to the instruction's type, as [`Scalar::cast`].
+    Cast(Reg),
+    /// Rounds an f32 to the nearest value of a half type, and keeps it as f32.
+    Narrow(DType, Reg),
+    /// Combines the operand over all reduced axes, whether or not it depends on them.
+    Reduce(ReduceOp, Reg),
+    /// The anchor's result at this point of the domain.
+    Anchor,
+}
+
+/// A write to a buffer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Store {
+    /// The buffer argument.
+    pub buffer: usize,
+    /// Which element.
+    pub index: Size,
+    /// What to write.
+    pub value: Reg,
+    /// Whether other rows may write the same element, and what happens then.
+    pub mode: StoreMode,
+}
+
+/// How a store treats what is in memory. A kernel that scatters has no reduced axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum StoreMode {
+    /// No other row writes this element.
+    Unique,
+    /// A scatter, in which one of the rows that write an element wins: on the CPU, the last.
+    Replace,
+    /// A scatter that combines the value with what the element holds.
+    Combine(ReduceOp),
+}
+
+/// What an instruction's value changes with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Dependence {
+    /// Bit `i` is set if it changes along axis `i`.
+    pub axes: u64,
+    /// How many passes over the reduced axes must end before it can be computed.
+    pub stage: u32,
+}
+
+impl Dependence {
+    /// What a function of both values changes with.
+    #[must_use]
+    pub fn union(self, other: Self) -> Self {
+        Self { axes: self.axes | other.axes, stage: self.stage.max(other.stage) }
+    }
+
+    /// What an index expression changes with, given that of each instruction.
+    pub fn of_index(index: &Size, regs: &SecondaryMap<Reg, Dependence>) -> Self {
+        let mut all = Self::default();
+        index.visit(&mut |atom| match atom {
+            Atom::Axis { index, .. } => all.axes |= 1 << index,
+            Atom::Checked { reg, .. } => all = all.union(regs[Reg::from_u32(*reg)]),
+            _ => {}
+        });
+        all
+    }
+}
+
+impl Expr {
+    /// The index expressions in it.
+    pub fn sizes(&self) -> SmallVec<[&Size; 2]> {
+        match self {
+            Self::Index(size)
+            | Self::Load { index: size, .. }
+            | Self::Check { extent: size, .. } => [size].into_iter().collect(),
+            Self::Within { index, extent } => [index, extent].into(),
+            _ => SmallVec::new(),
+        }
+    }
+
+    /// The instructions that it reads, those named in its index expressions included.
+    pub fn operands(&self) -> SmallVec<[Reg; 3]> {
+        let mut regs: SmallVec<[Reg; 3]> = match *self {
+            Self::Const(_) | Self::Index(_) | Self::Within { .. } | Self::Anchor => SmallVec::new(),
+            Self::Load { when, .. } => when.into_iter().collect(),
+            Self::Check { index, when, .. } => [index].into_iter().chain(when).collect(),
+            Self::Unary(_, a) | Self::Cast(a) | Self::Narrow(_, a) | Self::Reduce(_, a) => {
+                [a].into_iter().collect()
+            }
+            Self::Binary(_, a, b) | Self::Compare(_, a, b) => [a, b].into_iter().collect(),
+            Self::Select(a, b, c) => [a, b, c].into(),
+        };
+        for size in self.sizes() {
+            size.visit(&mut |atom| {
+                if let Atom::Checked { reg, .. } = atom {
+                    regs.push(Reg::from_u32(*reg));
+                }
+            });
+        }
+        regs
+    }
+}
+
+impl Kernel {
+    /// The most axes that a kernel may have.
+    pub const MOST_AXES: usize = 64;
+
+    /// The position along an axis.
+    pub fn position(&self, axis: usize) -> Size {
+        Size::axis(axis as u32, self.axes[axis].extent.clone())
+    }
+
+    /// The reduced axes, as in [`Dependence::axes`].
+    pub fn reduced_axes(&self) -> u64 {
+        let reduced = self.axes.iter().enumerate().filter(|(_, axis)| axis.reduced);
+        reduced.map(|(index, _)| 1 << index).sum()
+    }
+
+    /// What each instruction's value changes with.
+    pub fn dependences(&self) -> SecondaryMap<Reg, Dependence> {
+        let mut regs = SecondaryMap::<Reg, Dependence>::new();
+        for (reg, inst) in &self.body {
+            let mut all = Dependence::default();
+            for size in inst.expr.sizes() {
+                all = all.union(Dependence::of_index(size, &regs));
+            }
+            all = inst.expr.operands().iter().fold(all, |all, &operand| all.union(regs[operand]));
+            match inst.expr {
+                Expr::Anchor => all.axes = (0..self.axes.len()).map(|index| 1 << index).sum(),
+                Expr::Reduce(..) => {
+                    all =
+                        Dependence { axes: all.axes & !self.reduced_axes(), stage: all.stage + 1 };
+                }
+                _ => {}
+            }
+            regs[reg] = all;
+        }
+        regs
+    }
+
+    /// Rewrites every expression: extents, the anchor's sizes, and indices.
+    pub fn map_sizes(&mut self, map: &mut dyn FnMut(&Size) -> Size) {
+        let mut update = |size: &mut Size| *size = map(size);
+        self.axes.iter_mut().for_each(|axis| update(&mut axis.extent));
+        if let Some(anchor) = &mut self.anchor {
+            anchor.update_sizes(&mut update);
+        }
+        for inst in self.body.values_mut() {
+            match &mut inst.expr {
+                Expr::Index(size)
+                | Expr::Load { index: size, .. }
+                | Expr::Check { extent: size, .. } => update(size),
+                Expr::Within { index, extent } => [index, extent].into_iter().for_each(&mut update),
+                _ => {}
+            }
+        }
+        self.stores.iter_mut().for_each(|store| update(&mut store.index));
+    }
+}

@@ -1,0 +1,187 @@
+//! What the compiler and the VM need from a back end. All traits are object-safe.
+
+use crate::kernel::{Kernel, Reg};
+use crate::{DType, Result, Tensor, bail};
+
+/// A contraction that a target may have a routine for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Claim {
+    /// A [`crate::kernel::MatMul`] on operands of this type.
+    MatMul(DType),
+    /// A [`crate::kernel::Conv`] on operands of this type.
+    Conv(DType),
+    /// A [`crate::kernel::Attention`].
+    #[non_exhaustive]
+    Attention {
+        /// The type of the operands.
+        dtype: DType,
+        /// The width of a query, if it is a constant.
+        depth: Option<usize>,
+        /// The width of a value, if it is a constant.
+        width: Option<usize>,
+    },
+}
+
+impl Claim {
+    /// Makes a [`Claim::Attention`].
+    pub fn attention(dtype: DType, depth: Option<usize>, width: Option<usize>) -> Self {
+        Self::Attention { dtype, depth, width }
+    }
+}
+
+/// A constant that [`Target::packs`] asked for.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PackJob<'a> {
+    /// A kernel that reads it. Kernels that differ only in their bodies and in sizes that are not
+    /// constants share one packed copy.
+    pub kernel: &'a Kernel,
+    /// The buffer argument that it is passed as.
+    pub buffer: usize,
+    /// Its elements, which the anchor's operand indexes with a constant offset and strides.
+    pub tensor: &'a Tensor,
+}
+
+impl<'a> PackJob<'a> {
+    /// Makes a job.
+    pub fn new(kernel: &'a Kernel, buffer: usize, tensor: &'a Tensor) -> Self {
+        Self { kernel, buffer, tensor }
+    }
+}
+
+/// A kind of machine that kernels can be compiled for.
+///
+/// A target must compile every kernel without an anchor. It gets anchors only if it claims them;
+/// otherwise contractions reach it as plain reductions.
+pub trait Target: Send + Sync {
+    /// The name that selects it, such as `cpu`.
+    fn name(&self) -> &str;
+
+    /// Whether it has a routine of its own for a contraction.
+    fn claims(&self, _claim: Claim) -> bool {
+        false
+    }
+
+    /// Whether it wants to rearrange, ahead of time, the constant that an operand of the kernel's
+    /// anchor reads from `buffer`. If so the buffer becomes [`crate::kernel::Access::Packed`].
+    fn packs(&self, _kernel: &Kernel, _buffer: usize) -> bool {
+        false
+    }
+
+    /// Rearranges constants, giving the bytes to pass in place of each.
+    fn pack(&self, jobs: &[PackJob<'_>]) -> Result<Vec<Tensor>> {
+        Ok(jobs.iter().map(|job| job.tensor.clone()).collect())
+    }
+
+    /// Prints the kernels at one of its own stages, such as `asm`.
+    fn emit(&self, stage: &str, _kernels: &[Kernel]) -> Result<String> {
+        bail!(Input, "target {} has no stage '{stage}'", self.name())
+    }
+
+    /// Compiles the kernels and opens a device that can launch them, by their position here.
+    fn load(&self, kernels: &[Kernel]) -> Result<Box<dyn Device>>;
+}
+
+/// A place in a device's memory. For a device that shares the host's memory it is a pointer.
+pub type Address = u64;
+
+/// An allocation, freed when it is dropped.
+pub trait Memory: Send + Sync {
+    /// Its first byte, aligned to at least 64 bytes.
+    fn address(&self) -> Address;
+}
+
+impl Memory for crate::HostBuffer {
+    fn address(&self) -> Address {
+        self.as_ptr() as Address
+    }
+}
+
+/// A machine with compiled kernels loaded. Dropping it frees their code; its queues and memory
+/// are dropped first.
+pub trait Device: Send + Sync {
+    /// What to call it in profiles, such as `cuda:0`.
+    fn name(&self) -> &str;
+
+    /// Whether its kernels can use host pointers and its launches end before they return, so that
+    /// tensors need no copies.
+    fn is_host(&self) -> bool;
+
+    /// Allocates uninitialised memory. `bytes` may be 0.
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
+
+    /// Opens a queue. Each running call has one to itself, and the VM reuses them.
+    fn queue(&self) -> Result<Box<dyn Queue>>;
+}
+
+/// One launch of a kernel.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Launch<'a> {
+    /// The kernel's position in what [`Target::load`] was given.
+    pub kernel: usize,
+    /// Its buffer arguments.
+    pub buffers: &'a [Address],
+    /// Its size arguments.
+    pub sizes: &'a [i64],
+    /// Identifies this launch in a [`Fault`].
+    pub tag: u32,
+}
+
+impl<'a> Launch<'a> {
+    /// Makes a launch.
+    pub fn new(kernel: usize, buffers: &'a [Address], sizes: &'a [i64], tag: u32) -> Self {
+        Self { kernel, buffers, sizes, tag }
+    }
+}
+
+/// An index from data that was out of range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fault {
+    /// The [`Launch::tag`] of the launch that met it.
+    pub tag: u32,
+    /// The [`crate::kernel::Expr::Check`] that failed.
+    pub check: Reg,
+    /// The index, as it was in the data.
+    pub index: i64,
+}
+
+impl Fault {
+    /// Makes a fault.
+    pub fn new(tag: u32, check: Reg, index: i64) -> Self {
+        Self { tag, check, index }
+    }
+}
+
+/// Work for a device, which takes effect in order. It may be put off until a `read` or `finish`.
+pub trait Queue: Send {
+    /// Copies from the host to the device. `from` may be reused as soon as this returns.
+    ///
+    /// # Safety
+    /// `to` must be followed by `from.len()` bytes of this device's memory.
+    unsafe fn write(&mut self, to: Address, from: &[u8]) -> Result<()>;
+
+    /// Waits for earlier work, then copies from the device to the host.
+    ///
+    /// # Safety
+    /// `from` must be followed by `to.len()` bytes of this device's memory.
+    unsafe fn read(&mut self, to: &mut [u8], from: Address) -> Result<()>;
+
+    /// Runs a kernel. With a parallel extent of 0 it does nothing.
+    ///
+    /// # Safety
+    /// The arguments must match the kernel, and each buffer must hold every element that the
+    /// kernel indexes at these sizes and stay allocated until `finish` returns.
+    unsafe fn launch(&mut self, launch: Launch<'_>) -> Result<()>;
+
+    /// Waits for all work. Returns and forgets a fault of the earliest launch that had any.
+    fn finish(&mut self) -> Result<Option<Fault>>;
+
+    /// Calls `work` and returns how long the device took over what that queued.
+    fn time(
+        &mut self,
+        work: &mut dyn FnMut(&mut dyn Queue) -> Result<()>,
+    ) -> Result<std::time::Duration>;
+}
