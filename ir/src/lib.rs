@@ -3,19 +3,27 @@
 //! This crate is internal: use `tenfuse`, which re-exports what is stable.
 
 mod error;
+pub mod graph;
+mod guard;
 mod host;
 pub mod kernel;
 mod names;
+mod origin;
 mod scalar;
+mod signature;
 mod size;
 mod target;
 mod tensor;
 mod types;
 
 pub use error::{Error, ErrorKind, Result};
+pub use graph::{Builder, Composite, Graph, Node, Op, Value};
+pub use guard::{Condition, Guard, Relation};
 pub use host::HostBuffer;
 pub use names::list;
+pub use origin::{Origin, Source};
 pub use scalar::{BinaryOp, CompareOp, Real, ReduceOp, Scalar, UnaryOp};
+pub use signature::{Bindings, Port, index_out_of_range};
 pub use size::{Atom, Size, Term};
 pub use target::{Address, Claim, Device, Fault, Launch, Memory, PackJob, Queue, Target};
 pub use tensor::{Element, Tensor};

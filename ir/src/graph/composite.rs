@@ -1,0 +1,240 @@
+//! Named operations that are defined by one decomposition into simpler ones.
+//!
+//! The decomposition gives a composite its shape and its meaning. Half types are widened to f32 for
+//! the whole of it and rounded once.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use super::{Builder, Op, Value};
+use crate::BinaryOp::{Add, Div, Max, Min, Mul, Sub};
+use crate::{CompareOp, Condition, Real, ReduceOp, Result, Size, UnaryOp, bail, ensure, list};
+
+/// A named operation. Variances are biased, and a `scale` or `bias` broadcasts unless it is said
+/// to be per channel: a vector along axis 1.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Composite {
+    /// `max(x, 0)`.
+    Relu,
+    /// `(x, low, high)`: `min(max(x, low), high)`. The bounds broadcast.
+    Clip,
+    /// `x * (1 + erf(x / sqrt(2))) / 2`.
+    Gelu,
+    /// The tanh formula for GELU, which is a different function.
+    GeluTanh,
+    /// Softmax over these axes together.
+    Softmax(Vec<usize>),
+    /// The logarithm of a softmax.
+    LogSoftmax(Vec<usize>),
+    /// `(x - mean) / sqrt(variance + epsilon)` over these axes.
+    Standardize(Vec<usize>, Real),
+    /// `x / sqrt(mean(x * x) + epsilon)` over these axes.
+    RmsNormalize(Vec<usize>, Real),
+    /// `x / sqrt(max(sum(x * x), epsilon))` over these axes.
+    L2Normalize(Vec<usize>, Real),
+    /// `(query, key, value, mask?)`: `softmax(scale * query key' + mask) value`. The operands are
+    /// `[batch.., queries, depth]`, `[batch.., keys, depth]`, `[batch.., keys, width]` and
+    /// `[batch.., queries, keys]`.
+    Attention {
+        /// The factor on the scores.
+        scale: Real,
+        /// Whether weights that are NaN, as in a row masked wholly with -inf, count as 0.
+        zero_nan: bool,
+    },
+    /// `x`, since nothing is dropped in inference.
+    Dropout,
+    /// `(x, scale, bias, mean, variance)`, the last four per channel, with this epsilon.
+    BatchNorm(Real),
+    /// `(x, scale, bias?)`, standardised over these axes.
+    LayerNorm(Vec<usize>, Real),
+    /// `(x, scale)`, normalised by the root mean square over these axes.
+    RmsNorm(Vec<usize>, Real),
+    /// `(x, scale, bias)`, the last two per channel, standardised over the axes after the channels.
+    InstanceNorm(Real),
+    /// `(x, scale, bias)`, the last two per channel, standardised within this many groups of
+    /// channels.
+    GroupNorm(usize, Real),
+}
+
+impl Composite {
+    /// The name in text forms.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Relu => "relu",
+            Self::Clip => "clip",
+            Self::Gelu => "gelu",
+            Self::GeluTanh => "gelu_tanh",
+            Self::Softmax(_) => "softmax",
+            Self::LogSoftmax(_) => "log_softmax",
+            Self::Standardize(..) => "standardize",
+            Self::RmsNormalize(..) => "rms_normalize",
+            Self::L2Normalize(..) => "l2_normalize",
+            Self::Attention { .. } => "attention",
+            Self::Dropout => "dropout",
+            Self::BatchNorm(_) => "batch_norm",
+            Self::LayerNorm(..) => "layer_norm",
+            Self::RmsNorm(..) => "rms_norm",
+            Self::InstanceNorm(_) => "instance_norm",
+            Self::GroupNorm(..) => "group_norm",
+        }
+    }
+
+    /// Adds the decomposition, which may use simpler composites.
+    pub fn expand(&self, b: &mut Builder, inputs: &[Value]) -> Result<Value> {
+        let Some(&first) = inputs.first() else { bail!(Model, "{} needs operands", self.name()) };
+        let dtype = b.dtype(first);
+        if matches!(self, Self::Relu | Self::Clip | Self::Dropout) {
+            return self.decompose(b, inputs);
+        }
+        ensure!(dtype.is_float(), Model, "{} does not apply to {dtype}", self.name());
+        let wide = inputs.iter().map(|&input| b.cast(input, dtype.computed()));
+        let wide: Vec<Value> = wide.collect::<Result<_>>()?;
+        let result = self.decompose(b, &wide)?;
+        b.cast(result, dtype)
+    }
+
+    fn decompose(&self, b: &mut Builder, inputs: &[Value]) -> Result<Value> {
+        match (self, inputs) {
+            (Self::Relu, &[x]) => b.binary_with(Max, x, 0.0),
+            (Self::Clip, &[x, low, high]) => {
+                let raised = b.binary(Max, x, low)?;
+                b.binary(Min, raised, high)
+            }
+            (Self::Gelu, &[x]) => {
+                let scaled = b.binary_with(Mul, x, FRAC_1_SQRT_2)?;
+                gate(b, x, UnaryOp::Erf, scaled)
+            }
+            (Self::GeluTanh, &[x]) => {
+                let square = b.binary(Mul, x, x)?;
+                let factor = b.binary_with(Mul, square, 0.044715 * FRAC_2_PI.sqrt())?;
+                let factor = b.binary_with(Add, factor, FRAC_2_PI.sqrt())?;
+                let scaled = b.binary(Mul, x, factor)?;
+                gate(b, x, UnaryOp::Tanh, scaled)
+            }
+            (Self::Softmax(axes), &[x]) => {
+                let (_, exp, sum) = exponentials(b, x, axes)?;
+                times_reciprocal(b, exp, sum)
+            }
+            (Self::LogSoftmax(axes), &[x]) => {
+                let (shifted, _, sum) = exponentials(b, x, axes)?;
+                let log = b.unary(UnaryOp::Log, sum)?;
+                b.binary(Sub, shifted, log)
+            }
+            (Self::Standardize(axes, epsilon), &[x]) => {
+                let mean = b.mean(x, axes)?;
+                let centred = b.binary(Sub, x, mean)?;
+                b.composite(Self::RmsNormalize(axes.clone(), *epsilon), &[centred])
+            }
+            (Self::RmsNormalize(axes, epsilon), &[x]) => {
+                let square = b.binary(Mul, x, x)?;
+                let mean = b.mean(square, axes)?;
+                let padded = b.binary_with(Add, mean, epsilon.0)?;
+                let root = b.unary(UnaryOp::Sqrt, padded)?;
+                times_reciprocal(b, x, root)
+            }
+            (Self::L2Normalize(axes, epsilon), &[x]) => {
+                let square = b.binary(Mul, x, x)?;
+                let sum = b.reduce(ReduceOp::Sum, square, axes)?;
+                let floored = b.binary_with(Max, sum, epsilon.0)?;
+                let root = b.unary(UnaryOp::Sqrt, floored)?;
+                times_reciprocal(b, x, root)
+            }
+            (&Self::Attention { scale, zero_nan }, &[query, key, value, ref mask @ ..])
+                if mask.len() <= 1 =>
+            {
+                let key = b.transpose(key)?;
+                let scores = b.add(Op::Dot, &[query, key])?;
+                let mut scores = b.binary_with(Mul, scores, scale.0)?;
+                for &mask in mask {
+                    scores = b.add(Op::Binary(Add), &[scores, mask])?;
+                }
+                let last = b[scores].ty.rank() - 1;
+                let mut weights = b.composite(Self::Softmax(vec![last]), &[scores])?;
+                if zero_nan {
+                    let nan = b.compare(CompareOp::Ne, weights, weights)?;
+                    let zero = b.number(weights, 0.0);
+                    weights = b.select(nan, zero, weights)?;
+                }
+                b.add(Op::Dot, &[weights, value])
+            }
+            (Self::Dropout, &[x]) => Ok(x),
+            (Self::BatchNorm(epsilon), &[x, scale, bias, mean, variance]) => {
+                let padded = b.binary_with(Add, variance, epsilon.0)?;
+                let root = b.unary(UnaryOp::Sqrt, padded)?;
+                let factor = b.binary(Div, scale, root)?;
+                let shift = b.binary(Mul, mean, factor)?;
+                let shift = b.binary(Sub, bias, shift)?;
+                per_channel(b, x, factor, shift)
+            }
+            (Self::LayerNorm(axes, epsilon), &[x, scale, ref bias @ ..]) if bias.len() <= 1 => {
+                let normal = b.composite(Self::Standardize(axes.clone(), *epsilon), &[x])?;
+                affine(b, normal, scale, bias.first().copied())
+            }
+            (Self::RmsNorm(axes, epsilon), &[x, scale]) => {
+                let normal = b.composite(Self::RmsNormalize(axes.clone(), *epsilon), &[x])?;
+                affine(b, normal, scale, None)
+            }
+            (Self::InstanceNorm(epsilon), &[x, scale, bias]) => {
+                let axes = (2..b[x].ty.rank()).collect();
+                let normal = b.composite(Self::Standardize(axes, *epsilon), &[x])?;
+                per_channel(b, normal, scale, bias)
+            }
+            (&Self::GroupNorm(groups, epsilon), &[x, scale, bias])
+                if groups > 0 && b[x].ty.rank() >= 2 =>
+            {
+                let shape = b.shape(x).to_vec();
+                let divisible = Condition::equal(shape[1].modulo(groups), 0);
+                b.require(divisible, "the channels leave a remainder over the groups")?;
+                let rest = shape[1].floor_div(groups) * shape[2..].iter().product::<Size>();
+                let grouped = b.reshape(x, &[shape[0].clone(), groups.into(), rest])?;
+                let normal = b.composite(Self::Standardize(vec![2], epsilon), &[grouped])?;
+                let normal = b.reshape(normal, &shape)?;
+                per_channel(b, normal, scale, bias)
+            }
+            _ => {
+                let types = list(inputs.iter().map(|&input| &b[input].ty));
+                bail!(Model, "this {} does not apply to ({types})", self.name())
+            }
+        }
+    }
+}
+
+/// `x * (1 + function(argument)) / 2`.
+fn gate(b: &mut Builder, x: Value, function: UnaryOp, argument: Value) -> Result<Value> {
+    let signed = b.unary(function, argument)?;
+    let half = b.binary_with(Mul, signed, 0.5)?;
+    let gate = b.binary_with(Add, half, 0.5)?;
+    b.binary(Mul, x, gate)
+}
+
+/// `x` less its maximum, the exponential of that, and the sum of those.
+fn exponentials(b: &mut Builder, x: Value, axes: &[usize]) -> Result<(Value, Value, Value)> {
+    let max = b.reduce(ReduceOp::Max, x, axes)?;
+    let shifted = b.binary(Sub, x, max)?;
+    let exp = b.unary(UnaryOp::Exp, shifted)?;
+    Ok((shifted, exp, b.reduce(ReduceOp::Sum, exp, axes)?))
+}
+
+/// `x / divisor` with one division per row. The divisors here are square roots or at least 1, so
+/// their reciprocals cannot overflow.
+fn times_reciprocal(b: &mut Builder, x: Value, divisor: Value) -> Result<Value> {
+    let one = b.number(x, 1.0);
+    let reciprocal = b.binary(Div, one, divisor)?;
+    b.binary(Mul, x, reciprocal)
+}
+
+/// `x * scale + bias`, in the shape of `x`.
+fn affine(b: &mut Builder, x: Value, scale: Value, bias: Option<Value>) -> Result<Value> {
+    let shape = b.shape(x).to_vec();
+    let scale = b.broadcast_to(scale, &shape)?;
+    let scaled = b.binary(Mul, x, scale)?;
+    let Some(bias) = bias else { return Ok(scaled) };
+    let bias = b.broadcast_to(bias, &shape)?;
+    b.binary(Add, scaled, bias)
+}
+
+fn per_channel(b: &mut Builder, x: Value, scale: Value, bias: Value) -> Result<Value> {
+    let rank = b[x].ty.rank();
+    let (scale, bias) = (b.along(scale, 1, rank)?, b.along(bias, 1, rank)?);
+    affine(b, x, scale, Some(bias))
+}

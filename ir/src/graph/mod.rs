@@ -1,0 +1,152 @@
+//! The graph level: pure SSA on tensors.
+//!
+//! Each node gives one value and comes after its operands. A graph is made only by a [`Builder`],
+//! which infers every type and turns what it cannot prove about sizes into guards. So a graph that
+//! exists is well typed, and a call that passes its guards indexes nothing out of bounds.
+
+mod builder;
+mod composite;
+mod infer;
+mod op;
+mod sugar;
+mod verify;
+
+use std::ops::Index;
+
+use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
+use smallvec::SmallVec;
+
+pub use self::builder::Builder;
+pub use self::composite::Composite;
+pub use self::op::{ConvSpec, Lookup, Op, Span, WindowSpec};
+use crate::{DType, Guard, Origin, Port, Scalar, Size, Tensor, TensorType};
+
+/// A node, and the tensor that it gives.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(u32);
+entity_impl!(Value, "%");
+
+/// An operation applied to values.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Node {
+    /// What it does.
+    pub op: Op,
+    /// Its operands.
+    pub inputs: SmallVec<[Value; 3]>,
+    /// The type of its result.
+    pub ty: TensorType,
+    /// The source nodes that it stands for.
+    pub origin: Origin,
+}
+
+/// An input of a graph.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Input {
+    /// Its name.
+    pub name: String,
+    /// Its [`Op::Input`] node.
+    pub value: Value,
+    /// What it is when a call leaves it out.
+    pub default: Option<Tensor>,
+}
+
+/// An output of a graph.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Output {
+    /// Its name, which no other output has.
+    pub name: String,
+    /// Its value, which may be any node and may be shared with other outputs.
+    pub value: Value,
+}
+
+/// A function from tensors to tensors.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    nodes: PrimaryMap<Value, Node>,
+    inputs: Vec<Input>,
+    outputs: Vec<Output>,
+    guards: Vec<Guard>,
+}
+
+impl Graph {
+    /// The most axes that a value may have.
+    pub const MOST_AXES: usize = 24;
+
+    /// The nodes, each after its operands.
+    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = (Value, &Node)> + ExactSizeIterator {
+        self.nodes.iter()
+    }
+
+    /// The inputs.
+    pub fn inputs(&self) -> &[Input] {
+        &self.inputs
+    }
+
+    /// The outputs.
+    pub fn outputs(&self) -> &[Output] {
+        &self.outputs
+    }
+
+    /// What each call must meet, in the order to check it.
+    pub fn guards(&self) -> &[Guard] {
+        &self.guards
+    }
+
+    /// The name and type of each input.
+    pub fn input_ports(&self) -> Vec<Port> {
+        let port = |Input { name, value, default }: &Input| Port {
+            optional: default.is_some(),
+            ..Port::new(name, self[*value].ty.clone())
+        };
+        self.inputs.iter().map(port).collect()
+    }
+
+    /// The name and type of each output.
+    pub fn output_ports(&self) -> Vec<Port> {
+        self.outputs.iter().map(|out| Port::new(&out.name, self[out.value].ty.clone())).collect()
+    }
+
+    /// A value's shape.
+    pub fn shape(&self, value: Value) -> &[Size] {
+        &self[value].ty.shape
+    }
+
+    /// A value's element type.
+    pub fn dtype(&self, value: Value) -> DType {
+        self[value].ty.dtype
+    }
+
+    /// The one element that fills a value, if it is a view of a one-element constant.
+    pub fn splat(&self, mut value: Value) -> Option<Scalar> {
+        loop {
+            match &self[value].op {
+                Op::Constant(tensor) if tensor.len() == 1 => return tensor.scalars().next(),
+                op if op.is_view() => value = self[value].inputs[0],
+                _ => return None,
+            }
+        }
+    }
+
+    /// Whether an output depends on each value.
+    pub fn live(&self) -> SecondaryMap<Value, bool> {
+        let mut live = SecondaryMap::with_capacity(self.nodes.len());
+        self.outputs.iter().for_each(|output| live[output.value] = true);
+        for (value, node) in self.nodes().rev() {
+            if live[value] {
+                node.inputs.iter().for_each(|&input| live[input] = true);
+            }
+        }
+        live
+    }
+}
+
+impl Index<Value> for Graph {
+    type Output = Node;
+
+    fn index(&self, value: Value) -> &Node {
+        &self.nodes[value]
+    }
+}

@@ -1,0 +1,200 @@
+//! The primitive operations.
+
+use std::sync::Arc;
+
+use super::Composite;
+use crate::{BinaryOp, CompareOp, DType, ReduceOp, Size, Tensor, UnaryOp};
+
+/// What a node does. Nothing broadcasts or converts implicitly, and axes are never negative.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// The graph's input at this position.
+    Input(usize),
+    /// A fixed tensor.
+    Constant(Tensor),
+    /// A named parameter, which can be trained. Freezing makes it a constant.
+    Weight(Arc<str>, Tensor),
+    /// The values of sizes, as an i64 vector.
+    Sizes(Vec<Size>),
+    /// The i64 vector `0, 1, ..` of this length.
+    Iota(Size),
+
+    /// A function of each element.
+    Unary(UnaryOp),
+    /// A function of the elements of two operands of one type.
+    Binary(BinaryOp),
+    /// A comparison of the elements of two operands of one type.
+    Compare(CompareOp),
+    /// `(condition, a, b)`: `a` where the condition holds, and `b` elsewhere.
+    Select,
+    /// A conversion of each element, as [`crate::Scalar::cast`].
+    Cast(DType),
+
+    /// The same elements, in row-major order, under this shape.
+    Reshape(Vec<Size>),
+    /// Axis `i` of the result is axis `order[i]` of the operand.
+    Permute(Vec<usize>),
+    /// Repeats axes of size 1 up to this shape, which has the operand's rank.
+    Broadcast(Vec<Size>),
+    /// Evenly spaced positions along each axis.
+    Slice(Vec<Span>),
+    /// Sliding windows along an axis, which then counts the windows. A new last axis runs within
+    /// each window.
+    Window(WindowSpec),
+    /// `(x, fill)`: adds this many of the rank-0 `fill` before and after each axis.
+    Pad(Vec<(Size, Size)>),
+    /// Joins one or more operands along an axis.
+    Concat(usize),
+
+    /// `(data, indices..)`: the result has the shape that all the i64 indices have, and each axis
+    /// of `data` is looked up as listed. A negative index counts from the end, and one out of range
+    /// fails the call.
+    Gather(Vec<Lookup>),
+    /// `(data, updates, indices..)`: a copy of `data` in which each update goes where
+    /// [`Op::Gather`] would have read it from, and is combined with what is there or replaces it.
+    Scatter(Vec<Lookup>, Option<ReduceOp>),
+
+    /// Combines the elements along sorted axes, which remain with size 1.
+    Reduce(ReduceOp, Vec<usize>),
+    /// The running combination along an axis, each element included in its own.
+    Scan(ReduceOp, usize),
+    /// The i64 positions that sort an axis. Equal elements keep their order, and NaN is largest.
+    Argsort {
+        /// The axis.
+        axis: usize,
+        /// Whether the largest comes first.
+        descending: bool,
+    },
+
+    /// `[batch.., m, k]` times `[batch.., k, n]`.
+    Dot,
+    /// `[batch, channels, image..]` correlated with `[outputs, channels / groups, window..]`.
+    Conv(ConvSpec),
+
+    /// An operation that is defined by its decomposition.
+    Composite(Composite),
+}
+
+/// The positions `start + i * step` for `i` in `0..len`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Span {
+    /// The first position.
+    pub start: Size,
+    /// The step, which may be negative but not 0.
+    pub step: i64,
+    /// How many positions there are.
+    pub len: Size,
+}
+
+impl Span {
+    /// `len` neighbouring positions.
+    pub fn new(start: impl Into<Size>, len: impl Into<Size>) -> Self {
+        Self { start: start.into(), step: 1, len: len.into() }
+    }
+}
+
+/// Element `j` of window `i` is position `i * stride + j * dilation` of the axis.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct WindowSpec {
+    /// The axis.
+    pub axis: usize,
+    /// The number of elements in a window.
+    pub size: Size,
+    /// The step between windows.
+    pub stride: usize,
+    /// The step within a window.
+    pub dilation: usize,
+}
+
+/// Where the position along one axis of a gather's or scatter's data comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lookup {
+    /// The next index operand.
+    Indexed,
+    /// The position along this axis of the indices.
+    Along(usize),
+}
+
+/// The geometry of a convolution, with one entry for each image axis.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ConvSpec {
+    /// The zeros before and after.
+    pub padding: Vec<(Size, Size)>,
+    /// The step between windows.
+    pub strides: Vec<usize>,
+    /// The step within a window.
+    pub dilations: Vec<usize>,
+    /// The number of groups that the channels are split into.
+    pub groups: usize,
+}
+
+impl Op {
+    /// The operation's name in text forms.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Input(_) => "input",
+            Self::Constant(_) => "constant",
+            Self::Weight(..) => "weight",
+            Self::Sizes(_) => "sizes",
+            Self::Iota(_) => "iota",
+            Self::Unary(op) => op.name(),
+            Self::Binary(op) => op.name(),
+            Self::Compare(op) => op.name(),
+            Self::Select => "select",
+            Self::Cast(_) => "cast",
+            Self::Reshape(_) => "reshape",
+            Self::Permute(_) => "permute",
+            Self::Broadcast(_) => "broadcast",
+            Self::Slice(_) => "slice",
+            Self::Window(_) => "window",
+            Self::Pad(_) => "pad",
+            Self::Concat(_) => "concat",
+            Self::Gather(_) => "gather",
+            Self::Scatter(..) => "scatter",
+            Self::Reduce(..) => "reduce",
+            Self::Scan(..) => "scan",
+            Self::Argsort { .. } => "argsort",
+            Self::Dot => "dot",
+            Self::Conv(_) => "conv",
+            Self::Composite(composite) => composite.name(),
+        }
+    }
+
+    /// Whether each element of the result is an element of the one operand, chosen by position.
+    pub fn is_view(&self) -> bool {
+        matches!(
+            self,
+            Self::Reshape(_)
+                | Self::Permute(_)
+                | Self::Broadcast(_)
+                | Self::Slice(_)
+                | Self::Window(_)
+        )
+    }
+
+    /// Whether each element of the result is a function of the same element of each operand.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(
+            self,
+            Self::Unary(_) | Self::Binary(_) | Self::Compare(_) | Self::Select | Self::Cast(_)
+        )
+    }
+
+    /// The sizes among its attributes.
+    pub fn sizes_mut(&mut self) -> Vec<&mut Size> {
+        match self {
+            Self::Sizes(sizes) | Self::Reshape(sizes) | Self::Broadcast(sizes) => {
+                sizes.iter_mut().collect()
+            }
+            Self::Iota(size) | Self::Window(WindowSpec { size, .. }) => vec![size],
+            Self::Slice(spans) => {
+                spans.iter_mut().flat_map(|s| [&mut s.start, &mut s.len]).collect()
+            }
+            Self::Pad(padding) | Self::Conv(ConvSpec { padding, .. }) => {
+                padding.iter_mut().flat_map(|(before, after)| [before, after]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! An independent check of a graph, for use between passes.
+
+use super::{Builder, Graph, Op};
+use crate::{Result, ensure};
+
+impl Graph {
+    /// Infers every node's type again, and checks that it is the recorded one.
+    pub fn verify(&self) -> Result<()> {
+        let mut b = Builder::new();
+        for (value, node) in self.nodes() {
+            let again = match node.op {
+                Op::Input(position) => {
+                    let input = self.inputs.get(position).filter(|input| input.value == value);
+                    let listed = input.is_some() && position == b.inputs.len();
+                    ensure!(listed, Internal, "{value} is not input {position}");
+                    b.input(&self.inputs[position].name, node.ty.clone(), None)
+                }
+                _ => b.add(node.op.clone(), &node.inputs),
+            };
+            let again =
+                again.map_err(|error| error.at(format_args!("{value}, {}", node.origin)))?;
+            ensure!(
+                b[again].ty == node.ty,
+                Internal,
+                "{value} is {}, not {}",
+                b[again].ty,
+                node.ty
+            );
+        }
+        self.guards.iter().try_for_each(|guard| b.guard(guard.clone()))?;
+        self.outputs.iter().try_for_each(|output| b.output(&output.name, output.value))?;
+        b.finish().map(drop)
+    }
+}
