@@ -6,6 +6,9 @@
 
 use std::ffi::c_void;
 
+use crate::strip::Finish;
+use crate::view::View;
+
 /// Memory indexed like a result, with adjacent columns. Strides count elements.
 #[derive(Clone, Copy, Debug)]
 pub struct Rows<P> {
@@ -15,6 +18,28 @@ pub struct Rows<P> {
     pub batch_stride: isize,
     /// The distance between rows.
     pub row_stride: isize,
+}
+
+impl<P> Rows<P> {
+    fn offset(&self, at: Position) -> isize {
+        at.batch as isize * self.batch_stride
+            + at.row as isize * self.row_stride
+            + at.column as isize
+    }
+
+    /// The same memory, with rows that run on from each matrix of `rows` rows into the next.
+    fn stacked(self, rows: usize) -> Option<Self> {
+        let row_stride = if rows == 1 { self.batch_stride } else { self.row_stride };
+        (self.batch_stride == rows as isize * row_stride).then_some(Self { row_stride, ..self })
+    }
+}
+
+/// The index of an element of a result.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    pub batch: usize,
+    pub row: usize,
+    pub column: usize,
 }
 
 /// A finished rectangle of a result, valid for the duration of a [`TileFn`] call.
@@ -71,5 +96,53 @@ impl Epilogue {
     /// Delivers the result to `sink` unchanged.
     pub fn new(sink: Sink) -> Self {
         Self { bias: None, residual: None, clamp: None, sink }
+    }
+
+    /// The same epilogue for a result whose matrices of `rows` rows are treated as one tall matrix,
+    /// if its strides allow that.
+    pub(crate) fn stacked(mut self, rows: usize) -> Option<Self> {
+        if let Some(residual) = &mut self.residual {
+            *residual = residual.stacked(rows)?;
+        }
+        if let Sink::Store(to) = &mut self.sink {
+            *to = to.stacked(rows)?;
+        }
+        Some(self)
+    }
+
+    /// Whether tiles pass through scratch on their way to a function.
+    pub(crate) fn is_staged(&self) -> bool {
+        matches!(self.sink, Sink::Call { .. })
+    }
+
+    /// How a kernel finishes the tile that starts at `at`. A staged tile goes to `stage`.
+    pub(crate) fn finish(&self, at: Position, stage: View) -> Finish {
+        let out = match self.sink {
+            Sink::Store(to) => View::new(to.data.wrapping_offset(to.offset(at)), to.row_stride, 1),
+            Sink::Call { .. } => stage,
+        };
+        let residual = self.residual.map(|r| (r.data.wrapping_offset(r.offset(at)), r.row_stride));
+        let bias = self.bias.map(|bias| bias.wrapping_add(at.column));
+        Finish { bias, residual, clamp: self.clamp, ..Finish::store(out) }
+    }
+
+    /// Hands a finished tile of `[rows, columns]` to the function, if the result is staged.
+    ///
+    /// # Safety
+    /// The function and its context are valid, and `stage` holds the tile.
+    pub(crate) unsafe fn deliver(&self, at: Position, stage: View, [rows, columns]: [usize; 2]) {
+        if let Sink::Call { function, context } = self.sink {
+            let tile = Tile {
+                data: stage.data,
+                stride: stage.row_stride as i64,
+                batch: at.batch as i64,
+                row: at.row as i64,
+                rows: rows as i64,
+                column: at.column as i64,
+                columns: columns as i64,
+            };
+            // SAFETY: the caller's promise.
+            unsafe { function(context, &tile) };
+        }
     }
 }

@@ -1,23 +1,60 @@
 //! Microkernels, weight packing and the thread pool of tenfuse (internal).
+//!
+//! Generated code handles elementwise work. Contractions need the widest vectors and careful use of
+//! the caches, so they are routines in this crate: [`matmul()`], [`conv()`] and [`attention()`].
+//! Each takes plain numbers and raw pointers, and runs in a [`Context`]. The crate contains no
+//! compiler, so that programs compiled ahead of time can link against it.
+//!
+//! # Guarantees
+//!
+//! - **The same bits at any thread count.** Threads split rows and columns, never a sum. A sum is
+//!   added up in one order, however it is blocked, and algorithms are chosen by shape alone.
+//! - **No access outside the operands**, and no assumption about their alignment: weights come
+//!   straight from a mapped file.
+//! - **No allocation** once a context's scratch has grown.
+//! - **NaN and infinities go where the definition puts them.** The one freedom is whether a
+//!   convolution multiplies its padding by a weight that is not finite.
+//!
+//! # Design
+//!
+//! One register tile (`strip`) does the multiplications of every matrix product, and is written
+//! once over a small vector trait (`simd`). It reads its left operand in place through two strides
+//! and its right operand in panels (`panels`), and applies the [`Epilogue`] before it stores.
+//!
+//! | Work | Method | Why |
+//! |---|---|---|
+//! | Matrix product | Strips of A pass over a cached block of B, while the next block is prefetched | Inference uses each weight for few rows, so waiting for weights costs more than packing A would gain |
+//! | Convolution | The same, on windows gathered a block at a time; 1×1 reads in place | The block stays in cache, where a whole matrix of windows would not |
+//! | 3×3, stride 1 | Winograd tiles of 4×4 or 2×2, chosen by a cost model | Up to four times fewer multiplications, for up to four times the weights |
+//! | Depthwise | The register tile across channels | There is no sum over channels to make a product of |
+//! | Attention | Blocks of transposed scores with an online softmax | Memory is linear in the length, and keys and values need no packing |
+//!
+//! Constant weights are rearranged once, by a [`PackPlan`]. The [`Pool`] is this crate's own because
+//! a decoding step has hundreds of forks of a few microseconds each, which is less than a
+//! general-purpose pool takes to wake a thread.
 
 mod attention;
 mod context;
 mod conv;
-mod direct;
 mod epilogue;
 mod error;
 mod matmul;
 mod operand;
+mod pack;
+mod panels;
 mod pool;
 mod simd;
+mod split;
+mod strip;
+mod view;
 
-pub use attention::Attention;
+pub use attention::{Attention, attention};
 pub use context::Context;
-pub use conv::{Conv, Filter};
-pub use direct::{PackPlan, attention, conv, matmul};
+pub use conv::{Conv, Filter, conv};
 pub use epilogue::{Epilogue, Rows, Sink, Tile, TileFn};
 pub use error::Error;
-pub use matmul::Matmul;
+pub use matmul::{Matmul, matmul};
 pub use operand::{Matrices, Tensor4, Weights};
+pub use pack::PackPlan;
 pub use pool::Pool;
 pub use simd::Isa;

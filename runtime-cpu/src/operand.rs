@@ -1,5 +1,7 @@
 //! How routines address their inputs. All strides count elements, and may be zero or negative.
 
+use crate::view::View;
+
 /// A batch of matrices. `data` is element zero and need not be aligned, even to four bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrices<'a> {
@@ -13,6 +15,18 @@ pub struct Matrices<'a> {
     pub column_stride: isize,
 }
 
+impl Matrices<'_> {
+    /// The matrix with the flattened (row-major) index `index` among the leading axes `batch`.
+    pub(crate) fn matrix(&self, batch: &[usize], mut index: usize) -> View {
+        let mut offset = 0;
+        for (&size, &stride) in batch.iter().zip(self.batch_strides).rev() {
+            offset += (index % size) as isize * stride;
+            index /= size;
+        }
+        View::new(self.data.wrapping_offset(offset), self.row_stride, self.column_stride)
+    }
+}
+
 /// A tensor of rank four. `data` need not be aligned, even to four bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Tensor4 {
@@ -22,6 +36,15 @@ pub struct Tensor4 {
     pub strides: [isize; 4],
 }
 
+impl Tensor4 {
+    #[inline(always)]
+    pub(crate) fn at(&self, [a, b, c, d]: [usize; 4]) -> *const f32 {
+        let [sa, sb, sc, sd] = self.strides;
+        self.data
+            .wrapping_offset(a as isize * sa + b as isize * sb + c as isize * sc + d as isize * sd)
+    }
+}
+
 /// The second operand of a contraction.
 #[derive(Clone, Copy, Debug)]
 pub enum Weights<T> {
@@ -29,14 +52,4 @@ pub enum Weights<T> {
     Strided(T),
     /// The address of a buffer that a [`PackPlan`](crate::PackPlan) has filled.
     Packed(*const u8),
-}
-
-/// The offset of the matrix with the flattened (row-major) batch index `index`.
-pub(crate) fn batch_offset(sizes: &[usize], strides: &[isize], mut index: usize) -> isize {
-    let mut offset = 0;
-    for (&size, &stride) in sizes.iter().zip(strides).rev() {
-        offset += (index % size) as isize * stride;
-        index /= size;
-    }
-    offset
 }

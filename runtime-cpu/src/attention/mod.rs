@@ -1,6 +1,16 @@
 //! Fused attention.
 
-use crate::Matrices;
+mod few;
+mod softmax;
+mod tiled;
+
+use std::ops::Range;
+
+use crate::context::Unchecked;
+use crate::error::require;
+use crate::split::{Split, useful_tasks, volume};
+use crate::view::{View, copy};
+use crate::{Context, Error, Isa, Matrices};
 
 /// `out = softmax(scale · Q Kᵀ + mask) V` for each batch index.
 ///
@@ -34,4 +44,136 @@ pub struct Attention<'a> {
     /// `[batch.., queries, value_depth]`. Its `data` is written through, so it must come from a
     /// mutable pointer. It overlaps no input.
     pub out: Matrices<'a>,
+}
+
+/// Computes attention.
+///
+/// # Safety
+/// Every element that the descriptor addresses must be valid, and no other thread may write an
+/// input or touch the output during the call.
+pub unsafe fn attention(context: &mut Context, op: &Attention) -> Result<(), Error> {
+    let mut operands = [op.q, op.k, op.v, op.out].into_iter().chain(op.mask);
+    let has_ranks = operands.all(|operand| operand.batch_strides.len() == op.batch.len());
+    require(has_ranks, "attention needs one stride for each batch axis")?;
+    if op.batch.contains(&0) || op.queries == 0 || op.value_depth == 0 {
+        return Ok(());
+    }
+    // Consecutive batch indices with the same keys and values form a group, whose queries are the
+    // rows of one problem: the keys and values are then read once for all of them.
+    let shares = |&axis: &usize| {
+        op.batch[axis] == 1 || op.k.batch_strides[axis] == 0 && op.v.batch_strides[axis] == 0
+    };
+    let members: usize =
+        (0..op.batch.len()).rev().take_while(shares).map(|axis| op.batch[axis]).product();
+    let (groups, rows) = (op.batch.iter().product::<usize>() / members, members * op.queries);
+
+    let (isa, threads) = (context.isa(), context.pool().threads());
+    let is_few = rows <= few::ROWS && op.k.column_stride == 1 && op.v.column_stride == 1;
+    let wanted = useful_tasks(
+        threads,
+        volume([groups, rows.max(8), op.keys, op.depth + op.value_depth + 16]),
+    );
+    let mut blocks = Split::at_most(rows, isa.panel(), tiled::ROWS);
+    if groups * blocks.count() < wanted.min(threads) {
+        blocks = blocks.with_count(threads.div_ceil(groups));
+    }
+    let floats = if is_few { few::scratch(op) } else { tiled::scratch(op, blocks.longest()) };
+    let all_blocks = groups * blocks.count();
+    let tasks = Split::new(all_blocks, 1, if wanted == 1 { 1 } else { all_blocks });
+    let shared = Unchecked(op);
+    context.run_with_scratch(tasks.count(), floats, &|task, scratch| {
+        for index in tasks.piece(task) {
+            let (op, first_member) = (*shared.get(), index / blocks.count() * members);
+            let [keys, values] = [op.k, op.v].map(|operand| operand.matrix(op.batch, first_member));
+            let rows = blocks.piece(index % blocks.count());
+            let block = QueryBlock { isa, op, first_member, rows, keys, values };
+            // SAFETY: the caller's promise; blocks write different rows of the output.
+            unsafe { if is_few { few::run(&block, scratch) } else { tiled::run(&block, scratch) } }
+        }
+    })
+}
+
+/// Some rows of a group: queries, counted across its members, that share keys and values.
+struct QueryBlock<'a> {
+    isa: Isa,
+    op: &'a Attention<'a>,
+    first_member: usize,
+    rows: Range<usize>,
+    keys: View,
+    values: View,
+}
+
+impl QueryBlock<'_> {
+    /// For each member of the group, its rows within the block and those rows of `operand`.
+    fn runs(&self, operand: &Matrices) -> impl Iterator<Item = (Range<usize>, View)> {
+        let (Range { start, end }, queries) = (self.rows.clone(), self.op.queries);
+        (start / queries..end.div_ceil(queries)).map(move |member| {
+            let (first, last) = (start.max(member * queries), end.min((member + 1) * queries));
+            let matrix = operand.matrix(self.op.batch, self.first_member + member);
+            (first - start..last - start, matrix.skip(first - member * queries, 0))
+        })
+    }
+
+    /// Copies `columns` of the block's rows of `operand` to `to`, transposed.
+    unsafe fn load_transposed(&self, operand: &Matrices, columns: Range<usize>, to: View) {
+        for (rows, from) in self.runs(operand) {
+            let from = from.skip(0, columns.start).transposed();
+            // SAFETY: the caller passes columns of the operand and room for them.
+            unsafe { copy(self.isa, from, to.skip(0, rows.start), [columns.len(), rows.len()]) };
+        }
+    }
+
+    /// Writes the block's `results`, which have been divided by the rows' `totals` of weights.
+    /// `spare` has room for one value.
+    unsafe fn store(&self, results: View, totals: *const f32, spare: *mut f32) {
+        let (op, mut has_blank) = (self.op, false);
+        for (rows, to) in self.runs(&op.out) {
+            // SAFETY: these rows exist in the results, the totals and the output.
+            unsafe {
+                copy(self.isa, results.skip(rows.start, 0), to, [rows.len(), op.value_depth]);
+                for (index, row) in rows.enumerate() {
+                    // Any other total is at least 1, the weight of the highest score.
+                    let total = totals.add(row).read();
+                    if (op.zero_nan || op.keys == 0) && (total == 0.0 || total.is_nan()) {
+                        if !std::mem::replace(&mut has_blank, true) {
+                            self.weigh_by_zero(spare);
+                        }
+                        copy(
+                            self.isa,
+                            View::rows(spare, 0),
+                            to.skip(index, 0),
+                            [1, op.value_depth],
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    /// The result of a row of zero weights: zero, but NaN in a column whose values are not finite.
+    unsafe fn weigh_by_zero(&self, to: *mut f32) {
+        // SAFETY: the caller passes aligned scratch with room for one value.
+        let sums = unsafe { std::slice::from_raw_parts_mut(to, self.op.value_depth) };
+        sums.fill(0.0);
+        for key in 0..self.op.keys {
+            for (column, sum) in sums.iter_mut().enumerate() {
+                // SAFETY: the indices are in range.
+                *sum += 0.0 * unsafe { self.values.at(key, column).read_unaligned() };
+            }
+        }
+    }
+}
+
+/// Cuts scratch into pieces of the given sizes, each starting a cache line.
+fn carve<const N: usize>(mut scratch: *mut f32, sizes: [usize; N]) -> [*mut f32; N] {
+    sizes.map(|size| {
+        let piece = scratch;
+        scratch = scratch.wrapping_add(size.next_multiple_of(16));
+        piece
+    })
+}
+
+/// The scratch that [`carve`] needs.
+fn carved_size<const N: usize>(sizes: [usize; N]) -> usize {
+    sizes.into_iter().fold(16 * N, usize::saturating_add)
 }

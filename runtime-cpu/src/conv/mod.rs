@@ -1,6 +1,19 @@
 //! Two-dimensional convolutions with channels-last results.
 
-use crate::{Tensor4, Weights};
+mod depthwise;
+mod gather;
+pub(crate) mod winograd;
+
+use std::ops::Range;
+
+use crate::context::Unchecked;
+use crate::epilogue::Position;
+use crate::error::require;
+use crate::matmul::driver::{Left, Products, Right};
+use crate::pack::Packed;
+use crate::split::{Split, useful_tasks, volume};
+use crate::view::{View, copy};
+use crate::{Context, Epilogue, Error, Isa, PackPlan, Pool, Tensor4, Weights};
 
 /// What is known of a convolution before its input is. Pairs are (vertical, horizontal).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +30,40 @@ pub struct Filter {
     pub strides: [usize; 2],
     /// The step between taps.
     pub dilations: [usize; 2],
+}
+
+impl Filter {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let divides = |channels: usize| self.groups > 0 && channels.is_multiple_of(self.groups);
+        require(
+            divides(self.in_channels) && divides(self.out_channels),
+            "the groups of a convolution must divide its input and output channels",
+        )?;
+        require(
+            ![self.kernel, self.strides, self.dilations].as_flattened().contains(&0),
+            "the kernel, strides and dilations of a convolution must be positive",
+        )
+    }
+
+    /// The input channels that one output channel reads.
+    pub(crate) fn group_inputs(&self) -> usize {
+        self.in_channels / self.groups
+    }
+
+    pub(crate) fn is_depthwise(&self) -> bool {
+        self.groups > 1 && self.groups == self.in_channels && self.groups == self.out_channels
+    }
+
+    /// The weights as `[matrices, rows, columns]`. A row is a (y, x, input channel) and a column is
+    /// an output channel. Each group is a matrix, except that depthwise groups sit side by side.
+    pub(crate) fn matrices(&self) -> [usize; 3] {
+        let matrices = if self.is_depthwise() { 1 } else { self.groups };
+        [
+            matrices,
+            volume([self.kernel[0], self.kernel[1], self.group_inputs()]),
+            self.out_channels / matrices,
+        ]
+    }
 }
 
 /// A convolution. Pairs are (vertical, horizontal); a one-dimensional one has height 1.
@@ -37,4 +84,176 @@ pub struct Conv {
     pub input: Tensor4,
     /// Indexed `[out channel, in channel within the group, y, x]`.
     pub weights: Weights<Tensor4>,
+}
+
+impl Conv {
+    /// The input coordinate along `axis` that `tap` of the window at `position` reads.
+    #[inline(always)]
+    fn coordinate(&self, axis: usize, position: usize, tap: usize) -> isize {
+        (position * self.filter.strides[axis] + tap * self.filter.dilations[axis]) as isize
+            - self.pad_before[axis] as isize
+    }
+
+    /// The `i` below `count` for which `first + i * step` is inside the input along `axis`.
+    fn inside(&self, axis: usize, first: isize, step: usize, count: usize) -> Range<usize> {
+        let steps_to = |edge: isize| ((edge - first).max(0) as usize).div_ceil(step).min(count);
+        steps_to(0)..steps_to(self.input_size[axis] as isize)
+    }
+
+    /// The output positions along `axis` at which all of `taps` are inside the input.
+    fn interior(&self, axis: usize, taps: Range<usize>) -> Range<usize> {
+        let (step, count) = (self.filter.strides[axis], self.output_size[axis]);
+        let positions = |tap| self.inside(axis, self.coordinate(axis, 0, tap), step, count);
+        let start = positions(taps.start).start;
+        start..positions(taps.end - 1).end.max(start)
+    }
+
+    /// The number of output pixels in all images.
+    fn pixels(&self) -> usize {
+        self.images * self.output_size[0] * self.output_size[1]
+    }
+
+    /// The distance between consecutive input pixels, if each output pixel reads just the input
+    /// pixel of the same index and those are evenly spaced.
+    fn pointwise_stride(&self) -> Option<isize> {
+        let Filter { kernel, strides, .. } = self.filter;
+        let same_pixels = self.pad_before == [0, 0] && self.input_size == self.output_size;
+        let sizes = [self.images, self.input_size[0], self.input_size[1]];
+        let mut axes =
+            sizes.into_iter().zip(self.input.strides).rev().filter(|&(size, _)| size > 1);
+        let (mut pixels, stride) = axes.next().unwrap_or((1, 0));
+        let is_even = axes.all(|(size, step)| {
+            let follows = step == pixels as isize * stride;
+            pixels *= size;
+            follows
+        });
+        (kernel == [1, 1] && strides == [1, 1] && same_pixels && is_even).then_some(stride)
+    }
+
+    /// Copies the input to `to` with adjacent channels, and reads it from there from now on.
+    unsafe fn move_channels_last(&mut self, isa: Isa, pool: &Pool, to: *mut f32) {
+        let ([height, width], channels) = (self.input_size, self.filter.in_channels);
+        let strides = [height * width * channels, width * channels, channels, 1];
+        let moved = Tensor4 { data: to, strides: strides.map(|stride| stride as isize) };
+        let lines = self.images * height;
+        let lines = Split::new(
+            lines,
+            1,
+            useful_tasks(pool.threads(), volume([lines, width, channels, 16])),
+        );
+        let tensors = Unchecked([self.input, moved]);
+        pool.run(lines.count(), &|task, _| {
+            for line in lines.piece(task) {
+                let view = |of: &Tensor4| {
+                    View::new(
+                        of.at([line / height, line % height, 0, 0]),
+                        of.strides[2],
+                        of.strides[3],
+                    )
+                };
+                let [from, to] = tensors.get();
+                // SAFETY: the caller passes a valid input and room for it; tasks copy different lines.
+                unsafe { copy(isa, view(from), view(to), [width, channels]) };
+            }
+        });
+        self.input = moved;
+    }
+}
+
+/// Computes a convolution and delivers it through `epilogue`.
+///
+/// # Safety
+/// Every element that the descriptors address must be valid, and no other thread may write an input
+/// or touch the output during the call. Packed weights must have been filled completely.
+pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Result<(), Error> {
+    let (isa, filter, mut op) = (context.isa(), op.filter, *op);
+    filter.check()?;
+    if op.pixels() == 0 || filter.out_channels == 0 {
+        return Ok(());
+    }
+    if filter.in_channels <= 1 {
+        op.input.strides[3] = 1;
+    }
+    let pointwise = op.pointwise_stride().filter(|_| !filter.is_depthwise());
+    let moves_input = op.input.strides[3] != 1 && pointwise.is_none();
+    let input_floats = volume([
+        moves_input.into(),
+        op.images,
+        op.input_size[0],
+        op.input_size[1],
+        filter.in_channels,
+    ]);
+
+    // Shared scratch holds the transformed tiles, the weights and the input, each only if needed.
+    let (plan, tile) = match op.weights {
+        Weights::Strided(weights) => {
+            let tile = winograd::choose_for_call(&op);
+            (Some(PackPlan::filter(isa, &filter, weights, tile)?), tile)
+        }
+        Weights::Packed(buffer) => {
+            // SAFETY: the caller's promise.
+            let packed = unsafe { Packed::open(buffer, isa, filter.matrices()) }?;
+            (None, packed.winograd_tile().filter(|&tile| winograd::pays(&op, tile)))
+        }
+    };
+    let tiling = tile.map(|tile| winograd::Tiling::new(context, &op, tile));
+    let tile_floats = tiling.as_ref().map_or(0, winograd::Tiling::shared_floats);
+    let weight_floats = plan.as_ref().map_or(0, |plan| plan.bytes() / size_of::<f32>());
+    let scratch =
+        context.shared_scratch(input_floats.saturating_add(tile_floats + weight_floats))?;
+
+    // SAFETY: the caller's promise; the three parts of the scratch are disjoint and aligned.
+    unsafe {
+        let buffer = match op.weights {
+            Weights::Packed(buffer) => buffer,
+            Weights::Strided(_) => scratch.add(tile_floats).cast(),
+        };
+        if let Some(plan) = plan {
+            plan.fill_all(context.pool(), buffer.cast_mut());
+        }
+        if moves_input {
+            op.move_channels_last(isa, context.pool(), scratch.add(tile_floats + weight_floats));
+        }
+        let packed = Packed::open(buffer, isa, filter.matrices())?;
+        if let Some(tiling) = tiling {
+            tiling.run(context, &op, &packed, epilogue, scratch)
+        } else if filter.is_depthwise() {
+            depthwise::run(context, &op, packed.panels(0), epilogue)
+        } else {
+            as_products(context, &op, pointwise, &packed, epilogue)
+        }
+    }
+}
+
+/// Computes each group as the product of its windows and its weights.
+unsafe fn as_products(
+    context: &mut Context,
+    op: &Conv,
+    pointwise: Option<isize>,
+    packed: &Packed,
+    epilogue: &Epilogue,
+) -> Result<(), Error> {
+    let (isa, [count, k, n]) = (context.isa(), op.filter.matrices());
+    let left = match pointwise {
+        Some(stride) => Left::Strided(&move |group| {
+            View::new(op.input.at([0, 0, 0, group * k]), stride, op.input.strides[3])
+        }),
+        None => Left::Gathered(&|group, rows, columns, to| {
+            // SAFETY: the driver asks for a part of the operand and passes room for it.
+            unsafe { gather::windows(isa, op, group, rows, columns, to) }
+        }),
+    };
+    let products = Products {
+        count,
+        m: op.pixels(),
+        n,
+        k,
+        left,
+        right: Right::Packed(&|group| packed.panels(group)),
+        origin: &|group| Position { batch: 0, row: 0, column: group * n },
+        result_rows: op.pixels(),
+        epilogue: *epilogue,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { products.run(context) }
 }

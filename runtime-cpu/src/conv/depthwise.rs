@@ -1,0 +1,189 @@
+//! Depthwise convolution, vectorised across channels.
+//!
+//! A strip is a few evenly spaced pixels whose windows the padding clips alike: a horizontal run
+//! between the side borders, or a vertical run within them. Its kernel visits only the taps that
+//! are inside the input, so it needs no padded copy and no test in its loop.
+
+use std::ops::Range;
+
+use super::Conv;
+use crate::context::Unchecked;
+use crate::epilogue::Position;
+use crate::panels::Panels;
+use crate::simd::Vector;
+use crate::split::{Split, useful_tasks, volume};
+use crate::strip::{self, Finish, STRIP_ROWS, Terms};
+use crate::view::View;
+use crate::{Context, Epilogue, Error, Isa};
+
+/// The most channels in a task.
+const CHANNELS: usize = 128;
+/// The most results in a task, which a tile function should find in cache.
+const RESULTS: usize = 16 * 1024;
+
+/// # Safety
+/// The input is valid and has adjacent channels, and the weights and the epilogue are valid.
+pub(super) unsafe fn run(
+    context: &mut Context,
+    op: &Conv,
+    weights: Panels,
+    epilogue: &Epilogue,
+) -> Result<(), Error> {
+    let (isa, [height, width]) = (context.isa(), op.output_size);
+    let [_, taps, all_channels] = op.filter.matrices();
+    let channels = Split::at_most(all_channels, isa.panel(), CHANNELS);
+    // A task has whole lines or a part of one, so that its rows of the result are consecutive.
+    let pixels = RESULTS / channels.longest();
+    let xs = Split::at_most(width, 1, pixels);
+    let mut ys = Split::at_most(height, 1, pixels / width);
+    let wanted =
+        useful_tasks(context.pool().threads(), volume([op.pixels(), all_channels, taps, 2]));
+    let others = op.images * xs.count() * channels.count();
+    if ys.count() * others < wanted {
+        ys =
+            ys.with_count(wanted.div_ceil(others).min(height.div_ceil(STRIP_ROWS)).max(ys.count()));
+    }
+    let shared = Unchecked((op, weights, epilogue));
+    let floats = ys.longest() * xs.longest() * channels.longest();
+    context.run_with_scratch(ys.count() * others, floats, &|mut task, scratch| {
+        let &(op, weights, epilogue) = shared.get();
+        let [channels, xs, ys] = [channels, xs, ys].map(|split| {
+            let piece = split.piece(task % split.count());
+            task /= split.count();
+            piece
+        });
+        let at = Position {
+            batch: 0,
+            row: (task * height + ys.start) * width + xs.start,
+            column: channels.start,
+        };
+        let stage = View::rows(scratch, channels.len().next_multiple_of(isa.lanes()));
+        let size = [ys.len() * xs.len(), channels.len()];
+        let patch = Patch {
+            isa,
+            op,
+            image: task,
+            weights: weights.skip(0, channels.start / isa.panel()),
+            finish: epilogue.finish(at, stage),
+            pixels: [ys, xs],
+            channels,
+        };
+        // SAFETY: the caller's promise; tasks cover disjoint parts of the result.
+        unsafe {
+            patch.compute();
+            epilogue.deliver(at, stage, size);
+        }
+    })
+}
+
+/// One task's part of the result.
+struct Patch<'a> {
+    isa: Isa,
+    op: &'a Conv,
+    image: usize,
+    pixels: [Range<usize>; 2],
+    channels: Range<usize>,
+    weights: Panels,
+    finish: Finish,
+}
+
+impl Patch<'_> {
+    unsafe fn compute(&self) {
+        let [ys, xs] = self.pixels.clone();
+        let [inner_ys, inner_xs] = [0, 1].map(|axis| {
+            let (inner, own) =
+                (self.op.interior(axis, 0..self.op.filter.kernel[axis]), &self.pixels[axis]);
+            inner.start.clamp(own.start, own.end)..inner.end.clamp(own.start, own.end)
+        });
+        // SAFETY: the runs cover the patch, and the windows of each are clipped alike.
+        unsafe {
+            for y in ys.clone() {
+                self.run([y, inner_xs.start], 1, inner_xs.len());
+            }
+            for x in (xs.start..inner_xs.start).chain(inner_xs.end..xs.end) {
+                self.run([inner_ys.start, x], 0, inner_ys.len());
+                for y in (ys.start..inner_ys.start).chain(inner_ys.end..ys.end) {
+                    self.run([y, x], 0, 1);
+                }
+            }
+        }
+    }
+
+    /// Computes `count` pixels along `axis` from `first` on.
+    unsafe fn run(&self, first: [usize; 2], axis: usize, count: usize) {
+        if count == 0 {
+            return;
+        }
+        let (op, filter) = (self.op, &self.op.filter);
+        let taps = [0, 1].map(|a| {
+            op.inside(a, op.coordinate(a, first[a], 0), filter.dilations[a], filter.kernel[a])
+        });
+        let offset = |a: usize| op.coordinate(a, first[a], taps[a].start) * op.input.strides[1 + a];
+        let corner = op
+            .input
+            .at([self.image, 0, 0, self.channels.start])
+            .wrapping_offset(offset(0) + offset(1));
+        let mut window = Window {
+            input: corner,
+            pixel_step: op.input.strides[1 + axis] * filter.strides[axis] as isize,
+            tap_steps: [0, 1].map(|a| op.input.strides[1 + a] * filter.dilations[a] as isize),
+            taps: [taps[0].len(), taps[1].len()],
+            weights: self.weights.skip(taps[0].start * filter.kernel[1] + taps[1].start, 0),
+            kernel_width: filter.kernel[1],
+        };
+        let ([ys, xs], width) = (&self.pixels, op.output_size[1]);
+        let finish = self.finish.down((first[0] - ys.start) * width + first[1] - xs.start);
+        let finish = finish.every([width, 1][axis]);
+        for pixels in Split::new(count, 1, count.div_ceil(STRIP_ROWS)).pieces() {
+            window.input = corner.wrapping_offset(pixels.start as isize * window.pixel_step);
+            let size = [pixels.len(), self.channels.len()];
+            // SAFETY: the pixels are in the patch and the taps are inside the input.
+            unsafe { strip::run(self.isa, &window, &finish.down(pixels.start), size) };
+        }
+    }
+}
+
+/// The taps that count for the pixels of a strip.
+struct Window {
+    /// The first such tap of the first pixel.
+    input: *const f32,
+    pixel_step: isize,
+    tap_steps: [isize; 2],
+    taps: [usize; 2],
+    weights: Panels,
+    kernel_width: usize,
+}
+
+impl Terms for Window {
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
+    unsafe fn sums<V: Vector, const R: usize, const W: usize>(
+        &self,
+        column: usize,
+        lanes: usize,
+    ) -> [[V; W]; R] {
+        let mut line = self.input.wrapping_add(column);
+        let mut line_weights =
+            Panels { data: self.weights.vector(column, V::LANES), ..self.weights };
+        // SAFETY: the taps are inside the input, and the weights are padded to whole panels.
+        unsafe {
+            let mut sums = [[V::splat(0.0); W]; R];
+            for _ in 0..self.taps[0] {
+                let (mut tap, mut weights) = (line, line_weights);
+                for _ in 0..self.taps[1] {
+                    for w in 0..W {
+                        let weight = V::load(weights.vector(w * V::LANES, V::LANES));
+                        for r in 0..R {
+                            let input = tap.offset(r as isize * self.pixel_step).add(w * V::LANES);
+                            sums[r][w] = V::load_up_to(input, lanes).mul_add(weight, sums[r][w]);
+                        }
+                    }
+                    (tap, weights) = (tap.wrapping_offset(self.tap_steps[1]), weights.skip(1, 0));
+                }
+                line = line.wrapping_offset(self.tap_steps[0]);
+                line_weights = line_weights.skip(self.kernel_width, 0);
+            }
+            sums
+        }
+    }
+}

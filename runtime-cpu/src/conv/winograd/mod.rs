@@ -1,0 +1,322 @@
+//! Winograd's algorithm for 3×3 convolutions with stride 1.
+//!
+//! The result is cut into square tiles. Each tile's input is transformed into a square of points;
+//! for each point, a matrix product takes all tiles from input to output channels; and a second
+//! transform turns a tile's points into its results, which go straight through the epilogue. With
+//! tiles of 4×4 that is a quarter of the multiplications, for four times the weights.
+
+mod choice;
+mod points;
+mod tiles;
+
+use std::ops::Range;
+
+pub(crate) use self::choice::{choose_ahead, choose_for_call, pays};
+use self::points::{F2, F4};
+use self::tiles::{Corner, Output};
+use crate::context::Unchecked;
+use crate::epilogue::Position;
+use crate::matmul::block::Block;
+use crate::pack::Packed;
+use crate::simd::vectorised;
+use crate::split::{Split, useful_tasks, volume};
+use crate::strip::{Finish, STRIP_ROWS};
+use crate::view::View;
+use crate::{Context, Conv, Epilogue, Error, Isa};
+
+/// The taps of a filter.
+pub(crate) const TAPS: usize = 9;
+/// The side of the largest output tile.
+const MAX_OUTPUTS: usize = 4;
+/// Transformed weights up to this many floats are cheap to read again for every small batch of tiles.
+const CACHED_WEIGHTS: usize = 1536 * 1024;
+/// The tiles in a batch that one thread takes through all steps.
+const PRIVATE_BATCH: usize = 24;
+/// The tiles in a batch that all threads work on together.
+const SHARED_BATCH: usize = 96;
+/// The most output channels that are multiplied and transformed at a time.
+const COLUMNS: usize = 64;
+
+/// The side of an output tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TileSize {
+    Two = 2,
+    Four = 4,
+}
+
+impl TileSize {
+    pub const ALL: [Self; 2] = [Self::Two, Self::Four];
+
+    pub fn outputs(self) -> usize {
+        self as usize
+    }
+
+    pub fn points(self) -> usize {
+        (self.outputs() + 2).pow(2)
+    }
+}
+
+/// Derives the transformed weights of some panels from their plain ones.
+///
+/// # Safety
+/// `packed` is writable, has room for `tile`, and holds the plain weights of these panels.
+pub(crate) unsafe fn transform_weights(
+    isa: Isa,
+    tile: TileSize,
+    packed: &Packed,
+    channels: usize,
+    panels: Range<usize>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match tile {
+            TileSize::Two => {
+                vectorised!(isa, V => tiles::weights::<V, F2, 2, 4>(packed, channels, panels))
+            }
+            TileSize::Four => {
+                vectorised!(isa, V => tiles::weights::<V, F4, 4, 6>(packed, channels, panels))
+            }
+        }
+    }
+}
+
+/// How one call is cut up.
+pub(super) struct Tiling {
+    isa: Isa,
+    tile: TileSize,
+    /// The tiles down and across one image.
+    grid: [usize; 2],
+    batches: Split,
+    columns: Split,
+    /// The floats that one tile's channels take at one point.
+    channel_stride: usize,
+    /// Whether threads share each batch and split its columns, so that large weights are read once
+    /// for many tiles. Otherwise a thread keeps a small batch in its own cache from start to end.
+    is_shared: bool,
+}
+
+impl Tiling {
+    pub fn new(context: &Context, op: &Conv, tile: TileSize) -> Self {
+        let (isa, threads) = (context.isa(), context.pool().threads());
+        let (inputs, outputs) = (op.filter.in_channels, op.filter.out_channels);
+        let grid = op.output_size.map(|size| size.div_ceil(tile.outputs()));
+        let (tiles, weights) =
+            (op.images * grid[0] * grid[1], volume([tile.points(), inputs, outputs]));
+        let is_shared = weights > CACHED_WEIGHTS || tiles < threads * PRIVATE_BATCH;
+        let mut batches =
+            Split::at_most(tiles, 1, if is_shared { SHARED_BATCH } else { PRIVATE_BATCH });
+        let mut columns = Split::at_most(outputs, isa.panel(), COLUMNS);
+        if is_shared {
+            columns = columns.with_count(columns.count().next_multiple_of(threads));
+        } else {
+            batches = Split::new(
+                tiles,
+                if tiles > 4 * threads * PRIVATE_BATCH { STRIP_ROWS } else { 1 },
+                batches.count().next_multiple_of(threads),
+            );
+        }
+        Self {
+            isa,
+            tile,
+            grid,
+            batches,
+            columns,
+            channel_stride: inputs.next_multiple_of(isa.lanes()),
+            is_shared,
+        }
+    }
+
+    /// The distance between points that hold `floats` for each tile of a batch. An odd number of
+    /// cache lines keeps the points of a tile from competing for one cache set.
+    fn point_stride(&self, floats: usize) -> usize {
+        (self.batches.longest() * floats).next_multiple_of(16) | 16
+    }
+
+    fn input_floats(&self) -> usize {
+        self.tile.points() * self.point_stride(self.channel_stride)
+    }
+
+    /// The shared scratch that [`run`](Self::run) needs.
+    pub fn shared_floats(&self) -> usize {
+        if self.is_shared { self.input_floats() } else { 0 }
+    }
+
+    fn corner(&self, tile: usize) -> Corner {
+        let ([down, across], side) = (self.grid, self.tile.outputs());
+        Corner {
+            image: tile / across / down,
+            y: tile / across % down * side,
+            x: tile % across * side,
+        }
+    }
+
+    /// # Safety
+    /// The input is valid and has adjacent channels, the epilogue is valid, `weights` are
+    /// transformed for this tile size, and `shared` has room for `shared_floats()`.
+    pub unsafe fn run(
+        &self,
+        context: &mut Context,
+        op: &Conv,
+        weights: &Packed,
+        epilogue: &Epilogue,
+        shared: *mut f32,
+    ) -> Result<(), Error> {
+        let call = Unchecked(Call { tiling: self, op, weights, epilogue });
+        let products = self.tile.points() * self.point_stride(self.columns.longest());
+        let floats =
+            products + self.tile.outputs().pow(2) * self.batches.longest() * self.columns.longest();
+        if !self.is_shared {
+            return context.run_with_scratch(
+                self.batches.count(),
+                floats + self.input_floats(),
+                &|batch, scratch| {
+                    let (tiles, inputs) = (self.batches.piece(batch), scratch.wrapping_add(floats));
+                    // SAFETY: the caller's promise; batches are disjoint, and the scratch is this task's.
+                    unsafe {
+                        call.get().transform_inputs(tiles.clone(), inputs);
+                        for part in 0..self.columns.count() {
+                            call.get().compute(tiles.clone(), part, inputs, scratch);
+                        }
+                    }
+                },
+            );
+        }
+        let inputs = Unchecked(shared);
+        for tiles in self.batches.pieces() {
+            let work = volume([tiles.len(), self.tile.points(), self.channel_stride, 10]);
+            let shares = Split::new(tiles.len(), 1, useful_tasks(context.pool().threads(), work));
+            context.pool().run(shares.count(), &|task, _| {
+                let share = shares.piece(task);
+                let to = inputs.get().wrapping_add(share.start * self.channel_stride);
+                // SAFETY: the caller's promise; tasks write the rows of different tiles.
+                unsafe {
+                    call.get()
+                        .transform_inputs(tiles.start + share.start..tiles.start + share.end, to)
+                };
+            });
+            context.run_with_scratch(self.columns.count(), floats, &|part, scratch| {
+                // SAFETY: the caller's promise; tasks cover different columns.
+                unsafe { call.get().compute(tiles.clone(), part, *inputs.get(), scratch) };
+            })?;
+        }
+        Ok(())
+    }
+}
+
+struct Call<'a> {
+    tiling: &'a Tiling,
+    op: &'a Conv,
+    weights: &'a Packed,
+    epilogue: &'a Epilogue,
+}
+
+impl Call<'_> {
+    unsafe fn transform_inputs(&self, tiles: Range<usize>, to: *mut f32) {
+        let Self { tiling, op, .. } = *self;
+        let stride = tiling.point_stride(tiling.channel_stride);
+        for (index, tile) in tiles.enumerate() {
+            let (corner, to) =
+                (tiling.corner(tile), to.wrapping_add(index * tiling.channel_stride));
+            // SAFETY: the caller passes tiles of the result and room for them.
+            unsafe {
+                match tiling.tile {
+                    TileSize::Two => {
+                        vectorised!(tiling.isa, V => tiles::input::<V, F2, 2, 4>(op, corner, to, stride))
+                    }
+                    TileSize::Four => {
+                        vectorised!(tiling.isa, V => tiles::input::<V, F4, 4, 6>(op, corner, to, stride))
+                    }
+                }
+            }
+        }
+    }
+
+    /// Takes a batch from its transformed `inputs` to the results in one part of the columns.
+    unsafe fn compute(
+        &self,
+        tiles: Range<usize>,
+        part: usize,
+        inputs: *const f32,
+        scratch: *mut f32,
+    ) {
+        let Self { tiling, op, weights, .. } = *self;
+        let (isa, points, columns) = (tiling.isa, tiling.tile.points(), tiling.columns.piece(part));
+        let input_stride = tiling.point_stride(tiling.channel_stride);
+        let (row_stride, product_stride) =
+            (tiling.columns.longest(), tiling.point_stride(tiling.columns.longest()));
+        let panels = |point, column| weights.winograd_panels(point).skip(0, column / isa.panel());
+        let next_part = tiling.columns.piece((part + 1) % tiling.columns.count());
+        for point in 0..points {
+            let left = View::rows(inputs.wrapping_add(point * input_stride), tiling.channel_stride);
+            let next = if point + 1 < points {
+                panels(point + 1, columns.start)
+            } else {
+                panels(0, next_part.start)
+            };
+            let block = Block {
+                next: Some(next.data),
+                ..Block::new(left, panels(point, columns.start), op.filter.in_channels)
+            };
+            let products = View::rows(scratch.wrapping_add(point * product_stride), row_stride);
+            // SAFETY: the caller passes this batch's inputs and room for its products.
+            unsafe { block.multiply(isa, &Finish::store(products), [tiles.len(), columns.len()]) };
+        }
+        let mut tile = tiles.start;
+        while tile < tiles.end {
+            let run = tile..tiles.end.min((tile + 1).next_multiple_of(tiling.grid[1]));
+            let products = scratch.wrapping_add((tile - tiles.start) * row_stride);
+            tile = run.end;
+            // SAFETY: the products are complete, and the stage follows them in the scratch.
+            unsafe {
+                self.finish(run, columns.clone(), products, scratch.add(points * product_stride))
+            };
+        }
+    }
+
+    /// Finishes tiles that lie side by side, so that a tile function gets whole lines of them.
+    unsafe fn finish(
+        &self,
+        tiles: Range<usize>,
+        columns: Range<usize>,
+        products: *const f32,
+        stage: *mut f32,
+    ) {
+        let Self { tiling, op, epilogue, .. } = *self;
+        let (isa, side, row_stride) = (tiling.isa, tiling.tile.outputs(), tiling.columns.longest());
+        let (first, [height, width]) = (tiling.corner(tiles.start), op.output_size);
+        let (line_count, pixels) =
+            (side.min(height - first.y), (tiles.len() * side).min(width - first.x));
+        let line = |y: usize| {
+            let row = (first.image * height + first.y + y) * width + first.x;
+            (
+                Position { batch: 0, row, column: columns.start },
+                View::rows(stage, row_stride).skip(y * pixels, 0),
+            )
+        };
+        let lines: [Finish; MAX_OUTPUTS] =
+            std::array::from_fn(|y| epilogue.finish(line(y).0, line(y).1));
+        for index in 0..tiles.len() {
+            let output = Output {
+                op,
+                corner: Corner { x: first.x + index * side, ..first },
+                products: products.wrapping_add(index * row_stride),
+                point_stride: tiling.point_stride(row_stride),
+                columns: columns.len(),
+                weights: self.weights.panels(0).skip(0, columns.start / isa.panel()),
+                lines: &lines[..line_count],
+                skipped: index * side,
+            };
+            // SAFETY: the caller's promise.
+            unsafe {
+                match tiling.tile {
+                    TileSize::Two => vectorised!(isa, V => output.finish::<V, F2, 2, 4>()),
+                    TileSize::Four => vectorised!(isa, V => output.finish::<V, F4, 4, 6>()),
+                }
+            }
+        }
+        for (at, stage) in (0..line_count).map(line) {
+            // SAFETY: the line is finished.
+            unsafe { epilogue.deliver(at, stage, [pixels, columns.len()]) };
+        }
+    }
+}

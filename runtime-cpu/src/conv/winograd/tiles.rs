@@ -1,0 +1,214 @@
+//! The two-dimensional transforms of one tile, vectorised across channels.
+#![expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
+
+use std::ops::Range;
+
+use super::TAPS;
+use super::points::Transforms;
+use crate::Conv;
+use crate::pack::Packed;
+use crate::panels::Panels;
+use crate::simd::Vector;
+use crate::strip::Finish;
+
+/// The output pixel at the top left of a tile.
+#[derive(Clone, Copy)]
+pub(super) struct Corner {
+    pub image: usize,
+    pub y: usize,
+    pub x: usize,
+}
+
+/// Transforms the packed weights of some panels.
+#[inline(always)]
+pub(super) unsafe fn weights<V: Vector, T: Transforms<M, N>, const M: usize, const N: usize>(
+    packed: &Packed,
+    channels: usize,
+    panels: Range<usize>,
+) {
+    let (from, to) = (packed.panels(0), packed.winograd_panels(0));
+    let point_stride = (packed.winograd_panels(1).data.addr() - to.data.addr()) / size_of::<f32>();
+    let tap_stride = channels * 2 * V::LANES;
+    for panel in panels {
+        for vector in 0..2 * channels {
+            let from = from.skip(0, panel).data.wrapping_add(vector * V::LANES);
+            let to = to.skip(0, panel).data.wrapping_add(vector * V::LANES).cast_mut();
+            // SAFETY: the caller passes a writable buffer whose plain weights are filled.
+            unsafe {
+                let mut columns = [[V::splat(0.0); N]; 3];
+                for x in 0..3 {
+                    let mut taps = [V::splat(0.0); 3];
+                    for y in 0..3 {
+                        taps[y] = V::load(from.add((3 * y + x) * tap_stride));
+                    }
+                    columns[x] = T::weights(taps);
+                }
+                for i in 0..N {
+                    let row = T::weights([columns[0][i], columns[1][i], columns[2][i]]);
+                    for j in 0..N {
+                        row[j].store(to.add((i * N + j) * point_stride));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Transforms the input of a tile. Each point's channels, padded to whole vectors, are written
+/// `point_stride` after those of the point before.
+#[inline(always)]
+pub(super) unsafe fn input<V: Vector, T: Transforms<M, N>, const M: usize, const N: usize>(
+    op: &Conv,
+    corner: Corner,
+    to: *mut f32,
+    point_stride: usize,
+) {
+    let [top, left] = [op.coordinate(0, corner.y, 0), op.coordinate(1, corner.x, 0)];
+    let [_, y_stride, x_stride, _] = op.input.strides;
+    let first =
+        op.input.at([corner.image, 0, 0, 0]).wrapping_offset(top * y_stride + left * x_stride);
+    let (ys, xs, channels) =
+        (op.inside(0, top, 1, N), op.inside(1, left, 1, N), op.filter.in_channels);
+    let is_interior = ys.len() == N && xs.len() == N;
+    for channel in (0..channels).step_by(V::LANES) {
+        let (first, lanes) = (first.wrapping_add(channel), channels - channel);
+        // SAFETY: only pixels inside the input are read, and the caller passes room for the tile.
+        unsafe {
+            let mut columns = [[V::splat(0.0); N]; N];
+            if is_interior && lanes >= V::LANES {
+                for x in 0..N {
+                    let mut column = [V::splat(0.0); N];
+                    for y in 0..N {
+                        column[y] =
+                            V::load(first.offset(y as isize * y_stride + x as isize * x_stride));
+                    }
+                    columns[x] = T::input(column);
+                }
+            } else {
+                for x in xs.clone() {
+                    let mut column = [V::splat(0.0); N];
+                    for y in 0..N {
+                        if ys.contains(&y) {
+                            let at = first
+                                .wrapping_offset(y as isize * y_stride + x as isize * x_stride);
+                            column[y] = V::load_up_to(at, lanes);
+                        }
+                    }
+                    columns[x] = T::input(column);
+                }
+            }
+            let mut to = to.add(channel);
+            for i in 0..N {
+                let mut row = [V::splat(0.0); N];
+                for x in 0..N {
+                    row[x] = columns[x][i];
+                }
+                for point in T::input(row) {
+                    point.store(to);
+                    to = to.wrapping_add(point_stride);
+                }
+            }
+        }
+    }
+}
+
+/// The products of one tile, and where its results go.
+pub(super) struct Output<'a> {
+    pub op: &'a Conv,
+    pub corner: Corner,
+    /// The first point's `columns` products; each further point's are `point_stride` later.
+    pub products: *const f32,
+    pub point_stride: usize,
+    pub columns: usize,
+    /// The plain weights of the same columns.
+    pub weights: Panels,
+    /// For each line of the tile that lies within the result.
+    pub lines: &'a [Finish],
+    /// The pixels of each line that come before this tile.
+    pub skipped: usize,
+}
+
+impl Output<'_> {
+    /// Transforms the products into results and finishes them.
+    #[inline(always)]
+    pub unsafe fn finish<V: Vector, T: Transforms<M, N>, const M: usize, const N: usize>(&self) {
+        let width = M.min(self.op.output_size[1] - self.corner.x);
+        for column in (0..self.columns).step_by(V::LANES) {
+            let lanes = (self.columns - column).min(V::LANES);
+            // SAFETY: the products exist, and only pixels within the result are finished.
+            unsafe {
+                let mut rows = [[V::splat(0.0); M]; N];
+                let mut from = self.products.add(column);
+                for i in 0..N {
+                    let mut row = [V::splat(0.0); N];
+                    for j in 0..N {
+                        row[j] = V::load(from);
+                        from = from.wrapping_add(self.point_stride);
+                    }
+                    rows[i] = T::output(row);
+                }
+                let mut results = [[[V::splat(0.0)]; M]; M];
+                let mut total = V::splat(0.0);
+                for x in 0..M {
+                    let mut column = [V::splat(0.0); N];
+                    for i in 0..N {
+                        column[i] = rows[i][x];
+                    }
+                    let column = T::output(column);
+                    let mut subtotal = column[0];
+                    for y in 0..M {
+                        results[y][x] = [column[y]];
+                        subtotal = if y > 0 { subtotal + column[y] } else { subtotal };
+                    }
+                    total = total + subtotal;
+                }
+                if lanes < V::LANES {
+                    // The other lanes hold whatever the scratch did, and must not sway the test.
+                    let mut spilled = total;
+                    total = V::load_partial((&raw mut spilled).cast(), lanes);
+                }
+                let is_finite = total.sum().is_finite();
+                for (y, line) in self.lines.iter().enumerate() {
+                    let line = line.down(self.skipped);
+                    if is_finite && width == M && lanes == V::LANES {
+                        line.apply(results[y], column, V::LANES);
+                        continue;
+                    }
+                    for x in 0..width {
+                        let result = if is_finite {
+                            results[y][x][0]
+                        } else {
+                            self.directly([y, x], column)
+                        };
+                        line.down(x).apply([[result]], column, lanes);
+                    }
+                }
+            }
+        }
+    }
+
+    /// One pixel of the tile by the definition. The transforms mix all inputs of a tile, so a NaN,
+    /// an infinity or an overflow would otherwise reach results whose windows do not hold it.
+    #[inline(always)]
+    unsafe fn directly<V: Vector>(&self, [y, x]: [usize; 2], column: usize) -> V {
+        let (op, channels) = (self.op, self.op.filter.in_channels);
+        let weights = self.weights.vector(column, V::LANES);
+        // SAFETY: only pixels inside the input are read, and the weights are padded to whole panels.
+        unsafe {
+            let mut sum = V::splat(0.0);
+            for tap in 0..TAPS {
+                let y = op.coordinate(0, self.corner.y + y, tap / 3) as usize;
+                let x = op.coordinate(1, self.corner.x + x, tap % 3) as usize;
+                if y < op.input_size[0] && x < op.input_size[1] {
+                    let pixel = op.input.at([self.corner.image, y, x, 0]);
+                    for channel in 0..channels {
+                        let weight =
+                            V::load(weights.add((tap * channels + channel) * 2 * V::LANES));
+                        sum = weight.scale_add(pixel.add(channel).read_unaligned(), sum);
+                    }
+                }
+            }
+            sum
+        }
+    }
+}

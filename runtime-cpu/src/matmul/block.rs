@@ -1,0 +1,169 @@
+//! The product of two blocks that fit in cache, on one thread.
+
+use crate::Isa;
+use crate::panels::Panels;
+use crate::simd::{Vector, prefetch};
+use crate::split::Split;
+use crate::strip::{self, Finish, STRIP_ROWS, Terms};
+use crate::view::View;
+
+/// The steps of the inner loop between two prefetches.
+const PREFETCH_EVERY: usize = 2;
+const LINE_BYTES: usize = 64;
+
+/// `left × right`, added term by term to `start`. Splitting the depth into several blocks, each of
+/// which starts from the one before, therefore changes no bit of the result.
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    pub left: View,
+    pub right: Panels,
+    pub depth: usize,
+    /// The sums so far, with adjacent columns, or `None` for zeros.
+    pub start: Option<View>,
+    /// The right operand of the next block, laid out like this one's. It is fetched a little at a
+    /// time all through this block, so that weights arrive from memory while the core multiplies.
+    pub next: Option<*const f32>,
+}
+
+impl Block {
+    pub fn new(left: View, right: Panels, depth: usize) -> Self {
+        Self { left, right, depth, start: None, next: None }
+    }
+
+    /// Computes and finishes `[rows, columns]` of the product.
+    ///
+    /// # Safety
+    /// The operands and `finish` are valid for that size, which is not empty.
+    pub unsafe fn multiply(&self, isa: Isa, finish: &Finish, size: [usize; 2]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.multiply_and(isa, finish, size, |_| ()) }
+    }
+
+    /// As [`multiply`](Self::multiply), and tells `progress` after each strip how many rows are done.
+    pub unsafe fn multiply_and(
+        &self,
+        isa: Isa,
+        finish: &Finish,
+        [rows, columns]: [usize; 2],
+        mut progress: impl FnMut(usize),
+    ) {
+        // Even strips: 16 rows as 6 + 5 + 5 keep the multipliers busier than 6 + 6 + 4 would.
+        let strips = Split::new(rows, 1, rows.div_ceil(STRIP_ROWS));
+        let (mut ahead, step) = match self.next {
+            Some(next) => {
+                let bytes =
+                    PREFETCH_EVERY * size_of::<f32>() * self.right.row_stride.unsigned_abs();
+                (next.cast::<u8>(), bytes.div_ceil(strips.count()).min(LINE_BYTES))
+            }
+            None => (self.right.data.cast(), 0),
+        };
+        for rows in strips.pieces() {
+            let start = self.start.map(|start| start.skip(rows.start, 0));
+            let block = Self { left: self.left.skip(rows.start, 0), start, ..*self };
+            let (finish, size) = (finish.down(rows.start), [rows.len(), columns]);
+            // SAFETY: the strip lies within the block.
+            unsafe {
+                if self.right.bf16 {
+                    strip::run(isa, &Strip::<true> { block, ahead, step }, &finish, size);
+                } else {
+                    strip::run(isa, &Strip::<false> { block, ahead, step }, &finish, size);
+                }
+            }
+            ahead = ahead.wrapping_add(self.depth / PREFETCH_EVERY * step);
+            progress(rows.end);
+        }
+    }
+}
+
+struct Strip<const BF16: bool> {
+    block: Block,
+    /// This strip's share of the first panel to prefetch, and the bytes between prefetches.
+    ahead: *const u8,
+    step: usize,
+}
+
+/// The position of a tile's inner loop in both operands.
+struct Cursor<const R: usize, const W: usize> {
+    rows: [*const f32; R],
+    along_rows: isize,
+    row_step: isize,
+    right: Panels,
+    /// Which vector of its panel the tile starts at.
+    half: usize,
+    lanes: usize,
+}
+
+impl<const R: usize, const W: usize> Cursor<R, W> {
+    /// Adds one term to every sum.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
+    unsafe fn step<V: Vector, const BF16: bool>(&mut self, sums: &mut [[V; W]; R]) {
+        // SAFETY: the caller steps no more often than the block is deep. Panels of bf16 are always
+        // packed, and so padded to whole vectors.
+        unsafe {
+            let mut right = [V::splat(0.0); W];
+            for w in 0..W {
+                let (panel, half) = (self.right.skip(0, w / 2).data, self.half + w % 2);
+                right[w] = if BF16 {
+                    let [low, high] = V::load(panel).widen_bf16();
+                    if half == 0 { low } else { high }
+                } else {
+                    V::load_up_to(panel.add(half * V::LANES), self.lanes)
+                };
+            }
+            for r in 0..R {
+                let left = V::splat(self.rows[r].wrapping_offset(self.along_rows).read_unaligned());
+                for w in 0..W {
+                    sums[r][w] = left.mul_add(right[w], sums[r][w]);
+                }
+            }
+        }
+        self.along_rows += self.row_step;
+        self.right = self.right.skip(1, 0);
+    }
+}
+
+impl<const BF16: bool> Terms for Strip<BF16> {
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
+    unsafe fn sums<V: Vector, const R: usize, const W: usize>(
+        &self,
+        column: usize,
+        lanes: usize,
+    ) -> [[V; W]; R] {
+        let Block { left, right, depth, start, .. } = self.block;
+        let panel = column / (2 * V::LANES);
+        let mut cursor = Cursor {
+            rows: std::array::from_fn(|r| left.at(r, 0)),
+            along_rows: 0,
+            row_step: left.column_stride,
+            right: right.skip(0, panel),
+            half: if W == 1 { column / V::LANES % 2 } else { 0 },
+            lanes,
+        };
+        let mut ahead = self.ahead.wrapping_offset(4 * panel as isize * right.panel_stride);
+        // SAFETY: the tile lies within the block, and the loops take `depth` steps in all.
+        unsafe {
+            let mut sums = [[V::splat(0.0); W]; R];
+            if let Some(start) = start {
+                for r in 0..R {
+                    for w in 0..W {
+                        sums[r][w] =
+                            V::load_up_to(start.at(r, 0).add(column + w * V::LANES), lanes);
+                    }
+                }
+            }
+            for _ in 0..depth / PREFETCH_EVERY {
+                prefetch(ahead);
+                ahead = ahead.wrapping_add(self.step);
+                for _ in 0..PREFETCH_EVERY {
+                    cursor.step::<V, BF16>(&mut sums);
+                }
+            }
+            for _ in 0..depth % PREFETCH_EVERY {
+                cursor.step::<V, BF16>(&mut sums);
+            }
+            sums
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! Cuts a batch of matrix products into tasks, and each task into blocks that fit in cache.
+//!
+//! A block of the right operand stays in the level 2 cache while strips of the left operand pass
+//! over it, each read where it lies. So the left operand is not packed, and a finished strip is as
+//! wide as the block, which suits stores, residuals and tile functions.
+
+use std::ops::Range;
+
+use super::block::Block;
+use crate::context::Unchecked;
+use crate::epilogue::Position;
+use crate::panels::Panels;
+use crate::split::{Split, chunks, useful_tasks, volume};
+use crate::strip::{Finish, STRIP_ROWS};
+use crate::view::{View, copy};
+use crate::{Context, Epilogue, Error, Isa};
+
+/// Floats in a block of the right operand. Two of them, one being prefetched, leave half of a
+/// 512 KiB cache to the other operands.
+const BLOCK: usize = 32 * 1024;
+/// The deepest block: a strip of the left operand then takes a third of the level 1 cache.
+const DEPTH: usize = 512;
+/// A tile function is called once this many elements are ready, to spread the cost of the call.
+const DELIVERY: usize = 1024;
+
+/// Writes the given rows and columns of a left operand to a matrix with adjacent columns. It may
+/// write up to a vector past the end of each row.
+pub(crate) type Gather<'a> = &'a dyn Fn(usize, Range<usize>, Range<usize>, View);
+
+/// The left operand of each product.
+#[derive(Clone, Copy)]
+pub(crate) enum Left<'a> {
+    Strided(&'a dyn Fn(usize) -> View),
+    Gathered(Gather<'a>),
+}
+
+/// The right operand of each product.
+#[derive(Clone, Copy)]
+pub(crate) enum Right<'a> {
+    Strided(&'a dyn Fn(usize) -> View),
+    Packed(&'a dyn Fn(usize) -> Panels),
+}
+
+/// Products of equal size. The functions take the index of a product; all products have the same
+/// strides.
+pub(crate) struct Products<'a> {
+    pub count: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub left: Left<'a>,
+    pub right: Right<'a>,
+    /// Where each product starts in the result.
+    pub origin: &'a dyn Fn(usize) -> Position,
+    /// The rows in a matrix of the result. It is below `m` when a product stacks several.
+    pub result_rows: usize,
+    pub epilogue: Epilogue,
+}
+
+/// How the products are cut up. None of it affects the bits of the result.
+struct Plan {
+    isa: Isa,
+    rows: Split,
+    columns: Split,
+    depths: Split,
+    /// The columns in a block; a task may have several.
+    block_columns: usize,
+    /// Whether consecutive tasks share rows rather than columns.
+    rows_outermost: bool,
+    copies_left: bool,
+    packs_right: bool,
+}
+
+impl Plan {
+    fn new(isa: Isa, threads: usize, of: &Products) -> Self {
+        let Products { count, m, n, k, .. } = *of;
+        let copies_left = match of.left {
+            Left::Strided(left) => left(0).column_stride.abs() > 1 && n > isa.panel(),
+            Left::Gathered(_) => true,
+        };
+        let one_strip = m <= STRIP_ROWS;
+        let (packs_right, depth, width) = match of.right {
+            // Each weight is used once, so there is nothing to keep in cache: just read in order.
+            Right::Packed(_) if one_strip && !copies_left => (false, k, 1024),
+            Right::Strided(right) if one_strip && right(0).column_stride == 1 => {
+                (false, if n > 8 * isa.lanes() { 16 } else { DEPTH }, 2048)
+            }
+            Right::Strided(_) => (true, DEPTH / 2, 512),
+            Right::Packed(_) => (false, DEPTH, 512),
+        };
+        let depths = Split::at_most(k, 1, depth);
+        let unit = if m <= 2 { 8 * isa.lanes() } else { isa.panel() };
+        let fitting =
+            if one_strip && !packs_right { width } else { BLOCK / depths.longest().max(1) };
+        let block_columns = fitting.clamp(unit, width) / unit * unit;
+
+        // Whatever is copied is copied again by each task, so tasks are long in the other direction.
+        let mut columns = Split::at_most(n, unit, if copies_left { width } else { block_columns });
+        let height = if packs_right && !copies_left {
+            384
+        } else if copies_left {
+            96
+        } else {
+            240
+        };
+        let mut rows = Split::at_most(m, STRIP_ROWS, height);
+        if rows.count() == 1 {
+            rows = Split::new(m, 1, 1);
+        }
+
+        // Reading a weight takes as long as multiplying several rows by it.
+        let wanted = useful_tasks(threads, volume([count, m.max(8), n, k.max(8)]));
+        loop {
+            let tasks = count * rows.count() * columns.count();
+            let is_balanced = tasks.is_multiple_of(threads) || tasks > 16 * threads || wanted == 1;
+            if tasks >= wanted && is_balanced {
+                break;
+            }
+            let tall = rows.longest() > 4 * STRIP_ROWS;
+            if tall && (rows.longest() > columns.longest() || !columns.is_divisible()) {
+                rows = rows.with_count(rows.count() + 1);
+            } else if columns.is_divisible() {
+                columns = columns.with_count(columns.count() + 1);
+            } else {
+                break;
+            }
+        }
+        // Each thread gets a run of tasks, so it reads its own part of the larger operand.
+        let rows_outermost = m > n;
+        let block_columns = block_columns.min(columns.longest());
+        Self { isa, rows, columns, depths, block_columns, rows_outermost, copies_left, packs_right }
+    }
+
+    /// The product, rows and columns of a task.
+    fn task(&self, task: usize) -> (usize, Range<usize>, Range<usize>) {
+        let (rows, columns) = (self.rows.count(), self.columns.count());
+        let (product, at) = (task / (rows * columns), task % (rows * columns));
+        let (i, j) =
+            if self.rows_outermost { (at / columns, at % columns) } else { (at % rows, at / rows) };
+        (product, self.rows.piece(i), self.columns.piece(j))
+    }
+
+    /// The row stride of a copied left block: an odd number of cache lines, with room to overrun.
+    fn left_stride(&self) -> usize {
+        (self.depths.longest() + self.isa.lanes()).next_multiple_of(16) | 16
+    }
+
+    /// The floats of scratch for the left block, the right block and the sums.
+    fn scratch(&self) -> [usize; 3] {
+        let left = usize::from(self.copies_left) * self.rows.longest() * self.left_stride();
+        let right = usize::from(self.packs_right) * self.depths.longest() * self.block_columns;
+        [left, right, self.rows.longest() * self.columns.longest()]
+    }
+}
+
+impl Products<'_> {
+    /// Computes every product and delivers it.
+    ///
+    /// # Safety
+    /// The operands and the epilogue are valid, and the functions can be called from any thread.
+    pub unsafe fn run(&self, context: &mut Context) -> Result<(), Error> {
+        if self.count == 0 || self.m == 0 || self.n == 0 {
+            return Ok(());
+        }
+        let plan = Plan::new(context.isa(), context.pool().threads(), self);
+        let tasks = self.count * plan.rows.count() * plan.columns.count();
+        let this = Unchecked(self);
+        context.run_with_scratch(tasks, plan.scratch().iter().sum(), &|task, scratch| {
+            // SAFETY: the caller's promise; tasks cover disjoint parts of the result.
+            unsafe { this.get().run_task(&plan, task, scratch) }
+        })
+    }
+
+    unsafe fn run_task(&self, plan: &Plan, task: usize, scratch: *mut f32) {
+        let isa = plan.isa;
+        let (product, rows, columns) = plan.task(task);
+        let [left_floats, right_floats, _] = plan.scratch();
+        let left_copy = View::rows(scratch, plan.left_stride());
+        let right_copy = scratch.wrapping_add(left_floats);
+        let sums = View::rows(right_copy.wrapping_add(right_floats), plan.columns.longest());
+        let origin = (self.origin)(product);
+
+        for depths in plan.depths.pieces() {
+            let depth = depths.len();
+            let left = match self.left {
+                Left::Strided(left) if !plan.copies_left => {
+                    left(product).skip(rows.start, depths.start)
+                }
+                Left::Strided(left) => {
+                    let from = left(product).skip(rows.start, depths.start);
+                    // SAFETY: the block lies within the operand, and the plan made room for it.
+                    unsafe { copy(isa, from, left_copy, [rows.len(), depth]) };
+                    left_copy
+                }
+                Left::Gathered(gather) => {
+                    gather(product, rows.clone(), depths.clone(), left_copy);
+                    left_copy
+                }
+            };
+            for part in chunks(columns.clone(), plan.block_columns) {
+                let mut next = None;
+                let right = match self.right {
+                    Right::Packed(right) => {
+                        let (product_after, row, column) = if part.end < columns.end {
+                            (product, depths.start, part.end)
+                        } else if depths.end < self.k {
+                            (product, depths.end, columns.start)
+                        } else {
+                            let (product, _, columns) = plan.task(task + 1);
+                            (product % self.count, 0, columns.start)
+                        };
+                        if rows.len() > STRIP_ROWS {
+                            next = Some(right(product_after).skip(row, column / isa.panel()).data);
+                        }
+                        right(product).skip(depths.start, part.start / isa.panel())
+                    }
+                    Right::Strided(right) if plan.packs_right => {
+                        let from = right(product).skip(depths.start, part.start);
+                        let panels = Panels::dense(isa, right_copy, depth, false);
+                        // SAFETY: the block lies within the operand, and the plan made room for it.
+                        unsafe { panels.fill(isa, from, [depth, part.len()]) };
+                        panels
+                    }
+                    Right::Strided(right) => {
+                        Panels::in_place(isa, right(product).skip(depths.start, part.start))
+                    }
+                };
+                let sums = sums.skip(0, part.start - columns.start);
+                let block =
+                    Block { left, right, depth, start: (depths.start > 0).then_some(sums), next };
+                let size = [rows.len(), part.len()];
+                let at = Position {
+                    row: origin.row + rows.start,
+                    column: origin.column + part.start,
+                    ..origin
+                };
+                // SAFETY: the block lies within the operands, the result and the scratch.
+                unsafe {
+                    if depths.end < self.k {
+                        block.multiply(isa, &Finish::store(sums), size);
+                    } else {
+                        self.complete(isa, &block, at, sums, size);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Multiplies the last block of a tile and sends the tile through the epilogue.
+    unsafe fn complete(
+        &self,
+        isa: Isa,
+        block: &Block,
+        at: Position,
+        stage: View,
+        [rows, columns]: [usize; 2],
+    ) {
+        let mut delivered = 0;
+        let deliver = |done: usize| {
+            if !self.epilogue.is_staged() || done < rows && (done - delivered) * columns < DELIVERY
+            {
+                return;
+            }
+            // A tile never spans two matrices of the result.
+            while delivered < done {
+                let (batch, row) = (
+                    (at.row + delivered) / self.result_rows,
+                    (at.row + delivered) % self.result_rows,
+                );
+                let count = (done - delivered).min(self.result_rows - row);
+                let corner = Position { batch: at.batch + batch, row, ..at };
+                // SAFETY: these rows of the stage are finished.
+                unsafe {
+                    self.epilogue.deliver(corner, stage.skip(delivered, 0), [count, columns])
+                };
+                delivered += count;
+            }
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            block.multiply_and(isa, &self.epilogue.finish(at, stage), [rows, columns], deliver)
+        };
+    }
+}

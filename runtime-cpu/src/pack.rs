@@ -1,0 +1,308 @@
+//! Packing constant weights ahead of the calls that use them.
+//!
+//! A packed buffer is a [`Header`], then each matrix in [`Panels`], then, for a convolution that
+//! Winograd's algorithm suits, one matrix of transformed weights for each point of a tile.
+
+use std::ops::Range;
+
+use crate::context::Unchecked;
+use crate::conv::winograd::{self, TileSize};
+use crate::error::require;
+use crate::panels::{Panels, STAGE};
+use crate::split::{Split, chunks, useful_tasks, volume};
+use crate::view::{View, copy};
+use crate::{Error, Filter, Isa, Pool, Tensor4};
+
+const MAGIC: u32 = u32::from_le_bytes(*b"tfw1");
+const HEADER_BYTES: usize = 64;
+/// About how many weights a part has.
+const PART: usize = 64 * 1024;
+/// The fewest columns in a part of a row-major source, so that it is read in long runs.
+const PART_COLUMNS: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+struct Header {
+    magic: u32,
+    /// The columns in a panel.
+    panel: u32,
+    /// 1 if the panels hold bf16.
+    bf16: u32,
+    /// The side of a Winograd output tile, or 0.
+    winograd: u32,
+    /// The number of matrices, and their rows and columns.
+    sizes: [usize; 3],
+}
+
+impl Header {
+    fn winograd_tile(&self) -> Option<TileSize> {
+        TileSize::ALL.into_iter().find(|tile| tile.outputs() == self.winograd as usize)
+    }
+
+    /// The words in a matrix of `rows` rows.
+    fn words(&self, rows: usize) -> usize {
+        let panel = self.panel as usize;
+        volume([self.sizes[2].div_ceil(panel), rows, panel >> self.bf16])
+    }
+}
+
+/// A filled buffer.
+#[derive(Clone, Copy)]
+pub(crate) struct Packed {
+    isa: Isa,
+    header: Header,
+    data: *const f32,
+}
+
+impl Packed {
+    /// Checks that `buffer` holds `[matrices, rows, columns]` for `isa`.
+    ///
+    /// # Safety
+    /// A [`PackPlan`] has filled `buffer`.
+    pub unsafe fn open(buffer: *const u8, isa: Isa, sizes: [usize; 3]) -> Result<Self, Error> {
+        // SAFETY: the caller's promise.
+        let header = unsafe { buffer.cast::<Header>().read_unaligned() };
+        require(header.magic == MAGIC, "the weights are not packed: their header is missing")?;
+        require(
+            header.panel as usize == isa.panel(),
+            "the weights were packed for another instruction set",
+        )?;
+        require(header.sizes == sizes, "the weights were packed for other sizes")?;
+        Ok(Self::new(isa, header, buffer))
+    }
+
+    fn new(isa: Isa, header: Header, buffer: *const u8) -> Self {
+        Self { isa, header, data: buffer.wrapping_add(HEADER_BYTES).cast() }
+    }
+
+    pub fn panels(&self, matrix: usize) -> Panels {
+        let rows = self.header.sizes[1];
+        let data = self.data.wrapping_add(matrix * self.header.words(rows));
+        Panels::dense(self.isa, data, rows, self.is_bf16())
+    }
+
+    pub fn is_bf16(&self) -> bool {
+        self.header.bf16 == 1
+    }
+
+    pub fn winograd_tile(&self) -> Option<TileSize> {
+        self.header.winograd_tile()
+    }
+
+    /// The transformed weights of one point of a Winograd tile.
+    pub fn winograd_panels(&self, point: usize) -> Panels {
+        let channels = self.header.sizes[1] / winograd::TAPS;
+        let data = self.panels(1).data.wrapping_add(point * self.header.words(channels));
+        Panels::dense(self.isa, data, channels, false)
+    }
+}
+
+/// How to rearrange constant weights for a routine. Packing takes two steps so that the caller can
+/// put all weights in one allocation, and fill it on many threads.
+#[derive(Debug)]
+pub struct PackPlan {
+    isa: Isa,
+    header: Header,
+    /// Indexed [column of all matrices, channel, y, x]. A plain matrix has one tap.
+    source: Tensor4,
+    kernel: [usize; 2],
+    /// The columns of one matrix, by part.
+    columns: Split,
+    bytes: usize,
+}
+
+// SAFETY: the plan only reads its source, which its maker promised to keep unchanged.
+unsafe impl Send for PackPlan {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for PackPlan {}
+
+impl PackPlan {
+    /// Plans the `[k, n]` right operand of a matrix product; `strides` are those of `k` and `n`.
+    ///
+    /// Weights that are all exact in bf16 are packed so, which halves the bytes and changes no
+    /// result. Finding that out reads such weights in full, and others hardly at all.
+    ///
+    /// # Safety
+    /// The source must stay readable and unchanged while the plan is in use.
+    pub unsafe fn matmul(
+        isa: Isa,
+        [k, n]: [usize; 2],
+        data: *const f32,
+        strides: [isize; 2],
+    ) -> Result<Self, Error> {
+        let source = Tensor4 { data, strides: [strides[1], strides[0], 0, 0] };
+        let plain = Self::new(isa, [1, k, n], source, [1, 1], false, None)?;
+        // SAFETY: the caller's promise.
+        if unsafe { is_exact_in_bf16(View::new(data, strides[0], strides[1]), [k, n]) } {
+            return Self::new(isa, [1, k, n], source, [1, 1], true, None);
+        }
+        Ok(plain)
+    }
+
+    /// Plans the weights of a convolution. `output_size` is the height and width of its result, if
+    /// known; it steers the choice of algorithm, and the packed weights serve every size.
+    ///
+    /// # Safety
+    /// The source must stay readable and unchanged while the plan is in use.
+    pub unsafe fn conv(
+        isa: Isa,
+        filter: &Filter,
+        weights: Tensor4,
+        output_size: Option<[usize; 2]>,
+    ) -> Result<Self, Error> {
+        filter.check()?;
+        Self::filter(isa, filter, weights, winograd::choose_ahead(filter, output_size))
+    }
+
+    pub(crate) fn filter(
+        isa: Isa,
+        filter: &Filter,
+        weights: Tensor4,
+        tile: Option<TileSize>,
+    ) -> Result<Self, Error> {
+        Self::new(isa, filter.matrices(), weights, filter.kernel, false, tile)
+    }
+
+    fn new(
+        isa: Isa,
+        sizes: [usize; 3],
+        source: Tensor4,
+        kernel: [usize; 2],
+        bf16: bool,
+        tile: Option<TileSize>,
+    ) -> Result<Self, Error> {
+        let [matrices, rows, columns] = sizes;
+        let winograd = tile.map_or(0, |tile| tile.outputs() as u32);
+        let header =
+            Header { magic: MAGIC, panel: isa.panel() as u32, bf16: bf16.into(), winograd, sizes };
+        let transformed_rows =
+            tile.map_or(0, |tile| volume([rows / winograd::TAPS, tile.points()]));
+        let all_rows = volume([matrices, rows]).saturating_add(transformed_rows);
+        let bytes = volume([header.words(all_rows), size_of::<f32>()]);
+        require(bytes < isize::MAX as usize / 2, "the weights are too large to pack")?;
+        let fewest = if source.strides[0] == 1 { PART_COLUMNS } else { 0 };
+        let columns = Split::at_most(columns, isa.panel(), (PART / rows.max(1)).max(fewest));
+        Ok(Self {
+            isa,
+            header,
+            source,
+            kernel,
+            columns,
+            bytes: HEADER_BYTES + bytes.next_multiple_of(64),
+        })
+    }
+
+    /// The size of the packed buffer, a multiple of 64.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The number of parts, at least 1. They may be filled in any order, or at the same time.
+    pub fn parts(&self) -> usize {
+        self.header.sizes[0] * self.columns.count()
+    }
+
+    /// Fills one part of the packed buffer.
+    ///
+    /// # Safety
+    /// `part` is below `parts()`. `buffer` is the start of the whole buffer: `bytes()` bytes,
+    /// aligned to 64 and zeroed before the first part is filled.
+    pub unsafe fn fill(&self, part: usize, buffer: *mut u8) {
+        let packed = Packed::new(self.isa, self.header, buffer);
+        let (matrix, columns) =
+            (part / self.columns.count(), self.columns.piece(part % self.columns.count()));
+        let first = self.source.at([matrix * self.header.sizes[2] + columns.start, 0, 0, 0]);
+        let panels = columns.start / self.isa.panel()..columns.end.div_ceil(self.isa.panel());
+        // SAFETY: the caller's promise; each part writes its own panels.
+        unsafe {
+            if part == 0 {
+                buffer.cast::<Header>().write(self.header);
+            }
+            self.fill_panels(first, packed.panels(matrix).skip(0, panels.start), columns.len());
+            if let Some(tile) = packed.winograd_tile() {
+                winograd::transform_weights(self.isa, tile, &packed, self.channels(), panels);
+            }
+        }
+    }
+
+    /// Fills every part. What `buffer` held before shows only in lanes that no result depends on.
+    pub(crate) unsafe fn fill_all(&self, pool: &Pool, buffer: *mut u8) {
+        let parts = Split::new(self.parts(), 1, useful_tasks(pool.threads(), self.bytes));
+        let buffer = Unchecked(buffer);
+        pool.run(parts.count(), &|task, _| {
+            // SAFETY: the caller passes a buffer of the right size and alignment.
+            parts.piece(task).for_each(|part| unsafe { self.fill(part, *buffer.get()) })
+        });
+    }
+
+    fn channels(&self) -> usize {
+        self.header.sizes[1] / (self.kernel[0] * self.kernel[1])
+    }
+
+    unsafe fn fill_panels(&self, first: *const f32, to: Panels, columns: usize) {
+        let (channels, [height, width]) = (self.channels(), self.kernel);
+        let [column_stride, channel_stride, y_stride, x_stride] = self.source.strides;
+        let taps = height * width;
+        let taps_are_innermost = taps > 1
+            && (width == 1 || x_stride == 1)
+            && (height == 1 || y_stride == width as isize)
+            && (channels == 1 || channel_stride == taps as isize);
+        // SAFETY: the caller passes `columns` columns of the source and room for them.
+        unsafe {
+            if taps_are_innermost {
+                for (panel, part) in chunks(0..columns, self.isa.panel()).enumerate() {
+                    self.fill_reordering(View::new(first, 1, column_stride), part, to.panel(panel));
+                }
+            } else {
+                for tap in 0..taps {
+                    let data =
+                        Tensor4 { data: first, ..self.source }.at([0, 0, tap / width, tap % width]);
+                    let from = View::new(data, channel_stride, column_stride);
+                    to.skip(tap * channels, 0).fill(self.isa, from, [channels, columns]);
+                }
+            }
+        }
+    }
+
+    /// Fills a panel from a source whose rows go (channel, tap), as convolution weights usually do.
+    /// Transposing in that order and then moving whole rows keeps both steps vectorised.
+    unsafe fn fill_reordering(&self, from: View, columns: Range<usize>, to: View) {
+        let (isa, channels, taps) = (self.isa, self.channels(), self.kernel[0] * self.kernel[1]);
+        let mut stage = [0.0; STAGE];
+        let stage = View::rows(stage.as_mut_ptr(), isa.panel());
+        for rows in chunks(0..channels * taps, STAGE / isa.panel()) {
+            // SAFETY: the rows exist in the source and the panel, and fit in the stage.
+            unsafe {
+                copy(isa, from.skip(rows.start, columns.start), stage, [rows.len(), columns.len()]);
+                for offset in 0..taps.min(rows.len()) {
+                    let (channel, tap) =
+                        ((rows.start + offset) / taps, (rows.start + offset) % taps);
+                    let same_tap = View::rows(stage.at(offset, 0), taps * isa.panel());
+                    let size = [(rows.len() - offset).div_ceil(taps), isa.panel()];
+                    copy(isa, same_tap, to.skip(tap * channels + channel, 0), size);
+                }
+            }
+        }
+    }
+}
+
+unsafe fn is_exact_in_bf16(matrix: View, [rows, columns]: [usize; 2]) -> bool {
+    let (matrix, lines, length) = if matrix.row_stride == 1 {
+        (matrix.transposed(), columns, rows)
+    } else {
+        (matrix, rows, columns)
+    };
+    (0..lines).all(|line| {
+        let start = matrix.at(line, 0).cast::<u32>();
+        // SAFETY: the caller passes a valid matrix, and the offsets are those of its elements.
+        let word = |offset| unsafe { start.offset(offset).read_unaligned() };
+        let bits_of_line = |step| (0..length as isize).fold(0, |all, i| all | word(i * step));
+        // With a literal step the loop is vectorised.
+        let bits = if matrix.column_stride == 1 {
+            bits_of_line(1)
+        } else {
+            bits_of_line(matrix.column_stride)
+        };
+        bits & 0xffff == 0
+    })
+}

@@ -1,0 +1,94 @@
+//! The layout in which kernels read a right operand: panels two vectors wide, one row after another.
+
+use crate::Isa;
+use crate::simd::MAX_LANES;
+use crate::split::chunks;
+use crate::view::{View, copy};
+
+/// The rows of a row-major source that are dealt out to the panels together: few enough to be read
+/// as streams, and enough to write several cache lines of each panel.
+const BAND: usize = 16;
+/// Floats in the stack buffer through which weights pass when they need a second step.
+pub(crate) const STAGE: usize = 256 * 2 * MAX_LANES;
+
+/// A matrix in panels. Strides count 32-bit words.
+#[derive(Clone, Copy)]
+pub(crate) struct Panels {
+    pub data: *const f32,
+    pub row_stride: isize,
+    pub panel_stride: isize,
+    /// Whether a row of a panel is one vector of words, holding the first vector of columns as
+    /// bf16 in their low halves and the second in their high halves.
+    pub bf16: bool,
+}
+
+impl Panels {
+    /// Panels of `depth` rows with no gaps.
+    pub fn dense(isa: Isa, data: *const f32, depth: usize, bf16: bool) -> Self {
+        let row_stride = if bf16 { isa.lanes() } else { isa.panel() } as isize;
+        Self { data, row_stride, panel_stride: row_stride * depth as isize, bf16 }
+    }
+
+    /// A matrix with adjacent columns, read where it lies.
+    pub fn in_place(isa: Isa, matrix: View) -> Self {
+        let panel_stride = isa.panel() as isize;
+        Self { data: matrix.data, row_stride: matrix.row_stride, panel_stride, bf16: false }
+    }
+
+    /// The part that starts at `row` of `panel`.
+    #[inline(always)]
+    pub fn skip(self, row: usize, panel: usize) -> Self {
+        let offset = row as isize * self.row_stride + panel as isize * self.panel_stride;
+        Self { data: self.data.wrapping_offset(offset), ..self }
+    }
+
+    /// Where the vector that holds `column` is in the first row, for panels of f32.
+    #[inline(always)]
+    pub fn vector(self, column: usize, lanes: usize) -> *const f32 {
+        self.skip(0, column / (2 * lanes)).data.wrapping_add(column % (2 * lanes))
+    }
+
+    /// One panel of f32, as a matrix.
+    pub fn panel(self, index: usize) -> View {
+        View::new(self.skip(0, index).data, self.row_stride, 1)
+    }
+
+    /// Fills the panels from a matrix of `[depth, columns]`. Whatever lies past the last column of
+    /// the last panel is left unspecified: no result depends on it.
+    ///
+    /// # Safety
+    /// `from` is valid, and the panels are writable and large enough.
+    pub unsafe fn fill(self, isa: Isa, from: View, [depth, columns]: [usize; 2]) {
+        let band = if from.column_stride == 1 { BAND } else { STAGE / isa.panel() };
+        let mut stage = [0.0; STAGE];
+        for rows in chunks(0..depth, band) {
+            for (panel, columns) in chunks(0..columns, isa.panel()).enumerate() {
+                let (from, size) =
+                    (from.skip(rows.start, columns.start), [rows.len(), columns.len()]);
+                let to = self.skip(rows.start, panel);
+                // SAFETY: the piece lies within both matrices, and a band fits in the stage.
+                unsafe {
+                    if self.bf16 {
+                        copy(isa, from, View::rows(stage.as_mut_ptr(), isa.panel()), size);
+                        narrow(&stage[..rows.len() * isa.panel()], isa.lanes(), to.data.cast_mut());
+                    } else {
+                        copy(isa, from, to.panel(0), size);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Writes rows of one panel as bf16.
+unsafe fn narrow(rows: &[f32], lanes: usize, to: *mut f32) {
+    // SAFETY: the caller passes aligned room for half as many words as `rows` has.
+    let words = unsafe { std::slice::from_raw_parts_mut(to.cast::<u32>(), rows.len() / 2) };
+    for (words, row) in words.chunks_exact_mut(lanes).zip(rows.chunks_exact(2 * lanes)) {
+        let (low, high) = (row[..lanes].as_chunks::<4>().0, row[lanes..].as_chunks::<4>().0);
+        for ((words, low), high) in words.as_chunks_mut::<4>().0.iter_mut().zip(low).zip(high) {
+            *words =
+                std::array::from_fn(|i| low[i].to_bits() >> 16 | high[i].to_bits() & 0xffff_0000);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Four lanes in plain Rust, which the compiler maps to the target's baseline vectors.
+
+use std::ops::{Add, Div, Mul, Sub};
+use std::{array, ptr};
+
+use super::Vector;
+
+/// Runs `body` out of line, so that this kernel does not bloat the code that chooses a kernel.
+#[inline(never)]
+pub(crate) fn enter<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Portable([f32; 4]);
+
+impl Portable {
+    #[inline(always)]
+    fn zip(self, other: Self, f: impl Fn(f32, f32) -> f32) -> Self {
+        let (Self([a, b, c, d]), Self([w, x, y, z])) = (self, other);
+        Self([f(a, w), f(b, x), f(c, y), f(d, z)])
+    }
+
+    #[inline(always)]
+    fn map_bits(self, f: impl Fn(u32) -> u32) -> Self {
+        self.zip(self, |x, _| f32::from_bits(f(x.to_bits())))
+    }
+}
+
+macro_rules! operator {
+    ($name:ident, $method:ident) => {
+        impl $name for Portable {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                self.zip(other, f32::$method)
+            }
+        }
+    };
+}
+operator!(Add, add);
+operator!(Sub, sub);
+operator!(Mul, mul);
+operator!(Div, div);
+
+impl Vector for Portable {
+    const LANES: usize = 4;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        Self([value; 4])
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the trait's contract.
+        Self(unsafe { from.cast::<[f32; 4]>().read_unaligned() })
+    }
+
+    #[inline(never)]
+    unsafe fn load_partial(from: *const f32, count: usize) -> Self {
+        // SAFETY: the trait's contract.
+        let lane = |i| unsafe { from.add(i).read_unaligned() };
+        Self(array::from_fn(|i| if i < count { lane(i) } else { 0.0 }))
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the trait's contract.
+        unsafe { to.cast::<[f32; 4]>().write_unaligned(self.0) }
+    }
+
+    #[inline(never)]
+    unsafe fn store_partial(self, to: *mut f32, count: usize) {
+        // SAFETY: the trait's contract.
+        unsafe { ptr::copy_nonoverlapping(self.0.as_ptr().cast::<u8>(), to.cast(), 4 * count) }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(from: *const f32, from_stride: isize, to: *mut f32, to_stride: isize) {
+        // SAFETY: the trait's contract; all offsets lie within the two squares.
+        unsafe {
+            let rows = [0, 1, 2, 3].map(|i| Self::load(from.offset(i * from_stride)));
+            for j in 0..4 {
+                Self(rows.map(|row| row.0[j])).store(to.offset(j as isize * to_stride));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        // Elsewhere `f32::mul_add` may be a call into the C library.
+        if cfg!(target_arch = "aarch64") {
+            Self(array::from_fn(|i| self.0[i].mul_add(factor.0[i], term.0[i])))
+        } else {
+            self * factor + term
+        }
+    }
+
+    #[inline(always)]
+    fn at_least(self, bound: Self) -> Self {
+        self.zip(bound, |x, bound| if x < bound { bound } else { x })
+    }
+
+    #[inline(always)]
+    fn at_most(self, bound: Self) -> Self {
+        self.zip(bound, |x, bound| if x > bound { bound } else { x })
+    }
+
+    #[inline(always)]
+    fn fraction_to_exponent(self) -> Self {
+        self.map_bits(|bits| bits << 23)
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self) -> [Self; 2] {
+        [self.map_bits(|bits| bits << 16), self.map_bits(|bits| bits & 0xffff_0000)]
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        (self.0[0] + self.0[2]) + (self.0[1] + self.0[3])
+    }
+}

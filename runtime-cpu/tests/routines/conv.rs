@@ -1,0 +1,224 @@
+use tenfuse_runtime_cpu::{Conv, Filter, Isa, PackPlan, Weights, conv};
+
+use crate::harness::{Contexts, Expected, Finisher, poison};
+use crate::memory::{Packed, Random, Tensor};
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    filter: Filter,
+    images: usize,
+    size: [usize; 2],
+    pads: [[usize; 2]; 2],
+    /// `None` for dynamic weights, or else the hint that they are packed with.
+    packing: Option<Option<[usize; 2]>>,
+    poisoned: bool,
+}
+
+fn plain(in_channels: usize, out_channels: usize, side: usize) -> Filter {
+    Filter {
+        in_channels,
+        out_channels,
+        groups: 1,
+        kernel: [side; 2],
+        strides: [1; 2],
+        dilations: [1; 2],
+    }
+}
+
+fn weight_sizes(filter: &Filter) -> [usize; 4] {
+    [filter.out_channels, filter.in_channels / filter.groups, filter.kernel[0], filter.kernel[1]]
+}
+
+impl Case {
+    fn new(filter: Filter, size: [usize; 2]) -> Self {
+        let pads = [filter.kernel.map(|taps| taps / 2); 2];
+        Self { filter, images: 1, size, pads, packing: Some(None), poisoned: false }
+    }
+
+    fn output_size(&self) -> [usize; 2] {
+        [0, 1].map(|a| {
+            let reach = (self.filter.kernel[a] - 1) * self.filter.dilations[a];
+            (self.size[a] + self.pads[0][a] + self.pads[1][a])
+                .saturating_sub(reach)
+                .div_ceil(self.filter.strides[a])
+        })
+    }
+
+    fn expected(&self, input: &[f32], weights: &[f32], relative: f64) -> Vec<Expected> {
+        let (f, [height, width]) = (self.filter, self.output_size());
+        let [outputs, depth, kh, kw] = weight_sizes(&f);
+        let element = |at: usize| {
+            let (pixel, out) = (at / outputs, at % outputs);
+            let position = [pixel / width % height, pixel % width];
+            let taps = (0..kh * kw).filter_map(|tap| {
+                let [y, x] = [0, 1].map(|a| {
+                    (position[a] * f.strides[a] + [tap / kw, tap % kw][a] * f.dilations[a])
+                        .wrapping_sub(self.pads[0][a])
+                });
+                (y < self.size[0] && x < self.size[1])
+                    .then(|| (tap, (pixel / width / height * self.size[0] + y) * self.size[1] + x))
+            });
+            let terms = taps.flat_map(|(tap, source)| {
+                let first = source * f.in_channels + out / (outputs / f.groups) * depth;
+                (0..depth).map(move |c| {
+                    f64::from(input[first + c])
+                        * f64::from(weights[(out * depth + c) * kh * kw + tap])
+                })
+            });
+            Expected::sum(terms, relative)
+        };
+        (0..self.images * height * width * outputs).map(element).collect()
+    }
+
+    fn check(&self, contexts: &mut Contexts, random: &mut Random) {
+        let Self { filter, images, size: [height, width], .. } = *self;
+        let sizes = [images, height, width, filter.in_channels];
+        let input = if random.one_in(5) {
+            let planar = [filter.in_channels * height * width, width, 1, height * width];
+            Tensor::with_strides(random, &sizes, planar.map(|stride| stride as isize).to_vec())
+        } else {
+            Tensor::scattered(random, &sizes)
+        };
+        let input = input.filled(|| random.value());
+        let weights = Tensor::scattered(random, &weight_sizes(&filter)).filled(|| random.value());
+        if self.poisoned {
+            poison(random, &input);
+        }
+        let output_size = self.output_size();
+        let mut expected = self.expected(&input.values(), &weights.values(), 5e-6);
+        let finisher = Finisher::new(
+            random,
+            [1, images * output_size[0] * output_size[1], filter.out_channels],
+        );
+        finisher.finish(&mut expected);
+        contexts.check(&(self, &input.strides, &weights.strides), &expected, |context| {
+            // SAFETY: the descriptors are those of live tensors.
+            unsafe {
+                let plan =
+                    |hint| PackPlan::conv(context.isa(), &filter, weights.rank4(), hint).unwrap();
+                let packed = self.packing.map(|hint| Packed::new(&plan(hint)));
+                let weights = packed.as_ref().map_or(Weights::Strided(weights.rank4()), |packed| {
+                    Weights::Packed(packed.address())
+                });
+                let op = Conv {
+                    filter,
+                    images,
+                    input_size: self.size,
+                    output_size,
+                    pad_before: self.pads[0],
+                    input: input.rank4(),
+                    weights,
+                };
+                finisher.run(|epilogue| conv(context, &op, epilogue).unwrap())
+            }
+        });
+    }
+}
+
+fn random_case(random: &mut Random, groups: usize, [inputs, outputs]: [usize; 2]) -> Case {
+    let mut pair = |choices: &[usize]| [random.pick(choices), random.pick(choices)];
+    let (kernel, strides, dilations) =
+        (pair(&[1, 1, 2, 3, 3, 5]), pair(&[1, 1, 2, 3]), pair(&[1, 1, 1, 2]));
+    Case {
+        filter: Filter {
+            in_channels: groups * inputs,
+            out_channels: groups * outputs,
+            groups,
+            kernel,
+            strides,
+            dilations,
+        },
+        size: pair(&[0, 1, 1, 2, 4, 5, 7, 7, 9, 12, 17]),
+        pads: [pair(&[0, 0, 1, 2, 6]), pair(&[0, 0, 1, 3])],
+        images: random.pick(&[1, 1, 1, 1, 2, 2, 3, 0]),
+        packing: random.one_in(2).then_some(None),
+        poisoned: random.one_in(8),
+    }
+}
+
+#[test]
+fn grouped_convolutions_match_the_definition() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(1));
+    for _ in 0..300 {
+        let (groups, channels) = (random.pick(&[1, 1, 2, 3]), [random.below(11), random.below(20)]);
+        random_case(&mut random, groups, channels).check(&mut contexts, &mut random);
+    }
+}
+
+#[test]
+fn depthwise_convolutions_match_the_definition() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(2));
+    for _ in 0..150 {
+        let groups = random.pick(&[2, 7, 8, 16, 27, 40, 75]);
+        random_case(&mut random, groups, [1, 1]).check(&mut contexts, &mut random);
+    }
+    for (groups, side, size) in [(150, 5, [14, 14]), (24, 3, [45, 40]), (70, 3, [2, 500])] {
+        Case::new(Filter { groups, ..plain(groups, groups, side) }, size)
+            .check(&mut contexts, &mut random);
+    }
+}
+
+#[test]
+fn convolutions_of_many_blocks_match_the_definition() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(3));
+    let strided = |filter| Filter { strides: [2, 2], ..filter };
+    let cases = [
+        Case::new(strided(plain(3, 20, 7)), [40, 37]),
+        Case::new(strided(plain(130, 70, 3)), [9, 11]),
+        Case::new(strided(plain(30, 530, 1)), [9, 11]),
+        Case::new(Filter { kernel: [1, 3], ..plain(200, 24, 1) }, [1, 120]),
+        Case { images: 2, ..Case::new(plain(45, 50, 1), [13, 14]) },
+    ];
+    for case in cases {
+        for packing in [None, Some(None), Some(None)] {
+            Case { packing, ..case }.check(&mut contexts, &mut random);
+        }
+    }
+}
+
+/// The packed size in units of one value for each pair of channels.
+fn packed_points(filter: &Filter, hint: [usize; 2]) -> usize {
+    let weights = Tensor::dense(&mut Random(0), &weight_sizes(filter), 0);
+    // SAFETY: the descriptor is that of a live tensor.
+    let plan =
+        unsafe { PackPlan::conv(Isa::PORTABLE, filter, weights.rank4(), Some(hint)) }.unwrap();
+    plan.bytes() / 4 / filter.in_channels / filter.out_channels.next_multiple_of(8)
+}
+
+#[test]
+fn winograd_tiles_match_the_definition_and_contain_non_finite_inputs() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(4));
+    let cases = [
+        (plain(32, 32, 3), [28, 30], [64, 64], 36),
+        (plain(35, 77, 3), [11, 15], [64, 64], 36),
+        (plain(50, 43, 3), [8, 8], [64, 64], 36),
+        (plain(67, 70, 3), [7, 9], [6, 6], 16),
+        (plain(64, 64, 3), [16, 18], [6, 6], 16),
+        (plain(64, 64, 3), [1, 1], [64, 64], 36),
+    ];
+    for (filter, size, hint, points) in cases {
+        assert_eq!(packed_points(&filter, hint), 9 + points, "{filter:?} at {hint:?}");
+        let case = Case { packing: Some(Some(hint)), ..Case::new(filter, size) };
+        case.check(&mut contexts, &mut random);
+        Case { poisoned: true, ..case }.check(&mut contexts, &mut random);
+        Case { images: 2, pads: [[0, 2], [2, 0]], poisoned: true, ..case }
+            .check(&mut contexts, &mut random);
+    }
+    Case { packing: None, ..Case::new(plain(32, 32, 3), [44, 44]) }
+        .check(&mut contexts, &mut random);
+}
+
+#[test]
+fn impossible_filters_are_errors() {
+    let weights = Tensor::dense(&mut Random(5), &[4, 4, 1, 1], 0);
+    let error = |filter| {
+        // SAFETY: a plan that fails reads nothing.
+        unsafe { PackPlan::conv(Isa::best(), &filter, weights.rank4(), None) }
+            .unwrap_err()
+            .to_string()
+    };
+    assert!(error(Filter { groups: 3, ..plain(4, 4, 1) }).contains("groups"));
+    assert!(error(Filter { groups: 0, ..plain(0, 0, 1) }).contains("groups"));
+    assert!(error(Filter { strides: [1, 0], ..plain(4, 4, 1) }).contains("positive"));
+    assert!(error(plain(1 << 40, 1 << 40, 1)).contains("too large"));
+}

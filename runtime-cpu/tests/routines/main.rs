@@ -1,0 +1,8 @@
+//! Every routine against its definition in f64, on each instruction set and at several thread counts.
+
+mod attention;
+mod conv;
+mod harness;
+mod matmul;
+mod memory;
+mod pool;
