@@ -8,6 +8,7 @@
 use std::alloc::{Layout, alloc, dealloc};
 use std::error::Error;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use tenfuse_runtime_cpu::{
@@ -287,7 +288,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let pool = Arc::new(Pool::new(threads)?);
     if announce("pool", "fork and join") {
-        let thousand = best(|_| (0..1000).for_each(|_| pool.run(threads, &|_, _| ())));
+        // Each task waits for all to have started, or the caller would simply run them all.
+        let fork = || {
+            let started = AtomicUsize::new(0);
+            pool.run(threads, &|_, _| {
+                started.fetch_add(1, Relaxed);
+                while started.load(Relaxed) < threads {
+                    std::hint::spin_loop();
+                }
+            });
+        };
+        let thousand = best(|_| (0..1000).for_each(|_| fork()));
         println!("{:10.3} us", thousand * 1e3);
     }
     let mut bench =

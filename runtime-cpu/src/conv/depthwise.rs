@@ -10,7 +10,7 @@ use super::Conv;
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::panels::Panels;
-use crate::simd::Vector;
+use crate::simd::{Vector, opaque, opaque_address};
 use crate::split::{Split, useful_tasks, volume};
 use crate::strip::{self, Finish, STRIP_ROWS, Terms};
 use crate::view::View;
@@ -162,7 +162,10 @@ impl Terms for Window {
         column: usize,
         lanes: usize,
     ) -> [[V; W]; R] {
-        let mut line = self.input.wrapping_add(column);
+        let pixel =
+            |r: usize| self.input.wrapping_offset(r as isize * self.pixel_step + column as isize);
+        let pixels: [_; R] = std::array::from_fn(|r| opaque_address(pixel(r)));
+        let mut line = 0;
         let mut line_weights =
             Panels { data: self.weights.vector(column, V::LANES), ..self.weights };
         // SAFETY: the taps are inside the input, and the weights are padded to whole panels.
@@ -174,13 +177,13 @@ impl Terms for Window {
                     for w in 0..W {
                         let weight = V::load(weights.vector(w * V::LANES, V::LANES));
                         for r in 0..R {
-                            let input = tap.offset(r as isize * self.pixel_step).add(w * V::LANES);
+                            let input = pixels[r].offset(tap).add(w * V::LANES);
                             sums[r][w] = V::load_up_to(input, lanes).mul_add(weight, sums[r][w]);
                         }
                     }
-                    (tap, weights) = (tap.wrapping_offset(self.tap_steps[1]), weights.skip(1, 0));
+                    (tap, weights) = (opaque(tap + self.tap_steps[1]), weights.skip(1, 0));
                 }
-                line = line.wrapping_offset(self.tap_steps[0]);
+                line += self.tap_steps[0];
                 line_weights = line_weights.skip(self.kernel_width, 0);
             }
             sums

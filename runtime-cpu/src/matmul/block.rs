@@ -2,7 +2,7 @@
 
 use crate::Isa;
 use crate::panels::Panels;
-use crate::simd::{Vector, prefetch};
+use crate::simd::{Vector, opaque, opaque_address, prefetch};
 use crate::split::Split;
 use crate::strip::{self, Finish, STRIP_ROWS, Terms};
 use crate::view::View;
@@ -118,7 +118,7 @@ impl<const R: usize, const W: usize> Cursor<R, W> {
                 }
             }
         }
-        self.along_rows += self.row_step;
+        self.along_rows = opaque(self.along_rows + self.row_step);
         self.right = self.right.skip(1, 0);
     }
 }
@@ -134,7 +134,7 @@ impl<const BF16: bool> Terms for Strip<BF16> {
         let Block { left, right, depth, start, .. } = self.block;
         let panel = column / (2 * V::LANES);
         let mut cursor = Cursor {
-            rows: std::array::from_fn(|r| left.at(r, 0)),
+            rows: std::array::from_fn(|r| opaque_address(left.at(r, 0))),
             along_rows: 0,
             row_step: left.column_stride,
             right: right.skip(0, panel),

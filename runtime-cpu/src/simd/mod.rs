@@ -172,3 +172,22 @@ pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
 }
+
+/// Returns `value`, but hides from the optimiser where it came from. Loops that read several evenly
+/// spaced rows use it to keep one register for each row and one offset for all: left alone, LLVM
+/// derives each address from the one before, in a chain as long as the multiplications take.
+#[inline(always)]
+pub(crate) fn opaque(mut value: isize) -> isize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
+}
+
+/// [`opaque`] for an address.
+#[inline(always)]
+pub(crate) fn opaque_address(address: *const f32) -> *const f32 {
+    std::ptr::with_exposed_provenance(opaque(address.expose_provenance() as isize) as usize)
+}
