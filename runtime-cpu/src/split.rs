@@ -4,12 +4,15 @@ use std::ops::Range;
 
 /// Multiply-adds that take about two microseconds. Less is not worth another thread's cache misses.
 const TASK_WORK: usize = 100_000;
-/// Tasks for each thread, so that a thread that falls behind can be relieved.
+/// Tasks for each thread, so that a thread that falls behind can be relieved. A long job gets
+/// twice as many, since it does not notice their cost.
 const TASKS_PER_THREAD: usize = 4;
 
 /// How many tasks a job of `work` multiply-adds is worth: 1 means that it should not fork.
 pub(crate) fn useful_tasks(threads: usize, work: usize) -> usize {
-    if threads == 1 { 1 } else { (work / TASK_WORK).clamp(1, threads * TASKS_PER_THREAD) }
+    let most = threads * TASKS_PER_THREAD;
+    let most = if work > 32 * most * TASK_WORK { 2 * most } else { most };
+    if threads == 1 { 1 } else { (work / TASK_WORK).clamp(1, most) }
 }
 
 /// The product of sizes, for estimates.

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use crate::context::Unchecked;
 use crate::error::require;
+use crate::simd::LINE;
 use crate::split::{Split, useful_tasks, volume};
 use crate::view::{View, copy};
 use crate::{Context, Error, Isa, Matrices};
@@ -168,12 +169,12 @@ impl QueryBlock<'_> {
 fn carve<const N: usize>(mut scratch: *mut f32, sizes: [usize; N]) -> [*mut f32; N] {
     sizes.map(|size| {
         let piece = scratch;
-        scratch = scratch.wrapping_add(size.next_multiple_of(16));
+        scratch = scratch.wrapping_add(size.next_multiple_of(LINE));
         piece
     })
 }
 
 /// The scratch that [`carve`] needs.
 fn carved_size<const N: usize>(sizes: [usize; N]) -> usize {
-    sizes.into_iter().fold(16 * N, usize::saturating_add)
+    sizes.into_iter().fold(LINE * N, usize::saturating_add)
 }

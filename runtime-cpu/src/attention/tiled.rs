@@ -9,32 +9,27 @@ use super::{QueryBlock, carve, carved_size};
 use crate::Attention;
 use crate::matmul::block::Block;
 use crate::panels::Panels;
-use crate::simd::{Vector, vectorised};
+use crate::simd::{LINE, Vector, spread, vectorised};
 use crate::split::{Split, volume};
 use crate::strip::{Finish, STRIP_ROWS};
 use crate::view::{View, copy};
 
 /// The most queries in a block.
-pub(super) const ROWS: usize = 80;
+pub(super) const ROWS: usize = 128;
 /// The most keys in a block.
-const KEYS: usize = 96;
-
-/// An odd number of cache lines, so that a column of a matrix spreads over all cache sets.
-fn padded(floats: usize) -> usize {
-    floats.next_multiple_of(16) | 16
-}
+const KEYS: usize = 132;
 
 fn sizes(op: &Attention, rows: usize) -> [usize; 7] {
-    let by_query = |count| volume([count, padded(rows)]);
-    let values = volume([KEYS, padded(op.value_depth)]);
+    let by_query = |count| volume([count, spread(rows)]);
+    let values = volume([KEYS, spread(op.value_depth)]);
     [
         by_query(op.depth),
         by_query(KEYS),
         by_query(KEYS),
         by_query(op.value_depth),
         values,
-        rows + 16,
-        rows + 16,
+        rows + LINE,
+        rows + LINE,
     ]
 }
 
@@ -50,10 +45,10 @@ pub(super) unsafe fn run(block: &QueryBlock, scratch: *mut f32) {
     let [queries, scores, mask, results, values, highest, totals] =
         carve(scratch, sizes(op, block.rows.len()));
     let (width, stride) =
-        (block.rows.len().next_multiple_of(isa.lanes()), padded(block.rows.len()));
+        (block.rows.len().next_multiple_of(isa.lanes()), spread(block.rows.len()));
     let [queries, scores, mask, results] =
         [queries, scores, mask, results].map(|data| View::rows(data, stride));
-    let values_copy = View::rows(values, padded(op.value_depth));
+    let values_copy = View::rows(values, spread(op.value_depth));
     let state = State { op, width, scores, mask, results, highest, totals };
     let constant = |value: &f32| View::new(value, 0, 0);
 
@@ -82,9 +77,9 @@ pub(super) unsafe fn run(block: &QueryBlock, scratch: *mut f32) {
             vectorised!(isa, V => state.weigh::<V>(keys.len()));
 
             // The product walks down columns of the values, which thrashes the cache when their rows
-            // are a large power of two apart.
+            // are a multiple of a large power of two apart.
             let mut values = block.values.skip(keys.start, 0);
-            if values.column_stride == 1 {
+            if values.column_stride == 1 && values.row_stride % 256 == 0 && width > isa.panel() {
                 copy(isa, values, values_copy, [keys.len(), op.value_depth]);
                 values = values_copy;
             }

@@ -36,25 +36,29 @@ pub(super) unsafe fn run(
     let pixels = RESULTS / channels.longest();
     let xs = Split::at_most(width, 1, pixels);
     let mut ys = Split::at_most(height, 1, pixels / width);
-    let wanted =
-        useful_tasks(context.pool().threads(), volume([op.pixels(), all_channels, taps, 2]));
+    let threads = context.pool().threads();
+    let wanted = useful_tasks(threads, volume([op.pixels(), all_channels, taps, 2]));
     let others = op.images * xs.count() * channels.count();
-    if ys.count() * others < wanted {
-        ys =
-            ys.with_count(wanted.div_ceil(others).min(height.div_ceil(STRIP_ROWS)).max(ys.count()));
+    if wanted > 1 && op.images < wanted {
+        // Threads take different lines rather than different channels of the same lines, where each
+        // one's hardware prefetcher would take the other's results away.
+        let bands = wanted.div_ceil(others).min(height / STRIP_ROWS).max(ys.count());
+        ys = ys.with_count(bands.next_multiple_of(threads.div_ceil(op.images)));
     }
+    let patches = ys.count() * others;
+    let tasks = Split::new(patches, 1, if wanted == 1 { 1 } else { patches });
     let shared = Unchecked((op, weights, epilogue));
     let floats = ys.longest() * xs.longest() * channels.longest();
-    context.run_with_scratch(ys.count() * others, floats, &|mut task, scratch| {
+    let compute = |mut index: usize, scratch: *mut f32| {
         let &(op, weights, epilogue) = shared.get();
         let [channels, xs, ys] = [channels, xs, ys].map(|split| {
-            let piece = split.piece(task % split.count());
-            task /= split.count();
+            let piece = split.piece(index % split.count());
+            index /= split.count();
             piece
         });
         let at = Position {
             batch: 0,
-            row: (task * height + ys.start) * width + xs.start,
+            row: (index * height + ys.start) * width + xs.start,
             column: channels.start,
         };
         let stage = View::rows(scratch, channels.len().next_multiple_of(isa.lanes()));
@@ -62,7 +66,7 @@ pub(super) unsafe fn run(
         let patch = Patch {
             isa,
             op,
-            image: task,
+            image: index,
             weights: weights.skip(0, channels.start / isa.panel()),
             finish: epilogue.finish(at, stage),
             pixels: [ys, xs],
@@ -73,6 +77,9 @@ pub(super) unsafe fn run(
             patch.compute();
             epilogue.deliver(at, stage, size);
         }
+    };
+    context.run_with_scratch(tasks.count(), floats, &|task, scratch| {
+        tasks.piece(task).for_each(|index| compute(index, scratch));
     })
 }
 

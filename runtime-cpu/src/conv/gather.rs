@@ -62,25 +62,32 @@ unsafe fn windows_with<V: Vector>(
             let mut from = start
                 .wrapping_offset(op.coordinate(1, first_x, tap_x) * x_stride)
                 .wrapping_add(skipped);
-            for x in first_x..width.min(rows.end - line * width) {
-                let row = to.data.cast_mut();
+            let (mut x, end_x) = (first_x, width.min(rows.end - line * width));
+            while x < end_x {
+                let (row, mut pixels) = (to.data.cast_mut(), 1);
                 // SAFETY: only taps inside the input are read.
                 unsafe {
                     if is_padding {
                         clear::<V>(row, length);
                     } else if interior.contains(&x) {
-                        copy_run::<V>(from, row, length);
+                        pixels = interior.end.min(end_x) - x;
+                        copy_runs::<V>(View::new(from, pixel_step, 1), to, [pixels, length]);
                     } else {
                         let taps =
                             op.inside(1, op.coordinate(1, x, tap_x), filter.dilations[1], run_taps);
                         let [begin, end] = [taps.start, taps.end]
                             .map(|tap| (tap * channels).saturating_sub(skipped).min(length));
                         clear::<V>(row, begin);
-                        copy_run::<V>(from.wrapping_add(begin), row.add(begin), end - begin);
+                        copy_runs::<V>(
+                            View::rows(from, 0).skip(0, begin),
+                            to.skip(0, begin),
+                            [1, end - begin],
+                        );
                         clear::<V>(row.add(end), length - end);
                     }
                 }
-                (from, to) = (from.wrapping_offset(pixel_step), to.skip(1, 0));
+                (x, to) = (x + pixels, to.skip(pixels, 0));
+                from = from.wrapping_offset(pixels as isize * pixel_step);
             }
             (line, first_x) = (line + 1, 0);
         }
@@ -97,13 +104,30 @@ unsafe fn clear<V: Vector>(to: *mut f32, count: usize) {
     }
 }
 
-/// Reads exactly `count` floats and writes them as whole vectors.
+/// Reads exactly `length` floats of each row and writes them as whole vectors.
 #[inline(always)]
-unsafe fn copy_run<V: Vector>(from: *const f32, to: *mut f32, count: usize) {
-    let mut at = 0;
-    while at < count {
-        // SAFETY: the caller leaves room for the overrun.
-        unsafe { V::load_up_to(from.add(at), count - at).store(to.add(at)) };
-        at += V::LANES;
+unsafe fn copy_runs<V: Vector>(from: View, to: View, [rows, length]: [usize; 2]) {
+    let (whole, rest) = (length - length % V::LANES, length % V::LANES);
+    // SAFETY: the caller leaves room for the overrun.
+    unsafe {
+        // Short runs, as in an image of three channels, go faster with the rows innermost.
+        if length <= 4 * V::LANES {
+            for at in (0..whole).step_by(V::LANES) {
+                for row in 0..rows {
+                    V::load(from.at(row, at)).store(to.at(row, at).cast_mut());
+                }
+            }
+        } else {
+            for row in 0..rows {
+                for at in (0..whole).step_by(V::LANES) {
+                    V::load(from.at(row, at)).store(to.at(row, at).cast_mut());
+                }
+            }
+        }
+        if rest > 0 {
+            for row in 0..rows {
+                V::load_partial(from.at(row, whole), rest).store(to.at(row, whole).cast_mut());
+            }
+        }
     }
 }

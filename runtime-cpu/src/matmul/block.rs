@@ -2,14 +2,13 @@
 
 use crate::Isa;
 use crate::panels::Panels;
-use crate::simd::{Vector, opaque, opaque_address, prefetch};
+use crate::simd::{LINE, Vector, opaque, opaque_address, prefetch};
 use crate::split::Split;
 use crate::strip::{self, Finish, STRIP_ROWS, Terms};
 use crate::view::View;
 
 /// The steps of the inner loop between two prefetches.
 const PREFETCH_EVERY: usize = 2;
-const LINE_BYTES: usize = 64;
 
 /// `left × right`, added term by term to `start`. Splitting the depth into several blocks, each of
 /// which starts from the one before, therefore changes no bit of the result.
@@ -53,7 +52,7 @@ impl Block {
             Some(next) => {
                 let bytes =
                     PREFETCH_EVERY * size_of::<f32>() * self.right.row_stride.unsigned_abs();
-                (next.cast::<u8>(), bytes.div_ceil(strips.count()).min(LINE_BYTES))
+                (next.cast::<u8>(), bytes.div_ceil(strips.count()).min(LINE * size_of::<f32>()))
             }
             None => (self.right.data.cast(), 0),
         };

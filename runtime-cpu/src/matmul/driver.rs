@@ -10,6 +10,7 @@ use super::block::Block;
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::panels::Panels;
+use crate::simd::spread;
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::strip::{Finish, STRIP_ROWS};
 use crate::view::{View, copy};
@@ -18,8 +19,10 @@ use crate::{Context, Epilogue, Error, Isa};
 /// Floats in a block of the right operand. Two of them, one being prefetched, leave half of a
 /// 512 KiB cache to the other operands.
 const BLOCK: usize = 32 * 1024;
-/// The deepest block: a strip of the left operand then takes a third of the level 1 cache.
-const DEPTH: usize = 512;
+/// The deepest block: a strip of the left operand then just fits the level 1 cache.
+const DEPTH: usize = 1024;
+/// The deepest block when an operand is copied, since the copy needs cache too.
+const COPIED_DEPTH: usize = 256;
 /// A tile function is called once this many elements are ready, to spread the cost of the call.
 const DELIVERY: usize = 1024;
 
@@ -85,7 +88,10 @@ impl Plan {
             Right::Strided(right) if one_strip && right(0).column_stride == 1 => {
                 (false, if n > 8 * isa.lanes() { 16 } else { DEPTH }, 2048)
             }
-            Right::Strided(_) => (true, DEPTH / 2, 512),
+            Right::Strided(_) => (true, COPIED_DEPTH, 512),
+            Right::Packed(_) if copies_left => (false, 2 * COPIED_DEPTH, 512),
+            // So few rows stay in cache at any depth, and whole panels are one stream from memory.
+            Right::Packed(_) if m <= 32 => (false, 2 * DEPTH, 512),
             Right::Packed(_) => (false, DEPTH, 512),
         };
         let depths = Split::at_most(k, 1, depth);
@@ -140,9 +146,9 @@ impl Plan {
         (product, self.rows.piece(i), self.columns.piece(j))
     }
 
-    /// The row stride of a copied left block: an odd number of cache lines, with room to overrun.
+    /// The row stride of a copied left block, with room to overrun.
     fn left_stride(&self) -> usize {
-        (self.depths.longest() + self.isa.lanes()).next_multiple_of(16) | 16
+        spread(self.depths.longest() + self.isa.lanes())
     }
 
     /// The floats of scratch for the left block, the right block and the sums.

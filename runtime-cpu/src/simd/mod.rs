@@ -13,6 +13,14 @@ use std::ops::{Add, Div, Mul, Sub};
 
 /// The most lanes that any [`Vector`] has, for sizing buffers on the stack.
 pub(crate) const MAX_LANES: usize = 8;
+/// The floats in a cache line.
+pub(crate) const LINE: usize = 16;
+
+/// A stride of at least `floats` that is an odd number of cache lines, so that the rows it
+/// separates spread over all cache sets.
+pub(crate) fn spread(floats: usize) -> usize {
+    floats.next_multiple_of(LINE) | LINE
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {

@@ -18,7 +18,7 @@ use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::matmul::block::Block;
 use crate::pack::Packed;
-use crate::simd::vectorised;
+use crate::simd::{spread, vectorised};
 use crate::split::{Split, useful_tasks, volume};
 use crate::strip::{Finish, STRIP_ROWS};
 use crate::view::View;
@@ -126,10 +126,9 @@ impl Tiling {
         }
     }
 
-    /// The distance between points that hold `floats` for each tile of a batch. An odd number of
-    /// cache lines keeps the points of a tile from competing for one cache set.
+    /// The distance between points that hold `floats` for each tile of a batch.
     fn point_stride(&self, floats: usize) -> usize {
-        (self.batches.longest() * floats).next_multiple_of(16) | 16
+        spread(self.batches.longest() * floats)
     }
 
     fn input_floats(&self) -> usize {

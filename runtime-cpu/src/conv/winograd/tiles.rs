@@ -1,6 +1,7 @@
 //! The two-dimensional transforms of one tile, vectorised across channels.
 #![expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::TAPS;
@@ -8,8 +9,9 @@ use super::points::Transforms;
 use crate::Conv;
 use crate::pack::Packed;
 use crate::panels::Panels;
-use crate::simd::Vector;
+use crate::simd::{LINE, Vector, prefetch};
 use crate::strip::Finish;
+use crate::view::View;
 
 /// The output pixel at the top left of a tile.
 #[derive(Clone, Copy)]
@@ -70,43 +72,60 @@ pub(super) unsafe fn input<V: Vector, T: Transforms<M, N>, const M: usize, const
     let (ys, xs, channels) =
         (op.inside(0, top, 1, N), op.inside(1, left, 1, N), op.filter.in_channels);
     let is_interior = ys.len() == N && xs.len() == N;
+    let line: u64 = xs.map(|x| 1 << x).sum();
+    let inside = ys.map(|y| line << (8 * y)).sum();
     for channel in (0..channels).step_by(V::LANES) {
         let (first, lanes) = (first.wrapping_add(channel), channels - channel);
-        // SAFETY: only pixels inside the input are read, and the caller passes room for the tile.
-        unsafe {
-            let mut columns = [[V::splat(0.0); N]; N];
-            if is_interior && lanes >= V::LANES {
-                for x in 0..N {
-                    let mut column = [V::splat(0.0); N];
-                    for y in 0..N {
-                        column[y] =
-                            V::load(first.offset(y as isize * y_stride + x as isize * x_stride));
-                    }
-                    columns[x] = T::input(column);
-                }
-            } else {
-                for x in xs.clone() {
-                    let mut column = [V::splat(0.0); N];
-                    for y in 0..N {
-                        if ys.contains(&y) {
-                            let at = first
-                                .wrapping_offset(y as isize * y_stride + x as isize * x_stride);
-                            column[y] = V::load_up_to(at, lanes);
-                        }
-                    }
-                    columns[x] = T::input(column);
+        if channel % LINE == 0 {
+            // The pixels that the next tile adds are too scattered for the hardware to foresee.
+            for y in 0..N as isize {
+                for x in N as isize..(N + M) as isize {
+                    prefetch(first.wrapping_offset(y * y_stride + x * x_stride));
                 }
             }
-            let mut to = to.add(channel);
-            for i in 0..N {
-                let mut row = [V::splat(0.0); N];
-                for x in 0..N {
-                    row[x] = columns[x][i];
+        }
+
+        // SAFETY: only pixels inside the input are read, and the caller passes room for the tile.
+        unsafe {
+            let (from, to) = (View::new(first, y_stride, x_stride), to.add(channel));
+            if is_interior && lanes >= V::LANES {
+                input_vector::<V, T, M, N>(from, u64::MAX, V::LANES, to, point_stride);
+            } else {
+                input_vector::<V, T, M, N>(from, inside, lanes, to, point_stride);
+            }
+        }
+    }
+}
+
+/// Transforms one vector of channels. Bit `8 y + x` of `inside` says whether a pixel exists.
+#[inline(always)]
+unsafe fn input_vector<V: Vector, T: Transforms<M, N>, const M: usize, const N: usize>(
+    from: View,
+    inside: u64,
+    lanes: usize,
+    mut to: *mut f32,
+    point_stride: usize,
+) {
+    // SAFETY: the caller's promise; the first loop writes every column.
+    unsafe {
+        let mut columns = [MaybeUninit::uninit(); N];
+        for x in 0..N {
+            let mut column = [V::splat(0.0); N];
+            for y in 0..N {
+                if inside >> (8 * y + x) & 1 == 1 {
+                    column[y] = V::load_up_to(from.at(y, x), lanes);
                 }
-                for point in T::input(row) {
-                    point.store(to);
-                    to = to.wrapping_add(point_stride);
-                }
+            }
+            columns[x].write(T::input(column));
+        }
+        for i in 0..N {
+            let mut row = [V::splat(0.0); N];
+            for x in 0..N {
+                row[x] = columns[x].assume_init_ref()[i];
+            }
+            for point in T::input(row) {
+                point.store(to);
+                to = to.wrapping_add(point_stride);
             }
         }
     }
@@ -135,6 +154,15 @@ impl Output<'_> {
         let width = M.min(self.op.output_size[1] - self.corner.x);
         for column in (0..self.columns).step_by(V::LANES) {
             let lanes = (self.columns - column).min(V::LANES);
+            if column % LINE == 0 {
+                // Where the next tile's results go.
+                for line in self.lines {
+                    for x in M..2 * M {
+                        prefetch(line.down(self.skipped + x).out.wrapping_add(column));
+                    }
+                }
+            }
+
             // SAFETY: the products exist, and only pixels within the result are finished.
             unsafe {
                 let mut rows = [[V::splat(0.0); M]; N];
