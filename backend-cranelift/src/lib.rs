@@ -1,1 +1,23 @@
 //! The CPU target of tenfuse, on Cranelift (internal).
+//!
+//! A kernel takes these steps:
+//!
+//! 1. `plan` decides how it is launched. A contraction goes to a routine of the runtime, with as
+//!    much of its epilogue as runs in registers (`epilogue`).
+//! 2. `schedule` orders the loops of what remains and picks the axis to vectorise.
+//! 3. `lower` writes Cranelift IR. The code refers to nothing outside itself, so it needs no
+//!    relocations and can be placed anywhere.
+//! 4. `jit` makes it executable.
+
+mod epilogue;
+mod jit;
+mod lower;
+mod machine;
+mod pack;
+mod plan;
+mod regroup;
+mod schedule;
+mod target;
+mod walk;
+
+pub use target::CpuTarget;

@@ -36,13 +36,16 @@
 mod attention;
 mod context;
 mod conv;
+mod device;
 mod epilogue;
 mod error;
+mod launch;
 mod matmul;
 mod operand;
 mod pack;
 mod panels;
 mod pool;
+mod routines;
 mod simd;
 mod split;
 mod strip;
@@ -51,10 +54,16 @@ mod view;
 pub use attention::{Attention, attention};
 pub use context::Context;
 pub use conv::{Conv, Filter, conv};
+pub use device::CpuDevice;
 pub use epilogue::{Epilogue, Rows, Sink, Tile, TileFn};
 pub use error::Error;
+pub use launch::{
+    Arguments, AttentionPlan, Bounds, EpiloguePlan, KernelFn, Loaded, LoopAxis, LoopsPlan, Plan,
+    RowsPlan,
+};
 pub use matmul::{Matmul, matmul};
 pub use operand::{Matrices, Tensor4, Weights};
 pub use pack::PackPlan;
 pub use pool::Pool;
+pub use routines::{Routine, RoutineFn};
 pub use simd::Isa;

@@ -1,0 +1,80 @@
+//! Finding the part of an epilogue that a contraction routine applies in registers.
+//!
+//! Kernels here have the axes (batch, row, column).
+
+use tenfuse_ir::kernel::{Expr, Kernel, Reg};
+use tenfuse_ir::{Atom, BinaryOp, DType, Size};
+use tenfuse_runtime_cpu::{EpiloguePlan, RowsPlan};
+
+/// Follows the anchor's result through a bias, a residual and a clamp, as far as it has one user.
+/// Returns those steps, and the kernel that takes their result as its anchor, unless all that
+/// remains is a plain store.
+pub fn split(mut kernel: Kernel) -> (EpiloguePlan, Option<Kernel>) {
+    let mut plan = EpiloguePlan::default();
+    let mut anchors = kernel.body.iter().filter(|(_, inst)| inst.expr == Expr::Anchor);
+    let (Some((mut value, _)), None) = (anchors.next(), anchors.next()) else {
+        return (plan, Some(kernel));
+    };
+    while let Some(user) = only_user(&kernel, value) {
+        let Expr::Binary(op, a, b) = kernel.body[user].expr else { break };
+        if !absorb(&mut plan, &kernel, op, if a == value { b } else { a }) {
+            break;
+        }
+        value = user;
+    }
+    let checks = kernel.body.values().any(|inst| matches!(inst.expr, Expr::Check { .. }));
+    if let [store] = &kernel.stores[..]
+        && store.value == value
+        && !checks
+    {
+        plan.store = rows(&kernel, store.buffer, &store.index);
+    }
+    kernel.body[value].expr = Expr::Anchor;
+    let rest = plan.store.is_none().then_some(kernel);
+    (plan, rest)
+}
+
+fn only_user(kernel: &Kernel, value: Reg) -> Option<Reg> {
+    let mut users = kernel.body.iter().flat_map(|(user, inst)| {
+        inst.expr.operands().into_iter().filter(move |&reg| reg == value).map(move |_| user)
+    });
+    let stored = kernel.stores.iter().any(|store| store.value == value);
+    users.next().filter(|_| !stored && users.next().is_none())
+}
+
+/// Adds a step to the plan, if the routines can do it after those already there.
+fn absorb(plan: &mut EpiloguePlan, kernel: &Kernel, op: BinaryOp, other: Reg) -> bool {
+    match (op, &kernel.body[other].expr) {
+        (BinaryOp::Add, Expr::Load { buffer, index, when: None }) if plan.clamp.is_none() => {
+            let Some(rows) = rows(kernel, *buffer, index) else { return false };
+            let by_column = rows.batch_stride == 0 && rows.row_stride == 0;
+            match (&plan.bias, &plan.residual) {
+                (None, None) if by_column => plan.bias = Some(rows),
+                (_, None) => plan.residual = Some(rows),
+                _ => return false,
+            }
+        }
+        (BinaryOp::Max | BinaryOp::Min, Expr::Const(bound)) if !bound.to_f64().is_nan() => {
+            let bound = bound.to_f64() as f32;
+            let (low, high) = plan.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
+            plan.clamp = Some(match op {
+                BinaryOp::Max => (low.max(bound), high.max(bound)),
+                _ => (low.min(bound), high.min(bound)),
+            });
+        }
+        _ => return false,
+    }
+    true
+}
+
+/// Describes an access to f32 with adjacent columns and evenly spaced rows and batches.
+fn rows(kernel: &Kernel, buffer: usize, index: &Size) -> Option<RowsPlan> {
+    let adjacent = kernel.axes[2].extent == 1 || index.stride(2)? == 1;
+    let (batch_stride, row_stride) = (index.stride(0)?, index.stride(1)?);
+    let offset =
+        index.substitute(&mut |atom| matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO));
+    let plain = kernel.buffers[buffer].dtype == DType::F32
+        && adjacent
+        && !offset.any(&mut |atom| atom.is_position());
+    plain.then_some(RowsPlan { buffer, offset, batch_stride, row_stride })
+}

@@ -1,0 +1,249 @@
+//! Index expressions, and the loads and stores that they address.
+
+use std::mem::offset_of;
+
+use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::types::I64;
+use cranelift_codegen::ir::{InstBuilder, MemFlagsData, Value};
+use tenfuse_ir::kernel::{Reg, Store, StoreMode};
+use tenfuse_ir::{Atom, DType, Size};
+use tenfuse_runtime_cpu::{Arguments, Tile};
+
+use super::builder::{MUTABLE, READ_ONLY};
+use super::lanes::{Lanes, Pointer};
+use super::{Array, Held, Lowering};
+use crate::schedule::WIDEST_STEP;
+use crate::walk::{LANES, Walk};
+
+const _: () = assert!(Arguments::ZEROS >= WIDEST_STEP * size_of::<u64>());
+
+impl Lowering<'_> {
+    /// The value of an index expression in one lane.
+    pub fn index(&mut self, size: &Size, lane: usize) -> Value {
+        let terms = self.terms(size, 1, lane);
+        let sum = self.b.sum(terms);
+        self.b.plus(sum, size.offset())
+    }
+
+    /// The terms but the constant one, each times `scale`.
+    fn terms(&mut self, size: &Size, scale: i64, lane: usize) -> Vec<Value> {
+        let terms = size.terms().iter().map(|term| {
+            let mut factors: Vec<Value> = term.factors.iter().map(|f| self.atom(f, lane)).collect();
+            factors.sort_by_key(|&factor| self.b.level(factor));
+            let coefficient = self.b.int(term.coefficient.wrapping_mul(scale));
+            factors.into_iter().fold(coefficient, |product, factor| self.b.mul(product, factor))
+        });
+        terms.collect()
+    }
+
+    fn atom(&mut self, atom: &Atom, lane: usize) -> Value {
+        match atom {
+            Atom::Param { index, .. } => {
+                let sizes = self.field(self.arguments, offset_of!(Arguments, sizes));
+                self.field(sizes, 8 * *index as usize)
+            }
+            Atom::Axis { index, .. } if *index as usize == self.schedule.lane => {
+                self.b.plus(self.positions[*index as usize], self.shift + lane as i64)
+            }
+            Atom::Axis { index, .. } => self.positions[*index as usize],
+            Atom::Checked { reg, .. } => {
+                let checked = self.value(Reg::from_u32(*reg));
+                self.b.lane(checked, DType::I64, lane)
+            }
+            Atom::Div(a, b) | Atom::Mod(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => {
+                let (x, y) = (self.index(a, lane), self.index(b, lane));
+                match (atom, self.b.as_int(y)) {
+                    (Atom::Min(..), _) => self.b.min(x, y),
+                    (Atom::Max(..), _) => self.b.ins().smax(x, y),
+                    (Atom::Div(..), _) => self.b.floor_div(x, y, a.is_nonnegative()),
+                    (_, Some(y @ 1..)) if y.count_ones() == 1 => self.b.ins().band_imm_s(x, y - 1),
+                    _ => {
+                        let quotient = self.b.floor_div(x, y, a.is_nonnegative());
+                        let divisor = self.b.at_least_one(y);
+                        let whole = self.b.mul(quotient, divisor);
+                        self.b.sub(x, whole)
+                    }
+                }
+            }
+            Atom::Symbol(_) | Atom::Broadcast(_) | Atom::Overflow => {
+                unreachable!("a verified kernel has no {atom:?}")
+            }
+        }
+    }
+
+    /// The address of a buffer's element in one lane.
+    pub fn element(&mut self, buffer: usize, index: &Size, lane: usize) -> Pointer {
+        let bytes = self.kernel.buffers[buffer].dtype.bytes() as i64;
+        let walk = &self.walks[index];
+        let stride = match walk {
+            Walk::Even(stride) => Some(*stride),
+            Walk::LikelyUnit(_) if self.width > 1 => Some(1),
+            _ => None,
+        };
+        let mut offset = index.offset();
+        let mut terms = if let Some(stride) = stride {
+            // All lanes and unrolled copies share a base, and differ in the constant.
+            let (axis, zero) = (self.schedule.lane, self.b.int(0));
+            let position = std::mem::replace(&mut self.positions[axis], zero);
+            let shift = std::mem::take(&mut self.shift);
+            let rest = self.terms(index, bytes, 0);
+            (self.positions[axis], self.shift) = (position, shift);
+            offset = offset.wrapping_add(stride.wrapping_mul(shift + lane as i64));
+            rest.into_iter().chain([self.b.times(position, stride.wrapping_mul(bytes))]).collect()
+        } else {
+            self.terms(index, bytes, lane)
+        };
+        let buffers = self.field(self.arguments, offset_of!(Arguments, buffers));
+        terms.insert(0, self.field(buffers, 8 * buffer));
+        Pointer { base: self.b.sum(terms), offset: offset.wrapping_mul(bytes) }
+    }
+
+    /// Whether the axes that an index from data refers to have elements, unless that is certain.
+    /// A failed check gives position 0, which does not exist on an empty axis.
+    pub fn exists(&mut self, index: &Size) -> Option<Value> {
+        let mut extents = Vec::new();
+        index.visit(&mut |atom| match atom {
+            Atom::Checked { extent, .. } if !Size::ONE.at_most(extent) => {
+                extents.push(extent.clone());
+            }
+            _ => {}
+        });
+        let extents: Vec<Value> = extents.iter().map(|extent| self.index(extent, 0)).collect();
+        let least = extents.into_iter().reduce(|a, b| self.b.min(a, b))?;
+        Some(self.b.ins().icmp_imm_s(IntCC::SignedGreaterThan, least, 0))
+    }
+
+    /// Redirects a pointer to `spare` where the condition fails.
+    fn guarded(&mut self, at: Pointer, condition: Option<Value>, spare: Value) -> Pointer {
+        let Some(condition) = condition else { return at };
+        // A small constant stays outside, so that unrolled copies share the choice.
+        let near = (0..=(Arguments::ZEROS - LANES * 8) as i64).contains(&at.offset);
+        let (base, offset) = if near { (at.base, at.offset) } else { (self.b.address(at), 0) };
+        Pointer { base: self.b.ins().select(condition, base, spare), offset }
+    }
+
+    pub fn load(
+        &mut self,
+        buffer: usize,
+        index: &Size,
+        when: Option<Reg>,
+        flags: MemFlagsData,
+    ) -> Lanes {
+        let dtype = self.kernel.buffers[buffer].dtype;
+        let when = when.map(|reg| self.value(reg));
+        let exists = self.exists(index);
+        let at = |this: &mut Self, lane: usize| {
+            let at = this.element(buffer, index, lane);
+            let when = when.map(|when| this.b.lane(when, DType::Bool, lane));
+            let condition = when.into_iter().chain(exists).reduce(|a, b| this.b.ins().band(a, b));
+            let Some(condition) = condition else { return at };
+            let zeros = this.field(this.arguments, offset_of!(Arguments, zeros));
+            this.guarded(at, Some(condition), zeros)
+        };
+        let together = matches!(when, None | Some(Lanes::One(_)));
+        let width = match self.walks[index].stride() {
+            _ if self.width == 1 => 1,
+            Some(0) if together => 1,
+            Some(1) if together => self.width,
+            _ => {
+                let each = std::array::from_fn(|lane| at(self, lane));
+                return self.b.gather(dtype, each, flags);
+            }
+        };
+        let first = at(self, 0);
+        self.b.read(dtype, first, width, flags)
+    }
+
+    pub fn store(&mut self, store: &Store, value: Lanes) {
+        let dtype = self.kernel.buffers[store.buffer].dtype;
+        let exists = self.exists(&store.index);
+        let spare = exists.map(|_| self.b.stack_slot(Arguments::ZEROS));
+        let at = |this: &mut Self, lane: usize| {
+            let at = this.element(store.buffer, &store.index, lane);
+            let Some(spare) = spare else { return at };
+            let spare = this.b.ins().stack_addr(I64, spare, 0);
+            this.guarded(at, exists, spare)
+        };
+        let put = |this: &mut Self, at: Pointer, width: usize, mut value: Lanes| {
+            if let StoreMode::Combine(op) = store.mode {
+                let old = this.b.read(dtype, at, width, MUTABLE);
+                value = this.binary(op.binary(), dtype.computed(), old, value);
+            }
+            this.b.write(dtype, at, width, value);
+        };
+        if self.width == 1 || self.walks[&store.index].stride() == Some(1) {
+            let first = at(self, 0);
+            return put(self, first, self.width, value);
+        }
+        let each: [Pointer; LANES] = std::array::from_fn(|lane| at(self, lane));
+        if !matches!(store.mode, StoreMode::Combine(_)) {
+            return self.b.scatter(dtype, &each, value);
+        }
+        for (lane, at) in each.into_iter().enumerate() {
+            let value = Lanes::One(self.b.lane(value, dtype.computed(), lane));
+            put(self, at, 1, value);
+        }
+    }
+
+    /// The anchor's result, from the tile.
+    pub fn anchor(&mut self) -> Lanes {
+        let [data, stride, row, column] = [
+            offset_of!(Tile, data),
+            offset_of!(Tile, stride),
+            offset_of!(Tile, row),
+            offset_of!(Tile, column),
+        ]
+        .map(|offset| self.field(self.part, offset));
+        let down = self.b.sub(self.positions[1], row);
+        let down = self.b.mul(down, stride);
+        let origin = self.b.sub(down, column);
+        let at = self.along_lanes(data, DType::F32, origin);
+        self.b.read(DType::F32, at, self.width, READ_ONLY)
+    }
+
+    /// The address of element `origin + position` of an array, for the first lane.
+    fn along_lanes(&mut self, start: Value, dtype: DType, origin: Value) -> Pointer {
+        let bytes = dtype.bytes() as i64;
+        let [origin, position] =
+            [origin, self.positions[self.schedule.lane]].map(|count| self.b.times(count, bytes));
+        Pointer { base: self.b.sum(vec![start, origin, position]), offset: self.shift * bytes }
+    }
+
+    pub fn start_of(&mut self, array: Array) -> Value {
+        self.b.ins().stack_addr(I64, array.slot, 0)
+    }
+
+    fn place(&mut self, array: Array, origin: Value) -> Pointer {
+        let start = self.start_of(array);
+        self.along_lanes(start, array.dtype, origin)
+    }
+
+    /// Reads a value of type `dtype` that an earlier loop left.
+    pub fn recall(&mut self, held: Held, dtype: DType) -> Lanes {
+        let (array, origin) = match held {
+            Held::Scalar(value) => return Lanes::One(value),
+            Held::Column(array) => (array, self.column_origin),
+            Held::Strip(array) => (array, self.strip_origin),
+            Held::Output(store) => {
+                let store = &self.kernel.stores[store];
+                return self.load(store.buffer, &store.index, None, MUTABLE);
+            }
+        };
+        let at = self.place(array, origin);
+        let value = self.b.read(array.dtype, at, self.width, MUTABLE);
+        self.cast(array.dtype, dtype, value)
+    }
+
+    /// Leaves a value of type `dtype` in memory, for a later loop.
+    pub fn keep(&mut self, held: Held, dtype: DType, value: Lanes) {
+        let (array, origin) = match held {
+            Held::Scalar(_) => unreachable!("registers are not written to"),
+            Held::Column(array) => (array, self.column_origin),
+            Held::Strip(array) => (array, self.strip_origin),
+            Held::Output(store) => return self.store(&self.kernel.stores[store], value),
+        };
+        let value = self.cast(dtype, array.dtype, value);
+        let at = self.place(array, origin);
+        self.b.write(array.dtype, at, self.width, value);
+    }
+}

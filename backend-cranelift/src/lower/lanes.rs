@@ -1,0 +1,228 @@
+//! The values of one instruction at the points that a pass of a loop handles together.
+
+use cranelift_codegen::ir::types::{F32, I8, I8X16, I16, I32, I32X4, I64X2};
+use cranelift_codegen::ir::{InstBuilder, MemFlagsData, Value};
+use tenfuse_ir::DType;
+
+use super::arith::{scalar_type, vector_type};
+use super::builder::{Builder, MUTABLE};
+use crate::walk::LANES;
+
+/// A value for each lane.
+#[derive(Clone, Copy, Debug)]
+pub enum Lanes {
+    /// A scalar: all lanes agree, or there is only one.
+    One(Value),
+    /// A vector.
+    Vector(Value),
+    /// A scalar for each lane.
+    Each([Value; LANES]),
+}
+
+/// A place in memory, as a register and a constant.
+#[derive(Clone, Copy, Debug)]
+pub struct Pointer {
+    pub base: Value,
+    pub offset: i64,
+}
+
+impl Pointer {
+    #[must_use]
+    pub fn plus(self, bytes: i64) -> Self {
+        Self { offset: self.offset.wrapping_add(bytes), ..self }
+    }
+}
+
+impl From<Value> for Pointer {
+    fn from(base: Value) -> Self {
+        Self { base, offset: 0 }
+    }
+}
+
+impl Builder {
+    /// The value in one lane.
+    pub fn lane(&mut self, value: Lanes, dtype: DType, lane: usize) -> Value {
+        match value {
+            Lanes::One(value) => value,
+            Lanes::Each(values) => values[lane],
+            Lanes::Vector(vector) => {
+                let element = self.ins().extractlane(vector, lane as u8);
+                if dtype == DType::Bool { self.cast(DType::I32, dtype, element) } else { element }
+            }
+        }
+    }
+
+    /// The value as a vector, for a type that has one.
+    pub fn vector(&mut self, value: Lanes) -> Value {
+        let element = |b: &mut Self, value| match b.ty(value) {
+            I8 => b.ins().bmask(I32, value),
+            _ => value,
+        };
+        let of = |b: &Self, value| b.ty(value).by(LANES as u32).filter(|_| b.ty(value) == F32);
+        match value {
+            Lanes::Vector(vector) => vector,
+            Lanes::One(value) => {
+                let ty = of(self, value).unwrap_or(I32X4);
+                match self.as_bits(value) {
+                    Some(truth) if self.ty(value) == I8 => self.literal(ty, truth.wrapping_neg()),
+                    Some(bits) => self.literal(ty, bits),
+                    None => {
+                        let value = element(self, value);
+                        self.ins().splat(ty, value)
+                    }
+                }
+            }
+            Lanes::Each(values) => {
+                let (ty, first) = (of(self, values[0]).unwrap_or(I32X4), element(self, values[0]));
+                let start = self.ins().scalar_to_vector(ty, first);
+                (1..LANES).fold(start, |vector, lane| {
+                    let value = element(self, values[lane]);
+                    self.ins().insertlane(vector, value, lane as u8)
+                })
+            }
+        }
+    }
+
+    /// Applies `op` to operands of the given types: to vectors if `wide` and the types allow it,
+    /// and otherwise lane by lane.
+    pub fn map(
+        &mut self,
+        result: DType,
+        operands: &[(Lanes, DType)],
+        wide: bool,
+        op: &dyn Fn(&mut Self, &[Value]) -> Value,
+    ) -> Lanes {
+        let at = |b: &mut Self, lane| {
+            let values: Vec<Value> = operands.iter().map(|&(v, of)| b.lane(v, of, lane)).collect();
+            op(b, &values)
+        };
+        if operands.iter().all(|(value, _)| matches!(value, Lanes::One(_))) {
+            return Lanes::One(at(self, 0));
+        }
+        let fits = operands.iter().map(|(_, of)| *of).chain([result]).all(|of| of.bytes() <= 4);
+        // Conditions that start out as scalars often end up guarding loads, lane by lane.
+        let packed = operands.iter().any(|(value, _)| matches!(value, Lanes::Vector(_)));
+        if wide && fits && (packed || result != DType::Bool) {
+            let vectors: Vec<Value> = operands.iter().map(|&(v, _)| self.vector(v)).collect();
+            return Lanes::Vector(op(self, &vectors));
+        }
+        Lanes::Each(std::array::from_fn(|lane| at(self, lane)))
+    }
+
+    /// The address as one value.
+    pub fn address(&mut self, at: Pointer) -> Value {
+        self.plus(at.base, at.offset)
+    }
+
+    fn operand(&mut self, at: Pointer) -> (Value, i32) {
+        i32::try_from(at.offset).map_or_else(|_| (self.address(at), 0), |offset| (at.base, offset))
+    }
+
+    /// Reads `width` adjacent elements that memory holds as `dtype`.
+    pub fn read(&mut self, dtype: DType, at: Pointer, width: usize, flags: MemFlagsData) -> Lanes {
+        if width == 1 {
+            let stored = self.read_one(dtype, at, flags);
+            return Lanes::One(self.decode(dtype, stored));
+        }
+        let Some(ty) = vector_type(dtype) else {
+            let each = std::array::from_fn(|lane| at.plus((lane * dtype.bytes()) as i64));
+            return self.gather(dtype, each, flags);
+        };
+        let (base, offset) = self.operand(at);
+        let stored = match (dtype.bytes(), dtype.is_signed()) {
+            (4, _) => self.ins().load(ty, flags, base, offset),
+            (2, true) => self.ins().sload16x4(flags, base, offset),
+            (2, false) => self.ins().uload16x4(flags, base, offset),
+            (_, signed) => {
+                let word = self.ins().load(I32, flags, base, offset);
+                let word = self.ins().scalar_to_vector(I32X4, word);
+                let bytes = self.reinterpret(I8X16, word);
+                (0..2).fold(bytes, |narrow, _| match signed {
+                    true => self.ins().swiden_low(narrow),
+                    false => self.ins().uwiden_low(narrow),
+                })
+            }
+        };
+        Lanes::Vector(self.decode(dtype, stored))
+    }
+
+    /// Reads an element for each lane.
+    pub fn gather(&mut self, dtype: DType, at: [Pointer; LANES], flags: MemFlagsData) -> Lanes {
+        let Some(ty) = vector_type(dtype).map(|ty| if dtype.is_half() { I32X4 } else { ty }) else {
+            return Lanes::Each(at.map(|at| self.read_one(dtype, at, flags)));
+        };
+        // Each load comes right before its use, where Cranelift can merge the two.
+        let first = self.read_one(dtype, at[0], flags);
+        let start = self.ins().scalar_to_vector(ty, first);
+        let stored = (1..LANES).fold(start, |vector, lane| {
+            let value = self.read_one(dtype, at[lane], flags);
+            self.ins().insertlane(vector, value, lane as u8)
+        });
+        Lanes::Vector(self.decode(dtype, stored))
+    }
+
+    fn read_one(&mut self, dtype: DType, at: Pointer, flags: MemFlagsData) -> Value {
+        let (base, offset) = self.operand(at);
+        match (dtype.bytes(), dtype.is_signed()) {
+            (1, true) => self.ins().sload8(I32, flags, base, offset),
+            (1, false) => self.ins().uload8(I32, flags, base, offset),
+            (2, true) => self.ins().sload16(I32, flags, base, offset),
+            (2, false) => self.ins().uload16(I32, flags, base, offset),
+            _ => self.ins().load(scalar_type(dtype), flags, base, offset),
+        }
+    }
+
+    fn decode(&mut self, dtype: DType, stored: Value) -> Value {
+        match dtype {
+            DType::Bool => self.cast(DType::U8, dtype, stored),
+            DType::F16 | DType::BF16 => self.widen_half(dtype, stored),
+            _ => stored,
+        }
+    }
+
+    fn encode(&mut self, dtype: DType, value: Value) -> Value {
+        match dtype {
+            DType::Bool => self.cast(dtype, DType::U8, value),
+            DType::F16 | DType::BF16 => self.narrow_half(dtype, value),
+            _ => value,
+        }
+    }
+
+    /// Writes `width` adjacent elements that memory holds as `dtype`.
+    pub fn write(&mut self, dtype: DType, at: Pointer, width: usize, value: Lanes) {
+        let bytes = dtype.bytes();
+        if width == 1 || bytes == 8 || (matches!(value, Lanes::Each(_)) && !dtype.is_half()) {
+            let each: Vec<Pointer> =
+                (0..width).map(|lane| at.plus((lane * bytes) as i64)).collect();
+            return self.scatter(dtype, &each, value);
+        }
+        let vector = self.vector(value);
+        let mut stored = self.encode(dtype, vector);
+        if bytes < 4 {
+            let all = self.reinterpret(I8X16, stored);
+            let low = std::array::from_fn(|at| ((at / bytes * 4 + at % bytes) % 16) as u8);
+            let packed = self.shuffle(all, all, low);
+            let words = self.reinterpret(if bytes == 1 { I32X4 } else { I64X2 }, packed);
+            stored = self.ins().extractlane(words, 0);
+        }
+        let (base, offset) = self.operand(at);
+        self.ins().store(MUTABLE, stored, base, offset);
+    }
+
+    /// Writes each lane to its place, in order.
+    pub fn scatter(&mut self, dtype: DType, places: &[Pointer], value: Lanes) {
+        let stored = match value {
+            Lanes::One(value) => Lanes::One(self.encode(dtype, value)),
+            Lanes::Vector(vector) => Lanes::Vector(self.encode(dtype, vector)),
+            Lanes::Each(values) => Lanes::Each(values.map(|value| self.encode(dtype, value))),
+        };
+        for (lane, &at) in places.iter().enumerate() {
+            let mut element = self.lane(stored, DType::U32, lane);
+            if let Some(narrow) = [(1, I8), (2, I16)].iter().find(|(n, _)| *n == dtype.bytes()) {
+                element = self.ins().ireduce(narrow.1, element);
+            }
+            let (base, offset) = self.operand(at);
+            self.ins().store(MUTABLE, element, base, offset);
+        }
+    }
+}

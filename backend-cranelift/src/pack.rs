@@ -1,0 +1,113 @@
+//! Rearranging constant weights for the contraction routines.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use tenfuse_ir::kernel::{Anchor, Kernel, Operand};
+use tenfuse_ir::{DType, HostBuffer, PackJob, Result, Size, Tensor, ensure, error};
+use tenfuse_runtime_cpu::{Filter, Isa, PackPlan, Tensor4};
+
+/// Weights that can be packed, with every size known.
+struct Weights {
+    kind: Kind,
+    offset: i64,
+    strides: Vec<isize>,
+    shape: Vec<usize>,
+}
+
+enum Kind {
+    Matrix,
+    Filter { filter: Filter, output_size: Option<[usize; 2]> },
+}
+
+impl Weights {
+    fn of(kernel: &Kernel, buffer: usize) -> Option<Self> {
+        let count = |size: &Size| size.as_usize();
+        let last = &kernel.axes.last()?.extent;
+        let (operand, kind, shape): (&Operand, _, _) = match kernel.anchor.as_ref()? {
+            Anchor::MatMul(matmul) => {
+                (&matmul.b, Kind::Matrix, vec![count(&matmul.depth)?, count(last)?])
+            }
+            Anchor::Conv(conv) => {
+                let filter = Filter::of(conv, last, |size| count(size).ok_or(())).ok()?;
+                let [height, width] = [1, 2].map(|axis| count(&kernel.axes[axis].extent));
+                let output_size = height.zip(width).map(<[usize; 2]>::from);
+                let depth = filter.in_channels.checked_div(filter.groups)?;
+                let shape = vec![filter.out_channels, depth, filter.kernel[0], filter.kernel[1]];
+                (&conv.weights, Kind::Filter { filter, output_size }, shape)
+            }
+            Anchor::Attention(_) => return None,
+        };
+        let (batch, strides) = operand.strides.split_at(operand.strides.len() - shape.len());
+        let shared = batch.iter().all(|stride| *stride == 0);
+        if operand.buffer != buffer || !shared || shape.contains(&0) {
+            return None;
+        }
+        let strides = strides.iter().map(|stride| stride.as_const()?.try_into().ok());
+        let strides = strides.collect::<Option<_>>()?;
+        Some(Self { kind, offset: operand.offset.as_const()?, strides, shape })
+    }
+
+    fn lies_within(&self, elements: usize) -> bool {
+        let reaches = self.shape.iter().zip(&self.strides);
+        let reaches = reaches.map(|(&size, &stride)| (size as i128 - 1) * stride as i128);
+        let start = i128::from(self.offset);
+        let (low, high) = reaches.fold((start, start), |(a, b), r| (a + r.min(0), b + r.max(0)));
+        low >= 0 && high < elements as i128
+    }
+}
+
+/// Whether the buffer holds weights that [`pack`] can rearrange.
+pub fn wanted(kernel: &Kernel, buffer: usize) -> bool {
+    Weights::of(kernel, buffer).is_some()
+}
+
+/// Part of one allocation that all packed weights share, which lets them use huge pages.
+struct Slice(Arc<HostBuffer>, Range<usize>);
+
+impl AsRef<[u8]> for Slice {
+    fn as_ref(&self) -> &[u8] {
+        &(*self.0).as_ref()[self.1.clone()]
+    }
+}
+
+/// Packs the weights of each job.
+pub fn pack(jobs: &[PackJob<'_>], isa: Isa) -> Result<Vec<Tensor>> {
+    let plans: Vec<PackPlan> = jobs.par_iter().map(|job| plan(job, isa)).collect::<Result<_>>()?;
+    let (mut ranges, mut parts, mut end) = (Vec::new(), Vec::new(), 0);
+    for plan in &plans {
+        parts.extend((0..plan.parts()).map(|part| (plan, part, end)));
+        ranges.push(end..end + plan.bytes());
+        end += plan.bytes();
+    }
+    let slab = HostBuffer::zeroed(end)?;
+    // SAFETY: each plan has a zeroed range of its own, which starts at a multiple of 64.
+    parts
+        .par_iter()
+        .for_each(|&(plan, part, at)| unsafe { plan.fill(part, slab.as_ptr().add(at)) });
+    let slab = Arc::new(slab);
+    let view = |range: Range<usize>| {
+        Tensor::from_owner(DType::U8, &[range.len()], Slice(slab.clone(), range))
+    };
+    ranges.into_iter().map(view).collect()
+}
+
+fn plan(job: &PackJob<'_>, isa: Isa) -> Result<PackPlan> {
+    let weights = Weights::of(job.kernel, job.buffer);
+    let weights = weights.ok_or_else(|| error!(Internal, "b{} cannot be packed", job.buffer))?;
+    let fits = job.tensor.dtype() == DType::F32 && weights.lies_within(job.tensor.len());
+    ensure!(fits, Internal, "{} does not hold the weights of its kernel", job.tensor.ty());
+    let Weights { kind, offset, strides: by, shape } = weights;
+    let data = job.tensor.bytes().as_ptr().cast::<f32>().wrapping_offset(offset as isize);
+    // SAFETY: every element is within the job's tensor, which outlives the plan in `pack`.
+    Ok(unsafe {
+        match kind {
+            Kind::Matrix => PackPlan::matmul(isa, [shape[0], shape[1]], data, [by[0], by[1]]),
+            Kind::Filter { filter, output_size } => {
+                let source = Tensor4 { data, strides: [by[0], by[1], by[2], by[3]] };
+                PackPlan::conv(isa, &filter, source, output_size)
+            }
+        }
+    }?)
+}

@@ -1,0 +1,58 @@
+//! How each kernel is launched, and what is left to generate for it.
+
+use tenfuse_ir::kernel::{Access, Anchor, Kernel, Operand};
+use tenfuse_ir::{Atom, DType, Result, Size, ensure};
+use tenfuse_runtime_cpu::{AttentionPlan, Plan};
+
+use crate::epilogue;
+use crate::regroup::regroup;
+use crate::schedule::Schedule;
+
+/// Plans a launch. The schedule is that of the function which the plan calls, if it calls one.
+pub fn plan(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
+    kernel.verify()?;
+    let Some(anchor) = &kernel.anchor else {
+        let schedule = Schedule::of_loops(kernel);
+        return Ok((Plan::Loops(schedule.loops_plan()), Some(schedule)));
+    };
+    let buffer = |operand: &Operand| kernel.buffers[operand.buffer];
+    let single = |operand: &Operand| {
+        buffer(operand).dtype == DType::F32 || buffer(operand).access == Access::Packed
+    };
+    let claimed = anchor.operands().into_iter().all(single);
+    ensure!(claimed, Internal, "the cpu target runs {} only on f32", anchor.name());
+
+    let domain: Vec<Size> = kernel.axes.iter().map(|axis| axis.extent.clone()).collect();
+    let last = domain.len() - 1;
+    // The routines index a result by batch, row and column.
+    let split = |first_row: usize| {
+        let groups = [(0..first_row).collect(), (first_row..last).collect(), vec![last]];
+        let (plan, rest) = epilogue::split(regroup(kernel, &groups));
+        (plan, rest.map(Schedule::of_tile))
+    };
+    Ok(match anchor {
+        Anchor::MatMul(matmul) => {
+            let (epilogue, schedule) = split(last - 1);
+            let packed = buffer(&matmul.b).access == Access::Packed;
+            (Plan::MatMul { domain, anchor: matmul.clone(), packed, epilogue }, schedule)
+        }
+        Anchor::Conv(conv) => {
+            let (epilogue, schedule) = split(0);
+            let packed = buffer(&conv.weights).access == Access::Packed;
+            (Plan::Conv { domain, anchor: Box::new(conv.clone()), packed, epilogue }, schedule)
+        }
+        Anchor::Attention(attention) => {
+            let store = &kernel.stores[0];
+            let out = Operand {
+                buffer: store.buffer,
+                offset: store.index.substitute(&mut |atom| {
+                    matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO)
+                }),
+                strides: (0..=last as u32).filter_map(|axis| store.index.stride(axis)).collect(),
+            };
+            ensure!(single(&out), Internal, "the cpu target stores attention only as f32");
+            let plan = AttentionPlan { domain, anchor: attention.clone(), out };
+            (Plan::Attention(Box::new(plan)), None)
+        }
+    })
+}

@@ -1,0 +1,94 @@
+//! The `cpu` target.
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use tenfuse_ir::kernel::Kernel;
+use tenfuse_ir::{Claim, DType, Device, PackJob, Result, Target, Tensor, ensure};
+use tenfuse_runtime_cpu::{CpuDevice, Isa, Loaded, Pool};
+
+use crate::jit::Code;
+use crate::lower::lower;
+use crate::machine::Machine;
+use crate::pack;
+use crate::plan::plan;
+
+/// Compiles kernels to machine code, and runs them on this process's threads.
+pub struct CpuTarget {
+    machine: Machine,
+    /// The threads that its devices share. A target that only prints has none.
+    pool: Option<Arc<Pool>>,
+}
+
+impl CpuTarget {
+    /// The target for this machine. By default it uses every core that the process may.
+    pub fn new(threads: Option<usize>) -> Result<Self> {
+        ensure!(threads != Some(0), Input, "the number of threads must be at least 1");
+        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        let pool = Pool::new(threads.unwrap_or_else(cores))?;
+        Ok(Self { machine: Machine::host()?, pool: Some(Arc::new(pool)) })
+    }
+
+    /// A target for x86-64 with AVX2 and FMA, whose [`Target::emit`] prints the same on every
+    /// machine. It cannot load kernels.
+    pub fn x86_64_avx2() -> Result<Self> {
+        Ok(Self { machine: Machine::x86_64_avx2()?, pool: None })
+    }
+}
+
+impl Target for CpuTarget {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn claims(&self, claim: Claim) -> bool {
+        matches!(
+            claim,
+            Claim::MatMul(DType::F32)
+                | Claim::Conv(DType::F32)
+                | Claim::Attention { dtype: DType::F32, .. }
+        )
+    }
+
+    fn packs(&self, kernel: &Kernel, buffer: usize) -> bool {
+        pack::wanted(kernel, buffer)
+    }
+
+    fn pack(&self, jobs: &[PackJob<'_>]) -> Result<Vec<Tensor>> {
+        pack::pack(jobs, Isa::best())
+    }
+
+    fn emit(&self, stage: &str, kernels: &[Kernel]) -> Result<String> {
+        let known = matches!(stage, "clif" | "asm");
+        ensure!(known, Input, "target cpu has no stage '{stage}'; it has 'clif' and 'asm'");
+        let print = |(index, kernel): (usize, &Kernel)| {
+            let text = match plan(kernel)?.1.map(|schedule| lower(&schedule, &self.machine)) {
+                None => "; runs wholly in a routine of the runtime\n".into(),
+                Some(function) if stage == "clif" => function.display().to_string(),
+                Some(function) => self.machine.compile(function, true)?.vcode.unwrap_or_default(),
+            };
+            Ok(format!("; kernel {index}\n{text}"))
+        };
+        let texts: Result<Vec<String>> = kernels.par_iter().enumerate().map(print).collect();
+        Ok(texts?.join("\n"))
+    }
+
+    fn load(&self, kernels: &[Kernel]) -> Result<Box<dyn Device>> {
+        let Some(pool) = self.pool.clone() else {
+            tenfuse_ir::bail!(Device, "this cpu target only prints code, and cannot run it");
+        };
+        let compile = |kernel: &Kernel| {
+            let (plan, schedule) = plan(kernel)?;
+            let function = schedule.map(|schedule| lower(&schedule, &self.machine));
+            Ok((plan, function.map(|function| self.machine.compile(function, false)).transpose()?))
+        };
+        let compiled: Result<Vec<_>> = kernels.par_iter().with_max_len(1).map(compile).collect();
+        let (plans, functions): (Vec<_>, Vec<_>) = compiled?.into_iter().unzip();
+        let (code, entries) = Code::link(&self.machine, &functions)?;
+        let loaded = plans.into_iter().zip(entries);
+        let loaded = loaded.map(|(plan, function)| Loaded { plan, function }).collect();
+        // SAFETY: each function was generated for its plan, and lives in `code`.
+        Ok(Box::new(unsafe { CpuDevice::new(loaded, Box::new(code), pool, Isa::best()) }))
+    }
+}

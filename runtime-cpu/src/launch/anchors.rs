@@ -1,0 +1,221 @@
+//! Turning an anchor and its size arguments into a call of a contraction routine.
+
+use tenfuse_ir::kernel::{self, Operand};
+use tenfuse_ir::{Result, Size};
+
+use super::{Call, KernelFn, Workspace};
+use crate::{
+    Attention, Conv, Epilogue, Filter, Matmul, Matrices, Rows, Sink, Tensor4, TileFn, Weights,
+};
+
+/// A buffer indexed like the result of a contraction, as [`Rows`] is.
+#[derive(Clone, Debug)]
+pub struct RowsPlan {
+    /// The buffer argument.
+    pub buffer: usize,
+    /// The index of the first element.
+    pub offset: Size,
+    /// The distance between flattened batch indices.
+    pub batch_stride: Size,
+    /// The distance between rows.
+    pub row_stride: Size,
+}
+
+/// The part of an epilogue that runs in registers, as [`Epilogue`] describes it.
+#[derive(Clone, Debug, Default)]
+pub struct EpiloguePlan {
+    /// One value for each column; its strides are 0.
+    pub bias: Option<RowsPlan>,
+    /// One value for each element.
+    pub residual: Option<RowsPlan>,
+    /// The lower and upper bounds.
+    pub clamp: Option<(f32, f32)>,
+    /// Where the result goes. Without it, the kernel's function takes the tiles.
+    pub store: Option<RowsPlan>,
+}
+
+/// An attention kernel.
+#[derive(Clone, Debug)]
+pub struct AttentionPlan {
+    /// The extents of the kernel's axes.
+    pub domain: Vec<Size>,
+    /// The operands.
+    pub anchor: kernel::Attention,
+    /// Where the result goes.
+    pub out: Operand,
+}
+
+impl Filter {
+    /// Describes a convolution with `out_channels` results, given how to evaluate its sizes.
+    pub fn of<E>(
+        conv: &kernel::Conv,
+        out_channels: &Size,
+        count: impl Fn(&Size) -> Result<usize, E>,
+    ) -> Result<Self, E> {
+        Ok(Self {
+            in_channels: count(&conv.channels)?,
+            out_channels: count(out_channels)?,
+            groups: conv.groups,
+            kernel: [count(&conv.window[0])?, count(&conv.window[1])?],
+            strides: conv.strides,
+            dilations: conv.dilations,
+        })
+    }
+}
+
+impl Call<'_> {
+    fn element(&self, buffer: usize, offset: &Size) -> Result<*const f32> {
+        Ok((self.launch.buffers[buffer] as *const f32).wrapping_offset(self.signed(offset)?))
+    }
+
+    fn pair(&self, sizes: &[Size]) -> Result<[usize; 2]> {
+        Ok([self.count(&sizes[0])?, self.count(&sizes[1])?])
+    }
+
+    fn rows(&self, plan: Option<&RowsPlan>) -> Result<Option<Rows<*const f32>>> {
+        let Some(plan) = plan else { return Ok(None) };
+        Ok(Some(Rows {
+            data: self.element(plan.buffer, &plan.offset)?,
+            batch_stride: self.signed(&plan.batch_stride)?,
+            row_stride: self.signed(&plan.row_stride)?,
+        }))
+    }
+
+    fn epilogue(&self, plan: &EpiloguePlan) -> Result<Epilogue> {
+        let sink = match self.rows(plan.store.as_ref())? {
+            Some(Rows { data, batch_stride, row_stride }) => {
+                Sink::Store(Rows { data: data.cast_mut(), batch_stride, row_stride })
+            }
+            None => Sink::Call {
+                // SAFETY: the two types differ only in what a pointer argument points to.
+                function: unsafe { std::mem::transmute::<KernelFn, TileFn>(self.function()?) },
+                context: self.arguments.as_ptr(),
+            },
+        };
+        Ok(Epilogue {
+            bias: self.rows(plan.bias.as_ref())?.map(|bias| bias.data),
+            residual: self.rows(plan.residual.as_ref())?,
+            clamp: plan.clamp,
+            sink,
+        })
+    }
+
+    /// Views an operand whose evaluated strides are `strides`.
+    fn matrices<'a>(&self, operand: &Operand, strides: &'a [isize]) -> Result<Matrices<'a>> {
+        let (batch_strides, within) = strides.split_at(strides.len() - 2);
+        let data = self.element(operand.buffer, &operand.offset)?;
+        Ok(Matrices { data, batch_strides, row_stride: within[0], column_stride: within[1] })
+    }
+
+    fn tensor(&self, operand: &Operand) -> Result<Tensor4> {
+        let mut strides = [0; 4];
+        for (stride, size) in strides.iter_mut().zip(&operand.strides) {
+            *stride = self.signed(size)?;
+        }
+        Ok(Tensor4 { data: self.element(operand.buffer, &operand.offset)?, strides })
+    }
+
+    fn packed<T>(&self, operand: &Operand) -> Weights<T> {
+        Weights::Packed(self.launch.buffers[operand.buffer] as *const u8)
+    }
+}
+
+// Each routine below has the contract of `tenfuse_ir::Queue::launch`.
+impl Workspace {
+    /// Evaluates the extents and the operands' strides. Returns whether there is anything to do.
+    fn evaluate<'a>(
+        &mut self,
+        domain: &[Size],
+        operands: impl IntoIterator<Item = &'a Operand>,
+        call: &Call<'_>,
+    ) -> Result<bool> {
+        self.extents.clear();
+        self.strides.clear();
+        for extent in domain {
+            self.extents.push(call.count(extent)?);
+        }
+        for stride in operands.into_iter().flat_map(|operand| &operand.strides) {
+            self.strides.push(call.signed(stride)?);
+        }
+        Ok(!self.extents.contains(&0))
+    }
+
+    pub(super) unsafe fn matmul(
+        &mut self,
+        domain: &[Size],
+        kernel::MatMul { a, b, depth }: &kernel::MatMul,
+        packed: bool,
+        epilogue: &EpiloguePlan,
+        call: &Call<'_>,
+    ) -> Result<()> {
+        if !self.evaluate(domain, [a, b], call)? {
+            return Ok(());
+        }
+        let (batch, within) = self.extents.split_at(domain.len() - 2);
+        let (of_a, of_b) = self.strides.split_at(domain.len());
+        let op = Matmul {
+            batch,
+            m: within[0],
+            n: within[1],
+            k: call.count(depth)?,
+            a: call.matrices(a, of_a)?,
+            b: if packed { call.packed(b) } else { Weights::Strided(call.matrices(b, of_b)?) },
+        };
+        // SAFETY: the descriptors address what the kernel does, which the caller vouches for.
+        Ok(unsafe { crate::matmul(&mut self.context, &op, &call.epilogue(epilogue)?) }?)
+    }
+
+    pub(super) unsafe fn conv(
+        &mut self,
+        domain: &[Size],
+        conv: &kernel::Conv,
+        packed: bool,
+        epilogue: &EpiloguePlan,
+        call: &Call<'_>,
+    ) -> Result<()> {
+        if !self.evaluate(domain, [], call)? {
+            return Ok(());
+        }
+        let op = Conv {
+            filter: Filter::of(conv, &domain[3], |size| call.count(size))?,
+            images: self.extents[0],
+            input_size: call.pair(&conv.image)?,
+            output_size: [self.extents[1], self.extents[2]],
+            pad_before: call.pair(&conv.padding)?,
+            input: call.tensor(&conv.input)?,
+            weights: match packed {
+                true => call.packed(&conv.weights),
+                false => Weights::Strided(call.tensor(&conv.weights)?),
+            },
+        };
+        // SAFETY: the descriptors address what the kernel does, which the caller vouches for.
+        Ok(unsafe { crate::conv(&mut self.context, &op, &call.epilogue(epilogue)?) }?)
+    }
+
+    pub(super) unsafe fn attention(&mut self, plan: &AttentionPlan, call: &Call<'_>) -> Result<()> {
+        let AttentionPlan { domain, anchor, out } = plan;
+        let operands = [&anchor.query, &anchor.key, &anchor.value, out];
+        if !self.evaluate(domain, operands.into_iter().chain(&anchor.mask), call)? {
+            return Ok(());
+        }
+        let rank = domain.len();
+        let view = |operand, at: usize| call.matrices(operand, &self.strides[at * rank..][..rank]);
+        let (batch, within) = self.extents.split_at(rank - 2);
+        let op = Attention {
+            batch,
+            queries: within[0],
+            keys: call.count(&anchor.keys)?,
+            depth: call.count(&anchor.depth)?,
+            value_depth: within[1],
+            scale: anchor.scale.0 as f32,
+            zero_nan: anchor.zero_nan,
+            q: view(&anchor.query, 0)?,
+            k: view(&anchor.key, 1)?,
+            v: view(&anchor.value, 2)?,
+            out: view(out, 3)?,
+            mask: anchor.mask.as_ref().map(|mask| view(mask, 4)).transpose()?,
+        };
+        // SAFETY: the descriptor addresses what the kernel does, which the caller vouches for.
+        Ok(unsafe { crate::attention(&mut self.context, &op) }?)
+    }
+}
