@@ -6,6 +6,7 @@ mod error;
 pub mod graph;
 mod guard;
 mod host;
+pub mod interp;
 pub mod kernel;
 mod names;
 mod origin;
@@ -14,6 +15,7 @@ mod signature;
 mod size;
 mod target;
 mod tensor;
+pub mod text;
 mod types;
 
 pub use error::{Error, ErrorKind, Result};

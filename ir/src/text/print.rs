@@ -1,0 +1,199 @@
+//! Printing a graph.
+
+use std::fmt;
+
+use cranelift_entity::SecondaryMap;
+use rustc_hash::FxHashSet;
+
+use super::VERSION;
+use crate::graph::{ConvSpec, Lookup, WindowSpec};
+use crate::{Composite, Graph, Guard, Node, Op, Size, Tensor, Value, list};
+
+/// Tensors with more elements are printed by name only.
+const MOST_INLINE: usize = 16;
+
+/// The tensors that the text of a graph only names, under the names that parsing it asks for.
+pub fn external_tensors(graph: &Graph) -> Vec<(String, Tensor)> {
+    let names = names(graph);
+    let external = in_order(graph).filter_map(|(value, node)| {
+        let tensor = data(graph, node).filter(|tensor| tensor.len() > MOST_INLINE)?;
+        Some((names[value].clone(), tensor.clone()))
+    });
+    external.collect()
+}
+
+/// The text form. The alternate form, `{:#}`, adds each node's origin as a comment.
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = names(self);
+        let line = |f: &mut fmt::Formatter<'_>, (value, node): (Value, &Node)| {
+            let mut arguments: Vec<String> =
+                node.inputs.iter().map(|&input| format!("%{}", Name(&names[input]))).collect();
+            arguments.extend(data(self, node).map(contents));
+            let renamed = own_name(self, node).filter(|&name| name != names[value]);
+            arguments.extend(renamed.map(|name| format!("name={name:?}")));
+            arguments.extend(attributes(&node.op));
+            let gap = if arguments.is_empty() { "" } else { " " };
+            let (name, op) = (Name(&names[value]), node.op.name());
+            write!(f, "%{name} = {op}{gap}{} : {}", list(arguments), node.ty)?;
+            if f.alternate() && !node.origin.sources().is_empty() {
+                let sources = node.origin.sources().iter().map(|source| source.name.escape_debug());
+                write!(f, "  # {}", list(sources))?;
+            }
+            writeln!(f)
+        };
+        writeln!(f, "tfir {VERSION}")?;
+        in_order(self).take(self.inputs().len()).try_for_each(|node| line(f, node))?;
+        // The guards precede the nodes that imply them, so that parsing keeps their order.
+        for Guard { condition, complaint, .. } in self.guards() {
+            writeln!(f, "guard {condition}, {complaint:?}")?;
+        }
+        in_order(self).skip(self.inputs().len()).try_for_each(|node| line(f, node))?;
+        for output in self.outputs() {
+            writeln!(f, "output {} = %{}", Name(&output.name), Name(&names[output.value]))?;
+        }
+        Ok(())
+    }
+}
+
+/// A name, which is quoted if it has to be.
+struct Name<'a>(&'a str);
+
+impl fmt::Display for Name<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plain = !self.0.is_empty() && self.0.chars().all(is_name_char);
+        if plain { f.write_str(self.0) } else { write!(f, "{:?}", self.0) }
+    }
+}
+
+/// Whether a character may be in the name of a value or an output without quotes.
+pub(super) fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_' || c == '.'
+}
+
+/// The inputs, and then the other nodes.
+fn in_order(graph: &Graph) -> impl Iterator<Item = (Value, &Node)> {
+    let inputs = graph.inputs().iter().map(|input| (input.value, &graph[input.value]));
+    inputs.chain(graph.nodes().filter(|(_, node)| !matches!(node.op, Op::Input(_))))
+}
+
+/// A different name for each value: its own if it has one that is free, and otherwise a number.
+fn names(graph: &Graph) -> SecondaryMap<Value, String> {
+    let (mut names, mut taken) = (SecondaryMap::new(), FxHashSet::default());
+    for (position, (value, node)) in in_order(graph).enumerate() {
+        let own = own_name(graph, node)
+            .filter(|name| !name.chars().all(|c| c.is_ascii_digit()) && taken.insert(*name));
+        names[value] = own.map_or_else(|| position.to_string(), str::to_owned);
+    }
+    names
+}
+
+fn own_name<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a str> {
+    match &node.op {
+        Op::Input(position) => Some(&graph.inputs()[*position].name),
+        Op::Weight(name, _) => Some(name),
+        _ => None,
+    }
+}
+
+fn data<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a Tensor> {
+    match &node.op {
+        Op::Input(position) => graph.inputs()[*position].default.as_ref(),
+        Op::Constant(tensor) | Op::Weight(_, tensor) => Some(tensor),
+        _ => None,
+    }
+}
+
+fn contents(tensor: &Tensor) -> String {
+    match tensor.shape() {
+        [] => list(tensor.scalars()),
+        _ if tensor.len() <= MOST_INLINE => bracketed(tensor.scalars()),
+        _ => "external".into(),
+    }
+}
+
+fn bracketed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    format!("[{}]", list(items))
+}
+
+/// `key=[items]`, or nothing if every item is `default`.
+fn unless_all<T: Into<Size>>(
+    default: i64,
+    key: &str,
+    items: impl IntoIterator<Item = T>,
+) -> Option<String> {
+    let items: Vec<Size> = items.into_iter().map(Into::into).collect();
+    items.iter().any(|item| *item != default).then(|| format!("{key}={}", bracketed(items)))
+}
+
+fn padding(padding: &[(Size, Size)]) -> impl Iterator<Item = String> + use<> {
+    let before = unless_all(0, "before", padding.iter().map(|(before, _)| before));
+    before.into_iter().chain(unless_all(0, "after", padding.iter().map(|(_, after)| after)))
+}
+
+fn lookups(lookups: &[Lookup]) -> String {
+    bracketed(lookups.iter().map(|lookup| match lookup {
+        Lookup::Indexed => "index".into(),
+        Lookup::Along(axis) => axis.to_string(),
+    }))
+}
+
+fn attributes(op: &Op) -> Vec<String> {
+    match op {
+        Op::Input(_) | Op::Constant(_) | Op::Weight(..) | Op::Dot => vec![],
+        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => vec![],
+        Op::Sizes(sizes) | Op::Reshape(sizes) | Op::Broadcast(sizes) => vec![bracketed(sizes)],
+        Op::Iota(len) => vec![len.to_string()],
+        Op::Cast(dtype) => vec![dtype.to_string()],
+        Op::Permute(order) => vec![bracketed(order)],
+        Op::Slice(spans) => {
+            let start = unless_all(0, "start", spans.iter().map(|span| &span.start));
+            let len = format!("len={}", bracketed(spans.iter().map(|span| &span.len)));
+            let step = unless_all(1, "step", spans.iter().map(|span| span.step));
+            start.into_iter().chain([len]).chain(step).collect()
+        }
+        Op::Window(WindowSpec { axis, size, stride, dilation }) => {
+            let steps = [("stride", stride), ("dilation", dilation)].into_iter();
+            let steps =
+                steps.filter(|(_, step)| **step != 1).map(|(k, step)| format!("{k}={step}"));
+            [format!("axis={axis}"), format!("size={size}")].into_iter().chain(steps).collect()
+        }
+        Op::Pad(amounts) => padding(amounts).collect(),
+        Op::Concat(axis) => vec![format!("axis={axis}")],
+        Op::Gather(each) | Op::Scatter(each, None) => vec![lookups(each)],
+        Op::Scatter(each, Some(op)) => vec![lookups(each), op.to_string()],
+        Op::Reduce(op, axes) => vec![op.to_string(), format!("axes={}", bracketed(axes))],
+        Op::Scan(op, axis) => vec![op.to_string(), format!("axis={axis}")],
+        Op::Argsort { axis, descending } => {
+            vec![format!("axis={axis}"), format!("descending={descending}")]
+        }
+        Op::Conv(ConvSpec { padding: amounts, strides, dilations, groups }) => padding(amounts)
+            .chain(unless_all(1, "strides", strides.iter().copied()))
+            .chain(unless_all(1, "dilations", dilations.iter().copied()))
+            .chain((*groups != 1).then(|| format!("groups={groups}")))
+            .collect(),
+        Op::Composite(composite) => composite_attributes(composite),
+    }
+}
+
+fn composite_attributes(composite: &Composite) -> Vec<String> {
+    use Composite::*;
+    match composite {
+        Relu | Clip | Gelu | GeluTanh | Dropout => vec![],
+        Softmax(axes) | LogSoftmax(axes) => vec![format!("axes={}", bracketed(axes))],
+        Standardize(axes, epsilon)
+        | RmsNormalize(axes, epsilon)
+        | L2Normalize(axes, epsilon)
+        | LayerNorm(axes, epsilon)
+        | RmsNorm(axes, epsilon) => {
+            vec![format!("axes={}", bracketed(axes)), format!("epsilon={epsilon}")]
+        }
+        Attention { scale, zero_nan } => {
+            vec![format!("scale={scale}"), format!("zero_nan={zero_nan}")]
+        }
+        BatchNorm(epsilon) | InstanceNorm(epsilon) => vec![format!("epsilon={epsilon}")],
+        GroupNorm(groups, epsilon) => {
+            vec![format!("groups={groups}"), format!("epsilon={epsilon}")]
+        }
+    }
+}
