@@ -1,1 +1,52 @@
-//! ONNX import for tenfuse (internal).
+//! ONNX import for tenfuse.
+//!
+//! A model's file and its external data are mapped, and weights stay where they lie, so the time
+//! to import depends on the number of nodes alone. Each operator is one function that spells it in
+//! primitives. What the model computes about shapes is then folded into symbolic sizes.
+//!
+//! This crate is internal: use `tenfuse`, which re-exports what is stable.
+
+mod call;
+mod external;
+mod file;
+mod fold;
+mod import;
+mod inputs;
+mod ops;
+mod order;
+pub mod proto;
+mod tensor;
+
+use std::path::Path;
+
+use bytes::Bytes;
+use tenfuse_ir::{Graph, Result, Tensor};
+
+use crate::external::ExternalData;
+
+/// Imports the model in a file. The file and its external data must not change while the graph, or
+/// any tensor from it, is alive.
+pub fn load(path: &Path) -> Result<Graph> {
+    in_file(path, |bytes| import::model(&file::decode_model(bytes)?, ExternalData::beside(path)))
+}
+
+/// Imports a model that has no external data. Its weights are views of `bytes`.
+pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
+    import::model(&file::decode_model(Bytes::from_owner(bytes))?, ExternalData::none())
+}
+
+/// The files of external data that a model names, relative to its folder, which none leaves.
+pub fn external_files(path: &Path) -> Result<Vec<String>> {
+    in_file(path, |bytes| external::files(&file::decode_model(bytes)?))
+}
+
+/// Reads a file that holds one `TensorProto`, as the `.pb` files of ONNX test data do.
+pub fn read_tensor(path: &Path) -> Result<Tensor> {
+    in_file(path, |bytes| {
+        tensor::convert(&file::decode(bytes, "tensor")?, &mut ExternalData::beside(path))
+    })
+}
+
+fn in_file<T>(path: &Path, read: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {
+    file::map(path).and_then(read).map_err(|error| error.at(path.display()))
+}

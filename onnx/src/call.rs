@@ -1,0 +1,284 @@
+//! What an operator's importer sees of its node.
+
+use std::ops::RangeInclusive;
+
+use tenfuse_ir::{Builder, Result, Size, Tensor, Value, bail, ensure, error, list};
+
+use crate::external::ExternalData;
+use crate::fold::{Folder, Known, Ratio};
+use crate::proto::{self, Attribute};
+use crate::tensor;
+
+/// One use of an operator.
+///
+/// It notes which operands and attributes the importer asks for, and refuses a node that has any
+/// other, so nothing that could change the meaning is ever ignored.
+pub(crate) struct Call<'a, 'm> {
+    /// The version of the operator set.
+    pub opset: i64,
+    node: &'m proto::Node,
+    operands: Vec<Option<Value>>,
+    operand_read: Vec<bool>,
+    attribute_read: Vec<bool>,
+    results: Vec<Option<Value>>,
+    folder: &'a mut Folder,
+    external: &'a mut ExternalData<'m>,
+}
+
+impl<'a, 'm> Call<'a, 'm> {
+    pub fn new(
+        node: &'m proto::Node,
+        opset: i64,
+        operands: Vec<Option<Value>>,
+        folder: &'a mut Folder,
+        external: &'a mut ExternalData<'m>,
+    ) -> Self {
+        Self {
+            opset,
+            node,
+            operand_read: operands.iter().map(Option::is_none).collect(),
+            operands,
+            attribute_read: vec![false; node.attribute.len()],
+            results: vec![None; node.output.len()],
+            folder,
+            external,
+        }
+    }
+
+    /// Gives the node's results, after checking that all of the node was understood.
+    pub fn finish(mut self, first: Value) -> Result<Vec<Option<Value>>> {
+        let opset = self.opset;
+        if let Some(index) = self.attribute_read.iter().position(|read| !read) {
+            let name = &self.node.attribute[index].name;
+            bail!(Unsupported, "the attribute '{name}' is not supported in opset {opset}");
+        }
+        if let Some(index) = self.operand_read.iter().position(|read| !read) {
+            let name = &self.node.input[index];
+            bail!(Model, "the operator takes no operand {index} ('{name}') in opset {opset}");
+        }
+        self.give(0, first);
+        for (index, name) in self.node.output.iter().enumerate() {
+            let given = self.results[index].is_some() || name.is_empty();
+            ensure!(given, Unsupported, "result {index} ('{name}') is not supported");
+        }
+        Ok(self.results)
+    }
+
+    /// How many results the node lists.
+    pub fn result_count(&self) -> usize {
+        self.results.len()
+    }
+
+    /// Whether the node names this result.
+    pub fn wants(&self, index: usize) -> bool {
+        self.node.output.get(index).is_some_and(|name| !name.is_empty())
+    }
+
+    /// Provides a result. An importer returns the first one instead.
+    pub fn give(&mut self, index: usize, value: Value) {
+        if self.wants(index) {
+            self.results[index] = Some(value);
+        }
+    }
+
+    /// What is known about sizes at import.
+    pub fn folder(&mut self) -> &mut Folder {
+        self.folder
+    }
+
+    /// An operand that may be absent.
+    pub fn optional(&mut self, index: usize) -> Option<Value> {
+        *self.operand_read.get_mut(index)? = true;
+        self.operands[index]
+    }
+
+    pub fn operand(&mut self, index: usize) -> Result<Value> {
+        self.optional(index).ok_or_else(|| error!(Model, "operand {index} is missing"))
+    }
+
+    /// The first `N` operands.
+    pub fn operands<const N: usize>(&mut self) -> Result<[Value; N]> {
+        let mut values = [self.operand(0)?; N];
+        for (index, value) in values.iter_mut().enumerate() {
+            *value = self.operand(index)?;
+        }
+        Ok(values)
+    }
+
+    /// The operands of an operator that takes one or more.
+    pub fn variadic(&mut self) -> Result<Vec<Value>> {
+        (0..self.operands.len().max(1)).map(|index| self.operand(index)).collect()
+    }
+
+    fn known(&mut self, b: &mut Builder, index: usize) -> Result<Known> {
+        let value = self.operand(index)?;
+        self.folder.known(b, value)?.ok_or_else(|| {
+            let name = &self.node.input[index];
+            error!(
+                Unsupported,
+                "operand '{name}' decides a shape but depends on data, which is not supported"
+            )
+        })
+    }
+
+    /// An operand that must depend on constants alone.
+    pub fn constant(&mut self, b: &mut Builder, index: usize) -> Result<Tensor> {
+        match self.known(b, index)? {
+            Known::Constant(tensor) => Ok(tensor),
+            Known::Symbolic(_) => {
+                let name = &self.node.input[index];
+                bail!(Unsupported, "operand '{name}' must be constant but depends on input sizes")
+            }
+        }
+    }
+
+    /// The elements of an operand that must depend on constants and sizes alone.
+    pub fn ratios(&mut self, b: &mut Builder, index: usize) -> Result<Vec<Ratio>> {
+        self.known(b, index)?.ratios().ok_or_else(|| {
+            error!(Model, "operand '{}' cannot describe sizes", self.node.input[index])
+        })
+    }
+
+    /// The elements of an operand that must be whole numbers known from constants and sizes.
+    pub fn sizes(&mut self, b: &mut Builder, index: usize) -> Result<Vec<Size>> {
+        let sizes: Option<_> = self.ratios(b, index)?.iter().map(Ratio::whole).collect();
+        sizes.ok_or_else(|| error!(Model, "operand '{}' must be integers", self.node.input[index]))
+    }
+
+    /// As [`Call::sizes`], for an operand with one element.
+    pub fn size(&mut self, b: &mut Builder, index: usize) -> Result<Size> {
+        let mut sizes = self.sizes(b, index)?;
+        ensure!(sizes.len() == 1, Model, "operand '{}' must be one number", self.node.input[index]);
+        Ok(sizes.remove(0))
+    }
+
+    /// The elements of an optional operand that must be constant integers.
+    pub fn integers(&mut self, b: &mut Builder, index: usize) -> Result<Option<Vec<i64>>> {
+        if self.optional(index).is_none() {
+            return Ok(None);
+        }
+        let tensor = self.constant(b, index)?;
+        let integers: Option<_> = tensor.scalars().map(|x| x.to_int()?.try_into().ok()).collect();
+        ensure!(integers.is_some(), Model, "operand '{}' must be integers", self.node.input[index]);
+        Ok(integers)
+    }
+
+    /// Integers that are an attribute before opset `since`, and an operand from then on.
+    pub fn moved_integers(
+        &mut self,
+        b: &mut Builder,
+        name: &str,
+        since: i64,
+        index: usize,
+    ) -> Result<Option<Vec<i64>>> {
+        if self.opset < since { self.ints(name) } else { self.integers(b, index) }
+    }
+
+    /// As [`Call::moved_integers`], where the operand may depend on sizes.
+    pub fn moved_sizes(
+        &mut self,
+        b: &mut Builder,
+        name: &str,
+        since: i64,
+        index: usize,
+    ) -> Result<Option<Vec<Size>>> {
+        if self.opset < since {
+            return Ok(self.ints(name)?.map(|ints| ints.into_iter().map(Size::from).collect()));
+        }
+        self.optional(index).map(|_| self.sizes(b, index)).transpose()
+    }
+
+    fn attribute(&mut self, name: &str, kind: i32) -> Result<Option<&'m Attribute>> {
+        let attributes = &self.node.attribute;
+        let Some(index) = attributes.iter().position(|attribute| attribute.name == name) else {
+            return Ok(None);
+        };
+        ensure!(attributes[index].kind == kind, Model, "the attribute '{name}' has the wrong type");
+        self.attribute_read[index] = true;
+        Ok(Some(&attributes[index]))
+    }
+
+    pub fn int(&mut self, name: &str) -> Result<Option<i64>> {
+        Ok(self.attribute(name, Attribute::INT)?.map(|attribute| attribute.i))
+    }
+
+    pub fn ints(&mut self, name: &str) -> Result<Option<Vec<i64>>> {
+        Ok(self.attribute(name, Attribute::INTS)?.map(|attribute| attribute.ints.clone()))
+    }
+
+    pub fn flag(&mut self, name: &str, default: bool) -> Result<bool> {
+        Ok(self.int(name)?.map_or(default, |value| value != 0))
+    }
+
+    /// An attribute that counts something, of which there is at least one.
+    pub fn count(&mut self, name: &str) -> Result<Option<usize>> {
+        self.int(name)?.map(|value| positive(name, value)).transpose()
+    }
+
+    /// An attribute that is an axis of a tensor of this rank.
+    pub fn axis(&mut self, default: i64, rank: usize) -> Result<usize> {
+        axis(self.int("axis")?.unwrap_or(default), rank)
+    }
+
+    pub fn optional_float(&mut self, name: &str) -> Result<Option<f32>> {
+        Ok(self.attribute(name, Attribute::FLOAT)?.map(|attribute| attribute.f))
+    }
+
+    pub fn float(&mut self, name: &str, default: f32) -> Result<f64> {
+        Ok(self.optional_float(name)?.unwrap_or(default).into())
+    }
+
+    pub fn floats(&mut self, name: &str) -> Result<Option<Vec<f32>>> {
+        Ok(self.attribute(name, Attribute::FLOATS)?.map(|attribute| attribute.floats.clone()))
+    }
+
+    pub fn string(&mut self, name: &str) -> Result<Option<&'m str>> {
+        let text = self.attribute(name, Attribute::STRING)?.map(|text| str::from_utf8(&text.s));
+        text.transpose().map_err(|_| error!(Model, "the attribute '{name}' is not text"))
+    }
+
+    /// The meaning of a string attribute. The first of the `choices` is the default.
+    pub fn choice<T: Copy>(&mut self, name: &str, choices: &[(&str, T)]) -> Result<T> {
+        let given = self.string(name)?.unwrap_or(choices[0].0);
+        let chosen = choices.iter().find(|(spelling, _)| *spelling == given);
+        chosen.map(|&(_, meaning)| meaning).ok_or_else(|| {
+            let known = list(choices.iter().map(|(spelling, _)| spelling));
+            error!(Unsupported, "{name} '{given}' is not supported, only {known}")
+        })
+    }
+
+    pub fn tensor(&mut self, name: &str) -> Result<Option<Tensor>> {
+        let tensor = self.attribute(name, Attribute::TENSOR)?.and_then(|a| a.t.as_deref());
+        tensor.map(|tensor| tensor::convert(tensor, self.external)).transpose()
+    }
+}
+
+/// An attribute that the operator cannot do without.
+pub(crate) fn required<T>(name: &str, value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| error!(Model, "'{name}' is missing"))
+}
+
+/// A count, stride or the like. The upper limit keeps products of two within 64 bits.
+pub(crate) fn positive(name: &str, value: i64) -> Result<usize> {
+    const VALID: RangeInclusive<i64> = 1..=i32::MAX as i64;
+    ensure!(VALID.contains(&value), Model, "{name} cannot be {value}");
+    Ok(value as usize)
+}
+
+/// An axis that counts from the end if it is negative.
+pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
+    let count = rank as i64;
+    ensure!((-count..count).contains(&axis), Model, "a tensor of rank {rank} has no axis {axis}");
+    Ok(axis.rem_euclid(count) as usize)
+}
+
+/// Different axes, in the order given.
+pub(crate) fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let mut axes = Vec::new();
+    for &each in given {
+        let axis = axis(each, rank)?;
+        ensure!(!axes.contains(&axis), Model, "axis {axis} is listed twice");
+        axes.push(axis);
+    }
+    Ok(axes)
+}

@@ -1,0 +1,104 @@
+//! Tensor data in files beside the model.
+
+use std::path::{Component, Path, PathBuf};
+
+use bytes::Bytes;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenfuse_ir::{Result, bail, ensure, error};
+
+use crate::{file, proto};
+
+/// The external files of one model, each mapped once.
+pub(crate) struct ExternalData<'a> {
+    model: Option<&'a Path>,
+    mapped: FxHashMap<String, Bytes>,
+}
+
+impl<'a> ExternalData<'a> {
+    pub fn beside(model: &'a Path) -> Self {
+        Self { model: Some(model), mapped: FxHashMap::default() }
+    }
+
+    /// For a model that is not in a file.
+    pub fn none() -> Self {
+        Self { model: None, mapped: FxHashMap::default() }
+    }
+
+    /// The `needed` bytes of an external tensor.
+    pub fn read(&mut self, tensor: &proto::Tensor, needed: usize) -> Result<Bytes> {
+        let location = location(tensor)?;
+        let data = self.open(location).and_then(|file| {
+            let offset = number(tensor, "offset")?.unwrap_or(0);
+            let length = number(tensor, "length")?.unwrap_or(needed);
+            ensure!(length == needed, Model, "the length is {length} bytes, not {needed}");
+            let held = file.len().saturating_sub(offset);
+            ensure!(
+                held >= needed,
+                Model,
+                "the file is too short: it holds {held} of the {needed} bytes at offset {offset}"
+            );
+            Ok(file.slice(offset.min(file.len())..).slice(..needed))
+        });
+        data.map_err(|error| error.at(format_args!("external data '{location}'")))
+    }
+
+    fn open(&mut self, location: &str) -> Result<Bytes> {
+        if let Some(bytes) = self.mapped.get(location) {
+            return Ok(bytes.clone());
+        }
+        let Some(model) = self.model else {
+            bail!(Model, "a model in memory has no folder to look in; load it from its file")
+        };
+        let bytes = file::map(&resolve(model, location)?)?;
+        let pointer = file::is_lfs_pointer(&bytes);
+        ensure!(!pointer, Model, "this is a Git LFS pointer; fetch the data with `git lfs pull`");
+        self.mapped.insert(location.into(), bytes.clone());
+        Ok(bytes)
+    }
+}
+
+/// The locations that a model names, in order of first use.
+pub(crate) fn files(model: &proto::Model) -> Result<Vec<String>> {
+    let tensors = model.graph.iter().flat_map(|graph| {
+        let attributes = graph.node.iter().flat_map(|node| &node.attribute);
+        graph.initializer.iter().chain(attributes.filter_map(|attribute| attribute.t.as_deref()))
+    });
+    let external = tensors.filter(|tensor| tensor.data_location == proto::Tensor::EXTERNAL);
+    let mut locations: Vec<&str> = external.map(location).collect::<Result<_>>()?;
+    let mut seen = FxHashSet::default();
+    locations.retain(|&location| seen.insert(location));
+    Ok(locations.into_iter().map(Into::into).collect())
+}
+
+fn entry<'a>(tensor: &'a proto::Tensor, key: &str) -> Option<&'a str> {
+    tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| &*entry.value)
+}
+
+fn number(tensor: &proto::Tensor, key: &str) -> Result<Option<usize>> {
+    let parse = |text: &str| text.parse().map_err(|_| error!(Model, "'{text}' is no {key}"));
+    entry(tensor, key).map(parse).transpose()
+}
+
+/// A tensor's file, as written, which must lie within the model's folder.
+fn location(tensor: &proto::Tensor) -> Result<&str> {
+    let location = entry(tensor, "location").unwrap_or_default();
+    ensure!(!location.is_empty(), Model, "the external data has no location");
+    let mut parts = Path::new(location).components();
+    let inside = parts.all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    ensure!(inside, Model, "the external data path '{location}' leads outside the model's folder");
+    Ok(location)
+}
+
+/// Follows links, which may lead within the model's folder, or to the very folder that the model
+/// itself is a link into. The second is how the Hugging Face cache is laid out.
+fn resolve(model: &Path, location: &str) -> Result<PathBuf> {
+    let real = |path: &Path| {
+        let missing = |error| error!(Io, "cannot find {}: {error}", path.display());
+        path.canonicalize().map_err(missing)
+    };
+    let folder = model.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    let target = real(&folder.join(location))?;
+    let allowed = target.starts_with(real(folder)?) || target.parent() == real(model)?.parent();
+    ensure!(allowed, Model, "a link leads outside the model's folder, to {}", target.display());
+    Ok(target)
+}

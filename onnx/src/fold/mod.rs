@@ -1,0 +1,158 @@
+//! Finding the values that depend on constants and input sizes alone.
+//!
+//! Operators are imported into primitives whatever their operands are, so folding is written once
+//! for each primitive and not for each operator. The nodes that a fold replaces are left dead.
+
+mod ratio;
+mod symbolic;
+
+use std::rc::Rc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenfuse_ir::{Builder, DType, Graph, Op, Result, Scalar, Size, Tensor, Value, interp};
+
+pub(crate) use self::ratio::Ratio;
+
+/// The most elements of a tensor that could be about shapes: two pads for each axis.
+const SMALL: usize = 2 * Graph::MOST_AXES;
+
+/// The elements of a value.
+#[derive(Clone)]
+pub(crate) enum Known {
+    Constant(Tensor),
+    /// In row-major order. At least one depends on the sizes of the inputs.
+    Symbolic(Rc<[Ratio]>),
+}
+
+impl Known {
+    pub fn ratios(&self) -> Option<Vec<Ratio>> {
+        match self {
+            Self::Constant(tensor) => tensor.scalars().map(Ratio::from_scalar).collect(),
+            Self::Symbolic(ratios) => Some(ratios.to_vec()),
+        }
+    }
+}
+
+/// What it takes to compute a value at import, from least to most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Effort {
+    Slight,
+    /// It reads weights or large tensors, so it is computed only if a shape depends on it.
+    Heavy,
+    Impossible,
+}
+
+#[derive(Default)]
+pub(crate) struct Folder {
+    /// For each node so far.
+    efforts: Vec<Effort>,
+    known: FxHashMap<Value, Option<Known>>,
+    /// Sizes of axes, which guards keep from being negative even where the algebra cannot tell.
+    extents: FxHashSet<Size>,
+}
+
+impl Folder {
+    /// Notes that these are the sizes of some value's axes.
+    pub fn note_extents(&mut self, shape: &[Size]) {
+        self.extents.extend(shape.iter().filter(|size| size.as_const().is_none()).cloned());
+    }
+
+    pub fn is_nonnegative(&self, size: &Size) -> bool {
+        self.extents.contains(size) || size.is_nonnegative()
+    }
+
+    /// A small integer or bool value as a constant or as sizes if it is known, or else itself.
+    pub fn simplify(&mut self, b: &mut Builder, value: Value) -> Result<Value> {
+        let (dtype, is_leaf) = (b.dtype(value), b[value].inputs.is_empty());
+        if dtype.is_float() || is_leaf || self.effort(b, value) != Effort::Slight {
+            return Ok(value);
+        }
+        let Some(known) = self.known(b, value)? else { return Ok(value) };
+        let simple = match &known {
+            Known::Constant(tensor) => b.add(Op::Constant(tensor.clone()), &[])?,
+            Known::Symbolic(ratios) => {
+                let shape = b.shape(value).to_vec();
+                let sizes = ratios.iter().filter_map(Ratio::whole).collect();
+                let sizes = b.add(Op::Sizes(sizes), &[])?;
+                let sizes = b.reshape(sizes, &shape)?;
+                b.cast(sizes, dtype)?
+            }
+        };
+        self.known.insert(simple, Some(known));
+        Ok(simple)
+    }
+
+    /// A value's elements, unless they depend on data or on what sizes cannot express.
+    pub fn known(&mut self, b: &mut Builder, value: Value) -> Result<Option<Known>> {
+        if self.effort(b, value) == Effort::Impossible {
+            return Ok(None);
+        }
+        let mut pending = vec![value];
+        while let Some(&next) = pending.last() {
+            if self.known.contains_key(&next) {
+                pending.pop();
+                continue;
+            }
+            let before = pending.len();
+            pending.extend(b[next].inputs.iter().filter(|input| !self.known.contains_key(input)));
+            if pending.len() == before {
+                let known = self.compute(b, next)?;
+                self.known.insert(next, known);
+            }
+        }
+        Ok(self.known[&value].clone())
+    }
+
+    fn effort(&mut self, graph: &Graph, value: Value) -> Effort {
+        while self.efforts.len() <= value.as_u32() as usize {
+            let node = &graph[Value::from_u32(self.efforts.len() as u32)];
+            let mut sizes = node.ty.shape.iter();
+            let count = sizes.try_fold(1, |n: usize, size| n.checked_mul(size.as_usize()?));
+            let own = match (&node.op, count) {
+                (Op::Input(_), _) | (_, None) => Effort::Impossible,
+                (Op::Weight(..), _) => Effort::Heavy,
+                (_, Some(count)) if count > SMALL => Effort::Heavy,
+                _ => Effort::Slight,
+            };
+            let operands = node.inputs.iter().map(|input| self.efforts[input.as_u32() as usize]);
+            self.efforts.push(operands.fold(own, Effort::max));
+        }
+        self.efforts[value.as_u32() as usize]
+    }
+
+    /// Computes a node whose operands have been tried.
+    fn compute(&self, b: &mut Builder, value: Value) -> Result<Option<Known>> {
+        let node = &b[value];
+        let operands = node.inputs.iter().map(|input| self.known[input].as_ref());
+        let Some(operands) = operands.collect::<Option<Vec<&Known>>>() else { return Ok(None) };
+        let constants = operands.iter().map(|known| match known {
+            Known::Constant(tensor) => Some(tensor),
+            Known::Symbolic(_) => None,
+        });
+        let is_static = node.op.clone().sizes_mut().iter().all(|size| size.as_const().is_some());
+        if let Some(constants) = constants.collect::<Option<Vec<_>>>().filter(|_| is_static) {
+            return Ok(Some(Known::Constant(interp::evaluate(&node.op, &node.ty, &constants)?)));
+        }
+
+        let is_small = |&value: &Value| b[value].ty.count().as_usize().is_some_and(|n| n <= SMALL);
+        let expressible = is_static || matches!(node.op, Op::Sizes(_));
+        if !expressible || !node.inputs.iter().chain([&value]).all(is_small) {
+            return Ok(None);
+        }
+        let (dtype, shape) = (node.ty.dtype, node.ty.static_shape().unwrap_or_default());
+        let Some(ratios) = symbolic::evaluate(self, b, value, &operands)? else { return Ok(None) };
+        let constants: Option<Vec<Scalar>> = ratios.iter().map(Ratio::to_scalar).collect();
+        Ok(match constants {
+            Some(constants) => {
+                Some(Known::Constant(Tensor::from_scalars(dtype, &shape, constants)?))
+            }
+            None if ratios.iter().any(Ratio::overflowed) || !holds_sizes(dtype) => None,
+            None => Some(Known::Symbolic(ratios.into())),
+        })
+    }
+}
+
+/// Narrower types would wrap or round at sizes that really occur.
+fn holds_sizes(dtype: DType) -> bool {
+    matches!(dtype, DType::Bool | DType::I32 | DType::I64 | DType::F32 | DType::F64)
+}

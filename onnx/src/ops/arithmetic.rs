@@ -1,0 +1,137 @@
+//! Elementwise arithmetic, comparisons and casts.
+
+use tenfuse_ir::BinaryOp::{Add, And, Div, Or, Pow, Rem, Sub, Xor};
+use tenfuse_ir::{BinaryOp, Builder, CompareOp, DType, Result, Scalar, UnaryOp, Value};
+
+use super::widened;
+use crate::call::{Call, required};
+use crate::tensor;
+
+pub(super) fn unary(b: &mut Builder, n: &mut Call, op: UnaryOp) -> Result<Value> {
+    b.unary(op, n.operand(0)?)
+}
+
+pub(super) fn binary(b: &mut Builder, n: &mut Call, op: BinaryOp) -> Result<Value> {
+    b.binary(op, n.operand(0)?, n.operand(1)?)
+}
+
+pub(super) fn variadic(b: &mut Builder, n: &mut Call, op: BinaryOp) -> Result<Value> {
+    let operands = n.variadic()?;
+    operands[1..].iter().try_fold(operands[0], |all, &x| b.binary(op, all, x))
+}
+
+pub(super) fn compare(b: &mut Builder, n: &mut Call, op: CompareOp) -> Result<Value> {
+    b.compare(op, n.operand(0)?, n.operand(1)?)
+}
+
+pub(super) fn compare_swapped(b: &mut Builder, n: &mut Call, op: CompareOp) -> Result<Value> {
+    b.compare(op, n.operand(1)?, n.operand(0)?)
+}
+
+pub(super) fn select(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [condition, x, y] = n.operands()?;
+    b.select(condition, x, y)
+}
+
+pub(super) fn mean(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let operands = n.variadic()?;
+    widened(b, operands[0], |b, first| {
+        let sum = operands[1..].iter().try_fold(first, |sum, &x| {
+            let x = b.cast(x, b.dtype(x).computed())?;
+            b.binary(Add, sum, x)
+        })?;
+        b.binary_with(Div, sum, operands.len() as f64)
+    })
+}
+
+pub(super) fn reciprocal(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let one = b.number(x, 1.0);
+    b.binary(Div, one, x)
+}
+
+/// The exponent may have another type than the base, whose type the result has.
+pub(super) fn pow(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [base, exponent] = n.operands()?;
+    let dtype = b.dtype(base);
+    let common = match b.dtype(exponent) {
+        other if other == dtype => dtype,
+        _ if dtype.is_float() => dtype.computed(),
+        other if other.is_float() => DType::F64,
+        _ => DType::I64,
+    };
+    let (base, exponent) = (b.cast(base, common)?, b.cast(exponent, common)?);
+    let power = b.binary(Pow, base, exponent)?;
+    b.cast(power, dtype)
+}
+
+/// The result has the divisor's sign, or with `fmod` the dividend's.
+pub(super) fn modulo(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, divisor] = n.operands()?;
+    let rest = b.binary(Rem, x, divisor)?;
+    if n.flag("fmod", false)? {
+        return Ok(rest);
+    }
+    let zero = b.number(x, 0.0);
+    let rest_negative = b.compare(CompareOp::Lt, rest, zero)?;
+    let divisor_negative = b.compare(CompareOp::Lt, divisor, zero)?;
+    let opposed = b.binary(Xor, rest_negative, divisor_negative)?;
+    let nonzero = b.compare(CompareOp::Ne, rest, zero)?;
+    let wrong = b.binary(And, opposed, nonzero)?;
+    let moved = b.binary(Add, rest, divisor)?;
+    b.select(wrong, moved, rest)
+}
+
+pub(super) fn sign(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let (zero, one) = (b.number(x, 0.0), b.number(x, 1.0));
+    let minus_one = b.binary(Sub, zero, one)?;
+    let (negative, positive) =
+        (b.compare(CompareOp::Lt, x, zero)?, b.compare(CompareOp::Lt, zero, x)?);
+    // Zero and NaN are their own signs.
+    let rest = b.select(negative, minus_one, x)?;
+    b.select(positive, one, rest)
+}
+
+pub(super) fn tan(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    widened(b, n.operand(0)?, |b, x| {
+        let (sin, cos) = (b.unary(UnaryOp::Sin, x)?, b.unary(UnaryOp::Cos, x)?);
+        b.binary(Div, sin, cos)
+    })
+}
+
+pub(super) fn is_nan(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    b.compare(CompareOp::Ne, x, x)
+}
+
+pub(super) fn is_inf(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let shape = b.shape(x).to_vec();
+    let mut found = b.full(&shape, Scalar::from_int(DType::Bool, 0))?;
+    for (name, sign) in [("detect_negative", -1.0), ("detect_positive", 1.0)] {
+        if n.flag(name, true)? {
+            let infinity = b.number(x, sign * f64::INFINITY);
+            let equal = b.compare(CompareOp::Eq, x, infinity)?;
+            found = b.binary(Or, found, equal)?;
+        }
+    }
+    Ok(found)
+}
+
+pub(super) fn cast(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let dtype = tensor::dtype(required("to", n.int("to")?)?)?;
+    convert(b, n, dtype)
+}
+
+pub(super) fn cast_like(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let dtype = b.dtype(n.operand(1)?);
+    convert(b, n, dtype)
+}
+
+fn convert(b: &mut Builder, n: &mut Call, dtype: DType) -> Result<Value> {
+    // These two concern only the 8-bit floats, which are refused by their type.
+    n.int("saturate")?;
+    n.string("round_mode")?;
+    b.cast(n.operand(0)?, dtype)
+}

@@ -1,0 +1,135 @@
+//! Matrix products.
+
+use tenfuse_ir::BinaryOp::{Add, Mul};
+use tenfuse_ir::{Builder, Op, ReduceOp, Result, Size, Value, bail, ensure};
+
+use super::shape::without_axes;
+use super::{rank, scaled};
+use crate::call::{Call, required};
+
+pub(super) fn matmul(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    b.matmul(n.operand(0)?, n.operand(1)?)
+}
+
+pub(super) fn gemm(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let mut matrix = |index, flag| {
+        let x = n.operand(index)?;
+        ensure!(rank(b, x) == 2, Model, "{} is not a matrix", b[x].ty);
+        if n.flag(flag, false)? { b.transpose(x) } else { Ok(x) }
+    };
+    let (left, right) = (matrix(0, "transA")?, matrix(1, "transB")?);
+    let (alpha, beta) = (n.float("alpha", 1.0)?, n.float("beta", 1.0)?);
+    let representable = b.dtype(left).is_float() || (alpha.fract() == 0.0 && beta.fract() == 0.0);
+    ensure!(representable, Unsupported, "integers cannot be scaled by {alpha} and {beta}");
+    let product = b.matmul(left, right)?;
+    let product = scaled(b, product, alpha)?;
+    // As in BLAS, a beta of 0 leaves the addend unread.
+    let Some(addend) = n.optional(2).filter(|_| beta != 0.0) else { return Ok(product) };
+    let (addend, shape) = (scaled(b, addend, beta)?, b.shape(product).to_vec());
+    let addend = b.broadcast_to(addend, &shape)?;
+    b.binary(Add, product, addend)
+}
+
+/// A tensor with a label for each axis. Letters stand for themselves, and the axes of an ellipsis
+/// are numbered from the last, starting at 0.
+struct Labelled {
+    value: Value,
+    labels: Vec<u8>,
+}
+
+/// Contracts the operands from left to right, each pair with one batched product.
+pub(super) fn einsum(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let equation = required("equation", n.string("equation")?)?.replace(' ', "");
+    let (terms, result) =
+        equation.split_once("->").map_or((&*equation, None), |(a, b)| (a, Some(b)));
+    let (terms, values): (Vec<&str>, _) = (terms.split(',').collect(), n.variadic()?);
+    ensure!(terms.len() == values.len(), Model, "'{equation}' does not have one term per operand");
+    let mut operands = Vec::new();
+    for (term, value) in terms.into_iter().zip(values) {
+        let letters = term.bytes().filter(u8::is_ascii_alphabetic).count();
+        let labels = labels(term, rank(b, value).saturating_sub(letters))?;
+        ensure!(labels.len() == rank(b, value), Model, "'{term}' does not fit {}", b[value].ty);
+        operands.push(Labelled { value, labels });
+    }
+
+    let all: Vec<u8> = operands.iter().flat_map(|x| x.labels.clone()).collect();
+    let unnamed = all.iter().filter(|label| !label.is_ascii_alphabetic()).max();
+    let unnamed = unnamed.map_or(0, |&label| usize::from(label) + 1);
+    let once = |letter: &u8| all.iter().filter(|&other| other == letter).count() == 1;
+    let implicit: String = (b'A'..=b'z').filter(once).map(char::from).collect();
+    let result = labels(result.unwrap_or(&format!("...{implicit}")), unnamed)?;
+    ensure!(result.iter().all(|label| all.contains(label)), Model, "'{equation}' invents an axis");
+
+    let mut product = operands.remove(0);
+    while !operands.is_empty() {
+        let next = operands.remove(0);
+        let needed: Vec<u8> =
+            operands.iter().flat_map(|x| &x.labels).chain(&result).copied().collect();
+        product = contract(b, product, next, &needed)?;
+    }
+    let product = sum_except(b, product, &result)?;
+    arranged(b, &product, &result)
+}
+
+/// The labels of a term in which an ellipsis stands for `unnamed` axes.
+fn labels(term: &str, unnamed: usize) -> Result<Vec<u8>> {
+    let labels: Vec<u8> = match term.split_once("...") {
+        Some((before, after)) => {
+            before.bytes().chain((0..unnamed as u8).rev()).chain(after.bytes()).collect()
+        }
+        None => term.into(),
+    };
+    let valid = term.replacen("...", "", 1).bytes().all(|label| label.is_ascii_alphabetic());
+    ensure!(valid, Model, "'{term}' is not a term of an equation");
+    if (0..labels.len()).any(|at| labels[..at].contains(&labels[at])) {
+        bail!(Unsupported, "'{term}' repeats a label, and diagonals are not supported");
+    }
+    Ok(labels)
+}
+
+fn sum_except(b: &mut Builder, mut x: Labelled, kept: &[u8]) -> Result<Labelled> {
+    let axes: Vec<usize> =
+        (0..x.labels.len()).filter(|&at| !kept.contains(&x.labels[at])).collect();
+    let sum = b.reduce(ReduceOp::Sum, x.value, &axes)?;
+    x.labels.retain(|label| kept.contains(label));
+    Ok(Labelled { value: without_axes(b, sum, &axes)?, labels: x.labels })
+}
+
+/// `x` with its axes in the order of `labels`, and one of size 1 for each that it lacks.
+fn arranged(b: &mut Builder, x: &Labelled, labels: &[u8]) -> Result<Value> {
+    let axes = labels.iter().map(|label| x.labels.iter().position(|own| own == label));
+    let size = |axis: Option<usize>| axis.map_or(Size::ONE, |axis| b.shape(x.value)[axis].clone());
+    let shape: Vec<Size> = axes.clone().map(size).collect();
+    let permuted = b.permute(x.value, &axes.flatten().collect::<Vec<_>>())?;
+    b.reshape(permuted, &shape)
+}
+
+/// The product of two tensors, summed over the labels that are not `needed`.
+fn contract(b: &mut Builder, x: Labelled, y: Labelled, needed: &[u8]) -> Result<Labelled> {
+    let x = sum_except(b, x, &[needed, &y.labels].concat())?;
+    let y = sum_except(b, y, &[needed, &x.labels].concat())?;
+    let (shared, rows): (Vec<u8>, Vec<u8>) = x.labels.iter().partition(|l| y.labels.contains(l));
+    let (batch, inner): (Vec<u8>, Vec<u8>) = shared.iter().partition(|l| needed.contains(l));
+    let columns: Vec<u8> = y.labels.iter().copied().filter(|l| !shared.contains(l)).collect();
+    let labels = [&batch[..], &rows, &columns].concat();
+    if inner.is_empty() {
+        let (x, y) = (arranged(b, &x, &labels)?, arranged(b, &y, &labels)?);
+        return Ok(Labelled { value: b.binary(Mul, x, y)?, labels });
+    }
+
+    let x = arranged(b, &x, &[&batch[..], &inner, &rows].concat())?;
+    let y = arranged(b, &y, &[&batch[..], &inner, &columns].concat())?;
+    let (left, right) = (b.shape(x).to_vec(), b.shape(y).to_vec());
+    let ((left, rows), (right, columns)) =
+        (left.split_at(shared.len()), right.split_at(shared.len()));
+    let common = b.broadcast_shapes(left, right)?;
+    let (outer, inner) = common.split_at(batch.len());
+    let mut matrices = |x, free: &[Size]| {
+        let x = b.broadcast_to(x, &[&common, free].concat())?;
+        b.reshape(x, &[outer, &[inner.iter().product(), free.iter().product()]].concat())
+    };
+    let (x, y) = (matrices(x, rows)?, matrices(y, columns)?);
+    let x = b.transpose(x)?;
+    let product = b.add(Op::Dot, &[x, y])?;
+    Ok(Labelled { value: b.reshape(product, &[outer, rows, columns].concat())?, labels })
+}

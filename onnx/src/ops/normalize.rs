@@ -1,0 +1,181 @@
+//! Softmax, the normalisations and dropout.
+
+use tenfuse_ir::BinaryOp::{Add, Div, Mul, Pow, Sub};
+use tenfuse_ir::graph::WindowSpec;
+use tenfuse_ir::{
+    Builder, CompareOp, Composite, DType, Op, Real, ReduceOp, Result, Scalar, Size, UnaryOp, Value,
+    bail, ensure,
+};
+
+use super::pad::pad_or_crop;
+use super::shape::{Repeated, repeat, without_axes};
+use super::{rank, reduce, scaled, widened};
+use crate::call::{Call, required};
+use crate::tensor;
+
+pub(super) fn softmax(
+    b: &mut Builder,
+    n: &mut Call,
+    composite: fn(Vec<usize>) -> Composite,
+) -> Result<Value> {
+    let x = n.operand(0)?;
+    let axes = match n.opset {
+        ..13 => (n.axis(1, rank(b, x))?..rank(b, x)).collect(),
+        _ => vec![n.axis(-1, rank(b, x))?],
+    };
+    b.composite(composite(axes), &[x])
+}
+
+fn epsilon(n: &mut Call) -> Result<Real> {
+    n.float("epsilon", 1e-5).map(Real)
+}
+
+/// The type that a node asks its statistics to be computed in.
+fn stash_type(n: &mut Call) -> Result<DType> {
+    tensor::dtype(n.int("stash_type")?.unwrap_or(1))
+}
+
+/// Applies a composite, which computes in f32 at least, in f64 if `stash` asks for that.
+fn stashed(b: &mut Builder, op: Composite, operands: &[Value], stash: DType) -> Result<Value> {
+    if stash != DType::F64 {
+        return b.composite(op, operands);
+    }
+    let wide: Vec<Value> = operands.iter().map(|&x| b.cast(x, stash)).collect::<Result<_>>()?;
+    let result = b.composite(op, &wide)?;
+    b.cast(result, b.dtype(operands[0]))
+}
+
+/// An operand with one element for each channel of `x`, in the precision that `x` is computed in.
+fn per_channel(b: &mut Builder, x: Value, operand: Value) -> Result<Value> {
+    let Some(channels) = b.shape(x).get(1).cloned() else {
+        bail!(Model, "{} has no axis of channels", b[x].ty)
+    };
+    let operand = b.conform(operand, &[channels], "there is not one parameter per channel")?;
+    let dtype = b.dtype(x).computed();
+    if b.dtype(operand).computed() == dtype { Ok(operand) } else { b.cast(operand, dtype) }
+}
+
+pub(super) fn batch(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    ensure!(!n.flag("training_mode", false)?, Unsupported, "training mode is not supported");
+    ensure!(n.flag("spatial", true)?, Unsupported, "statistics per element are not supported");
+    // Only training updates the running statistics.
+    n.optional_float("momentum")?;
+    let mut operands: [Value; 5] = n.operands()?;
+    let shape = b.shape(operands[0]).to_vec();
+    if let [len] = &shape[..] {
+        operands[0] = b.reshape(operands[0], &[len.clone(), Size::ONE])?;
+    }
+    for index in 1..operands.len() {
+        operands[index] = per_channel(b, operands[0], operands[index])?;
+    }
+    let result = b.composite(Composite::BatchNorm(epsilon(n)?), &operands)?;
+    b.reshape(result, &shape)
+}
+
+pub(super) fn instance(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, scale, bias] = n.operands()?;
+    let operands = [x, per_channel(b, x, scale)?, per_channel(b, x, bias)?];
+    b.composite(Composite::InstanceNorm(epsilon(n)?), &operands)
+}
+
+pub(super) fn group(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, scale, bias] = n.operands()?;
+    let groups = required("num_groups", n.count("num_groups")?)?;
+    let mut parameter = |mut operand| {
+        // Before opset 21 there is one for each group.
+        if n.opset < 21 && rank(b, x) > 1 && b.shape(operand) == [Size::from(groups)] {
+            let members = b.shape(x)[1].floor_div(groups);
+            operand = repeat(b, operand, &[members], Repeated::EachElement)?;
+        }
+        per_channel(b, x, operand)
+    };
+    let operands = [x, parameter(scale)?, parameter(bias)?];
+    stashed(b, Composite::GroupNorm(groups, epsilon(n)?), &operands, stash_type(n)?)
+}
+
+fn trailing_axes(b: &Builder, n: &mut Call, x: Value) -> Result<Vec<usize>> {
+    Ok((n.axis(-1, rank(b, x))?..rank(b, x)).collect())
+}
+
+pub(super) fn layer(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, scale] = n.operands()?;
+    let (axes, epsilon, stash) = (trailing_axes(b, n, x)?, epsilon(n)?, stash_type(n)?);
+    if n.wants(1) || n.wants(2) {
+        let wide = b.cast(x, stash.computed())?;
+        let mean = b.mean(wide, &axes)?;
+        let centred = b.binary(Sub, wide, mean)?;
+        let squares = b.binary(Mul, centred, centred)?;
+        let variance = b.mean(squares, &axes)?;
+        let padded = b.binary_with(Add, variance, epsilon.0)?;
+        let (one, deviation) = (b.number(wide, 1.0), b.unary(UnaryOp::Sqrt, padded)?);
+        let inverse = b.binary(Div, one, deviation)?;
+        n.give(1, b.cast(mean, stash)?);
+        n.give(2, b.cast(inverse, stash)?);
+    }
+    let operands: Vec<Value> = [x, scale].into_iter().chain(n.optional(2)).collect();
+    stashed(b, Composite::LayerNorm(axes, epsilon), &operands, stash)
+}
+
+/// The result has the type of the scale.
+pub(super) fn rms(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, scale] = n.operands()?;
+    let norm = Composite::RmsNorm(trailing_axes(b, n, x)?, epsilon(n)?);
+    let dtype = b.dtype(scale);
+    let x = if b.dtype(x) == dtype { x } else { b.cast(x, dtype.computed())? };
+    let result = stashed(b, norm, &[x, scale], stash_type(n)?)?;
+    b.cast(result, dtype)
+}
+
+/// `x` over its norm, and 0 where that is 0. There is no epsilon.
+pub(super) fn lp(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let axis = n.axis(-1, rank(b, x))?;
+    let norm = match n.int("p")?.unwrap_or(2) {
+        1 => reduce::sum_of_magnitudes,
+        2 => reduce::length,
+        p => bail!(Model, "p must be 1 or 2, not {p}"),
+    };
+    widened(b, x, |b, x| {
+        let (norm, zero) = (norm(b, x, &[axis])?, b.number(x, 0.0));
+        let vanishes = b.compare(CompareOp::Eq, norm, zero)?;
+        let quotient = b.binary(Div, x, norm)?;
+        b.select(vanishes, zero, quotient)
+    })
+}
+
+pub(super) fn local_response(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (x, size) = (n.operand(0)?, required("size", n.count("size")?)?);
+    let (alpha, beta) = (n.float("alpha", 1e-4)?, n.float("beta", 0.75)?);
+    let (bias, rank) = (n.float("bias", 1.0)?, rank(b, x));
+    ensure!(rank > 1, Model, "{} has no axis of channels", b[x].ty);
+    widened(b, x, |b, x| {
+        let mut padding = vec![(Size::ZERO, Size::ZERO); rank];
+        padding[1] = (((size - 1) / 2).into(), (size / 2).into());
+        let (squares, zero) = (b.binary(Mul, x, x)?, b.number(x, 0.0));
+        let padded = pad_or_crop(b, squares, zero, &padding)?;
+        let spec = WindowSpec { axis: 1, size: size.into(), stride: 1, dilation: 1 };
+        let windows = b.add(Op::Window(spec), &[padded])?;
+        let sums = b.reduce(ReduceOp::Sum, windows, &[rank])?;
+        let sums = without_axes(b, sums, &[rank])?;
+        let base = scaled(b, sums, alpha / size as f64)?;
+        let base = b.binary_with(Add, base, bias)?;
+        let divisor = b.binary_with(Pow, base, beta)?;
+        b.binary(Div, x, divisor)
+    })
+}
+
+pub(super) fn dropout(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    // The ratio and the seed matter only in training.
+    n.optional_float("ratio")?;
+    n.optional(1);
+    n.int("seed")?;
+    let training = n.integers(b, 2)?.is_some_and(|mode| mode != [0]);
+    ensure!(!training, Unsupported, "training mode is not supported");
+    if n.wants(1) {
+        let dtype = if n.opset < 10 { b.dtype(x) } else { DType::Bool };
+        let shape = b.shape(x).to_vec();
+        n.give(1, b.full(&shape, Scalar::from_int(dtype, 1))?);
+    }
+    b.composite(Composite::Dropout, &[x])
+}

@@ -1,0 +1,169 @@
+//! Reductions, running sums and selection by rank.
+
+use tenfuse_ir::BinaryOp::{Add, Mul, Or, Sub};
+use tenfuse_ir::graph::Span;
+use tenfuse_ir::{
+    Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Size, UnaryOp, Value, bail,
+};
+
+use super::index::along_axis;
+use super::pad::pad_or_crop;
+use super::shape::without_axes;
+use super::slice::reversed;
+use super::{rank, widened};
+use crate::call::{self, Call, required};
+
+/// Reads the axes, which are an operand from opset `since`, for a `formula` that keeps them.
+fn reduction(
+    b: &mut Builder,
+    n: &mut Call,
+    since: i64,
+    formula: impl FnOnce(&mut Builder, Value, &[usize]) -> Result<Value>,
+) -> Result<Value> {
+    let x = n.operand(0)?;
+    let given = n.moved_integers(b, "axes", since, 1)?.unwrap_or_default();
+    let axes = match n.flag("noop_with_empty_axes", false)? {
+        false if given.is_empty() => (0..rank(b, x)).collect(),
+        _ => call::axes(&given, rank(b, x))?,
+    };
+    let reduced = formula(b, x, &axes)?;
+    if n.flag("keepdims", true)? { Ok(reduced) } else { without_axes(b, reduced, &axes) }
+}
+
+/// A reduction whose formula needs floats of at least 32 bits.
+fn real_reduction(
+    b: &mut Builder,
+    n: &mut Call,
+    formula: fn(&mut Builder, Value, &[usize]) -> Result<Value>,
+) -> Result<Value> {
+    reduction(b, n, 18, |b, x, axes| {
+        let dtype = b.dtype(x);
+        let real = b.cast(x, if dtype.is_float() { dtype.computed() } else { DType::F64 })?;
+        let result = formula(b, real, axes)?;
+        b.cast(result, dtype)
+    })
+}
+
+pub(super) fn plain(b: &mut Builder, n: &mut Call, op: ReduceOp) -> Result<Value> {
+    let since = if op == ReduceOp::Sum { 13 } else { 18 };
+    reduction(b, n, since, |b, x, axes| b.reduce(op, x, axes))
+}
+
+pub(super) fn mean(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    reduction(b, n, 18, Builder::mean)
+}
+
+pub(super) fn sum_of_magnitudes(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+    let magnitudes = b.unary(UnaryOp::Abs, x)?;
+    b.reduce(ReduceOp::Sum, magnitudes, axes)
+}
+
+fn sum_of_squares(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+    let squares = b.binary(Mul, x, x)?;
+    b.reduce(ReduceOp::Sum, squares, axes)
+}
+
+pub(super) fn length(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+    let sum = sum_of_squares(b, x, axes)?;
+    b.unary(UnaryOp::Sqrt, sum)
+}
+
+fn log_of_sum(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+    let sum = b.reduce(ReduceOp::Sum, x, axes)?;
+    b.unary(UnaryOp::Log, sum)
+}
+
+pub(super) fn l1(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    reduction(b, n, 18, sum_of_magnitudes)
+}
+
+pub(super) fn l2(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    real_reduction(b, n, length)
+}
+
+pub(super) fn sum_square(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    reduction(b, n, 18, |b, x, axes| widened(b, x, |b, x| sum_of_squares(b, x, axes)))
+}
+
+pub(super) fn log_sum(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    real_reduction(b, n, log_of_sum)
+}
+
+pub(super) fn log_sum_exp(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    real_reduction(b, n, |b, x, axes| {
+        // Subtracting the maximum prevents overflow, but an infinite one would make NaN.
+        let max = b.reduce(ReduceOp::Max, x, axes)?;
+        let (zero, infinity) = (b.number(x, 0.0), b.number(x, f64::INFINITY));
+        let magnitude = b.unary(UnaryOp::Abs, max)?;
+        let finite = b.compare(CompareOp::Lt, magnitude, infinity)?;
+        let shift = b.select(finite, max, zero)?;
+        let shifted = b.binary(Sub, x, shift)?;
+        let exp = b.unary(UnaryOp::Exp, shifted)?;
+        let log = log_of_sum(b, exp, axes)?;
+        b.binary(Add, log, shift)
+    })
+}
+
+/// Among the `positions` at which `x` is `best`, the one that `choose` reduces to.
+pub(super) fn position_where(
+    b: &mut Builder,
+    x: Value,
+    best: Value,
+    positions: Value,
+    choose: ReduceOp,
+    axes: &[usize],
+) -> Result<Value> {
+    let mut found = b.compare(CompareOp::Eq, x, best)?;
+    if b.dtype(x).is_float() {
+        // If there is a NaN it is the best, and equals nothing.
+        let nan = b.compare(CompareOp::Ne, x, x)?;
+        found = b.binary(Or, found, nan)?;
+    }
+    let never = b.scalar(choose.identity(DType::I64));
+    let candidates = b.select(found, positions, never)?;
+    b.reduce(choose, candidates, axes)
+}
+
+/// ArgMax and ArgMin.
+pub(super) fn position_of(b: &mut Builder, n: &mut Call, op: ReduceOp) -> Result<Value> {
+    let x = n.operand(0)?;
+    let shape = b.shape(x).to_vec();
+    let axis = n.axis(0, shape.len())?;
+    b.require(Condition::at_most(1, &shape[axis]), "an empty axis has no extreme")?;
+    let choose = if n.flag("select_last_index", false)? { ReduceOp::Max } else { ReduceOp::Min };
+    let (best, positions) = (b.reduce(op, x, &[axis])?, b.positions(&shape, axis)?);
+    let position = position_where(b, x, best, positions, choose, &[axis])?;
+    if n.flag("keepdims", true)? { Ok(position) } else { without_axes(b, position, &[axis]) }
+}
+
+pub(super) fn top_k(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let k = if n.opset < 10 { required("k", n.int("k")?)?.into() } else { n.size(b, 1)? };
+    let (axis, descending) = (n.axis(-1, rank(b, x))?, n.flag("largest", true)?);
+    // A sorted result is also a valid unsorted one.
+    n.int("sorted")?;
+    let size = b.shape(x)[axis].clone();
+    b.require(Condition::at_most(&k, size), "k is more than the axis holds")?;
+    let order = b.add(Op::Argsort { axis, descending }, &[x])?;
+    let indices = b.slice(order, axis, Span::new(0, k))?;
+    n.give(1, indices);
+    let lookups = along_axis(axis, rank(b, x));
+    b.add(Op::Gather(lookups), &[x, indices])
+}
+
+pub(super) fn cumulative_sum(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let mut x = n.operand(0)?;
+    let Some(&[axis]) = n.integers(b, 1)?.as_deref() else { bail!(Model, "it needs one axis") };
+    let (axis, reverse) = (call::axis(axis, rank(b, x))?, n.flag("reverse", false)?);
+    if reverse {
+        x = reversed(b, x, axis)?;
+    }
+    if n.flag("exclusive", false)? {
+        let mut shift = vec![(Size::ZERO, Size::ZERO); rank(b, x)];
+        shift[axis] = (1.into(), (-1).into());
+        let zero = b.number(x, 0.0);
+        x = pad_or_crop(b, x, zero, &shift)?;
+    }
+    let sums = b.add(Op::Scan(ReduceOp::Sum, axis), &[x])?;
+    if reverse { reversed(b, sums, axis) } else { Ok(sums) }
+}

@@ -1,0 +1,377 @@
+//! Resizing, one axis at a time, as weighted gathers.
+//!
+//! Coordinates are computed in f32 and in the order of the specification's formulas, because which
+//! neighbour is nearest can hang on their last bit.
+
+use tenfuse_ir::BinaryOp::{Add, And, Div, Max, Min, Mul, Sub};
+use tenfuse_ir::{
+    Builder, CompareOp, Condition, DType, Op, Result, Scalar, Size, UnaryOp, Value, bail, ensure,
+    error,
+};
+
+use super::shape::{Repeated, repeat};
+use super::{rank, with_size};
+use crate::call::{self, Call, required};
+use crate::fold::Ratio;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Nearest,
+    Linear,
+    Cubic,
+}
+
+/// How a position in the result maps to a coordinate in the source.
+#[derive(Clone, Copy, PartialEq)]
+enum Mapping {
+    HalfPixel,
+    HalfPixelSymmetric,
+    PytorchHalfPixel,
+    AlignCorners,
+    Asymmetric,
+    TfHalfPixel,
+    Crop,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Rounding {
+    HalfDown,
+    HalfUp,
+    Down,
+    Up,
+    /// Before opset 11: down when enlarging, and up when shrinking.
+    ByScale,
+}
+
+struct Method {
+    mode: Mode,
+    mapping: Mapping,
+    rounding: Rounding,
+    cubic: f64,
+    exclude_outside: bool,
+    extrapolation: f64,
+}
+
+/// What becomes of one axis.
+struct Stretch {
+    axis: usize,
+    from: Size,
+    to: Size,
+    /// The scale as a quotient, which is `to / from` unless a given scale was rounded down.
+    scale: (Size, Size),
+    /// The start and end of the region to crop, as fractions of the axis.
+    region: (f64, f64),
+}
+
+pub(super) fn upsample(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let method = Method {
+        mode: n.choice("mode", &[("nearest", Mode::Nearest), ("linear", Mode::Linear)])?,
+        mapping: Mapping::Asymmetric,
+        rounding: Rounding::ByScale,
+        cubic: 0.0,
+        exclude_outside: false,
+        extrapolation: 0.0,
+    };
+    let scales = if n.opset < 9 {
+        let scales = required("scales", n.floats("scales")?)?;
+        let ratio = |&scale: &f32| Ratio::from_scalar(Scalar::from_f64(DType::F32, scale.into()));
+        let ratios: Option<_> = scales.iter().map(ratio).collect();
+        ratios.ok_or_else(|| error!(Model, "{scales:?} are not scales"))?
+    } else {
+        n.ratios(b, 1)?
+    };
+    let axes: Vec<usize> = (0..rank(b, x)).collect();
+    let stretches = by_scales(b, x, &axes, &scales)?;
+    method.apply(b, x, stretches)
+}
+
+pub(super) fn resize(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    if n.opset < 11 {
+        return upsample(b, n);
+    }
+    let (x, method) = (n.operand(0)?, Method::read(n)?);
+    let axes = match n.ints("axes")? {
+        Some(axes) => call::axes(&axes, rank(b, x))?,
+        None => (0..rank(b, x)).collect(),
+    };
+    let policies = [("stretch", None), ("not_larger", Some(false)), ("not_smaller", Some(true))];
+    let cover = n.choice("keep_aspect_ratio_policy", &policies)?;
+    // An empty tensor stands for an absent operand.
+    let mut given = |index| n.optional(index).is_some_and(|value| b[value].ty.count() != 0);
+    let (has_region, has_scales, has_sizes) = (given(1), given(2), given(3));
+    ensure!(has_scales != has_sizes, Model, "exactly one of scales and sizes must be given");
+    let mut stretches = if has_scales {
+        let scales = n.ratios(b, 2)?;
+        by_scales(b, x, &axes, &scales)?
+    } else {
+        let sizes = n.sizes(b, 3)?;
+        by_sizes(b, x, &axes, sizes, cover)?
+    };
+    if method.mapping == Mapping::Crop && has_region {
+        let region: Vec<f64> = n.constant(b, 1)?.scalars().map(Scalar::to_f64).collect();
+        ensure!(region.len() == 2 * axes.len(), Model, "roi does not have two ends for each axis");
+        for (at, stretch) in stretches.iter_mut().enumerate() {
+            stretch.region = (region[at], region[at + axes.len()]);
+        }
+    }
+    if n.flag("antialias", false)? && method.mode != Mode::Nearest {
+        let enlarges = stretches.iter().all(|Stretch { scale: (p, q), .. }| q.at_most(p));
+        let plain = enlarges && method.mode == Mode::Linear;
+        ensure!(plain, Unsupported, "antialiasing is not supported");
+    }
+    method.apply(b, x, stretches)
+}
+
+fn by_scales(b: &mut Builder, x: Value, axes: &[usize], scales: &[Ratio]) -> Result<Vec<Stretch>> {
+    ensure!(scales.len() == axes.len(), Model, "there is not one scale for each axis");
+    let stretches = axes.iter().zip(scales).map(|(&axis, scale)| {
+        let (from, p, q) = (b.shape(x)[axis].clone(), &scale.numerator, &scale.denominator);
+        for part in [p, q] {
+            b.require(Condition::at_most(1, part), "a scale is not positive")?;
+        }
+        let to = (&from * p).floor_div(q);
+        Ok(Stretch { axis, from, to, scale: (p.clone(), q.clone()), region: (0.0, 1.0) })
+    });
+    stretches.collect()
+}
+
+/// With `cover`, one scale serves all axes: the largest if it is true, and otherwise the smallest.
+fn by_sizes(
+    b: &Builder,
+    x: Value,
+    axes: &[usize],
+    sizes: Vec<Size>,
+    cover: Option<bool>,
+) -> Result<Vec<Stretch>> {
+    ensure!(sizes.len() == axes.len(), Model, "there is not one size for each axis");
+    let stretch = |(&axis, to): (&usize, Size)| {
+        let from = b.shape(x)[axis].clone();
+        Stretch { axis, scale: (to.clone(), from.clone()), from, to, region: (0.0, 1.0) }
+    };
+    let mut stretches: Vec<Stretch> = axes.iter().zip(sizes).map(stretch).collect();
+    let (Some(cover), Some(first)) = (cover, stretches.first()) else { return Ok(stretches) };
+    let (mut p, mut q) = first.scale.clone();
+    for Stretch { to, from, .. } in &stretches {
+        let Some(excess) = (to * &q - &p * from).as_const() else {
+            bail!(Unsupported, "keeping the aspect ratio needs fixed sizes")
+        };
+        if (excess > 0) == cover {
+            (p, q) = (to.clone(), from.clone());
+        }
+    }
+    for stretch in &mut stretches {
+        stretch.to = (&stretch.from * &p * 2 + &q).floor_div(&q * 2);
+        stretch.scale = (p.clone(), q.clone());
+    }
+    Ok(stretches)
+}
+
+impl Method {
+    fn read(n: &mut Call) -> Result<Self> {
+        let modes = [("nearest", Mode::Nearest), ("linear", Mode::Linear), ("cubic", Mode::Cubic)];
+        let mappings = [
+            ("half_pixel", Mapping::HalfPixel),
+            ("half_pixel_symmetric", Mapping::HalfPixelSymmetric),
+            ("pytorch_half_pixel", Mapping::PytorchHalfPixel),
+            ("align_corners", Mapping::AlignCorners),
+            ("asymmetric", Mapping::Asymmetric),
+            ("tf_half_pixel_for_nn", Mapping::TfHalfPixel),
+            ("tf_crop_and_resize", Mapping::Crop),
+        ];
+        let roundings = [
+            ("round_prefer_floor", Rounding::HalfDown),
+            ("round_prefer_ceil", Rounding::HalfUp),
+            ("floor", Rounding::Down),
+            ("ceil", Rounding::Up),
+        ];
+        Ok(Self {
+            mode: n.choice("mode", &modes)?,
+            mapping: n.choice("coordinate_transformation_mode", &mappings)?,
+            rounding: n.choice("nearest_mode", &roundings)?,
+            cubic: n.float("cubic_coeff_a", -0.75)?,
+            exclude_outside: n.flag("exclude_outside", false)?,
+            extrapolation: n.float("extrapolation_value", 0.0)?,
+        })
+    }
+
+    /// Whether enlarging by a whole factor just repeats each element.
+    fn repeats(&self) -> bool {
+        use {Mapping::*, Rounding::*};
+        self.mode == Mode::Nearest
+            && matches!(
+                (self.mapping, self.rounding),
+                (Asymmetric | TfHalfPixel, Down | ByScale)
+                    | (HalfPixel | HalfPixelSymmetric | PytorchHalfPixel, HalfDown | HalfUp)
+            )
+    }
+
+    fn apply(&self, b: &mut Builder, x: Value, mut stretches: Vec<Stretch>) -> Result<Value> {
+        let mut factors = vec![Size::ONE; rank(b, x)];
+        stretches.retain(|Stretch { axis, scale: (p, q), region, .. }| match p.exact_div(q) {
+            Some(factor) if *region == (0.0, 1.0) && (factor == 1 || self.repeats()) => {
+                factors[*axis] = factor;
+                false
+            }
+            _ => true,
+        });
+        let dtype = b.dtype(x);
+        let mut x = repeat(b, x, &factors, Repeated::EachElement)?;
+        if self.mode != Mode::Nearest && !stretches.is_empty() {
+            x = b.cast(x, if dtype == DType::F64 { dtype } else { DType::F32 })?;
+        }
+        for stretch in &stretches {
+            let coordinates = self.coordinates(b, stretch)?;
+            x = match self.mode {
+                Mode::Nearest => self.nearest(b, x, stretch, coordinates)?,
+                Mode::Linear | Mode::Cubic => self.interpolate(b, x, stretch, coordinates)?,
+            };
+            if self.mapping == Mapping::Crop {
+                let (inside, rank) = (stretch.contains(b, coordinates)?, rank(b, x));
+                let inside = b.along(inside, stretch.axis, rank)?;
+                let outside = b.number(x, self.extrapolation);
+                x = b.select(inside, x, outside)?;
+            }
+        }
+        b.cast(x, dtype)
+    }
+
+    /// The coordinate in the source of each position along an axis of the result.
+    fn coordinates(&self, b: &mut Builder, stretch: &Stretch) -> Result<Value> {
+        let Stretch { from, to, region: (start, end), .. } = stretch;
+        let positions = b.add(Op::Iota(to.clone()), &[])?;
+        let positions = b.cast(positions, DType::F32)?;
+        let (scale, steps) = (stretch.scale(b)?, (to - 1).maximum(1));
+        match self.mapping {
+            Mapping::Asymmetric => return b.binary(Div, positions, scale),
+            Mapping::AlignCorners => {
+                let stretched = with_size(b, Mul, positions, &(from - 1))?;
+                return with_size(b, Div, stretched, &steps);
+            }
+            Mapping::Crop => {
+                // A single position lies in the middle of the region.
+                let alone = b.size_value(&to.less(2), DType::F32)?;
+                let middle = b.binary_with(Mul, alone, 0.5)?;
+                let positions = b.binary(Add, positions, middle)?;
+                let last = b.size_value(&(from - 1), DType::F32)?;
+                let offsets = b.binary_with(Mul, positions, end - start)?;
+                let offsets = b.binary(Mul, offsets, last)?;
+                let offsets = with_size(b, Div, offsets, &steps)?;
+                let first = b.binary_with(Mul, last, *start)?;
+                return b.binary(Add, first, offsets);
+            }
+            _ => {}
+        }
+        let centres = b.binary_with(Add, positions, 0.5)?;
+        let centres = b.binary(Div, centres, scale)?;
+        let coordinates = b.binary_with(Sub, centres, 0.5)?;
+        match self.mapping {
+            Mapping::TfHalfPixel => Ok(centres),
+            Mapping::PytorchHalfPixel => with_size(b, Mul, coordinates, &Size::ONE.less(to)),
+            Mapping::HalfPixelSymmetric => {
+                // Half of what rounding the size down has cut off the source.
+                let (p, q) = &stretch.scale;
+                let cut = b.size_value(&(from * p - to * q), DType::F32)?;
+                let offset = with_size(b, Div, cut, &(p * 2))?;
+                b.binary(Add, coordinates, offset)
+            }
+            _ => Ok(coordinates),
+        }
+    }
+
+    fn nearest(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result<Value> {
+        let mut round = |shift, op| {
+            let shifted = if shift == 0.0 { at } else { b.binary_with(Add, at, shift)? };
+            b.unary(op, shifted)
+        };
+        let rounded = match self.rounding {
+            Rounding::HalfDown => round(-0.5, UnaryOp::Ceil)?,
+            Rounding::HalfUp => round(0.5, UnaryOp::Floor)?,
+            Rounding::Down => round(0.0, UnaryOp::Floor)?,
+            Rounding::Up => round(0.0, UnaryOp::Ceil)?,
+            Rounding::ByScale => {
+                let (down, up) = (round(0.0, UnaryOp::Floor)?, round(0.0, UnaryOp::Ceil)?);
+                let shrinks = b.size_value(&stretch.scale.0.less(&stretch.scale.1), DType::Bool)?;
+                b.select(shrinks, up, down)?
+            }
+        };
+        stretch.sample(b, x, rounded)
+    }
+
+    fn interpolate(
+        &self,
+        b: &mut Builder,
+        x: Value,
+        stretch: &Stretch,
+        at: Value,
+    ) -> Result<Value> {
+        let floor = b.unary(UnaryOp::Floor, at)?;
+        let fraction = b.binary(Sub, at, floor)?;
+        let a = self.cubic;
+        let (near, far) = ([a + 2.0, -(a + 3.0), 0.0, 1.0], [a, -5.0 * a, 8.0 * a, -4.0 * a]);
+        // Each neighbour's offset from the floor, and its weight as a polynomial of its distance.
+        let taps: &[(f64, &[f64])] = match self.mode {
+            Mode::Cubic => &[(-1.0, &far), (0.0, &near), (1.0, &near), (2.0, &far)],
+            _ => &[(0.0, &[-1.0, 1.0]), (1.0, &[-1.0, 1.0])],
+        };
+        let (mut neighbours, mut weights) = (Vec::new(), Vec::new());
+        for &(offset, polynomial) in taps {
+            let neighbour = b.binary_with(Add, floor, offset)?;
+            let distance = b.binary_with(Sub, fraction, offset)?;
+            let distance = b.unary(UnaryOp::Abs, distance)?;
+            let mut weight = b.number(distance, polynomial[0]);
+            for &coefficient in &polynomial[1..] {
+                weight = b.binary(Mul, weight, distance)?;
+                weight = b.binary_with(Add, weight, coefficient)?;
+            }
+            if self.exclude_outside {
+                let (inside, zero) = (stretch.contains(b, neighbour)?, b.number(weight, 0.0));
+                weight = b.select(inside, weight, zero)?;
+            }
+            neighbours.push(neighbour);
+            weights.push(weight);
+        }
+        let total = self.exclude_outside.then(|| sum(b, &weights)).transpose()?;
+        let (dtype, rank, mut terms) = (b.dtype(x), rank(b, x), Vec::new());
+        for (neighbour, weight) in neighbours.into_iter().zip(weights) {
+            let weight = total.map_or(Ok(weight), |total| b.binary(Div, weight, total))?;
+            let weight = b.cast(weight, dtype)?;
+            let weight = b.along(weight, stretch.axis, rank)?;
+            let samples = stretch.sample(b, x, neighbour)?;
+            terms.push(b.binary(Mul, samples, weight)?);
+        }
+        sum(b, &terms)
+    }
+}
+
+fn sum(b: &mut Builder, terms: &[Value]) -> Result<Value> {
+    terms[1..].iter().try_fold(terms[0], |sum, &term| b.binary(Add, sum, term))
+}
+
+impl Stretch {
+    fn scale(&self, b: &mut Builder) -> Result<Value> {
+        let (p, q) = &self.scale;
+        if let (Some(p), Some(q)) = (p.as_const(), q.as_const()) {
+            return Ok(b.scalar(Scalar::from_f64(DType::F32, p as f64 / q as f64)));
+        }
+        let p = b.size_value(p, DType::F32)?;
+        with_size(b, Div, p, q)
+    }
+
+    /// Whether each coordinate lies within the source.
+    fn contains(&self, b: &mut Builder, coordinates: Value) -> Result<Value> {
+        let (first, last) =
+            (b.number(coordinates, 0.0), b.size_value(&(&self.from - 1), DType::F32)?);
+        let after = b.compare(CompareOp::Le, first, coordinates)?;
+        let before = b.compare(CompareOp::Le, coordinates, last)?;
+        b.binary(And, after, before)
+    }
+
+    /// The slices of `x` at whole coordinates, or at the nearer edge for those outside it.
+    fn sample(&self, b: &mut Builder, x: Value, coordinates: Value) -> Result<Value> {
+        let indices = b.cast(coordinates, DType::I64)?;
+        let indices = b.binary_with(Max, indices, 0.0)?;
+        let indices = with_size(b, Min, indices, &(&self.from - 1))?;
+        b.take(x, indices, self.axis)
+    }
+}

@@ -1,0 +1,183 @@
+//! Operators that read a shape, or rearrange a tensor without losing elements.
+
+use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
+
+use super::rank;
+use crate::call::{self, Call, required};
+
+pub(super) fn shape(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let shape = b.shape(n.operand(0)?);
+    let rank = shape.len() as i64;
+    let clamped = |axis: i64| (if axis < 0 { axis + rank } else { axis }).clamp(0, rank) as usize;
+    let start = clamped(n.int("start")?.unwrap_or(0));
+    let end = clamped(n.int("end")?.unwrap_or(rank));
+    let sizes = shape[start..end.max(start)].to_vec();
+    n.folder().note_extents(&sizes);
+    b.add(Op::Sizes(sizes), &[])
+}
+
+pub(super) fn size(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let count = b[n.operand(0)?].ty.count();
+    b.size_value(&count, DType::I64)
+}
+
+pub(super) fn reshape(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let (from, mut to) = (b.shape(x).to_vec(), n.sizes(b, 1)?);
+    if !n.flag("allowzero", false)? {
+        for (axis, size) in to.iter_mut().enumerate() {
+            match (size.as_const(), from.get(axis)) {
+                (Some(0), Some(copied)) => *size = copied.clone(),
+                (Some(0), None) => bail!(Model, "{} has no axis {axis} to copy", b[x].ty),
+                (Some(_), _) => {}
+                (None, Some(copied)) if copied == size => {}
+                // Taking the size as it stands is right unless it is 0 and the copy would not be.
+                (None, copied) => b.require(
+                    Condition::at_most(copied.unwrap_or(&Size::ONE).minimum(1), &*size),
+                    "a computed size of 0 would copy the size of an unrelated axis",
+                )?,
+            }
+        }
+    }
+    if let Some(inferred) = to.iter().position(|size| *size == -1) {
+        ensure!(!to[inferred + 1..].contains(&Size::from(-1)), Model, "{to:?} has -1 twice");
+        let (count, rest) = (b[x].ty.count(), -to.iter().product::<Size>());
+        ensure!(rest != 0, Model, "the -1 in {to:?} could be any size");
+        to[inferred] = count.exact_div(&rest).unwrap_or_else(|| count.floor_div(rest));
+    }
+    b.reshape(x, &to)
+}
+
+pub(super) fn flatten(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let (axis, rank) = (n.int("axis")?.unwrap_or(1), rank(b, x));
+    let axis = if axis == rank as i64 { rank } else { call::axis(axis, rank)? };
+    let (outer, inner) = b.shape(x).split_at(axis);
+    let shape = [outer.iter().product(), inner.iter().product()];
+    b.reshape(x, &shape)
+}
+
+/// `x` without these axes, which have size 1.
+pub(super) fn without_axes(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+    let kept = b.shape(x).iter().enumerate().filter(|(axis, _)| !axes.contains(axis));
+    let shape: Vec<Size> = kept.map(|(_, size)| size.clone()).collect();
+    b.reshape(x, &shape)
+}
+
+pub(super) fn squeeze(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let shape = b.shape(x).to_vec();
+    let axes = match n.moved_integers(b, "axes", 13, 1)? {
+        Some(axes) if !axes.is_empty() || n.opset >= 13 => call::axes(&axes, shape.len())?,
+        _ => {
+            for size in shape.iter().filter(|size| size.as_const().is_none()) {
+                let is_one = size.less(2) - size.less(1);
+                let complaint = "a squeeze without axes would change rank for a variable size of 1";
+                b.require(Condition::equal(is_one, 0), complaint)?;
+            }
+            (0..shape.len()).filter(|&axis| shape[axis] == 1).collect()
+        }
+    };
+    for &axis in &axes {
+        b.require(Condition::equal(&shape[axis], 1), "the axis to squeeze has another size")?;
+    }
+    without_axes(b, x, &axes)
+}
+
+pub(super) fn unsqueeze(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let axes = required("axes", n.moved_integers(b, "axes", 13, 1)?)?;
+    let mut shape = b.shape(x).to_vec();
+    let mut axes = call::axes(&axes, shape.len() + axes.len())?;
+    axes.sort_unstable();
+    axes.into_iter().for_each(|axis| shape.insert(axis, Size::ONE));
+    b.reshape(x, &shape)
+}
+
+pub(super) fn transpose(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let order = match n.ints("perm")? {
+        Some(order) => call::axes(&order, rank(b, x))?,
+        None => (0..rank(b, x)).rev().collect(),
+    };
+    b.permute(x, &order)
+}
+
+pub(super) fn expand(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let (from, to) = (b.shape(x).to_vec(), n.sizes(b, 1)?);
+    let shape = b.broadcast_shapes(&from, &to)?;
+    b.broadcast_to(x, &shape)
+}
+
+/// What [`repeat`] repeats along an axis.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Repeated {
+    Whole,
+    EachElement,
+}
+
+/// Makes each axis longer by a factor.
+pub(super) fn repeat(b: &mut Builder, x: Value, factors: &[Size], what: Repeated) -> Result<Value> {
+    let (mut split, mut grown, mut joined) = (Vec::new(), Vec::new(), Vec::new());
+    for (size, factor) in b.shape(x).iter().zip(factors) {
+        split.push(size.clone());
+        grown.push(size.clone());
+        joined.push(size * factor);
+        if *factor != 1 {
+            let at = split.len() - usize::from(what == Repeated::Whole);
+            split.insert(at, Size::ONE);
+            grown.insert(at, factor.clone());
+        }
+    }
+    let x = b.reshape(x, &split)?;
+    let x = b.broadcast_to(x, &grown)?;
+    b.reshape(x, &joined)
+}
+
+pub(super) fn tile(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (x, repeats) = (n.operand(0)?, n.sizes(b, 1)?);
+    ensure!(repeats.len() == rank(b, x), Model, "cannot tile {} by {repeats:?}", b[x].ty);
+    repeat(b, x, &repeats, Repeated::Whole)
+}
+
+/// An image operand, its shape, the side of a block, and whether a block's channels are adjacent.
+fn blocks(b: &Builder, n: &mut Call) -> Result<(Value, [Size; 4], Size, bool)> {
+    let x = n.operand(0)?;
+    let Ok(shape) = <&[Size; 4]>::try_from(b.shape(x)) else {
+        bail!(Model, "{} does not have 4 axes", b[x].ty)
+    };
+    let side = required("blocksize", n.count("blocksize")?)?;
+    Ok((x, shape.clone(), side.into(), n.choice("mode", &[("DCR", false), ("CRD", true)])?))
+}
+
+fn shuffle(
+    b: &mut Builder,
+    x: Value,
+    split: [&Size; 6],
+    order: [usize; 6],
+    joined: [Size; 4],
+) -> Result<Value> {
+    let x = b.reshape(x, &split.map(Size::clone))?;
+    let x = b.permute(x, &order)?;
+    b.reshape(x, &joined)
+}
+
+pub(super) fn depth_to_space(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (x, [batch, channels, height, width], side, adjacent) = blocks(b, n)?;
+    let depth = channels.floor_div(&side * &side);
+    let joined = [batch.clone(), depth.clone(), &height * &side, &width * &side];
+    if adjacent {
+        shuffle(b, x, [&batch, &depth, &side, &side, &height, &width], [0, 1, 4, 2, 5, 3], joined)
+    } else {
+        shuffle(b, x, [&batch, &side, &side, &depth, &height, &width], [0, 3, 4, 1, 5, 2], joined)
+    }
+}
+
+pub(super) fn space_to_depth(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (x, [batch, channels, height, width], side, adjacent) = blocks(b, n)?;
+    let (rows, columns) = (height.floor_div(&side), width.floor_div(&side));
+    let joined = [batch.clone(), &channels * &side * &side, rows.clone(), columns.clone()];
+    let order = if adjacent { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
+    shuffle(b, x, [&batch, &channels, &rows, &side, &columns, &side], order, joined)
+}

@@ -1,0 +1,70 @@
+//! Tensors and element types.
+
+use tenfuse_ir::{DType, Element, Result, Scalar, Tensor, bail, ensure, error};
+
+use crate::external::ExternalData;
+use crate::proto;
+
+/// The element type with this number in `TensorProto.DataType`.
+pub(crate) fn dtype(code: i64) -> Result<DType> {
+    let lacking = |name| Err(error!(Unsupported, "{name} elements are not supported"));
+    Ok(match code {
+        1 => DType::F32,
+        2 => DType::U8,
+        3 => DType::I8,
+        4 => DType::U16,
+        5 => DType::I16,
+        6 => DType::I32,
+        7 => DType::I64,
+        9 => DType::Bool,
+        10 => DType::F16,
+        11 => DType::F64,
+        12 => DType::U32,
+        13 => DType::U64,
+        16 => DType::BF16,
+        8 => return lacking("string"),
+        14 | 15 => return lacking("complex"),
+        17..=20 | 24 => return lacking("8-bit float"),
+        21..=23 => return lacking("4-bit"),
+        25.. => bail!(Unsupported, "element type {code} is not supported"),
+        _ => bail!(Model, "{code} is not an element type"),
+    })
+}
+
+/// The tensor that a message describes. Raw and external data is not copied.
+pub(crate) fn convert(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<Tensor> {
+    let dtype = dtype(tensor.data_type.into())?;
+    let shape: Result<Vec<usize>, _> = tensor.dims.iter().map(|&size| size.try_into()).collect();
+    let shape = shape.map_err(|_| error!(Model, "{:?} is not a shape", tensor.dims))?;
+    let needed = Tensor::bytes_needed(dtype, &shape)?;
+    if tensor.data_location == proto::Tensor::EXTERNAL {
+        return Tensor::from_owner(dtype, &shape, external.read(tensor, needed)?);
+    }
+    let held = tensor.raw_data.len();
+    if held > 0 {
+        ensure!(held == needed, Model, "{dtype}{shape:?} needs {needed} bytes but has {held}");
+        return Tensor::from_owner(dtype, &shape, tensor.raw_data.clone());
+    }
+    match dtype {
+        DType::F32 => listed(dtype, &shape, &tensor.float_data, |x| x.to_bits().into()),
+        DType::F64 => listed(dtype, &shape, &tensor.double_data, f64::to_bits),
+        DType::I64 => listed(dtype, &shape, &tensor.int64_data, |x| x as u64),
+        DType::U32 | DType::U64 => listed(dtype, &shape, &tensor.uint64_data, |x| x),
+        _ => listed(dtype, &shape, &tensor.int32_data, |x| x as u64),
+    }
+}
+
+/// A tensor from a list that may be of a wider type, whose low bits are then the elements.
+fn listed<T: Element + Send>(
+    dtype: DType,
+    shape: &[usize],
+    list: &[T],
+    bits: impl Fn(T) -> u64,
+) -> Result<Tensor> {
+    let (needed, held) = (shape.iter().product::<usize>(), list.len());
+    ensure!(held == needed, Model, "{dtype}{shape:?} needs {needed} elements but has {held}");
+    if dtype == T::DTYPE {
+        return Tensor::new(shape, list.to_vec());
+    }
+    Tensor::from_scalars(dtype, shape, list.iter().map(|&x| Scalar::from_bits(dtype, bits(x))))
+}
