@@ -1,0 +1,159 @@
+//! Contractions and their epilogues.
+
+use tenfuse_ir::kernel::{Anchor, Attention, Conv, Expr, MatMul, Operand, Reg, StoreMode};
+use tenfuse_ir::{BinaryOp, DType, Real, Size, Target, UnaryOp};
+
+use crate::build::{Case, both};
+use crate::harness::{TARGETS, check, check_packed};
+
+fn operand(case: &mut Case, count: usize, strides: &[Size]) -> Operand {
+    Operand { buffer: case.input(DType::F32, count + 3), offset: 3.into(), strides: strides.into() }
+}
+
+/// The index of a dense tensor whose axes are those of the domain, in this order.
+fn dense(case: &Case, order: impl IntoIterator<Item = usize>) -> Size {
+    let step =
+        |index: Size, a: usize| index * &case.kernel.axes[a].extent + case.kernel.position(a);
+    order.into_iter().fold(Size::ZERO, step)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Bias,
+    Residual,
+    Raise(f64),
+    Lower(f64),
+    Erf,
+    Store,
+    StoreHalf,
+    StoreReversed,
+    StoreByFours,
+}
+
+/// Epilogues, and whether each runs wholly in registers.
+const EPILOGUES: [(&[Step], bool); 9] = {
+    use Step::*;
+    [
+        (&[Store], true),
+        (&[Bias, Residual, Raise(0.0), Lower(6.0), Store], true),
+        (&[Residual, Lower(1.0), Raise(2.0), Store], true),
+        (&[Raise(-1.0), Bias, Store], false),
+        (&[Bias, Erf, Residual, Store], false),
+        (&[Bias, Store, Raise(0.0), Store], false),
+        (&[Bias, StoreHalf], false),
+        (&[Residual, StoreReversed], false),
+        (&[Bias, StoreByFours], false),
+    ]
+};
+
+fn finish(case: &mut Case, steps: &[Step], count: usize, columns: usize) {
+    let last = case.kernel.axes.len() - 1;
+    let (column, index) = (case.kernel.position(last), dense(case, 0..=last));
+    let mut value: Reg = case.inst(DType::F32, Expr::Anchor);
+    for &step in steps {
+        let (op, other) = match step {
+            Step::Bias => (BinaryOp::Add, case.read(DType::F32, columns, &column)),
+            Step::Residual => (BinaryOp::Add, case.read(DType::F32, count, &index)),
+            Step::Raise(bound) => (BinaryOp::Max, case.float(bound)),
+            Step::Lower(bound) => (BinaryOp::Min, case.float(bound)),
+            Step::Erf => (BinaryOp::Mul, case.unary(UnaryOp::Erf, value)),
+            _ => {
+                let index = match step {
+                    Step::StoreReversed => dense(case, (0..=last).rev()),
+                    Step::StoreByFours => {
+                        (column.floor_div(4) * (count / columns) + dense(case, 0..last)) * 4
+                            + column.modulo(4)
+                    }
+                    _ => index.clone(),
+                };
+                let dtype = if step == Step::StoreHalf { DType::F16 } else { DType::F32 };
+                case.store(dtype, count * 4, index, value, StoreMode::Unique);
+                continue;
+            }
+        };
+        value = case.binary(op, other, value);
+    }
+}
+
+fn check_epilogues(build: impl Fn(&mut Case, &[Step])) {
+    for (steps, in_registers) in EPILOGUES {
+        for (case, packed) in both(|case| build(case, steps)).into_iter().zip([None, Some(1)]) {
+            let listing = TARGETS[0].emit("clif", std::slice::from_ref(&case.kernel)).unwrap();
+            assert_eq!(!listing.contains("function"), in_registers, "{}", case.kernel);
+            check_packed(&case, packed, if steps.contains(&Step::StoreHalf) { 1e-3 } else { 1e-4 });
+        }
+    }
+}
+
+#[test]
+fn matrix_products() {
+    for [batch, m, n, k] in [[2, 7, 37, 5], [3, 2, 16, 1]] {
+        check_epilogues(|case, steps| {
+            let (inner, rows) = (case.size(batch), case.size(m));
+            for extent in [2.into(), inner.clone(), rows.clone(), n.into()] {
+                case.axis(extent);
+            }
+            let a = operand(
+                case,
+                2 * batch * m * k,
+                &[inner * &rows * k, rows * k, k.into(), 1.into()],
+            );
+            let b = operand(case, k * n, &[0, 0, 1, k].map(Size::from));
+            case.kernel.anchor = Some(Anchor::MatMul(MatMul { a, b, depth: k.into() }));
+            finish(case, steps, 2 * batch * m * n, n);
+        });
+    }
+}
+
+#[test]
+fn convolutions() {
+    for (groups, stride) in [(1, 1), (3, 2)] {
+        check_epilogues(|case, steps| {
+            let (images, height, width) = (case.size(2), case.size(5), case.size(4));
+            let (channels, filters, depth) = (3, 18, 3 / groups);
+            for extent in [images, height.ceil_div(stride), width.ceil_div(stride), filters.into()]
+            {
+                case.axis(extent);
+            }
+            let strides =
+                [&height * &width * channels, &width * channels, channels.into(), 1.into()];
+            case.kernel.anchor = Some(Anchor::Conv(Conv {
+                input: operand(case, 2 * 5 * 4 * channels, &strides),
+                weights: operand(case, filters * depth * 9, &[depth * 9, 9, 3, 1].map(Size::from)),
+                image: [height, width],
+                channels: channels.into(),
+                window: [3.into(), 3.into()],
+                padding: [Size::ONE, Size::ONE],
+                strides: [stride; 2],
+                dilations: [1; 2],
+                groups,
+            }));
+            finish(case, steps, 2 * 5usize.div_ceil(stride) * (4 / stride) * filters, filters);
+        });
+    }
+}
+
+#[test]
+fn attention() {
+    for (queries, masked) in [(5, true), (1, false), (0, false)] {
+        let cases = both(|case| {
+            let (heads, length, keys) = (3, case.size(queries), case.size(7));
+            for extent in [heads.into(), length, 6.into()] {
+                case.axis(extent);
+            }
+            case.kernel.anchor = Some(Anchor::Attention(Attention {
+                query: operand(case, heads * queries * 4, &[4, heads * 4, 1].map(Size::from)),
+                key: operand(case, heads * 7 * 4, &[&keys * 4, 1.into(), keys.clone()]),
+                value: operand(case, 7 * 6, &[0, 6, 1].map(Size::from)),
+                mask: masked.then(|| operand(case, 7, &[0, 0, 1].map(Size::from))),
+                keys,
+                depth: 4.into(),
+                scale: Real(0.5),
+                zero_nan: false,
+            }));
+            let value = case.inst(DType::F32, Expr::Anchor);
+            case.write(heads * queries * 6 + 2, dense(case, [1, 0, 2]) + 2, value);
+        });
+        check(cases, 1e-5);
+    }
+}

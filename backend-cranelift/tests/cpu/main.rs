@@ -1,0 +1,11 @@
+//! Hand-built kernels, compiled and compared with a plain evaluation of their meaning.
+
+mod anchors;
+mod build;
+mod device;
+mod harness;
+mod indexing;
+mod maths;
+mod operations;
+mod reductions;
+mod reference;
