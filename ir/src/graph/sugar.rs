@@ -103,7 +103,7 @@ impl Builder {
         // `n` against `min(n, limit)` is a slice of a table, such as position embeddings. They
         // agree exactly when `n` is within the limit, which is the more useful thing to say.
         for (size, other) in [(a, b), (b, a)] {
-            if let Some(Atom::Min(limit, inner)) = other.as_atom()
+            if let Some(Atom::Min(inner, limit)) = other.as_atom()
                 && inner == size
                 && limit.as_const().is_some_and(|limit| limit > 1)
             {
