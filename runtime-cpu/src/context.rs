@@ -4,6 +4,7 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ptr;
 use std::sync::Arc;
 
+use crate::split::Split;
 use crate::{Error, Isa, Pool};
 
 /// A page-aligned buffer of floats that only grows.
@@ -91,6 +92,21 @@ impl Context {
         let base = Unchecked(self.private.reserve(stride.saturating_mul(workers))?);
         self.pool.run(tasks, &|task, worker| body(task, base.get().wrapping_add(worker * stride)));
         Ok(())
+    }
+
+    /// As [`run_with_scratch`](Self::run_with_scratch), for `items` that are together worth
+    /// `useful` tasks. Light items share a task, so a job that is worth one does not fork.
+    pub(crate) fn run_items(
+        &mut self,
+        items: usize,
+        useful: usize,
+        floats: usize,
+        body: &(dyn Fn(usize, *mut f32) + Sync),
+    ) -> Result<(), Error> {
+        let tasks = Split::new(items, 1, if useful == 1 { 1 } else { 16 * useful });
+        self.run_with_scratch(tasks.count(), floats, &|task, scratch| {
+            tasks.piece(task).for_each(|item| body(item, scratch));
+        })
     }
 
     /// Returns `floats` floats of arbitrary content, aligned to 64 bytes, for all tasks to share.

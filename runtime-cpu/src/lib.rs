@@ -7,8 +7,8 @@
 //!
 //! # Guarantees
 //!
-//! - **The same bits at any thread count.** Threads split rows and columns, never a sum. A sum is
-//!   added up in one order, however it is blocked, and algorithms are chosen by shape alone.
+//! - **The same bits at any thread count.** Threads split rows and columns, never a sum. The
+//!   algorithm and the order of each sum depend on sizes and strides alone.
 //! - **No access outside the operands**, and no assumption about their alignment: weights come
 //!   straight from a mapped file.
 //! - **No allocation** once a context's scratch has grown.

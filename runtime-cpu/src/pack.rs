@@ -9,6 +9,7 @@ use crate::context::Unchecked;
 use crate::conv::winograd::{self, TileSize};
 use crate::error::require;
 use crate::panels::{Panels, STAGE};
+use crate::simd::LINE;
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::view::{View, copy};
 use crate::{Error, Filter, Isa, Pool, Tensor4};
@@ -43,6 +44,12 @@ impl Header {
     fn words(&self, rows: usize) -> usize {
         let panel = self.panel as usize;
         volume([self.sizes[2].div_ceil(panel), rows, panel >> self.bf16])
+    }
+
+    /// The distance between the matrices of Winograd points. The gap keeps them, being written
+    /// together and often a power of two in size, from competing for one cache set.
+    fn point_words(&self) -> usize {
+        self.words(self.sizes[1] / winograd::TAPS).saturating_add(LINE)
     }
 }
 
@@ -92,7 +99,7 @@ impl Packed {
     /// The transformed weights of one point of a Winograd tile.
     pub fn winograd_panels(&self, point: usize) -> Panels {
         let channels = self.header.sizes[1] / winograd::TAPS;
-        let data = self.panels(1).data.wrapping_add(point * self.header.words(channels));
+        let data = self.panels(1).data.wrapping_add(point * self.header.point_words());
         Panels::dense(self.isa, data, channels, false)
     }
 }
@@ -175,10 +182,9 @@ impl PackPlan {
         let winograd = tile.map_or(0, |tile| tile.outputs() as u32);
         let header =
             Header { magic: MAGIC, panel: isa.panel() as u32, bf16: bf16.into(), winograd, sizes };
-        let transformed_rows =
-            tile.map_or(0, |tile| volume([rows / winograd::TAPS, tile.points()]));
-        let all_rows = volume([matrices, rows]).saturating_add(transformed_rows);
-        let bytes = volume([header.words(all_rows), size_of::<f32>()]);
+        let transformed = tile.map_or(0, |tile| volume([tile.points(), header.point_words()]));
+        let words = volume([matrices, header.words(rows)]).saturating_add(transformed);
+        let bytes = words.saturating_mul(size_of::<f32>());
         require(bytes < isize::MAX as usize / 2, "the weights are too large to pack")?;
         let fewest = if source.strides[0] == 1 { PART_COLUMNS } else { 0 };
         let columns = Split::at_most(columns, isa.panel(), (PART / rows.max(1)).max(fewest));

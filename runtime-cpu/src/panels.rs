@@ -1,7 +1,9 @@
 //! The layout in which kernels read a right operand: panels two vectors wide, one row after another.
 
+use std::ops::Range;
+
 use crate::Isa;
-use crate::simd::MAX_LANES;
+use crate::simd::{MAX_LANES, prefetch};
 use crate::split::chunks;
 use crate::view::{View, copy};
 
@@ -59,22 +61,33 @@ impl Panels {
     /// # Safety
     /// `from` is valid, and the panels are writable and large enough.
     pub unsafe fn fill(self, isa: Isa, from: View, [depth, columns]: [usize; 2]) {
-        let band = if from.column_stride == 1 { BAND } else { STAGE / isa.panel() };
         let mut stage = [0.0; STAGE];
-        for rows in chunks(0..depth, band) {
-            for (panel, columns) in chunks(0..columns, isa.panel()).enumerate() {
-                let (from, size) =
-                    (from.skip(rows.start, columns.start), [rows.len(), columns.len()]);
-                let to = self.skip(rows.start, panel);
-                // SAFETY: the piece lies within both matrices, and a band fits in the stage.
-                unsafe {
-                    if self.bf16 {
-                        copy(isa, from, View::rows(stage.as_mut_ptr(), isa.panel()), size);
-                        narrow(&stage[..rows.len() * isa.panel()], isa.lanes(), to.data.cast_mut());
-                    } else {
-                        copy(isa, from, to.panel(0), size);
-                    }
+        let (panel, count) = (isa.panel(), columns.div_ceil(isa.panel()));
+        let mut fill_piece = |rows: Range<usize>, index: usize| {
+            let size = [rows.len(), panel.min(columns - index * panel)];
+            let (from, to) = (from.skip(rows.start, index * panel), self.skip(rows.start, index));
+            // The runs of a band are too short for the hardware to prefetch.
+            if from.column_stride == 1 {
+                (BAND..2 * BAND).for_each(|row| prefetch(from.at(row, 0)));
+            }
+            // SAFETY: the piece lies within both matrices, and fits in the stage.
+            unsafe {
+                if self.bf16 {
+                    copy(isa, from, View::rows(stage.as_mut_ptr(), panel), size);
+                    narrow(&stage[..rows.len() * panel], isa.lanes(), to.data.cast_mut());
+                } else {
+                    copy(isa, from, to.panel(0), size);
                 }
+            }
+        };
+        // Either order reads the source as a few long streams.
+        if from.column_stride == 1 {
+            for rows in chunks(0..depth, BAND) {
+                (0..count).for_each(|index| fill_piece(rows.clone(), index));
+            }
+        } else {
+            for index in 0..count {
+                chunks(0..depth, STAGE / panel).for_each(|rows| fill_piece(rows, index));
             }
         }
     }

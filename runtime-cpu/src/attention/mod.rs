@@ -79,18 +79,15 @@ pub unsafe fn attention(context: &mut Context, op: &Attention) -> Result<(), Err
         blocks = blocks.with_count(threads.div_ceil(groups));
     }
     let floats = if is_few { few::scratch(op) } else { tiled::scratch(op, blocks.longest()) };
-    let all_blocks = groups * blocks.count();
-    let tasks = Split::new(all_blocks, 1, if wanted == 1 { 1 } else { all_blocks });
+
     let shared = Unchecked(op);
-    context.run_with_scratch(tasks.count(), floats, &|task, scratch| {
-        for index in tasks.piece(task) {
-            let (op, first_member) = (*shared.get(), index / blocks.count() * members);
-            let [keys, values] = [op.k, op.v].map(|operand| operand.matrix(op.batch, first_member));
-            let rows = blocks.piece(index % blocks.count());
-            let block = QueryBlock { isa, op, first_member, rows, keys, values };
-            // SAFETY: the caller's promise; blocks write different rows of the output.
-            unsafe { if is_few { few::run(&block, scratch) } else { tiled::run(&block, scratch) } }
-        }
+    context.run_items(groups * blocks.count(), wanted, floats, &|index, scratch| {
+        let (op, first_member) = (*shared.get(), index / blocks.count() * members);
+        let [keys, values] = [op.k, op.v].map(|operand| operand.matrix(op.batch, first_member));
+        let rows = blocks.piece(index % blocks.count());
+        let block = QueryBlock { isa, op, first_member, rows, keys, values };
+        // SAFETY: the caller's promise; blocks write different rows of the output.
+        unsafe { if is_few { few::run(&block, scratch) } else { tiled::run(&block, scratch) } }
     })
 }
 

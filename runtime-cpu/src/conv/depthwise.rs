@@ -45,11 +45,10 @@ pub(super) unsafe fn run(
         let bands = wanted.div_ceil(others).min(height / STRIP_ROWS).max(ys.count());
         ys = ys.with_count(bands.next_multiple_of(threads.div_ceil(op.images)));
     }
-    let patches = ys.count() * others;
-    let tasks = Split::new(patches, 1, if wanted == 1 { 1 } else { patches });
+
     let shared = Unchecked((op, weights, epilogue));
     let floats = ys.longest() * xs.longest() * channels.longest();
-    let compute = |mut index: usize, scratch: *mut f32| {
+    context.run_items(ys.count() * others, wanted, floats, &|mut index, scratch| {
         let &(op, weights, epilogue) = shared.get();
         let [channels, xs, ys] = [channels, xs, ys].map(|split| {
             let piece = split.piece(index % split.count());
@@ -77,9 +76,6 @@ pub(super) unsafe fn run(
             patch.compute();
             epilogue.deliver(at, stage, size);
         }
-    };
-    context.run_with_scratch(tasks.count(), floats, &|task, scratch| {
-        tasks.piece(task).for_each(|index| compute(index, scratch));
     })
 }
 

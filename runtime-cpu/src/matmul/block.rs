@@ -10,8 +10,8 @@ use crate::view::View;
 /// The steps of the inner loop between two prefetches.
 const PREFETCH_EVERY: usize = 2;
 
-/// `left × right`, added term by term to `start`. Splitting the depth into several blocks, each of
-/// which starts from the one before, therefore changes no bit of the result.
+/// `start + left × right`. The product is summed on its own first, so a long sum that is split into
+/// blocks rounds much less than it would term by term.
 #[derive(Clone, Copy)]
 pub(crate) struct Block {
     pub left: View,
@@ -144,14 +144,6 @@ impl<const BF16: bool> Terms for Strip<BF16> {
         // SAFETY: the tile lies within the block, and the loops take `depth` steps in all.
         unsafe {
             let mut sums = [[V::splat(0.0); W]; R];
-            if let Some(start) = start {
-                for r in 0..R {
-                    for w in 0..W {
-                        sums[r][w] =
-                            V::load_up_to(start.at(r, 0).add(column + w * V::LANES), lanes);
-                    }
-                }
-            }
             for _ in 0..depth / PREFETCH_EVERY {
                 prefetch(ahead);
                 ahead = ahead.wrapping_add(self.step);
@@ -161,6 +153,15 @@ impl<const BF16: bool> Terms for Strip<BF16> {
             }
             for _ in 0..depth % PREFETCH_EVERY {
                 cursor.step::<V, BF16>(&mut sums);
+            }
+            if let Some(start) = start {
+                for r in 0..R {
+                    for w in 0..W {
+                        let before =
+                            V::load_up_to(start.at(r, 0).add(column + w * V::LANES), lanes);
+                        sums[r][w] = before + sums[r][w];
+                    }
+                }
             }
             sums
         }

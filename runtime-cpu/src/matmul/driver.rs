@@ -60,7 +60,8 @@ pub(crate) struct Products<'a> {
     pub epilogue: Epilogue,
 }
 
-/// How the products are cut up. None of it affects the bits of the result.
+/// How the products are cut up. Only `depths` affects the bits of the result, and it does not
+/// depend on the number of threads.
 struct Plan {
     isa: Isa,
     rows: Split,
@@ -72,6 +73,7 @@ struct Plan {
     rows_outermost: bool,
     copies_left: bool,
     packs_right: bool,
+    useful_tasks: usize,
 }
 
 impl Plan {
@@ -84,7 +86,7 @@ impl Plan {
         let one_strip = m <= STRIP_ROWS;
         let (packs_right, depth, width) = match of.right {
             // Each weight is used once, so there is nothing to keep in cache: just read in order.
-            Right::Packed(_) if one_strip && !copies_left => (false, k, 1024),
+            Right::Packed(_) if one_strip && !copies_left => (false, 4 * DEPTH, 1024),
             Right::Strided(right) if one_strip && right(0).column_stride == 1 => {
                 (false, if n > 8 * isa.lanes() { 16 } else { DEPTH }, 2048)
             }
@@ -134,7 +136,17 @@ impl Plan {
         // Each thread gets a run of tasks, so it reads its own part of the larger operand.
         let rows_outermost = m > n;
         let block_columns = block_columns.min(columns.longest());
-        Self { isa, rows, columns, depths, block_columns, rows_outermost, copies_left, packs_right }
+        Self {
+            isa,
+            rows,
+            columns,
+            depths,
+            block_columns,
+            rows_outermost,
+            copies_left,
+            packs_right,
+            useful_tasks: wanted,
+        }
     }
 
     /// The product, rows and columns of a task.
@@ -171,10 +183,15 @@ impl Products<'_> {
         let plan = Plan::new(context.isa(), context.pool().threads(), self);
         let tasks = self.count * plan.rows.count() * plan.columns.count();
         let this = Unchecked(self);
-        context.run_with_scratch(tasks, plan.scratch().iter().sum(), &|task, scratch| {
-            // SAFETY: the caller's promise; tasks cover disjoint parts of the result.
-            unsafe { this.get().run_task(&plan, task, scratch) }
-        })
+        context.run_items(
+            tasks,
+            plan.useful_tasks,
+            plan.scratch().iter().sum(),
+            &|task, scratch| {
+                // SAFETY: the caller's promise; tasks cover disjoint parts of the result.
+                unsafe { this.get().run_task(&plan, task, scratch) }
+            },
+        )
     }
 
     unsafe fn run_task(&self, plan: &Plan, task: usize, scratch: *mut f32) {

@@ -1,5 +1,6 @@
 //! Every routine against its definition in f64, on each instruction set and at several thread counts.
 
+mod allocation;
 mod attention;
 mod conv;
 mod harness;

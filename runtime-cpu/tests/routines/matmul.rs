@@ -101,6 +101,30 @@ fn products_of_many_blocks_match_the_definition() {
 }
 
 #[test]
+fn a_long_sum_does_not_drift() {
+    // Added term by term in f32, these would be 1% out.
+    let (mut random, k) = (Random(5), 1 << 20);
+    let a = Tensor::dense(&mut random, &[1, k], 0).filled(|| 0.1);
+    let b = Tensor::dense(&mut random, &[k, 1], 0).filled(|| 1.0);
+    let mut expected = [Expected::sum(std::iter::repeat_n(0.1, k), 1e-4)];
+    let finisher = Finisher::new(&mut random, [1, 1, 1]);
+    finisher.finish(&mut expected);
+    assert!(expected[0].value > 1e5, "the epilogue hides the sum");
+    Contexts::new().check(&k, &expected, |context| {
+        let op = Matmul {
+            batch: &[],
+            m: 1,
+            n: 1,
+            k,
+            a: a.matrices(),
+            b: Weights::Strided(b.matrices()),
+        };
+        // SAFETY: the descriptors are those of live tensors.
+        finisher.run(|epilogue| unsafe { matmul(context, &op, epilogue) }.unwrap())
+    });
+}
+
+#[test]
 fn only_weights_that_are_all_exact_in_bf16_are_halved() {
     let mut random = Random(3);
     let b = Tensor::dense(&mut random, &[64, 64], 0).filled(|| to_bf16(random.value()));
