@@ -10,6 +10,7 @@ pub mod interp;
 pub mod kernel;
 mod names;
 mod origin;
+pub mod program;
 mod scalar;
 mod signature;
 mod size;

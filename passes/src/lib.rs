@@ -1,1 +1,22 @@
-//! Graph rewrites, fusion, lowering and memory planning for tenfuse (internal).
+//! Graph rewrites, fusion, lowering and memory planning for tenfuse.
+//!
+//! [`Pipeline`] takes a graph through simplification, legalisation and fusion, and [`lower`] makes
+//! the kernels and the program. Nothing here names a back end: it asks the target what it can do.
+//!
+//! This crate is internal: use `tenfuse`.
+
+mod contractions;
+mod fuse;
+mod layout;
+mod legalize;
+mod lower;
+mod memory;
+mod pattern;
+mod pipeline;
+mod rewrite;
+mod simplify;
+mod views;
+
+pub use fuse::Plan;
+pub use lower::{Constant, Lowered, Packing, lower};
+pub use pipeline::Pipeline;

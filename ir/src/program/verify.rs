@@ -1,0 +1,106 @@
+//! The invariants that the VM relies on.
+
+use cranelift_entity::SecondaryMap;
+
+use super::{Action, BufferId, Program, SizeReg, Storage};
+use crate::kernel::Access;
+use crate::{Result, ensure};
+
+/// What is known about a program's state at some instruction.
+#[derive(Default)]
+struct State {
+    evaluated: SecondaryMap<SizeReg, bool>,
+    placed: SecondaryMap<BufferId, bool>,
+    /// Whether a buffer has been written, and its slot not been taken by another since.
+    filled: SecondaryMap<BufferId, bool>,
+    slot: SecondaryMap<BufferId, Option<usize>>,
+    tenants: Vec<Option<BufferId>>,
+}
+
+impl State {
+    fn read(&self, buffer: BufferId) -> Result<()> {
+        ensure!(self.filled[buffer], Internal, "{buffer} is read while it holds nothing");
+        Ok(())
+    }
+
+    fn write(&mut self, buffer: BufferId) -> Result<()> {
+        ensure!(self.placed[buffer], Internal, "{buffer} is written without memory of its own");
+        if let Some(evicted) = self.slot[buffer].and_then(|slot| self.tenants[slot].replace(buffer))
+        {
+            self.filled[evicted] = false;
+        }
+        self.filled[buffer] = true;
+        Ok(())
+    }
+}
+
+impl Program {
+    /// Checks the kernels, that each call matches its kernel, and that nothing is used before it
+    /// is set or after its memory has gone to another buffer.
+    pub fn verify(&self) -> Result<()> {
+        for (position, kernel) in self.kernels.iter().enumerate() {
+            kernel.verify().map_err(|error| error.at(format_args!("k{position}")))?;
+        }
+        let mut state = State::default();
+        for (id, buffer) in &self.buffers {
+            state.filled[id] = matches!(buffer.storage, Storage::Input(_) | Storage::Constant(_));
+        }
+        for instr in &self.code {
+            self.verify_action(&instr.action, &mut state).map_err(|error| error.at(&instr.name))?;
+        }
+        ensure!(self.results.len() == self.outputs.len(), Internal, "an output has no buffer");
+        for &result in &self.results {
+            state.read(result)?;
+            let owned = self.buffers[result].storage == Storage::Result;
+            ensure!(owned, Internal, "{result} cannot be given to the caller");
+        }
+        Ok(())
+    }
+
+    fn verify_action(&self, action: &Action, state: &mut State) -> Result<()> {
+        let place = |state: &mut State, id: BufferId, bytes: SizeReg, storage: Storage| {
+            let buffer = self.buffers.get(id).filter(|buffer| buffer.storage == storage);
+            let sized = state.evaluated[bytes]
+                && buffer.is_some_and(|buffer| buffer.ty.bytes() == self.sizes[bytes]);
+            ensure!(sized, Internal, "{id} gets the wrong memory");
+            state.placed[id] = true;
+            Ok(())
+        };
+        match action {
+            Action::Check(_) => {}
+            Action::Evaluate(regs) => {
+                regs.iter().for_each(|&reg| state.evaluated[reg] = self.sizes.is_valid(reg));
+            }
+            Action::Reserve(slots) => {
+                for slot in slots {
+                    for &(buffer, bytes) in slot {
+                        place(state, buffer, bytes, Storage::Arena)?;
+                        state.slot[buffer] = Some(state.tenants.len());
+                    }
+                    state.tenants.push(None);
+                }
+            }
+            Action::Allocate(buffer, bytes) => place(state, *buffer, *bytes, Storage::Result)?,
+            Action::Launch(call) => {
+                let matches = self.kernels.get(call.kernel).is_some_and(|kernel| {
+                    let given = call.buffers.iter().map(|&id| Some(self.buffers.get(id)?.ty.dtype));
+                    kernel.params == call.sizes.len()
+                        && kernel.buffers.iter().map(|buffer| Some(buffer.dtype)).eq(given)
+                });
+                let ready = call.sizes.iter().all(|&reg| state.evaluated[reg]);
+                ensure!(matches && ready, Internal, "the arguments do not fit k{}", call.kernel);
+                // Writes go first, so that a result in the slot of an operand is caught.
+                let uses = self.kernels[call.kernel].buffers.iter().zip(&call.buffers);
+                let (writes, reads): (Vec<_>, Vec<_>) =
+                    uses.partition(|(buffer, _)| buffer.access == Access::Write);
+                writes.iter().try_for_each(|&(_, &buffer)| state.write(buffer))?;
+                reads.iter().chain(&writes).try_for_each(|&(_, &buffer)| state.read(buffer))?;
+            }
+            Action::Host { input, output, .. } => {
+                state.write(*output)?;
+                state.read(*input)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! Whether a legal fusion pays. Joining a group always saves writing and reading a tensor, so the
+//! rules here are the exceptions, and the price of inlining.
+
+use cranelift_entity::SecondaryMap;
+use tenfuse_ir::{Atom, BinaryOp, Graph, Op, Size, UnaryOp, Value};
+
+use super::{Fuser, Kind, Link, Refusal};
+use crate::pattern::Pattern;
+use crate::rewrite::distinct;
+use crate::views::is_invertible;
+
+/// The most members of a group.
+const LARGEST_GROUP: usize = 64;
+/// The members that a normalisation needs room for once its first reduction has joined.
+const ROOM_FOR_A_NORM: usize = 24;
+/// The cost of a maths routine, where an addition costs 1.
+const ROUTINE: u32 = 8;
+/// The most that an inlined value may cost when each element is computed once.
+const INLINED_ONCE: u32 = 40;
+/// The same when it is computed again for each reader: about the cost of a store and a load.
+const INLINED_AGAIN: u32 = 2;
+/// The most parts of an inlined concat, each of which is a conditional load.
+const MOST_PARTS: usize = 4;
+
+/// What a value's readers want of it.
+#[derive(Clone, Default)]
+pub(super) struct Demand {
+    /// How often each element is read, counted through views; 2 stands for "several times".
+    pub reads: u32,
+    /// Whether a reader can only take it from memory.
+    in_memory: bool,
+    /// Whether it reaches something other than a reduction through elementwise nodes.
+    escapes: bool,
+    /// Whether a reader is anything but elementwise.
+    moved: bool,
+}
+
+impl Demand {
+    /// Such a value is best computed inside its reduction. In an epilogue it would be stored.
+    pub fn only_feeds_a_reduction(&self) -> bool {
+        self.reads == 1 && !self.escapes
+    }
+}
+
+pub(super) fn demands(graph: &Graph) -> SecondaryMap<Value, Demand> {
+    let mut demands = SecondaryMap::<Value, Demand>::with_capacity(graph.nodes().len());
+    for output in graph.outputs() {
+        let mut value = output.value;
+        demands[value].reads += 1;
+        demands[value].escapes = true;
+        while is_invertible(&graph[value].op) {
+            value = graph[value].inputs[0];
+        }
+        demands[value].in_memory = !graph[value].op.is_view();
+    }
+    for (value, node) in graph.nodes().rev() {
+        let own = demands[value].clone();
+        let passes_on = node.op.is_elementwise() || is_invertible(&node.op);
+        for (position, input) in distinct(&node.inputs).enumerate().filter(|_| own.reads > 0) {
+            let demand = &mut demands[input];
+            demand.reads += match node.op {
+                Op::Broadcast(_) | Op::Window(_) => 2,
+                Op::Gather(_) if position == 0 => 2,
+                Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Pad(_) => own.reads.min(2),
+                _ => 1,
+            };
+            demand.escapes |= !matches!(node.op, Op::Reduce(..)) && (!passes_on || own.escapes);
+            demand.moved |= !node.op.is_elementwise();
+            demand.in_memory |= match node.op {
+                Op::Dot | Op::Conv(_) | Op::Composite(_) | Op::Scan(..) | Op::Argsort { .. } => {
+                    true
+                }
+                _ => node.op.is_view() && own.in_memory,
+            };
+        }
+    }
+    demands
+}
+
+fn own_cost(op: &Op) -> u32 {
+    use UnaryOp::{Abs, Ceil, Floor, Neg, Not, Round, Sqrt};
+    match op {
+        Op::Iota(_) | Op::Sizes(_) | Op::Pad(_) => 0,
+        Op::Unary(Sqrt) | Op::Binary(BinaryOp::Div) | Op::Gather(_) => 3,
+        Op::Unary(Neg | Abs | Not | Floor | Ceil | Round) => 1,
+        Op::Unary(_) | Op::Binary(BinaryOp::Pow | BinaryOp::Rem) => ROUTINE,
+        _ => 1,
+    }
+}
+
+impl Fuser<'_> {
+    /// The work per element of computing a node from memory.
+    pub(super) fn cost(&self, value: Value) -> u32 {
+        let node = &self.plan.graph[value];
+        let operands: u32 = distinct(&node.inputs).map(|input| self.states[input].cost).sum();
+        // A pad is free on its own, but a chain of them is not.
+        let nested = matches!(node.op, Op::Pad(_))
+            && self.plan.home[self.plan.graph.base(node.inputs[0])].is_none();
+        own_cost(&node.op) + u32::from(nested) + operands
+    }
+
+    pub(super) fn may_inline(&self, value: Value, cost: u32) -> bool {
+        let (node, demand) = (&self.plan.graph[value], &self.demand[value]);
+        if !self.enabled {
+            // The products of a spelled-out contraction would not fit in memory.
+            return node.op == Op::Binary(BinaryOp::Mul)
+                && demand.reads == 1
+                && demand.moved
+                && demand.only_feeds_a_reduction();
+        }
+        // Back ends hoist a single element out of their loops.
+        let once = demand.reads == 1 || node.ty.count() == 1;
+        !demand.in_memory && cost <= if once { INLINED_ONCE } else { INLINED_AGAIN }
+    }
+
+    /// Equal parts are told apart by a quotient, so the choice of part leaves the inner loop.
+    pub(super) fn inlines_concat(&self, value: Value) -> bool {
+        let (graph, demand) = (self.plan.graph, &self.demand[value]);
+        let parts = &graph[value].inputs;
+        self.may_inline(value, self.cost(value))
+            && (demand.reads == 1 && !demand.moved)
+            && parts.len() <= MOST_PARTS
+            && parts.iter().all(|&part| graph[part].ty == graph[parts[0]].ty)
+    }
+
+    pub(super) fn should_join(&self, value: Value, link: &Link) -> Result<(), Refusal> {
+        let (graph, group) = (self.plan.graph, &self.plan.groups[link.group]);
+        if group.members.len() >= LARGEST_GROUP {
+            return Err(Refusal::Full);
+        }
+        match (group.kind, &graph[value].op) {
+            (Kind::Epilogue, _) => {
+                let column = group.axes.len() as u32 - 1;
+                let splits = |coord: &Size| {
+                    coord.any(&mut |atom| {
+                        matches!(atom, Atom::Div(x, _) | Atom::Mod(x, _) if x.uses_axis(column))
+                    })
+                };
+                if link.coords.iter().any(splits) { Err(Refusal::SplitsColumns) } else { Ok(()) }
+            }
+            (Kind::Pointwise, Op::Reduce(..)) => {
+                if group.members.len() + ROOM_FOR_A_NORM > LARGEST_GROUP {
+                    Err(Refusal::Full)
+                } else if group.members.iter().any(|(m, _)| own_cost(&graph[*m].op) >= ROUTINE) {
+                    Err(Refusal::Recomputes)
+                } else if graph[value].ty.count() == 1 {
+                    Err(Refusal::Serial)
+                } else {
+                    Ok(())
+                }
+            }
+            _ => Ok(()),
+        }
+    }
+}

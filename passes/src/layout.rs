@@ -1,0 +1,120 @@
+//! Layout: the order in which each stored value's axes lie in memory.
+//!
+//! The graph keeps its logical shapes. A value takes the order that a reader asks for (channels
+//! last for a convolution, row-major for an output), and otherwise the order of what it is computed
+//! from. So a convolutional network stays channels-last without a transpose in it.
+
+use std::cmp::Reverse;
+
+use cranelift_entity::SecondaryMap;
+use tenfuse_ir::{Graph, Op, Size, Value};
+
+use crate::fuse::{Kind, Plan, is_given};
+use crate::pattern::Pattern;
+use crate::views::{Coords, address, positions, pull, push, typical_stride};
+
+/// The axes of a value, outermost first.
+pub(crate) type Order = Vec<usize>;
+
+/// The order of a convolution's input and result.
+pub(crate) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+
+pub(crate) fn row_major(rank: usize) -> Order {
+    (0..rank).collect()
+}
+
+/// The order of each value that is given or is a member of a group.
+pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
+    let graph = plan.graph;
+    let wishes = wishes(plan);
+    let mut orders = SecondaryMap::<Value, Order>::with_capacity(graph.nodes().len());
+    for (value, node) in graph.nodes() {
+        let rank = node.ty.rank();
+        if !is_given(&node.op) && plan.home[value].is_none() {
+            continue;
+        }
+        orders[value] = match (&node.op, &wishes[value]) {
+            (Op::Scan(..) | Op::Argsort { .. }, _) => row_major(rank),
+            (op, _) if is_given(op) => row_major(rank),
+            (_, Some(order)) => order.clone(),
+            (Op::Conv(_), _) => CHANNELS_LAST.into(),
+            (Op::Dot | Op::Composite(_) | Op::Gather(_), _) => row_major(rank),
+            _ => inherited(plan, &orders, value).unwrap_or_else(|| row_major(rank)),
+        };
+    }
+    orders
+}
+
+/// The orders that readers ask for. An output's wish comes first, since it saves a copy.
+fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
+    let graph = plan.graph;
+    let mut wishes = SecondaryMap::<Value, Option<Order>>::new();
+    let outputs = graph.outputs().iter().map(|output| (output.value, None, true));
+    let operands = graph.nodes().filter_map(|(_, node)| match node.op {
+        Op::Conv(_) => Some((node.inputs[0], Some(CHANNELS_LAST.to_vec()), false)),
+        Op::Dot | Op::Scan(..) | Op::Argsort { .. } => Some((node.inputs[0], None, false)),
+        _ => None,
+    });
+    for (viewed, order, is_output) in outputs.chain(operands) {
+        let base = graph.base(viewed);
+        let Some(home) = plan.home[base].expand().filter(|_| wishes[base].is_none()) else {
+            continue;
+        };
+        let Some(coords) = pushed(graph, viewed) else { continue };
+        let order = order.unwrap_or_else(|| row_major(coords.len()));
+        let wish = order_of(graph.shape(base), &address(graph.shape(viewed), &order, &coords));
+        // A contraction writes rows of its last axis, and is slow at anything else.
+        let contracts = plan.groups[home].kind == Kind::Epilogue;
+        wishes[base] = wish.filter(|wish| match graph[base].op {
+            Op::Composite(_) => wish.last() == Some(&(wish.len() - 1)),
+            _ => is_output || !contracts,
+        });
+    }
+    wishes
+}
+
+/// The coordinates in a chain of views of each position of its base, if it is invertible.
+fn pushed(graph: &Graph, viewed: Value) -> Option<Coords> {
+    let is_view = |value: &Value| graph[*value].op.is_view();
+    let chain = std::iter::successors(Some(viewed), |&view| graph[view].inputs.first().copied());
+    let chain: Vec<Value> = chain.take_while(is_view).collect();
+    let start = positions(graph.shape(graph.base(viewed)));
+    chain.iter().rev().try_fold(start, |coords, &view| push(graph, view, &coords))
+}
+
+/// The order of the first operand in memory that a member reads all of.
+fn inherited(plan: &Plan<'_>, orders: &SecondaryMap<Value, Order>, member: Value) -> Option<Order> {
+    let graph = plan.graph;
+    let shape = graph.shape(member);
+    let operands = |value: Value| graph[value].inputs.iter().rev().copied();
+    let mut pending: Vec<_> = operands(member).map(|input| (input, positions(shape))).collect();
+    while let Some((value, coords)) = pending.pop() {
+        let op = &graph[value].op;
+        if graph[value].ty.rank() != coords.len() || graph.viewed_constant(value).is_some() {
+            continue;
+        } else if is_given(op) || plan.home[value].is_some() {
+            let found = order_of(shape, &address(graph.shape(value), &orders[value], &coords));
+            if found.is_some() {
+                return found;
+            }
+        } else if op.is_view() || matches!(op, Op::Pad(_)) {
+            pending.push((graph[value].inputs[0], pull(graph, value, &coords)));
+        } else if op.is_elementwise() {
+            pending.extend(operands(value).map(|input| (input, coords.clone())));
+        }
+    }
+    None
+}
+
+/// The axes of `shape` by falling stride in `index`, unless it is constant along one of them.
+fn order_of(shape: &[Size], index: &Size) -> Option<Order> {
+    let strides = shape.iter().enumerate().map(|(axis, size)| match typical_stride(index, axis) {
+        _ if *size == 1 => Some(u64::MAX),
+        0 => None,
+        stride => Some(stride),
+    });
+    let strides: Vec<u64> = strides.collect::<Option<_>>()?;
+    let mut order = row_major(shape.len());
+    order.sort_by_key(|&axis| Reverse(strides[axis]));
+    Some(order)
+}

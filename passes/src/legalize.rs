@@ -1,0 +1,155 @@
+//! Reducing a graph to what fusion and the target can handle.
+
+use tenfuse_ir::graph::{ConvSpec, WindowSpec};
+use tenfuse_ir::{
+    BinaryOp, Builder, Claim, Composite, DType, Graph, Op, ReduceOp, Result, Scalar, Size, Target,
+    Value,
+};
+
+use crate::rewrite::rewrite;
+
+/// Inlines composites, and spells out the contractions that the target has no routine for. What
+/// remains of dot, conv and attention becomes an anchor. Empty tensors become constants, so that
+/// no kernel has an extent of a constant 0.
+///
+/// ```text
+/// y = softmax x           =>   e = exp(x - max(x)); y = e * (1 / sum(e))
+/// y = dot a, b   (f16)    =>   y = cast(dot(cast a, cast b))     if the target claims only f32
+/// y = dot a, b   (i32)    =>   y = sum(broadcast a * broadcast b)
+/// ```
+pub(crate) fn legalize(graph: &Graph, target: &dyn Target) -> Result<Graph> {
+    let mut graph = step(graph, target)?;
+    // A decomposition may use simpler composites and contractions, but never itself.
+    while graph.nodes().any(|(value, _)| !is_legal(&graph, value, target)) {
+        graph = step(&graph, target)?;
+    }
+    Ok(graph)
+}
+
+fn claim(graph: &Graph, value: Value, dtype: DType) -> Option<Claim> {
+    let node = &graph[value];
+    let width = |operand: usize| graph.shape(node.inputs[operand]).last()?.as_usize();
+    match &node.op {
+        Op::Dot => Some(Claim::MatMul(dtype)),
+        Op::Conv(spec) if spec.strides.len() <= 2 => Some(Claim::Conv(dtype)),
+        Op::Composite(Composite::Attention { .. }) => {
+            Some(Claim::attention(dtype, width(0), width(2)))
+        }
+        _ => None,
+    }
+}
+
+fn is_claimed(graph: &Graph, value: Value, dtype: DType, target: &dyn Target) -> bool {
+    claim(graph, value, dtype).is_some_and(|claim| target.claims(claim))
+}
+
+fn is_empty(graph: &Graph, value: Value) -> bool {
+    graph.shape(value).contains(&Size::ZERO)
+}
+
+fn is_legal(graph: &Graph, value: Value, target: &dyn Target) -> bool {
+    let node = &graph[value];
+    if is_empty(graph, value) {
+        return matches!(node.op, Op::Input(_)) || graph.splat(value).is_some();
+    }
+    let has_empty_operand = node.inputs.iter().any(|&input| is_empty(graph, input));
+    match &node.op {
+        Op::Conv(spec) if spec.strides.len() != 2 => false,
+        Op::Dot | Op::Conv(_) | Op::Composite(_) => {
+            let one_type = node.inputs.iter().all(|&input| graph.dtype(input) == node.ty.dtype);
+            !has_empty_operand && one_type && is_claimed(graph, value, node.ty.dtype, target)
+        }
+        Op::Reduce(..) => !has_empty_operand && graph[node.inputs[0]].ty != node.ty,
+        _ => true,
+    }
+}
+
+fn step(graph: &Graph, target: &dyn Target) -> Result<Graph> {
+    rewrite(graph, |b, site| {
+        if is_legal(graph, site.value, target) {
+            return Ok(None);
+        }
+        let (op, ty, inputs) = (&site.node.op, &site.node.ty, site.inputs);
+        let has_empty_operand = inputs.iter().any(|&input| is_empty(b, input));
+        let claimed = |dtype| is_claimed(graph, site.value, dtype, target);
+        let zero = Scalar::from_f64(ty.dtype, 0.0);
+        match op {
+            _ if is_empty(graph, site.value) => b.full(&ty.shape, zero),
+            Op::Reduce(op, _) if has_empty_operand => b.full(&ty.shape, op.identity(ty.dtype)),
+            Op::Reduce(..) => Ok(inputs[0]),
+            Op::Dot | Op::Conv(_) if has_empty_operand => b.full(&ty.shape, zero),
+            Op::Conv(spec) if spec.strides.len() < 2 && claimed(ty.dtype) => {
+                let result = with_unit_height(b, spec, inputs)?;
+                b.reshape(result, &ty.shape)
+            }
+            Op::Composite(composite) if !ty.dtype.is_half() || !claimed(DType::F32) => {
+                composite.expand(b, inputs)
+            }
+            _ if ty.dtype.is_half() => {
+                let wide = inputs.iter().map(|&input| widen(b, input));
+                let wide: Vec<Value> = wide.collect::<Result<_>>()?;
+                let result = b.add(op.clone(), &wide)?;
+                b.cast(result, ty.dtype)
+            }
+            Op::Conv(spec) => spell_conv(b, spec, inputs, &ty.shape),
+            _ => spell_dot(b, inputs, &ty.shape),
+        }
+        .map(Some)
+    })
+}
+
+/// Casts to f32 beneath any broadcast, so that a weight is converted once and not once per batch.
+fn widen(b: &mut Builder, value: Value) -> Result<Value> {
+    let Op::Broadcast(shape) = b[value].op.clone() else { return b.cast(value, DType::F32) };
+    let wide = b.cast(b[value].inputs[0], DType::F32)?;
+    b.broadcast_to(wide, &shape)
+}
+
+/// The same convolution with a further image axis, of size 1, in front.
+fn with_unit_height(b: &mut Builder, spec: &ConvSpec, inputs: &[Value]) -> Result<Value> {
+    let mut spec = spec.clone();
+    spec.padding.insert(0, (Size::ZERO, Size::ZERO));
+    spec.strides.insert(0, 1);
+    spec.dilations.insert(0, 1);
+    let inputs = inputs.iter().map(|&input| with_unit_axis(b, input, 2));
+    let inputs: Vec<Value> = inputs.collect::<Result<_>>()?;
+    b.add(Op::Conv(spec), &inputs)
+}
+
+fn with_unit_axis(b: &mut Builder, value: Value, axis: usize) -> Result<Value> {
+    let mut shape = b.shape(value).to_vec();
+    shape.insert(axis, Size::ONE);
+    b.reshape(value, &shape)
+}
+
+fn spell_dot(b: &mut Builder, inputs: &[Value], shape: &[Size]) -> Result<Value> {
+    let rank = shape.len();
+    let left = with_unit_axis(b, inputs[0], rank)?;
+    let right = with_unit_axis(b, inputs[1], rank - 2)?;
+    let products = b.binary(BinaryOp::Mul, left, right)?;
+    let sums = b.reduce(ReduceOp::Sum, products, &[rank - 1])?;
+    b.reshape(sums, shape)
+}
+
+/// Sums over `[batch, group, output, channel, image.., window..]`.
+fn spell_conv(b: &mut Builder, spec: &ConvSpec, inputs: &[Value], shape: &[Size]) -> Result<Value> {
+    let filter = b.shape(inputs[1]).to_vec();
+    let (window, groups) = (&filter[2..], Size::from(spec.groups));
+    let zero = b.number(inputs[0], 0.0);
+    let padding = [&[Default::default(), Default::default()], &spec.padding[..]].concat();
+    let mut x = b.add(Op::Pad(padding), &[inputs[0], zero])?;
+    for (axis, size) in window.iter().enumerate() {
+        let (stride, dilation) = (spec.strides[axis], spec.dilations[axis]);
+        let window = WindowSpec { axis: axis + 2, size: size.clone(), stride, dilation };
+        x = b.add(Op::Window(window), &[x])?;
+    }
+    let leading = [shape[0].clone(), groups.clone(), Size::ONE, filter[1].clone()];
+    let x = b.reshape(x, &[&leading, &shape[2..], window].concat())?;
+    let leading = [Size::ONE, groups.clone(), filter[0].floor_div(groups), filter[1].clone()];
+    let w =
+        b.reshape(inputs[1], &[&leading, &vec![Size::ONE; window.len()][..], window].concat())?;
+    let products = b.binary(BinaryOp::Mul, x, w)?;
+    let axes: Vec<usize> = [3].into_iter().chain(4 + window.len()..4 + 2 * window.len()).collect();
+    let sums = b.reduce(ReduceOp::Sum, products, &axes)?;
+    b.reshape(sums, shape)
+}

@@ -1,0 +1,121 @@
+//! The passes, in order.
+
+use std::time::{Duration, Instant};
+
+use tenfuse_ir::{Graph, Result, Target, ensure, list};
+
+use crate::contractions::shape_contractions;
+use crate::fuse::{Plan, fuse};
+use crate::legalize::legalize;
+use crate::simplify::{
+    algebra, common_subexpressions, dead_code, equal_sizes, fold_constants, fold_scales, freeze,
+    recognize, recognize_attention, simplify_inference,
+};
+
+type Pass = (&'static str, u8, fn(&Graph) -> Result<Graph>);
+
+const FOLD: Pass = ("fold-constants", 1, fold_constants);
+const ALGEBRA: Pass = ("algebra", 1, algebra);
+const CSE: Pass = ("cse", 1, common_subexpressions);
+const DCE: Pass = ("dce", 1, dead_code);
+
+/// Each pass with its name and the lowest level that runs it.
+const SIMPLIFY: &[Pass] = &[
+    ("simplify-inference", 1, simplify_inference),
+    ("equal-sizes", 1, equal_sizes),
+    ALGEBRA,
+    FOLD,
+    ALGEBRA,
+    CSE,
+    ("recognize", 2, recognize),
+    ("attention", 2, recognize_attention),
+    ("fold-scales", 3, fold_scales),
+    FOLD,
+    DCE,
+];
+/// Legalising leaves casts of weights to fold, and views to merge.
+const TIDY: &[Pass] = &[("shape-contractions", 1, shape_contractions), ALGEBRA, FOLD, CSE];
+const FUSE: (&str, u8) = ("fuse", 1);
+
+/// Which passes run, and how long each has taken.
+#[derive(Clone, Debug)]
+pub struct Pipeline {
+    level: u8,
+    disabled: Vec<String>,
+    times: Vec<(&'static str, Duration)>,
+}
+
+impl Pipeline {
+    /// The highest optimisation level.
+    pub const HIGHEST_LEVEL: u8 = 3;
+
+    /// Runs the passes of an optimisation level, except those named.
+    pub fn new(level: u8, disabled: &[String]) -> Result<Self> {
+        let highest = Self::HIGHEST_LEVEL;
+        ensure!(level <= highest, Input, "optimisation levels go up to {highest}, not {level}");
+        let names = Self::pass_names();
+        for name in disabled {
+            let known = names.contains(&name.as_str());
+            ensure!(known, Input, "there is no pass '{name}'; choose from {}", list(&names));
+        }
+        Ok(Self { level, disabled: disabled.into(), times: Vec::new() })
+    }
+
+    /// The passes that can be disabled, in order of first use.
+    pub fn pass_names() -> Vec<&'static str> {
+        let mut names = Vec::new();
+        for name in SIMPLIFY.iter().chain(TIDY).map(|pass| pass.0).chain([FUSE.0]) {
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+        names
+    }
+
+    /// The time that each step so far took, in order.
+    pub fn times(&self) -> &[(&'static str, Duration)] {
+        &self.times
+    }
+
+    /// Runs and times a step.
+    pub fn timed<T>(&mut self, name: &'static str, step: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let result = step();
+        self.times.push((name, start.elapsed()));
+        result
+    }
+
+    /// Freezes the weights and applies the rewrites that hold for every target.
+    pub fn simplify(&mut self, graph: &Graph) -> Result<Graph> {
+        let frozen = self.timed("freeze", || freeze(graph))?;
+        self.apply(SIMPLIFY, frozen)
+    }
+
+    /// Reduces a graph to what the target can run.
+    pub fn legalize(&mut self, graph: &Graph, target: &dyn Target) -> Result<Graph> {
+        let legal = self.timed("legalize", || legalize(graph, target))?;
+        self.apply(TIDY, legal)
+    }
+
+    /// Groups the nodes of a legalised graph into kernels.
+    pub fn fuse<'a>(&mut self, graph: &'a Graph) -> Plan<'a> {
+        let enabled = self.runs(FUSE.0, FUSE.1);
+        self.timed(FUSE.0, || fuse(graph, enabled))
+    }
+
+    fn runs(&self, name: &str, level: u8) -> bool {
+        level <= self.level && !self.disabled.iter().any(|disabled| disabled == name)
+    }
+
+    fn apply(&mut self, passes: &[Pass], mut graph: Graph) -> Result<Graph> {
+        for &(name, level, pass) in passes {
+            if self.runs(name, level) {
+                graph = self.timed(name, || pass(&graph))?;
+                if cfg!(debug_assertions) {
+                    graph.verify().map_err(|error| error.at(format_args!("after {name}")))?;
+                }
+            }
+        }
+        Ok(graph)
+    }
+}

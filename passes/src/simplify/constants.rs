@@ -1,0 +1,85 @@
+//! Doing at compile time what does not depend on the inputs.
+
+use tenfuse_ir::{Graph, Op, Result, Size, Tensor, Value, interp};
+
+use crate::pattern::Pattern;
+use crate::rewrite::rewrite;
+
+/// A result may be this long even if its operands are shorter.
+const FREE_ELEMENTS: usize = 1 << 16;
+/// The most multiply-adds that folding a contraction may take.
+const MOST_WORK: usize = 1 << 26;
+
+/// Turns every named weight into a constant, which may then be folded and packed.
+pub(crate) fn freeze(graph: &Graph) -> Result<Graph> {
+    rewrite(graph, |b, site| match &site.node.op {
+        Op::Weight(_, tensor) => b.add(Op::Constant(tensor.clone()), &[]).map(Some),
+        _ => Ok(None),
+    })
+}
+
+/// Evaluates nodes whose operands are constants.
+///
+/// A view of a constant stays a view, so a transposed weight is packed straight from the model's
+/// file, and no result is much larger than what it was made from.
+///
+/// ```text
+/// a = constant [1, 4]; b = sqrt a; y = mul x, b   =>   b = constant [1, 2]; y = mul x, b
+/// ```
+pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
+    rewrite(graph, |b, site| {
+        let (op, ty) = (&site.node.op, &site.node.ty);
+        let Some(count) = ty.count().as_usize() else { return Ok(None) };
+        let held: Option<usize> = site.inputs.iter().map(|&input| elements_held(b, input)).sum();
+        let worthwhile = match op {
+            Op::Constant(_) | Op::Weight(..) | Op::Iota(_) => false,
+            Op::Sizes(sizes) => sizes.iter().all(|size| size.as_const().is_some()),
+            Op::Reshape(_) => matches!(b[site.inputs[0]].op, Op::Constant(_)),
+            _ if op.is_view() => count == 1 && held.is_some_and(|held| held <= FREE_ELEMENTS),
+            _ => held.is_some_and(|held| {
+                let limit = held.max(FREE_ELEMENTS);
+                let sizes = site.inputs.iter().map(|&input| b[input].ty.count().as_usize());
+                sizes.chain([Some(count)]).all(|size| size.is_some_and(|size| size <= limit))
+                    && work_per_element(b, op, site.inputs).saturating_mul(count) <= MOST_WORK
+            }),
+        };
+        // A node that fails, such as a gather out of range, is left to fail when it runs.
+        let folded = worthwhile.then(|| {
+            let operands = site.inputs.iter().map(|&input| materialize(b, input));
+            let operands: Vec<Tensor> = operands.collect::<Option<_>>()?;
+            interp::evaluate(op, ty, &operands.iter().collect::<Vec<_>>()).ok()
+        });
+        folded.flatten().map(|tensor| b.add(Op::Constant(tensor), &[])).transpose()
+    })
+}
+
+/// How many elements lie behind a value, if it is known at compile time.
+fn elements_held(graph: &Graph, value: Value) -> Option<usize> {
+    match &graph[graph.base(value)].op {
+        Op::Constant(tensor) => Some(tensor.len()),
+        Op::Iota(len) => len.as_const().map(|_| 0),
+        _ => None,
+    }
+}
+
+fn work_per_element(graph: &Graph, op: &Op, inputs: &[Value]) -> usize {
+    let work = match op {
+        Op::Dot => graph.shape(inputs[0]).last().cloned().unwrap_or_default(),
+        Op::Conv(_) => graph.shape(inputs[1])[1..].iter().product(),
+        _ => Size::ZERO,
+    };
+    work.as_usize().unwrap_or(usize::MAX)
+}
+
+/// The elements of a view of a constant or of an iota.
+fn materialize(graph: &Graph, value: Value) -> Option<Tensor> {
+    let limit = elements_held(graph, value)?.saturating_mul(4).max(1 << 26);
+    let chain = std::iter::successors(Some(value), |&view| graph[view].inputs.first().copied());
+    let chain: Vec<Value> = chain.collect();
+    let evaluated = chain.iter().rev().try_fold(None, |operand: Option<Tensor>, &value| {
+        let node = &graph[value];
+        node.ty.count().as_usize().filter(|&count| count <= limit)?;
+        interp::evaluate(&node.op, &node.ty, operand.as_ref().as_slice()).ok().map(Some)
+    });
+    evaluated.flatten()
+}

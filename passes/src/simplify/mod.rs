@@ -1,0 +1,19 @@
+//! Passes from graph to graph that keep its meaning and make it cheaper. Each is one function.
+
+mod algebra;
+mod attention;
+mod constants;
+mod equal_sizes;
+mod inference;
+mod recognize;
+mod scales;
+mod sharing;
+
+pub(crate) use self::algebra::algebra;
+pub(crate) use self::attention::recognize_attention;
+pub(crate) use self::constants::{fold_constants, freeze};
+pub(crate) use self::equal_sizes::equal_sizes;
+pub(crate) use self::inference::simplify_inference;
+pub(crate) use self::recognize::recognize;
+pub(crate) use self::scales::fold_scales;
+pub(crate) use self::sharing::{common_subexpressions, dead_code};
