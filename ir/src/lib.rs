@@ -2,6 +2,7 @@
 //!
 //! This crate is internal: use `tenfuse`, which re-exports what is stable.
 
+mod cache;
 mod error;
 pub mod graph;
 mod guard;
@@ -19,6 +20,7 @@ mod tensor;
 pub mod text;
 mod types;
 
+pub use cache::cache_folder;
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Builder, Composite, Graph, Node, Op, Value};
 pub use guard::{Condition, Guard, Relation};

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use cranelift_entity::SecondaryMap;
 use smallvec::SmallVec;
 use tenfuse_ir::kernel::Expr;
-use tenfuse_ir::program::{Action, BufferId, Call, Instr, Program, Routine, SizeReg, Slot, Storage};
+use tenfuse_ir::program::{
+    Action, BufferId, Call, Instr, Program, Routine, SizeReg, Slot, Storage,
+};
 use tenfuse_ir::{
     Address, Bindings, Error, Fault, HostBuffer, Launch, Queue, Result, Tensor, TensorType, error,
     index_out_of_range,
@@ -42,13 +44,23 @@ struct PortMemory {
 }
 
 impl Frame {
-    pub fn new(program: &Program, constants: &SecondaryMap<BufferId, Address>, queue: Box<dyn Queue>) -> Self {
+    pub fn new(
+        program: &Program,
+        constants: &SecondaryMap<BufferId, Address>,
+        queue: Box<dyn Queue>,
+    ) -> Self {
         let (mut ports, mut port_of) = (Vec::new(), SecondaryMap::new());
         for (id, buffer) in &program.buffers {
             if matches!(buffer.storage, Storage::Input(_) | Storage::Result) {
                 port_of[id] = ports.len();
                 let (staging, recycler) = Default::default();
-                ports.push(PortMemory { buffer: id, staging, recycler, lease: None, returned_as: 0 });
+                ports.push(PortMemory {
+                    buffer: id,
+                    staging,
+                    recycler,
+                    lease: None,
+                    returned_as: 0,
+                });
             }
         }
         Self {
@@ -133,7 +145,9 @@ impl Frame {
             Action::Reserve(slots) => self.reserve(machine, slots),
             Action::Allocate(buffer, bytes) => self.allocate(machine, *buffer, *bytes),
             Action::Launch(call) => self.launch(call, tag),
-            Action::Host { routine, input, output } => self.host(program, *routine, *input, *output),
+            Action::Host { routine, input, output } => {
+                self.host(program, *routine, *input, *output)
+            }
         };
         done.map_err(|error| error.at(&instr.origin))
     }
@@ -179,7 +193,13 @@ impl Frame {
         unsafe { self.queue.launch(launch) }
     }
 
-    fn host(&mut self, program: &Program, routine: Routine, input: BufferId, output: BufferId) -> Result<()> {
+    fn host(
+        &mut self,
+        program: &Program,
+        routine: Routine,
+        input: BufferId,
+        output: BufferId,
+    ) -> Result<()> {
         let (dtype, result) = (program.buffers[input].ty.dtype, &program.buffers[output].ty);
         let shape = self.shape(result)?;
         let mut operand = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
@@ -221,7 +241,8 @@ impl Frame {
                 return None;
             };
             let (_, origin) = call.checks.iter().find(|(reg, _)| *reg == fault.check)?;
-            let Expr::Check { extent, .. } = &program.kernels[call.kernel].body[fault.check].expr else {
+            let Expr::Check { extent, .. } = &program.kernels[call.kernel].body[fault.check].expr
+            else {
                 return None;
             };
             let sizes: Vec<i64> = call.sizes.iter().map(|&reg| self.sizes[reg]).collect();

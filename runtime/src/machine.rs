@@ -34,7 +34,11 @@ impl Machine {
     ///
     /// # Safety
     /// Kernels index memory unchecked, so the program must be what lowering made of a graph.
-    pub unsafe fn new(program: Program, device: Box<dyn Device>, constants: &[Tensor]) -> Result<Self> {
+    pub unsafe fn new(
+        program: Program,
+        device: Box<dyn Device>,
+        constants: &[Tensor],
+    ) -> Result<Self> {
         program.verify()?;
         let (mut addresses, mut resident) = (SecondaryMap::new(), Resident::default());
         let mut queue = device.queue()?;
@@ -46,7 +50,8 @@ impl Machine {
                 addresses[id] = bytes.as_ptr() as Address;
                 resident.shared.push(constants[position].clone());
             } else {
-                let memory = device.allocate(bytes.len()).map_err(|error| error.at("the weights"))?;
+                let memory =
+                    device.allocate(bytes.len()).map_err(|error| error.at("the weights"))?;
                 addresses[id] = memory.address();
                 resident.uploaded.push(memory);
                 // SAFETY: the memory was just allocated with this length.

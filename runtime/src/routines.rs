@@ -4,7 +4,13 @@ use tenfuse_ir::program::Routine;
 use tenfuse_ir::{DType, ReduceOp, Scalar};
 
 /// Runs a routine on a row-major tensor. `output` has exactly the size of the result.
-pub(crate) fn run(routine: Routine, dtype: DType, shape: &[usize], input: &[u8], output: &mut [u8]) {
+pub(crate) fn run(
+    routine: Routine,
+    dtype: DType,
+    shape: &[usize],
+    input: &[u8],
+    output: &mut [u8],
+) {
     let (Routine::Scan(_, axis) | Routine::Argsort { axis, .. }) = routine;
     if shape.contains(&0) {
         return;

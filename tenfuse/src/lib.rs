@@ -1,1 +1,33 @@
-//! A tensor compiler for the CPU and NVIDIA GPUs.
+//! A tensor compiler: one compile serves every input size, on the CPU or an NVIDIA GPU.
+//!
+//! ```
+//! use tenfuse::{CompileOptions, Tensor};
+//!
+//! # fn main() -> tenfuse::Result<()> {
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/scale.tfir");
+//! let graph = tenfuse::load(path)?; // or an .onnx file
+//! let module = tenfuse::compile(&graph, &CompileOptions::new())?;
+//! let outputs = module.run(&[("x", Tensor::new(&[3], vec![1.0f32, 2.0, 3.0])?)])?;
+//! assert_eq!(outputs.get("y")?.values::<f32>()?[..], [2.0, 4.0, 6.0]);
+//! # Ok(())
+//! # }
+//! ```
+
+mod compile;
+pub mod files;
+mod load;
+mod module;
+mod options;
+mod profile;
+mod targets;
+
+pub use compile::{compile, emit};
+pub use half::{bf16, f16};
+pub use load::{external_files, load, load_onnx_bytes};
+pub use module::{Module, Outputs};
+pub use options::CompileOptions;
+pub use profile::{Profile, Row, RowKind};
+pub use targets::{TargetInfo, targets};
+pub use tenfuse_ir::{
+    DType, Element, Error, ErrorKind, Graph, Port, Result, Scalar, Size, Tensor, TensorType,
+};

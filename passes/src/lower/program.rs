@@ -86,8 +86,7 @@ impl Lowering<'_> {
         };
 
         // A failure to allocate is best explained by the node with the largest result.
-        let size_of =
-            |&&id: &&BufferId| typical(&self.program.buffers[id].ty.bytes());
+        let size_of = |&&id: &&BufferId| typical(&self.program.buffers[id].ty.bytes());
         let largest =
             slots.iter().flatten().max_by_key(size_of).and_then(|&id| writers[id].clone());
         let slots =

@@ -1,0 +1,141 @@
+//! The command line's grammar. What it refuses is bad usage, and exits with status 2.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
+use clap::{Args, Parser, Subcommand, value_parser};
+use tenfuse::CompileOptions;
+use tenfuse_passes::Pipeline;
+
+const STAGES: [&str; 10] =
+    ["graph", "optimized", "fused", "dot", "kernels", "bytecode", "clif", "asm", "cuda", "ptx"];
+
+/// A tensor compiler for the CPU and NVIDIA GPUs.
+#[derive(Parser)]
+#[command(name = "tenfuse", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a model once, and print or save its outputs
+    Run {
+        #[command(flatten)]
+        call: Call,
+        /// Write the outputs to an .npz or .safetensors file
+        #[arg(long, value_name = "FILE", value_parser = tensor_archive)]
+        output: Option<PathBuf>,
+    },
+    /// Time steady-state runs
+    Bench {
+        #[command(flatten)]
+        call: Call,
+        /// How long to keep running
+        #[arg(long, value_name = "S", default_value_t = 3.0, value_parser = seconds)]
+        seconds: f64,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show where the time of a run goes
+    Profile {
+        #[command(flatten)]
+        call: Call,
+    },
+    /// Show a model's inputs, outputs, sizes, operators, weights and memory
+    Inspect {
+        #[command(flatten)]
+        call: Call,
+    },
+    /// Print a stage of compiling a model
+    Compile {
+        #[command(flatten)]
+        model: Model,
+        /// The stage
+        #[arg(long, value_name = "STAGE", value_parser = STAGES)]
+        emit: String,
+        /// Write to a file; a graph's large weights go in a .safetensors file beside it
+        #[arg(short, long, value_name = "PATH")]
+        output: Option<PathBuf>,
+    },
+    /// List the targets, and what an unavailable one needs
+    Targets,
+}
+
+/// A model and how to compile it.
+#[derive(Args)]
+pub struct Model {
+    /// An .onnx file, text IR (.tfir), or hf:OWNER/REPO/PATH
+    #[arg(value_name = "MODEL")]
+    pub path: PathBuf,
+    /// auto, cpu, cuda, cuda:N or interp
+    #[arg(long, value_name = "T", default_value = "auto", value_parser = target)]
+    target: String,
+    /// CPU threads [default: the cores that the process may use]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    threads: Option<usize>,
+    /// 0: no optional rewrites and no fusion; 3: everything
+    #[arg(short = 'O', value_name = "N", default_value_t = 3, value_parser = value_parser!(u8).range(0..=3))]
+    opt_level: u8,
+    /// Leave out a pass, to find a faulty one
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Pipeline::pass_names()))]
+    disable_pass: Vec<String>,
+    /// Print the time of each compiler pass to standard error
+    #[arg(long)]
+    pub time_passes: bool,
+}
+
+/// A model and what to call it with.
+#[derive(Args)]
+pub struct Call {
+    #[command(flatten)]
+    pub model: Model,
+    /// An .npz or .safetensors file, keyed by input name
+    #[arg(long, value_name = "FILE")]
+    pub inputs: Vec<PathBuf>,
+    /// One input, from an .npy or ONNX .pb file
+    #[arg(long, value_name = "NAME=FILE", value_parser = named::<PathBuf>)]
+    pub input: Vec<(String, PathBuf)>,
+    /// A symbolic size, for the inputs that are generated when none are given
+    #[arg(long, value_name = "NAME=N", value_parser = named::<usize>)]
+    pub dim: Vec<(String, usize)>,
+}
+
+impl Model {
+    pub fn target_is_auto(&self) -> bool {
+        self.target == "auto"
+    }
+
+    pub fn pipeline(&self) -> tenfuse::Result<Pipeline> {
+        Pipeline::new(self.opt_level, &self.disable_pass)
+    }
+
+    pub fn options(&self) -> CompileOptions {
+        let options = CompileOptions::new().target(&self.target).opt_level(self.opt_level);
+        let options = self.threads.into_iter().fold(options, CompileOptions::threads);
+        self.disable_pass.iter().fold(options, |options, name| options.disable_pass(name))
+    }
+}
+
+fn named<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), String> {
+    let (name, value) = text.split_once('=').ok_or("expected a name, then '=', then a value")?;
+    Ok((name.into(), value.parse().map_err(|cause: T::Err| cause.to_string())?))
+}
+
+fn seconds(text: &str) -> Result<f64, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..1e9).contains(seconds));
+    seconds.ok_or("expected a number of seconds".into())
+}
+
+fn target(text: &str) -> Result<String, String> {
+    let numbered = text.strip_prefix("cuda:").is_some_and(|n| n.parse::<usize>().is_ok());
+    let known = numbered || ["auto", "cpu", "cuda", "interp"].contains(&text);
+    known.then(|| text.into()).ok_or("expected auto, cpu, cuda, cuda:N or interp".into())
+}
+
+fn tensor_archive(text: &str) -> Result<PathBuf, String> {
+    let known = [".npz", ".safetensors"].iter().any(|end| text.to_ascii_lowercase().ends_with(end));
+    known.then(|| text.into()).ok_or("expected a name that ends in .npz or .safetensors".into())
+}

@@ -1,0 +1,142 @@
+//! What each command does.
+
+use std::io::Write;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use tenfuse::{Graph, Module, files};
+
+use crate::args::{Call, Command, Model};
+use crate::inputs::{self, Inputs};
+use crate::inspect::inspect;
+
+pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
+    match command {
+        Command::Run { call, output } => run(&call, output.as_deref(), out),
+        Command::Bench { call, seconds, json } => bench(&call, seconds, json, out),
+        Command::Profile { call } => {
+            let (module, inputs) = prepare(&call)?;
+            Ok(write!(out, "{}", module.profile(&inputs)?)?)
+        }
+        Command::Inspect { call } => inspect(&open(&call.model)?, &call, out),
+        Command::Compile { model, emit, output } => {
+            print_stage(&model, &emit, output.as_deref(), out)
+        }
+        Command::Targets => tenfuse::targets().iter().try_for_each(|target| {
+            let state = if target.available { "available" } else { "unavailable" };
+            Ok(writeln!(out, "{:8}{state:13}{}", target.name, target.detail)?)
+        }),
+    }
+}
+
+fn open(model: &Model) -> Result<Graph> {
+    match model.path.to_str().and_then(|path| path.strip_prefix("hf:")) {
+        #[cfg(feature = "hub")]
+        Some(name) => crate::hub::load(name),
+        #[cfg(not(feature = "hub"))]
+        Some(_) => anyhow::bail!("hf: models need a build with the 'hub' feature"),
+        None => Ok(tenfuse::load(&model.path)?),
+    }
+}
+
+fn compile(graph: &Graph, model: &Model) -> Result<Module> {
+    let module = tenfuse::compile(graph, &model.options());
+    let module = module.with_context(|| format!("compiling {}", model.path.display()))?;
+    for (name, time) in module.compile_times().filter(|_| model.time_passes) {
+        eprintln!("{:9.2} ms  {name}", milliseconds(time));
+    }
+    Ok(module)
+}
+
+fn prepare(call: &Call) -> Result<(Module, Inputs)> {
+    let graph = open(&call.model)?;
+    let inputs = inputs::gather(&graph, call)?;
+    Ok((compile(&graph, &call.model)?, inputs))
+}
+
+fn run(call: &Call, output: Option<&Path>, out: &mut dyn Write) -> Result<()> {
+    let (module, inputs) = prepare(call)?;
+    let outputs = module.run(&inputs)?;
+    if let Some(path) = output {
+        files::write_tensors(path, outputs.iter())?;
+    }
+    outputs.iter().try_for_each(|(name, tensor)| Ok(writeln!(out, "{name}: {tensor:?}")?))
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+fn bench(call: &Call, seconds: f64, json: bool, out: &mut dyn Write) -> Result<()> {
+    let opening = Instant::now();
+    let graph = open(&call.model)?;
+    let opened = opening.elapsed();
+    let inputs = inputs::gather(&graph, call)?;
+    let compiling = Instant::now();
+    let module = compile(&graph, &call.model)?;
+    drop(graph);
+    module.run(&inputs)?;
+    let first_result = milliseconds(opened + compiling.elapsed());
+
+    // One more untimed run, since the first found nothing in the caches.
+    module.run(&inputs)?;
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.is_empty() || start.elapsed().as_secs_f64() < seconds {
+        let before = Instant::now();
+        module.run(&inputs)?;
+        times.push(milliseconds(before.elapsed()));
+    }
+    times.sort_by(f64::total_cmp);
+    let (runs, fastest, peak) = (times.len(), times[0], peak_rss_mib());
+    let median = f64::midpoint(times[(runs - 1) / 2], times[runs / 2]);
+    if json {
+        let figures = serde_json::json!({
+            "median_ms": median,
+            "min_ms": fastest,
+            "runs": runs,
+            "first_result_ms": first_result,
+            "peak_rss_mib": peak,
+            "device": module.device(),
+            "kernels": module.kernel_count(),
+        });
+        return Ok(writeln!(out, "{figures}")?);
+    }
+    writeln!(out, "median        {median:.3} ms over {runs} runs on {}", module.device())?;
+    writeln!(out, "fastest       {fastest:.3} ms")?;
+    writeln!(out, "first result  {first_result:.1} ms, with {} kernels", module.kernel_count())?;
+    peak.map_or(Ok(()), |peak| Ok(writeln!(out, "peak memory   {peak:.0} MiB")?))
+}
+
+/// The most memory that has been resident, where the system tells.
+fn peak_rss_mib() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
+    Some(kib.parse::<f64>().ok()? / 1024.0)
+}
+
+fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Write) -> Result<()> {
+    let mut graph = open(model)?;
+    let mut options = model.options();
+    if matches!(stage, "clif" | "asm") && model.target_is_auto() {
+        options = options.target("cpu");
+    }
+    let Some(path) = path else {
+        return Ok(out.write_all(tenfuse::emit(&graph, stage, &options)?.as_bytes())?);
+    };
+    let is_model =
+        path.canonicalize().is_ok_and(|path| model.path.canonicalize().ok() == Some(path));
+    ensure!(!is_model, "{} is the model itself; choose another output", path.display());
+    let text = tenfuse::emit(&graph, stage, &options)?;
+    if matches!(stage, "graph" | "optimized") {
+        if stage == "optimized" {
+            graph = model.pipeline()?.simplify(&graph)?;
+        }
+        let weights = tenfuse_ir::text::external_tensors(&graph);
+        if !weights.is_empty() {
+            let weights = weights.iter().map(|(name, tensor)| (name.as_str(), tensor));
+            files::write_tensors(path.with_extension("safetensors"), weights)?;
+        }
+    }
+    Ok(files::write_bytes(path, text.as_bytes())?)
+}

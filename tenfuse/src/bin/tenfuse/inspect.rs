@@ -1,0 +1,129 @@
+//! The `inspect` command.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::Write;
+
+use anyhow::Result;
+use tenfuse::{Graph, Port, Size};
+use tenfuse_ir::program::{Action, Program};
+use tenfuse_ir::{Atom, Bindings, Op, Relation, list};
+use tenfuse_passes::lower;
+
+use crate::args::Call;
+use crate::inputs;
+
+pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
+    print_ports(out, "inputs", &graph.input_ports())?;
+    print_ports(out, "outputs", &graph.output_ports())?;
+    print_sizes(out, graph)?;
+
+    let sources: HashSet<_> = graph.nodes().flat_map(|(_, node)| node.origin.sources()).collect();
+    let mut operators = BTreeMap::<&str, usize>::new();
+    sources.iter().for_each(|source| *operators.entry(&source.op).or_default() += 1);
+    writeln!(out, "operators\n  {}", list(operators.iter().map(|(op, n)| format!("{op} {n}"))))?;
+
+    let weights: Vec<_> =
+        graph.nodes().filter(|(_, node)| matches!(node.op, Op::Weight(..))).collect();
+    let total = |of: fn(&tenfuse::TensorType) -> Size| {
+        weights.iter().map(|(_, node)| of(&node.ty)).sum::<Size>().as_usize().unwrap_or(0)
+    };
+    let (values, bytes) = (total(|ty| ty.count()), total(|ty| ty.bytes()));
+    writeln!(out, "weights\n  {} tensors, {values} values, {}", weights.len(), amount(bytes))?;
+
+    let sizes = sizes(graph, call)?;
+    let at = inputs::describe(graph, &sizes)?.map(|sizes| format!(" at {sizes}"));
+    writeln!(out, "memory for one call on the CPU{}", at.unwrap_or_default())?;
+    let (arena, outputs) = memory(&program(graph, call)?, &sizes)?;
+    Ok(writeln!(out, "  {} of intermediate values, {} of outputs", amount(arena), amount(outputs))?)
+}
+
+fn print_ports(out: &mut dyn Write, title: &str, ports: &[Port]) -> Result<()> {
+    writeln!(out, "{title}")?;
+    ports.iter().try_for_each(|port| {
+        let note = if port.optional { " (optional)" } else { "" };
+        Ok(writeln!(out, "  {}: {}{note}", port.name, port.ty)?)
+    })
+}
+
+/// Each symbol with its constant limits, then the conditions that are not such a limit.
+fn print_sizes(out: &mut dyn Write, graph: &Graph) -> Result<()> {
+    let symbols = inputs::symbols(graph);
+    let mut limits = vec![(0, None::<i64>); symbols.len()];
+    let mut others = Vec::new();
+    for condition in graph.guards().iter().map(|guard| &guard.condition) {
+        let slack = &condition.right - &condition.left;
+        let linear = match slack.terms() {
+            [term] if condition.relation == Relation::AtMost => match &term.factors[..] {
+                [Atom::Symbol(name)] => {
+                    symbols.iter().position(|s| s == name).zip(Some(term.coefficient))
+                }
+                _ => None,
+            },
+            _ => None,
+        };
+        match linear {
+            Some((symbol, 1)) => limits[symbol].0 = limits[symbol].0.max(-slack.offset()),
+            Some((symbol, -1)) => {
+                limits[symbol].1 = Some(limits[symbol].1.unwrap_or(i64::MAX).min(slack.offset()));
+            }
+            _ => others.push(condition),
+        }
+    }
+    writeln!(out, "symbolic sizes{}", if symbols.is_empty() { "\n  none" } else { "" })?;
+    for (symbol, (least, most)) in symbols.iter().zip(limits) {
+        writeln!(
+            out,
+            "  {symbol}: {least} {}",
+            most.map_or("or more".into(), |n| format!("to {n}"))
+        )?;
+    }
+    others.iter().try_for_each(|condition| Ok(writeln!(out, "  requires {condition}")?))
+}
+
+fn sizes(graph: &Graph, call: &Call) -> Result<Bindings> {
+    let mut sizes = inputs::guess_sizes(graph, call)?;
+    for (name, tensor) in inputs::read(graph, call)?.unwrap_or_default() {
+        let declared = graph.inputs().iter().filter(|input| input.name == name);
+        for (size, &found) in
+            declared.flat_map(|input| graph.shape(input.value)).zip(tensor.shape())
+        {
+            size.as_symbol().into_iter().for_each(|symbol| sizes.set(symbol, found as i64));
+        }
+    }
+    Ok(sizes)
+}
+
+fn program(graph: &Graph, call: &Call) -> Result<Program> {
+    let target = tenfuse_backend_cranelift::CpuTarget::new(Some(1))?;
+    let mut pipeline = call.model.pipeline()?;
+    let simplified = pipeline.simplify(graph)?;
+    let legal = pipeline.legalize(&simplified, &target)?;
+    Ok(lower(&pipeline.fuse(&legal), &target).program)
+}
+
+/// The bytes of the arena and of the outputs.
+fn memory(program: &Program, sizes: &Bindings) -> Result<(usize, usize)> {
+    let (mut arena, mut outputs) = (Size::ZERO, Size::ZERO);
+    for instr in &program.code {
+        match &instr.action {
+            Action::Reserve(slots) => {
+                for slot in slots {
+                    let each = slot.iter().map(|&(_, bytes)| sizes.count(&program.sizes[bytes]));
+                    arena =
+                        arena + each.collect::<Result<Vec<_>, _>>()?.into_iter().max().unwrap_or(0);
+                }
+            }
+            Action::Allocate(_, bytes) => outputs = outputs + &program.sizes[*bytes],
+            _ => {}
+        }
+    }
+    Ok((sizes.count(&arena)?, sizes.count(&outputs)?))
+}
+
+fn amount(bytes: usize) -> String {
+    match bytes {
+        ..0x400 => format!("{bytes} bytes"),
+        0x400..0x10_0000 => format!("{:.1} KiB", bytes as f64 / 1024.0),
+        _ => format!("{:.1} MiB", bytes as f64 / 1024.0 / 1024.0),
+    }
+}

@@ -1,0 +1,84 @@
+//! Driving a graph through the passes and a target.
+
+use tenfuse_ir::{Graph, PackJob, Result, Target, Tensor, error};
+use tenfuse_passes::{Constant, Lowered, Pipeline, lower};
+use tenfuse_runtime::Machine;
+
+use crate::module::{Engine, Module};
+use crate::{CompileOptions, targets};
+
+/// Compiles a graph, once for all the sizes that its inputs allow.
+pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
+    let mut pipeline = Pipeline::new(options.opt_level, &options.disabled_passes)?;
+    let Some(target) = targets::select(options)? else {
+        return Ok(Module::new(graph, Engine::Interpreter(graph.clone()), Vec::new()));
+    };
+    let simplified = pipeline.simplify(graph)?;
+    let legal = pipeline.legalize(&simplified, &*target)?;
+    let plan = pipeline.fuse(&legal);
+    let lowered = pipeline.timed("lower", || lower(&plan, &*target));
+    let machine = pipeline.timed("compile and pack", || load(lowered, &*target, options))?;
+    Ok(Module::new(graph, Engine::Machine(Box::new(machine)), pipeline.times().into()))
+}
+
+/// Prints one stage of compiling a graph.
+///
+/// The stages are `graph`, `optimized`, `fused`, `dot`, `kernels` and `bytecode`, and the target's
+/// own: `clif` and `asm` for the CPU, `cuda` and `ptx` for a GPU.
+pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<String> {
+    let mut pipeline = Pipeline::new(options.opt_level, &options.disabled_passes)?;
+    if stage == "graph" {
+        return Ok(graph.to_string());
+    }
+    let simplified = pipeline.simplify(graph)?;
+    if stage == "optimized" {
+        return Ok(simplified.to_string());
+    }
+    let target = targets::select(options)?;
+    let target = target.ok_or_else(|| error!(Input, "the interpreter has no stage '{stage}'"))?;
+    let legal = pipeline.legalize(&simplified, &*target)?;
+    let plan = pipeline.fuse(&legal);
+    let program = || {
+        let program = lower(&plan, &*target).program;
+        program.verify().map(|()| program)
+    };
+    Ok(match stage {
+        "fused" => plan.to_string(),
+        "dot" => plan.to_dot(),
+        "bytecode" => program()?.to_string(),
+        "kernels" => {
+            let kernels = program()?.kernels.into_iter().enumerate();
+            kernels.map(|(position, kernel)| format!("k{position}{kernel}\n")).collect()
+        }
+        _ => target.emit(stage, &program()?.kernels)?,
+    })
+}
+
+/// Compiles the kernels while the weights are packed.
+fn load(lowered: Lowered, target: &dyn Target, options: &CompileOptions) -> Result<Machine> {
+    let Lowered { program, constants, .. } = lowered;
+    program.verify()?;
+    // A pool of our own honours the thread limit, and leaves no threads behind to hinder a fork.
+    let threads = options.threads.unwrap_or_else(targets::cores);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+    let pool = pool.map_err(|cause| error!(Device, "cannot start {threads} threads: {cause}"))?;
+    let (device, constants) =
+        pool.join(|| target.load(&program.kernels), || pack(&constants, target));
+    // SAFETY: the program is what `lower` made.
+    unsafe { Machine::new(program, device?, &constants?) }
+}
+
+fn pack(constants: &[Constant], target: &dyn Target) -> Result<Vec<Tensor>> {
+    let jobs = constants.iter().filter_map(|constant| {
+        let packing = constant.packing.as_ref()?;
+        Some(PackJob::new(&packing.kernel, packing.buffer, &constant.tensor))
+    });
+    let mut packed = target.pack(&jobs.collect::<Vec<_>>())?.into_iter();
+    let ready = constants.iter().map(|constant| match constant.packing {
+        Some(_) => {
+            packed.next().ok_or_else(|| error!(Internal, "the target packed too few weights"))
+        }
+        None => Ok(constant.tensor.clone()),
+    });
+    ready.collect()
+}

@@ -1,0 +1,88 @@
+//! The choices that compiling offers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use tenfuse_ir::Target;
+use tenfuse_passes::Pipeline;
+
+/// How to compile. The defaults are the best target present, every core, and every optimisation.
+#[derive(Clone)]
+pub struct CompileOptions {
+    pub(crate) target: Choice,
+    pub(crate) threads: Option<usize>,
+    pub(crate) opt_level: u8,
+    pub(crate) disabled_passes: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Choice {
+    Named(String),
+    Custom(Arc<dyn Target>),
+}
+
+impl Default for CompileOptions {
+    fn default() -> Self {
+        Self {
+            target: Choice::Named("auto".into()),
+            threads: None,
+            opt_level: Pipeline::HIGHEST_LEVEL,
+            disabled_passes: Vec::new(),
+        }
+    }
+}
+
+impl CompileOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Chooses a target by name: `auto`, `cpu`, `cuda`, `cuda:N` or `interp`.
+    #[must_use]
+    pub fn target(self, name: &str) -> Self {
+        Self { target: Choice::Named(name.into()), ..self }
+    }
+
+    /// Compiles for a target from another crate.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn custom_target(self, target: Arc<dyn Target>) -> Self {
+        Self { target: Choice::Custom(target), ..self }
+    }
+
+    /// Limits the CPU threads that compile and run the model.
+    #[must_use]
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Sets the optimisation level: 0 for no optional rewrites and no fusion, 1 adds fusion and
+    /// exact simplifications, 2 recognises composites, and 3 also folds scales into weights.
+    #[must_use]
+    pub fn opt_level(self, opt_level: u8) -> Self {
+        Self { opt_level, ..self }
+    }
+
+    /// Leaves a pass out, to find a faulty one. An unknown name fails with a list of the passes.
+    #[must_use]
+    pub fn disable_pass(mut self, name: &str) -> Self {
+        self.disabled_passes.push(name.into());
+        self
+    }
+}
+
+impl fmt::Debug for CompileOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let target = match &self.target {
+            Choice::Named(name) => name,
+            Choice::Custom(target) => target.name(),
+        };
+        f.debug_struct("CompileOptions")
+            .field("target", &target)
+            .field("threads", &self.threads)
+            .field("opt_level", &self.opt_level)
+            .field("disabled_passes", &self.disabled_passes)
+            .finish()
+    }
+}
