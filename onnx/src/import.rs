@@ -105,6 +105,10 @@ impl<'a> Importer<'a> {
             let located = |error: Error| error.at(format_args!("input '{name}'"));
             let default = initializers.remove(name.as_str());
             let ty = dimensions.type_of(input, default.as_ref()).map_err(located)?;
+            if let Some(own) = default.as_ref().map(Tensor::ty) {
+                let fits = own.dtype == ty.dtype && own.rank() == ty.rank();
+                ensure!(fits, Model, "input '{name}' is {ty}, but its initializer is {own}");
+            }
             self.builder.set_origin(Origin::new(name, "Input"));
             self.values.insert(name, self.builder.input(name, ty, default)?);
         }

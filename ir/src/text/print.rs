@@ -30,6 +30,9 @@ impl fmt::Display for Graph {
             let mut arguments: Vec<String> =
                 node.inputs.iter().map(|&input| format!("%{}", Name(&names[input]))).collect();
             arguments.extend(data(self, node).map(contents));
+            // The default of an input has a shape of its own if the input's is symbolic.
+            let fixed = data(self, node).filter(|tensor| tensor.ty() != node.ty);
+            arguments.extend(fixed.map(|tensor| format!("shape={}", bracketed(tensor.shape()))));
             let renamed = own_name(self, node).filter(|&name| name != names[value]);
             arguments.extend(renamed.map(|name| format!("name={name:?}")));
             arguments.extend(attributes(&node.op));

@@ -146,7 +146,7 @@ impl Folder {
             Some(constants) => {
                 Some(Known::Constant(Tensor::from_scalars(dtype, &shape, constants)?))
             }
-            None if ratios.iter().any(Ratio::overflowed) || !holds_sizes(dtype) => None,
+            None if !ratios.iter().all(Ratio::is_manageable) || !holds_sizes(dtype) => None,
             None => Some(Known::Symbolic(ratios.into())),
         })
     }

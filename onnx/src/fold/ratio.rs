@@ -1,9 +1,11 @@
 //! Numbers that are made from sizes, including the floats that a model scales sizes in.
 
-use tenfuse_ir::{Builder, Condition, DType, Result, Scalar, Size};
+use tenfuse_ir::{Atom, Builder, Condition, DType, Result, Scalar, Size};
 
 /// Every integer up to this is exact in f32.
 const EXACT: i64 = 1 << 24;
+/// The length beyond which an expression is left for the graph to compute.
+const MOST_ATOMS: usize = 256;
 
 /// A quotient of sizes. Integers and bools have the denominator 1.
 #[derive(Clone)]
@@ -57,8 +59,16 @@ impl Ratio {
         (self.denominator == 1 && self.fit == Fit::Exact).then(|| self.numerator.clone())
     }
 
-    pub fn overflowed(&self) -> bool {
-        self.numerator.overflowed() || self.denominator.overflowed()
+    /// Whether it is short enough to go on calculating with, and has not overflowed. Each node of
+    /// a chain can double an expression's length.
+    pub(super) fn is_manageable(&self) -> bool {
+        let mut atoms = 0;
+        ![&self.numerator, &self.denominator].iter().any(|size| {
+            size.any(&mut |atom| {
+                atoms += 1;
+                atoms > MOST_ATOMS || *atom == Atom::Overflow
+            })
+        })
     }
 
     fn reduced(numerator: Size, denominator: Size) -> Self {

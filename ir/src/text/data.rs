@@ -1,0 +1,117 @@
+//! Inputs, weights and constants, and the ways to give their elements.
+
+use std::f64::consts::TAU;
+
+use super::arguments::Arguments;
+use super::expression::{Expr, Form};
+use super::syntax::Definition;
+use super::{Fault, Parsed};
+use crate::{Builder, DType, Op, Scalar, Tensor, TensorType, Value};
+
+pub(super) fn declare(
+    b: &mut Builder,
+    definition: &Definition,
+    arguments: &mut Arguments,
+    ty: &TensorType,
+    weights: &mut dyn FnMut(&str) -> Option<Tensor>,
+) -> Parsed<Value> {
+    let renamed = if definition.op == "constant" { None } else { arguments.keyed("name") };
+    let name = renamed.map_or_else(|| Ok(definition.name.clone()), Expr::text)?;
+    let located = Fault::at(&arguments.span);
+    let contents = match definition.op {
+        "input" => match arguments.optional("data") {
+            Some(contents) => contents,
+            None => return b.input(&name, ty.clone(), None).map_err(located),
+        },
+        _ => arguments.required("data")?,
+    };
+    let own_shape = if definition.op == "input" { arguments.keyed("shape") } else { None };
+    let shape = match own_shape {
+        Some(shape) => shape.each(Expr::count)?,
+        None => {
+            ty.static_shape().ok_or_else(|| contents.expected(format_args!("no data for {ty}")))?
+        }
+    };
+    let tensor = if contents.is_word("external") {
+        external(contents, &definition.name, weights, TensorType::new(ty.dtype, shape))?
+    } else {
+        tensor(contents, ty.dtype, &shape)?
+    };
+    match definition.op {
+        "input" => b.input(&name, ty.clone(), Some(tensor)),
+        "weight" => b.add(Op::Weight(name.into(), tensor), &[]),
+        _ => b.add(Op::Constant(tensor), &[]),
+    }
+    .map_err(located)
+}
+
+fn external(
+    contents: &Expr,
+    name: &str,
+    weights: &mut dyn FnMut(&str) -> Option<Tensor>,
+    ty: TensorType,
+) -> Parsed<Tensor> {
+    let complaint = match weights(name) {
+        Some(tensor) if tensor.ty() == ty => return Ok(tensor),
+        Some(tensor) => format!("the external tensor '{name}' is {}, not {ty}", tensor.ty()),
+        None => format!("the file of weights is missing, or has no tensor '{name}'"),
+    };
+    Err(Fault::new(&contents.span, complaint))
+}
+
+fn tensor(contents: &Expr, dtype: DType, shape: &[usize]) -> Parsed<Tensor> {
+    let located = Fault::at(&contents.span);
+    let count = Tensor::bytes_needed(dtype, shape).map_err(&located)? / dtype.bytes();
+    let generated = |element: &mut dyn FnMut() -> Scalar| {
+        Tensor::from_scalars(dtype, shape, (0..count).map(|_| element())).map_err(&located)
+    };
+    match &contents.form {
+        Form::List(_) => {
+            let elements = contents.each(|element| element.scalar(dtype))?;
+            if elements.len() != count {
+                return Err(
+                    contents.expected(format_args!("{count} elements, not {}", elements.len()))
+                );
+            }
+            Tensor::from_scalars(dtype, shape, elements).map_err(&located)
+        }
+        Form::Call(distribution, parameters) => match (*distribution, &parameters[..]) {
+            ("normal", [seed, deviation]) if dtype.is_float() => {
+                let (mut random, deviation) = (Random(seed.count()? as u64), deviation.real()?);
+                generated(&mut || Scalar::from_f64(dtype, deviation * random.normal()))
+            }
+            ("uniform", [seed, low, high]) if dtype.is_float() => {
+                let (mut random, low, high) =
+                    (Random(seed.count()? as u64), low.real()?, high.real()?);
+                generated(&mut || Scalar::from_f64(dtype, low + (high - low) * random.uniform()))
+            }
+            _ => {
+                Err(contents.expected("normal(seed, std) or uniform(seed, low, high), for floats"))
+            }
+        },
+        _ => {
+            let fill = contents.scalar(dtype)?;
+            generated(&mut || fill)
+        }
+    }
+}
+
+/// SplitMix64. The numbers that a seed gives are part of the format, so they come from here and
+/// from `libm`, and not from a library or a platform that is free to change them.
+struct Random(u64);
+
+impl Random {
+    /// In `0..1`.
+    fn uniform(&mut self) -> f64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ (mixed >> 31)) >> 11) as f64 / (1_u64 << 53) as f64
+    }
+
+    /// By the Box-Muller transform.
+    fn normal(&mut self) -> f64 {
+        let radius = (-2.0 * libm::log(1.0 - self.uniform())).sqrt();
+        radius * libm::cos(TAU * self.uniform())
+    }
+}
