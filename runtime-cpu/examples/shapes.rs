@@ -266,9 +266,17 @@ impl Bench {
             mask: masked.then(|| matrices(&mask, &[0, 0], 0)),
             out: matrices(&out, &own, width),
         };
-        // SAFETY: the slabs have these sizes.
-        let seconds =
-            best(|_| unsafe { attention(&mut self.context, &op) }.expect("valid attention"));
+        let seconds = best(|turn| {
+            let (mut op, size) = (op, keys * width);
+            if queries == 1 {
+                // A decoder's cache has left the processor's caches by the next step.
+                op.k.data =
+                    self.weights.0.wrapping_add(turn % (BEYOND_CACHE / 8 / size) * 2 * size);
+                op.v.data = op.k.data.wrapping_add(size);
+            }
+            // SAFETY: the slabs have these sizes.
+            unsafe { attention(&mut self.context, &op) }.expect("valid attention");
+        });
         report(seconds, 2 * queries * keys * width);
         println!();
     }

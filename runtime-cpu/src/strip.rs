@@ -3,7 +3,7 @@
 //! the [`Terms`] that they add up.
 
 use crate::Isa;
-use crate::simd::{Vector, vectorised};
+use crate::simd::{Vector, prefetch, vectorised};
 use crate::view::View;
 
 /// The most rows in a strip. Six rows of two vectors, with two vectors of weights and a broadcast
@@ -41,6 +41,17 @@ impl Finish {
     pub fn every(self, step: usize) -> Self {
         let residual = self.residual.map(|(at, stride)| (at, stride * step as isize));
         Self { residual, out_stride: self.out_stride * step as isize, ..self }
+    }
+
+    /// Starts to fetch the memory that finishing a tile at `column` will touch.
+    #[inline(always)]
+    fn prefetch(&self, rows: usize, column: usize) {
+        for row in 0..rows as isize {
+            prefetch(self.out.wrapping_offset(row * self.out_stride).wrapping_add(column));
+            if let Some((residual, stride)) = self.residual {
+                prefetch(residual.wrapping_offset(row * stride).wrapping_add(column));
+            }
+        }
     }
 
     /// Finishes `R` rows of `W` vectors that start at `column`. Each vector has `lanes` live lanes.
@@ -136,6 +147,7 @@ unsafe fn tiles<V: Vector, T: Terms, const R: usize, const W: usize>(
     // SAFETY: each tile ends at or before `columns`.
     unsafe {
         while columns - column >= W * V::LANES {
+            finish.prefetch(R, column);
             finish.apply(terms.sums::<V, R, W>(column, V::LANES), column, V::LANES);
             column += W * V::LANES;
         }

@@ -6,7 +6,7 @@ use super::{QueryBlock, carve, carved_size};
 use crate::Attention;
 use crate::matmul::block::Block;
 use crate::panels::Panels;
-use crate::simd::{MAX_LANES, Vector, vectorised};
+use crate::simd::{LINE, MAX_LANES, Vector, prefetch, vectorised};
 use crate::split::volume;
 use crate::strip::Finish;
 use crate::view::{View, copy};
@@ -62,6 +62,10 @@ unsafe fn score<V: Vector>(block: &QueryBlock, queries: View, scores: View) {
     let Attention { keys, depth, scale, .. } = *block.op;
     let (whole, rest) = (depth - depth % V::LANES, depth % V::LANES);
     for index in 0..keys {
+        // Memory serves two streams faster than one, so the values are fetched beside the keys.
+        for at in (0..block.op.value_depth).step_by(LINE) {
+            prefetch(block.values.at(index, at));
+        }
         for row in 0..block.rows.len() {
             let (query, key) = (queries.at(row, 0), block.keys.at(index, 0));
             // SAFETY: the indices are in range.

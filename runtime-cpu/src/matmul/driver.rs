@@ -23,6 +23,10 @@ const BLOCK: usize = 32 * 1024;
 const DEPTH: usize = 1024;
 /// The deepest block when an operand is copied, since the copy needs cache too.
 const COPIED_DEPTH: usize = 256;
+/// The depth up to which writing the result is a noticeable part of a product's cost.
+const SHALLOW: usize = 256;
+/// So few rows are not split for the sake of more tasks: each task reads all of its weights.
+const SHORTEST: usize = 4 * STRIP_ROWS;
 /// A tile function is called once this many elements are ready, to spread the cost of the call.
 const DELIVERY: usize = 1024;
 
@@ -118,13 +122,19 @@ impl Plan {
 
         // Reading a weight takes as long as multiplying several rows by it.
         let wanted = useful_tasks(threads, volume([count, m.max(8), n, k.max(8)]));
+        // Each thread gets a run of tasks, so it reads its own part of the larger operand. A shallow
+        // product is mostly writing, which goes better when threads do not share rows of the result.
+        let rows_outermost = m > n || k <= SHALLOW && m > n / 8;
+        if rows_outermost && count == 1 && wanted > 1 && m >= threads * SHORTEST {
+            rows = rows.with_count(rows.count().next_multiple_of(threads));
+        }
         loop {
             let tasks = count * rows.count() * columns.count();
             let is_balanced = tasks.is_multiple_of(threads) || tasks > 16 * threads || wanted == 1;
             if tasks >= wanted && is_balanced {
                 break;
             }
-            let tall = rows.longest() > 4 * STRIP_ROWS;
+            let tall = rows.longest() > SHORTEST;
             if tall && (rows.longest() > columns.longest() || !columns.is_divisible()) {
                 rows = rows.with_count(rows.count() + 1);
             } else if columns.is_divisible() {
@@ -133,8 +143,7 @@ impl Plan {
                 break;
             }
         }
-        // Each thread gets a run of tasks, so it reads its own part of the larger operand.
-        let rows_outermost = m > n;
+
         let block_columns = block_columns.min(columns.longest());
         Self {
             isa,

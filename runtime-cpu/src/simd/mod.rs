@@ -185,7 +185,9 @@ pub(crate) fn prefetch<T>(address: *const T) {
 /// spaced rows use it to keep one register for each row and one offset for all: left alone, LLVM
 /// derives each address from the one before, in a chain as long as the multiplications take.
 #[inline(always)]
-pub(crate) fn opaque(mut value: isize) -> isize {
+pub(crate) fn opaque(value: isize) -> isize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    let mut value = value;
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: there is no instruction.
     unsafe {
