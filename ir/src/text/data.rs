@@ -28,9 +28,9 @@ pub(super) fn declare(
     let own_shape = if definition.op == "input" { arguments.keyed("shape") } else { None };
     let shape = match own_shape {
         Some(shape) => shape.each(Expr::count)?,
-        None => {
-            ty.static_shape().ok_or_else(|| contents.expected(format_args!("no data for {ty}")))?
-        }
+        None => ty.static_shape().ok_or_else(|| {
+            Fault::new(&contents.span, format!("data needs a fixed shape, not {ty}"))
+        })?,
     };
     let tensor = if contents.is_word("external") {
         external(contents, &definition.name, weights, TensorType::new(ty.dtype, shape))?
