@@ -37,7 +37,8 @@ impl Known {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Effort {
     Slight,
-    /// It reads weights or large tensors, so it is computed only if a shape depends on it.
+    /// It is computed only if a shape depends on it, because it reads large tensors, or floats,
+    /// which may be trained and whose rounding takes guards to follow.
     Heavy,
     Impossible,
 }
@@ -64,7 +65,7 @@ impl Folder {
     /// A small integer or bool value as a constant or as sizes if it is known, or else itself.
     pub fn simplify(&mut self, b: &mut Builder, value: Value) -> Result<Value> {
         let (dtype, is_leaf) = (b.dtype(value), b[value].inputs.is_empty());
-        if dtype.is_float() || is_leaf || self.effort(b, value) != Effort::Slight {
+        if is_leaf || self.effort(b, value) != Effort::Slight {
             return Ok(value);
         }
         let Some(known) = self.known(b, value)? else { return Ok(value) };
@@ -110,8 +111,7 @@ impl Folder {
             let count = sizes.try_fold(1, |n: usize, size| n.checked_mul(size.as_usize()?));
             let own = match (&node.op, count) {
                 (Op::Input(_), _) | (_, None) => Effort::Impossible,
-                (Op::Weight(..), _) => Effort::Heavy,
-                (_, Some(count)) if count > SMALL => Effort::Heavy,
+                (_, Some(count)) if count > SMALL || node.ty.dtype.is_float() => Effort::Heavy,
                 _ => Effort::Slight,
             };
             let operands = node.inputs.iter().map(|input| self.efforts[input.as_u32() as usize]);

@@ -14,8 +14,9 @@ pub(super) fn matmul(b: &mut Builder, n: &mut Call) -> Result<Value> {
 pub(super) fn gemm(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let mut matrix = |index, flag| {
         let x = n.operand(index)?;
-        ensure!(rank(b, x) == 2, Model, "{} is not a matrix", b[x].ty);
-        if n.flag(flag, false)? { b.transpose(x) } else { Ok(x) }
+        let any_rank = index == 0 && n.opset >= 29;
+        ensure!(any_rank || rank(b, x) == 2, Model, "{} is not a matrix", b[x].ty);
+        if n.flag(flag, false)? && rank(b, x) > 1 { b.transpose(x) } else { Ok(x) }
     };
     let (left, right) = (matrix(0, "transA")?, matrix(1, "transB")?);
     let (alpha, beta) = (n.float("alpha", 1.0)?, n.float("beta", 1.0)?);
