@@ -15,11 +15,14 @@ pub fn split(mut kernel: Kernel) -> (EpiloguePlan, Option<Kernel>) {
     let (Some((mut value, _)), None) = (anchors.next(), anchors.next()) else {
         return (plan, Some(kernel));
     };
+    let mut absorbed = Vec::new();
     while let Some(user) = only_user(&kernel, value) {
         let Expr::Binary(op, a, b) = kernel.body[user].expr else { break };
-        if !absorb(&mut plan, &kernel, op, if a == value { b } else { a }) {
+        let other = if a == value { b } else { a };
+        if !absorb(&mut plan, &kernel, op, other) {
             break;
         }
+        absorbed.push(other);
         value = user;
     }
     let checks = kernel.body.values().any(|inst| matches!(inst.expr, Expr::Check { .. }));
@@ -30,8 +33,17 @@ pub fn split(mut kernel: Kernel) -> (EpiloguePlan, Option<Kernel>) {
         plan.store = rows(&kernel, store.buffer, &store.index);
     }
     kernel.body[value].expr = Expr::Anchor;
-    let rest = plan.store.is_none().then_some(kernel);
-    (plan, rest)
+    if plan.store.is_some() {
+        return (plan, None);
+    }
+    let loads = kernel.body.iter().filter_map(|(reg, inst)| match &inst.expr {
+        Expr::Load { buffer, index, .. } if !absorbed.contains(&reg) => Some((*buffer, index)),
+        _ => None,
+    });
+    let accesses = kernel.stores.iter().map(|store| (store.buffer, &store.index)).chain(loads);
+    let by_rows = accesses.filter_map(|(buffer, index)| rows(&kernel, buffer, index));
+    plan.touched = by_rows.filter(|rows| rows.row_stride != 0).collect();
+    (plan, Some(kernel))
 }
 
 fn only_user(kernel: &Kernel, value: Reg) -> Option<Reg> {

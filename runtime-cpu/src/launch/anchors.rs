@@ -1,12 +1,20 @@
 //! Turning an anchor and its size arguments into a call of a contraction routine.
 
+use std::ffi::c_void;
+
 use tenfuse_ir::kernel::{self, Operand};
 use tenfuse_ir::{Result, Size};
 
-use super::{Call, KernelFn, Workspace};
+use super::{Arguments, Call, KernelFn, Workspace};
+use crate::simd::{LINE, prefetch};
 use crate::{
-    Attention, Conv, Epilogue, Filter, Matmul, Matrices, Rows, Sink, Tensor4, TileFn, Weights,
+    Attention, Conv, Epilogue, Error, Filter, Matmul, Matrices, Rows, Sink, Tensor4, Tile, Weights,
 };
+
+/// The hardware does not prefetch rows of at most this many floats ...
+const NARROW_TILE: usize = 4 * LINE;
+/// ... that are at least this far apart.
+const FAR_ROWS: usize = 1024;
 
 /// A buffer indexed like the result of a contraction, as [`Rows`] is.
 #[derive(Clone, Debug)]
@@ -32,6 +40,8 @@ pub struct EpiloguePlan {
     pub clamp: Option<(f32, f32)>,
     /// Where the result goes. Without it, the kernel's function takes the tiles.
     pub store: Option<RowsPlan>,
+    /// Memory that the function reads or writes. The first two are prefetched for each tile.
+    pub touched: Vec<RowsPlan>,
 }
 
 /// An attention kernel.
@@ -63,6 +73,42 @@ impl Filter {
     }
 }
 
+/// A generated epilogue, with what to prefetch for it.
+struct Consumer<'a> {
+    function: KernelFn,
+    arguments: &'a Arguments,
+    touched: [Option<Rows<*const f32>>; 2],
+}
+
+/// Hands a tile to a [`Consumer`]. Generated code has no instruction to prefetch with, and
+/// would wait longer for its stores than it computes.
+unsafe extern "C" fn consume(consumer: *const c_void, tile: *const Tile) {
+    // SAFETY: `with_epilogue` passes a consumer, and the routine a tile, that outlive this call.
+    let (consumer, at) = unsafe { (&*consumer.cast::<Consumer<'_>>(), &*tile) };
+    let fetch = |first_row: i64| {
+        let apart = |rows: &&Rows<_>| rows.row_stride.unsigned_abs() >= FAR_ROWS;
+        for rows in consumer.touched.iter().flatten().filter(apart) {
+            let corner = at.batch as isize * rows.batch_stride + at.column as isize;
+            for row in first_row..first_row + at.rows {
+                let start = rows.data.wrapping_offset(corner + row as isize * rows.row_stride);
+                (0..at.columns as usize)
+                    .step_by(LINE)
+                    .for_each(|at| prefetch(start.wrapping_add(at)));
+            }
+        }
+    };
+    let narrow = at.columns as usize <= NARROW_TILE;
+    if narrow {
+        fetch(at.row);
+    }
+    // SAFETY: the function was generated for these arguments and for such tiles.
+    unsafe { (consumer.function)(consumer.arguments.as_ptr(), tile.cast()) }
+    if narrow {
+        // The next tile is most often the one below.
+        fetch(at.row + at.rows);
+    }
+}
+
 impl Call<'_> {
     fn element(&self, buffer: usize, offset: &Size) -> Result<*const f32> {
         Ok((self.launch.buffers[buffer] as *const f32).wrapping_offset(self.signed(offset)?))
@@ -81,23 +127,30 @@ impl Call<'_> {
         }))
     }
 
-    fn epilogue(&self, plan: &EpiloguePlan) -> Result<Epilogue> {
+    /// Calls `run` with the epilogue that a plan describes.
+    fn with_epilogue(
+        &self,
+        plan: &EpiloguePlan,
+        run: impl FnOnce(&Epilogue) -> Result<(), Error>,
+    ) -> Result<()> {
+        let consumer;
         let sink = match self.rows(plan.store.as_ref())? {
             Some(Rows { data, batch_stride, row_stride }) => {
                 Sink::Store(Rows { data: data.cast_mut(), batch_stride, row_stride })
             }
-            None => Sink::Call {
-                // SAFETY: the two types differ only in what a pointer argument points to.
-                function: unsafe { std::mem::transmute::<KernelFn, TileFn>(self.function()?) },
-                context: self.arguments.as_ptr(),
-            },
+            None => {
+                let touched = [self.rows(plan.touched.first())?, self.rows(plan.touched.get(1))?];
+                consumer =
+                    Consumer { function: self.function()?, arguments: self.arguments, touched };
+                Sink::Call { function: consume, context: std::ptr::from_ref(&consumer).cast() }
+            }
         };
-        Ok(Epilogue {
+        Ok(run(&Epilogue {
             bias: self.rows(plan.bias.as_ref())?.map(|bias| bias.data),
             residual: self.rows(plan.residual.as_ref())?,
             clamp: plan.clamp,
             sink,
-        })
+        })?)
     }
 
     /// Views an operand whose evaluated strides are `strides`.
@@ -161,8 +214,10 @@ impl Workspace {
             a: call.matrices(a, of_a)?,
             b: if packed { call.packed(b) } else { Weights::Strided(call.matrices(b, of_b)?) },
         };
-        // SAFETY: the descriptors address what the kernel does, which the caller vouches for.
-        Ok(unsafe { crate::matmul(&mut self.context, &op, &call.epilogue(epilogue)?) }?)
+        call.with_epilogue(epilogue, |epilogue| {
+            // SAFETY: the descriptors address what the kernel does, which the caller vouches for.
+            unsafe { crate::matmul(&mut self.context, &op, epilogue) }
+        })
     }
 
     pub(super) unsafe fn conv(
@@ -188,8 +243,10 @@ impl Workspace {
                 false => Weights::Strided(call.tensor(&conv.weights)?),
             },
         };
-        // SAFETY: the descriptors address what the kernel does, which the caller vouches for.
-        Ok(unsafe { crate::conv(&mut self.context, &op, &call.epilogue(epilogue)?) }?)
+        call.with_epilogue(epilogue, |epilogue| {
+            // SAFETY: the descriptors address what the kernel does, which the caller vouches for.
+            unsafe { crate::conv(&mut self.context, &op, epilogue) }
+        })
     }
 
     pub(super) unsafe fn attention(&mut self, plan: &AttentionPlan, call: &Call<'_>) -> Result<()> {
