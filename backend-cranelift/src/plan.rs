@@ -11,6 +11,18 @@ use crate::schedule::Schedule;
 /// Plans a launch. The schedule is that of the function which the plan calls, if it calls one.
 pub fn plan(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     kernel.verify()?;
+    let (plan, schedule) = divide(kernel)?;
+    // Merging axes multiplies their extents.
+    if let Some(Schedule { kernel, .. }) = &schedule {
+        let indices = kernel.body.values().flat_map(|inst| inst.expr.sizes());
+        let sizes = indices.chain(kernel.stores.iter().map(|store| &store.index));
+        let mut sizes = sizes.chain(kernel.axes.iter().map(|axis| &axis.extent));
+        ensure!(!sizes.any(Size::overflowed), Model, "a tensor has more than 2^63 elements");
+    }
+    Ok((plan, schedule))
+}
+
+fn divide(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     let Some(anchor) = &kernel.anchor else {
         let schedule = Schedule::of_loops(kernel);
         return Ok((Plan::Loops(schedule.loops_plan()), Some(schedule)));

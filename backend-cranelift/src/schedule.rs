@@ -258,8 +258,12 @@ fn interleaved_group(kernel: &Kernel, parallel: usize) -> Option<usize> {
     let continues = |index: &Size| {
         index.stride(inner as u32) == Some(Size::ONE) && is_dense(index, outer, inner, extent)
     };
-    let mut spread = accesses(kernel)
-        .filter(|(index, _)| (parallel..inner).any(|axis| index.uses_axis(axis as u32)))
-        .peekable();
+    let is_spread = |index: &Size| (parallel..inner).any(|axis| index.uses_axis(axis as u32));
+    let mut spread = accesses(kernel).filter(|(index, _)| is_spread(index)).peekable();
+    // A store for each lane would happen even in a row without points.
+    let per_lane = |index: &Size| index.uses_axis(inner as u32) && !is_spread(index);
+    if kernel.stores.iter().any(|store| per_lane(&store.index)) {
+        return None;
+    }
     (spread.peek().is_some() && spread.all(|(index, _)| continues(index))).then_some(group)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use tenfuse_ir::kernel::Kernel;
-use tenfuse_ir::{Claim, DType, Device, PackJob, Result, Target, Tensor, ensure};
+use tenfuse_ir::{Claim, DType, Device, PackJob, Result, Target, Tensor, bail, ensure};
 use tenfuse_runtime_cpu::{CpuDevice, Isa, Loaded, Pool};
 
 use crate::jit::Code;
@@ -76,7 +76,7 @@ impl Target for CpuTarget {
 
     fn load(&self, kernels: &[Kernel]) -> Result<Box<dyn Device>> {
         let Some(pool) = self.pool.clone() else {
-            tenfuse_ir::bail!(Device, "this cpu target only prints code, and cannot run it");
+            bail!(Device, "this cpu target only prints code, and cannot run it");
         };
         let compile = |kernel: &Kernel| {
             let (plan, schedule) = plan(kernel)?;

@@ -60,6 +60,8 @@ pub struct Builder {
     current: usize,
     /// The outermost scope that loads and steps may be hoisted to.
     floor: usize,
+    /// The scope that vector constants go into, if it is not the one around the current scope.
+    constants: Option<usize>,
     levels: SecondaryMap<Value, usize>,
     made: FxHashMap<Key, Inst>,
 }
@@ -95,7 +97,7 @@ impl Builder {
         let params = types.iter().map(|&ty| function.dfg.append_block_param(block, ty)).collect();
         let scopes = vec![Scope { block, keys: Vec::new() }];
         let (levels, made) = Default::default();
-        (Self { function, scopes, current: 0, floor: 0, levels, made }, params)
+        (Self { function, scopes, current: 0, floor: 0, constants: None, levels, made }, params)
     }
 
     pub fn finish(mut self) -> Function {
@@ -117,8 +119,8 @@ impl Builder {
         } else if opcode.can_store() || opcode.is_call() || opcode.is_terminator() {
             None
         } else if opcode == Opcode::Vconst {
-            // Loading it again before each inner loop is cheaper than keeping it across calls.
-            Some(self.current.saturating_sub(1))
+            // Loading it again before each pass is cheaper than keeping it across calls.
+            Some(self.constants.unwrap_or(self.current.saturating_sub(1)))
         } else {
             Some(0)
         };
@@ -270,6 +272,11 @@ impl Builder {
     pub fn close_guard(&mut self, guard: Loop, carried: &mut [Value]) {
         self.floor = 0;
         self.close(guard, carried);
+    }
+
+    /// Says whether the loops that follow, which make no calls, get their vector constants here.
+    pub fn keep_constants(&mut self, here: bool) {
+        self.constants = here.then_some(self.current);
     }
 
     pub fn stack_slot(&mut self, bytes: usize) -> StackSlot {

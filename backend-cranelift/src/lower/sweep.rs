@@ -143,9 +143,10 @@ impl<'a> Lowering<'a> {
         let widest = self.b.int(widest as i64);
         let strips = |this: &mut Self, rows: Option<Span>, totals: &mut [Value]| {
             this.blocks(lanes, widest, totals, &mut |this, lanes, totals| {
+                let before = this.held.clone();
                 this.call_routines(rows, lanes, &calls, points);
                 this.pass(rows, lanes, tasks, totals);
-                calls.iter().for_each(|&reg| this.held[reg] = None);
+                this.held = before;
             });
         };
         match rows {
@@ -178,7 +179,7 @@ impl<'a> Lowering<'a> {
         self.b.close(open, carried);
     }
 
-    /// Runs routines on a strip of at most `points`, and holds their results.
+    /// Runs routines on a strip of at most `points`, and holds their operands and results.
     fn call_routines(&mut self, rows: Option<Span>, lanes: Span, calls: &[Reg], points: usize) {
         let mut waiting = calls.to_vec();
         while !waiting.is_empty() {
@@ -201,6 +202,13 @@ impl<'a> Lowering<'a> {
                 prepared.push((reg, routine, arrays));
             }
             self.pass(rows, lanes, &tasks, &mut []);
+            for task in tasks {
+                if let Task::Keep(operand, place) = task
+                    && self.schedule.varies[operand]
+                {
+                    self.held[operand] = Some(place);
+                }
+            }
 
             let mut count = self.b.sub(lanes.end, lanes.start);
             if let Some(rows) = rows {
@@ -236,6 +244,7 @@ impl<'a> Lowering<'a> {
             ranges.push(first..carried.len());
         }
 
+        self.b.keep_constants(true);
         self.along(rows, &mut carried, &mut |this, carried| {
             let mut skipped = this.b.int(0);
             if let Some(rows) = rows {
@@ -251,6 +260,7 @@ impl<'a> Lowering<'a> {
                 this.perform(tasks);
             });
         });
+        self.b.keep_constants(false);
 
         for ((&(op, reg), range), total) in reductions.iter().zip(ranges).zip(totals) {
             *total = self.add_to_total(op, self.dtype(reg), &carried[range], *total);

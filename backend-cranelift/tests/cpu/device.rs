@@ -31,7 +31,6 @@ fn kernels_are_launched_by_position_on_device_memory() {
     assert_eq!(result, [-1f32, -2.0].map(f32::to_le_bytes).as_flattened());
 }
 
-#[cfg(target_arch = "x86_64")]
 #[test]
 fn the_fixed_target_prints_but_does_not_run() {
     let (target, kernels) = (CpuTarget::x86_64_avx2().unwrap(), [negation(64)]);

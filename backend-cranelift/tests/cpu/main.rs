@@ -7,5 +7,6 @@ mod harness;
 mod indexing;
 mod maths;
 mod operations;
+mod random;
 mod reductions;
 mod reference;
