@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::names::named_enum;
-use crate::{Origin, Size};
+use crate::{Atom, Origin, Size};
 
 named_enum! {
     /// How two sizes must relate.
@@ -84,11 +84,18 @@ impl Condition {
         }
         let proved = match relation {
             Relation::Equal => left == right,
-            Relation::AtMost => left.at_most(right),
+            Relation::AtMost => left.at_most(right) || vanishes_with(left, right),
             Relation::Broadcasts => left == right || *left == 1,
         };
         proved.then_some(true)
     }
+}
+
+/// Whether `flag` is `min(product, 1)` and `size` is a factor of the product: "if there are any
+/// elements, this axis is not empty".
+fn vanishes_with(flag: &Size, size: &Size) -> bool {
+    matches!(flag.as_atom(), Some(Atom::Min(product, one))
+        if *one == 1 && size.is_nonnegative() && product.exact_div(size).is_some())
 }
 
 impl fmt::Display for Condition {

@@ -62,9 +62,9 @@ pub enum Atom {
     Div(Size, Size),
     /// The remainder of [`Atom::Div`], which is never negative.
     Mod(Size, Size),
-    /// The smaller of two.
+    /// The smaller of two. A constant comes second.
     Min(Size, Size),
-    /// The larger of two.
+    /// The larger of two. A constant comes second.
     Max(Size, Size),
     /// The size that several broadcast to: the first that is not 1, or else 1.
     Broadcast(Arc<[Size]>),

@@ -1,0 +1,130 @@
+//! Seeded inputs, and comparing a target with the interpreter.
+
+use tenfuse::{CompileOptions, DType, Graph, Module, Outputs, Scalar, Tensor};
+use tenfuse_ir::Bindings;
+
+pub type Inputs = Vec<(String, Tensor)>;
+
+/// SplitMix64.
+pub struct Rng(pub u64);
+
+impl Rng {
+    pub fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ (mixed >> 31)
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        (self.next() % limit as u64) as usize
+    }
+
+    pub fn chance(&mut self, one_in: usize) -> bool {
+        self.below(one_in) == 0
+    }
+
+    pub fn pick<T: Clone>(&mut self, items: &[T]) -> T {
+        items[self.below(items.len())].clone()
+    }
+
+    /// Floats are multiples of 1/16 in -2..2, which every float type holds exactly. Integers are in
+    /// -4..4, or 0..8 if unsigned.
+    pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Tensor {
+        let elements = (0..shape.iter().product()).map(|_| match dtype {
+            DType::Bool => self.below(2) as f64,
+            _ if dtype.is_float() => self.below(64) as f64 / 16.0 - 2.0,
+            _ if dtype.is_signed() => self.below(8) as f64 - 4.0,
+            _ => self.below(8) as f64,
+        });
+        Tensor::from_scalars(dtype, shape, elements.map(|x| Scalar::from_f64(dtype, x))).unwrap()
+    }
+
+    /// A tensor for each input of a graph, at these sizes.
+    pub fn inputs(&mut self, graph: &Graph, sizes: &[(&str, i64)]) -> Inputs {
+        let mut bindings = Bindings::default();
+        sizes.iter().for_each(|&(name, value)| bindings.set(&name.into(), value));
+        // Sizes that make a length negative are refused by the call, as they should be.
+        let tensors = graph.input_ports().into_iter().map(|port| {
+            let shape = port.ty.shape.iter().map(|size| bindings.count(size).unwrap_or(0));
+            (port.name, self.tensor(port.ty.dtype, &shape.collect::<Vec<_>>()))
+        });
+        tensors.collect()
+    }
+}
+
+/// The names of the targets under test.
+pub fn targets() -> Vec<String> {
+    let listed = std::env::var("TENFUSE_TEST_TARGETS").unwrap_or_else(|_| "cpu".into());
+    listed.split(',').map(String::from).collect()
+}
+
+/// A graph compiled for the interpreter, and for each target at some optimisation levels.
+pub struct Subject {
+    pub graph: Graph,
+    oracle: Module,
+    pub modules: Vec<(String, Module)>,
+}
+
+impl Subject {
+    pub fn new(graph: Graph, levels: &[u8]) -> Self {
+        let compile = |target: &str, level: u8| {
+            let options = CompileOptions::new().target(target).opt_level(level);
+            let module = tenfuse::compile(&graph, &options);
+            module.unwrap_or_else(|error| panic!("{target} -O{level}: {error}\n{graph}"))
+        };
+        let mut modules = Vec::new();
+        for target in targets() {
+            modules
+                .extend(levels.iter().map(|&n| (format!("{target} -O{n}"), compile(&target, n))));
+        }
+        Self { oracle: compile("interp", 0), modules, graph }
+    }
+
+    /// Checks that every module gives the interpreter's outputs, or fails as it does.
+    pub fn check(&self, inputs: &Inputs) -> tenfuse::Result<Outputs> {
+        let expected = self.oracle.run(inputs);
+        let coarsest =
+            self.graph.nodes().map(|(_, node)| tolerance(node.ty.dtype)).fold(0.0, f64::max);
+        for (name, module) in &self.modules {
+            let difference = match (module.run(inputs), &expected) {
+                (Ok(got), Ok(expected)) => expected.iter().find_map(|(output, want)| {
+                    let found = differ(got.get(output).unwrap(), want, coarsest)?;
+                    Some(format!("output {output}: {found}"))
+                }),
+                (Err(got), Err(expected)) if got.kind() == expected.kind() => None,
+                (got, expected) => Some(format!("{got:?}, not {expected:?}")),
+            };
+            if let Some(difference) = difference {
+                panic!("{name}: {difference}\ninputs: {inputs:?}\n{}", self.graph);
+            }
+        }
+        expected
+    }
+}
+
+/// The error allowed in a graph that computes in a type, relative to an output's largest element.
+fn tolerance(dtype: DType) -> f64 {
+    match dtype {
+        DType::F64 => 1e-11,
+        DType::F32 => 2e-5,
+        DType::F16 => 8e-3,
+        DType::BF16 => 6e-2,
+        _ => 0.0,
+    }
+}
+
+/// The first difference between two tensors. Integers, NaN and infinities must match exactly.
+fn differ(got: &Tensor, want: &Tensor, tolerance: f64) -> Option<String> {
+    if got.ty() != want.ty() {
+        return Some(format!("it is {}, not {}", got.ty(), want.ty()));
+    }
+    let finite = want.scalars().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
+    let allowed = tolerance * finite.fold(1.0, f64::max);
+    got.scalars().zip(want.scalars()).enumerate().find_map(|(position, (got, want))| {
+        let (a, b) = (got.to_f64(), want.to_f64());
+        let near =
+            want.dtype().is_float() && ((a - b).abs() <= allowed || a.is_nan() && b.is_nan());
+        (got != want && !near).then(|| format!("element {position} is {got}, not {want}"))
+    })
+}

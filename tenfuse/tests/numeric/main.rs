@@ -1,0 +1,7 @@
+//! The numeric suite: every target against the interpreter.
+//!
+//! It runs on the CPU, or on the targets listed in `TENFUSE_TEST_TARGETS`. It reads no files, so
+//! the binary can be taken to another machine.
+
+mod harness;
+mod random;
