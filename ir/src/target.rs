@@ -169,6 +169,19 @@ pub trait Queue: Send {
     /// `from` must be followed by `to.len()` bytes of this device's memory.
     unsafe fn read(&mut self, to: &mut [u8], from: Address) -> Result<()>;
 
+    /// Copies within the device.
+    ///
+    /// # Safety
+    /// Both ranges must lie in this device's memory, and must not overlap.
+    unsafe fn copy(&mut self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        let mut staged = crate::HostBuffer::zeroed(bytes)?;
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            self.read(staged.as_mut(), from)?;
+            self.write(to, staged.as_ref())
+        }
+    }
+
     /// Runs a kernel. With a parallel extent of 0 it does nothing.
     ///
     /// # Safety

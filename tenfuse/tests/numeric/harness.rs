@@ -64,6 +64,8 @@ pub struct Subject {
     pub graph: Graph,
     oracle: Module,
     pub modules: Vec<(String, Module)>,
+    /// Whether errors are relative to each element, and not to an output's largest.
+    pub elementwise: bool,
 }
 
 impl Subject {
@@ -78,7 +80,7 @@ impl Subject {
             modules
                 .extend(levels.iter().map(|&n| (format!("{target} -O{n}"), compile(&target, n))));
         }
-        Self { oracle: compile("interp", 0), modules, graph }
+        Self { oracle: compile("interp", 0), modules, graph, elementwise: false }
     }
 
     /// Checks that every module gives the interpreter's outputs, or fails as it does.
@@ -89,7 +91,16 @@ impl Subject {
         for (name, module) in &self.modules {
             let difference = match (module.run(inputs), &expected) {
                 (Ok(got), Ok(expected)) => expected.iter().find_map(|(output, want)| {
-                    let found = differ(got.get(output).unwrap(), want, coarsest)?;
+                    let found = if self.elementwise {
+                        differ(got.get(output).unwrap(), want, |x| {
+                            tolerance(want.dtype()) * x.abs() + 1e-37
+                        })
+                    } else {
+                        let finite =
+                            want.scalars().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
+                        let allowed = coarsest * finite.fold(1.0, f64::max);
+                        differ(got.get(output).unwrap(), want, |_| allowed)
+                    }?;
                     Some(format!("output {output}: {found}"))
                 }),
                 (Err(got), Err(expected)) if got.kind() == expected.kind() => None,
@@ -103,7 +114,7 @@ impl Subject {
     }
 }
 
-/// The error allowed in a graph that computes in a type, relative to an output's largest element.
+/// The error allowed in a graph that computes in a type.
 fn tolerance(dtype: DType) -> f64 {
     match dtype {
         DType::F64 => 1e-11,
@@ -115,16 +126,35 @@ fn tolerance(dtype: DType) -> f64 {
 }
 
 /// The first difference between two tensors. Integers, NaN and infinities must match exactly.
-fn differ(got: &Tensor, want: &Tensor, tolerance: f64) -> Option<String> {
+fn differ(got: &Tensor, want: &Tensor, allowed: impl Fn(f64) -> f64) -> Option<String> {
     if got.ty() != want.ty() {
         return Some(format!("it is {}, not {}", got.ty(), want.ty()));
     }
-    let finite = want.scalars().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
-    let allowed = tolerance * finite.fold(1.0, f64::max);
     got.scalars().zip(want.scalars()).enumerate().find_map(|(position, (got, want))| {
         let (a, b) = (got.to_f64(), want.to_f64());
-        let near =
-            want.dtype().is_float() && ((a - b).abs() <= allowed || a.is_nan() && b.is_nan());
+        let near = want.dtype().is_float()
+            && (b.is_finite() && (a - b).abs() <= allowed(b) || a.is_nan() && b.is_nan());
         (got != want && !near).then(|| format!("element {position} is {got}, not {want}"))
     })
+}
+
+/// Parses a graph from the lines after the version.
+pub fn graph(text: &str) -> Graph {
+    let parsed = tenfuse_ir::text::parse(&format!("tfir 1\n{text}"), "test.tfir", &mut |_| None);
+    parsed.unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// Checks a graph, unoptimised and optimised, on seeded inputs. Each entry of `calls` has a value
+/// for each of `symbols`.
+pub fn agrees<const N: usize>(text: &str, symbols: [&str; N], calls: &[[i64; N]]) {
+    let subject = Subject::new(graph(text), &[0, 3]);
+    for (values, seed) in calls.iter().zip(0..) {
+        let sizes: Vec<_> = symbols.into_iter().zip(values.iter().copied()).collect();
+        subject.check(&Rng(seed).inputs(&subject.graph, &sizes)).unwrap();
+    }
+}
+
+/// A tensor of numbers that are cast to a type.
+pub fn tensor(dtype: DType, shape: &[usize], values: &[f64]) -> Tensor {
+    Tensor::from_scalars(dtype, shape, values.iter().map(|&x| Scalar::from_f64(dtype, x))).unwrap()
 }

@@ -3,5 +3,10 @@
 //! It runs on the CPU, or on the targets listed in `TENFUSE_TEST_TARGETS`. It reads no files, so
 //! the binary can be taken to another machine.
 
+mod contractions;
+mod elementwise;
 mod harness;
+mod movement;
 mod random;
+mod reductions;
+mod rewrites;

@@ -1,0 +1,68 @@
+//! How many launches a graph takes.
+
+use crate::{ENCODER, cpu, graph};
+
+fn launches(text: &str) -> usize {
+    tenfuse::emit(&graph(text), "bytecode", &cpu()).unwrap().matches("\nlaunch ").count()
+}
+
+#[test]
+fn a_normalisation_or_softmax_is_one_kernel() {
+    for dtype in ["f16", "bf16", "f32", "f64"] {
+        for op in ["softmax", "log_softmax", "standardize", "rms_normalize", "l2_normalize"] {
+            for axes in ["[3]", "[1]", "[0, 2]", "[0, 1, 2, 3]"] {
+                let text =
+                    format!("%x = input : {dtype}[n, 6, h, 5]\n%y = {op} %x, {axes}\noutput %y");
+                assert_eq!(launches(&text), 1, "{text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_channels_last_network_has_no_transposes() {
+    let text = "%x = input : f32[n, 3, h, w]
+                %w1 = weight normal(1, 0.1) : f32[8, 3, 1, 1]
+                %w2 = weight normal(2, 0.1) : f32[8, 8, 1, 1]
+                %p = weight 1.5 : f32[8]
+                %first = conv %x, %w1
+                %normal = group_norm %first, %p, %p, 2
+                %gate = sigmoid %normal
+                %active = mul %normal, %gate
+                %second = conv %active, %w2
+                %y = add %second, %first
+                output %y";
+    assert_eq!(launches(text), 3);
+}
+
+#[test]
+fn a_chain_with_views_and_several_outputs_is_one_kernel() {
+    let text = "%x = input : f32[n, 12]
+                %bias = input : f32[12]
+                %sum = add %x, %bias
+                %active = gelu %sum
+                %split = reshape %active, [n, 3, 4]
+                %turned = permute %split, [2, 0, 1]
+                %y = neg %turned
+                %total = reduce %sum, sum, [1]
+                output %sum
+                output %active
+                output %y";
+    assert_eq!(launches(text), 1);
+}
+
+#[test]
+fn level_0_fuses_nothing() {
+    let graph = graph("%x = input : f32[n]\n%a = neg %x\n%b = exp %a\n%y = abs %b\noutput %y");
+    for options in [cpu().opt_level(0), cpu().disable_pass("fuse")] {
+        assert_eq!(tenfuse::compile(&graph, &options).unwrap().kernel_count(), 3);
+    }
+}
+
+#[test]
+fn an_encoder_block_takes_few_kernels_and_shares_them() {
+    let graph = tenfuse::load(ENCODER).unwrap();
+    let bytecode = tenfuse::emit(&graph, "bytecode", &cpu()).unwrap();
+    assert_eq!(bytecode.matches("\nlaunch ").count(), 11, "{bytecode}");
+    assert_eq!(tenfuse::compile(&graph, &cpu()).unwrap().kernel_count(), 8, "{bytecode}");
+}

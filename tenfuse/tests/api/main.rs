@@ -1,0 +1,23 @@
+//! Tests of the public API, the command line, and the shape of what the compiler makes.
+
+mod cli;
+mod files;
+mod fusion;
+#[cfg(feature = "hub")]
+mod hub;
+mod module;
+mod stages;
+
+use tenfuse::{CompileOptions, Graph};
+
+const ENCODER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/encoder.tfir");
+
+/// Parses a graph from the lines after the version.
+fn graph(text: &str) -> Graph {
+    let parsed = tenfuse_ir::text::parse(&format!("tfir 1\n{text}"), "test.tfir", &mut |_| None);
+    parsed.unwrap_or_else(|error| panic!("{error}"))
+}
+
+fn cpu() -> CompileOptions {
+    CompileOptions::new().target("cpu")
+}
