@@ -11,7 +11,7 @@ use crate::schedule::Schedule;
 /// Plans a launch. The schedule is that of the function which the plan calls, if it calls one.
 pub fn plan(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     kernel.verify()?;
-    let (plan, schedule) = divide(kernel)?;
+    let (plan, schedule) = choose(kernel)?;
     // Merging axes multiplies their extents.
     if let Some(Schedule { kernel, .. }) = &schedule {
         let indices = kernel.body.values().flat_map(|inst| inst.expr.sizes());
@@ -22,7 +22,7 @@ pub fn plan(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     Ok((plan, schedule))
 }
 
-fn divide(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
+fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     let Some(anchor) = &kernel.anchor else {
         let schedule = Schedule::of_loops(kernel);
         return Ok((Plan::Loops(schedule.loops_plan()), Some(schedule)));

@@ -17,8 +17,9 @@ use std::mem::offset_of;
 use cranelift_codegen::entity::SecondaryMap;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{AbiParam, Function, InstBuilder, Signature, StackSlot, Value};
-use tenfuse_ir::DType;
+use rustc_hash::FxHashMap;
 use tenfuse_ir::kernel::{Expr, Kernel, Reg};
+use tenfuse_ir::{DType, Size};
 use tenfuse_runtime_cpu::{Arguments, Routine, Tile};
 
 use self::builder::{ARGUMENT, Builder};
@@ -92,7 +93,8 @@ struct Lowering<'a> {
     arguments: Value,
     /// The bounds or the tile.
     part: Value,
-    walks: rustc_hash::FxHashMap<&'a tenfuse_ir::Size, Walk>,
+    walks: FxHashMap<&'a Size, Walk>,
+    /// How many instructions and stores read each value.
     uses: SecondaryMap<Reg, u32>,
     /// The counter of each axis's loop.
     positions: Vec<Value>,
@@ -143,7 +145,11 @@ impl<'a> Lowering<'a> {
     fn effects(&self, wanted: impl Fn(Task) -> bool) -> Vec<Task> {
         let checks = self.kernel.body.iter().filter(|(_, i)| matches!(i.expr, Expr::Check { .. }));
         let stores = (0..self.kernel.stores.len()).map(Task::Store);
-        checks.map(|(reg, _)| Task::Check(reg)).chain(stores).filter(|&task| wanted(task)).collect()
+        checks
+            .map(|(reg, _)| Task::Compute(reg))
+            .chain(stores)
+            .filter(|&task| wanted(task))
+            .collect()
     }
 
     /// Loops over several axes.

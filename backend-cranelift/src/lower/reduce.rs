@@ -5,7 +5,7 @@
 
 use cranelift_codegen::ir::Value;
 use tenfuse_ir::kernel::{Expr, Reg};
-use tenfuse_ir::{DType, ReduceOp};
+use tenfuse_ir::{Atom, DType, ReduceOp};
 
 use super::lanes::Lanes;
 use super::sweep::{Span, Task};
@@ -77,11 +77,11 @@ impl<'a> Lowering<'a> {
             let axes = self.kernel.axes.iter().zip(0..);
             let mut axes = axes.filter(|(axis, _)| axis.extent != 1);
             self.kernel.buffers[store.buffer].dtype == dtype
-                && !store.index.any(&mut |atom| matches!(atom, tenfuse_ir::Atom::Checked { .. }))
+                && !store.index.any(&mut |atom| matches!(atom, Atom::Checked { .. }))
                 && axes.all(|(_, axis)| store.index.stride(axis).is_some_and(|stride| stride != 0))
         };
         for reg in self.varying(&last.with_totals()).into_iter().rev() {
-            if self.schedule.routine(reg).is_none() || !self.is_inner(Task::Check(reg)) {
+            if self.schedule.routine(reg).is_none() || !self.is_inner(Task::Compute(reg)) {
                 continue;
             }
             let first = earlier.iter_mut().find(|s| self.varying(&s.with_totals()).contains(&reg));
@@ -194,7 +194,7 @@ impl<'a> Lowering<'a> {
 
     /// Computes, ahead of the reduced loops, what the tasks need only once for each column.
     fn hold_columns(&mut self, lanes: Span, tasks: &[Task]) {
-        let is_inner = |reg: Reg| self.is_inner(Task::Check(reg));
+        let is_inner = |reg: Reg| self.is_inner(Task::Compute(reg));
         let mut outer = self.needed(tasks, is_inner);
         outer.retain(|&reg| {
             let in_memory = matches!(&self.kernel.body[reg].expr,

@@ -42,8 +42,8 @@ pub struct Span {
 /// Something to do at every point.
 #[derive(Clone, Copy)]
 pub enum Task {
-    /// Perform this check.
-    Check(Reg),
+    /// Compute a value, as a check must be even if nothing uses it.
+    Compute(Reg),
     /// Perform this store.
     Store(usize),
     /// Leave a value for a later loop.
@@ -62,7 +62,10 @@ impl<'a> Lowering<'a> {
     /// The instructions that a task reads.
     pub fn inputs(&self, task: Task) -> Vec<Reg> {
         match task {
-            Task::Check(reg) | Task::Keep(reg, _) | Task::Fold(_, reg, _) | Task::Total(_, reg) => {
+            Task::Compute(reg)
+            | Task::Keep(reg, _)
+            | Task::Fold(_, reg, _)
+            | Task::Total(_, reg) => {
                 vec![reg]
             }
             Task::Store(store) => {
@@ -184,7 +187,7 @@ impl<'a> Lowering<'a> {
         let mut waiting = calls.to_vec();
         while !waiting.is_empty() {
             let is_ready = |&reg: &Reg| {
-                let needed = self.needed(&[Task::Check(reg)], |_| true);
+                let needed = self.needed(&[Task::Compute(reg)], |_| true);
                 needed.iter().all(|other| *other == reg || !waiting.contains(other))
             };
             let (ready, rest): (Vec<Reg>, Vec<Reg>) = waiting.iter().copied().partition(is_ready);
@@ -391,7 +394,7 @@ impl<'a> Lowering<'a> {
     /// Whether a task can be part of copying long contiguous rows.
     fn is_long_copy(&self, task: Task, lanes: Span) -> bool {
         let store = match task {
-            Task::Check(reg) => return !self.schedule.varies[reg],
+            Task::Compute(reg) => return !self.schedule.varies[reg],
             Task::Store(store) => &self.kernel.stores[store],
             _ => return false,
         };

@@ -1,11 +1,42 @@
 //! The target and its devices, apart from what kernels compute.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
 use tenfuse_backend_cranelift::CpuTarget;
 use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{DType, ErrorKind, Launch, Target, UnaryOp};
 
 use crate::build::Case;
 use crate::harness::TARGETS;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: it leaves the work to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the contracts are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the contracts are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// How many allocations this thread has made.
+pub fn allocations() -> usize {
+    ALLOCATIONS.get()
+}
 
 fn negation(count: usize) -> Kernel {
     let mut case = Case::default();

@@ -7,6 +7,7 @@ use tenfuse_ir::kernel::Access;
 use tenfuse_ir::{DType, Fault, Launch, PackJob, Scalar, Target, Tensor};
 
 use crate::build::Case;
+use crate::device::allocations;
 use crate::reference::evaluate;
 
 pub static TARGETS: LazyLock<[CpuTarget; 3]> =
@@ -103,7 +104,13 @@ pub fn launch(
         let written = buffer.access == Access::Write;
         fenced.contents().chunks(buffer.dtype.bytes()).filter(|_| written).map(element).collect()
     };
-    (memory.iter().zip(&kernel.buffers).map(read).collect(), fault)
+    let written = memory.iter().zip(&kernel.buffers).map(read).collect();
+
+    let before = allocations();
+    // SAFETY: as for the first launch.
+    unsafe { queue.launch(Launch::new(0, &addresses, &case.sizes, 7)) }.unwrap();
+    assert_eq!(allocations(), before, "a second launch allocates in {kernel}");
+    (written, fault)
 }
 
 /// Compares each case with the reference, to `tolerance` of 1 plus a float's size.
