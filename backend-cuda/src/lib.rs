@@ -1,1 +1,17 @@
 //! The CUDA target of tenfuse (internal).
+//!
+//! Each kernel becomes one or more functions in header-free CUDA C, and a planner that picks among
+//! them at each launch. NVRTC compiles them to cubins. Both NVRTC and the driver are loaded at run
+//! time, so one binary builds without a toolkit and runs without a GPU.
+
+mod arch;
+mod code;
+mod compile;
+mod contractions;
+mod loops;
+mod nvrtc;
+mod plan;
+mod target;
+
+pub use arch::Arch;
+pub use target::CudaTarget;

@@ -24,7 +24,8 @@ pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
 /// Prints one stage of compiling a graph.
 ///
 /// The stages are `graph`, `optimized`, `fused`, `dot`, `kernels` and `bytecode`, and the target's
-/// own: `clif` and `asm` for the CPU, `cuda` and `ptx` for a GPU.
+/// own: `clif` and `asm` for the CPU, `cuda`, `ptx` and `resources` for a GPU, which need not be
+/// present.
 pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<String> {
     let mut pipeline = Pipeline::new(options.opt_level, &options.disabled_passes)?;
     if stage == "graph" {
@@ -34,7 +35,7 @@ pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<Stri
     if stage == "optimized" {
         return Ok(simplified.to_string());
     }
-    let target = targets::select(options)?;
+    let target = targets::select_for_stage(options, stage)?;
     let target = target.ok_or_else(|| error!(Input, "the interpreter has no stage '{stage}'"))?;
     let legal = pipeline.legalize(&simplified, &*target)?;
     let plan = pipeline.fuse(&legal);

@@ -11,6 +11,8 @@ use tenfuse_passes::Pipeline;
 pub struct CompileOptions {
     pub(crate) target: Choice,
     pub(crate) threads: Option<usize>,
+    pub(crate) arch: Option<String>,
+    pub(crate) tf32: bool,
     pub(crate) opt_level: u8,
     pub(crate) disabled_passes: Vec<String>,
 }
@@ -26,6 +28,8 @@ impl Default for CompileOptions {
         Self {
             target: Choice::Named("auto".into()),
             threads: None,
+            arch: None,
+            tf32: false,
             opt_level: Pipeline::HIGHEST_LEVEL,
             disabled_passes: Vec::new(),
         }
@@ -57,6 +61,20 @@ impl CompileOptions {
         Self { threads: Some(threads), ..self }
     }
 
+    /// Chooses the GPU architecture, such as `sm_90`, in place of the device's own. The CPU
+    /// ignores it.
+    #[must_use]
+    pub fn arch(self, arch: &str) -> Self {
+        Self { arch: Some(arch.into()), ..self }
+    }
+
+    /// Lets a GPU round the operands of f32 contractions to TF32, which keeps 10 bits of each
+    /// fraction, in order to use its tensor cores. The CPU ignores it.
+    #[must_use]
+    pub fn tf32(self, tf32: bool) -> Self {
+        Self { tf32, ..self }
+    }
+
     /// Sets the optimisation level: 0 for no optional rewrites and no fusion, 1 adds fusion and
     /// exact simplifications, 2 recognises composites, and 3 also folds scales into weights.
     #[must_use]
@@ -81,6 +99,8 @@ impl fmt::Debug for CompileOptions {
         f.debug_struct("CompileOptions")
             .field("target", &target)
             .field("threads", &self.threads)
+            .field("arch", &self.arch)
+            .field("tf32", &self.tf32)
             .field("opt_level", &self.opt_level)
             .field("disabled_passes", &self.disabled_passes)
             .finish()

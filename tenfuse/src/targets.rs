@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tenfuse_backend_cranelift::CpuTarget;
+use tenfuse_backend_cuda::CudaTarget;
 use tenfuse_ir::{Result, Target, bail, ensure};
 
 use crate::options::{Choice, CompileOptions};
@@ -42,6 +43,20 @@ pub fn targets() -> Vec<TargetInfo> {
 /// The cores that the process may use.
 pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// As [`select`], for printing a stage, which needs no device.
+pub(crate) fn select_for_stage(
+    options: &CompileOptions,
+    stage: &str,
+) -> Result<Option<Arc<dyn Target>>> {
+    let Choice::Named(name) = &options.target else { return select(options) };
+    let implied = name == "auto" && ["cuda", "ptx", "resources"].contains(&stage);
+    if !(implied || name == "cuda" || name.starts_with("cuda:")) {
+        return select(options);
+    }
+    let arch = options.arch.as_deref().map(str::parse).transpose()?;
+    Ok(Some(Arc::new(CudaTarget::for_listing(arch, options.tf32))))
 }
 
 /// The target that the options name, or `None` for the interpreter.

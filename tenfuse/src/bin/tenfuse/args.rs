@@ -7,8 +7,19 @@ use clap::{Args, Parser, Subcommand, value_parser};
 use tenfuse::CompileOptions;
 use tenfuse_passes::Pipeline;
 
-const STAGES: [&str; 10] =
-    ["graph", "optimized", "fused", "dot", "kernels", "bytecode", "clif", "asm", "cuda", "ptx"];
+const STAGES: [&str; 11] = [
+    "graph",
+    "optimized",
+    "fused",
+    "dot",
+    "kernels",
+    "bytecode",
+    "clif",
+    "asm",
+    "cuda",
+    "ptx",
+    "resources",
+];
 
 /// A tensor compiler for the CPU and NVIDIA GPUs.
 #[derive(Parser)]
@@ -76,6 +87,12 @@ pub struct Model {
     /// CPU threads [default: the cores that the process may use]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     threads: Option<usize>,
+    /// The GPU architecture, such as sm_90 [default: the device's, or sm_80 without one]
+    #[arg(long, value_name = "SM", value_parser = arch)]
+    arch: Option<String>,
+    /// Let a GPU round the operands of f32 contractions to TF32
+    #[arg(long)]
+    tf32: bool,
     /// 0: no optional rewrites and no fusion; 3: everything
     #[arg(short = 'O', value_name = "N", default_value_t = 3, value_parser = value_parser!(u8).range(0..=3))]
     opt_level: u8,
@@ -114,6 +131,7 @@ impl Model {
 
     pub fn options(&self) -> CompileOptions {
         let options = CompileOptions::new().target(&self.target).opt_level(self.opt_level);
+        let options = self.arch.iter().fold(options.tf32(self.tf32), |all, arch| all.arch(arch));
         let options = self.threads.into_iter().fold(options, CompileOptions::threads);
         self.disable_pass.iter().fold(options, |options, name| options.disable_pass(name))
     }
@@ -133,6 +151,10 @@ fn target(text: &str) -> Result<String, String> {
     let numbered = text.strip_prefix("cuda:").is_some_and(|n| n.parse::<usize>().is_ok());
     let known = numbered || ["auto", "cpu", "cuda", "interp"].contains(&text);
     known.then(|| text.into()).ok_or("expected auto, cpu, cuda, cuda:N or interp".into())
+}
+
+fn arch(text: &str) -> tenfuse::Result<String> {
+    text.parse::<tenfuse_backend_cuda::Arch>().map(|_| text.into())
 }
 
 fn tensor_archive(text: &str) -> Result<PathBuf, String> {

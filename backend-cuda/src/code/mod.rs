@@ -1,0 +1,153 @@
+//! Writing CUDA C: one [`Code`] for each `__global__` function.
+//!
+//! Generated code calls buffers `b0`, size arguments `s0`, positions `x0` and instructions `r0`.
+//! Every parameter is 8 bytes wide, and every index is an `i64`.
+
+mod body;
+mod index;
+mod scalar;
+
+use std::fmt::{Display, Write};
+
+use tenfuse_ir::Size;
+use tenfuse_ir::kernel::{Access, Kernel};
+
+pub(crate) use self::body::Scope;
+pub(crate) use self::index::Divider;
+pub(crate) use self::scalar::{binary, literal, memory_type, to_memory, value_type};
+
+/// What every program starts with.
+pub(crate) const PRELUDE: &str = include_str!("prelude.cu");
+
+/// Adds formatted lines to a [`Code`].
+macro_rules! put {
+    ($code:expr, $($format:tt)+) => {{
+        let text = format!($($format)+);
+        $code.line(text)
+    }};
+}
+pub(crate) use put;
+
+/// What the host passes for a parameter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Parameter {
+    /// A buffer argument.
+    Buffer(usize),
+    /// A size argument.
+    Size(usize),
+    /// The [`Divider::magic`] of a size.
+    Magic(Size),
+    /// The [`Divider::shift`] of a size.
+    Shift(Size),
+    /// The queue's fault record.
+    Fault,
+    /// The launch's tag.
+    Tag,
+    /// The queue's scratch memory.
+    Scratch,
+    /// One of [`crate::plan::Step::arguments`].
+    Argument(usize),
+}
+
+/// A finished `__global__` function.
+#[derive(Clone, Debug)]
+pub(crate) struct Function {
+    pub name: String,
+    pub source: String,
+    /// Definitions that must come between the prelude and the source, in order.
+    pub support: Vec<&'static str>,
+    pub parameters: Vec<Parameter>,
+    /// The most threads that a block may have.
+    pub threads: u32,
+    /// The most dynamic shared memory that a launch asks for, in bytes.
+    pub shared: u32,
+    /// Roughly how many milliseconds NVRTC takes over it, which balances the batches.
+    pub cost: u32,
+}
+
+/// A function being written.
+pub(crate) struct Code<'a> {
+    pub kernel: &'a Kernel,
+    /// Each parameter with its declaration.
+    parameters: Vec<(Parameter, String)>,
+    divisors: Vec<Size>,
+    support: Vec<&'static str>,
+    text: String,
+    depth: usize,
+}
+
+impl<'a> Code<'a> {
+    /// Starts a function whose first parameters are the kernel's buffers and sizes.
+    pub fn new(kernel: &'a Kernel) -> Self {
+        let buffers = kernel.buffers.iter().enumerate().map(|(at, buffer)| {
+            let constness = if buffer.access == Access::Write { "" } else { "const " };
+            let element = memory_type(buffer.dtype);
+            (Parameter::Buffer(at), format!("{constness}{element}* __restrict__ b{at}"))
+        });
+        let sizes = (0..kernel.params).map(|at| (Parameter::Size(at), format!("i64 s{at}")));
+        let parameters = buffers.chain(sizes).collect();
+        let (divisors, support, text) = Default::default();
+        Self { kernel, parameters, divisors, support, text, depth: 1 }
+    }
+
+    /// Adds lines, indented by the braces that end or start them.
+    pub fn line(&mut self, text: impl Display) {
+        for line in text.to_string().lines().map(str::trim) {
+            self.depth -= usize::from(line.starts_with('}'));
+            let indent = if line.is_empty() { 0 } else { 2 * self.depth };
+            let _ = writeln!(self.text, "{:indent$}{line}", "");
+            self.depth += usize::from(line.ends_with('{'));
+        }
+    }
+
+    /// Declares an `i64` parameter, which takes the next of the step's arguments.
+    pub fn argument(&mut self, name: &str) {
+        let earlier = self.parameters.iter().filter(|(p, _)| matches!(p, Parameter::Argument(_)));
+        self.declare(Parameter::Argument(earlier.count()), format!("i64 {name}"));
+    }
+
+    /// Declares the parameter `scratch`, a pointer to `element`s. It is aligned to 256 bytes, and
+    /// keeps its contents only between the steps of one launch.
+    pub fn scratch(&mut self, element: &str) {
+        self.declare(Parameter::Scratch, format!("{element}* __restrict__ scratch"));
+    }
+
+    /// Asks for device functions beyond the prelude. A program holds each text once.
+    pub fn require(&mut self, support: &'static str) {
+        if !self.support.contains(&support) {
+            self.support.push(support);
+        }
+    }
+
+    fn declare(&mut self, parameter: Parameter, declaration: String) {
+        if self.parameters.iter().all(|(known, _)| *known != parameter) {
+            self.parameters.push((parameter, declaration));
+        }
+    }
+
+    /// Ends the function, for blocks of at most `threads` threads. Its name must be unique in the
+    /// module, so it should start with the one that the generator was given.
+    pub fn finish(self, name: String, threads: u32) -> Function {
+        let (parameters, declarations): (Vec<_>, Vec<_>) = self.parameters.into_iter().unzip();
+        let source = format!(
+            "extern \"C\" __global__ void __launch_bounds__({threads}) {name}({}) {{\n{}}}\n",
+            declarations.join(", "),
+            self.text
+        );
+        let cost = 10 + source.lines().count() as u32 / 2;
+        Function { name, source, support: self.support, parameters, threads, shared: 0, cost }
+    }
+}
+
+/// A whole program that defines these functions.
+pub(crate) fn program(functions: &[&Function]) -> String {
+    let mut parts = vec![PRELUDE];
+    for support in functions.iter().flat_map(|function| &function.support) {
+        if !parts.contains(support) {
+            parts.push(support);
+        }
+    }
+    parts.push("// Kernels.\n");
+    parts.extend(functions.iter().map(|function| function.source.as_str()));
+    parts.join("\n")
+}

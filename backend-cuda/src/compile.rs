@@ -1,0 +1,73 @@
+//! From kernels to CUDA functions, and from those to compiled programs.
+
+use std::fmt::Write;
+
+use rayon::prelude::*;
+use tenfuse_ir::Result;
+use tenfuse_ir::kernel::Kernel;
+
+use crate::arch::{Arch, Config};
+use crate::code::{Function, program};
+use crate::nvrtc::Nvrtc;
+use crate::plan::Generated;
+use crate::{contractions, loops};
+
+/// The [`Function::cost`] at which a batch is full. Each program costs NVRTC about 40 ms of its
+/// own, so this wastes a tenth and still gives every core work.
+const BATCH_COST: u32 = 400;
+
+/// Writes the functions of every kernel.
+pub(crate) fn generate(config: Config, kernels: &[Kernel]) -> Result<Vec<Generated>> {
+    let each = kernels.iter().enumerate().map(|(position, kernel)| {
+        kernel.verify()?;
+        let name = format!("k{position}");
+        match &kernel.anchor {
+            Some(anchor) => contractions::generate(config, &name, kernel, anchor),
+            None => loops::generate(&name, kernel),
+        }
+    });
+    each.collect()
+}
+
+/// The functions of all kernels, in order.
+pub(crate) fn functions(kernels: &[Generated]) -> Vec<&Function> {
+    kernels.iter().flat_map(|kernel| &kernel.functions).collect()
+}
+
+/// Cuts the functions into runs that are compiled together. The cuts do not depend on the number
+/// of threads, so that the cache hits whatever that is.
+pub(crate) fn batches<'a>(functions: &'a [&'a Function]) -> Vec<&'a [&'a Function]> {
+    let mut cost = 0;
+    let is_last = |function: &&Function| {
+        cost += function.cost;
+        let full = cost >= BATCH_COST;
+        cost = if full { 0 } else { cost };
+        full
+    };
+    functions.split_inclusive(is_last).collect()
+}
+
+/// A table of the registers and memory that ptxas gave each function.
+pub(crate) fn resources(nvrtc: &Nvrtc, arch: Arch, functions: &[&Function]) -> Result<String> {
+    let compile = |batch| nvrtc.compile(&program(batch), arch)?.log();
+    let log: String = batches(functions).into_par_iter().map(compile).collect::<Result<_>>()?;
+    let width = functions.iter().map(|function| function.name.len()).fold(8, usize::max);
+    let mut table = format!("{:width$}  threads  registers   shared  stack  spilled\n", "function");
+    for Function { name, threads, shared, .. } in functions {
+        let report = log.split("Compiling entry function '").find(|report| {
+            report.strip_prefix(name.as_str()).is_some_and(|rest| rest.starts_with('\''))
+        });
+        let before = |unit: &str| {
+            let number = report?.split_once(unit)?.0.split_whitespace().next_back()?;
+            number.parse::<u32>().ok()
+        };
+        let shared = shared + before(" bytes smem").unwrap_or(0);
+        let [registers, stack, spilled] = [" registers", " bytes stack", " bytes spill stores"]
+            .map(|unit| before(unit).map_or("?".into(), |number| number.to_string()));
+        let _ = writeln!(
+            table,
+            "{name:width$}  {threads:7}  {registers:>9}  {shared:7}  {stack:>5}  {spilled:>7}"
+        );
+    }
+    Ok(table)
+}
