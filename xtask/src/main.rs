@@ -1,7 +1,10 @@
 //! Project chores: `cargo xtask --help`.
 
 mod shell;
+mod sim;
 mod test;
+
+use std::ffi::OsString;
 
 use clap::Parser;
 
@@ -10,10 +13,17 @@ use clap::Parser;
 enum Task {
     /// Check formatting, lints and docs, and run every test
     Test,
+    /// Run a command with a simulated GPU (see docs/cuda-sim.md)
+    CudaSim {
+        /// The command and its arguments
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test => test::run(),
+        Task::CudaSim { command } => sim::run(&command),
     }
 }

@@ -1,0 +1,89 @@
+// Host twins of the functions that the back end's prelude writes in PTX.
+
+namespace sim {
+
+SIM_INLINE float from_f16(unsigned short bits) {
+    unsigned sign = (bits & 0x8000u) << 16, rest = (bits & 0x7fffu) << 13;
+    // Scaling moves the exponent, and normalises a subnormal number.
+    unsigned finite = __float_as_uint(__uint_as_float(rest) * 0x1p112f);
+    return __uint_as_float(sign | ((bits & 0x7c00) == 0x7c00 ? rest | 0x7f800000 : finite));
+}
+
+SIM_INLINE float from_bf16(unsigned short bits) { return __uint_as_float(unsigned(bits) << 16); }
+
+inline unsigned short to_f16(float x) {
+    unsigned sign = __float_as_uint(x) >> 16 & 0x8000, bits = __float_as_uint(x) & 0x7fffffff;
+    float size = __uint_as_float(bits);
+    if (x != x) return 0x7fff;
+    if (size >= 65520) return sign | 0x7c00;
+    if (size < 0x1p-14f) return sign | unsigned(rintf(size * 0x1p24f));
+    return sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+inline unsigned short to_bf16(float x) {
+    unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// One lane's part of the operands of `mma.sync`, with `pack` elements from each register.
+template <int pack> struct Fragments { float a[4][pack], b[2][pack]; };
+
+// Adds this lane's four elements of a 16 x 8 product to `c`. In the layouts of the PTX manual, lanes
+// 4g to 4g + 3 hold rows g and g + 8 of A and column g of B, and lane 4g + t gets columns 2t and
+// 2t + 1 of those rows. Register 2h + r of A (row g + 8r) meets register h of B.
+template <int pack>
+SIM_UNCHECKED void mma(float* c, const Fragments<pack>& mine, int line) {
+    u64 slots = exchange(mine, line).slots;
+    float sums[4] = {};
+    for (int t = 0; t < 4; ++t) {
+        auto* left = (const Fragments<pack>*)(slots + 64 * (lane() / 4 * 4 + t));
+        for (int column = 0; column < 2; ++column) {
+            auto* right = (const Fragments<pack>*)(slots + 64 * ((lane() % 4 * 2 + column) * 4 + t));
+            for (int h = 0; h < 2; ++h)
+                for (int i = 0; i < pack; ++i) {
+                    sums[column] += left->a[2 * h][i] * right->b[h][i];
+                    sums[2 + column] += left->a[2 * h + 1][i] * right->b[h][i];
+                }
+        }
+    }
+    for (int i = 0; i < 4; ++i) c[i] += sums[i];
+}
+
+template <bool brain>
+SIM_UNCHECKED void mma_m16n8k16(float* c, const unsigned* a, const unsigned* b, int line) {
+    Fragments<2> mine;
+    for (int i = 0; i < 12; ++i) {
+        unsigned short bits = (i < 8 ? a[i / 2] : b[i / 2 - 4]) >> 16 * (i % 2);
+        (i < 8 ? mine.a[i / 2] : mine.b[i / 2 - 4])[i % 2] = brain ? from_bf16(bits) : from_f16(bits);
+    }
+    mma(c, mine, line);
+}
+
+SIM_UNCHECKED void mma_m16n8k8(float* c, const unsigned* a, const unsigned* b, int line) {
+    Fragments<1> mine;
+    for (int i = 0; i < 6; ++i)
+        (i < 4 ? mine.a[i] : mine.b[i - 4])[0] = __uint_as_float((i < 4 ? a[i] : b[i - 4]) & ~0x1fffu);
+    mma(c, mine, line);
+}
+
+}  // namespace sim
+
+inline float tf_f16_to_f32(unsigned short bits) { return sim::from_f16(bits); }
+inline unsigned short tf_f32_to_f16(float x) { return sim::to_f16(x); }
+inline unsigned short tf_f32_to_bf16(float x) { return sim::to_bf16(x); }
+
+// `cvt.rna.tf32.f32`: ties go away from zero.
+inline unsigned tf_f32_to_tf32(float x) {
+    return x != x ? 0x7fffe000 : (__float_as_uint(x) + 0x1000) & ~0x1fffu;
+}
+
+// c += a * b, with 4, 4 and 2 registers.
+inline void tf_mma_f16(float* c, const unsigned* a, const unsigned* b, SIM_LINE) {
+    sim::mma_m16n8k16<false>(c, a, b, line);
+}
+inline void tf_mma_bf16(float* c, const unsigned* a, const unsigned* b, SIM_LINE) {
+    sim::mma_m16n8k16<true>(c, a, b, line);
+}
+inline void tf_mma_tf32(float* c, const unsigned* a, const unsigned* b, SIM_LINE) {
+    sim::mma_m16n8k8(c, a, b, line);
+}

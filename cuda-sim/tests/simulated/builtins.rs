@@ -1,0 +1,102 @@
+//! Kernels that are right give the right answers. None faults, so these share a process.
+
+use half::{bf16, f16};
+
+use crate::harness::{Gpu, config};
+
+/// The value of an expression in each of 64 threads.
+fn each_thread(expression: &str) -> Vec<i32> {
+    Gpu::new().run("int", &format!("x[t] = {expression};"), &[0; 64], config(1, 64, 0)).unwrap()
+}
+
+#[test]
+fn shuffles_and_votes() {
+    type Expected = fn(i32) -> i32;
+    let cases: [(&str, Expected); 8] = [
+        ("__shfl_sync(~0u, t, 11, 8)", |t| t / 8 * 8 + 3),
+        ("__shfl_up_sync(~0u, t, 3)", |t| if t % 32 < 3 { t } else { t - 3 }),
+        ("__shfl_down_sync(~0u, (double)t, 5, 16)", |t| if t % 16 < 11 { t + 5 } else { t }),
+        ("__shfl_xor_sync(~0u, __shfl_xor_sync(~0u, t, 16), 1)", |t| t ^ 17),
+        ("__ballot_sync(~0u, t == 2 || t == 35)", |t| if t < 32 { 4 } else { 8 }),
+        ("__any_sync(~0u, t == 3) + 2 * __all_sync(~0u, t > 3)", |t| 1 + t / 32),
+        ("__syncthreads_count(t % 4 == 0)", |_| 16),
+        ("__syncthreads_or(t == 3) + 2 * __syncthreads_and(t > 3)", |_| 1),
+    ];
+    for (expression, expected) in cases {
+        assert_eq!(each_thread(expression), Vec::from_iter((0..64).map(expected)), "{expression}");
+    }
+}
+
+#[test]
+fn conversions_to_integers_saturate() {
+    let got = each_thread("__float2int_rz(t == 0 ? sqrtf(-n) : (t - 2) * 3e9f - 1.5f)");
+    assert_eq!(got[..4], [0, i32::MIN, -1, i32::MAX]);
+}
+
+#[test]
+fn shared_memory_starts_poisoned_in_each_block() {
+    let body = "__shared__ int s; TF_DYNAMIC_SHARED(d); x[blockIdx.x] = s + d[0]; s = d[0] = 0;";
+    assert_eq!(Gpu::new().run("int", body, &[0; 3], config(3, 1, 1)).unwrap(), [254; 3]);
+}
+
+#[test]
+fn every_thread_of_a_large_grid_runs_once() {
+    let body = "int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+        int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + t;
+        x[1 + block * 60 + thread] += 1;
+        atomicAdd(x, 1);";
+    let mut config = config(0, 0, 0);
+    (config.grid_dim, config.block_dim) = ((50, 20, 7), (5, 4, 3));
+    let got = Gpu::new().run("int", body, &vec![0; 420_001], config).unwrap();
+    assert_eq!(got[0], 420_000);
+    assert!(got[1..].iter().all(|&count| count == 1));
+}
+
+#[test]
+fn half_conversions_match_the_half_crate() {
+    // Every f16, the ties between neighbours, and the floats on each side of those.
+    let finite = (0..=u16::MAX).map(f16::from_bits).filter(|x| !x.is_nan());
+    let around = finite.flat_map(|x| {
+        let next = f16::from_bits(x.to_bits() + 1).to_f32().clamp(-65_536.0, 65_536.0);
+        let tie = (x.to_f32() + next) / 2.0;
+        [x.to_f32(), tie.next_down(), tie, tie.next_up()]
+    });
+    let inputs: Vec<f32> = around.filter(|x| !x.is_nan()).collect();
+    let convert = |expression: &str, expected: fn(f32) -> f32| {
+        let body = format!("for (int i = t; i < n; i += 32) x[i] = {expression};");
+        let got = Gpu::new().run("float", &body, &inputs, config(1, 32, 0)).unwrap();
+        for (&input, got) in inputs.iter().zip(got) {
+            assert_eq!(got.to_bits(), expected(input).to_bits(), "{input}");
+        }
+    };
+    convert("tf_f16_to_f32(tf_f32_to_f16(x[i]))", |x| f16::from_f32(x).to_f32());
+    convert("__int_as_float(tf_f32_to_bf16(x[i]) << 16)", |x| bf16::from_f32(x).to_f32());
+}
+
+/// Multiplies a 16 x k matrix by a k x 8 one, loading fragments as the PTX manual lays them out.
+fn check_mma(k: usize, function: &str, load: &str) {
+    let body = format!(
+        "const int k = {k}, g = t / 4, first = t % 4 * k / 8;
+        const float *left = x + 128, *right = left + 16 * k;
+        auto load = [](const float* p, int step) -> unsigned {{ return {load}; }};
+        unsigned a[4], b[2];
+        for (int i = 0; i < 4; ++i) a[i] = load(left + (g + i % 2 * 8) * k + first + i / 2 * k / 2, 1);
+        for (int i = 0; i < 2; ++i) b[i] = load(right + (first + i * k / 2) * 8 + g, 8);
+        float c[4] = {{1, 1, 1, 1}};
+        {function}(c, a, b);
+        for (int i = 0; i < 4; ++i) x[(g + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = c[i];"
+    );
+    let x: Vec<f32> = (0..128 + 24 * k).map(|i| (i * i % 23) as f32 - 11.0).collect();
+    let (left, right) = x[128..].split_at(16 * k);
+    let element =
+        |i: usize| (0..k).map(|j| left[i / 8 * k + j] * right[j * 8 + i % 8]).sum::<f32>();
+    let got = Gpu::new().run("float", &body, &x, config(1, 32, 0)).unwrap();
+    assert_eq!(got[..128], Vec::from_iter((0..128).map(|i| 1.0 + element(i))), "{function}");
+}
+
+#[test]
+fn matrix_instructions() {
+    check_mma(16, "tf_mma_f16", "tf_f32_to_f16(p[0]) | tf_f32_to_f16(p[step]) << 16");
+    check_mma(16, "tf_mma_bf16", "tf_f32_to_bf16(p[0]) | tf_f32_to_bf16(p[step]) << 16");
+    check_mma(8, "tf_mma_tf32", "__float_as_uint(p[0])");
+}

@@ -1,0 +1,7 @@
+//! Each of the simulator's checks catches a planted fault, and passes the same code without it.
+
+mod builtins;
+mod capture;
+mod driver;
+mod harness;
+mod kernels;
