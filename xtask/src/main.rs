@@ -1,5 +1,7 @@
 //! Project chores: `cargo xtask --help`.
 
+mod bundle;
+mod python;
 mod shell;
 mod sim;
 mod test;
@@ -19,11 +21,14 @@ enum Task {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
+    /// Pack what tests and times tenfuse on a GPU host that has only PyTorch
+    GpuBundle,
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test => test::run(),
         Task::CudaSim { command } => sim::run(&command),
+        Task::GpuBundle => bundle::run(),
     }
 }

@@ -52,7 +52,7 @@ pub fn prepare() -> Result<Environment> {
 }
 
 /// The folder of the pinned NVRTC, which is installed on first use.
-pub fn real_nvrtc() -> Result<PathBuf> {
+fn real_nvrtc() -> Result<PathBuf> {
     let folder = shell::target().join(format!("nvrtc-{NVRTC_VERSION}"));
     if !folder.exists() {
         let draft = shell::target().join(format!("nvrtc-draft-{}", std::process::id()));

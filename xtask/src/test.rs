@@ -3,6 +3,11 @@
 use anyhow::Result;
 
 use crate::shell::{self, cargo, command, succeeds};
+use crate::{python, sim};
+
+/// Tests that need NVRTC or a device go in a test binary of this name, in any crate. Its manifest
+/// says `test = false`, so that a plain `cargo test` leaves it out and no test has to skip itself.
+const SIMULATED: [&str; 2] = ["--test", "simulated"];
 
 pub fn run() -> Result<()> {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
@@ -11,11 +16,26 @@ pub fn run() -> Result<()> {
         }
     }
     shell::run(&mut cargo(&["fmt", "--all", "--check"]))?;
+    python::lint()?;
     let everything = ["--workspace", "--locked"];
     shell::run(
-        cargo(&["clippy", "--all-targets"]).args(everything).args(["--", "-D", "warnings"]),
+        cargo(&["clippy", "--all-targets"])
+            .args(SIMULATED)
+            .args(everything)
+            .args(["--", "-D", "warnings"]),
     )?;
     let mut doc = cargo(&["doc", "--no-deps", "--lib"]);
     shell::run(doc.args(everything).env("RUSTDOCFLAGS", "-D warnings"))?;
-    shell::run(cargo(&["test"]).args(everything).env("INSTA_UPDATE", "no"))
+    let test = || {
+        let mut test = cargo(&["test"]);
+        test.args(everything).env("INSTA_UPDATE", "no");
+        test
+    };
+    shell::run(&mut test())?;
+
+    let simulator = sim::prepare()?;
+    shell::run(test().args(SIMULATED).envs(simulator.clone()))?;
+    // Each kernel costs a run of NVRTC and one of g++, so there are fewer random graphs.
+    let on_cuda = [("TENFUSE_TEST_TARGETS", "cuda"), ("TENFUSE_TEST_SEEDS", "0..30")];
+    shell::run(test().args(["--test", "numeric"]).envs(simulator).envs(on_cuda))
 }

@@ -77,8 +77,11 @@ impl State {
 
     /// Fails if any capture objects, and invalidates those that do.
     pub fn forbid(&mut self, code: Code, why: &str, objects: impl Fn(&Capture) -> bool) -> Result {
-        let objecting = self.captures.0.values_mut().filter(|capture| objects(capture));
-        objecting.fold(Ok(()), |_, capture| Err(capture.invalidate(code, why)))
+        let mut result = Ok(());
+        for capture in self.captures.0.values_mut().filter(|capture| objects(capture)) {
+            result = Err(capture.invalidate(code, why));
+        }
+        result
     }
 
     /// Fails if a capture's mode forbids this thread to allocate or to wait for the device.
