@@ -14,6 +14,11 @@ impl Arch {
     pub(crate) const OLDEST: Self = Self(70);
     /// What listings are for when there is no device to ask.
     pub(crate) const DEFAULT: Self = Self(80);
+
+    /// Whether its machine code runs on a device: one of the same major version, and no older.
+    pub(crate) fn runs_on(self, device: Self) -> bool {
+        self.0 / 10 == device.0 / 10 && self <= device
+    }
 }
 
 impl FromStr for Arch {

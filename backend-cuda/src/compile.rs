@@ -1,12 +1,14 @@
 //! From kernels to CUDA functions, and from those to compiled programs.
 
 use std::fmt::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rayon::prelude::*;
 use tenfuse_ir::Result;
 use tenfuse_ir::kernel::Kernel;
 
 use crate::arch::{Arch, Config};
+use crate::cache::Cache;
 use crate::code::{Function, program};
 use crate::nvrtc::Nvrtc;
 use crate::plan::Generated;
@@ -23,7 +25,7 @@ pub(crate) fn generate(config: Config, kernels: &[Kernel]) -> Result<Vec<Generat
         let name = format!("k{position}");
         match &kernel.anchor {
             Some(anchor) => contractions::generate(config, &name, kernel, anchor),
-            None => loops::generate(&name, kernel),
+            None => Ok(loops::generate(&name, kernel)),
         }
     });
     each.collect()
@@ -36,7 +38,7 @@ pub(crate) fn functions(kernels: &[Generated]) -> Vec<&Function> {
 
 /// Cuts the functions into runs that are compiled together. The cuts do not depend on the number
 /// of threads, so that the cache hits whatever that is.
-pub(crate) fn batches<'a>(functions: &'a [&'a Function]) -> Vec<&'a [&'a Function]> {
+fn batches<'a>(functions: &'a [&'a Function]) -> Vec<&'a [&'a Function]> {
     let mut cost = 0;
     let is_last = |function: &&Function| {
         cost += function.cost;
@@ -47,10 +49,39 @@ pub(crate) fn batches<'a>(functions: &'a [&'a Function]) -> Vec<&'a [&'a Functio
     functions.split_inclusive(is_last).collect()
 }
 
+/// The machine code of a run of functions.
+pub(crate) struct Cubin {
+    pub image: Vec<u8>,
+    /// How many functions it holds.
+    pub functions: usize,
+}
+
+/// Compiles the functions in parallel, except those that the cache has.
+pub(crate) fn cubins(nvrtc: &Nvrtc, arch: Arch, functions: &[&Function]) -> Result<Vec<Cubin>> {
+    let (cache, grown) = (Cache::open(), AtomicBool::new(false));
+    let compiler = format!("{:?} {:?} {:?}", nvrtc.path, nvrtc.version, nvrtc.options(arch));
+    let compile = |batch: &[&Function]| {
+        let source = program(batch);
+        let key = format!("{compiler}\n{source}");
+        if let Some(image) = cache.as_ref().and_then(|cache| cache.get(&key)) {
+            return Ok(Cubin { image, functions: batch.len() });
+        }
+        let image = nvrtc.compile(&source, arch)?.cubin()?;
+        if cache.as_ref().is_some_and(|cache| cache.put(&key, &image).is_ok()) {
+            grown.store(true, Ordering::Relaxed);
+        }
+        Ok(Cubin { image, functions: batch.len() })
+    };
+    let cubins = batches(functions).into_par_iter().with_max_len(1).map(compile).collect();
+    cache.filter(|_| grown.into_inner()).inspect(Cache::trim);
+    cubins
+}
+
 /// A table of the registers and memory that ptxas gave each function.
 pub(crate) fn resources(nvrtc: &Nvrtc, arch: Arch, functions: &[&Function]) -> Result<String> {
     let compile = |batch| nvrtc.compile(&program(batch), arch)?.log();
-    let log: String = batches(functions).into_par_iter().map(compile).collect::<Result<_>>()?;
+    let logs = batches(functions).into_par_iter().with_max_len(1).map(compile);
+    let log: String = logs.collect::<Result<_>>()?;
     let width = functions.iter().map(|function| function.name.len()).fold(8, usize::max);
     let mut table = format!("{:width$}  threads  registers   shared  stack  spilled\n", "function");
     for Function { name, threads, shared, .. } in functions {

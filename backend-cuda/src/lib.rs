@@ -5,9 +5,11 @@
 //! time, so one binary builds without a toolkit and runs without a GPU.
 
 mod arch;
+mod cache;
 mod code;
 mod compile;
 mod contractions;
+mod device;
 mod loops;
 mod nvrtc;
 mod plan;

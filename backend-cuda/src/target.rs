@@ -2,23 +2,57 @@
 
 use rayon::prelude::*;
 use tenfuse_ir::kernel::Kernel;
-use tenfuse_ir::{Claim, Device, PackJob, Result, Target, Tensor, bail};
+use tenfuse_ir::{Claim, Device, PackJob, Result, Target, Tensor, bail, ensure};
 
 use crate::arch::{Arch, Config};
+use crate::device::CudaDevice;
+use crate::device::driver::{self, Gpu};
 use crate::nvrtc::Nvrtc;
 use crate::{code, compile, contractions};
 
-/// NVIDIA GPUs.
+/// An NVIDIA GPU, or just its architecture.
 #[derive(Debug)]
 pub struct CudaTarget {
     config: Config,
+    gpu: Option<Gpu>,
 }
 
 impl CudaTarget {
-    /// A target that prints code for `arch`, and needs no GPU. With `tf32`, f32 contractions may
-    /// round their operands to TF32.
-    pub fn for_listing(arch: Option<Arch>, tf32: bool) -> Self {
-        Self { config: Config { arch: arch.unwrap_or(Arch::DEFAULT), tf32 } }
+    /// The target for device number `ordinal`, or an error that says what the machine lacks. This
+    /// takes none of the device's memory.
+    ///
+    /// Code is for `arch` if one is given. With `tf32`, f32 contractions may round their operands
+    /// to TF32.
+    pub fn new(ordinal: usize, arch: Option<Arch>, tf32: bool) -> Result<Self> {
+        let gpu = Gpu::find(ordinal)?;
+        let (model, own, oldest) = (&gpu.model, gpu.arch, Arch::OLDEST);
+        ensure!(own >= oldest, Device, "{model} is {own}, and CUDA kernels need {oldest} or later");
+        let arch = arch.unwrap_or(own);
+        ensure!(arch.runs_on(own), Input, "CUDA code for {arch} does not run on {model} ({own})");
+        let arch = Nvrtc::get()?.arch_for(arch)?;
+        Ok(Self { config: Config { arch, tf32 }, gpu: Some(gpu) })
+    }
+
+    /// A target that only prints code, and needs no GPU. Without an `arch` it takes that of device
+    /// `ordinal`, or sm_80 if there is none.
+    pub fn for_listing(ordinal: usize, arch: Option<Arch>, tf32: bool) -> Self {
+        let own = || Self::new(ordinal, None, tf32).map_or(Arch::DEFAULT, |own| own.config.arch);
+        Self { config: Config { arch: arch.unwrap_or_else(own), tf32 }, gpu: None }
+    }
+
+    /// What each device is or why it cannot be used, or else everything that the machine lacks.
+    pub fn survey() -> Result<Vec<Result<String>>> {
+        let (count, nvrtc) = match (driver::count(), Nvrtc::get()) {
+            (Ok(count), Ok(nvrtc)) => (count, nvrtc),
+            (Err(device), Err(compiler)) => bail!(Device, "{device}. {compiler}"),
+            (Err(error), _) | (_, Err(error)) => return Err(error),
+        };
+        let describe = |ordinal| {
+            let (arch, gpu) = (Self::new(ordinal, None, false)?.config.arch, Gpu::find(ordinal)?);
+            let ((major, minor), path) = (nvrtc.version, nvrtc.path.display());
+            Ok(format!("{}: {arch} code from NVRTC {major}.{minor} ({path})", gpu.model))
+        };
+        Ok((0..count).map(describe).collect())
     }
 }
 
@@ -44,15 +78,19 @@ impl Target for CudaTarget {
         let (functions, arch) = (compile::functions(&generated), self.config.arch);
         match stage {
             "cuda" => Ok(code::program(&functions)),
-            "ptx" => Nvrtc::get(None)?.compile(&code::program(&functions), arch)?.ptx(),
-            "resources" => compile::resources(Nvrtc::get(None)?, arch, &functions),
+            "ptx" => Nvrtc::get()?.compile(&code::program(&functions), arch)?.ptx(),
+            "resources" => compile::resources(Nvrtc::get()?, arch, &functions),
             _ => {
                 bail!(Input, "target cuda has no stage '{stage}', but has cuda, ptx and resources")
             }
         }
     }
 
-    fn load(&self, _kernels: &[Kernel]) -> Result<Box<dyn Device>> {
-        bail!(Device, "no CUDA device is open")
+    fn load(&self, kernels: &[Kernel]) -> Result<Box<dyn Device>> {
+        let Some(gpu) = &self.gpu else { bail!(Device, "this CUDA target only prints code") };
+        let generated = compile::generate(self.config, kernels)?;
+        let cubins =
+            compile::cubins(Nvrtc::get()?, self.config.arch, &compile::functions(&generated))?;
+        Ok(Box::new(CudaDevice::open(gpu, kernels, generated, &cubins)?))
     }
 }

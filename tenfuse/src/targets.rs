@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use tenfuse_backend_cranelift::CpuTarget;
-use tenfuse_backend_cuda::CudaTarget;
-use tenfuse_ir::{Result, Target, bail, ensure};
+use tenfuse_backend_cuda::{Arch, CudaTarget};
+use tenfuse_ir::{ErrorKind, Result, Target, ensure, error};
 
 use crate::options::{Choice, CompileOptions};
 
 /// More threads than any machine has cores.
 const MOST_THREADS: usize = 4096;
-const NO_CUDA: &str = "this build has no CUDA back end";
 
 /// A target, and whether it can be used here.
 #[derive(Clone, Debug)]
@@ -33,11 +32,14 @@ pub fn targets() -> Vec<TargetInfo> {
     };
     let cpu = CpuTarget::new(Some(1))
         .map(|_| format!("{} code from Cranelift, on {} threads", std::env::consts::ARCH, cores()));
-    vec![
-        info("cpu", cpu),
-        info("cuda", Err(tenfuse_ir::error!(Device, "{NO_CUDA}"))),
-        info("interp", Ok("the reference interpreter: slow, and no passes run".into())),
-    ]
+    let mut listed = vec![info("cpu", cpu)];
+    let gpus = CudaTarget::survey().unwrap_or_else(|error| vec![Err(error)]);
+    listed.extend(gpus.into_iter().enumerate().map(|(ordinal, found)| match ordinal {
+        0 => info("cuda", found),
+        _ => info(&format!("cuda:{ordinal}"), found),
+    }));
+    listed.push(info("interp", Ok("the reference interpreter: slow, and no passes run".into())));
+    listed
 }
 
 /// The cores that the process may use.
@@ -45,36 +47,72 @@ pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// As [`select`], for printing a stage, which needs no device.
-pub(crate) fn select_for_stage(
-    options: &CompileOptions,
-    stage: &str,
-) -> Result<Option<Arc<dyn Target>>> {
-    let Choice::Named(name) = &options.target else { return select(options) };
-    let implied = name == "auto" && ["cuda", "ptx", "resources"].contains(&stage);
-    if !(implied || name == "cuda" || name.starts_with("cuda:")) {
-        return select(options);
+/// A target's name, understood.
+enum Kind {
+    Auto,
+    Cpu,
+    Cuda(usize),
+    Interpreter,
+}
+
+impl Kind {
+    fn parse(name: &str) -> Result<Self> {
+        Ok(match name {
+            "auto" => Self::Auto,
+            "cpu" => Self::Cpu,
+            "cuda" => Self::Cuda(0),
+            "interp" => Self::Interpreter,
+            _ => Self::Cuda(name.strip_prefix("cuda:").and_then(|n| n.parse().ok()).ok_or_else(
+                || {
+                    error!(
+                        Input,
+                        "there is no target '{name}'; choose auto, cpu, cuda, cuda:N or interp"
+                    )
+                },
+            )?),
+        })
     }
-    let arch = options.arch.as_deref().map(str::parse).transpose()?;
-    Ok(Some(Arc::new(CudaTarget::for_listing(arch, options.tf32))))
 }
 
 /// The target that the options name, or `None` for the interpreter.
 pub(crate) fn select(options: &CompileOptions) -> Result<Option<Arc<dyn Target>>> {
+    choose(options, None)
+}
+
+/// As [`select`], for printing a stage. That needs no device, and a stage that only one target has
+/// settles what `auto` means.
+pub(crate) fn select_for_stage(
+    options: &CompileOptions,
+    stage: &str,
+) -> Result<Option<Arc<dyn Target>>> {
+    choose(options, Some(stage))
+}
+
+fn choose(options: &CompileOptions, stage: Option<&str>) -> Result<Option<Arc<dyn Target>>> {
     if let Some(threads) = options.threads {
         let sane = (1..=MOST_THREADS).contains(&threads);
         ensure!(sane, Input, "the thread count must be from 1 to {MOST_THREADS}, not {threads}");
     }
-    Ok(match &options.target {
-        Choice::Custom(target) => Some(target.clone()),
-        Choice::Named(name) => match name.as_str() {
-            "interp" => None,
-            "auto" | "cpu" => Some(Arc::new(CpuTarget::new(options.threads)?)),
-            _ if name == "cuda" || name.starts_with("cuda:") => bail!(Device, "{NO_CUDA}"),
-            _ => bail!(
-                Input,
-                "there is no target '{name}'; choose auto, cpu, cuda, cuda:N or interp"
-            ),
+    let arch: Option<Arch> = options.arch.as_deref().map(str::parse).transpose()?;
+    let kind = match &options.target {
+        Choice::Custom(target) => return Ok(Some(target.clone())),
+        Choice::Named(name) => match (Kind::parse(name)?, stage) {
+            (Kind::Auto, Some("clif" | "asm")) => Kind::Cpu,
+            (Kind::Auto, Some("cuda" | "ptx" | "resources")) => Kind::Cuda(0),
+            (kind, _) => kind,
         },
-    })
+    };
+    Ok(Some(match (kind, stage) {
+        (Kind::Interpreter, _) => return Ok(None),
+        (Kind::Cpu, _) => Arc::new(CpuTarget::new(options.threads)?),
+        (Kind::Cuda(ordinal), None) => Arc::new(CudaTarget::new(ordinal, arch, options.tf32)?),
+        (Kind::Cuda(ordinal), Some(_)) => {
+            Arc::new(CudaTarget::for_listing(ordinal, arch, options.tf32))
+        }
+        (Kind::Auto, _) => match CudaTarget::new(0, arch, options.tf32) {
+            Ok(target) => Arc::new(target),
+            Err(error) if error.kind() == ErrorKind::Input => return Err(error),
+            Err(_) => Arc::new(CpuTarget::new(options.threads)?),
+        },
+    }))
 }

@@ -14,7 +14,7 @@ use tenfuse_ir::kernel::{Access, Kernel};
 
 pub(crate) use self::body::Scope;
 pub(crate) use self::index::Divider;
-pub(crate) use self::scalar::{binary, literal, memory_type, to_memory, value_type};
+pub(crate) use self::scalar::{binary, from_memory, literal, memory_type, to_memory, value_type};
 
 /// What every program starts with.
 pub(crate) const PRELUDE: &str = include_str!("prelude.cu");

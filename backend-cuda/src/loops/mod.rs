@@ -1,31 +1,41 @@
-//! Kernels without an anchor.
+//! Kernels without an anchor: pointwise work, gathers, scatters and reductions.
+//!
+//! Every function costs compile time, so a kernel has one for each case that its sizes leave open
+//! and no more. Most have a single one.
 
-use tenfuse_ir::kernel::Kernel;
-use tenfuse_ir::{Result, Size, ensure};
+mod lanes;
+mod layout;
+mod pointwise;
+mod reduce;
+mod sweep;
 
-use crate::code::{Code, Scope, put};
-use crate::plan::{Generated, MOST_BLOCKS, Step, ceil_div};
+use tenfuse_ir::Size;
+use tenfuse_ir::kernel::{Expr, Kernel, Reg};
+
+use crate::plan::Generated;
 
 /// Writes the functions of a kernel without an anchor. Their names start with `name`.
-pub(crate) fn generate(name: &str, kernel: &Kernel) -> Result<Generated> {
-    ensure!(kernel.reduced_axes() == 0, Unsupported, "the CUDA target has no reductions");
-    let (mut code, mut scope) = (Code::new(kernel), Scope::new(kernel));
-    let extents = kernel.axes.iter().map(|axis| axis.extent.clone());
-    let axes: Vec<_> = scope.positions.iter().cloned().zip(extents).collect();
-    let count: Size = axes.iter().map(|(_, extent)| extent).product();
-    put!(
-        code,
-        "for (i64 at = blockIdx.x * 256ll + threadIdx.x; at < {}; at += gridDim.x * 256ll) {{",
-        code.size(&count)
-    );
-    code.unflatten("at", &axes);
-    kernel.body.keys().for_each(|reg| scope.compute(&mut code, reg));
-    kernel.stores.iter().for_each(|store| scope.store(&mut code, store));
-    code.line("}");
-    Ok(Generated {
-        functions: vec![code.finish(format!("{name}_pointwise"), 256)],
-        planner: Box::new(move |call| {
-            Ok(Step::new(0, ceil_div(call.size(&count)?, 256).min(MOST_BLOCKS), 256).into())
-        }),
-    })
+pub(crate) fn generate(name: &str, kernel: &Kernel) -> Generated {
+    if kernel.reduced_axes() == 0 {
+        pointwise::generate(name, kernel)
+    } else {
+        reduce::generate(name, kernel)
+    }
+}
+
+/// The name and extent of each parallel axis, or of each reduced one.
+fn axes(kernel: &Kernel, reduced: bool) -> Vec<(String, Size)> {
+    let chosen = kernel.axes.iter().enumerate().filter(|(_, axis)| axis.reduced == reduced);
+    chosen.map(|(at, axis)| (format!("x{at}"), axis.extent.clone())).collect()
+}
+
+/// The number of points that some axes span.
+fn count(axes: &[(String, Size)]) -> Size {
+    axes.iter().map(|(_, extent)| extent).product()
+}
+
+/// The checks, which must run even if nothing uses their results.
+fn checks(kernel: &Kernel) -> impl Iterator<Item = Reg> {
+    let is_check = |reg: &Reg| matches!(kernel.body[*reg].expr, Expr::Check { .. });
+    kernel.body.keys().filter(is_check)
 }

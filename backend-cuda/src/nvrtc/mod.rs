@@ -11,6 +11,7 @@ use libloading::Library;
 use tenfuse_ir::{Result, bail, ensure, error};
 
 use crate::arch::Arch;
+use crate::device::driver;
 
 type Handle = *mut c_void;
 type Strings = *const *const c_char;
@@ -25,6 +26,8 @@ struct Getter {
 pub(crate) struct Nvrtc {
     pub path: PathBuf,
     pub version: (i32, i32),
+    /// The architectures that it compiles for.
+    archs: Vec<Arch>,
     create: unsafe extern "C" fn(
         *mut Handle,
         *const c_char,
@@ -48,11 +51,12 @@ pub(crate) struct Program<'a> {
 }
 
 impl Nvrtc {
-    /// Finds the library, once for the process. A `driver` of some major version runs no code from
-    /// a later NVRTC, so those are passed over.
-    pub fn get(driver: Option<i32>) -> Result<&'static Self> {
+    /// Finds the library, once for the process. A driver runs no code from an NVRTC of a later
+    /// major version, so those are passed over.
+    pub fn get() -> Result<&'static Self> {
         static FOUND: OnceLock<Result<Nvrtc>> = OnceLock::new();
-        FOUND.get_or_init(|| Self::search(driver)).as_ref().map_err(Clone::clone)
+        let search = || Self::search(driver::version().ok().map(|version| version / 1000));
+        FOUND.get_or_init(search).as_ref().map_err(Clone::clone)
     }
 
     fn search(driver: Option<i32>) -> Result<Self> {
@@ -116,7 +120,17 @@ impl Nvrtc {
         unsafe { ask(&mut version.0, &mut version.1) };
         // SAFETY: as for the library itself. If this is missing, NVRTC may yet find its own.
         std::mem::forget(unsafe { Library::new(find::builtins(path, version)) });
+        type List = unsafe extern "C" fn(*mut c_int) -> c_int;
+        let (count, list): (List, List) =
+            (symbol!("nvrtcGetNumSupportedArchs"), symbol!("nvrtcGetSupportedArchs"));
+        let mut length = 0;
+        // SAFETY: the pointer is to an integer.
+        unsafe { count(&mut length) };
+        let mut archs = vec![0; length.max(0) as usize];
+        // SAFETY: there is room for the number that NVRTC just gave.
+        unsafe { list(archs.as_mut_ptr()) };
         Ok(Self {
+            archs: archs.into_iter().map(|arch| Arch(arch as u32)).collect(),
             path: path.into(),
             version,
             create: symbol!("nvrtcCreateProgram"),
@@ -129,6 +143,17 @@ impl Nvrtc {
             },
             ptx: Getter { size: symbol!("nvrtcGetPTXSize"), data: symbol!("nvrtcGetPTX") },
             cubin: Getter { size: symbol!("nvrtcGetCUBINSize"), data: symbol!("nvrtcGetCUBIN") },
+        })
+    }
+
+    /// The newest architecture that it compiles for and that runs on a device.
+    pub fn arch_for(&self, device: Arch) -> Result<Arch> {
+        let best = self.archs.iter().copied().filter(|arch| arch.runs_on(device)).max();
+        best.ok_or_else(|| {
+            let (major, minor) = self.version;
+            let age = if self.archs.iter().all(|&arch| arch > device) { "an older" } else { "a newer" };
+            let variable = find::VARIABLE;
+            error!(Device, "NVRTC {major}.{minor} cannot compile CUDA for {device}; set {variable} to {age} one")
         })
     }
 

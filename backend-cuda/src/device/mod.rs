@@ -1,0 +1,113 @@
+//! Running compiled kernels through the CUDA driver.
+
+mod context;
+pub(crate) mod driver;
+mod launch;
+mod queue;
+mod replay;
+
+use std::ffi::CString;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction_attribute};
+use tenfuse_ir::kernel::Kernel;
+use tenfuse_ir::{Device, Memory, Queue, Result, error};
+
+use self::context::{Context, Owned};
+use self::driver::{Gpu, call, found};
+use self::launch::{Entry, Loaded};
+use self::queue::CudaQueue;
+use crate::code::Function;
+use crate::compile::Cubin;
+use crate::plan::Generated;
+
+/// A GPU with a module's kernels loaded.
+pub(crate) struct CudaDevice {
+    name: String,
+    library: Arc<Library>,
+}
+
+/// What the device and its queues share.
+struct Library {
+    kernels: Vec<Loaded>,
+    processors: i64,
+    _modules: Vec<Owned<sys::CUmodule>>,
+    context: Arc<Context>,
+}
+
+impl CudaDevice {
+    /// Loads `cubins`, which hold the functions of `generated` in order.
+    pub fn open(
+        gpu: &Gpu,
+        kernels: &[Kernel],
+        generated: Vec<Generated>,
+        cubins: &[Cubin],
+    ) -> Result<Self> {
+        let context = Context::retain(gpu)?;
+        let _current = context.enter()?;
+        let (mut modules, mut homes) = (Vec::new(), Vec::new());
+        for Cubin { image, functions } in cubins {
+            // The driver reads the image as an ELF file, in place.
+            let mut aligned = tenfuse_ir::HostBuffer::zeroed(image.len())?;
+            aligned.as_mut().copy_from_slice(image);
+            // SAFETY: the image is all that NVRTC made, and the driver copies what it needs.
+            let module = unsafe {
+                let load = |module| call!(cuModuleLoadData(module, aligned.as_ptr().cast()));
+                context.own(load, found::cuModuleUnload)
+            }?;
+            homes.extend(std::iter::repeat_n(module.handle, *functions));
+            modules.push(module);
+        }
+        let mut homes = homes.into_iter();
+        let kernels = kernels.iter().zip(generated).map(|(kernel, generated)| {
+            let entries =
+                generated.functions.into_iter().zip(&mut homes).map(|(f, at)| entry(f, at));
+            Ok(Loaded::new(kernel, entries.collect::<Result<_>>()?, generated.planner))
+        });
+        let library = Library {
+            kernels: kernels.collect::<Result<_>>()?,
+            processors: gpu.processors,
+            _modules: modules,
+            context: context.clone(),
+        };
+        Ok(Self { name: format!("cuda:{}", gpu.ordinal), library: Arc::new(library) })
+    }
+}
+
+/// Looks a function up in a loaded module of the current context.
+fn entry(function: Function, module: sys::CUmodule) -> Result<Entry> {
+    let Function { name, parameters, threads, shared, .. } = function;
+    let symbol = CString::new(name.as_str()).map_err(|_| error!(Internal, "a NUL in {name}"))?;
+    let mut handle = ptr::null_mut();
+    // SAFETY: the module is loaded, and the name ends in NUL.
+    unsafe { call!(cuModuleGetFunction(&mut handle, module, symbol.as_ptr())) }?;
+    // Beyond 48 KiB of static and dynamic shared memory together, a function must ask.
+    if shared > 0 {
+        let most = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function was just found.
+        let asked = unsafe { call!(cuFuncSetAttribute(handle, most, shared as i32)) };
+        asked.map_err(|error| {
+            error.at(format_args!("{shared} bytes of shared memory for {name}"))
+        })?;
+    }
+    Ok(Entry { handle, name, parameters, threads, shared })
+}
+
+impl Device for CudaDevice {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn is_host(&self) -> bool {
+        false
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(self.library.context.allocate(bytes)?))
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(CudaQueue::new(self.library.clone())?))
+    }
+}
