@@ -18,6 +18,8 @@ pub enum ErrorKind {
     Device,
     /// A file could not be read or written.
     Io,
+    /// The call was cancelled.
+    Cancelled,
     /// A fault in tenfuse itself.
     Internal,
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Atom, Error, Guard, Origin, Result, Size, Tensor, TensorType, bail, ensure, error, list,
+    Atom, DType, Error, Guard, Origin, Result, Size, Tensor, TensorType, bail, ensure, error, list,
 };
 
 /// An input or output of a model.
@@ -43,31 +43,96 @@ struct Binding {
 }
 
 impl Bindings {
-    /// Checks `tensors` against `ports`, one for one, and takes the symbols' values from them.
-    pub fn bind(&mut self, ports: &[Port], tensors: &[Tensor]) -> Result<()> {
+    /// Forgets every value, and takes those of `symbols` from the caller's bindings.
+    pub fn inherit(&mut self, caller: &Bindings, symbols: &[Arc<str>]) -> Result<()> {
         self.0.clear();
-        let (wanted, given) = (ports.len(), tensors.len());
-        ensure!(wanted == given, Input, "the model takes {wanted} inputs, not {given}");
-        for (input, (port, tensor)) in ports.iter().zip(tensors).enumerate() {
-            let fits = port.ty.dtype == tensor.dtype() && port.ty.rank() == tensor.shape().len();
-            ensure!(fits, Input, "input '{}' must be {}, not {}", port.name, port.ty, tensor.ty());
-            for (axis, (size, &value)) in port.ty.shape.iter().zip(tensor.shape()).enumerate() {
-                if let Some(symbol) = size.as_symbol().filter(|symbol| self.find(symbol).is_none())
-                {
-                    let (symbol, source) = (symbol.clone(), Some((input, axis)));
-                    self.0.push(Binding { symbol, value: value as i64, source });
-                }
-            }
+        for symbol in symbols {
+            let found = caller.find(symbol);
+            let found = found.ok_or_else(|| error!(Model, "the caller has no size {symbol}"))?;
+            self.0.push(Binding { source: None, ..found.clone() });
         }
-        for (port, tensor) in ports.iter().zip(tensors) {
-            for (size, &value) in port.ty.shape.iter().zip(tensor.shape()) {
-                if self.evaluate(size)? != value as i64 {
-                    let (name, ty, sources) = (&port.name, &port.ty, self.explain(&[size], ports));
-                    bail!(Input, "input '{name}' must be {ty}, not {}{sources}", tensor.ty());
-                }
+        Ok(())
+    }
+
+    /// As [`Bindings::bind`], for tensors.
+    pub fn bind_tensors(&mut self, ports: &[Port], tensors: &[Tensor]) -> Result<()> {
+        self.bind(ports, tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape())))
+    }
+
+    /// Checks the arguments against `ports`, one for one, and takes new symbols' values from them.
+    pub fn bind<'a>(
+        &mut self,
+        ports: &[Port],
+        arguments: impl ExactSizeIterator<Item = (DType, &'a [usize])> + Clone,
+    ) -> Result<()> {
+        let (wanted, given) = (ports.len(), arguments.len());
+        ensure!(wanted == given, Input, "the model takes {wanted} inputs, not {given}");
+        let refusal = |port: &Port, dtype, shape: &[usize], sources: &str| {
+            let (name, ty, given) =
+                (&port.name, &port.ty, TensorType::new(dtype, shape.iter().copied()));
+            Err(error!(Input, "input '{name}' must be {ty}, not {given}{sources}"))
+        };
+        for (input, (port, (dtype, shape))) in ports.iter().zip(arguments.clone()).enumerate() {
+            if port.ty.dtype != dtype || port.ty.rank() != shape.len() {
+                return refusal(port, dtype, shape, "");
+            }
+            self.take_from(&port.ty, shape, Some(input));
+        }
+        for (port, (dtype, shape)) in ports.iter().zip(arguments) {
+            if let Some(size) = self.mismatch(&port.ty, shape)? {
+                return refusal(port, dtype, shape, &self.explain(&[size], ports));
             }
         }
         Ok(())
+    }
+
+    /// Checks the shapes of a control node's results, and takes new symbols' values from them.
+    pub fn bind_results<'a>(
+        &mut self,
+        results: impl Iterator<Item = (&'a TensorType, &'a [usize])> + Clone,
+    ) -> Result<()> {
+        results.clone().for_each(|(ty, shape)| self.take_from(ty, shape, None));
+        for (position, (ty, shape)) in results.enumerate() {
+            let fits = self.mismatch(ty, shape)?.is_none();
+            ensure!(fits, Input, "result {position} must be {ty}, but its shape is {shape:?}");
+        }
+        Ok(())
+    }
+
+    fn take_from(&mut self, ty: &TensorType, shape: &[usize], input: Option<usize>) {
+        for (axis, (size, &value)) in ty.shape.iter().zip(shape).enumerate() {
+            if let Some(symbol) = size.as_symbol().filter(|symbol| self.find(symbol).is_none()) {
+                let (symbol, source) = (symbol.clone(), input.map(|input| (input, axis)));
+                self.0.push(Binding { symbol, value: value as i64, source });
+            }
+        }
+    }
+
+    /// The first size of a type that a shape does not have.
+    fn mismatch<'a>(&self, ty: &'a TensorType, shape: &[usize]) -> Result<Option<&'a Size>> {
+        for (size, &value) in ty.shape.iter().zip(shape) {
+            if self.evaluate(size)? != value as i64 {
+                return Ok(Some(size));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives symbols the values in the bytes of an i64 vector.
+    pub fn measure(&mut self, symbols: &[Arc<str>], vector: &[u8]) -> Result<()> {
+        for (symbol, &bytes) in symbols.iter().zip(vector.as_chunks().0) {
+            let value = i64::from_le_bytes(bytes);
+            ensure!(value >= 0, Input, "a size cannot be {value}");
+            ensure!(value <= Size::LARGEST_SYMBOL, Memory, "a size of {value} is too large");
+            self.set(symbol, value);
+        }
+        Ok(())
+    }
+
+    /// The shape of what a loop collects if it never runs: 0 wherever only an iteration could tell.
+    pub fn empty_stack(&self, ty: &TensorType) -> Vec<usize> {
+        let element = ty.shape[1..].iter().map(|size| self.count(size).unwrap_or(0));
+        [0].into_iter().chain(element).collect()
     }
 
     /// Gives a value to a symbol that no input's shape fixes.
@@ -134,4 +199,10 @@ impl Bindings {
 /// The error for an index from data that lies outside an axis.
 pub fn index_out_of_range(origin: &Origin, index: i64, extent: i64) -> Error {
     error!(Input, "{origin}: index {index} is out of range for an axis of size {extent}")
+}
+
+/// Checks that a loop collects values of one shape.
+pub fn check_collected(first: &[usize], later: &[usize]) -> Result<()> {
+    ensure!(first == later, Input, "the loop collects shape {first:?} and later {later:?}");
+    Ok(())
 }

@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use cranelift_entity::SecondaryMap;
 use tenfuse_ir::{Graph, Op, Size, Value};
 
-use crate::fuse::{Kind, Plan, is_given};
+use crate::fuse::{Kind, Plan, is_given, is_opaque};
 use crate::pattern::Pattern;
 use crate::views::{Coords, address, positions, pull, push, typical_stride};
 
@@ -34,8 +34,7 @@ pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
             continue;
         }
         orders[value] = match (&node.op, &wishes[value]) {
-            (Op::Scan(..) | Op::Argsort { .. }, _) => row_major(rank),
-            (op, _) if is_given(op) => row_major(rank),
+            (op, _) if is_given(op) || is_opaque(op) => row_major(rank),
             (_, Some(order)) => order.clone(),
             (Op::Conv(_), _) => CHANNELS_LAST.into(),
             (Op::Dot | Op::Composite(_) | Op::Gather(_), _) => row_major(rank),
@@ -50,10 +49,13 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
     let graph = plan.graph;
     let mut wishes = SecondaryMap::<Value, Option<Order>>::new();
     let outputs = graph.outputs().iter().map(|output| (output.value, None, true));
-    let operands = graph.nodes().filter_map(|(_, node)| match node.op {
-        Op::Conv(_) => Some((node.inputs[0], Some(CHANNELS_LAST.to_vec()), false)),
-        Op::Dot | Op::Scan(..) | Op::Argsort { .. } => Some((node.inputs[0], None, false)),
-        _ => None,
+    let operands = graph.nodes().flat_map(|(_, node)| {
+        let (wishing, order) = match node.op {
+            Op::Conv(_) => (1, Some(CHANNELS_LAST.to_vec())),
+            Op::Dot => (1, None),
+            _ => (if is_opaque(&node.op) { node.inputs.len() } else { 0 }, None),
+        };
+        node.inputs[..wishing].iter().map(move |&input| (input, order.clone(), false))
     });
     for (viewed, order, is_output) in outputs.chain(operands) {
         let base = graph.base(viewed);

@@ -17,6 +17,7 @@ mod rewrite;
 mod simplify;
 mod views;
 
-pub use fuse::Plan;
+pub use fuse::Plans;
 pub use lower::{Constant, Lowered, Packing, lower};
 pub use pipeline::Pipeline;
+pub use rewrite::{Site, rewrite};

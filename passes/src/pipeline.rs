@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tenfuse_ir::{Graph, Result, Target, ensure, list};
 
 use crate::contractions::shape_contractions;
-use crate::fuse::{Plan, fuse};
+use crate::fuse::{Plans, fuse};
 use crate::legalize::legalize;
 use crate::simplify::{
     algebra, common_subexpressions, dead_code, equal_sizes, fold_constants, fold_scales, freeze,
@@ -87,18 +87,18 @@ impl Pipeline {
 
     /// Freezes the weights and applies the rewrites that hold for every target.
     pub fn simplify(&mut self, graph: &Graph) -> Result<Graph> {
-        let frozen = self.timed("freeze", || freeze(graph))?;
+        let frozen = self.timed("freeze", || graph.map_functions(freeze))?;
         self.apply(SIMPLIFY, frozen)
     }
 
     /// Reduces a graph to what the target can run.
     pub fn legalize(&mut self, graph: &Graph, target: &dyn Target) -> Result<Graph> {
-        let legal = self.timed("legalize", || legalize(graph, target))?;
+        let legal = self.timed("legalize", || graph.map_functions(|f| legalize(f, target)))?;
         self.apply(TIDY, legal)
     }
 
     /// Groups the nodes of a legalised graph into kernels.
-    pub fn fuse<'a>(&mut self, graph: &'a Graph) -> Plan<'a> {
+    pub fn fuse<'a>(&mut self, graph: &'a Graph) -> Plans<'a> {
         let enabled = self.runs(FUSE.0, FUSE.1);
         self.timed(FUSE.0, || fuse(graph, enabled))
     }
@@ -110,7 +110,7 @@ impl Pipeline {
     fn apply(&mut self, passes: &[Pass], mut graph: Graph) -> Result<Graph> {
         for &(name, level, pass) in passes {
             if self.runs(name, level) {
-                graph = self.timed(name, || pass(&graph))?;
+                graph = self.timed(name, || graph.map_functions(pass))?;
                 if cfg!(debug_assertions) {
                     graph.verify().map_err(|error| error.at(format_args!("after {name}")))?;
                 }

@@ -7,9 +7,10 @@ use smallvec::SmallVec;
 use tenfuse_ir::{Builder, Graph, Node, Op, Result, Value, ensure};
 
 /// The node of the old graph that a rule is asked about.
-pub(crate) struct Site<'a> {
+pub struct Site<'a> {
     /// The node's value in the old graph.
     pub value: Value,
+    /// The node.
     pub node: &'a Node,
     /// Its operands, in the new graph.
     pub inputs: &'a [Value],
@@ -24,18 +25,15 @@ impl Site<'_> {
 }
 
 /// Copies the live nodes of `graph`, except where `rule` gives a value of the same type instead.
-pub(crate) fn rewrite(
+pub fn rewrite(
     graph: &Graph,
     mut rule: impl FnMut(&mut Builder, &Site<'_>) -> Result<Option<Value>>,
 ) -> Result<Graph> {
-    let mut b = Builder::new();
+    let mut b = Builder::like(graph)?;
     let mut copies = SecondaryMap::<Value, PackedOption<Value>>::with_capacity(graph.nodes().len());
-    for input in graph.inputs() {
-        let node = &graph[input.value];
-        b.set_origin(node.origin.clone());
-        copies[input.value] = b.input(&input.name, node.ty.clone(), input.default.clone())?.into();
+    for (old, new) in graph.inputs().iter().zip(b.inputs()) {
+        copies[old.value] = new.value.into();
     }
-    graph.guards().iter().try_for_each(|guard| b.guard(guard.clone()))?;
     let live = graph.live();
     for (value, node) in graph.nodes() {
         if !live[value] || matches!(node.op, Op::Input(_)) {
@@ -56,7 +54,7 @@ pub(crate) fn rewrite(
     for output in graph.outputs() {
         b.output(&output.name, copies[output.value].unwrap())?;
     }
-    b.finish()
+    b.finish_function()
 }
 
 /// How many live nodes and outputs read each value. A node that reads it twice counts once.
@@ -64,7 +62,7 @@ pub(crate) fn users(graph: &Graph) -> SecondaryMap<Value, u32> {
     let mut users = SecondaryMap::with_capacity(graph.nodes().len());
     graph.outputs().iter().for_each(|output| users[output.value] += 1);
     for (value, node) in graph.nodes().rev() {
-        if users[value] > 0 {
+        if users[value] > 0 || node.op.is_barrier() {
             distinct(&node.inputs).for_each(|input| users[input] += 1);
         }
     }

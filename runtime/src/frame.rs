@@ -1,163 +1,110 @@
-//! The state of one running call, and the loop that executes instructions.
+//! The registers and memory of one running function, and the instructions that need nothing else.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cranelift_entity::SecondaryMap;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use tenfuse_ir::kernel::Expr;
-use tenfuse_ir::program::{
-    Action, BufferId, Call, Instr, Program, Routine, SizeReg, Slot, Storage,
-};
-use tenfuse_ir::{
-    Address, Bindings, Error, Fault, HostBuffer, Launch, Queue, Result, Tensor, TensorType, error,
-    index_out_of_range,
-};
+use tenfuse_ir::program::{BufferId, Call, Dense, Function, Routine, SizeReg, Slot, Storage};
+use tenfuse_ir::{Address, Bindings, DType, HostBuffer, Result, Tensor, TensorType, error};
 
+use crate::context::{Context, Site};
 use crate::machine::Machine;
-use crate::memory::{ALIGNMENT, Lease, Recycler, Region};
+use crate::memory::{ALIGNMENT, Region};
 use crate::routines;
 
-/// Registers and memory for one call at a time. It is reused, so a call allocates only its outputs.
+pub(crate) type Shape = SmallVec<[usize; 6]>;
+
+/// A dense tensor in device memory.
+#[derive(Clone)]
+pub(crate) struct Argument {
+    pub address: Address,
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+impl Argument {
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bytes()
+    }
+}
+
+/// A function's state. Frames are reused, with their memory.
 pub(crate) struct Frame {
-    queue: Box<dyn Queue>,
-    bindings: Bindings,
+    /// The function, and the instruction that it is at.
+    pub site: Site,
+    pub bindings: Bindings,
+    /// The position of `bindings` in the call's trace, while they stay the same.
+    pub traced: Option<usize>,
+    pub addresses: SecondaryMap<BufferId, Address>,
+    /// What it has passed to its callee; in a loop, the values so far of what it collects follow.
+    pub passed: Vec<Argument>,
     sizes: SecondaryMap<SizeReg, i64>,
-    addresses: SecondaryMap<BufferId, Address>,
-    arena: Region,
-    /// The input and result buffers.
-    ports: Vec<PortMemory>,
-    port_of: SecondaryMap<BufferId, usize>,
+    arenas: Vec<Region>,
+    /// The memory of results, returned values, and inputs that were uploaded.
+    owned: FxHashMap<BufferId, Region>,
+    /// Host copies of buffers, for a device that does not share the host's memory.
+    mirrors: FxHashMap<BufferId, HostBuffer>,
     buffer_arguments: Vec<Address>,
     size_arguments: Vec<i64>,
 }
 
-/// The memory of an input or a result.
-struct PortMemory {
-    buffer: BufferId,
-    /// Its copy on a device that does not share the host's memory.
-    staging: Region,
-    recycler: Recycler,
-    /// A result's host memory, from its allocation until the call returns it.
-    lease: Option<Lease>,
-    /// The first output that a result was returned as in this call.
-    returned_as: usize,
-}
-
 impl Frame {
-    pub fn new(
-        program: &Program,
-        constants: &SecondaryMap<BufferId, Address>,
-        queue: Box<dyn Queue>,
-    ) -> Self {
-        let (mut ports, mut port_of) = (Vec::new(), SecondaryMap::new());
-        for (id, buffer) in &program.buffers {
-            if matches!(buffer.storage, Storage::Input(_) | Storage::Result) {
-                port_of[id] = ports.len();
-                let (staging, recycler) = Default::default();
-                ports.push(PortMemory {
-                    buffer: id,
-                    staging,
-                    recycler,
-                    lease: None,
-                    returned_as: 0,
-                });
+    pub fn new(machine: &Machine, function: usize) -> Self {
+        let mut addresses = SecondaryMap::new();
+        for (id, buffer) in &machine.program.functions[function].buffers {
+            if let Storage::Constant(position) = buffer.storage {
+                addresses[id] = machine.constants[position].address();
             }
         }
         Self {
-            queue,
+            site: (function, 0),
             bindings: Bindings::default(),
+            traced: None,
+            addresses,
+            passed: Vec::new(),
             sizes: SecondaryMap::new(),
-            addresses: constants.clone(),
-            arena: Region::default(),
-            ports,
-            port_of,
+            arenas: Vec::new(),
+            owned: FxHashMap::default(),
+            mirrors: FxHashMap::default(),
             buffer_arguments: Vec::new(),
             size_arguments: Vec::new(),
         }
     }
 
-    pub fn call(
-        &mut self,
-        machine: &Machine,
-        inputs: &[Tensor],
-        times: Option<&mut Vec<Duration>>,
-    ) -> Result<Vec<Tensor>> {
-        let executed = self.execute(machine, inputs, times);
-        // Even after an error, queued work must end before its memory is reused.
-        let fault = self.queue.finish();
-        let outputs = match (executed, fault) {
-            (_, Ok(Some(fault))) => Err(self.explain(&machine.program, fault)),
-            (Err(error), _) | (_, Err(error)) => Err(error),
-            (Ok(()), Ok(None)) => self.collect(machine),
-        };
-        self.ports.iter_mut().for_each(|port| port.lease = None);
-        outputs
+    /// Ends its use, keeping its memory for the next.
+    pub fn release(&mut self, cx: &mut Context<'_>) {
+        self.arenas.iter_mut().chain(self.owned.values_mut()).for_each(|region| region.release(cx));
+        (self.site.1, self.traced) = (0, None);
     }
 
-    fn execute(
-        &mut self,
-        machine: &Machine,
-        inputs: &[Tensor],
-        mut times: Option<&mut Vec<Duration>>,
-    ) -> Result<()> {
-        self.bindings.bind(&machine.program.inputs, inputs)?;
-        self.place_inputs(machine, inputs)?;
-        for (instr, tag) in machine.program.code.iter().zip(0..) {
-            let start = times.is_some().then(Instant::now);
-            self.step(machine, instr, tag)?;
-            if let Some((times, start)) = times.as_mut().zip(start) {
-                times.push(start.elapsed());
-            }
-        }
-        Ok(())
+    pub fn region(&mut self, buffer: BufferId) -> &mut Region {
+        self.owned.entry(buffer).or_default()
     }
 
-    fn place_inputs(&mut self, machine: &Machine, inputs: &[Tensor]) -> Result<()> {
-        for port in &mut self.ports {
-            let Storage::Input(position) = machine.program.buffers[port.buffer].storage else {
-                continue;
-            };
-            let bytes = inputs[position].bytes();
-            self.addresses[port.buffer] = if machine.device.is_host() {
-                bytes.as_ptr() as Address
-            } else {
-                let name = &machine.program.inputs[position].name;
-                let address = port.staging.reserve(&*machine.device, bytes.len());
-                let address = address.map_err(|error| error.at(format_args!("input '{name}'")))?;
-                // SAFETY: that many bytes were just reserved there.
-                unsafe { self.queue.write(address, bytes) }?;
-                address
-            };
-        }
-        Ok(())
+    pub fn shape(&self, ty: &TensorType) -> Result<Shape> {
+        let shape: Shape =
+            ty.shape.iter().map(|size| self.bindings.count(size)).collect::<Result<_>>()?;
+        Tensor::bytes_needed(ty.dtype, &shape).map(|_| shape)
     }
 
-    fn step(&mut self, machine: &Machine, instr: &Instr, tag: u32) -> Result<()> {
-        let program = &machine.program;
-        let done = match &instr.action {
-            Action::Check(guards) => {
-                return guards.iter().try_for_each(|g| self.bindings.check(g, &program.inputs));
-            }
-            Action::Evaluate(regs) => regs.iter().try_for_each(|&reg| {
-                self.sizes[reg] = self.bindings.evaluate(&program.sizes[reg])?;
-                Ok(())
-            }),
-            Action::Reserve(slots) => self.reserve(machine, slots),
-            Action::Allocate(buffer, bytes) => self.allocate(machine, *buffer, *bytes),
-            Action::Launch(call) => self.launch(call, tag),
-            Action::Host { routine, input, output } => {
-                self.host(program, *routine, *input, *output)
-            }
-        };
-        done.map_err(|error| error.at(&instr.origin))
+    pub fn argument(&self, buffer: BufferId, ty: &TensorType) -> Result<Argument> {
+        Ok(Argument { address: self.addresses[buffer], dtype: ty.dtype, shape: self.shape(ty)? })
     }
 
-    fn bytes(&self, reg: SizeReg) -> Result<usize> {
+    pub fn evaluate(&mut self, function: &Function, regs: &[SizeReg]) -> Result<()> {
+        regs.iter().try_for_each(|&reg| {
+            self.sizes[reg] = self.bindings.evaluate(&function.sizes[reg])?;
+            Ok(())
+        })
+    }
+
+    pub fn bytes(&self, reg: SizeReg) -> Result<usize> {
         let bytes = self.sizes[reg];
         bytes.try_into().map_err(|_| error!(Internal, "a buffer has {bytes} bytes"))
     }
 
-    fn reserve(&mut self, machine: &Machine, slots: &[Slot]) -> Result<()> {
+    pub fn reserve(&mut self, cx: &mut Context<'_>, arena: usize, slots: &[Slot]) -> Result<()> {
         let mut total: usize = 0;
         for slot in slots {
             let mut largest = 0;
@@ -167,87 +114,124 @@ impl Frame {
             }
             total = total.saturating_add(largest.next_multiple_of(ALIGNMENT));
         }
-        let start = self.arena.reserve(&*machine.device, total)?;
+        self.arenas.resize_with(self.arenas.len().max(arena + 1), Region::default);
+        let start = self.arenas[arena].reserve(cx, total)?;
         slots.iter().flatten().for_each(|&(buffer, _)| self.addresses[buffer] += start);
         Ok(())
     }
 
-    fn allocate(&mut self, machine: &Machine, buffer: BufferId, bytes: SizeReg) -> Result<()> {
-        let bytes = self.bytes(bytes)?;
-        let port = &mut self.ports[self.port_of[buffer]];
-        let on_host = port.lease.insert(port.recycler.lease(bytes)?).address();
-        let device = &*machine.device;
-        self.addresses[buffer] =
-            if device.is_host() { on_host } else { port.staging.reserve(device, bytes)? };
-        Ok(())
+    pub fn allocate(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: BufferId,
+        bytes: usize,
+    ) -> Result<Address> {
+        self.addresses[buffer] = self.region(buffer).reserve(cx, bytes)?;
+        Ok(self.addresses[buffer])
     }
 
-    fn launch(&mut self, call: &Call, tag: u32) -> Result<()> {
+    /// Whether a launch would only copy a buffer onto itself.
+    pub fn is_in_place(&self, call: &Call) -> bool {
+        call.moves
+            && call.buffers.iter().all(|&b| self.addresses[b] == self.addresses[call.buffers[0]])
+    }
+
+    /// Launches a kernel. If `timed`, waits for it and gives the device's own measure of its time.
+    pub fn launch(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: &Call,
+        timed: bool,
+    ) -> Result<Option<Duration>> {
         self.buffer_arguments.clear();
         self.buffer_arguments.extend(call.buffers.iter().map(|&buffer| self.addresses[buffer]));
         self.size_arguments.clear();
         self.size_arguments.extend(call.sizes.iter().map(|&reg| self.sizes[reg]));
-        let launch = Launch::new(call.kernel, &self.buffer_arguments, &self.size_arguments, tag);
+        let launch = cx.tagged(self.site, call, &self.buffer_arguments, &self.size_arguments);
         // SAFETY: the verified program gave each buffer the size of its type, the guards hold, and
-        // lowering indexes within those types. `call` finishes the queue before any memory goes.
-        unsafe { self.queue.launch(launch) }
+        // lowering indexes within those types. Memory is freed only after the queue has settled.
+        let mut work = |queue: &mut dyn tenfuse_ir::Queue| unsafe { queue.launch(launch) };
+        if timed { cx.queue.time(&mut work).map(Some) } else { work(cx.queue).map(|()| None) }
     }
 
-    fn host(
-        &mut self,
-        program: &Program,
-        routine: Routine,
-        input: BufferId,
-        output: BufferId,
-    ) -> Result<()> {
-        let (dtype, result) = (program.buffers[input].ty.dtype, &program.buffers[output].ty);
-        let shape = self.shape(result)?;
-        let mut operand = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
-        let mut written = HostBuffer::zeroed(Tensor::bytes_needed(result.dtype, &shape)?)?;
-        // SAFETY: the input has as many elements as the result, and its buffer holds them.
-        unsafe { self.queue.read(operand.as_mut(), self.addresses[input]) }?;
-        routines::run(routine, dtype, &shape, operand.as_ref(), written.as_mut());
-        // SAFETY: the output's buffer has the size of its type.
-        unsafe { self.queue.write(self.addresses[output], written.as_ref()) }
+    /// The bytes of a buffer's type in this call.
+    fn length(&self, function: &Function, buffer: BufferId) -> Result<usize> {
+        self.bindings.count(&function.buffers[buffer].ty.bytes())
     }
 
-    fn shape(&self, ty: &TensorType) -> Result<SmallVec<[usize; 6]>> {
-        ty.shape.iter().map(|size| self.bindings.count(size)).collect()
-    }
-
-    fn collect(&mut self, machine: &Machine) -> Result<Vec<Tensor>> {
-        let program = &machine.program;
-        let mut outputs: Vec<Tensor> = Vec::with_capacity(program.outputs.len());
-        for (output, &buffer) in program.outputs.iter().zip(&program.results) {
-            let shape = self.shape(&output.ty)?;
-            let port = &mut self.ports[self.port_of[buffer]];
-            let Some(mut lease) = port.lease.take() else {
-                outputs.push(outputs[port.returned_as].reshape(&shape)?);
-                continue;
-            };
-            if !machine.device.is_host() {
-                // SAFETY: the lease and the staging memory were given the same size.
-                unsafe { self.queue.read(lease.bytes_mut(), self.addresses[buffer]) }?;
-            }
-            port.returned_as = outputs.len();
-            outputs.push(Tensor::from_owner(output.ty.dtype, &shape, lease)?);
+    fn mirror(&mut self, buffer: BufferId, len: usize) -> Result<&mut [u8]> {
+        if self.mirrors.get(&buffer).is_none_or(|mirror| mirror.len() < len) {
+            self.mirrors.insert(buffer, HostBuffer::zeroed(len)?);
         }
-        Ok(outputs)
+        Ok(self.mirrors.get_mut(&buffer).map_or(&mut [], |mirror| &mut mirror.as_mut()[..len]))
     }
 
-    fn explain(&self, program: &Program, fault: Fault) -> Error {
-        let explained = || {
-            let Action::Launch(call) = &program.code.get(fault.tag as usize)?.action else {
-                return None;
-            };
-            let (_, origin) = call.checks.iter().find(|(reg, _)| *reg == fault.check)?;
-            let Expr::Check { extent, .. } = &program.kernels[call.kernel].body[fault.check].expr
-            else {
-                return None;
-            };
-            let sizes: Vec<i64> = call.sizes.iter().map(|&reg| self.sizes[reg]).collect();
-            Some(index_out_of_range(origin, fault.index, extent.evaluate_params(&sizes)?))
+    pub fn fetch(
+        &mut self,
+        cx: &mut Context<'_>,
+        function: &Function,
+        buffer: BufferId,
+    ) -> Result<()> {
+        if cx.device.is_host() {
+            return cx.settle();
+        }
+        let (address, len) = (self.addresses[buffer], self.length(function, buffer)?);
+        // SAFETY: a buffer has the size of its type.
+        unsafe { cx.read(self.mirror(buffer, len)?, address) }
+    }
+
+    pub fn send(
+        &mut self,
+        cx: &mut Context<'_>,
+        function: &Function,
+        buffer: BufferId,
+    ) -> Result<()> {
+        if cx.device.is_host() {
+            return Ok(());
+        }
+        let (address, len) = (self.addresses[buffer], self.length(function, buffer)?);
+        // SAFETY: a buffer has the size of its type.
+        unsafe { cx.write(address, self.mirror(buffer, len)?) }
+    }
+
+    /// The first `len` bytes of a buffer as the host sees them: in place, or in its mirror.
+    fn on_host(&mut self, cx: &Context<'_>, buffer: BufferId, len: usize) -> Result<*mut [u8]> {
+        Ok(match cx.device.is_host() && len > 0 {
+            true => std::ptr::slice_from_raw_parts_mut(self.addresses[buffer] as *mut u8, len),
+            false => self.mirror(buffer, len)?,
+        })
+    }
+
+    pub fn measure(
+        &mut self,
+        cx: &Context<'_>,
+        vector: BufferId,
+        symbols: &[std::sync::Arc<str>],
+    ) -> Result<()> {
+        let bytes = self.on_host(cx, vector, symbols.len() * DType::I64.bytes())?;
+        self.traced = None;
+        // SAFETY: the vector has been fetched, and has an element for each symbol.
+        self.bindings.measure(symbols, unsafe { &*bytes })
+    }
+
+    pub fn host(
+        &mut self,
+        cx: &Context<'_>,
+        routine: Routine,
+        inputs: &[Dense],
+        output: &Dense,
+    ) -> Result<()> {
+        let mut view = |dense: &Dense| {
+            let len = self.argument(dense.buffer, &dense.ty)?.bytes();
+            self.on_host(cx, dense.buffer, len)
         };
-        explained().unwrap_or_else(|| error!(Internal, "the device reported {fault:?}"))
+        // SAFETY: the operands have been fetched, and nothing writes them or moves their mirrors
+        // while the routine runs.
+        let operands = inputs.iter().map(|input| Ok(unsafe { &*view(input)? }));
+        let operands: SmallVec<[&[u8]; 5]> = operands.collect::<Result<_>>()?;
+        // SAFETY: the verifier has seen that the result's memory is no operand's.
+        let result = unsafe { &mut *view(output)? };
+        routines::run(routine, inputs[0].ty.dtype, &self.shape(&output.ty)?, &operands, result);
+        Ok(())
     }
 }

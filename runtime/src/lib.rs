@@ -1,10 +1,21 @@
 //! The virtual machine of tenfuse: it runs a program on a device, and contains no compiler.
 //!
+//! A [`Machine`] is immutable and shared. Each running call has a worker to itself, with a queue and
+//! a stack of frames. Workers keep their memory, so a steady-state call allocates only its outputs.
+//!
 //! This crate is internal: use `tenfuse`.
 
+mod carry;
+mod context;
+mod control;
 mod frame;
 mod machine;
 mod memory;
+mod ports;
 mod routines;
+mod trace;
+mod worker;
 
-pub use machine::Machine;
+pub use carry::Carried;
+pub use machine::{Machine, Request};
+pub use trace::{Collector, Event, Trace};

@@ -1,31 +1,48 @@
 //! A loaded program, which any number of threads may call at once.
 
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
-use cranelift_entity::SecondaryMap;
-use tenfuse_ir::program::{BufferId, Program, Storage};
-use tenfuse_ir::{Address, Device, Memory, Result, Tensor, ensure};
+use tenfuse_ir::program::{Program, Storage};
+use tenfuse_ir::{Address, Device, Memory, Result, RunOptions, Tensor, ensure};
 
-use crate::frame::Frame;
+use crate::worker::Worker;
+use crate::{Carried, Trace};
 
 /// A program with its kernels compiled and its constants on the device.
 pub struct Machine {
     pub(crate) program: Program,
-    /// The address of each constant buffer; 0 for the others.
-    pub(crate) constants: SecondaryMap<BufferId, Address>,
-    /// The frames that no call is using.
-    idle: Mutex<Vec<Frame>>,
-    _resident: Resident,
-    /// Last, since frames and memory must go before it.
+    pub(crate) constants: Vec<Constant>,
+    /// The workers that no call is using.
+    idle: Mutex<Vec<Worker>>,
+    /// Last, since workers and memory must go before it.
     pub(crate) device: Box<dyn Device>,
 }
 
-/// What keeps the constants' addresses valid.
-#[derive(Default)]
-struct Resident {
-    shared: Vec<Tensor>,
-    uploaded: Vec<Box<dyn Memory>>,
+/// A constant where kernels can read it.
+pub(crate) enum Constant {
+    Shared(Tensor),
+    Uploaded(Box<dyn Memory>, usize),
+}
+
+impl Constant {
+    pub fn address(&self) -> Address {
+        match self {
+            Self::Shared(tensor) => tensor.bytes().as_ptr() as Address,
+            Self::Uploaded(memory, _) => memory.address(),
+        }
+    }
+}
+
+/// One call.
+pub struct Request<'a, 'c> {
+    /// The inputs, in the program's order. Only one that is carried may be missing.
+    pub inputs: &'a [Option<&'a Tensor>],
+    /// Its limits.
+    pub options: &'a RunOptions,
+    /// The values that it takes from the last call and leaves for the next.
+    pub carried: Option<&'a mut Carried>,
+    /// Where to record what it does.
+    pub trace: Option<&'a mut Trace<'c>>,
 }
 
 impl Machine {
@@ -40,27 +57,28 @@ impl Machine {
         constants: &[Tensor],
     ) -> Result<Self> {
         program.verify()?;
-        let (mut addresses, mut resident) = (SecondaryMap::new(), Resident::default());
+        let mut buffers = program.functions.iter().flat_map(|function| function.buffers.values());
+        let missing =
+            buffers.any(|b| matches!(b.storage, Storage::Constant(n) if n >= constants.len()));
+        ensure!(!missing, Internal, "a constant is missing");
         let mut queue = device.queue()?;
-        for (id, buffer) in &program.buffers {
-            let Storage::Constant(position) = buffer.storage else { continue };
-            ensure!(position < constants.len(), Internal, "constant {position} is missing");
-            let bytes = constants[position].bytes();
+        let resident = constants.iter().map(|tensor| {
             if device.is_host() {
-                addresses[id] = bytes.as_ptr() as Address;
-                resident.shared.push(constants[position].clone());
-            } else {
-                let memory =
-                    device.allocate(bytes.len()).map_err(|error| error.at("the weights"))?;
-                addresses[id] = memory.address();
-                resident.uploaded.push(memory);
-                // SAFETY: the memory was just allocated with this length.
-                unsafe { queue.write(addresses[id], bytes) }?;
+                return Ok(Constant::Shared(tensor.clone()));
             }
-        }
+            let memory = device.allocate(tensor.bytes().len()).map_err(|e| e.at("the weights"))?;
+            // SAFETY: the memory was just allocated with this length.
+            unsafe { queue.write(memory.address(), tensor.bytes()) }?;
+            Ok(Constant::Uploaded(memory, tensor.bytes().len()))
+        });
+        let constants = resident.collect::<Result<_>>()?;
         queue.finish()?;
-        let idle = Mutex::new(vec![Frame::new(&program, &addresses, queue)]);
-        Ok(Self { program, constants: addresses, idle, _resident: resident, device })
+        Ok(Self {
+            idle: Mutex::new(vec![Worker::new(&program, queue)]),
+            program,
+            constants,
+            device,
+        })
     }
 
     /// The program.
@@ -68,32 +86,33 @@ impl Machine {
         &self.program
     }
 
-    /// The name of the device.
-    pub fn device_name(&self) -> &str {
-        self.device.name()
+    /// The device.
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
     }
 
-    /// Runs the program on inputs in the order of [`Program::inputs`].
-    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.with_frame(|frame| frame.call(self, inputs, None))
+    /// The bytes that a constant takes on the device, after any packing.
+    pub fn constant_bytes(&self, position: usize) -> usize {
+        match &self.constants[position] {
+            Constant::Shared(tensor) => tensor.bytes().len(),
+            Constant::Uploaded(_, bytes) => *bytes,
+        }
     }
 
-    /// Runs the program, and gives the time of each instruction.
-    pub fn time(&self, inputs: &[Tensor]) -> Result<Vec<Duration>> {
-        let mut times = Vec::new();
-        self.with_frame(|frame| frame.call(self, inputs, Some(&mut times)))?;
-        Ok(times)
+    /// Runs the program. An output is missing if it is carried.
+    pub fn run(&self, request: Request<'_, '_>) -> Result<Vec<Option<Tensor>>> {
+        self.with_worker(|worker| worker.call(self, request))
     }
 
-    fn with_frame<T>(&self, call: impl FnOnce(&mut Frame) -> Result<T>) -> Result<T> {
+    pub(crate) fn with_worker<T>(&self, work: impl FnOnce(&mut Worker) -> Result<T>) -> Result<T> {
         let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
         let reused = idle().pop();
-        let mut frame = match reused {
-            Some(frame) => frame,
-            None => Frame::new(&self.program, &self.constants, self.device.queue()?),
+        let mut worker = match reused {
+            Some(worker) => worker,
+            None => Worker::new(&self.program, self.device.queue()?),
         };
-        let result = call(&mut frame);
-        idle().push(frame);
+        let result = work(&mut worker);
+        idle().push(worker);
         result
     }
 }

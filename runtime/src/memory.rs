@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use tenfuse_ir::{Address, Device, HostBuffer, Memory, Result};
+use tenfuse_ir::{Address, HostBuffer, Memory, Result};
+
+use crate::context::Context;
 
 /// The alignment of every buffer: enough for any vector access on any target.
 pub(crate) const ALIGNMENT: usize = 256;
@@ -17,19 +19,64 @@ fn with_headroom(bytes: usize) -> usize {
 pub(crate) struct Region {
     memory: Option<Box<dyn Memory>>,
     capacity: usize,
+    /// The bytes of it that count against the running call's limit.
+    charged: usize,
 }
 
 impl Region {
+    pub fn address(&self) -> Address {
+        self.memory.as_ref().map_or(0, |memory| memory.address())
+    }
+
     /// The address of at least `bytes` bytes. Their contents are lost if it has to grow.
-    pub fn reserve(&mut self, device: &dyn Device, bytes: usize) -> Result<Address> {
-        if let Some(memory) = self.memory.as_ref().filter(|_| bytes <= self.capacity) {
-            return Ok(memory.address());
+    pub fn reserve(&mut self, cx: &mut Context<'_>, bytes: usize) -> Result<Address> {
+        self.charge(cx, bytes)?;
+        if self.memory.is_none() || bytes > self.capacity {
+            let roomy = if self.memory.is_some() { with_headroom(bytes) } else { bytes };
+            self.replace(cx, None)?;
+            let attempt = |bytes| Ok((cx.device.allocate(bytes)?, bytes));
+            let fresh = attempt(roomy).or_else(|_: tenfuse_ir::Error| attempt(bytes))?;
+            self.replace(cx, Some(fresh))?;
         }
-        let roomy = if self.memory.take().is_some() { with_headroom(bytes) } else { bytes };
-        let attempt = |bytes| Ok((device.allocate(bytes)?, bytes));
-        let (memory, capacity) = attempt(roomy).or_else(|_: tenfuse_ir::Error| attempt(bytes))?;
-        self.capacity = capacity;
-        Ok(self.memory.insert(memory).address())
+        Ok(self.address())
+    }
+
+    /// Makes room for `more` bytes after the first `kept`, and gives their address.
+    pub fn extend(&mut self, cx: &mut Context<'_>, kept: usize, more: usize) -> Result<Address> {
+        let bytes = kept.saturating_add(more);
+        self.charge(cx, bytes)?;
+        if self.memory.is_none() || bytes > self.capacity {
+            let capacity = bytes.max(kept.saturating_mul(2));
+            let memory = cx.device.allocate(capacity)?;
+            // SAFETY: both allocations have at least `kept` bytes.
+            unsafe { cx.copy(memory.address(), self.address(), kept) }?;
+            self.replace(cx, Some((memory, capacity)))?;
+        }
+        Ok(self.address() + kept as Address)
+    }
+
+    /// Stops counting it against the call, and keeps the memory for later.
+    pub fn release(&mut self, cx: &mut Context<'_>) {
+        cx.refund(std::mem::take(&mut self.charged));
+    }
+
+    fn charge(&mut self, cx: &mut Context<'_>, bytes: usize) -> Result<()> {
+        self.release(cx);
+        cx.charge(bytes)?;
+        self.charged = bytes;
+        Ok(())
+    }
+
+    fn replace(
+        &mut self,
+        cx: &mut Context<'_>,
+        with: Option<(Box<dyn Memory>, usize)>,
+    ) -> Result<()> {
+        // Queued work may still use the old memory.
+        let settled = if self.memory.is_some() { cx.settle() } else { Ok(()) };
+        (self.memory, self.capacity) =
+            with.map_or((None, 0), |(memory, bytes)| (Some(memory), bytes));
+        settled
     }
 }
 

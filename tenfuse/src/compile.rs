@@ -13,12 +13,12 @@ pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let Some(target) = targets::select(options)? else {
         return Ok(Module::new(graph, Engine::Interpreter(graph.clone()), Vec::new()));
     };
-    let simplified = pipeline.simplify(graph)?;
+    let simplified = simplify(&mut pipeline, graph, options)?;
     let legal = pipeline.legalize(&simplified, &*target)?;
     let plan = pipeline.fuse(&legal);
     let lowered = pipeline.timed("lower", || lower(&plan, &*target));
     let machine = pipeline.timed("compile and pack", || load(lowered, &*target, options))?;
-    Ok(Module::new(graph, Engine::Machine(Box::new(machine)), pipeline.times().into()))
+    Ok(Module::new(graph, Engine::Machine(machine), pipeline.times().into()))
 }
 
 /// Prints one stage of compiling a graph.
@@ -31,7 +31,7 @@ pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<Stri
     if stage == "graph" {
         return Ok(graph.to_string());
     }
-    let simplified = pipeline.simplify(graph)?;
+    let simplified = simplify(&mut pipeline, graph, options)?;
     if stage == "optimized" {
         return Ok(simplified.to_string());
     }
@@ -52,6 +52,13 @@ pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<Stri
             kernels.map(|(position, kernel)| format!("k{position}{kernel}\n")).collect()
         }
         _ => target.emit(stage, &program()?.kernels)?,
+    })
+}
+
+fn simplify(pipeline: &mut Pipeline, graph: &Graph, options: &CompileOptions) -> Result<Graph> {
+    options.custom_passes.iter().try_fold(pipeline.simplify(graph)?, |graph, pass| {
+        let rewritten = pipeline.timed("custom pass", || graph.map_functions(&**pass))?;
+        rewritten.verify().map(|()| rewritten)
     })
 }
 

@@ -13,21 +13,27 @@
 //! # }
 //! ```
 
+mod check;
 mod compile;
 pub mod files;
 mod load;
 mod module;
 mod options;
 mod profile;
+mod state;
 mod targets;
 
+pub use check::{Comparison, Divergence, check};
 pub use compile::{compile, emit};
 pub use half::{bf16, f16};
 pub use load::{external_files, load, load_onnx_bytes};
 pub use module::{Module, Outputs};
 pub use options::CompileOptions;
-pub use profile::{Profile, Row, RowKind};
+pub use profile::{HardwareCounters, Profile, ProfileOptions, Row, RowKind};
+pub use state::State;
 pub use targets::{TargetInfo, targets};
 pub use tenfuse_ir::{
-    DType, Element, Error, ErrorKind, Graph, Port, Result, Scalar, Size, Tensor, TensorType,
+    CancelToken, DType, Element, Error, ErrorKind, Graph, Port, Result, RunOptions, Scalar, Size,
+    Tensor, TensorType,
 };
+pub use tenfuse_runtime::Collector;

@@ -5,13 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tenfuse_ir::{Graph, Port, Result, Tensor, bail, ensure, error, interp, list};
-use tenfuse_runtime::Machine;
+use tenfuse_ir::{Graph, Port, Result, RunOptions, Tensor, bail, ensure, error, interp, list};
+use tenfuse_runtime::{Machine, Request};
 
-use crate::Profile;
+use crate::{Profile, ProfileOptions, State};
 
-/// A compiled model. Any number of threads may call it at once; dropping it frees its code.
-pub struct Module {
+/// A compiled model. Any number of threads may call it at once.
+///
+/// Clones share it, and its code is freed when the last of them, and of its states, is dropped.
+#[derive(Clone)]
+pub struct Module(Arc<Compiled>);
+
+struct Compiled {
     engine: Engine,
     inputs: Vec<Port>,
     outputs: Arc<[Port]>,
@@ -22,7 +27,7 @@ pub struct Module {
 
 pub(crate) enum Engine {
     Interpreter(Graph),
-    Machine(Box<Machine>),
+    Machine(Machine),
 }
 
 impl Module {
@@ -32,128 +37,170 @@ impl Module {
         compile_times: Vec<(&'static str, Duration)>,
     ) -> Self {
         let inputs = graph.inputs();
-        Self {
+        Self(Arc::new(Compiled {
             engine,
             inputs: graph.input_ports(),
             outputs: graph.output_ports().into(),
             defaults: inputs.iter().map(|input| input.default.clone()).collect(),
             positions: inputs.iter().map(|input| input.name.clone()).zip(0..).collect(),
             compile_times,
-        }
+        }))
     }
 
     /// The inputs.
     pub fn inputs(&self) -> &[Port] {
-        &self.inputs
+        &self.0.inputs
     }
 
     /// The outputs.
     pub fn outputs(&self) -> &[Port] {
-        &self.outputs
+        &self.0.outputs
     }
 
     /// The device that it runs on, such as `cpu` or `cuda:0`.
     pub fn device(&self) -> &str {
-        match &self.engine {
-            Engine::Interpreter(_) => "interp",
-            Engine::Machine(machine) => machine.device_name(),
-        }
+        self.machine().map_or("interp", |machine| machine.device().name())
     }
 
     /// How many distinct kernels have been compiled for it.
     pub fn kernel_count(&self) -> usize {
-        match &self.engine {
-            Engine::Interpreter(_) => 0,
-            Engine::Machine(machine) => machine.program().kernels.len(),
-        }
+        self.machine().map_or(0, |machine| machine.program().kernels.len())
     }
 
     /// The name and duration of each step of compiling it, in order.
     pub fn compile_times(&self) -> impl Iterator<Item = (&str, Duration)> {
-        self.compile_times.iter().copied()
+        self.0.compile_times.iter().copied()
     }
 
     /// Runs the model on named inputs. Those that have defaults may be left out.
     pub fn run(&self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Outputs> {
-        let inputs = self.arrange(inputs)?;
-        let tensors = match &self.engine {
-            Engine::Interpreter(graph) => interp::run(graph, &inputs),
-            Engine::Machine(machine) => machine.run(&inputs),
-        }?;
-        Ok(Outputs { ports: self.outputs.clone(), tensors })
+        self.run_with(inputs, &RunOptions::new())
+    }
+
+    /// As [`Module::run`], with a way to cancel the call or a limit on its memory.
+    pub fn run_with(
+        &self,
+        inputs: &[(impl AsRef<str>, Tensor)],
+        options: &RunOptions,
+    ) -> Result<Outputs> {
+        let inputs = self.arrange(inputs, |_| false)?;
+        self.call(Request { inputs: &inputs, options, carried: None, trace: None })
     }
 
     /// Runs the model once to warm up, and again to see where the time goes.
     pub fn profile(&self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Profile> {
-        let Engine::Machine(machine) = &self.engine else {
-            bail!(Input, "the interpreter cannot be profiled; choose another target");
-        };
-        Profile::take(machine, &self.arrange(inputs)?)
+        self.profile_with(inputs, ProfileOptions::new())
     }
 
-    /// The inputs in the model's order, with defaults filled in.
-    fn arrange(&self, given: &[(impl AsRef<str>, Tensor)]) -> Result<Vec<Tensor>> {
-        let mut slots: Vec<Option<&Tensor>> = vec![None; self.inputs.len()];
+    /// As [`Module::profile`], with further counters or limits.
+    pub fn profile_with(
+        &self,
+        inputs: &[(impl AsRef<str>, Tensor)],
+        options: ProfileOptions<'_>,
+    ) -> Result<Profile> {
+        let inputs = self.arrange(inputs, |_| false)?;
+        Profile::take(self, &inputs, None, ProfileOptions::new().run_options(&options.run))?;
+        Profile::take(self, &inputs, None, options).map(|(_, profile)| profile)
+    }
+
+    /// Starts a sequence of calls in which outputs feed the next call's inputs, and stay on the
+    /// device. Each pair is the name of an output and that of the input that it feeds.
+    pub fn carry(&self, pairs: &[(impl AsRef<str>, impl AsRef<str>)]) -> Result<State> {
+        let pairs = pairs.iter().map(|(output, input)| {
+            Ok((
+                position(self.outputs(), "output", output.as_ref())?,
+                self.input_position(input.as_ref())?,
+            ))
+        });
+        State::new(self.clone(), pairs.collect::<Result<_>>()?)
+    }
+
+    pub(crate) fn machine(&self) -> Option<&Machine> {
+        match &self.0.engine {
+            Engine::Interpreter(_) => None,
+            Engine::Machine(machine) => Some(machine),
+        }
+    }
+
+    pub(crate) fn call(&self, request: Request<'_, '_>) -> Result<Outputs> {
+        let tensors = match &self.0.engine {
+            Engine::Machine(machine) => machine.run(request)?,
+            Engine::Interpreter(graph) => {
+                let inputs: Vec<Tensor> =
+                    request.inputs.iter().filter_map(|x| x.cloned()).collect();
+                interp::run_with(graph, &inputs, request.options)?.into_iter().map(Some).collect()
+            }
+        };
+        Ok(Outputs { ports: self.0.outputs.clone(), tensors })
+    }
+
+    pub(crate) fn input_position(&self, name: &str) -> Result<usize> {
+        self.0
+            .positions
+            .get(name)
+            .map_or_else(|| position(self.inputs(), "input", name), |&n| Ok(n))
+    }
+
+    /// The inputs in the model's order. Those not given have their defaults, unless they are held.
+    pub(crate) fn arrange<'a>(
+        &'a self,
+        given: &'a [(impl AsRef<str>, Tensor)],
+        is_held: impl Fn(usize) -> bool,
+    ) -> Result<Vec<Option<&'a Tensor>>> {
+        let mut slots: Vec<Option<&Tensor>> = vec![None; self.inputs().len()];
         for (name, tensor) in given {
-            let name = name.as_ref();
-            let Some(&position) = self.positions.get(name) else {
-                bail!(Input, "the model has no input '{name}'; it has {}", names(&self.inputs));
-            };
-            ensure!(
-                slots[position].replace(tensor).is_none(),
-                Input,
-                "input '{name}' is given twice"
-            );
+            let earlier = slots[self.input_position(name.as_ref())?].replace(tensor);
+            ensure!(earlier.is_none(), Input, "input '{}' is given twice", name.as_ref());
         }
-        for (slot, default) in slots.iter_mut().zip(&self.defaults) {
-            *slot = slot.or(default.as_ref());
+        let mut missing = Vec::new();
+        for (position, (slot, port)) in slots.iter_mut().zip(self.inputs()).enumerate() {
+            if slot.is_none() && !is_held(position) {
+                *slot = self.0.defaults[position].as_ref();
+                missing.extend(slot.is_none().then(|| format!("'{}' ({})", port.name, port.ty)));
+            }
         }
-        if slots.contains(&None) {
-            let missing = self.inputs.iter().zip(&slots).filter(|(_, slot)| slot.is_none());
-            let missing = missing.map(|(port, _)| format!("'{}' ({})", port.name, port.ty));
-            bail!(Input, "missing input {}", list(missing));
-        }
-        Ok(slots.into_iter().filter_map(Option::<&Tensor>::cloned).collect())
+        ensure!(missing.is_empty(), Input, "missing input {}", list(missing));
+        Ok(slots)
     }
 }
 
-fn names(ports: &[Port]) -> String {
-    if ports.is_empty() {
-        "none".into()
-    } else {
-        list(ports.iter().map(|p| format!("'{}'", p.name)))
-    }
+fn position(ports: &[Port], kind: &str, name: &str) -> Result<usize> {
+    let Some(position) = ports.iter().position(|port| port.name == name) else {
+        let names = list(ports.iter().map(|port| format!("'{}'", port.name)));
+        let names = if names.is_empty() { "none" } else { &names };
+        bail!(Input, "the model has no {kind} '{name}'; it has {names}");
+    };
+    Ok(position)
 }
 
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Module")
             .field("device", &self.device())
-            .field("inputs", &self.inputs)
-            .field("outputs", &self.outputs)
+            .field("inputs", &self.inputs())
+            .field("outputs", &self.outputs())
             .finish_non_exhaustive()
     }
 }
 
-/// The results of one call.
+/// The results of one call. Those that a [`State`] carries are not among them.
 #[derive(Clone)]
 pub struct Outputs {
     ports: Arc<[Port]>,
-    tensors: Vec<Tensor>,
+    pub(crate) tensors: Vec<Option<Tensor>>,
 }
 
 impl Outputs {
     /// The output with this name.
     pub fn get(&self, name: &str) -> Result<&Tensor> {
-        let found = self.iter().find_map(|(own, tensor)| (own == name).then_some(tensor));
-        found.ok_or_else(|| {
-            error!(Input, "there is no output '{name}', only {}", names(&self.ports))
-        })
+        let tensor = self.tensors[position(&self.ports, "output", name)?].as_ref();
+        tensor.ok_or_else(|| error!(Input, "output '{name}' is carried: ask the state for it"))
     }
 
     /// Each output with its name, in the model's order.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
-        self.ports.iter().map(|port| port.name.as_str()).zip(&self.tensors)
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        let named = self.ports.iter().zip(&self.tensors);
+        named.filter_map(|(port, tensor)| Some((port.name.as_str(), tensor.as_ref()?)))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tenfuse_ir::Target;
+use tenfuse_ir::{Graph, Result, Target};
 use tenfuse_passes::Pipeline;
 
 /// How to compile. The defaults are the best target present, every core, and every optimisation.
@@ -15,7 +15,10 @@ pub struct CompileOptions {
     pub(crate) tf32: bool,
     pub(crate) opt_level: u8,
     pub(crate) disabled_passes: Vec<String>,
+    pub(crate) custom_passes: Vec<Arc<CustomPass>>,
 }
+
+type CustomPass = dyn Fn(&Graph) -> Result<Graph> + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) enum Choice {
@@ -32,6 +35,7 @@ impl Default for CompileOptions {
             tf32: false,
             opt_level: Pipeline::HIGHEST_LEVEL,
             disabled_passes: Vec::new(),
+            custom_passes: Vec::new(),
         }
     }
 }
@@ -80,6 +84,17 @@ impl CompileOptions {
     #[must_use]
     pub fn opt_level(self, opt_level: u8) -> Self {
         Self { opt_level, ..self }
+    }
+
+    /// Runs a pass from another crate on each function, after the simplifying passes.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn custom_pass(
+        mut self,
+        pass: impl Fn(&Graph) -> Result<Graph> + Send + Sync + 'static,
+    ) -> Self {
+        self.custom_passes.push(Arc::new(pass));
+        self
     }
 
     /// Leaves a pass out, to find a faulty one. An unknown name fails with a list of the passes.

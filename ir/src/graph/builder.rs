@@ -17,6 +17,9 @@ pub struct Builder {
     origin: Origin,
     guarded: FxHashSet<Condition>,
     symbols: FxHashSet<Arc<str>>,
+    /// How many names [`Builder::fresh_symbol`] has tried.
+    named: usize,
+    has_barrier: bool,
 }
 
 impl Deref for Builder {
@@ -33,6 +36,56 @@ impl Builder {
         Self::default()
     }
 
+    /// Starts a function that inherits these symbols from its caller.
+    pub fn inheriting(symbols: impl IntoIterator<Item = Arc<str>>) -> Self {
+        let mut b = Self::new();
+        b.graph.inherited = symbols.into_iter().collect();
+        b.symbols.extend(b.graph.inherited.iter().cloned());
+        b
+    }
+
+    /// Starts a copy of a graph, with its inputs, guards and functions but no other node.
+    #[doc(hidden)]
+    pub fn like(graph: &Graph) -> Result<Self> {
+        let mut b = Self::inheriting(graph.inherited.iter().cloned());
+        for Input { name, value, default } in &graph.inputs {
+            b.set_origin(graph[*value].origin.clone());
+            b.input(name, graph[*value].ty.clone(), default.clone())?;
+        }
+        b.guarded.extend(graph.guards.iter().map(|guard| guard.condition.clone()));
+        b.graph.guards.clone_from(&graph.guards);
+        b.graph.functions = graph.functions.clone();
+        Ok(b)
+    }
+
+    /// The symbols that have values so far, sorted.
+    pub fn symbols(&self) -> Vec<Arc<str>> {
+        let mut symbols: Vec<_> = self.symbols.iter().cloned().collect();
+        symbols.sort_unstable();
+        symbols
+    }
+
+    /// A name that no symbol has, and that this method has not given before.
+    pub fn fresh_symbol(&mut self) -> Arc<str> {
+        loop {
+            self.named += 1;
+            let name = format!("size{}", self.named);
+            if !self.symbols.contains(name.as_str()) {
+                return name.into();
+            }
+        }
+    }
+
+    /// Adds a function for control nodes to run, and with it any that it has defined.
+    pub fn define(&mut self, name: &str, mut function: Graph) -> Result<()> {
+        let nested = Arc::unwrap_or_clone(std::mem::take(&mut function.functions));
+        for (name, function) in nested.into_iter().chain([(name.into(), function)]) {
+            let clash = Arc::make_mut(&mut self.graph.functions).insert(name.clone(), function);
+            ensure!(clash.is_none(), Model, "two functions are '{name}'");
+        }
+        Ok(())
+    }
+
     /// The origin that new nodes and guards get.
     pub fn origin(&self) -> &Origin {
         &self.origin
@@ -45,6 +98,11 @@ impl Builder {
 
     /// Adds an input. A symbol takes its value from the first input that has it, alone, as a size.
     pub fn input(&mut self, name: &str, ty: TensorType, default: Option<Tensor>) -> Result<Value> {
+        ensure!(
+            !self.has_barrier,
+            Model,
+            "input '{name}' must come before any control flow or measured size"
+        );
         let inputs = &self.graph.inputs;
         ensure!(inputs.iter().all(|input| input.name != name), Model, "two inputs are '{name}'");
         let negative = ty.shape.iter().any(|size| size.as_const().is_some_and(|size| size < 0));
@@ -58,6 +116,7 @@ impl Builder {
     /// Adds an output. Naming the same value the same way again changes nothing.
     pub fn output(&mut self, name: &str, value: Value) -> Result<()> {
         self.check_operands(&[value])?;
+        ensure!(!self[value].op.is_barrier(), Model, "output '{name}' has no value");
         match self.graph.outputs.iter().find(|output| output.name == name) {
             Some(output) => ensure!(output.value == value, Model, "two outputs are '{name}'"),
             None => self.graph.outputs.push(Output { name: name.into(), value }),
@@ -72,6 +131,7 @@ impl Builder {
         self.check_operands(inputs)?;
         op.sizes_mut().into_iter().try_for_each(|size| self.check_size(size))?;
         let ty = self.infer(&op, inputs)?;
+        self.check_bound(&op)?;
         let (rank, most) = (ty.rank(), Graph::MOST_AXES);
         ensure!(rank <= most, Unsupported, "the result has {rank} axes, and the limit is {most}");
         ensure!(!ty.bytes().overflowed(), Memory, "the result, {ty}, is too large");
@@ -111,8 +171,14 @@ impl Builder {
         Ok(())
     }
 
-    /// Gives the graph.
+    /// Gives the graph, whose control nodes must fit its functions.
     pub fn finish(self) -> Result<Graph> {
+        let graph = self.finish_function()?;
+        graph.link().map(|()| graph)
+    }
+
+    /// Gives a graph to [`Builder::define`] in another, which may be where its callees are.
+    pub fn finish_function(self) -> Result<Graph> {
         for Input { name, value, .. } in &self.graph.inputs {
             let checked = self.shape(*value).iter().try_for_each(|size| self.check_size(size));
             checked.map_err(|error| error.at(format_args!("input '{name}'")))?;
@@ -137,7 +203,25 @@ impl Builder {
     }
 
     pub(super) fn push(&mut self, op: Op, inputs: &[Value], ty: TensorType) -> Value {
+        self.has_barrier |= op.is_barrier();
+        self.symbols.extend(op.binds().into_iter().cloned());
         self.graph.nodes.push(Node { op, inputs: inputs.into(), ty, origin: self.origin.clone() })
+    }
+
+    /// Checks the symbols that a barrier binds, and the sizes that it spells with them.
+    fn check_bound(&mut self, op: &Op) -> Result<()> {
+        match op {
+            Op::Measure(symbols) => symbols.iter().try_for_each(|symbol| {
+                let is_new = self.symbols.insert(symbol.clone());
+                ensure!(is_new, Model, "the size {symbol} has a value already");
+                Ok(())
+            }),
+            Op::Control(_, results) => {
+                self.symbols.extend(op.binds().into_iter().cloned());
+                results.iter().flat_map(|ty| &ty.shape).try_for_each(|size| self.check_size(size))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_operands(&self, values: &[Value]) -> Result<()> {

@@ -11,7 +11,29 @@ impl Builder {
         let types: Vec<TensorType> = inputs.iter().map(|&input| self[input].ty.clone()).collect();
         let like = |x: &TensorType, shape: Vec<Size>| TensorType { dtype: x.dtype, shape };
         let retyped = |x: &TensorType, dtype| TensorType { dtype, shape: x.shape.clone() };
+        let placeholder = TensorType { dtype: DType::Bool, shape: Vec::new() };
+        if let (Op::Result(position), &[node]) = (op, inputs)
+            && let Op::Control(_, results) = &self[node].op
+            && let Some(ty) = results.get(*position)
+        {
+            return Ok(ty.clone());
+        }
+        let opaque = inputs.iter().any(|&input| self[input].op.is_barrier());
+        ensure!(!opaque, Model, "an operand has no such value: take a result of it");
         Ok(match (op, &types[..]) {
+            (Op::Measure(symbols), [x]) if *x == TensorType::new(DType::I64, [symbols.len()]) => {
+                placeholder
+            }
+            (Op::Control(..), _) => placeholder,
+            (Op::Suppress, [boxes, scores, limits @ ..]) if scores.rank() == 3 => {
+                let corners = [&scores.shape[0], &scores.shape[2], &4.into()];
+                let scalars =
+                    [DType::I64, DType::F32, DType::F32].map(|d| retyped(&placeholder, d));
+                let fits =
+                    *boxes == TensorType::new(DType::F32, corners) && scores.dtype == DType::F32;
+                ensure!(fits && *limits == scalars, Model, "cannot suppress ({})", list(&types));
+                retyped(scores, DType::I64)
+            }
             (Op::Constant(tensor) | Op::Weight(_, tensor), []) => tensor.ty(),
             (Op::Sizes(sizes), []) => TensorType::new(DType::I64, [sizes.len()]),
             (Op::Iota(len), []) => TensorType::new(DType::I64, self.sizes([len])?),

@@ -6,18 +6,22 @@
 
 mod builder;
 mod composite;
+mod control;
 mod infer;
 mod op;
 mod sugar;
 mod verify;
 
+use std::collections::BTreeMap;
 use std::ops::Index;
+use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use smallvec::SmallVec;
 
 pub use self::builder::Builder;
 pub use self::composite::Composite;
+pub use self::control::Control;
 pub use self::op::{ConvSpec, Lookup, Op, Span, WindowSpec};
 use crate::{DType, Guard, Origin, Port, Scalar, Size, Tensor, TensorType};
 
@@ -69,6 +73,8 @@ pub struct Graph {
     inputs: Vec<Input>,
     outputs: Vec<Output>,
     guards: Vec<Guard>,
+    inherited: Vec<Arc<str>>,
+    functions: Arc<BTreeMap<Arc<str>, Graph>>,
 }
 
 impl Graph {
@@ -109,6 +115,12 @@ impl Graph {
         self.outputs.iter().map(|out| Port::new(&out.name, self[out.value].ty.clone())).collect()
     }
 
+    /// The same graph with one value as its only output.
+    #[doc(hidden)]
+    pub fn with_output(&self, value: Value) -> Self {
+        Self { outputs: vec![Output { name: value.to_string(), value }], ..self.clone() }
+    }
+
     /// A value's shape.
     pub fn shape(&self, value: Value) -> &[Size] {
         &self[value].ty.shape
@@ -130,11 +142,12 @@ impl Graph {
         }
     }
 
-    /// Whether an output depends on each value.
+    /// Whether an output or a barrier depends on each value.
     pub fn live(&self) -> SecondaryMap<Value, bool> {
         let mut live = SecondaryMap::with_capacity(self.nodes.len());
         self.outputs.iter().for_each(|output| live[output.value] = true);
         for (value, node) in self.nodes().rev() {
+            live[value] |= node.op.is_barrier();
             if live[value] {
                 node.inputs.iter().for_each(|&input| live[input] = true);
             }

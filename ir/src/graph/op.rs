@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Composite;
-use crate::{BinaryOp, CompareOp, DType, ReduceOp, Size, Tensor, UnaryOp};
+use super::{Composite, Control};
+use crate::{BinaryOp, CompareOp, DType, ReduceOp, Size, Tensor, TensorType, UnaryOp};
 
 /// What a node does. Nothing broadcasts or converts implicitly, and axes are never negative.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -67,6 +67,14 @@ pub enum Op {
         descending: bool,
     },
 
+    /// `(boxes, scores, most, overlap, floor)`: greedy non-maximum suppression, in f32.
+    ///
+    /// The boxes are `[batch, n, 4]`, each its low corner and then its high one, and the scores are
+    /// `[batch, classes, n]`. Of the boxes that score above `floor`, the best are kept, up to the i64
+    /// `most`, unless their intersection over union with a kept one exceeds `overlap`. The result has
+    /// the scores' shape, and lists the kept boxes' positions, best first, and then -1.
+    Suppress,
+
     /// `[batch.., m, k]` times `[batch.., k, n]`.
     Dot,
     /// `[batch, channels, image..]` correlated with `[outputs, channels / groups, window..]`.
@@ -74,6 +82,14 @@ pub enum Op {
 
     /// An operation that is defined by its decomposition.
     Composite(Composite),
+
+    /// Gives these new symbols the values of an i64 vector, and fails the call if one is negative.
+    /// Its own value is a placeholder that nothing may read.
+    Measure(Vec<Arc<str>>),
+    /// Runs functions, for results of these types. Only [`Op::Result`] may read its value.
+    Control(Control, Vec<TensorType>),
+    /// The result at this position of a control node.
+    Result(usize),
 }
 
 /// The positions `start + i * step` for `i` in `0..len`.
@@ -158,6 +174,10 @@ impl Op {
             Self::Dot => "dot",
             Self::Conv(_) => "conv",
             Self::Composite(composite) => composite.name(),
+            Self::Suppress => "suppress",
+            Self::Measure(_) => "measure",
+            Self::Control(control, _) => control.name(),
+            Self::Result(_) => "result",
         }
     }
 

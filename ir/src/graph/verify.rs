@@ -6,7 +6,12 @@ use crate::{Result, ensure};
 impl Graph {
     /// Infers every node's type again, and checks that it is the recorded one.
     pub fn verify(&self) -> Result<()> {
-        let mut b = Builder::new();
+        self.link()?;
+        [self].into_iter().chain(self.functions.values()).try_for_each(Self::verify_function)
+    }
+
+    fn verify_function(&self) -> Result<()> {
+        let mut b = Builder::inheriting(self.inherited.iter().cloned());
         for (value, node) in self.nodes() {
             let again = match node.op {
                 Op::Input(position) => {
@@ -29,6 +34,6 @@ impl Graph {
         }
         self.guards.iter().try_for_each(|guard| b.guard(guard.clone()))?;
         self.outputs.iter().try_for_each(|output| b.output(&output.name, output.value))?;
-        b.finish().map(drop)
+        b.finish_function().map(drop)
     }
 }

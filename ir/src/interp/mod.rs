@@ -6,47 +6,127 @@
 
 mod arithmetic;
 mod contract;
+mod control;
 mod layout;
 mod lookup;
 mod movement;
 mod number;
+mod suppress;
 
 use cranelift_entity::SecondaryMap;
 
 use self::number::Number;
 use crate::{
-    Bindings, Builder, Composite, DType, Error, ErrorKind, Graph, Node, Op, Origin, Result, Scalar,
-    Size, Tensor, TensorType, Value, bail, error,
+    Bindings, Builder, Composite, DType, Error, ErrorKind, Graph, Node, Op, Origin, Result,
+    RunOptions, Scalar, Size, Tensor, TensorType, Value, bail, error,
 };
 
 /// Runs a graph on its inputs, which are given by position with any defaults filled in.
 pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let ports = graph.input_ports();
+    run_with(graph, inputs, &RunOptions::new())
+}
+
+/// As [`run`], within limits.
+pub fn run_with(graph: &Graph, inputs: &[Tensor], options: &RunOptions) -> Result<Vec<Tensor>> {
     let mut bindings = Bindings::default();
-    bindings.bind(&ports, inputs)?;
-    graph.guards().iter().try_for_each(|guard| bindings.check(guard, &ports))?;
+    bindings.bind_tensors(&graph.input_ports(), inputs)?;
+    Interpreter { root: graph, options, depth: 0, outer_bytes: 0 }.function(graph, inputs, bindings)
+}
 
-    let live = graph.live();
-    let nodes = || graph.nodes().filter(|&(value, _)| live[value]);
-    let mut readers: SecondaryMap<Value, usize> = SecondaryMap::new();
-    nodes().flat_map(|(_, node)| &node.inputs).for_each(|&input| readers[input] += 1);
-    graph.outputs().iter().for_each(|output| readers[output.value] += 1);
+#[derive(Clone, Copy)]
+struct Interpreter<'a> {
+    /// The graph that has the functions.
+    root: &'a Graph,
+    options: &'a RunOptions,
+    depth: usize,
+    /// The bytes that the callers hold.
+    outer_bytes: usize,
+}
 
-    let mut held: SecondaryMap<Value, Option<Tensor>> = SecondaryMap::new();
-    let mut read = |held: &mut SecondaryMap<Value, Option<Tensor>>, value: Value| {
-        readers[value] -= 1;
-        let tensor = if readers[value] == 0 { held[value].take() } else { held[value].clone() };
-        tensor.ok_or_else(|| error!(Internal, "{value} is read before it is computed"))
-    };
-    for (value, node) in nodes() {
-        let operands = node.inputs.iter().map(|&input| read(&mut held, input));
-        let operands: Vec<Tensor> = operands.collect::<Result<_>>()?;
-        held[value] = Some(match node.op {
-            Op::Input(position) => inputs[position].clone(),
-            _ => run_node(node, &operands, &bindings)?,
-        });
+impl Interpreter<'_> {
+    fn function(
+        &self,
+        graph: &Graph,
+        inputs: &[Tensor],
+        mut bindings: Bindings,
+    ) -> Result<Vec<Tensor>> {
+        let (ports, guards) = (graph.input_ports(), graph.staged_guards());
+        let check = |stage: Option<Value>, bindings: &Bindings| {
+            guards.get(&stage).into_iter().flatten().try_for_each(|g| bindings.check(g, &ports))
+        };
+        check(None, &bindings)?;
+        let live = graph.live();
+        let mut held = Held::new(graph, &live, self.outer_bytes);
+        for (value, node) in graph.nodes().filter(|&(value, _)| live[value]) {
+            let located = |error: Error| error.at(&node.origin);
+            self.options.check_cancel()?;
+            let before = held.bytes;
+            let operands: Vec<Tensor> = node.inputs.iter().flat_map(|&x| held.read(x)).collect();
+            let results = match &node.op {
+                Op::Input(position) => vec![inputs[*position].clone()],
+                Op::Result(position) => vec![operands[*position].clone()],
+                Op::Measure(symbols) => bindings
+                    .measure(symbols, operands[0].bytes())
+                    .map(|()| Vec::new())
+                    .map_err(located)?,
+                Op::Control(control, types) => Self { outer_bytes: before, ..*self }.control(
+                    node,
+                    (control, types),
+                    &operands,
+                    &mut bindings,
+                )?,
+                Op::Constant(tensor) | Op::Weight(_, tensor) => vec![tensor.clone()],
+                _ => {
+                    let bytes = bindings.count(&node.ty.bytes()).map_err(located)?;
+                    self.options.check_memory(before.saturating_add(bytes)).map_err(located)?;
+                    vec![run_node(node, &operands, &bindings)?]
+                }
+            };
+            held.write(value, results);
+            if node.op.is_barrier() {
+                check(Some(value), &bindings)?;
+            }
+        }
+        Ok(graph.outputs().iter().flat_map(|output| held.read(output.value)).collect())
     }
-    graph.outputs().iter().map(|output| read(&mut held, output.value)).collect()
+}
+
+/// The tensors of the nodes that are still to be read. A control node has several.
+struct Held<'a> {
+    graph: &'a Graph,
+    tensors: SecondaryMap<Value, Vec<Tensor>>,
+    readers: SecondaryMap<Value, usize>,
+    /// The bytes of those that were computed.
+    bytes: usize,
+}
+
+impl<'a> Held<'a> {
+    fn new(graph: &'a Graph, live: &SecondaryMap<Value, bool>, bytes: usize) -> Self {
+        let mut readers = SecondaryMap::new();
+        let nodes = graph.nodes().filter(|&(value, _)| live[value]);
+        nodes.flat_map(|(_, node)| &node.inputs).for_each(|&input| readers[input] += 1);
+        graph.outputs().iter().for_each(|output| readers[output.value] += 1);
+        Self { graph, tensors: SecondaryMap::new(), readers, bytes }
+    }
+
+    fn bytes_of(&self, value: Value) -> usize {
+        let given = matches!(self.graph[value].op, Op::Input(_) | Op::Constant(_) | Op::Weight(..));
+        self.tensors[value].iter().filter(|_| !given).map(|tensor| tensor.bytes().len()).sum()
+    }
+
+    fn write(&mut self, value: Value, tensors: Vec<Tensor>) {
+        self.tensors[value] = tensors;
+        self.bytes += self.bytes_of(value);
+    }
+
+    fn read(&mut self, value: Value) -> Vec<Tensor> {
+        self.readers[value] -= 1;
+        if self.readers[value] > 0 {
+            return self.tensors[value].clone();
+        }
+        self.bytes -= self.bytes_of(value);
+        std::mem::take(&mut self.tensors[value])
+    }
 }
 
 /// Computes one node whose sizes are all constants.
@@ -104,6 +184,7 @@ fn compute(
         (Op::Scatter(lookups, None), [data, updates, indices @ ..]) => {
             lookup::replace(data, &lookup::addresses(lookups, data, indices, origin)?, updates)
         }
+        (Op::Suppress, _) => suppress::suppress(operands),
         (Op::Composite(composite), _) => decompose(composite, operands, origin),
         (_, [first, ..]) if first.dtype().is_float() => {
             calculate::<f64>(op, shape, operands, origin)

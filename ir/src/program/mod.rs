@@ -1,14 +1,18 @@
 //! The program level: bytecode for the VM.
 //!
 //! A program is plain, serialisable data. It evaluates sizes into registers, checks guards, gives
-//! buffers their memory and launches kernels, and it is the same program at every input size.
+//! buffers their memory, launches kernels and calls functions, and it is the same program at every
+//! input size.
 
 mod print;
 mod verify;
 
+use std::sync::Arc;
+
 use cranelift_entity::{PrimaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 
+use crate::graph::Control;
 use crate::kernel::{Kernel, Reg};
 use crate::{Guard, Origin, Port, ReduceOp, Size, TensorType};
 
@@ -25,20 +29,49 @@ entity_impl!(BufferId, "m");
 /// Everything that a VM needs besides compiled kernels and the constants' data.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Program {
+    /// The distinct kernels.
+    pub kernels: Vec<Kernel>,
+    /// The functions. A call starts with the first, which no other runs.
+    pub functions: Vec<Function>,
+}
+
+/// The code of one graph.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Function {
+    /// What to call it in listings.
+    pub name: String,
+    /// The symbols that it takes from its caller.
+    pub inherited: Vec<Arc<str>>,
     /// The inputs.
     pub inputs: Vec<Port>,
     /// The outputs.
     pub outputs: Vec<Port>,
-    /// The [`Storage::Result`] buffer of each output. Several may share one.
+    /// The [`Storage::Result`] buffer of each output. No two share one.
     pub results: Vec<BufferId>,
-    /// The distinct kernels.
-    pub kernels: Vec<Kernel>,
+    /// The outputs that extend inputs.
+    pub appends: Vec<Append>,
     /// What each size register is to hold.
     pub sizes: PrimaryMap<SizeReg, Size>,
     /// The buffers.
     pub buffers: PrimaryMap<BufferId, Buffer>,
     /// The instructions, which run in order.
     pub code: Vec<Instr>,
+}
+
+/// An output that is an input with more joined on, as a key/value cache is.
+///
+/// Kernels step through both by a *capacity* along the axis, which is a symbol that the VM sets.
+/// Ordinarily it is the length. With more room, the two can be one buffer that grows in place.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Append {
+    /// The input's position.
+    pub input: usize,
+    /// The output's position.
+    pub output: usize,
+    /// The axis that grows.
+    pub axis: usize,
+    /// The capacities of the input and of the output.
+    pub capacities: [Arc<str>; 2],
 }
 
 /// A dense tensor in device memory.
@@ -59,7 +92,9 @@ pub enum Storage {
     Constant(usize),
     /// An [`Action::Allocate`]. The caller gets it.
     Result,
-    /// A slot of the arena, which other buffers use before and after it.
+    /// An [`Action::Invoke`], whose callee hands it over.
+    Returned,
+    /// A slot of an arena, which other buffers use before and after it.
     Arena,
 }
 
@@ -77,30 +112,53 @@ pub struct Instr {
 /// What an instruction does.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Action {
+    /// Checks a call's inputs and takes the symbols' values from them. It starts the first function.
+    Bind,
+    /// Puts a call's inputs where the device can read them. It follows `Bind`.
+    Upload,
+    /// Gives the results to the caller. It ends the first function.
+    Download,
     /// Refuses the call unless these hold.
     Check(Vec<Guard>),
     /// Fills these registers.
     Evaluate(Vec<SizeReg>),
-    /// Lays these slots out, one after another, in the arena.
-    Reserve(Vec<Slot>),
+    /// Gives symbols the values in a fetched i64 vector.
+    Measure(BufferId, Vec<Arc<str>>),
+    /// Lays these slots out, one after another, in the arena with this number.
+    Reserve(usize, Vec<Slot>),
     /// Gives a result buffer this many bytes.
     Allocate(BufferId, SizeReg),
     /// Runs a kernel.
     Launch(Call),
-    /// Runs a routine on the host, from one row-major buffer to another.
-    Host {
-        /// The routine.
-        routine: Routine,
-        /// What it reads.
-        input: BufferId,
-        /// What it writes.
-        output: BufferId,
+    /// Makes a buffer readable on the host.
+    Fetch(BufferId),
+    /// Runs a routine on the host, on fetched operands.
+    Host(Routine, Vec<Dense>, Dense),
+    /// Puts what a host routine wrote where the device can read it.
+    Send(BufferId),
+    /// Runs functions, which are named by their positions.
+    Invoke {
+        /// Which, and how often.
+        control: Control<usize>,
+        /// The operands.
+        operands: Vec<Dense>,
+        /// The [`Storage::Returned`] buffers of the results.
+        results: Vec<BufferId>,
     },
 }
 
 /// Buffers whose lifetimes do not overlap, each with its size in bytes. The slot is as large as
 /// the largest.
 pub type Slot = Vec<(BufferId, SizeReg)>;
+
+/// A buffer that holds exactly a row-major tensor of some type.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dense {
+    /// The buffer.
+    pub buffer: BufferId,
+    /// The tensor's type.
+    pub ty: TensorType,
+}
 
 /// A kernel with its arguments.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -113,6 +171,9 @@ pub struct Call {
     pub sizes: Vec<SizeReg>,
     /// The node that each of its index checks stands for.
     pub checks: Vec<(Reg, Origin)>,
+    /// Whether it only copies the input of an [`Append`] to the output, and so is left out when they
+    /// are one buffer.
+    pub moves: bool,
 }
 
 /// An operation that is no loop nest, and so runs on the host for every target.
@@ -127,6 +188,15 @@ pub enum Routine {
         /// Whether the largest comes first.
         descending: bool,
     },
+    /// As [`crate::Op::Suppress`].
+    Suppress,
+}
+
+impl Program {
+    /// The function that a call starts with.
+    pub fn main(&self) -> &Function {
+        &self.functions[0]
+    }
 }
 
 impl Action {
@@ -134,17 +204,19 @@ impl Action {
     pub fn buffers(&self) -> Vec<BufferId> {
         match self {
             Self::Launch(call) => call.buffers.clone(),
-            Self::Host { input, output, .. } => vec![*input, *output],
+            Self::Measure(buffer, _) | Self::Fetch(buffer) | Self::Send(buffer) => vec![*buffer],
+            Self::Host(_, inputs, output) => {
+                inputs.iter().chain([output]).map(|x| x.buffer).collect()
+            }
+            Self::Invoke { operands, results, .. } => {
+                operands.iter().map(|x| x.buffer).chain(results.iter().copied()).collect()
+            }
             _ => Vec::new(),
         }
     }
 
-    /// The same, for renaming them.
-    pub fn buffers_mut(&mut self) -> Vec<&mut BufferId> {
-        match self {
-            Self::Launch(call) => call.buffers.iter_mut().collect(),
-            Self::Host { input, output, .. } => vec![input, output],
-            _ => Vec::new(),
-        }
+    /// Whether it gives symbols their values, so that later sizes can only be evaluated after it.
+    pub fn is_barrier(&self) -> bool {
+        matches!(self, Self::Measure(..) | Self::Invoke { .. })
     }
 }

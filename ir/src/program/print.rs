@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Action, Program, Routine, Storage};
+use super::{Action, Dense, Function, Instr, Program, Routine, Storage};
 use crate::list;
 
 impl fmt::Display for Routine {
@@ -12,11 +12,24 @@ impl fmt::Display for Routine {
             Self::Argsort { axis, descending } => {
                 write!(f, "argsort axis={axis} descending={descending}")
             }
+            Self::Suppress => f.write_str("suppress"),
         }
     }
 }
 
 impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (position, function) in self.functions.iter().enumerate() {
+            if position > 0 {
+                writeln!(f, "\nfunction f{position} {:?}", function.name)?;
+            }
+            write!(f, "{function}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Function {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (id, buffer) in &self.buffers {
             write!(f, "{id}: {}", buffer.ty)?;
@@ -25,34 +38,54 @@ impl fmt::Display for Program {
                     writeln!(f, " = input {:?}", self.inputs[position].name)
                 }
                 Storage::Constant(position) => writeln!(f, " = constant {position}"),
-                Storage::Result | Storage::Arena => writeln!(f),
+                Storage::Result | Storage::Returned | Storage::Arena => writeln!(f),
             }?;
         }
-        writeln!(f)?;
-        for instr in &self.code {
-            match &instr.action {
-                Action::Check(guards) => {
-                    guards.iter().try_for_each(|guard| writeln!(f, "check {}", guard.condition))
-                }
-                Action::Evaluate(regs) => {
-                    regs.iter().try_for_each(|&reg| writeln!(f, "{reg} = {}", self.sizes[reg]))
-                }
-                Action::Reserve(slots) => slots.iter().try_for_each(|slot| {
-                    let buffers = slot.iter().map(|(buffer, bytes)| format!("{buffer}: {bytes}"));
-                    writeln!(f, "reserve {}", list(buffers))
-                }),
-                Action::Allocate(buffer, bytes) => writeln!(f, "allocate {buffer}: {bytes}"),
-                Action::Launch(call) => {
-                    let buffers = call.buffers.iter().map(ToString::to_string);
-                    let arguments = list(buffers.chain(call.sizes.iter().map(ToString::to_string)));
-                    writeln!(f, "launch k{}({arguments})  # {}", call.kernel, instr.name)
-                }
-                Action::Host { routine, input, output } => {
-                    writeln!(f, "host {routine} ({input}, {output})")
-                }
-            }?;
-        }
+        self.code.iter().try_for_each(|instr| self.print(instr, f))?;
         let results = self.outputs.iter().zip(&self.results);
         writeln!(f, "return {}", list(results.map(|(port, id)| format!("{:?}: {id}", port.name))))
+    }
+}
+
+impl Function {
+    fn print(&self, instr: &Instr, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let buffers = |operands: &[Dense]| list(operands.iter().map(|operand| operand.buffer));
+        match &instr.action {
+            Action::Bind | Action::Upload | Action::Download => writeln!(f, "{}", instr.name),
+            Action::Check(guards) => {
+                guards.iter().try_for_each(|guard| writeln!(f, "check {}", guard.condition))
+            }
+            Action::Evaluate(regs) => {
+                regs.iter().try_for_each(|&reg| writeln!(f, "{reg} = {}", self.sizes[reg]))
+            }
+            Action::Measure(buffer, symbols) => writeln!(f, "{} = measure {buffer}", list(symbols)),
+            Action::Reserve(_, slots) => slots.iter().try_for_each(|slot| {
+                let buffers = slot.iter().map(|(buffer, bytes)| format!("{buffer}: {bytes}"));
+                writeln!(f, "reserve {}", list(buffers))
+            }),
+            Action::Allocate(buffer, bytes) => writeln!(f, "allocate {buffer}: {bytes}"),
+            Action::Launch(call) => {
+                let buffers = call.buffers.iter().map(ToString::to_string);
+                let arguments = list(buffers.chain(call.sizes.iter().map(ToString::to_string)));
+                let unless = if call.moves { " unless in place" } else { "" };
+                writeln!(f, "launch k{}({arguments}){unless}  # {}", call.kernel, instr.name)
+            }
+            Action::Fetch(buffer) => writeln!(f, "fetch {buffer}"),
+            Action::Host(routine, inputs, output) => {
+                writeln!(f, "{} = host {routine} ({})", output.buffer, buffers(inputs))
+            }
+            Action::Send(buffer) => writeln!(f, "send {buffer}"),
+            Action::Invoke { control, operands, results } => {
+                let functions =
+                    list(control.functions().iter().map(|position| format!("f{position}")));
+                writeln!(
+                    f,
+                    "{} = {} {functions} ({})",
+                    list(results),
+                    control.name(),
+                    buffers(operands)
+                )
+            }
+        }
     }
 }

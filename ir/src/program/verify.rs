@@ -2,7 +2,7 @@
 
 use cranelift_entity::SecondaryMap;
 
-use super::{Action, BufferId, Program, SizeReg, Storage};
+use super::{Action, BufferId, Function, Program, SizeReg, Storage};
 use crate::kernel::Access;
 use crate::{Result, ensure};
 
@@ -41,37 +41,57 @@ impl Program {
         for (position, kernel) in self.kernels.iter().enumerate() {
             kernel.verify().map_err(|error| error.at(format_args!("k{position}")))?;
         }
+        let entered = self.functions.first().is_some_and(|main| {
+            let mut actions = main.code.iter().map(|instr| &instr.action);
+            let ends = (actions.next(), actions.next(), actions.next_back());
+            matches!(ends, (Some(Action::Bind), Some(Action::Upload), Some(Action::Download)))
+        });
+        ensure!(entered, Internal, "the program does not take inputs and give outputs");
+        let mut functions = self.functions.iter();
+        functions.try_for_each(|f| self.verify_function(f).map_err(|error| error.at(&f.name)))
+    }
+
+    fn verify_function(&self, function: &Function) -> Result<()> {
         let mut state = State::default();
-        for (id, buffer) in &self.buffers {
+        for (id, buffer) in &function.buffers {
             state.filled[id] = matches!(buffer.storage, Storage::Input(_) | Storage::Constant(_));
         }
-        for instr in &self.code {
-            self.verify_action(&instr.action, &mut state).map_err(|error| error.at(&instr.name))?;
+        for instr in &function.code {
+            let verified = self.verify_action(function, &instr.action, &mut state);
+            verified.map_err(|error| error.at(&instr.name))?;
         }
-        ensure!(self.results.len() == self.outputs.len(), Internal, "an output has no buffer");
-        for &result in &self.results {
+        ensure!(
+            function.results.len() == function.outputs.len(),
+            Internal,
+            "an output has no buffer"
+        );
+        for &result in &function.results {
             state.read(result)?;
-            let owned = self.buffers[result].storage == Storage::Result;
+            let owned = function.buffers[result].storage == Storage::Result;
             ensure!(owned, Internal, "{result} cannot be given to the caller");
+            state.filled[result] = false;
         }
         Ok(())
     }
 
-    fn verify_action(&self, action: &Action, state: &mut State) -> Result<()> {
+    fn verify_action(&self, function: &Function, action: &Action, state: &mut State) -> Result<()> {
         let place = |state: &mut State, id: BufferId, bytes: SizeReg, storage: Storage| {
-            let buffer = self.buffers.get(id).filter(|buffer| buffer.storage == storage);
+            let buffer = function.buffers.get(id).filter(|buffer| buffer.storage == storage);
             let sized = state.evaluated[bytes]
-                && buffer.is_some_and(|buffer| buffer.ty.bytes() == self.sizes[bytes]);
+                && buffer.is_some_and(|buffer| buffer.ty.bytes() == function.sizes[bytes]);
             ensure!(sized, Internal, "{id} gets the wrong memory");
             state.placed[id] = true;
             Ok(())
         };
         match action {
-            Action::Check(_) => {}
-            Action::Evaluate(regs) => {
-                regs.iter().for_each(|&reg| state.evaluated[reg] = self.sizes.is_valid(reg));
+            Action::Bind | Action::Upload | Action::Download | Action::Check(_) => {}
+            Action::Measure(buffer, _) | Action::Fetch(buffer) | Action::Send(buffer) => {
+                state.read(*buffer)?;
             }
-            Action::Reserve(slots) => {
+            Action::Evaluate(regs) => {
+                regs.iter().for_each(|&reg| state.evaluated[reg] = function.sizes.is_valid(reg));
+            }
+            Action::Reserve(_, slots) => {
                 for slot in slots {
                     for &(buffer, bytes) in slot {
                         place(state, buffer, bytes, Storage::Arena)?;
@@ -83,7 +103,8 @@ impl Program {
             Action::Allocate(buffer, bytes) => place(state, *buffer, *bytes, Storage::Result)?,
             Action::Launch(call) => {
                 let matches = self.kernels.get(call.kernel).is_some_and(|kernel| {
-                    let given = call.buffers.iter().map(|&id| Some(self.buffers.get(id)?.ty.dtype));
+                    let given =
+                        call.buffers.iter().map(|&id| Some(function.buffers.get(id)?.ty.dtype));
                     kernel.params == call.sizes.len()
                         && kernel.buffers.iter().map(|buffer| Some(buffer.dtype)).eq(given)
                 });
@@ -96,9 +117,29 @@ impl Program {
                 writes.iter().try_for_each(|&(_, &buffer)| state.write(buffer))?;
                 reads.iter().chain(&writes).try_for_each(|&(_, &buffer)| state.read(buffer))?;
             }
-            Action::Host { input, output, .. } => {
-                state.write(*output)?;
-                state.read(*input)?;
+            Action::Host(_, inputs, output) => {
+                state.write(output.buffer)?;
+                inputs.iter().try_for_each(|input| state.read(input.buffer))?;
+            }
+            Action::Invoke { control, operands, results } => {
+                operands.iter().try_for_each(|operand| state.read(operand.buffer))?;
+                let returned = results.iter().filter_map(|&result| function.buffers.get(result));
+                let returned = returned.filter(|buffer| buffer.storage == Storage::Returned);
+                let returned: Vec<_> = returned.map(|buffer| &buffer.ty).collect();
+                let given: Vec<_> = operands.iter().map(|operand| &operand.ty).collect();
+                let fits = control.functions().into_iter().all(|&position| {
+                    self.functions.get(position).filter(|_| position > 0).is_some_and(|callee| {
+                        let [inputs, outputs] = [&callee.inputs, &callee.outputs]
+                            .map(|ports| ports.iter().map(|port| &port.ty).collect::<Vec<_>>());
+                        control.fits([&given, &returned], [&inputs, &outputs])
+                    })
+                });
+                ensure!(
+                    fits && returned.len() == results.len(),
+                    Internal,
+                    "the callee does not fit"
+                );
+                results.iter().for_each(|&result| state.filled[result] = true);
             }
         }
         Ok(())

@@ -2,8 +2,6 @@
 
 use super::{Atom, Size, Term};
 
-/// No tensor has an axis this long, which lets `min(n, i64::MAX)` simplify to `n`.
-const LARGEST_SYMBOL: i128 = 1 << 62;
 /// How many atoms a proof may replace by their bounds before it gives up.
 const PROOF_DEPTH: u32 = 8;
 
@@ -12,7 +10,7 @@ type Interval = (i128, i128);
 impl Atom {
     fn interval(&self) -> Interval {
         match self {
-            Self::Symbol(_) | Self::Param { signed: false, .. } => (0, LARGEST_SYMBOL),
+            Self::Symbol(_) | Self::Param { signed: false, .. } => (0, Size::LARGEST_SYMBOL.into()),
             Self::Param { signed: true, .. } | Self::Overflow => (i64::MIN.into(), i64::MAX.into()),
             Self::Axis { extent, .. } | Self::Checked { extent, .. } | Self::Mod(_, extent) => {
                 (0, (extent.interval().1 - 1).max(0))
@@ -42,6 +40,9 @@ impl Atom {
 }
 
 impl Size {
+    /// No symbol is larger, which lets `min(n, i64::MAX)` simplify to `n`.
+    pub(crate) const LARGEST_SYMBOL: i64 = 1 << 62;
+
     /// Bounds on the value. They stay within 64 bits, since a larger value fails to evaluate.
     fn interval(&self) -> Interval {
         let (mut low, mut high) = (i128::from(self.constant), i128::from(self.constant));

@@ -59,6 +59,10 @@ impl<'a> Expr<'a> {
         }
     }
 
+    pub fn symbol(&self) -> Parsed<std::sync::Arc<str>> {
+        self.size()?.as_symbol().cloned().ok_or_else(|| self.expected("the name of a size"))
+    }
+
     /// The choice that prints as this word.
     pub fn one_of<T: Copy + std::fmt::Display>(&self, choices: &[T]) -> Parsed<T> {
         let chosen = choices.iter().find(|choice| self.is_word(&choice.to_string()));

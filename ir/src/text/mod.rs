@@ -11,6 +11,7 @@ mod syntax;
 mod token;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use rustc_hash::FxHashMap;
@@ -67,10 +68,41 @@ impl Fault {
 /// The values defined so far.
 type Scope = FxHashMap<String, Value>;
 
-fn read(source: &str, weights: &mut dyn FnMut(&str) -> Option<Tensor>) -> Parsed<Graph> {
+type Weights<'a> = &'a mut dyn FnMut(&str) -> Option<Tensor>;
+
+fn read(source: &str, weights: Weights<'_>) -> Parsed<Graph> {
     let mut parser = Parser::new(source)?;
-    let (mut b, mut scope) = (Builder::new(), Scope::default());
-    let mut input_types = Vec::new();
+    let mut root = Builder::new();
+    let (mut next, inputs) = section(&mut parser, &mut root, weights)?;
+    let mut blamed = inputs;
+    while let Some(Header { name, inherited, span }) = next {
+        let mut b = Builder::inheriting(inherited);
+        let mut own = |value: &str| weights(&print::external_name(Some(&name), value));
+        next = section(&mut parser, &mut b, &mut own)?.0;
+        b.finish_function()
+            .and_then(|graph| root.define(&name, graph))
+            .map_err(Fault::at(&span))?;
+        blamed = span;
+    }
+    // What is left to fail is an input whose size has a symbol that no input binds, or a function
+    // that does not fit its callers, whose error names them.
+    root.finish().map_err(Fault::at(&blamed))
+}
+
+/// The line that starts a function.
+struct Header {
+    name: String,
+    inherited: Vec<Arc<str>>,
+    span: Span,
+}
+
+/// Reads one graph. Returns the function that follows it, and where its inputs' types are.
+fn section(
+    parser: &mut Parser,
+    b: &mut Builder,
+    weights: Weights<'_>,
+) -> Parsed<(Option<Header>, Span)> {
+    let (mut scope, mut inputs) = (Scope::default(), None::<Span>);
     while let Some((statement, span)) = parser.statement()? {
         match statement {
             Statement::Define(definition) => {
@@ -78,8 +110,10 @@ fn read(source: &str, weights: &mut dyn FnMut(&str) -> Option<Tensor>) -> Parsed
                     let message = format!("%{} is defined twice", definition.name);
                     return Err(Fault::new(&span, message));
                 }
-                let value = define(&mut b, &scope, &definition, &span, weights)?;
-                input_types.extend(definition.ty.filter(|_| definition.op == "input"));
+                let value = define(b, &scope, &definition, &span, weights)?;
+                if let ("input", [ty]) = (definition.op, &definition.types[..]) {
+                    inputs.get_or_insert(ty.span.clone()).end = ty.span.end;
+                }
                 scope.insert(definition.name, value);
             }
             Statement::Guard { left, relation, right, complaint } => {
@@ -91,12 +125,14 @@ fn read(source: &str, weights: &mut dyn FnMut(&str) -> Option<Tensor>) -> Parsed
             Statement::Output { name, value } => {
                 b.output(&name, value.value(&scope)?).map_err(Fault::at(&span))?;
             }
+            Statement::Function { name, inherited } => {
+                let inherited =
+                    inherited.map_or(Ok(Vec::new()), |list| list.each(|x| x.symbol()))?;
+                return Ok((Some(Header { name, inherited, span }), inputs.unwrap_or_default()));
+            }
         }
     }
-    // All that is left to fail is an input whose size has a symbol that no input binds.
-    let inputs = input_types.first().zip(input_types.last());
-    let inputs = inputs.map_or(0..0, |(first, last)| first.span.start..last.span.end);
-    b.finish().map_err(Fault::at(&inputs))
+    Ok((None, inputs.unwrap_or_default()))
 }
 
 fn define(
@@ -104,24 +140,29 @@ fn define(
     scope: &Scope,
     definition: &Definition,
     span: &Span,
-    weights: &mut dyn FnMut(&str) -> Option<Tensor>,
+    weights: Weights<'_>,
 ) -> Parsed<Value> {
     b.set_origin(Origin::new(&definition.name, definition.op));
     let mut arguments = Arguments::new(definition, span);
-    let declared = definition.ty.as_ref().map(|ty| ty.resolve()).transpose()?;
-    let value = match (definition.op, &declared) {
-        ("input" | "weight" | "constant", Some(ty)) => {
+    let declared: Vec<_> = definition.types.iter().map(|ty| ty.resolve()).collect::<Parsed<_>>()?;
+    let value = match (definition.op, &declared[..]) {
+        ("input" | "weight" | "constant", [ty]) => {
             data::declare(b, definition, &mut arguments, ty, weights)?
         }
-        (op @ ("input" | "weight" | "constant"), None) => {
+        (op @ ("input" | "weight" | "constant"), _) => {
             return Err(Fault::new(span, format!("this {op} needs a type, such as `: f32[2, 3]`")));
+        }
+        ("call" | "if" | "loop", _) => {
+            let value = operation::control(b, scope, definition.op, &mut arguments, declared)?;
+            return arguments.finish().map(|()| value);
         }
         _ => operation::add(b, scope, definition, &mut arguments)?,
     };
     arguments.finish()?;
-    match declared.zip(definition.ty.as_ref()) {
-        Some((declared, written)) if declared != b[value].ty => {
-            Err(Fault::new(&written.span, format!("the result is {}, not {declared}", b[value].ty)))
+    match definition.types.last() {
+        Some(written) if declared != [b[value].ty.clone()] => {
+            let message = format!("the result is {}, not {}", b[value].ty, crate::list(declared));
+            Err(Fault::new(&written.span, message))
         }
         _ => Ok(value),
     }

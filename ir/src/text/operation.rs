@@ -4,9 +4,10 @@ use super::arguments::Arguments;
 use super::expression::{Expr, Form};
 use super::syntax::Definition;
 use super::{Fault, Parsed, Scope};
-use crate::graph::{ConvSpec, Lookup, Span, WindowSpec};
+use crate::graph::{Control, ConvSpec, Lookup, Span, WindowSpec};
 use crate::{
-    BinaryOp, Builder, CompareOp, Composite, DType, Op, Real, ReduceOp, Size, UnaryOp, Value,
+    BinaryOp, Builder, CompareOp, Composite, DType, Op, Real, ReduceOp, Size, TensorType, UnaryOp,
+    Value,
 };
 
 const DEFAULT_EPSILON: f64 = 1e-5;
@@ -47,6 +48,27 @@ pub(super) fn add(
         },
     }
     .map_err(located)
+}
+
+/// Adds a `call`, `if` or `loop`.
+pub(super) fn control(
+    b: &mut Builder,
+    scope: &Scope,
+    name: &str,
+    arguments: &mut Arguments,
+    results: Vec<TensorType>,
+) -> Parsed<Value> {
+    let operands = operands(b, scope, name, &arguments.operands(false))?;
+    let mut function = |key: &str| Ok(arguments.required(key)?.text()?.into());
+    let control = match name {
+        "call" => Control::Call(function("function")?),
+        "if" => Control::If(function("then")?, function("else")?),
+        _ => Control::Loop {
+            body: function("body")?,
+            carried: arguments.required("carried")?.count()?,
+        },
+    };
+    b.add(Op::Control(control, results), &operands).map_err(Fault::at(&arguments.span))
 }
 
 fn elementwise(name: &str) -> Option<Op> {
@@ -106,6 +128,9 @@ impl Attributes<'_, '_, '_> {
             "reduce" => Op::Reduce(self.combiner()?, self.sorted_axes()?),
             "scan" => Op::Scan(self.combiner()?, self.axis()?),
             "argsort" => Op::Argsort { axis: self.axis()?, descending: self.flag("descending")? },
+            "suppress" => Op::Suppress,
+            "measure" => Op::Measure(self.arguments.required("sizes")?.each(Expr::symbol)?),
+            "result" => Op::Result(self.arguments.required("position")?.count()?),
             "dot" => Op::Dot,
             "conv" => {
                 let image = rank.saturating_sub(2);

@@ -6,57 +6,83 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;
 
 use super::VERSION;
-use crate::graph::{ConvSpec, Lookup, WindowSpec};
-use crate::{Composite, Graph, Guard, Node, Op, Size, Tensor, Value, list};
+use crate::graph::{Control, ConvSpec, Lookup, WindowSpec};
+use crate::{Composite, Graph, Node, Op, Size, Tensor, Value, list};
 
 /// Tensors with more elements are printed by name only.
 const MOST_INLINE: usize = 16;
 
 /// The tensors that the text of a graph only names, under the names that parsing it asks for.
-pub fn external_tensors(graph: &Graph) -> Vec<(String, Tensor)> {
-    let names = names(graph);
-    let external = in_order(graph).filter_map(|(value, node)| {
-        let tensor = data(graph, node).filter(|tensor| tensor.len() > MOST_INLINE)?;
-        Some((names[value].clone(), tensor.clone()))
-    });
-    external.collect()
+pub fn external_tensors(root: &Graph) -> Vec<(String, Tensor)> {
+    let functions = root.functions().iter().map(|(name, graph)| (Some(&**name), graph));
+    let mut external = Vec::new();
+    for (function, graph) in [(None, root)].into_iter().chain(functions) {
+        let names = names(graph);
+        external.extend(in_order(graph).filter_map(|(value, node)| {
+            let tensor = data(graph, node).filter(|tensor| tensor.len() > MOST_INLINE)?;
+            Some((external_name(function, &names[value]), tensor.clone()))
+        }));
+    }
+    external
+}
+
+/// The name that a value's tensor has in the file of weights.
+pub(super) fn external_name(function: Option<&str>, value: &str) -> String {
+    function.map_or_else(|| value.into(), |function| format!("{function}::{value}"))
 }
 
 /// The text form. The alternate form, `{:#}`, adds each node's origin as a comment.
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = names(self);
-        let line = |f: &mut fmt::Formatter<'_>, (value, node): (Value, &Node)| {
-            let mut arguments: Vec<String> =
-                node.inputs.iter().map(|&input| format!("%{}", Name(&names[input]))).collect();
-            arguments.extend(data(self, node).map(contents));
-            // The default of an input has a shape of its own if the input's is symbolic.
-            let fixed = data(self, node).filter(|tensor| tensor.ty() != node.ty);
-            arguments.extend(fixed.map(|tensor| format!("shape={}", bracketed(tensor.shape()))));
-            let renamed = own_name(self, node).filter(|&name| name != names[value]);
-            arguments.extend(renamed.map(|name| format!("name={name:?}")));
-            arguments.extend(attributes(&node.op));
-            let gap = if arguments.is_empty() { "" } else { " " };
-            let (name, op) = (Name(&names[value]), node.op.name());
-            write!(f, "%{name} = {op}{gap}{} : {}", list(arguments), node.ty)?;
-            if f.alternate() && !node.origin.sources().is_empty() {
-                let sources = node.origin.sources().iter().map(|source| source.name.escape_debug());
-                write!(f, "  # {}", list(sources))?;
-            }
-            writeln!(f)
-        };
         writeln!(f, "tfir {VERSION}")?;
-        in_order(self).take(self.inputs().len()).try_for_each(|node| line(f, node))?;
-        // The guards precede the nodes that imply them, so that parsing keeps their order.
-        for Guard { condition, complaint, .. } in self.guards() {
-            writeln!(f, "guard {condition}, {complaint:?}")?;
-        }
-        in_order(self).skip(self.inputs().len()).try_for_each(|node| line(f, node))?;
-        for output in self.outputs() {
-            writeln!(f, "output {} = %{}", Name(&output.name), Name(&names[output.value]))?;
+        body(self, f)?;
+        for (name, function) in self.functions() {
+            let sizes = bracketed(function.inherited().iter().map(|symbol| Size::symbol(symbol)));
+            writeln!(f, "\nfunction {} {sizes}", Name(name))?;
+            body(function, f)?;
         }
         Ok(())
     }
+}
+
+fn body(graph: &Graph, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let (names, guards) = (names(graph), graph.staged_guards());
+    // The guards precede the nodes that imply them, so that parsing keeps their order.
+    let guards_after = |f: &mut fmt::Formatter<'_>, stage: Option<Value>| {
+        let mut guards = guards.get(&stage).into_iter().flatten();
+        guards.try_for_each(|guard| writeln!(f, "guard {}, {:?}", guard.condition, guard.complaint))
+    };
+    let line = |f: &mut fmt::Formatter<'_>, (value, node): (Value, &Node)| {
+        let mut arguments: Vec<String> =
+            node.inputs.iter().map(|&input| format!("%{}", Name(&names[input]))).collect();
+        arguments.extend(data(graph, node).map(contents));
+        // The default of an input has a shape of its own if the input's is symbolic.
+        let fixed = data(graph, node).filter(|tensor| tensor.ty() != node.ty);
+        arguments.extend(fixed.map(|tensor| format!("shape={}", bracketed(tensor.shape()))));
+        let renamed = own_name(graph, node).filter(|&name| name != names[value]);
+        arguments.extend(renamed.map(|name| format!("name={name:?}")));
+        arguments.extend(attributes(&node.op));
+        let gap = if arguments.is_empty() { "" } else { " " };
+        write!(f, "%{} = {}{gap}{}", Name(&names[value]), node.op.name(), list(arguments))?;
+        match &node.op {
+            Op::Control(_, results) if !results.is_empty() => write!(f, " : {}", list(results))?,
+            op if op.is_barrier() => {}
+            _ => write!(f, " : {}", node.ty)?,
+        }
+        if f.alternate() && !node.origin.sources().is_empty() {
+            let sources = node.origin.sources().iter().map(|source| source.name.escape_debug());
+            write!(f, "  # {}", list(sources))?;
+        }
+        writeln!(f)?;
+        guards_after(f, Some(value))
+    };
+    in_order(graph).take(graph.inputs().len()).try_for_each(|node| line(f, node))?;
+    guards_after(f, None)?;
+    in_order(graph).skip(graph.inputs().len()).try_for_each(|node| line(f, node))?;
+    let mut outputs = graph.outputs().iter();
+    outputs.try_for_each(|out| {
+        writeln!(f, "output {} = %{}", Name(&out.name), Name(&names[out.value]))
+    })
 }
 
 /// A name, which is quoted if it has to be.
@@ -143,7 +169,15 @@ fn lookups(lookups: &[Lookup]) -> String {
 
 fn attributes(op: &Op) -> Vec<String> {
     match op {
-        Op::Input(_) | Op::Constant(_) | Op::Weight(..) | Op::Dot => vec![],
+        Op::Input(_) | Op::Constant(_) | Op::Weight(..) | Op::Dot | Op::Suppress => vec![],
+        Op::Measure(symbols) => vec![bracketed(symbols.iter().map(|symbol| Size::symbol(symbol)))],
+        Op::Result(position) => vec![position.to_string()],
+        Op::Control(Control::Loop { body, carried }, _) => {
+            vec![Name(body).to_string(), format!("carried={carried}")]
+        }
+        Op::Control(control, _) => {
+            control.functions().iter().map(|f| Name(f).to_string()).collect()
+        }
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => vec![],
         Op::Sizes(sizes) | Op::Reshape(sizes) | Op::Broadcast(sizes) => vec![bracketed(sizes)],
         Op::Iota(len) => vec![len.to_string()],

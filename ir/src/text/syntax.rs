@@ -10,8 +10,21 @@ const DEEPEST: usize = 64;
 
 pub(super) enum Statement<'a> {
     Define(Definition<'a>),
-    Guard { left: Expr<'a>, relation: Relation, right: Expr<'a>, complaint: Option<String> },
-    Output { name: String, value: Expr<'a> },
+    Guard {
+        left: Expr<'a>,
+        relation: Relation,
+        right: Expr<'a>,
+        complaint: Option<String>,
+    },
+    Output {
+        name: String,
+        value: Expr<'a>,
+    },
+    /// The start of a function, which runs to the next one.
+    Function {
+        name: String,
+        inherited: Option<Expr<'a>>,
+    },
 }
 
 /// `%name = op arguments : type`.
@@ -21,7 +34,8 @@ pub(super) struct Definition<'a> {
     pub op_span: Span,
     /// Each with its key, if it has one.
     pub arguments: Vec<(Option<&'a str>, Expr<'a>)>,
-    pub ty: Option<Type<'a>>,
+    /// One for each result, if they are written.
+    pub types: Vec<Type<'a>>,
 }
 
 pub(super) struct Parser<'a> {
@@ -62,7 +76,8 @@ impl<'a> Parser<'a> {
             Token::Value(name) => self.definition(name)?,
             Token::Word("guard") => self.guard()?,
             Token::Word("output") => self.output()?,
-            _ => return Err(self.expected("`%name = ...`, `guard` or `output`")),
+            Token::Word("function") => self.function()?,
+            _ => return Err(self.expected("`%name = ...`, `guard`, `output` or `function`")),
         };
         self.end_of_line()?;
         Ok(Some((statement, start..self.end)))
@@ -82,8 +97,11 @@ impl<'a> Parser<'a> {
             });
             more = self.accept(",")?;
         }
-        let ty = if self.accept(":")? { Some(self.ty()?) } else { None };
-        Ok(Statement::Define(Definition { name, op, op_span, arguments, ty }))
+        let mut types = Vec::new();
+        while self.accept(if types.is_empty() { ":" } else { "," })? {
+            types.push(self.ty()?);
+        }
+        Ok(Statement::Define(Definition { name, op, op_span, arguments, types }))
     }
 
     fn ty(&mut self) -> Parsed<Type<'a>> {
@@ -106,6 +124,13 @@ impl<'a> Parser<'a> {
         let right = self.expression()?;
         let complaint = if self.accept(",")? { Some(self.expression()?.text()?) } else { None };
         Ok(Statement::Guard { left, relation, right, complaint })
+    }
+
+    fn function(&mut self) -> Parsed<Statement<'a>> {
+        self.advance()?;
+        let name = self.factor()?.text()?;
+        let inherited = if self.token == Token::End { None } else { Some(self.factor()?) };
+        Ok(Statement::Function { name, inherited })
     }
 
     fn output(&mut self) -> Parsed<Statement<'a>> {

@@ -78,6 +78,9 @@ impl Fuser<'_> {
         if needs.contains(&link.group) {
             return Err(Refusal::OtherElements);
         }
+        if group.turn < self.barrier {
+            return Err(Refusal::Barrier);
+        }
         // A group that nothing reads yet can be put off until its new needs have run.
         if group.is_read && needs.iter().any(|&need| groups[need].turn > group.turn) {
             return Err(Refusal::Order);

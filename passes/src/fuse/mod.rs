@@ -16,6 +16,8 @@ mod legality;
 mod print;
 mod profit;
 
+use std::sync::Arc;
+
 use cranelift_entity::packed_option::PackedOption;
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use rustc_hash::FxHashSet;
@@ -40,7 +42,7 @@ pub(crate) enum Kind {
     Reduction,
     /// A dot or a convolution. The other members are its epilogue.
     Epilogue,
-    /// A node that nothing joins: attention, concat, scatter, or a host routine.
+    /// A node that nothing joins: attention, concat, scatter, a host routine or control flow.
     Alone,
 }
 
@@ -84,6 +86,7 @@ struct State {
 enum Refusal {
     OtherElements,
     Order,
+    Barrier,
     OtherRows,
     Full,
     SplitsColumns,
@@ -92,7 +95,13 @@ enum Refusal {
 }
 
 /// The result of fusion.
-pub struct Plan<'a> {
+pub struct Plans<'a> {
+    pub(crate) main: Plan<'a>,
+    pub(crate) functions: Vec<(&'a Arc<str>, Plan<'a>)>,
+}
+
+/// The groups of one function.
+pub(crate) struct Plan<'a> {
     pub(crate) graph: &'a Graph,
     pub(crate) groups: PrimaryMap<GroupId, Group>,
     /// The group that each member is in.
@@ -107,11 +116,18 @@ struct Fuser<'a> {
     states: SecondaryMap<Value, State>,
     demand: SecondaryMap<Value, Demand>,
     turns: usize,
+    /// The turn of the last barrier. The groups before it are closed.
+    barrier: usize,
     enabled: bool,
 }
 
 /// Groups the nodes of a legalised graph. Unless `enabled`, only views are inlined.
-pub(crate) fn fuse(graph: &Graph, enabled: bool) -> Plan<'_> {
+pub(crate) fn fuse(graph: &Graph, enabled: bool) -> Plans<'_> {
+    let functions = graph.functions().iter().map(|(name, f)| (name, fuse_function(f, enabled)));
+    Plans { main: fuse_function(graph, enabled), functions: functions.collect() }
+}
+
+fn fuse_function(graph: &Graph, enabled: bool) -> Plan<'_> {
     let plan = Plan {
         graph,
         groups: PrimaryMap::new(),
@@ -120,7 +136,8 @@ pub(crate) fn fuse(graph: &Graph, enabled: bool) -> Plan<'_> {
         refusals: Vec::new(),
     };
     let demand = profit::demands(graph);
-    let mut fuser = Fuser { plan, states: SecondaryMap::new(), demand, turns: 0, enabled };
+    let mut fuser =
+        Fuser { plan, states: SecondaryMap::new(), demand, turns: 0, barrier: 0, enabled };
     for (value, node) in graph.nodes() {
         if fuser.demand[value].reads > 0 && !is_given(&node.op) {
             fuser.place(value);
@@ -135,6 +152,12 @@ pub(crate) fn is_given(op: &Op) -> bool {
     matches!(op, Op::Input(_) | Op::Constant(_) | Op::Weight(..))
 }
 
+/// Whether a node runs outside any kernel, and so takes and gives row-major tensors.
+pub(crate) fn is_opaque(op: &Op) -> bool {
+    op.is_barrier()
+        || matches!(op, Op::Scan(..) | Op::Argsort { .. } | Op::Suppress | Op::Result(_))
+}
+
 impl Fuser<'_> {
     fn place(&mut self, value: Value) {
         let node = &self.plan.graph[value];
@@ -142,9 +165,12 @@ impl Fuser<'_> {
             _ if node.op.is_view() => self.states[value] = self.through_view(value),
             Op::Dot | Op::Conv(_) => self.start(value, Kind::Epilogue),
             Op::Concat(_) if !self.inlines_concat(value) => self.start(value, Kind::Alone),
-            Op::Composite(_) | Op::Scatter(..) | Op::Scan(..) | Op::Argsort { .. } => {
+            Op::Measure(_) | Op::Control(..) => {
                 self.start(value, Kind::Alone);
+                self.barrier = self.turns;
             }
+            Op::Composite(_) | Op::Scatter(..) => self.start(value, Kind::Alone),
+            _ if is_opaque(&node.op) => self.start(value, Kind::Alone),
             Op::Reduce(..) => {
                 if !self.try_join(value) {
                     self.start(value, Kind::Reduction);

@@ -5,13 +5,14 @@ use std::fmt::{self, Write};
 use cranelift_entity::EntityRef;
 use tenfuse_ir::{Value, list};
 
-use super::{Kind, Plan, Refusal, is_given};
+use super::{Kind, Plan, Plans, Refusal, is_given};
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::OtherElements => "it also reads other elements of that group's results",
             Self::Order => "it needs a later group, and that one cannot wait",
+            Self::Barrier => "control flow or a measured size comes between",
             Self::OtherRows => "it does not reduce the rows of that group",
             Self::Full => "that group is full",
             Self::SplitsColumns => "it would divide the column index in an epilogue",
@@ -27,28 +28,47 @@ impl Plan<'_> {
         format!("{value}: {} = {} {}", node.ty, node.op.name(), list(&node.inputs))
     }
 
-    /// The graph in Graphviz's language, with a box round each group.
-    pub fn to_dot(&self) -> String {
-        let quoted =
-            |text: String| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " ");
-        let mut dot = String::from("digraph {\n  node [shape=box];\n");
+    /// The statements for one function, whose nodes' names start with `prefix`.
+    fn write_dot(&self, prefix: &str, dot: &mut String) -> fmt::Result {
+        let id = |value: Value| format!("{prefix}n{}", value.index());
         for (value, node) in self.graph.nodes() {
-            let label = quoted(format!("{} {}", node.op.name(), node.ty));
+            let label = quoted(&format!("{} {}", node.op.name(), node.ty));
             let style = if is_given(&node.op) { "rounded" } else { "solid" };
-            let tooltip = quoted(node.origin.to_string());
-            let id = value.index();
-            let _ =
-                writeln!(dot, "  n{id} [label=\"{label}\" tooltip=\"{tooltip}\" style={style}];");
-            for input in &node.inputs {
-                let _ = writeln!(dot, "  n{} -> n{id};", input.index());
-            }
+            let tooltip = quoted(&node.origin.to_string());
+            writeln!(dot, "  {} [label={label} tooltip={tooltip} style={style}];", id(value))?;
+            node.inputs.iter().try_for_each(|&x| writeln!(dot, "  {} -> {};", id(x), id(value)))?;
         }
-        for (id, group) in &self.groups {
+        self.groups.iter().try_for_each(|(name, group)| {
             let members: String =
-                group.members.iter().map(|(m, _)| format!(" n{};", m.index())).collect();
-            let _ = writeln!(dot, "  subgraph cluster_{id} {{ label=\"{id}\";{members} }}");
+                group.members.iter().map(|(m, _)| format!(" {};", id(*m))).collect();
+            writeln!(dot, "  subgraph cluster_{prefix}{name} {{ label=\"{name}\";{members} }}")
+        })
+    }
+}
+
+fn quoted(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " "))
+}
+
+impl Plans<'_> {
+    /// The graph in Graphviz's language, with a box round each group and each function.
+    pub fn to_dot(&self) -> String {
+        let mut dot = String::from("digraph {\n  node [shape=box];\n");
+        // Writing to a string cannot fail.
+        let _ = self.main.write_dot("", &mut dot);
+        for (position, (name, plan)) in self.functions.iter().enumerate() {
+            dot += &format!("  subgraph cluster_f{position} {{ label={};\n", quoted(name));
+            let _ = plan.write_dot(&format!("f{position}"), &mut dot);
+            dot += "  }\n";
         }
         dot + "}\n"
+    }
+}
+
+impl fmt::Display for Plans<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.main)?;
+        self.functions.iter().try_for_each(|(name, plan)| write!(f, "\nfunction {name:?}\n{plan}"))
     }
 }
 
@@ -84,7 +104,9 @@ impl fmt::Display for Plan<'_> {
                     false => "  # inlined",
                 };
                 writeln!(f, "  {}{note}", self.label(value).trim_end())?;
-                for (_, other, refusal) in self.refusals.iter().filter(|entry| entry.0 == value) {
+                let mut refusals: Vec<_> = self.refusals.iter().filter(|r| r.0 == value).collect();
+                refusals.dedup();
+                for (_, other, refusal) in refusals {
                     writeln!(f, "    # not in {other}: {refusal}")?;
                 }
             }

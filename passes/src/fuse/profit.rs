@@ -4,7 +4,7 @@
 use cranelift_entity::SecondaryMap;
 use tenfuse_ir::{Atom, BinaryOp, Graph, Op, Size, UnaryOp, Value};
 
-use super::{Fuser, Kind, Link, Refusal};
+use super::{Fuser, Kind, Link, Refusal, is_opaque};
 use crate::pattern::Pattern;
 use crate::rewrite::distinct;
 use crate::views::is_invertible;
@@ -54,6 +54,7 @@ pub(super) fn demands(graph: &Graph) -> SecondaryMap<Value, Demand> {
         demands[value].in_memory = !graph[value].op.is_view();
     }
     for (value, node) in graph.nodes().rev() {
+        demands[value].reads += u32::from(node.op.is_barrier());
         let own = demands[value].clone();
         let passes_on = node.op.is_elementwise() || is_invertible(&node.op);
         for (position, input) in distinct(&node.inputs).enumerate().filter(|_| own.reads > 0) {
@@ -67,10 +68,8 @@ pub(super) fn demands(graph: &Graph) -> SecondaryMap<Value, Demand> {
             demand.escapes |= !matches!(node.op, Op::Reduce(..)) && (!passes_on || own.escapes);
             demand.moved |= !node.op.is_elementwise();
             demand.in_memory |= match node.op {
-                Op::Dot | Op::Conv(_) | Op::Composite(_) | Op::Scan(..) | Op::Argsort { .. } => {
-                    true
-                }
-                _ => node.op.is_view() && own.in_memory,
+                Op::Dot | Op::Conv(_) | Op::Composite(_) => true,
+                _ => is_opaque(&node.op) || node.op.is_view() && own.in_memory,
             };
         }
     }

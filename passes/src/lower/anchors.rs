@@ -1,13 +1,14 @@
 //! Describing dot, conv and attention to the target, in terms of strided buffers.
 
+use cranelift_entity::packed_option::ReservedValue;
 use tenfuse_ir::kernel::{Access, Anchor, Attention, Conv, Kernel, MatMul, Operand};
 use tenfuse_ir::program::{BufferId, Storage};
 use tenfuse_ir::{Atom, Composite, Op, Size, Value};
 
 use super::body::Draft;
-use super::{Constant, Lowering, Packing, Place};
+use super::{Lowering, Packing};
 use crate::layout::{CHANNELS_LAST, row_major};
-use crate::views::{positions, pull_to_base};
+use crate::views::{address, positions, pull_to_base};
 
 /// A convolution with more input channels than this is worth a transposing copy first.
 const FEW_CHANNELS: i64 = 4;
@@ -70,66 +71,82 @@ impl Lowering<'_> {
         view: Option<View>,
         order: &[usize],
     ) -> Operand {
-        let View { place, offset, strides } = view.unwrap_or_else(|| {
+        let View { source, offset, strides } = view.unwrap_or_else(|| {
             let place = self.copy(value, order, Storage::Arena);
             let index = place.address(&positions(&place.ty.shape));
-            View::of(place.clone(), &index, place.ty.rank()).expect("a dense buffer has strides")
+            let view = View::of(Source::Buffer(place.buffer), &index, place.ty.rank());
+            view.expect("a dense buffer has strides")
         });
-        Operand { buffer: draft.anchor_argument(&place), offset, strides }
+        let buffer = match source {
+            Source::Buffer(buffer) => buffer,
+            Source::Constant(constant) => {
+                draft.unplaced.push((draft.arguments.len(), constant));
+                BufferId::reserved_value()
+            }
+        };
+        Operand {
+            buffer: draft.anchor_argument(buffer, self.plan.graph.dtype(value)),
+            offset,
+            strides,
+        }
     }
 
-    /// A value as a strided view of the buffer beneath it, if it is one.
+    /// A value as a strided view of what lies beneath it, if it is one.
     fn strided(&mut self, value: Value) -> Option<View> {
         let graph = self.plan.graph;
         let (base, coords) = pull_to_base(graph, value, positions(graph.shape(value)));
-        let place = self.place(base);
-        let index = place.address(&coords);
-        View::of(place, &index, graph[value].ty.rank())
+        let (source, index) = if matches!(graph[base].op, Op::Constant(_)) {
+            (Source::Constant(base), address(graph.shape(base), &self.orders[base], &coords))
+        } else {
+            let place = self.place(base);
+            (Source::Buffer(place.buffer), place.address(&coords))
+        };
+        View::of(source, &index, graph[value].ty.rank())
     }
 
-    /// Swaps the constant operands that the target wants packed for packed copies.
-    pub(super) fn pack_operands(&mut self, kernel: &mut Kernel, arguments: &mut [BufferId]) {
-        let Some(anchor) = kernel.anchor.clone() else { return };
-        for (position, operand) in anchor.operands().into_iter().enumerate() {
-            let slot = operand.buffer;
-            let Storage::Constant(constant) = self.program.buffers[arguments[slot]].storage else {
-                continue;
+    /// Gives buffers to the anchor's constants: packed copies, where the target wants them.
+    pub(super) fn place_constants(
+        &mut self,
+        kernel: &mut Kernel,
+        arguments: &mut [BufferId],
+        constants: &[(usize, Value)],
+    ) {
+        for &(buffer, constant) in constants {
+            let operands = kernel.anchor.iter().flat_map(Anchor::operands);
+            let fixed = operands.filter(|operand| operand.buffer == buffer).all(|operand| {
+                operand
+                    .strides
+                    .iter()
+                    .chain([&operand.offset])
+                    .all(|size| size.as_const().is_some())
+            });
+            arguments[buffer] = match &self.plan.graph[constant].op {
+                Op::Constant(tensor) if fixed && self.target.packs(kernel, buffer) => {
+                    kernel.buffers[buffer].access = Access::Packed;
+                    self.constant(tensor, Some(Packing { kernel: kernel.clone(), buffer }))
+                }
+                _ => self.place(constant).buffer,
             };
-            let fixed =
-                operand.strides.iter().chain([&operand.offset]).all(|s| s.as_const().is_some());
-            if !fixed || !self.target.packs(kernel, slot) {
-                continue;
-            }
-            kernel.buffers[slot].access = Access::Packed;
-            let mut geometry = Kernel {
-                axes: kernel.axes.clone(),
-                anchor: Some(anchor.clone()),
-                ..Kernel::default()
-            };
-            geometry.map_sizes(&mut |size| size.as_const().unwrap_or(-1).into());
-            let key = (constant, position, geometry);
-            if !self.packed.contains_key(&key) {
-                let packing = Some(Packing { kernel: kernel.clone(), buffer: slot });
-                let tensor = self.constants[constant].tensor.clone();
-                let buffer = self.constant(Constant { tensor, packing });
-                self.packed.insert(key.clone(), buffer);
-            }
-            arguments[slot] = self.packed[&key];
         }
     }
 }
 
+enum Source {
+    Buffer(BufferId),
+    Constant(Value),
+}
+
 struct View {
-    place: Place,
+    source: Source,
     offset: Size,
     strides: Vec<Size>,
 }
 
 impl View {
-    fn of(place: Place, index: &Size, rank: usize) -> Option<Self> {
+    fn of(source: Source, index: &Size, rank: usize) -> Option<Self> {
         let strides = (0..rank as u32).map(|axis| index.stride(axis)).collect::<Option<_>>()?;
         let offset =
             index.substitute(&mut |atom| matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO));
-        Some(Self { place, offset, strides })
+        Some(Self { source, offset, strides })
     }
 }

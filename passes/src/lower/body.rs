@@ -18,6 +18,11 @@ pub(super) struct Draft {
     /// The nodes that it computes.
     pub nodes: Vec<Value>,
     pub checks: Vec<(Reg, Origin)>,
+    /// Whether it copies the input of an append.
+    pub moves: bool,
+    /// The constants that operands of the anchor read, which have no buffers until it is known
+    /// whether they are packed.
+    pub unplaced: Vec<(usize, Value)>,
     /// The group whose members it computes. Those of other groups are loaded.
     group: Option<GroupId>,
     /// Arguments before this belong to the anchor, which shares none.
@@ -33,6 +38,8 @@ impl Draft {
             arguments: Vec::new(),
             nodes: Vec::new(),
             checks: Vec::new(),
+            moves: false,
+            unplaced: Vec::new(),
             group,
             shared_from: 0,
             known: FxHashMap::default(),
@@ -49,10 +56,11 @@ impl Draft {
     }
 
     /// Adds an argument for an operand of the anchor.
-    pub fn anchor_argument(&mut self, place: &Place) -> usize {
-        let argument = self.argument(place, Access::Read);
+    pub fn anchor_argument(&mut self, buffer: BufferId, dtype: DType) -> usize {
+        self.arguments.push(buffer);
+        self.kernel.buffers.push(Buffer { dtype, access: Access::Read });
         self.shared_from = self.arguments.len();
-        argument
+        self.shared_from - 1
     }
 
     fn argument(&mut self, place: &Place, access: Access) -> usize {

@@ -4,17 +4,23 @@ mod anchors;
 mod axes;
 mod body;
 mod program;
+mod shared;
+mod transfers;
+
+use std::sync::Arc;
 
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
-use tenfuse_ir::kernel::{Kernel, StoreMode};
-use tenfuse_ir::program::{Action, Buffer, BufferId, Program, Routine, SizeReg, Storage};
+use tenfuse_ir::kernel::StoreMode;
+use tenfuse_ir::program::{Buffer, BufferId, Function, Program, Routine, SizeReg, Storage};
 use tenfuse_ir::{Op, Size, Target, Tensor, TensorType, Value};
 
 use self::body::Draft;
-use crate::fuse::{GroupId, Kind, Plan};
-use crate::layout::{self, Order, row_major};
-use crate::views::{address, is_invertible, positions, pull_to_base};
+use self::shared::Shared;
+pub use self::shared::{Constant, Packing};
+use crate::fuse::{GroupId, Kind, Plan, Plans};
+use crate::layout::{self, Order};
+use crate::views::{address, positions};
 
 /// A program and the constants that it reads.
 #[derive(Debug)]
@@ -24,26 +30,6 @@ pub struct Lowered {
     pub program: Program,
     /// The constants, in the order that [`Storage::Constant`] counts them.
     pub constants: Vec<Constant>,
-}
-
-/// A constant of a program.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Constant {
-    /// Its elements.
-    pub tensor: Tensor,
-    /// What the target is to pack it for, if the program expects that.
-    pub packing: Option<Packing>,
-}
-
-/// The use of a constant that a target packs it for.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Packing {
-    /// A kernel that reads it.
-    pub kernel: Kernel,
-    /// The buffer argument that it is passed as.
-    pub buffer: usize,
 }
 
 /// A value in memory.
@@ -60,38 +46,50 @@ impl Place {
     }
 }
 
+/// The state of lowering one function.
 struct Lowering<'a> {
     plan: &'a Plan<'a>,
     target: &'a dyn Target,
+    shared: &'a mut Shared,
+    function_positions: &'a FxHashMap<&'a Arc<str>, usize>,
+    function: Function,
     orders: SecondaryMap<Value, Order>,
     buffers: SecondaryMap<Value, Option<BufferId>>,
-    program: Program,
-    constants: Vec<Constant>,
-    kernels: FxHashMap<Kernel, usize>,
+    /// The buffers of each control node's results.
+    returned: FxHashMap<Value, Vec<BufferId>>,
     registers: FxHashMap<Size, SizeReg>,
-    /// Packed copies, by constant, operand, and the static part of the anchor.
-    packed: FxHashMap<(usize, usize, Kernel), BufferId>,
 }
 
-/// Makes the program for a plan.
-pub fn lower(plan: &Plan<'_>, target: &dyn Target) -> Lowered {
-    let mut lowering = Lowering {
-        plan,
-        target,
-        orders: layout::assign(plan),
-        buffers: SecondaryMap::new(),
-        program: Program::default(),
-        constants: Vec::new(),
-        kernels: FxHashMap::default(),
-        registers: FxHashMap::default(),
-        packed: FxHashMap::default(),
-    };
-    for group in plan.schedule() {
-        lowering.group(group);
-    }
-    let outputs = plan.graph.outputs().iter();
-    lowering.program.results = outputs.map(|output| lowering.result(output.value)).collect();
-    lowering.finish()
+/// Makes the program for a graph that has been fused.
+pub fn lower(plans: &Plans<'_>, target: &dyn Target) -> Lowered {
+    let function_positions = plans.functions.iter().map(|(name, _)| *name).zip(1..).collect();
+    let mut shared = Shared::default();
+    let named = plans.functions.iter().map(|(name, plan)| (Some(name), plan));
+    let functions = [(None, &plans.main)].into_iter().chain(named).map(|(name, plan)| {
+        let mut lowering = Lowering {
+            plan,
+            target,
+            shared: &mut shared,
+            function_positions: &function_positions,
+            function: Function {
+                name: name.map_or("main", |name| name).into(),
+                ..Function::default()
+            },
+            orders: layout::assign(plan),
+            buffers: SecondaryMap::new(),
+            returned: FxHashMap::default(),
+            registers: FxHashMap::default(),
+        };
+        if name.is_none() {
+            lowering.find_appends();
+        }
+        plan.schedule().into_iter().for_each(|group| lowering.group(group));
+        let outputs = 0..plan.graph.outputs().len();
+        lowering.function.results = outputs.map(|output| lowering.result(output)).collect();
+        lowering.finish(name.is_none())
+    });
+    let functions = functions.collect();
+    Lowered { program: Program { kernels: shared.kernels, functions }, constants: shared.constants }
 }
 
 impl Lowering<'_> {
@@ -100,23 +98,22 @@ impl Lowering<'_> {
         let node = &self.plan.graph[value];
         let buffer = self.buffers[value].unwrap_or_else(|| match &node.op {
             Op::Input(position) => self.buffer(&node.ty, Storage::Input(*position)),
-            Op::Constant(tensor) | Op::Weight(_, tensor) => {
-                self.constant(Constant { tensor: tensor.clone(), packing: None })
-            }
+            Op::Constant(tensor) | Op::Weight(_, tensor) => self.constant(tensor, None),
+            Op::Result(position) => self.returned[&node.inputs[0]][*position],
             _ => self.buffer(&node.ty, Storage::Arena),
         });
         self.buffers[value] = Some(buffer);
-        Place { buffer, ty: node.ty.clone(), order: self.orders[value].clone() }
+        let ty = self.function.buffers[buffer].ty.clone();
+        Place { buffer, ty, order: self.orders[value].clone() }
     }
 
     fn buffer(&mut self, ty: &TensorType, storage: Storage) -> BufferId {
-        self.program.buffers.push(Buffer { ty: ty.clone(), storage })
+        self.function.buffers.push(Buffer { ty: ty.clone(), storage })
     }
 
-    fn constant(&mut self, constant: Constant) -> BufferId {
-        let buffer = self.buffer(&constant.tensor.ty(), Storage::Constant(self.constants.len()));
-        self.constants.push(constant);
-        buffer
+    fn constant(&mut self, tensor: &Tensor, packing: Option<Packing>) -> BufferId {
+        let position = self.shared.constant(tensor, packing);
+        self.buffer(&tensor.ty(), Storage::Constant(position))
     }
 
     fn group(&mut self, id: GroupId) {
@@ -129,6 +126,10 @@ impl Lowering<'_> {
             Op::Argsort { axis, descending } => {
                 return self.host(leader, Routine::Argsort { axis, descending });
             }
+            Op::Suppress => return self.host(leader, Routine::Suppress),
+            Op::Measure(ref symbols) => return self.measure(leader, symbols),
+            Op::Control(ref control, ref types) => return self.invoke(leader, control, types),
+            Op::Result(_) => return,
             _ => {}
         }
         let mut draft = Draft::new(group.axes.clone(), Some(id));
@@ -151,6 +152,7 @@ impl Lowering<'_> {
         let shape = self.plan.graph.shape(value);
         let (mut draft, mut coords) = (Draft::over(shape), positions(shape));
         draft.nodes.push(node);
+        draft.moves = shift.is_some_and(|(_, offset)| *offset == 0) && self.appends(node);
         let element = self.element(&mut draft, value, coords.clone(), None);
         if let Some((axis, offset)) = shift {
             coords[axis] = &coords[axis] + offset;
@@ -190,39 +192,5 @@ impl Lowering<'_> {
         let (coords, _) = self.look_up(&mut draft, value, lookups, &at, None);
         draft.store(&place, &coords, update, op.map_or(StoreMode::Replace, StoreMode::Combine));
         self.launch(draft);
-    }
-
-    fn host(&mut self, value: Value, routine: Routine) {
-        let node = &self.plan.graph[value];
-        let input = match self.row_major_buffer(node.inputs[0]) {
-            Some(buffer) => buffer,
-            None => self.copy(node.inputs[0], &row_major(node.ty.rank()), Storage::Arena).buffer,
-        };
-        let output = self.place(value).buffer;
-        self.emit(node.op.name(), node.origin.clone(), Action::Host { routine, input, output });
-    }
-
-    /// The buffer that holds exactly the elements of `value`, in row-major order, if there is one.
-    fn row_major_buffer(&mut self, value: Value) -> Option<BufferId> {
-        let graph = self.plan.graph;
-        let mut base = value;
-        while is_invertible(&graph[base].op) {
-            base = graph[base].inputs[0];
-        }
-        self.plan.home[base].expand()?;
-        let (shape, place) = (graph.shape(value), self.place(base));
-        let at = positions(shape);
-        let wanted = address(shape, &row_major(shape.len()), &at);
-        (place.address(&pull_to_base(graph, value, at).1) == wanted).then_some(place.buffer)
-    }
-
-    /// The buffer that the caller gets for an output.
-    fn result(&mut self, value: Value) -> BufferId {
-        let Some(buffer) = self.row_major_buffer(value) else {
-            let order = row_major(self.plan.graph[value].ty.rank());
-            return self.copy(value, &order, Storage::Result).buffer;
-        };
-        self.program.buffers[buffer].storage = Storage::Result;
-        buffer
     }
 }

@@ -1,11 +1,13 @@
-//! Assembling the program: launches, and the checks, sizes and memory that come before them.
+//! Assembling a function: its work, and the checks, sizes and memory that come before each stage.
+//!
+//! A *stage* runs from one barrier to the next. All its sizes are known when it starts.
 
 use cranelift_entity::SecondaryMap;
-use tenfuse_ir::program::{Action, BufferId, Call, Instr, SizeReg, Storage};
-use tenfuse_ir::{Origin, Size, Value};
+use tenfuse_ir::program::{Action, BufferId, Call, Function, Instr, SizeReg, Storage};
+use tenfuse_ir::{Guard, Origin, Size, Value};
 
 use super::body::Draft;
-use super::{Lowered, Lowering, axes};
+use super::{Lowering, axes};
 use crate::memory::plan_slots;
 use crate::views::typical;
 
@@ -14,31 +16,29 @@ const NAMED_OPS: usize = 4;
 
 impl Lowering<'_> {
     pub(super) fn emit(&mut self, name: &str, origin: Origin, action: Action) {
-        self.program.code.push(Instr { name: name.into(), origin, action });
+        self.function.code.push(Instr { name: name.into(), origin, action });
     }
 
     fn register(&mut self, size: Size) -> SizeReg {
-        *self.registers.entry(size.clone()).or_insert_with(|| self.program.sizes.push(size))
+        *self.registers.entry(size.clone()).or_insert_with(|| self.function.sizes.push(size))
     }
 
     pub(super) fn launch(&mut self, draft: Draft) {
-        let Draft { mut kernel, arguments: mut buffers, mut nodes, mut checks, .. } = draft;
+        let Draft {
+            mut kernel, arguments: mut buffers, mut nodes, checks, moves, unplaced, ..
+        } = draft;
         if kernel.anchor.is_none() {
             axes::arrange(&mut kernel);
         }
         let params = axes::parametrize(&mut kernel);
         let sizes = params.into_iter().map(|size| self.register(size)).collect();
-        self.pack_operands(&mut kernel, &mut buffers);
-        let kernel = *self.kernels.entry(kernel).or_insert_with_key(|kernel| {
-            self.program.kernels.push(kernel.clone());
-            self.program.kernels.len() - 1
-        });
-        checks.dedup_by_key(|(reg, _)| *reg);
+        self.place_constants(&mut kernel, &mut buffers, &unplaced);
+        let kernel = self.shared.kernel(kernel);
         nodes.sort_unstable();
         nodes.dedup();
         let origin = Origin::merge(nodes.iter().map(|&node| &self.plan.graph[node].origin));
-        let name = self.name(&nodes);
-        self.emit(&name, origin, Action::Launch(Call { kernel, buffers, sizes, checks }));
+        let name = if moves { "move".into() } else { self.name(&nodes) };
+        self.emit(&name, origin, Action::Launch(Call { kernel, buffers, sizes, checks, moves }));
     }
 
     /// The first few distinct operations among the nodes, such as `dot_add_erf`.
@@ -52,68 +52,109 @@ impl Lowering<'_> {
         if names.is_empty() { "copy".into() } else { names.join("_") }
     }
 
-    /// A constant that is only read packed must not also be kept, or uploaded, as it came.
-    fn drop_unused_buffers(&mut self) {
-        let old = std::mem::take(&mut self.program.buffers);
-        let mut constants: Vec<_> = self.constants.drain(..).map(Some).collect();
-        let mut renamed = SecondaryMap::<BufferId, Option<BufferId>>::new();
-        let used = self.program.code.iter_mut().flat_map(|instr| instr.action.buffers_mut());
-        for id in used.chain(&mut self.program.results) {
-            let mut buffer = old[*id].clone();
-            *id = *renamed[*id].get_or_insert_with(|| {
-                if let Storage::Constant(position) = buffer.storage {
-                    buffer.storage = Storage::Constant(self.constants.len());
-                    self.constants.extend(constants[position].take());
-                }
-                self.program.buffers.push(buffer)
-            });
+    pub(super) fn finish(mut self, is_main: bool) -> Function {
+        let graph = self.plan.graph;
+        let work = std::mem::take(&mut self.function.code);
+        let mut last_use = SecondaryMap::<BufferId, usize>::new();
+        for (time, instr) in work.iter().enumerate() {
+            instr.action.buffers().into_iter().for_each(|buffer| last_use[buffer] = time);
+        }
+        let origin = |values: &mut dyn Iterator<Item = Value>| {
+            Origin::merge(values.map(|v| &graph[v].origin))
+        };
+        let inputs = origin(&mut graph.inputs().iter().map(|input| input.value));
+        let outputs = origin(&mut graph.outputs().iter().map(|output| output.value));
+        if is_main {
+            // A model without inputs has only its outputs to name.
+            let served = if inputs.sources().is_empty() { &outputs } else { &inputs };
+            self.emit("bind inputs", served.clone(), Action::Bind);
+            self.emit("upload inputs", served.clone(), Action::Upload);
+        }
+        let mut guards = graph.staged_guards();
+        let barriers = graph.nodes().filter(|(_, node)| node.op.is_barrier());
+        let mut stages = work.split_inclusive(|instr| instr.action.is_barrier());
+        let (mut start, mut placed) = (0, SecondaryMap::new());
+        for (arena, barrier) in [None].into_iter().chain(barriers.map(|(v, _)| Some(v))).enumerate()
+        {
+            self.check(guards.remove(&barrier).unwrap_or_default());
+            let stage = stages.next().unwrap_or_default();
+            let ends = |buffer: BufferId| last_use[buffer] - start;
+            self.prepare(arena, stage, &ends, &mut placed);
+            self.function.code.extend_from_slice(stage);
+            start += stage.len();
+        }
+        if is_main {
+            self.emit("download outputs", outputs, Action::Download);
+        }
+        self.function.inherited = graph.inherited().into();
+        self.function.inputs = graph.input_ports();
+        self.function.outputs = graph.output_ports();
+        self.function
+    }
+
+    fn check(&mut self, guards: Vec<&Guard>) {
+        if !guards.is_empty() {
+            let origin = Origin::merge(guards.iter().map(|guard| &guard.origin));
+            self.emit("check sizes", origin, Action::Check(guards.into_iter().cloned().collect()));
         }
     }
 
-    pub(super) fn finish(mut self) -> Lowered {
-        self.drop_unused_buffers();
-        let graph = self.plan.graph;
-        let mut writers = SecondaryMap::<BufferId, Option<Origin>>::new();
-        for instr in &self.program.code {
+    /// Evaluates a stage's sizes, and finds memory for the buffers that it is the first to use.
+    fn prepare(
+        &mut self,
+        arena: usize,
+        stage: &[Instr],
+        last_use: &dyn Fn(BufferId) -> usize,
+        placed: &mut SecondaryMap<BufferId, bool>,
+    ) {
+        let (mut temporaries, mut results) = (Vec::new(), Vec::new());
+        let mut sized: Vec<(SizeReg, &Origin)> = Vec::new();
+        for (time, instr) in stage.iter().enumerate() {
+            if let Action::Launch(call) = &instr.action {
+                sized.extend(call.sizes.iter().map(|&reg| (reg, &instr.origin)));
+            }
             for buffer in instr.action.buffers() {
-                writers[buffer].get_or_insert_with(|| instr.origin.clone());
+                let list = match self.function.buffers[buffer].storage {
+                    Storage::Arena if !placed[buffer] => &mut temporaries,
+                    Storage::Result if !placed[buffer] => &mut results,
+                    _ => continue,
+                };
+                placed[buffer] = true;
+                let bytes = self.register(self.function.buffers[buffer].ty.bytes());
+                sized.push((bytes, &instr.origin));
+                list.push((buffer, bytes, time));
             }
         }
-        let mut slots = plan_slots(&self.program);
-        let work = std::mem::take(&mut self.program.code);
-        let sized = |this: &mut Self, id: BufferId| {
-            (id, this.register(this.program.buffers[id].ty.bytes()))
-        };
-
+        if !sized.is_empty() {
+            // The first node to need each size stands for it.
+            sized.sort_by_key(|&(reg, _)| reg);
+            sized.dedup_by_key(|&mut (reg, _)| reg);
+            let origin = Origin::merge(sized.iter().map(|&(_, origin)| origin));
+            self.emit(
+                "evaluate sizes",
+                origin,
+                Action::Evaluate(sized.iter().map(|s| s.0).collect()),
+            );
+        }
+        let size = |bytes: SizeReg| typical(&self.function.sizes[bytes]);
         // A failure to allocate is best explained by the node with the largest result.
-        let size_of = |&&id: &&BufferId| typical(&self.program.buffers[id].ty.bytes());
-        let largest =
-            slots.iter().flatten().max_by_key(size_of).and_then(|&id| writers[id].clone());
-        let slots =
-            slots.drain(..).map(|slot| slot.into_iter().map(|id| sized(&mut self, id)).collect());
-        let slots: Vec<_> = slots.collect();
-        let mut results = self.program.results.clone();
-        results.sort_unstable();
-        results.dedup();
-        let results: Vec<_> = results.into_iter().map(|id| sized(&mut self, id)).collect();
-
-        if !graph.guards().is_empty() {
-            let origin = Origin::merge(graph.guards().iter().map(|guard| &guard.origin));
-            self.emit("check sizes", origin, Action::Check(graph.guards().to_vec()));
+        if let Some(&(_, _, time)) = temporaries.iter().max_by_key(|&&(_, bytes, _)| size(bytes)) {
+            let lives =
+                temporaries.iter().map(|&(id, bytes, time)| (size(bytes), time..=last_use(id)));
+            let slots = plan_slots(&lives.collect::<Vec<_>>()).into_iter().map(|slot| {
+                slot.into_iter()
+                    .map(|tenant| (temporaries[tenant].0, temporaries[tenant].1))
+                    .collect()
+            });
+            let action = Action::Reserve(arena, slots.collect());
+            self.emit("reserve arena", stage[time].origin.clone(), action);
         }
-        let registers = self.program.sizes.keys().collect();
-        let inputs = Origin::merge(graph.inputs().iter().map(|input| &graph[input.value].origin));
-        self.emit("evaluate sizes", inputs, Action::Evaluate(registers));
-        if let Some(origin) = largest {
-            self.emit("reserve arena", origin, Action::Reserve(slots));
+        for (buffer, bytes, time) in results {
+            self.emit(
+                "allocate output",
+                stage[time].origin.clone(),
+                Action::Allocate(buffer, bytes),
+            );
         }
-        for (buffer, bytes) in results {
-            let origin = writers[buffer].clone().unwrap_or_default();
-            self.emit("allocate output", origin, Action::Allocate(buffer, bytes));
-        }
-        self.program.code.extend(work);
-        self.program.inputs = graph.input_ports();
-        self.program.outputs = graph.output_ports();
-        Lowered { program: self.program, constants: self.constants }
     }
 }

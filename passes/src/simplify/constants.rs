@@ -32,7 +32,9 @@ pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
         let Some(count) = ty.count().as_usize() else { return Ok(None) };
         let held: Option<usize> = site.inputs.iter().map(|&input| elements_held(b, input)).sum();
         let worthwhile = match op {
-            Op::Constant(_) | Op::Weight(..) | Op::Iota(_) => false,
+            Op::Constant(_) | Op::Weight(..) | Op::Iota(_) | Op::Measure(_) | Op::Control(..) => {
+                false
+            }
             Op::Sizes(sizes) => sizes.iter().all(|size| size.as_const().is_some()),
             Op::Reshape(_) => matches!(b[site.inputs[0]].op, Op::Constant(_)),
             _ if op.is_view() => count == 1 && held.is_some_and(|held| held <= FREE_ELEMENTS),

@@ -34,14 +34,10 @@ fn fact(Condition { left, relation, right }: &Condition) -> Option<(Atom, Size)>
 }
 
 fn respell(graph: &Graph, facts: &FxHashMap<Atom, Size>) -> Result<Graph> {
-    let mut b = Builder::new();
-    let mut copies: FxHashMap<Value, Value> = FxHashMap::default();
-    for input in graph.inputs() {
-        let node = &graph[input.value];
-        b.set_origin(node.origin.clone());
-        copies.insert(input.value, b.input(&input.name, node.ty.clone(), input.default.clone())?);
-    }
-    graph.guards().iter().try_for_each(|guard| b.guard(guard.clone()))?;
+    let mut b = Builder::like(graph)?;
+    let inputs = graph.inputs().iter().zip(b.inputs());
+    let mut copies: FxHashMap<Value, Value> =
+        inputs.map(|(old, new)| (old.value, new.value)).collect();
     for (value, node) in graph.nodes().filter(|(_, node)| !matches!(node.op, Op::Input(_))) {
         let inputs: Vec<Value> = node.inputs.iter().map(|input| copies[input]).collect();
         let mut op = node.op.clone();
@@ -54,5 +50,5 @@ fn respell(graph: &Graph, facts: &FxHashMap<Atom, Size>) -> Result<Graph> {
         copies.insert(value, if untouched { b.copy(node, &inputs) } else { b.add(op, &inputs)? });
     }
     graph.outputs().iter().try_for_each(|output| b.output(&output.name, copies[&output.value]))?;
-    b.finish()
+    b.finish_function()
 }

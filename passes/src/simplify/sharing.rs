@@ -13,6 +13,9 @@ use crate::rewrite::rewrite;
 pub(crate) fn common_subexpressions(graph: &Graph) -> Result<Graph> {
     let mut seen = FxHashMap::default();
     rewrite(graph, |b, site| {
+        if site.node.op.is_barrier() {
+            return Ok(None);
+        }
         let entry = seen.entry((&graph[site.value].op, site.inputs.to_vec()));
         Ok(Some(*entry.or_insert_with(|| b.copy(site.node, site.inputs))))
     })

@@ -6,6 +6,7 @@ mod fusion;
 #[cfg(feature = "hub")]
 mod hub;
 mod module;
+mod profile;
 mod stages;
 
 use tenfuse::{CompileOptions, Graph};

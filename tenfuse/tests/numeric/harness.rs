@@ -83,6 +83,12 @@ impl Subject {
         Self { oracle: compile("interp", 0), modules, graph, elementwise: false }
     }
 
+    /// The interpreter and the modules.
+    pub fn everything(&self) -> impl Iterator<Item = (&str, &Module)> {
+        let modules = self.modules.iter().map(|(name, module)| (name.as_str(), module));
+        [("interp", &self.oracle)].into_iter().chain(modules)
+    }
+
     /// Checks that every module gives the interpreter's outputs, or fails as it does.
     pub fn check(&self, inputs: &Inputs) -> tenfuse::Result<Outputs> {
         let expected = self.oracle.run(inputs);

@@ -4,6 +4,7 @@
 //! the binary can be taken to another machine.
 
 mod contractions;
+mod dynamic;
 mod elementwise;
 mod harness;
 mod movement;

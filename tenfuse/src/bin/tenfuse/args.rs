@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
-use clap::{Args, Parser, Subcommand, value_parser};
-use tenfuse::CompileOptions;
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use tenfuse::{CompileOptions, RunOptions};
 use tenfuse_passes::Pipeline;
 
 const STAGES: [&str; 11] = [
@@ -54,6 +54,17 @@ pub enum Command {
     Profile {
         #[command(flatten)]
         call: Call,
+        /// How to print it
+        #[arg(long, value_enum, default_value_t = Format::Table)]
+        format: Format,
+        /// Add the CPU's hardware counters, where the system has them
+        #[arg(long)]
+        counters: bool,
+    },
+    /// Compare the target with the interpreter, and name the first node that diverges
+    Check {
+        #[command(flatten)]
+        call: Call,
     },
     /// Show a model's inputs, outputs, sizes, operators, weights and memory
     Inspect {
@@ -73,6 +84,15 @@ pub enum Command {
     },
     /// List the targets, and what an unavailable one needs
     Targets,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Table,
+    Csv,
+    Json,
+    /// For Perfetto
+    Trace,
 }
 
 /// A model and how to compile it.
@@ -118,6 +138,16 @@ pub struct Call {
     /// A symbolic size, for the inputs that are generated when none are given
     #[arg(long, value_name = "NAME=N", value_parser = named::<usize>)]
     pub dim: Vec<(String, usize)>,
+    /// Fail before a call's intermediate values and outputs take more memory than this
+    #[arg(long, value_name = "MIB")]
+    memory_limit: Option<usize>,
+}
+
+impl Call {
+    pub fn limits(&self) -> RunOptions {
+        let bytes = self.memory_limit.map(|mib| mib.saturating_mul(1 << 20));
+        bytes.into_iter().fold(RunOptions::new(), RunOptions::memory_limit)
+    }
 }
 
 impl Model {

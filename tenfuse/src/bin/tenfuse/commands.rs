@@ -4,21 +4,21 @@ use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use tenfuse::{Graph, Module, files};
+use anyhow::{Context, Result, bail, ensure};
+use tenfuse::{Graph, HardwareCounters, Module, ProfileOptions, files};
 
-use crate::args::{Call, Command, Model};
+use crate::args::{Call, Command, Format, Model};
 use crate::inputs::{self, Inputs};
 use crate::inspect::inspect;
+
+const WARM_UP: Duration = Duration::from_millis(40);
 
 pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
     match command {
         Command::Run { call, output } => run(&call, output.as_deref(), out),
         Command::Bench { call, seconds, json } => bench(&call, seconds, json, out),
-        Command::Profile { call } => {
-            let (module, inputs) = prepare(&call)?;
-            Ok(write!(out, "{}", module.profile(&inputs)?)?)
-        }
+        Command::Profile { call, format, counters } => profile(&call, format, counters, out),
+        Command::Check { call } => check(&call, out),
         Command::Inspect { call } => inspect(&open(&call.model)?, &call, out),
         Command::Compile { model, emit, output } => {
             print_stage(&model, &emit, output.as_deref(), out)
@@ -35,7 +35,7 @@ fn open(model: &Model) -> Result<Graph> {
         #[cfg(feature = "hub")]
         Some(name) => crate::hub::load(name),
         #[cfg(not(feature = "hub"))]
-        Some(_) => anyhow::bail!("hf: models need a build with the 'hub' feature"),
+        Some(_) => bail!("hf: models need a build with the 'hub' feature"),
         None => Ok(tenfuse::load(&model.path)?),
     }
 }
@@ -57,11 +57,47 @@ fn prepare(call: &Call) -> Result<(Module, Inputs)> {
 
 fn run(call: &Call, output: Option<&Path>, out: &mut dyn Write) -> Result<()> {
     let (module, inputs) = prepare(call)?;
-    let outputs = module.run(&inputs)?;
+    let outputs = module.run_with(&inputs, &call.limits())?;
     if let Some(path) = output {
         files::write_tensors(path, outputs.iter())?;
     }
     outputs.iter().try_for_each(|(name, tensor)| Ok(writeln!(out, "{name}: {tensor:?}")?))
+}
+
+fn profile(call: &Call, format: Format, counters: bool, out: &mut dyn Write) -> Result<()> {
+    let (module, inputs) = prepare(call)?;
+    let options = || ProfileOptions::new().run_options(&call.limits());
+    // Caches and clock speeds take more than one short run to settle.
+    let start = Instant::now();
+    while start.elapsed() < WARM_UP {
+        module.run_with(&inputs, &call.limits())?;
+    }
+    let profile = match counters.then(HardwareCounters::new) {
+        Some(Ok(mut hardware)) => module.profile_with(&inputs, options().collector(&mut hardware)),
+        unavailable => {
+            unavailable.and_then(Result::err).into_iter().for_each(|cause| eprintln!("{cause}"));
+            module.profile_with(&inputs, options())
+        }
+    }?;
+    let text = match format {
+        Format::Table => profile.to_string(),
+        Format::Csv => profile.to_csv(),
+        Format::Json => profile.to_json() + "\n",
+        Format::Trace => profile.to_trace() + "\n",
+    };
+    Ok(out.write_all(text.as_bytes())?)
+}
+
+fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
+    let graph = open(&call.model)?;
+    let comparison = tenfuse::check(&graph, &inputs::gather(&graph, call)?, &call.model.options())?;
+    for (name, error) in &comparison.errors {
+        writeln!(out, "{name}: relative error {error:.1e}")?;
+    }
+    if let Some(divergence) = comparison.divergence {
+        bail!("{divergence}; try -O 0, then --disable-pass, to find the cause");
+    }
+    Ok(writeln!(out, "every output is within {:.0e} of the interpreter's", comparison.tolerance)?)
 }
 
 fn milliseconds(time: Duration) -> f64 {
@@ -76,15 +112,15 @@ fn bench(call: &Call, seconds: f64, json: bool, out: &mut dyn Write) -> Result<(
     let compiling = Instant::now();
     let module = compile(&graph, &call.model)?;
     drop(graph);
-    module.run(&inputs)?;
+    module.run_with(&inputs, &call.limits())?;
     let first_result = milliseconds(opened + compiling.elapsed());
 
     // One more untimed run, since the first found nothing in the caches.
-    module.run(&inputs)?;
+    module.run_with(&inputs, &call.limits())?;
     let (start, mut times) = (Instant::now(), Vec::new());
     while times.is_empty() || start.elapsed().as_secs_f64() < seconds {
         let before = Instant::now();
-        module.run(&inputs)?;
+        module.run_with(&inputs, &call.limits())?;
         times.push(milliseconds(before.elapsed()));
     }
     times.sort_by(f64::total_cmp);

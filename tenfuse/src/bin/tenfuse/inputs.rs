@@ -81,6 +81,7 @@ pub fn describe(graph: &Graph, sizes: &Bindings) -> Result<Option<String>> {
 /// Takes sizes from `--dim`, and guesses the rest. A size that leads a shape is a batch: 1.
 pub fn guess_sizes(graph: &Graph, call: &Call) -> Result<Bindings> {
     let ports = graph.input_ports();
+    let guards = graph.staged_guards().remove(&None).unwrap_or_default();
     let with = |guess: i64| {
         let mut sizes = Bindings::default();
         for symbol in symbols(graph) {
@@ -91,7 +92,7 @@ pub fn guess_sizes(graph: &Graph, call: &Call) -> Result<Bindings> {
             let chosen = chosen.map(|&(_, size)| i64::try_from(size).unwrap_or(i64::MAX));
             sizes.set(&symbol, chosen.unwrap_or(if leads { 1 } else { guess }));
         }
-        graph.guards().iter().try_for_each(|guard| sizes.check(guard, &ports)).map(|()| sizes)
+        guards.iter().try_for_each(|guard| sizes.check(guard, &ports)).map(|()| sizes)
     };
     Ok(GUESSES
         .into_iter()

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use tenfuse::{Graph, Port, Size};
-use tenfuse_ir::program::{Action, Program};
+use tenfuse_ir::program::{Action, Function, Program};
 use tenfuse_ir::{Atom, Bindings, Op, Relation, list};
 use tenfuse_passes::lower;
 
@@ -17,13 +17,15 @@ pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     print_ports(out, "outputs", &graph.output_ports())?;
     print_sizes(out, graph)?;
 
-    let sources: HashSet<_> = graph.nodes().flat_map(|(_, node)| node.origin.sources()).collect();
+    let nodes = || [graph].into_iter().chain(graph.functions().values()).flat_map(Graph::nodes);
+    let operations = nodes()
+        .filter(|(_, node)| !matches!(node.op, Op::Input(_) | Op::Constant(_) | Op::Weight(..)));
+    let sources: HashSet<_> = operations.flat_map(|(_, node)| node.origin.sources()).collect();
     let mut operators = BTreeMap::<&str, usize>::new();
     sources.iter().for_each(|source| *operators.entry(&source.op).or_default() += 1);
     writeln!(out, "operators\n  {}", list(operators.iter().map(|(op, n)| format!("{op} {n}"))))?;
 
-    let weights: Vec<_> =
-        graph.nodes().filter(|(_, node)| matches!(node.op, Op::Weight(..))).collect();
+    let weights: Vec<_> = nodes().filter(|(_, node)| matches!(node.op, Op::Weight(..))).collect();
     let total = |of: fn(&tenfuse::TensorType) -> Size| {
         weights.iter().map(|(_, node)| of(&node.ty)).sum::<Size>().as_usize().unwrap_or(0)
     };
@@ -33,8 +35,13 @@ pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     let sizes = sizes(graph, call)?;
     let at = inputs::describe(graph, &sizes)?.map(|sizes| format!(" at {sizes}"));
     writeln!(out, "memory for one call on the CPU{}", at.unwrap_or_default())?;
-    let (arena, outputs) = memory(&program(graph, call)?, &sizes)?;
-    Ok(writeln!(out, "  {} of intermediate values, {} of outputs", amount(arena), amount(outputs))?)
+    let program = program(graph, call)?;
+    let (arena, outputs) = memory(program.main(), &sizes)?;
+    writeln!(out, "  {} of intermediate values, {} of outputs", amount(arena), amount(outputs))?;
+    if program.main().code.iter().any(|instr| instr.action.is_barrier()) {
+        writeln!(out, "  and more that depends on the data; `profile` shows the peak")?;
+    }
+    Ok(())
 }
 
 fn print_ports(out: &mut dyn Write, title: &str, ports: &[Port]) -> Result<()> {
@@ -101,12 +108,12 @@ fn program(graph: &Graph, call: &Call) -> Result<Program> {
     Ok(lower(&pipeline.fuse(&legal), &target).program)
 }
 
-/// The bytes of the arena and of the outputs.
-fn memory(program: &Program, sizes: &Bindings) -> Result<(usize, usize)> {
+/// The bytes of the arena and of the outputs, as far as the inputs' shapes decide them.
+fn memory(program: &Function, sizes: &Bindings) -> Result<(usize, usize)> {
     let (mut arena, mut outputs) = (Size::ZERO, Size::ZERO);
-    for instr in &program.code {
+    for instr in program.code.iter().take_while(|instr| !instr.action.is_barrier()) {
         match &instr.action {
-            Action::Reserve(slots) => {
+            Action::Reserve(_, slots) => {
                 for slot in slots {
                     let each = slot.iter().map(|&(_, bytes)| sizes.count(&program.sizes[bytes]));
                     arena =

@@ -1,0 +1,106 @@
+//! Outputs that stay on the device, to be the next call's inputs.
+
+use tenfuse_ir::program::Append;
+use tenfuse_ir::{Address, Result, Tensor};
+
+use crate::Machine;
+use crate::frame::Shape;
+use crate::memory::Region;
+
+/// The values that one sequence of calls carries. It must be dropped before its machine.
+///
+/// A call writes only where the current values are not, and they are replaced only once it has
+/// succeeded. So a failed call changes nothing.
+pub struct Carried {
+    pub(crate) links: Vec<Link>,
+}
+
+/// One output, and the input that it feeds.
+pub(crate) struct Link {
+    pub output: usize,
+    pub input: usize,
+    /// The axis along which the output extends the input, if it does.
+    pub axis: Option<usize>,
+    /// The value, once there is one, and its memory.
+    pub held: Option<Extent>,
+    pub current: Region,
+    /// What the running call is making, in `spare` unless it fits after the value.
+    pub next: Extent,
+    pub in_place: bool,
+    pub spare: Region,
+}
+
+/// The shape of a value, and how long its growing axis could be in the same memory.
+#[derive(Clone, Default)]
+pub(crate) struct Extent {
+    pub shape: Shape,
+    pub capacity: usize,
+}
+
+impl Link {
+    /// Makes what the call has made the current value.
+    pub fn commit(&mut self) {
+        self.held = Some(self.next.clone());
+        if !self.in_place {
+            std::mem::swap(&mut self.current, &mut self.spare);
+            if self.axis.is_some() {
+                // The memory that was outgrown is too small ever to serve again.
+                self.spare = Region::default();
+            }
+        }
+    }
+}
+
+impl Carried {
+    /// Starts with no values. Each pair is the position of an output and of the input that it feeds,
+    /// which have the same element type and rank; no position comes twice.
+    pub fn new(machine: &Machine, pairs: &[(usize, usize)]) -> Self {
+        let links = pairs.iter().map(|&(output, input)| {
+            let extends = |append: &&Append| (append.output, append.input) == (output, input);
+            let axis =
+                machine.program.main().appends.iter().find(extends).map(|append| append.axis);
+            let (held, current, next, spare) = Default::default();
+            Link { output, input, axis, held, current, next, in_place: false, spare }
+        });
+        Self { links: links.collect() }
+    }
+
+    /// Whether there is a value for the input at this position.
+    pub fn holds(&self, input: usize) -> bool {
+        self.links.iter().any(|link| link.input == input && link.held.is_some())
+    }
+
+    /// Forgets the values.
+    pub fn clear(&mut self) {
+        self.links.iter_mut().for_each(|link| link.held = None);
+    }
+
+    /// A copy, on the host, of the value for the input at this position.
+    ///
+    /// # Safety
+    /// `machine` must be the one that made the value.
+    pub unsafe fn download(&self, machine: &Machine, input: usize) -> Result<Option<Tensor>> {
+        let link = self.links.iter().find(|link| link.input == input);
+        let Some((link, Extent { shape, capacity })) =
+            link.and_then(|l| Some((l, l.held.as_ref()?)))
+        else {
+            return Ok(None);
+        };
+        let dtype = machine.program.main().inputs[input].ty.dtype;
+        let copy = |bytes: &mut [u8]| {
+            // Each run of the growing axis is followed by its spare room.
+            let (run, stride) = link.axis.map_or((bytes.len(), 0), |axis| {
+                let step = shape[axis + 1..].iter().product::<usize>() * dtype.bytes();
+                (shape[axis] * step, capacity * step)
+            });
+            machine.with_worker(|worker| {
+                bytes.chunks_mut(run.max(1)).enumerate().try_for_each(|(position, run)| {
+                    let from = link.current.address() + (position * stride) as Address;
+                    // SAFETY: the memory was sized for this shape at this capacity.
+                    unsafe { worker.queue.read(run, from) }
+                })
+            })
+        };
+        Tensor::from_fill(dtype, shape, copy).map(Some)
+    }
+}

@@ -1,0 +1,221 @@
+//! The loop that executes instructions. Calls nest on a stack of its own, not the native one.
+
+use tenfuse_ir::program::{Action, Function, Instr, Program};
+use tenfuse_ir::{Error, ErrorKind, Queue, Result, Tensor};
+
+use crate::carry::Link;
+use crate::context::{Checked, Context};
+use crate::control::Invoke;
+use crate::frame::Frame;
+use crate::ports::Ports;
+use crate::{Machine, Request, Trace};
+
+/// Everything that one call at a time needs.
+pub(crate) struct Worker {
+    pub queue: Box<dyn Queue>,
+    ports: Ports,
+    checked: Vec<Checked>,
+    /// The running functions, the innermost last.
+    stack: Vec<Frame>,
+    /// For each function, the frames that are not in use.
+    spare: Vec<Vec<Frame>>,
+}
+
+/// A call in progress.
+struct Running<'a, 'c> {
+    machine: &'a Machine,
+    cx: Context<'a>,
+    ports: &'a mut Ports,
+    stack: &'a mut Vec<Frame>,
+    spare: &'a mut [Vec<Frame>],
+    inputs: &'a [Option<&'a Tensor>],
+    links: &'a mut [Link],
+    trace: Option<&'a mut Trace<'c>>,
+    outputs: Vec<Option<Tensor>>,
+}
+
+impl Worker {
+    pub fn new(program: &Program, queue: Box<dyn Queue>) -> Self {
+        let spare = program.functions.iter().map(|_| Vec::new()).collect();
+        Self {
+            queue,
+            ports: Ports::new(program.main()),
+            checked: Vec::new(),
+            stack: Vec::new(),
+            spare,
+        }
+    }
+
+    pub fn call(
+        &mut self,
+        machine: &Machine,
+        request: Request<'_, '_>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let cx = Context {
+            program: &machine.program,
+            device: &*machine.device,
+            queue: &mut *self.queue,
+            options: request.options,
+            checked: &mut self.checked,
+            held: 0,
+            peak: 0,
+            copied: 0,
+            located: false,
+        };
+        let mut call = Running {
+            machine,
+            cx,
+            ports: &mut self.ports,
+            stack: &mut self.stack,
+            spare: &mut self.spare,
+            inputs: request.inputs,
+            links: request.carried.map_or(&mut [], |carried| &mut carried.links),
+            trace: request.trace,
+            outputs: Vec::new(),
+        };
+        let result = call.run();
+        call.end(result)
+    }
+}
+
+impl<'a> Running<'a, '_> {
+    fn frame_for(&mut self, function: usize) -> Frame {
+        self.spare[function].pop().unwrap_or_else(|| Frame::new(self.machine, function))
+    }
+
+    fn retire(&mut self, mut frame: Frame) {
+        frame.release(&mut self.cx);
+        self.spare[frame.site.0].push(frame);
+    }
+
+    /// The innermost function, and the instruction that it is at unless it has ended.
+    fn current(&self) -> Option<(&'a Function, Option<&'a Instr>)> {
+        let (function, position) = self.stack.last()?.site;
+        let function = &self.machine.program.functions[function];
+        Some((function, function.code.get(position)))
+    }
+
+    fn run(&mut self) -> Result<()> {
+        let main = self.frame_for(0);
+        self.stack.push(main);
+        while let Some((function, instr)) = self.current() {
+            self.cx.options.check_cancel()?;
+            let done = match instr {
+                Some(instr) => self.step(function, instr),
+                None => self.leave(),
+            };
+            done.map_err(|error| self.locate(error))?;
+        }
+        Ok(())
+    }
+
+    /// Adds the node of the current instruction to an error that names none.
+    fn locate(&self, error: Error) -> Error {
+        let Some((_, Some(instr))) = self.current() else { return error };
+        let named = self.cx.located || matches!(instr.action, Action::Bind | Action::Check(_));
+        if named || error.kind() == ErrorKind::Cancelled { error } else { error.at(&instr.origin) }
+    }
+
+    fn end(mut self, mut result: Result<()>) -> Result<Vec<Option<Tensor>>> {
+        if result.is_err() {
+            // Queued work must end before its memory is reused, and an earlier fault comes first.
+            result = self.cx.settle().and(result);
+            self.ports.abandon();
+        }
+        while let Some(frame) = self.stack.pop() {
+            self.retire(frame);
+        }
+        self.links.iter_mut().for_each(|link| link.spare.release(&mut self.cx));
+        if let Some(trace) = self.trace {
+            trace.peak_bytes = self.cx.peak;
+        }
+        result?;
+        self.links.iter_mut().for_each(Link::commit);
+        Ok(self.outputs)
+    }
+
+    fn step(&mut self, function: &'a Function, instr: &'a Instr) -> Result<()> {
+        let (is_main, cx) = (self.stack.len() == 1, &mut self.cx);
+        let Some(frame) = self.stack.last_mut() else { return Ok(()) };
+        let (mut measured, mut callee) = (None, None);
+        match &instr.action {
+            Action::Bind => self.ports.bind(function, frame, self.inputs, self.links)?,
+            Action::Upload => self.ports.upload(cx, frame, self.inputs, self.links)?,
+            Action::Download => {
+                self.outputs = self.ports.download(cx, function, frame, self.links)?
+            }
+            Action::Check(guards) => {
+                guards
+                    .iter()
+                    .try_for_each(|guard| frame.bindings.check(guard, &function.inputs))?;
+            }
+            Action::Evaluate(regs) => frame.evaluate(function, regs)?,
+            Action::Measure(vector, symbols) => frame.measure(cx, *vector, symbols)?,
+            Action::Reserve(arena, slots) => frame.reserve(cx, *arena, slots)?,
+            &Action::Allocate(buffer, bytes) if is_main => {
+                self.ports.allocate(cx, frame, buffer, frame.bytes(bytes)?, self.links)?;
+            }
+            &Action::Allocate(buffer, bytes) => {
+                frame.allocate(cx, buffer, frame.bytes(bytes)?)?;
+            }
+            Action::Launch(call) if frame.is_in_place(call) => {
+                frame.site.1 += 1;
+                return Ok(());
+            }
+            Action::Launch(call) => {
+                measured = frame.launch(cx, call, self.trace.is_some() && !cx.device.is_host())?;
+            }
+            Action::Fetch(buffer) => frame.fetch(cx, function, *buffer)?,
+            Action::Host(routine, inputs, output) => frame.host(cx, *routine, inputs, output)?,
+            Action::Send(buffer) => frame.send(cx, function, *buffer)?,
+            Action::Invoke { control, operands, results } => {
+                let invoke = Invoke { caller: function, control, operands, results };
+                callee = invoke.begin(cx, frame)?.map(|callee| (invoke, callee));
+            }
+        }
+        if let Some(trace) = &mut self.trace {
+            trace.record(frame, false, measured, cx.copied)?;
+        }
+        self.proceed(callee)
+    }
+
+    /// Enters a callee if there is one, and otherwise goes on to the next instruction.
+    fn proceed(&mut self, callee: Option<(Invoke<'_>, usize)>) -> Result<()> {
+        let Some((invoke, function)) = callee else {
+            self.stack.last_mut().into_iter().for_each(|frame| frame.site.1 += 1);
+            return Ok(());
+        };
+        self.cx.options.check_depth(self.stack.len())?;
+        let mut frame = self.frame_for(function);
+        let caller = &self.stack[self.stack.len() - 1];
+        let entered = invoke.enter(&self.machine.program.functions[function], caller, &mut frame);
+        if entered.is_ok() {
+            self.stack.push(frame)
+        } else {
+            self.retire(frame)
+        }
+        entered
+    }
+
+    /// Returns from the innermost function.
+    fn leave(&mut self) -> Result<()> {
+        let Some(mut callee) = self.stack.pop() else { return Ok(()) };
+        let function = callee.site.0;
+        let Some((
+            caller,
+            Some(Instr { action: Action::Invoke { control, operands, results }, .. }),
+        )) = self.current()
+        else {
+            self.retire(callee);
+            return Ok(());
+        };
+        let (invoke, top) = (Invoke { caller, control, operands, results }, self.stack.len() - 1);
+        let again = invoke.resume(&mut self.cx, &mut self.stack[top], &mut callee);
+        self.retire(callee);
+        let again = again?;
+        if let Some(trace) = &mut self.trace {
+            trace.record(&mut self.stack[top], true, None, self.cx.copied)?;
+        }
+        self.proceed(again.then_some((invoke, function)))
+    }
+}

@@ -1,0 +1,146 @@
+//! Comparing a target with the interpreter, and finding where they part.
+
+use std::fmt;
+
+use rustc_hash::FxHashSet;
+use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value};
+
+use crate::{CompileOptions, Outputs, compile};
+
+/// The outcome of [`check`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// Each output's name and error: the norm of the difference over the norm of the interpreter's
+    /// value. It is infinite if a shape, an integer, an infinity or a NaN differs.
+    pub errors: Vec<(String, f64)>,
+    /// The largest error that counts as agreement, which follows from the model's float types.
+    pub tolerance: f64,
+    /// Where the results part, if they do.
+    pub divergence: Option<Divergence>,
+}
+
+/// A node whose operands agree with the interpreter's, and whose result does not.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Divergence {
+    /// The name of the source node.
+    pub node: String,
+    /// Its operator.
+    pub op: String,
+    /// The error in its result.
+    pub error: f64,
+    /// Whether it is wrong only when the model's other outputs are computed too. The fault is then
+    /// in how they are combined, and the node is just the first output affected.
+    pub only_with_others: bool,
+}
+
+impl fmt::Display for Divergence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { node, op, error, only_with_others } = self;
+        let when = if *only_with_others { ", but only along with the other outputs" } else { "" };
+        write!(f, "node '{node}' ({op}) is the first to diverge, by {error:.1e}{when}")
+    }
+}
+
+/// Runs a graph on a target and on the interpreter, and names the first node at which they diverge.
+///
+/// It bisects, compiling the part of the graph that leads to one node at a time. Making every
+/// node an output instead would stop the very rewrites and fusions that are under suspicion.
+pub fn check(
+    graph: &Graph,
+    inputs: &[(impl AsRef<str>, Tensor)],
+    options: &CompileOptions,
+) -> Result<Comparison> {
+    let oracle = CompileOptions::new().target("interp");
+    let errors_of = |graph: &Graph| -> Result<Vec<(String, f64)>> {
+        let expected = compile(graph, &oracle)?.run(inputs)?;
+        compare(&compile(graph, options)?.run(inputs)?, &expected)
+    };
+    let (errors, tolerance) = (errors_of(graph)?, tolerance(graph));
+    let wrong = graph.outputs().iter().zip(&errors).filter(|(_, (_, error))| *error > tolerance);
+    let Some((output, &(_, overall))) = wrong.min_by_key(|(output, _)| output.value) else {
+        return Ok(Comparison { errors, tolerance, divergence: None });
+    };
+    let error_at = |value: Value| errors_of(&graph.with_output(value)).map(|errors| errors[0].1);
+    let (mut culprit, mut error) = (output.value, error_at(output.value)?);
+    let only_with_others = error <= tolerance;
+    let mut suspects = if only_with_others { Vec::new() } else { suspects(graph, culprit) };
+    while let Some(&middle) = suspects.get(suspects.len() / 2) {
+        let (found, upstream) = (error_at(middle)?, ancestors(graph, middle));
+        let diverges = found > tolerance;
+        suspects.retain(|&value| value != middle && upstream.contains(&value) == diverges);
+        if diverges {
+            (culprit, error) = (middle, found);
+        }
+    }
+    let (node, op) = match graph[culprit].origin.sources() {
+        [source, ..] => (source.name.to_string(), source.op.to_string()),
+        [] => (culprit.to_string(), graph[culprit].op.name().into()),
+    };
+    let error = if only_with_others { overall } else { error };
+    Ok(Comparison {
+        errors,
+        tolerance,
+        divergence: Some(Divergence { node, op, error, only_with_others }),
+    })
+}
+
+fn tolerance(graph: &Graph) -> f64 {
+    let nodes = [graph].into_iter().chain(graph.functions().values()).flat_map(Graph::nodes);
+    let each = nodes.map(|(_, node)| match node.ty.dtype {
+        DType::F64 => 1e-10,
+        DType::F32 => 1e-4,
+        DType::F16 => 1e-2,
+        DType::BF16 => 5e-2,
+        _ => 0.0,
+    });
+    each.fold(0.0, f64::max)
+}
+
+fn ancestors(graph: &Graph, value: Value) -> FxHashSet<Value> {
+    let (mut found, mut pending) = (FxHashSet::default(), vec![value]);
+    while let Some(next) = pending.pop() {
+        pending.extend(graph[next].inputs.iter().filter(|&&input| found.insert(input)));
+    }
+    found
+}
+
+/// The ancestors that are worth computing, in graph order. A broadcast or window may be vast.
+fn suspects(graph: &Graph, value: Value) -> Vec<Value> {
+    let mut suspects: Vec<Value> = ancestors(graph, value).into_iter().collect();
+    suspects.retain(|&value| {
+        let node = &graph[value];
+        let repeats = matches!(node.op, Op::Broadcast(_) | Op::Window(_));
+        !node.inputs.is_empty() && !repeats && !node.op.is_barrier()
+    });
+    suspects.sort_unstable();
+    suspects
+}
+
+fn compare(got: &Outputs, expected: &Outputs) -> Result<Vec<(String, f64)>> {
+    expected
+        .iter()
+        .map(|(name, want)| Ok((name.into(), relative_error(got.get(name)?, want))))
+        .collect()
+}
+
+fn relative_error(got: &Tensor, want: &Tensor) -> f64 {
+    if got.ty() != want.ty() {
+        return f64::INFINITY;
+    }
+    // Squares are taken relative to the largest value, since they could overflow.
+    let finite = want.scalars().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
+    let unit = finite.fold(f64::MIN_POSITIVE, f64::max);
+    let (mut difference, mut norm) = (0.0, 0.0);
+    for (got, want) in got.scalars().zip(want.scalars()) {
+        let (a, b) = (got.to_f64(), want.to_f64());
+        if want.dtype().is_float() && a.is_finite() && b.is_finite() {
+            difference += (a / unit - b / unit).powi(2);
+            norm += (b / unit).powi(2);
+        } else if got != want && !(a.is_nan() && b.is_nan()) {
+            return f64::INFINITY;
+        }
+    }
+    if difference == 0.0 { 0.0 } else { (difference / norm).sqrt() }
+}

@@ -1,0 +1,145 @@
+//! Sequences of calls that carry values from each to the next.
+
+use std::fmt;
+
+use tenfuse_ir::{Result, RunOptions, Tensor, ensure, error};
+use tenfuse_runtime::{Carried, Request};
+
+use crate::{Module, Outputs, Profile, ProfileOptions};
+
+/// A module with outputs that feed the next call's inputs, made by [`Module::carry`].
+///
+/// The first call gives the carried inputs. Later calls leave them out, or give one to start it
+/// afresh. An output that is its input with more joined on, as a key/value cache is, grows in
+/// place. A call that fails leaves the state as it was.
+pub struct State {
+    /// Before the module, since device memory must go first.
+    values: Values,
+    /// The positions of each output and of the input that it feeds.
+    pairs: Vec<(usize, usize)>,
+    module: Module,
+}
+
+enum Values {
+    Device(Carried),
+    /// For the interpreter, by input.
+    Host(Vec<Option<Tensor>>),
+}
+
+impl State {
+    pub(crate) fn new(module: Module, pairs: Vec<(usize, usize)>) -> Result<Self> {
+        for (position, &(output, input)) in pairs.iter().enumerate() {
+            let (from, to) = (&module.outputs()[output], &module.inputs()[input]);
+            let (source, sink) = (&from.name, &to.name);
+            let repeated = pairs[..position].iter().any(|&(o, i)| o == output || i == input);
+            ensure!(!repeated, Input, "output '{source}' or input '{sink}' is carried twice");
+            let mut sizes = from.ty.shape.iter().zip(&to.ty.shape);
+            let fits = (from.ty.dtype, from.ty.rank()) == (to.ty.dtype, to.ty.rank())
+                && sizes.all(|(a, b)| a == b || a.as_const().is_none() || b.as_const().is_none());
+            ensure!(
+                fits,
+                Input,
+                "output '{source}' is {}, but input '{sink}' is {}",
+                from.ty,
+                to.ty
+            );
+        }
+        let values = match module.machine() {
+            Some(machine) => Values::Device(Carried::new(machine, &pairs)),
+            None => Values::Host(vec![None; module.inputs().len()]),
+        };
+        Ok(Self { values, pairs, module })
+    }
+
+    /// Runs the model, and returns the outputs that are not carried.
+    pub fn run(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Outputs> {
+        self.run_with(inputs, &RunOptions::new())
+    }
+
+    /// As [`State::run`], with a way to cancel the call or a limit on its memory.
+    pub fn run_with(
+        &mut self,
+        inputs: &[(impl AsRef<str>, Tensor)],
+        options: &RunOptions,
+    ) -> Result<Outputs> {
+        let mut inputs = self.module.arrange(inputs, |input| self.values.holds(input))?;
+        match &mut self.values {
+            Values::Device(carried) => self.module.call(Request {
+                inputs: &inputs,
+                options,
+                carried: Some(carried),
+                trace: None,
+            }),
+            Values::Host(held) => {
+                inputs
+                    .iter_mut()
+                    .zip(&*held)
+                    .for_each(|(given, held)| *given = given.or(held.as_ref()));
+                let mut outputs = self.module.call(Request {
+                    inputs: &inputs,
+                    options,
+                    carried: None,
+                    trace: None,
+                })?;
+                self.pairs
+                    .iter()
+                    .for_each(|&(output, input)| held[input] = outputs.tensors[output].take());
+                Ok(outputs)
+            }
+        }
+    }
+
+    /// As [`State::run`], and shows where the time went. There is no warm-up.
+    pub fn profile(
+        &mut self,
+        inputs: &[(impl AsRef<str>, Tensor)],
+        options: ProfileOptions<'_>,
+    ) -> Result<(Outputs, Profile)> {
+        let inputs = self.module.arrange(inputs, |input| self.values.holds(input))?;
+        let carried = match &mut self.values {
+            Values::Device(carried) => Some(carried),
+            Values::Host(_) => None,
+        };
+        Profile::take(&self.module, &inputs, carried, options)
+    }
+
+    /// A copy of what the next call would take for a carried input.
+    pub fn get(&self, input: &str) -> Result<Tensor> {
+        let position = self.module.input_position(input)?;
+        let value = match (&self.values, self.module.machine()) {
+            // SAFETY: the values were made by this module's machine.
+            (Values::Device(carried), Some(machine)) => {
+                unsafe { carried.download(machine, position) }?
+            }
+            (Values::Host(held), _) => held[position].clone(),
+            (Values::Device(_), None) => None,
+        };
+        value.ok_or_else(|| error!(Input, "no value is being carried for input '{input}'"))
+    }
+
+    /// Forgets the carried values, so that the next call must give them again.
+    pub fn reset(&mut self) {
+        match &mut self.values {
+            Values::Device(carried) => carried.clear(),
+            Values::Host(held) => held.fill(None),
+        }
+    }
+}
+
+impl Values {
+    fn holds(&self, input: usize) -> bool {
+        match self {
+            Self::Device(carried) => carried.holds(input),
+            Self::Host(held) => held[input].is_some(),
+        }
+    }
+}
+
+impl fmt::Debug for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (inputs, outputs) = (self.module.inputs(), self.module.outputs());
+        let named = self.pairs.iter().map(|&(from, to)| (&outputs[from].name, &inputs[to].name));
+        f.write_str("State ")?;
+        f.debug_map().entries(named).finish()
+    }
+}
