@@ -4,7 +4,8 @@
 //! a warp and a warp, to a block. When rows are too few to fill the device, each is cut into
 //! *parts*, with a team in a different block for each.
 
-use tenfuse_ir::kernel::{Dependence, Expr, Kernel};
+use cranelift_entity::SecondaryMap;
+use tenfuse_ir::kernel::{Dependence, Expr, Kernel, Reg};
 use tenfuse_ir::{Atom, Size};
 
 use crate::plan::{Step, ceil_div};
@@ -14,7 +15,7 @@ pub(super) const MOST_THREADS: i64 = 512;
 const LEAST_THREADS: i64 = 128;
 const WARP: i64 = 32;
 /// The threads for each multiprocessor that keep enough loads in flight.
-const BUSY_THREADS: i64 = 1024;
+const BUSY_THREADS: i64 = 2048;
 /// With fewer trips for each thread, parts save less time than their further launches take.
 const TRIPS_TO_SPLIT: i64 = 32;
 /// The fewest trips that a thread of a part is left with.
@@ -48,7 +49,7 @@ impl Direction {
         let parallel = kernel.axes.iter().rposition(|axis| !axis.reduced);
         let Some(((buffer, index), parallel)) = main.zip(parallel) else { return Self::Rows };
         let last = kernel.axes.len() - 1;
-        let (across, along) = (typical_stride(index, parallel), typical_stride(index, last));
+        let [across, along] = [parallel, last].map(|axis| typical_stride(index, axis, &regs));
         // As in a group norm with channels last: a row is scattered in runs shorter than a sector.
         let bytes = kernel.buffers[buffer].dtype.bytes() as i64;
         let is_short = |run: i64| run == across && run < SECTOR_BYTES / bytes;
@@ -59,11 +60,14 @@ impl Direction {
 }
 
 /// How far an index moves in one step along an axis, when every size argument is largish.
-fn typical_stride(index: &Size, axis: usize) -> i64 {
+fn typical_stride(index: &Size, axis: usize, regs: &SecondaryMap<Reg, Dependence>) -> i64 {
     let at = |position: i64| {
         index.evaluate(&|atom| match atom {
             Atom::Param { .. } => Some(64),
             Atom::Axis { index, .. } if *index as usize == axis => Some(position),
+            Atom::Checked { reg, .. } if regs[Reg::from_u32(*reg)].axes >> axis & 1 != 0 => {
+                Some(position)
+            }
             _ => Some(0),
         })
     };

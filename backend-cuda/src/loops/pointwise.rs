@@ -1,8 +1,11 @@
 //! Kernels without a reduced axis. Each thread takes one group of lanes, so neighbouring threads
 //! touch neighbouring memory.
+//!
+//! In a transpose no order suits both the load and the store. Threads then cover the two axes in
+//! tiles, so that each access of a warp still uses whole sectors of memory.
 
 use tenfuse_ir::Size;
-use tenfuse_ir::kernel::Kernel;
+use tenfuse_ir::kernel::{Expr, Kernel};
 
 use super::lanes::Lanes;
 use super::sweep::Sweep;
@@ -14,17 +17,21 @@ const THREADS: u32 = 256;
 
 pub(super) fn generate(name: &str, kernel: &Kernel) -> Generated {
     let lanes = Lanes::widest(kernel, true);
-    let (wide, groups) = function(name, kernel, &lanes);
-    let mut functions = vec![wide];
+    let mut variants = vec![function(name, kernel, &lanes)];
     if !lanes.multiples.is_empty() {
-        functions.push(function(name, kernel, &Lanes::single()).0);
+        variants.push(function(name, kernel, &Lanes::single()));
     }
-    let points = count(&axes(kernel, false));
+    let (functions, threads): (Vec<_>, Vec<_>) = variants.into_iter().unzip();
     Generated {
         functions,
         planner: Box::new(move |call| {
-            let (function, threads) = if lanes.suit(call)? { (0, &groups) } else { (1, &points) };
-            Ok(Step::new(function, ceil_div(call.size(threads)?, THREADS.into()), THREADS).into())
+            let function = usize::from(!lanes.suit(call)?);
+            Ok(Step::new(
+                function,
+                ceil_div(call.size(&threads[function])?, THREADS.into()),
+                THREADS,
+            )
+            .into())
         }),
     }
 }
@@ -32,11 +39,20 @@ pub(super) fn generate(name: &str, kernel: &Kernel) -> Generated {
 /// The function for some lanes, and the number of threads that it needs.
 fn function(name: &str, kernel: &Kernel, lanes: &Lanes) -> (Function, Size) {
     let (mut code, scope) = (Code::new(kernel), Scope::new(kernel));
-    let grouped = lanes.grouped(axes(kernel, false));
+    let mut grouped = lanes.grouped(axes(kernel, false));
+    let tiled = tiling(kernel, lanes);
+    if let Some((axis, side)) = tiled {
+        grouped[axis] = (format!("x{axis}_tile"), kernel.axes[axis].extent.ceil_div(side));
+        grouped.push((format!("x{axis}_within"), side.into()));
+    }
     let groups = count(&grouped);
     put!(code, "const i64 at = blockIdx.x * {THREADS}ll + threadIdx.x;");
     put!(code, "if (at >= {}) return;", code.index(&groups, &[]));
     lanes.locate(&mut code, "at", &grouped);
+    if let Some((axis, side)) = tiled {
+        put!(code, "const i64 x{axis} = {side} * x{axis}_tile + x{axis}_within;");
+        put!(code, "if (x{axis} >= {}) return;", code.size(&kernel.axes[axis].extent));
+    }
 
     let stores = kernel.stores.iter().collect();
     let sweep = Sweep { results: checks(kernel).collect(), stores, ..Sweep::default() };
@@ -53,4 +69,21 @@ fn function(name: &str, kernel: &Kernel, lanes: &Lanes) -> (Function, Size) {
     }
     sweep.write(&mut code, scope, lanes);
     (code.finish(format!("{name}_pointwise{}", lanes.suffix()), THREADS), groups)
+}
+
+/// The axis along which a transposed load is contiguous, and a tile's side along it.
+fn tiling(kernel: &Kernel, lanes: &Lanes) -> Option<(usize, usize)> {
+    // Warps that span several short rows read a few long runs as it is.
+    const SHORT: usize = 8;
+    let last = kernel.axes.len().checked_sub(1)?;
+    if kernel.axes[last].extent.as_usize().is_some_and(|extent| extent < SHORT) {
+        return None;
+    }
+    let axis = kernel.body.values().find_map(|inst| {
+        let Expr::Load { index, .. } = &inst.expr else { return None };
+        index.stride(last as u32).filter(|stride| *stride != 0 && *stride != 1)?;
+        (0..last).find(|&axis| index.stride(axis as u32) == Some(Size::ONE))
+    })?;
+    let side = if lanes.width > 1 { 16 } else { 8 };
+    Some((axis, kernel.axes[axis].extent.as_usize().map_or(side, |extent| extent.clamp(1, side))))
 }

@@ -1,5 +1,6 @@
 //! Capturing a stream into a graph, what is forbidden meanwhile, and replay.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::thread::{self, ThreadId};
 
@@ -12,6 +13,8 @@ use crate::error::{Code, Failure, Result, require};
 // Values of `CUstreamCaptureMode`.
 const GLOBAL: u32 = 0;
 const RELAXED: u32 = 2;
+
+thread_local!(static GRAPH_LAUNCHES: Cell<u64> = const { Cell::new(0) });
 
 /// For each stream, how many operations had been captured when it last added one that comes before
 /// some point.
@@ -160,6 +163,12 @@ exports! {
         }
         let operations = state.executables.get(executable)?.clone();
         drop(state);
+        GRAPH_LAUNCHES.set(GRAPH_LAUNCHES.get() + 1);
         submit(stream, &operations)
+    }
+
+    // Not the driver's: it lets a test see that this thread's work was replayed.
+    fn cudaSimGraphLaunches(count: Out<u64>) {
+        count.set(GRAPH_LAUNCHES.get())
     }
 }

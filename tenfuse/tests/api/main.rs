@@ -1,6 +1,7 @@
 //! Tests of the public API, the command line, and the shape of what the compiler makes.
 
 mod cli;
+mod cuda;
 mod files;
 mod fusion;
 #[cfg(feature = "hub")]

@@ -11,3 +11,4 @@ mod movement;
 mod random;
 mod reductions;
 mod rewrites;
+mod schedules;
