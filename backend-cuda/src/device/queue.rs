@@ -1,7 +1,7 @@
 //! A queue: one stream, and the launches that are waiting to go to it.
 //!
-//! Launches are held back until something depends on them. The VM queues a whole model in a few
-//! microseconds, and the whole run can then be recognised and replayed with one call.
+//! Launches are held back until something depends on them. Queueing one makes no call to the
+//! driver, and the whole run can then be recognised and replayed with a single call.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +18,8 @@ use super::replay::{Graph, History, Seen, capture};
 
 /// A single launch is no faster as a graph.
 const LEAST_REPLAYED: usize = 2;
+/// A loop may launch without end and never ask for a result. This bounds a run, and so a graph.
+const MOST_WAITING: usize = 4096;
 
 /// What `tf_check` writes: whether it is claimed, the tag, the check and the index.
 type FaultRecord = [u64; 4];
@@ -165,7 +167,7 @@ impl Queue for CudaQueue {
     unsafe fn launch(&mut self, launch: Launch<'_>) -> Result<()> {
         self.checked |= self.library.kernels[launch.kernel].checks;
         self.waiting.push(launch);
-        Ok(())
+        if self.waiting.len() < MOST_WAITING { Ok(()) } else { self.flush() }
     }
 
     fn finish(&mut self) -> Result<Option<Fault>> {

@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use libloading::Library;
-use tenfuse::{CompileOptions, DType, ErrorKind, Module, Tensor};
+use tenfuse::{CompileOptions, DType, ErrorKind, Module, RowKind, Tensor};
 use tenfuse_backend_cuda::CudaTarget;
 use tenfuse_ir::Target;
 
@@ -183,7 +183,7 @@ fn a_profile_times_launches_with_events() {
     let (simulator, module) = (Simulator::take(), lookups());
     let indices = |length| Tensor::new(&[length], vec![1_i64; length]).unwrap();
     let profile = module.profile(&[("table", indices(4)), ("ids", indices(9))]).unwrap();
-    assert_eq!(profile.rows.iter().filter(|row| row.name.starts_with('k')).count(), 3);
+    assert_eq!(profile.rows.iter().filter(|row| row.kind == RowKind::Kernel).count(), 3);
     // Each launch went to the device by itself, between its events.
     assert_eq!(simulator.replays(), 0);
 }
