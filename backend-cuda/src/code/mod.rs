@@ -72,6 +72,7 @@ pub(crate) struct Code<'a> {
     parameters: Vec<(Parameter, String)>,
     divisors: Vec<Size>,
     support: Vec<&'static str>,
+    least_blocks: Option<u32>,
     text: String,
     depth: usize,
 }
@@ -87,7 +88,7 @@ impl<'a> Code<'a> {
         let sizes = (0..kernel.params).map(|at| (Parameter::Size(at), format!("i64 s{at}")));
         let parameters = buffers.chain(sizes).collect();
         let (divisors, support, text) = Default::default();
-        Self { kernel, parameters, divisors, support, text, depth: 1 }
+        Self { kernel, parameters, divisors, support, least_blocks: None, text, depth: 1 }
     }
 
     /// Adds lines, indented by the braces that end or start them.
@@ -119,6 +120,12 @@ impl<'a> Code<'a> {
         }
     }
 
+    /// Says how many blocks must fit a multiprocessor at once. Left to guess, ptxas may spill a few
+    /// registers in order to fit one more.
+    pub fn least_blocks(&mut self, blocks: u32) {
+        self.least_blocks = Some(blocks);
+    }
+
     fn declare(&mut self, parameter: Parameter, declaration: String) {
         if self.parameters.iter().all(|(known, _)| *known != parameter) {
             self.parameters.push((parameter, declaration));
@@ -129,8 +136,9 @@ impl<'a> Code<'a> {
     /// module, so it should start with the one that the generator was given.
     pub fn finish(self, name: String, threads: u32) -> Function {
         let (parameters, declarations): (Vec<_>, Vec<_>) = self.parameters.into_iter().unzip();
+        let blocks = self.least_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
         let source = format!(
-            "extern \"C\" __global__ void __launch_bounds__({threads}) {name}({}) {{\n{}}}\n",
+            "extern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {name}({}) {{\n{}}}\n",
             declarations.join(", "),
             self.text
         );
