@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 use tenfuse_ir::{Builder, Result, Size, Tensor, Value, bail, ensure, error, list};
 
 use crate::external::ExternalData;
-use crate::fold::{Folder, Known, Ratio};
+use crate::fold::{Entry, Folder, Known};
+use crate::import::Names;
+use crate::item::Item;
 use crate::proto::{self, Attribute};
 use crate::tensor;
 
@@ -17,21 +19,21 @@ pub(crate) struct Call<'a, 'm> {
     /// The version of the operator set.
     pub opset: i64,
     node: &'m proto::Node,
-    operands: Vec<Option<Value>>,
+    operands: Vec<Option<Item>>,
     operand_read: Vec<bool>,
     attribute_read: Vec<bool>,
-    results: Vec<Option<Value>>,
+    results: Vec<Option<Item>>,
     folder: &'a mut Folder,
     external: &'a mut ExternalData<'m>,
+    names: &'a mut Names,
 }
 
 impl<'a, 'm> Call<'a, 'm> {
     pub fn new(
         node: &'m proto::Node,
         opset: i64,
-        operands: Vec<Option<Value>>,
-        folder: &'a mut Folder,
-        external: &'a mut ExternalData<'m>,
+        operands: Vec<Option<Item>>,
+        (folder, external, names): (&'a mut Folder, &'a mut ExternalData<'m>, &'a mut Names),
     ) -> Self {
         Self {
             opset,
@@ -42,11 +44,12 @@ impl<'a, 'm> Call<'a, 'm> {
             results: vec![None; node.output.len()],
             folder,
             external,
+            names,
         }
     }
 
-    /// Gives the node's results, after checking that all of the node was understood.
-    pub fn finish(mut self, first: Value) -> Result<Vec<Option<Value>>> {
+    /// Checks that all of the node's operands and attributes were understood.
+    pub fn check_read(&self) -> Result<()> {
         let opset = self.opset;
         if let Some(index) = self.attribute_read.iter().position(|read| !read) {
             let name = &self.node.attribute[index].name;
@@ -54,9 +57,19 @@ impl<'a, 'm> Call<'a, 'm> {
         }
         if let Some(index) = self.operand_read.iter().position(|read| !read) {
             let name = &self.node.input[index];
-            bail!(Model, "the operator takes no operand {index} ('{name}') in opset {opset}");
+            let kind =
+                if matches!(self.operands[index], Some(Item::Tensor(_))) { "" } else { "such " };
+            bail!(Model, "the operator takes no {kind}operand {index} ('{name}') in opset {opset}");
         }
-        self.give(0, first);
+        Ok(())
+    }
+
+    /// Gives the node's results, after checking that all of the node was understood.
+    pub fn finish(mut self, first: Item) -> Result<Vec<Option<Item>>> {
+        self.check_read()?;
+        if self.wants(0) {
+            self.results[0] = Some(first);
+        }
         for (index, name) in self.node.output.iter().enumerate() {
             let given = self.results[index].is_some() || name.is_empty();
             ensure!(given, Unsupported, "result {index} ('{name}') is not supported");
@@ -77,7 +90,7 @@ impl<'a, 'm> Call<'a, 'm> {
     /// Provides a result. An importer returns the first one instead.
     pub fn give(&mut self, index: usize, value: Value) {
         if self.wants(index) {
-            self.results[index] = Some(value);
+            self.results[index] = Some(Item::Tensor(value));
         }
     }
 
@@ -86,14 +99,30 @@ impl<'a, 'm> Call<'a, 'm> {
         self.folder
     }
 
-    /// An operand that may be absent.
-    pub fn optional(&mut self, index: usize) -> Option<Value> {
+    /// A name for a function that the operator defines.
+    pub fn function_name(&mut self, role: &str) -> std::sync::Arc<str> {
+        self.names.function(role)
+    }
+
+    /// An operand of any kind that may be absent.
+    pub fn optional_item(&mut self, index: usize) -> Option<Item> {
         *self.operand_read.get_mut(index)? = true;
-        self.operands[index]
+        self.operands[index].clone()
+    }
+
+    pub fn item(&mut self, index: usize) -> Result<Item> {
+        self.optional_item(index).ok_or_else(|| error!(Model, "operand {index} is missing"))
+    }
+
+    /// A tensor operand that may be absent. One of another kind stays unread, and so is refused.
+    pub fn optional(&mut self, index: usize) -> Option<Value> {
+        let value = self.operands.get(index)?.as_ref()?.tensor().ok()?;
+        self.operand_read[index] = true;
+        Some(value)
     }
 
     pub fn operand(&mut self, index: usize) -> Result<Value> {
-        self.optional(index).ok_or_else(|| error!(Model, "operand {index} is missing"))
+        self.item(index)?.tensor()
     }
 
     /// The first `N` operands.
@@ -110,39 +139,51 @@ impl<'a, 'm> Call<'a, 'm> {
         (0..self.operands.len().max(1)).map(|index| self.operand(index)).collect()
     }
 
-    fn known(&mut self, b: &mut Builder, index: usize) -> Result<Known> {
-        let value = self.operand(index)?;
-        self.folder.known(b, value)?.ok_or_else(|| {
-            let name = &self.node.input[index];
-            error!(
-                Unsupported,
-                "operand '{name}' decides a shape but depends on data, which is not supported"
-            )
-        })
-    }
-
     /// An operand that must depend on constants alone.
     pub fn constant(&mut self, b: &mut Builder, index: usize) -> Result<Tensor> {
-        match self.known(b, index)? {
-            Known::Constant(tensor) => Ok(tensor),
-            Known::Symbolic(_) => {
-                let name = &self.node.input[index];
+        let (value, node) = (self.operand(index)?, self.node);
+        let name = &node.input[index];
+        match self.folder.known(b, value)? {
+            Some(Known::Constant(tensor)) => Ok(tensor),
+            Some(_) => {
                 bail!(Unsupported, "operand '{name}' must be constant but depends on input sizes")
             }
+            None => bail!(Unsupported, "operand '{name}' must be constant but depends on data"),
         }
     }
 
-    /// The elements of an operand that must depend on constants and sizes alone.
-    pub fn ratios(&mut self, b: &mut Builder, index: usize) -> Result<Vec<Ratio>> {
-        self.known(b, index)?.ratios().ok_or_else(|| {
-            error!(Model, "operand '{}' cannot describe sizes", self.node.input[index])
-        })
+    /// Reads an operand that describes sizes.
+    fn describing<T>(
+        &mut self,
+        b: &mut Builder,
+        index: usize,
+        read: fn(&mut Folder, &mut Builder, Value) -> Result<T>,
+    ) -> Result<T> {
+        let value = self.operand(index)?;
+        read(self.folder, b, value)
+            .map_err(|error| error.at(format_args!("operand '{}'", self.node.input[index])))
     }
 
-    /// The elements of an operand that must be whole numbers known from constants and sizes.
+    /// The elements of an operand, each known or else left to be computed.
+    pub fn entries(&mut self, b: &mut Builder, index: usize) -> Result<Vec<Entry>> {
+        self.describing(b, index, Folder::entries)
+    }
+
+    /// The elements of an operand as sizes. Those that depend on data must not be negative.
     pub fn sizes(&mut self, b: &mut Builder, index: usize) -> Result<Vec<Size>> {
-        let sizes: Option<_> = self.ratios(b, index)?.iter().map(Ratio::whole).collect();
-        sizes.ok_or_else(|| error!(Model, "operand '{}' must be integers", self.node.input[index]))
+        self.describing(b, index, Folder::sizes)
+    }
+
+    /// Whether each of these operands is absent or known from constants and sizes.
+    pub fn knows(&mut self, b: &mut Builder, indices: &[usize]) -> Result<bool> {
+        for &index in indices {
+            if let Some(value) = self.optional(index)
+                && self.folder.known(b, value)?.is_none()
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// As [`Call::sizes`], for an operand with one element.
@@ -174,7 +215,7 @@ impl<'a, 'm> Call<'a, 'm> {
         if self.opset < since { self.ints(name) } else { self.integers(b, index) }
     }
 
-    /// As [`Call::moved_integers`], where the operand may depend on sizes.
+    /// As [`Call::moved_integers`], where the operand may depend on sizes or on data.
     pub fn moved_sizes(
         &mut self,
         b: &mut Builder,
@@ -185,7 +226,7 @@ impl<'a, 'm> Call<'a, 'm> {
         if self.opset < since {
             return Ok(self.ints(name)?.map(|ints| ints.into_iter().map(Size::from).collect()));
         }
-        self.optional(index).map(|_| self.sizes(b, index)).transpose()
+        self.optional(index).map(|_| self.describing(b, index, Folder::signed_sizes)).transpose()
     }
 
     fn attribute(&mut self, name: &str, kind: i32) -> Result<Option<&'m Attribute>> {
@@ -245,6 +286,18 @@ impl<'a, 'm> Call<'a, 'm> {
             let known = list(choices.iter().map(|(spelling, _)| spelling));
             error!(Unsupported, "{name} '{given}' is not supported, only {known}")
         })
+    }
+
+    pub fn graph(&mut self, name: &str) -> Result<&'m proto::Graph> {
+        required(
+            name,
+            self.attribute(name, Attribute::GRAPH)?.and_then(|attribute| attribute.g.as_deref()),
+        )
+    }
+
+    /// Accepts an attribute that declares a type, since types are inferred.
+    pub fn ignore_type(&mut self, name: &str) -> Result<()> {
+        self.attribute(name, Attribute::TYPE).map(drop)
     }
 
     pub fn tensor(&mut self, name: &str) -> Result<Option<Tensor>> {

@@ -59,7 +59,7 @@ impl<'a> ExternalData<'a> {
 
 /// The locations that a model names, in order of first use.
 pub(crate) fn files(model: &proto::Model) -> Result<Vec<String>> {
-    let tensors = model.graph.iter().flat_map(|graph| {
+    let tensors = model.graph.iter().flat_map(proto::Graph::with_subgraphs).flat_map(|graph| {
         let attributes = graph.node.iter().flat_map(|node| &node.attribute);
         graph.initializer.iter().chain(attributes.filter_map(|attribute| attribute.t.as_deref()))
     });

@@ -1,14 +1,17 @@
 //! From a decoded model to a graph.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tenfuse_ir::{Builder, Error, Graph, Op, Origin, Result, Tensor, Value, ensure, error, list};
+use tenfuse_ir::{Builder, Error, Graph, Op, Origin, Result, Tensor, ensure, error, list};
 
 use crate::call::Call;
+use crate::control::is_control;
 use crate::external::ExternalData;
 use crate::fold::Folder;
 use crate::inputs::Dimensions;
+use crate::item::Item;
 use crate::{ops, order, proto, tensor};
 
 /// Earlier operator sets have other rules for broadcasting.
@@ -16,32 +19,50 @@ const OLDEST_OPSET: i64 = 7;
 /// Before this version of the format, every initializer had to be listed as an input.
 const FIRST_WITH_DEFAULTS: i64 = 4;
 
-struct Importer<'a> {
-    builder: Builder,
-    folder: Folder,
+/// Values with their names.
+pub(crate) type Named<'a> = Vec<(&'a str, Item)>;
+
+pub(crate) struct Importer<'a> {
+    /// The function being built, what is known in it, and the names in scope.
+    pub builder: Builder,
+    pub folder: Folder,
+    pub values: FxHashMap<&'a str, Item>,
+    pub names: Names,
+    pub opset: i64,
+    /// How many loops enclose the node being imported.
+    pub loops: usize,
     external: ExternalData<'a>,
-    values: FxHashMap<&'a str, Value>,
-    opset: i64,
+}
+
+/// Gives each function a name of its own.
+#[derive(Default)]
+pub(crate) struct Names(usize);
+
+impl Names {
+    pub fn function(&mut self, role: &str) -> Arc<str> {
+        self.0 += 1;
+        format!("{role}{}", self.0).into()
+    }
 }
 
 pub(crate) fn model<'a>(model: &'a proto::Model, external: ExternalData<'a>) -> Result<Graph> {
     let graph = model.graph.as_ref().ok_or_else(|| error!(Model, "there is no graph"))?;
-    check_operators(&graph.node)?;
-    let sparse = !graph.sparse_initializer.is_empty();
+    let graphs = graph.with_subgraphs();
+    check_operators(graphs.iter().flat_map(|graph| &graph.node))?;
+    let sparse = graphs.iter().any(|graph| !graph.sparse_initializer.is_empty());
     ensure!(!sparse, Unsupported, "sparse initializers are not supported");
     ensure!(!graph.output.is_empty(), Model, "the graph has no outputs");
 
-    let (builder, folder, values) = Default::default();
-    let mut importer = Importer { builder, folder, external, values, opset: opset(model)? };
-    importer.sources(graph, model.ir_version >= FIRST_WITH_DEFAULTS)?;
-    for node in order::sorted(&graph.node, |name| importer.values.contains_key(name))? {
-        importer.builder.set_origin(origin(node));
-        importer.node(node).map_err(|error| error.at(origin(node)))?;
-    }
-    for proto::ValueInfo { name, .. } in &graph.output {
-        let value = importer.values.get(name.as_str());
-        let value = value.ok_or_else(|| error!(Model, "nothing provides the output '{name}'"))?;
-        importer.builder.output(name, *value)?;
+    let (builder, folder, values, names) = Default::default();
+    let mut importer =
+        Importer { builder, folder, values, names, opset: opset(model)?, loops: 0, external };
+    let mut initializers = importer.initializers(graph)?;
+    importer.inputs(graph, &mut initializers, model.ir_version >= FIRST_WITH_DEFAULTS)?;
+    for (proto::ValueInfo { name, .. }, item) in
+        graph.output.iter().zip(importer.body(graph, initializers)?)
+    {
+        let value = item.tensor().map_err(|error| error.at(format_args!("output '{name}'")))?;
+        importer.builder.output(name, value)?;
     }
     importer.builder.finish()
 }
@@ -69,11 +90,11 @@ fn opset(model: &proto::Model) -> Result<i64> {
 }
 
 /// Names every unsupported operator at once, so that nobody has to find them one by one.
-fn check_operators(nodes: &[proto::Node]) -> Result<()> {
+fn check_operators<'a>(nodes: impl Iterator<Item = &'a proto::Node>) -> Result<()> {
     let mut lacking = BTreeMap::new();
     for node in nodes {
         let name = match is_standard(&node.domain) {
-            true if ops::find(&node.op_type).is_some() => continue,
+            true if ops::exists(&node.op_type) || is_control(&node.op_type) => continue,
             true => node.op_type.clone(),
             false => format!("{}.{}", node.domain, node.op_type),
         };
@@ -88,8 +109,7 @@ fn check_operators(nodes: &[proto::Node]) -> Result<()> {
 }
 
 impl<'a> Importer<'a> {
-    /// Adds the inputs, and then the initializers that are not their defaults.
-    fn sources(&mut self, graph: &'a proto::Graph, has_defaults: bool) -> Result<()> {
+    fn initializers(&mut self, graph: &'a proto::Graph) -> Result<FxHashMap<&'a str, Tensor>> {
         let mut initializers: FxHashMap<&str, Tensor> = FxHashMap::default();
         for initializer @ proto::Tensor { name, .. } in &graph.initializer {
             let tensor = tensor::convert(initializer, &mut self.external);
@@ -97,7 +117,16 @@ impl<'a> Importer<'a> {
             let fresh = initializers.insert(name, tensor).is_none();
             ensure!(fresh, Model, "two initializers are '{name}'");
         }
+        Ok(initializers)
+    }
 
+    /// Adds the model's inputs, taking their defaults from among the initializers.
+    fn inputs(
+        &mut self,
+        graph: &'a proto::Graph,
+        initializers: &mut FxHashMap<&str, Tensor>,
+        has_defaults: bool,
+    ) -> Result<()> {
         let mut inputs: Vec<&proto::ValueInfo> = graph.input.iter().collect();
         inputs.retain(|input| has_defaults || !initializers.contains_key(input.name.as_str()));
         let mut dimensions = Dimensions::of(&inputs);
@@ -110,9 +139,42 @@ impl<'a> Importer<'a> {
                 ensure!(fits, Model, "input '{name}' is {ty}, but its initializer is {own}");
             }
             self.builder.set_origin(Origin::new(name, "Input"));
-            self.values.insert(name, self.builder.input(name, ty, default)?);
+            self.values.insert(name, Item::Tensor(self.builder.input(name, ty, default)?));
         }
+        Ok(())
+    }
 
+    /// Imports a subgraph in a scope of its own, and gives its outputs.
+    pub fn subgraph(
+        &mut self,
+        graph: &'a proto::Graph,
+        arguments: Vec<Item>,
+        captured: Named<'a>,
+    ) -> Result<Vec<Item>> {
+        let initializers = self.initializers(graph)?;
+        let names = graph.input.iter().map(|input| input.name.as_str());
+        let names: Vec<&str> = names.filter(|name| !initializers.contains_key(name)).collect();
+        let (takes, given) = (names.len(), arguments.len());
+        ensure!(takes == given, Model, "a subgraph takes {takes} inputs but is given {given}");
+        let own = order::captured(graph);
+        let scope = captured
+            .into_iter()
+            .filter(|(name, _)| own.contains(name))
+            .chain(names.into_iter().zip(arguments));
+        let (outer, origin) =
+            (std::mem::replace(&mut self.values, scope.collect()), self.builder.origin().clone());
+        let outputs = self.body(graph, initializers);
+        self.values = outer;
+        self.builder.set_origin(origin);
+        outputs
+    }
+
+    /// Adds the initializers and the nodes, and gives the outputs.
+    fn body(
+        &mut self,
+        graph: &'a proto::Graph,
+        mut initializers: FxHashMap<&str, Tensor>,
+    ) -> Result<Vec<Item>> {
         for proto::Tensor { name, .. } in &graph.initializer {
             let Some(tensor) = initializers.remove(name.as_str()) else { continue };
             let op = match tensor.dtype().is_float() {
@@ -122,20 +184,41 @@ impl<'a> Importer<'a> {
             self.builder.set_origin(Origin::new(name, "Initializer"));
             let value = self.builder.add(op, &[]);
             let value = value.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
-            self.values.insert(name, value);
+            self.values.insert(name, Item::Tensor(value));
         }
-        Ok(())
+        for node in order::sorted(&graph.node, |name| self.values.contains_key(name))? {
+            self.builder.set_origin(origin(node));
+            self.node(node).map_err(|error| error.at(origin(node)))?;
+        }
+        let outputs = graph.output.iter().map(|proto::ValueInfo { name, .. }| {
+            let item = self.values.get(name.as_str()).cloned();
+            item.ok_or_else(|| error!(Model, "nothing provides the output '{name}'"))
+        });
+        outputs.collect()
+    }
+
+    pub fn call(&mut self, node: &'a proto::Node) -> (&mut Builder, Call<'_, 'a>) {
+        let operand = |name: &String| self.values.get(name.as_str()).filter(|_| !name.is_empty());
+        let operands = node.input.iter().map(|name| operand(name).cloned()).collect();
+        let shared = (&mut self.folder, &mut self.external, &mut self.names);
+        (&mut self.builder, Call::new(node, self.opset, operands, shared))
     }
 
     fn node(&mut self, node: &'a proto::Node) -> Result<()> {
-        let import = ops::find(&node.op_type).ok_or_else(|| error!(Unsupported, "unsupported"))?;
-        let operand = |name: &String| self.values.get(name.as_str()).filter(|_| !name.is_empty());
-        let operands = node.input.iter().map(|name| operand(name).copied()).collect();
-        let mut call = Call::new(node, self.opset, operands, &mut self.folder, &mut self.external);
-        let first = import(&mut self.builder, &mut call)?;
-        for (name, value) in node.output.iter().zip(call.finish(first)?) {
-            if let Some(value) = value {
-                self.values.insert(name, self.folder.simplify(&mut self.builder, value)?);
+        let results = if is_control(&node.op_type) {
+            let results = self.control(node)?;
+            let (gives, listed) = (results.len(), node.output.len());
+            ensure!(gives >= listed, Model, "it gives {gives} results, not {listed}");
+            results.into_iter().map(Some).collect()
+        } else {
+            let (b, mut call) = self.call(node);
+            let first = ops::import(&node.op_type, b, &mut call)?;
+            call.finish(first)?
+        };
+        for (name, item) in node.output.iter().zip(results) {
+            if let Some(item) = item {
+                let item = item.map(&mut |value| self.folder.simplify(&mut self.builder, value))?;
+                self.values.insert(name, item);
             }
         }
         Ok(())

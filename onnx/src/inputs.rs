@@ -56,7 +56,7 @@ impl<'a> Dimensions<'a> {
     }
 }
 
-fn declared_shape(input: &ValueInfo) -> Option<&[Dimension]> {
+pub(crate) fn declared_shape(input: &ValueInfo) -> Option<&[Dimension]> {
     Some(&input.ty.as_ref()?.tensor_type.as_ref()?.shape.as_ref()?.dim)
 }
 

@@ -7,11 +7,13 @@
 //! This crate is internal: use `tenfuse`, which re-exports what is stable.
 
 mod call;
+mod control;
 mod external;
 mod file;
 mod fold;
 mod import;
 mod inputs;
+mod item;
 mod ops;
 mod order;
 pub mod proto;

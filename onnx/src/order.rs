@@ -1,10 +1,10 @@
 //! Putting nodes after those whose results they read.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::{Result, bail, ensure};
 
 use crate::import::origin;
-use crate::proto::Node;
+use crate::proto::{Graph, Node};
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -12,6 +12,26 @@ enum State {
     /// Waiting for the nodes that give its operands.
     Open,
     Placed,
+}
+
+/// The names that a node reads, those in its subgraphs included.
+fn reads(node: &Node) -> impl Iterator<Item = &str> {
+    let graphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref());
+    node.input.iter().map(String::as_str).chain(graphs.flat_map(captured))
+}
+
+/// The names that a subgraph reads from the graphs around it.
+pub(crate) fn captured(graph: &Graph) -> Vec<&str> {
+    let given = graph
+        .input
+        .iter()
+        .map(|input| &input.name)
+        .chain(graph.initializer.iter().map(|t| &t.name));
+    let defined = given.chain(graph.node.iter().flat_map(|node| &node.output));
+    let mut seen: FxHashSet<&str> = defined.map(String::as_str).chain([""]).collect();
+    let read =
+        graph.node.iter().flat_map(reads).chain(graph.output.iter().map(|output| &*output.name));
+    read.filter(|name| seen.insert(name)).collect()
 }
 
 /// The nodes in an order to import them in, which is their own if that is valid. `is_given` tells
@@ -29,7 +49,7 @@ pub(crate) fn sorted(nodes: &[Node], is_given: impl Fn(&str) -> bool) -> Result<
     let mut stack = Vec::new();
     for root in 0..nodes.len() {
         if states[root] == State::Unseen {
-            stack.push((root, nodes[root].input.iter()));
+            stack.push((root, reads(&nodes[root])));
         }
         while let Some((index, operands)) = stack.last_mut() {
             let node = &nodes[*index];
@@ -40,9 +60,9 @@ pub(crate) fn sorted(nodes: &[Node], is_given: impl Fn(&str) -> bool) -> Result<
                 stack.pop();
                 continue;
             };
-            match producers.get(name.as_str()).map(|&producer| (producer, states[producer])) {
+            match producers.get(name).map(|&producer| (producer, states[producer])) {
                 Some((producer, State::Unseen)) => {
-                    stack.push((producer, nodes[producer].input.iter()));
+                    stack.push((producer, reads(&nodes[producer])));
                 }
                 Some((_, State::Open)) => {
                     bail!(Model, "{}: the graph has a cycle through '{name}'", origin(node))

@@ -1,6 +1,6 @@
 //! The parts of the ONNX messages that the importer reads, declared by field number.
 //!
-//! No message here contains itself, so decoding does not recurse on what a file says.
+//! Graphs nest through attributes, and prost limits how deeply.
 
 #![expect(missing_docs, reason = "the ONNX specification defines the fields")]
 
@@ -42,6 +42,19 @@ pub struct Graph {
     pub sparse_initializer: Vec<Bytes>,
 }
 
+impl Graph {
+    /// This graph and all those within it.
+    pub(crate) fn with_subgraphs(&self) -> Vec<&Self> {
+        let (mut graphs, mut next) = (vec![self], 0);
+        while let Some(&graph) = graphs.get(next) {
+            let attributes = graph.node.iter().flat_map(|node| &node.attribute);
+            graphs.extend(attributes.filter_map(|attribute| attribute.g.as_deref()));
+            next += 1;
+        }
+        graphs
+    }
+}
+
 /// A use of an operator. An empty name stands for an optional operand or result that is absent.
 #[derive(Clone, PartialEq, Message)]
 pub struct Node {
@@ -72,6 +85,8 @@ pub struct Attribute {
     pub s: Bytes,
     #[prost(message, optional, boxed, tag = "5")]
     pub t: Option<Box<Tensor>>,
+    #[prost(message, optional, boxed, tag = "6")]
+    pub g: Option<Box<Graph>>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
@@ -85,8 +100,10 @@ impl Attribute {
     pub const INT: i32 = 2;
     pub const STRING: i32 = 3;
     pub const TENSOR: i32 = 4;
+    pub const GRAPH: i32 = 5;
     pub const FLOATS: i32 = 6;
     pub const INTS: i32 = 7;
+    pub const TYPE: i32 = 13;
 }
 
 /// A tensor, whose elements are in `raw_data`, in the list for its type, or in another file.

@@ -3,6 +3,7 @@
 //! Operators are imported into primitives whatever their operands are, so folding is written once
 //! for each primitive and not for each operator. The nodes that a fold replaces are left dead.
 
+mod measure;
 mod ratio;
 mod symbolic;
 
@@ -11,6 +12,7 @@ use std::rc::Rc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::{Builder, DType, Graph, Op, Result, Scalar, Size, Tensor, Value, interp};
 
+pub(crate) use self::measure::{BEYOND, Entry, measure_all, whole};
 pub(crate) use self::ratio::Ratio;
 
 /// The most elements of a tensor that could be about shapes: two pads for each axis.
@@ -50,6 +52,8 @@ pub(crate) struct Folder {
     known: FxHashMap<Value, Option<Known>>,
     /// Sizes of axes, which guards keep from being negative even where the algebra cannot tell.
     extents: FxHashSet<Size>,
+    /// The sizes that values which depend on data have been measured as.
+    measured: FxHashMap<Value, Vec<Size>>,
 }
 
 impl Folder {
@@ -110,7 +114,9 @@ impl Folder {
             let mut sizes = node.ty.shape.iter();
             let count = sizes.try_fold(1, |n: usize, size| n.checked_mul(size.as_usize()?));
             let own = match (&node.op, count) {
-                (Op::Input(_), _) | (_, None) => Effort::Impossible,
+                (Op::Input(_) | Op::Measure(_) | Op::Control(..), _) | (_, None) => {
+                    Effort::Impossible
+                }
                 (_, Some(count)) if count > SMALL || node.ty.dtype.is_float() => Effort::Heavy,
                 _ => Effort::Slight,
             };

@@ -1,13 +1,16 @@
 //! Operators that make tensors from attributes, sizes and positions.
 
-use tenfuse_ir::BinaryOp::{Add, Mul, Sub};
+use tenfuse_ir::BinaryOp::{Add, And, Div, Max, Mul, Sub};
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{
-    Builder, CompareOp, DType, Op, Result, Scalar, Size, Tensor, Value, bail, ensure,
+    Builder, CompareOp, Condition, DType, Op, Result, Scalar, Size, Tensor, UnaryOp, Value, bail,
+    ensure,
 };
 
+use super::slice::steps_within;
 use super::{rank, single, widened, with_size};
 use crate::call::Call;
+use crate::fold::measure_all;
 use crate::tensor;
 
 pub(super) fn constant(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -40,7 +43,10 @@ pub(super) fn range(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let [start, _, step] = n.operands()?;
     // The type to add half steps in, which is always f32 here.
     n.int("stash_type")?;
-    let len = range_length(b, n)?;
+    let len = match n.knows(b, &[0, 1])? && n.constant(b, 2).is_ok() {
+        true => range_length(b, n)?,
+        false => measured_length(b, n)?,
+    };
     let iota = b.add(Op::Iota(len), &[])?;
     let (start, step) = (single(b, start)?, single(b, step)?);
     let is = |value, number| b.splat(value).is_some_and(|scalar| scalar.to_f64() == number);
@@ -68,6 +74,29 @@ fn range_length(b: &mut Builder, n: &mut Call) -> Result<Size> {
     let (span, step) = (n.size(b, 1)? - n.size(b, 0)?, n.size(b, 2)?);
     let len = if step.is_nonnegative() { span.ceil_div(step) } else { (-span).ceil_div(-step) };
     Ok(if n.folder().is_nonnegative(&len) { len } else { len.maximum(0) })
+}
+
+/// The length of a range that depends on data.
+fn measured_length(b: &mut Builder, n: &mut Call) -> Result<Size> {
+    let operands: [Value; 3] = n.operands()?;
+    let is_float = b.dtype(operands[0]).is_float();
+    let dtype = if is_float { b.dtype(operands[0]).computed() } else { DType::I64 };
+    let [start, limit, step] = operands.map(|x| single(b, x).and_then(|x| b.cast(x, dtype)));
+    let (distance, step) = (b.binary(Sub, limit?, start?)?, step?);
+    let len = if is_float {
+        let (distance, step) = (b.cast(distance, DType::F64)?, b.cast(step, DType::F64)?);
+        let steps = b.binary(Div, distance, step)?;
+        let steps = b.unary(UnaryOp::Ceil, steps)?;
+        b.binary_with(Max, steps, 0.0)?
+    } else {
+        steps_within(b, distance, step)?
+    };
+    let (moves, is_number) = (b.cast(step, DType::Bool)?, b.compare(CompareOp::Eq, len, len)?);
+    let (valid, zero) = (b.binary(And, moves, is_number)?, b.number(len, 0.0));
+    let len = b.select(valid, len, zero)?;
+    let sizes = measure_all(b, &[len, valid])?;
+    b.require(Condition::equal(&sizes[1], 1), "the step is 0, or a bound is not a number")?;
+    Ok(sizes[0].clone())
 }
 
 /// Column minus row, at each point of the last two axes of `x`.

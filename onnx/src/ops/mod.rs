@@ -9,6 +9,8 @@ mod normalize;
 mod pad;
 mod reduce;
 mod resize;
+mod select;
+mod sequence;
 mod shape;
 mod slice;
 mod window;
@@ -16,13 +18,29 @@ mod window;
 use tenfuse_ir::{BinaryOp, Builder, CompareOp, Composite, ReduceOp, Result, Size, UnaryOp, Value};
 
 use self::arithmetic::{binary, compare, compare_swapped, unary, variadic};
+pub(crate) use self::slice::reversed;
 use crate::call::Call;
+use crate::item::Item;
 
 /// Adds the nodes for one use of an operator, and returns its first result.
-pub(crate) type Importer = fn(&mut Builder, &mut Call) -> Result<Value>;
+type Importer = fn(&mut Builder, &mut Call) -> Result<Value>;
 
-/// The importer for an operator of the standard domain.
-pub(crate) fn find(operator: &str) -> Option<Importer> {
+/// Whether an operator of the standard domain has an importer.
+pub(crate) fn exists(operator: &str) -> bool {
+    find(operator).is_some() || sequence::find(operator).is_some()
+}
+
+/// Adds the nodes for one use of an operator, and returns its first result.
+pub(crate) fn import(operator: &str, b: &mut Builder, n: &mut Call) -> Result<Item> {
+    match (find(operator), sequence::find(operator)) {
+        (Some(import), _) => import(b, n).map(Item::Tensor),
+        (_, Some(import)) => import(b, n),
+        _ => tenfuse_ir::bail!(Unsupported, "unsupported"),
+    }
+}
+
+/// The importer for an operator on tensors.
+fn find(operator: &str) -> Option<Importer> {
     Some(match operator {
         "Abs" => |b, n| unary(b, n, UnaryOp::Abs),
         "Add" => |b, n| binary(b, n, BinaryOp::Add),
@@ -36,6 +54,7 @@ pub(crate) fn find(operator: &str) -> Option<Importer> {
         "Ceil" => |b, n| unary(b, n, UnaryOp::Ceil),
         "Celu" => activation::celu,
         "Clip" => activation::clip,
+        "Compress" => select::compress,
         "Concat" => slice::concat,
         "Constant" => create::constant,
         "ConstantOfShape" => create::constant_of_shape,
@@ -67,7 +86,6 @@ pub(crate) fn find(operator: &str) -> Option<Importer> {
         "GroupNormalization" => normalize::group,
         "HardSigmoid" => activation::hard_sigmoid,
         "HardSwish" => activation::hard_swish,
-        "Identity" => |_, n| n.operand(0),
         "InstanceNormalization" => normalize::instance,
         "IsInf" => arithmetic::is_inf,
         "IsNaN" => arithmetic::is_nan,
@@ -88,6 +106,8 @@ pub(crate) fn find(operator: &str) -> Option<Importer> {
         "Mod" => arithmetic::modulo,
         "Mul" => |b, n| binary(b, n, BinaryOp::Mul),
         "Neg" => |b, n| unary(b, n, UnaryOp::Neg),
+        "NonMaxSuppression" => select::suppress,
+        "NonZero" => select::non_zero,
         "Not" | "BitwiseNot" => |b, n| unary(b, n, UnaryOp::Not),
         "OneHot" => create::one_hot,
         "Or" | "BitwiseOr" => |b, n| binary(b, n, BinaryOp::Or),
@@ -137,6 +157,7 @@ pub(crate) fn find(operator: &str) -> Option<Importer> {
         "TopK" => reduce::top_k,
         "Transpose" => shape::transpose,
         "Trilu" => create::triangle,
+        "Unique" => select::unique,
         "Unsqueeze" => shape::unsqueeze,
         "Upsample" => resize::upsample,
         "Where" => arithmetic::select,
@@ -173,6 +194,6 @@ fn with_size(b: &mut Builder, op: BinaryOp, x: Value, size: &Size) -> Result<Val
 }
 
 /// An operand that must have one element, with rank 0.
-fn single(b: &mut Builder, x: Value) -> Result<Value> {
+pub(crate) fn single(b: &mut Builder, x: Value) -> Result<Value> {
     b.reshape(x, &[])
 }

@@ -4,15 +4,18 @@
 //! neighbour is nearest can hang on their last bit.
 
 use tenfuse_ir::BinaryOp::{Add, And, Div, Max, Min, Mul, Sub};
+use tenfuse_ir::graph::Span;
 use tenfuse_ir::{
-    Builder, CompareOp, Condition, DType, Op, Result, Scalar, Size, UnaryOp, Value, bail, ensure,
-    error,
+    Builder, CompareOp, Condition, DType, Op, Result, Scalar, Size, UnaryOp, Value, ensure, error,
 };
 
 use super::shape::{Repeated, repeat};
 use super::{rank, with_size};
 use crate::call::{self, Call, required};
-use crate::fold::Ratio;
+use crate::fold::{Entry, Ratio, measure_all};
+
+/// Choosing among scales that are not constants doubles the terms of the choice with each axis.
+const MOST_TERMS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
@@ -59,8 +62,10 @@ struct Stretch {
     to: Size,
     /// The scale as a quotient, which is `to / from` unless a given scale was rounded down.
     scale: (Size, Size),
-    /// The start and end of the region to crop, as fractions of the axis.
-    region: (f64, f64),
+    /// A scale that depends on data. The quotient is then `to / from`, and only approximates it.
+    given: Option<Value>,
+    /// The start and end of the region to crop, as fractions of the axis, unless it is all of it.
+    region: Option<[Value; 2]>,
 }
 
 pub(super) fn upsample(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -76,10 +81,10 @@ pub(super) fn upsample(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let scales = if n.opset < 9 {
         let scales = required("scales", n.floats("scales")?)?;
         let ratio = |&scale: &f32| Ratio::from_scalar(Scalar::from_f64(DType::F32, scale.into()));
-        let ratios: Option<_> = scales.iter().map(ratio).collect();
+        let ratios: Option<_> = scales.iter().map(|scale| ratio(scale).map(Entry::Known)).collect();
         ratios.ok_or_else(|| error!(Model, "{scales:?} are not scales"))?
     } else {
-        n.ratios(b, 1)?
+        n.entries(b, 1)?
     };
     let axes: Vec<usize> = (0..rank(b, x)).collect();
     let stretches = by_scales(b, x, &axes, &scales)?;
@@ -102,17 +107,22 @@ pub(super) fn resize(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (has_region, has_scales, has_sizes) = (given(1), given(2), given(3));
     ensure!(has_scales != has_sizes, Model, "exactly one of scales and sizes must be given");
     let mut stretches = if has_scales {
-        let scales = n.ratios(b, 2)?;
+        let scales = n.entries(b, 2)?;
         by_scales(b, x, &axes, &scales)?
     } else {
         let sizes = n.sizes(b, 3)?;
         by_sizes(b, x, &axes, sizes, cover)?
     };
     if method.mapping == Mapping::Crop && has_region {
-        let region: Vec<f64> = n.constant(b, 1)?.scalars().map(Scalar::to_f64).collect();
-        ensure!(region.len() == 2 * axes.len(), Model, "roi does not have two ends for each axis");
+        let region = b.cast(n.operand(1)?, DType::F32)?;
+        let region = b.conform(
+            region,
+            &[(2 * axes.len()).into()],
+            "roi does not have two ends for each axis",
+        )?;
         for (at, stretch) in stretches.iter_mut().enumerate() {
-            stretch.region = (region[at], region[at + axes.len()]);
+            let [start, end] = [at, at + axes.len()].map(|at| b.slice(region, 0, Span::new(at, 1)));
+            stretch.region = Some([start?, end?]);
         }
     }
     if n.flag("antialias", false)? && method.mode != Mode::Nearest {
@@ -123,15 +133,24 @@ pub(super) fn resize(b: &mut Builder, n: &mut Call) -> Result<Value> {
     method.apply(b, x, stretches)
 }
 
-fn by_scales(b: &mut Builder, x: Value, axes: &[usize], scales: &[Ratio]) -> Result<Vec<Stretch>> {
+fn by_scales(b: &mut Builder, x: Value, axes: &[usize], scales: &[Entry]) -> Result<Vec<Stretch>> {
     ensure!(scales.len() == axes.len(), Model, "there is not one scale for each axis");
     let stretches = axes.iter().zip(scales).map(|(&axis, scale)| {
-        let (from, p, q) = (b.shape(x)[axis].clone(), &scale.numerator, &scale.denominator);
-        for part in [p, q] {
-            b.require(Condition::at_most(1, part), "a scale is not positive")?;
-        }
-        let to = (&from * p).floor_div(q);
-        Ok(Stretch { axis, from, to, scale: (p.clone(), q.clone()), region: (0.0, 1.0) })
+        let from = b.shape(x)[axis].clone();
+        let (to, scale, given, positive) = match scale {
+            Entry::Known(Ratio { numerator: p, denominator: q, .. }) => {
+                ((&from * p).floor_div(q), (p.clone(), q.clone()), None, p.minimum(q))
+            }
+            Entry::Data(scale) => {
+                let scale = b.cast(*scale, DType::F32)?;
+                let (to, zero) = (with_size(b, Mul, scale, &from)?, b.number(scale, 0.0));
+                let parts = [b.binary(Max, to, zero)?, b.compare(CompareOp::Lt, zero, scale)?];
+                let sizes = measure_all(b, &parts)?;
+                (sizes[0].clone(), (sizes[0].clone(), from.clone()), Some(scale), sizes[1].clone())
+            }
+        };
+        b.require(Condition::at_most(1, positive), "a scale is not positive")?;
+        Ok(Stretch { axis, from, to, scale, given, region: None })
     });
     stretches.collect()
 }
@@ -147,18 +166,20 @@ fn by_sizes(
     ensure!(sizes.len() == axes.len(), Model, "there is not one size for each axis");
     let stretch = |(&axis, to): (&usize, Size)| {
         let from = b.shape(x)[axis].clone();
-        Stretch { axis, scale: (to.clone(), from.clone()), from, to, region: (0.0, 1.0) }
+        Stretch { axis, scale: (to.clone(), from.clone()), from, to, given: None, region: None }
     };
     let mut stretches: Vec<Stretch> = axes.iter().zip(sizes).map(stretch).collect();
     let (Some(cover), Some(first)) = (cover, stretches.first()) else { return Ok(stretches) };
     let (mut p, mut q) = first.scale.clone();
-    for Stretch { to, from, .. } in &stretches {
-        let Some(excess) = (to * &q - &p * from).as_const() else {
-            bail!(Unsupported, "keeping the aspect ratio needs fixed sizes")
-        };
-        if (excess > 0) == cover {
-            (p, q) = (to.clone(), from.clone());
-        }
+    for Stretch { to, from, .. } in &stretches[1..] {
+        let (own, so_far) = (to * &q, &p * from);
+        let takes_over = if cover { so_far.less(own) } else { own.less(so_far) };
+        (p, q) = (&p + &takes_over * (to - &p), &q + &takes_over * (from - &q));
+        ensure!(
+            p.terms().len() <= MOST_TERMS,
+            Unsupported,
+            "too many axes keep their aspect ratio"
+        );
     }
     for stretch in &mut stretches {
         stretch.to = (&stretch.from * &p * 2 + &q).floor_div(&q * 2);
@@ -209,7 +230,7 @@ impl Method {
     fn apply(&self, b: &mut Builder, x: Value, mut stretches: Vec<Stretch>) -> Result<Value> {
         let mut factors = vec![Size::ONE; rank(b, x)];
         stretches.retain(|Stretch { axis, scale: (p, q), region, .. }| match p.exact_div(q) {
-            Some(factor) if *region == (0.0, 1.0) && (factor == 1 || self.repeats()) => {
+            Some(factor) if region.is_none() && (factor == 1 || self.repeats()) => {
                 factors[*axis] = factor;
                 false
             }
@@ -238,7 +259,7 @@ impl Method {
 
     /// The coordinate in the source of each position along an axis of the result.
     fn coordinates(&self, b: &mut Builder, stretch: &Stretch) -> Result<Value> {
-        let Stretch { from, to, region: (start, end), .. } = stretch;
+        let Stretch { from, to, region, .. } = stretch;
         let positions = b.add(Op::Iota(to.clone()), &[])?;
         let positions = b.cast(positions, DType::F32)?;
         let (scale, steps) = (stretch.scale(b)?, (to - 1).maximum(1));
@@ -254,10 +275,12 @@ impl Method {
                 let middle = b.binary_with(Mul, alone, 0.5)?;
                 let positions = b.binary(Add, positions, middle)?;
                 let last = b.size_value(&(from - 1), DType::F32)?;
-                let offsets = b.binary_with(Mul, positions, end - start)?;
+                let [start, end] = region.unwrap_or_else(|| [0.0, 1.0].map(|x| b.number(last, x)));
+                let width = b.binary(Sub, end, start)?;
+                let offsets = b.binary(Mul, positions, width)?;
                 let offsets = b.binary(Mul, offsets, last)?;
                 let offsets = with_size(b, Div, offsets, &steps)?;
-                let first = b.binary_with(Mul, last, *start)?;
+                let first = b.binary(Mul, last, start)?;
                 return b.binary(Add, first, offsets);
             }
             _ => {}
@@ -270,9 +293,18 @@ impl Method {
             Mapping::PytorchHalfPixel => with_size(b, Mul, coordinates, &Size::ONE.less(to)),
             Mapping::HalfPixelSymmetric => {
                 // Half of what rounding the size down has cut off the source.
-                let (p, q) = &stretch.scale;
-                let cut = b.size_value(&(from * p - to * q), DType::F32)?;
-                let offset = with_size(b, Div, cut, &(p * 2))?;
+                let offset = match (&stretch.scale, stretch.given) {
+                    ((p, q), None) => {
+                        let cut = b.size_value(&(from * p - to * q), DType::F32)?;
+                        with_size(b, Div, cut, &(p * 2))?
+                    }
+                    (_, Some(scale)) => {
+                        let to = b.size_value(to, DType::F32)?;
+                        let covered = b.binary(Div, to, scale)?;
+                        let excess = with_size(b, Sub, covered, from)?;
+                        b.binary_with(Mul, excess, -0.5)?
+                    }
+                };
                 b.binary(Add, coordinates, offset)
             }
             _ => Ok(coordinates),
@@ -350,6 +382,9 @@ fn sum(b: &mut Builder, terms: &[Value]) -> Result<Value> {
 
 impl Stretch {
     fn scale(&self, b: &mut Builder) -> Result<Value> {
+        if let Some(scale) = self.given {
+            return Ok(scale);
+        }
         let (p, q) = &self.scale;
         if let (Some(p), Some(q)) = (p.as_const(), q.as_const()) {
             return Ok(b.scalar(Scalar::from_f64(DType::F32, p as f64 / q as f64)));

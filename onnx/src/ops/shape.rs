@@ -1,9 +1,12 @@
 //! Operators that read a shape, or rearrange a tensor without losing elements.
 
-use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
+use tenfuse_ir::{
+    BinaryOp, Builder, CompareOp, Condition, DType, Op, Result, Size, Value, bail, ensure,
+};
 
 use super::rank;
 use crate::call::{self, Call, required};
+use crate::fold::{Entry, measure_all, whole};
 
 pub(super) fn shape(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let shape = b.shape(n.operand(0)?);
@@ -23,9 +26,16 @@ pub(super) fn size(b: &mut Builder, n: &mut Call) -> Result<Value> {
 
 pub(super) fn reshape(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
-    let (from, mut to) = (b.shape(x).to_vec(), n.sizes(b, 1)?);
-    if !n.flag("allowzero", false)? {
-        for (axis, size) in to.iter_mut().enumerate() {
+    let (from, entries) = (b.shape(x).to_vec(), n.entries(b, 1)?);
+    let copies = !n.flag("allowzero", false)?;
+    let known = entries.iter().map(|entry| match entry {
+        Entry::Known(ratio) => whole(ratio).map(Some),
+        Entry::Data(_) => Ok(None),
+    });
+    let mut known: Vec<Option<Size>> = known.collect::<Result<_>>()?;
+    if copies {
+        for (axis, size) in known.iter_mut().enumerate() {
+            let Some(size) = size else { continue };
             match (size.as_const(), from.get(axis)) {
                 (Some(0), Some(copied)) => *size = copied.clone(),
                 (Some(0), None) => bail!(Model, "{} has no axis {axis} to copy", b[x].ty),
@@ -39,6 +49,7 @@ pub(super) fn reshape(b: &mut Builder, n: &mut Call) -> Result<Value> {
             }
         }
     }
+    let mut to = with_measured(b, x, &entries, known, copies)?;
     if let Some(inferred) = to.iter().position(|size| *size == -1) {
         ensure!(!to[inferred + 1..].contains(&Size::from(-1)), Model, "{to:?} has -1 twice");
         let (count, rest) = (b[x].ty.count(), -to.iter().product::<Size>());
@@ -46,6 +57,43 @@ pub(super) fn reshape(b: &mut Builder, n: &mut Call) -> Result<Value> {
         to[inferred] = count.exact_div(&rest).unwrap_or_else(|| count.floor_div(rest));
     }
     b.reshape(x, &to)
+}
+
+/// Fills in the entries of a new shape that depend on data, any of which may be 0 or -1.
+fn with_measured(
+    b: &mut Builder,
+    x: Value,
+    entries: &[Entry],
+    known: Vec<Option<Size>>,
+    copies: bool,
+) -> Result<Vec<Size>> {
+    let mut data = Vec::new();
+    for (axis, entry) in entries.iter().enumerate().filter(|&(axis, _)| known[axis].is_none()) {
+        let mut size = entry.integer(b)?;
+        if copies {
+            // With no axis to copy, a 0 becomes a size that is refused.
+            let copied = b.shape(x).get(axis).cloned().unwrap_or((-2).into());
+            let (given, copied) = (b.cast(size, DType::Bool)?, b.size_value(&copied, DType::I64)?);
+            size = b.select(given, size, copied)?;
+        }
+        data.push(size);
+    }
+    let rest: Size = known.iter().flatten().product();
+    if !data.is_empty() && !known.contains(&Some((-1).into())) {
+        // With one -1 among them the product is negative, and with two the quotient is.
+        let start = b.size_value(&-rest, DType::I64)?;
+        let others =
+            data.iter().try_fold(start, |product, &size| b.binary(BinaryOp::Mul, product, size))?;
+        let (count, wildcard) =
+            (b.size_value(&b[x].ty.count(), DType::I64)?, b.number(start, -1.0));
+        let inferred = b.binary(BinaryOp::Div, count, others)?;
+        for size in &mut data {
+            let is_wild = b.compare(CompareOp::Eq, *size, wildcard)?;
+            *size = b.select(is_wild, inferred, *size)?;
+        }
+    }
+    let mut measured = measure_all(b, &data)?.into_iter();
+    Ok(known.into_iter().filter_map(|size| size.or_else(|| measured.next())).collect())
 }
 
 pub(super) fn flatten(b: &mut Builder, n: &mut Call) -> Result<Value> {

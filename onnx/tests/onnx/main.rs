@@ -1,5 +1,7 @@
 //! Tests of the importer, on models that are built here and run by the interpreter.
 
+mod control;
+mod dynamic;
 mod files;
 mod model;
 mod operators;

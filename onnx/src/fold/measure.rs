@@ -1,0 +1,135 @@
+//! Operands that describe sizes but may depend on data. What is known of them stays static, entry
+//! by entry, and the rest is measured when the model runs.
+
+use tenfuse_ir::graph::Span;
+use tenfuse_ir::{BinaryOp, Builder, DType, Graph, Op, Result, Size, UnaryOp, Value, error};
+
+use super::{Folder, Ratio, SMALL};
+
+/// No axis is this long, so a bound or a step beyond it means the same as this one. Exporters
+/// write the limits of int64 for "to the end", which would overflow in arithmetic.
+pub(crate) const BEYOND: i64 = 1 << 48;
+
+/// One element of an operand.
+#[derive(Clone)]
+pub(crate) enum Entry {
+    Known(Ratio),
+    /// A rank-0 value.
+    Data(Value),
+}
+
+impl Entry {
+    /// Its value as a rank-0 i64, within [`BEYOND`].
+    pub fn integer(&self, b: &mut Builder) -> Result<Value> {
+        let value = match self {
+            Self::Known(ratio) => b.size_value(&whole(ratio)?, DType::I64)?,
+            Self::Data(value) => b.cast(*value, DType::I64)?,
+        };
+        let raised = b.binary_with(BinaryOp::Max, value, -BEYOND as f64)?;
+        b.binary_with(BinaryOp::Min, raised, BEYOND as f64)
+    }
+}
+
+pub(crate) fn whole(ratio: &Ratio) -> Result<Size> {
+    ratio.whole().ok_or_else(|| error!(Model, "a size is not an integer"))
+}
+
+/// Measures rank-0 integers together, since each measurement waits for the device.
+pub(crate) fn measure_all(b: &mut Builder, values: &[Value]) -> Result<Vec<Size>> {
+    let vectors = values.iter().map(|&value| {
+        let wide = b.cast(value, DType::I64)?;
+        b.reshape(wide, &[Size::ONE])
+    });
+    match &vectors.collect::<Result<Vec<_>>>()?[..] {
+        [] => Ok(Vec::new()),
+        vectors => b.concat(vectors, 0).and_then(|vector| b.measure(vector)),
+    }
+}
+
+fn unreshaped(graph: &Graph, mut value: Value) -> Value {
+    while matches!(graph[value].op, Op::Reshape(_)) {
+        value = graph[value].inputs[0];
+    }
+    value
+}
+
+impl Folder {
+    /// The elements of a value, of which there must be a fixed number.
+    pub fn entries(&mut self, b: &mut Builder, value: Value) -> Result<Vec<Entry>> {
+        let (mut entries, mut pending) = (Vec::new(), vec![value]);
+        while let Some(next) = pending.pop() {
+            if let Some(known) = self.known(b, next)? {
+                let ratios = known
+                    .ratios()
+                    .ok_or_else(|| error!(Model, "an operand cannot describe sizes"))?;
+                entries.extend(ratios.into_iter().map(Entry::Known));
+                continue;
+            }
+            let (ty, next) = (b[next].ty.clone(), unreshaped(b, next));
+            let count = ty.count().as_usize().filter(|&count| count <= SMALL);
+            let count = count.ok_or_else(|| {
+                error!(Unsupported, "the operand {ty} must be short and of a fixed length")
+            })?;
+            if b[next].op == Op::Concat(0) && count > 0 {
+                pending.extend(b[next].inputs.iter().rev());
+            } else if count == 1 {
+                entries.push(Entry::Data(b.reshape(next, &[])?));
+            } else {
+                let vector = b.reshape(next, &[count.into()])?;
+                for position in 0..count {
+                    let element = b.slice(vector, 0, Span::new(position, 1))?;
+                    entries.push(Entry::Data(b.reshape(element, &[])?));
+                }
+            }
+        }
+        Ok(entries)
+    }
+
+    /// The elements of a value as sizes. A call fails if one that depends on data is negative.
+    pub fn sizes(&mut self, b: &mut Builder, value: Value) -> Result<Vec<Size>> {
+        // One value has one symbol wherever it is used, so that its uses are known to be equal.
+        let key = unreshaped(b, value);
+        if let Some(sizes) = self.measured.get(&key) {
+            return Ok(sizes.clone());
+        }
+        let entries = self.entries(b, value)?;
+        let data = entries.iter().filter_map(|entry| match entry {
+            Entry::Data(value) if !self.measured.contains_key(&unreshaped(b, *value)) => {
+                Some(*value)
+            }
+            _ => None,
+        });
+        let data: Vec<Value> = data.collect();
+        for (value, size) in data.iter().zip(measure_all(b, &data)?) {
+            self.measured.insert(unreshaped(b, *value), vec![size]);
+        }
+        let sizes = entries.iter().map(|entry| match entry {
+            Entry::Known(ratio) => whole(ratio),
+            Entry::Data(value) => Ok(self.measured[&unreshaped(b, *value)][0].clone()),
+        });
+        let sizes: Vec<Size> = sizes.collect::<Result<_>>()?;
+        if !data.is_empty() {
+            self.measured.insert(key, sizes.clone());
+        }
+        Ok(sizes)
+    }
+
+    /// As [`Folder::sizes`] for numbers of either sign, each the difference of two symbols.
+    pub fn signed_sizes(&mut self, b: &mut Builder, value: Value) -> Result<Vec<Size>> {
+        let (entries, mut parts) = (self.entries(b, value)?, Vec::new());
+        for entry in entries.iter().filter(|entry| matches!(entry, Entry::Data(_))) {
+            let value = entry.integer(b)?;
+            for signed in [value, b.unary(UnaryOp::Neg, value)?] {
+                parts.push(b.binary_with(BinaryOp::Max, signed, 0.0)?);
+            }
+        }
+        let mut parts = measure_all(b, &parts)?.into_iter();
+        let sizes = entries.iter().map(|entry| match entry {
+            Entry::Known(ratio) => whole(ratio),
+            Entry::Data(_) => {
+                Ok(parts.next().unwrap_or_default() - parts.next().unwrap_or_default())
+            }
+        });
+        sizes.collect()
+    }
+}

@@ -1,0 +1,218 @@
+//! The values of an ONNX graph. Sequences and optionals exist only here, as tuples of tensors.
+
+use tenfuse_ir::{Builder, DType, Result, Scalar, Size, TensorType, Value, bail, ensure, error};
+
+/// What a name in the model stands for.
+#[derive(Clone)]
+pub(crate) enum Item {
+    Tensor(Value),
+    Sequence(Sequence),
+    /// A rank-0 bool that tells whether there is a value, and the value unless there never is.
+    Optional(Value, Option<Box<Item>>),
+}
+
+#[derive(Clone)]
+pub(crate) enum Sequence {
+    /// Its length is known, so each element is a value of its own and costs nothing.
+    Listed(DType, Vec<Value>),
+    Packed(Packed),
+}
+
+/// A sequence of any length, as three vectors.
+#[derive(Clone, Copy)]
+pub(crate) struct Packed {
+    /// The elements of its tensors, one tensor after another.
+    pub data: Value,
+    /// Their shapes, one after another.
+    pub shapes: Value,
+    /// How many elements each has.
+    pub counts: Value,
+    /// The rank of every tensor, unless there has never been one.
+    pub rank: Option<usize>,
+}
+
+/// What must stay the same about an item that crosses a branch or goes round a loop.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Form {
+    Tensor(DType, usize),
+    Sequence(DType, Option<usize>),
+    Optional(Option<Box<Form>>),
+}
+
+pub(crate) fn zeros(b: &mut Builder, dtype: DType, shape: &[Size]) -> Result<Value> {
+    b.full(shape, Scalar::from_int(dtype, 0))
+}
+
+pub(crate) fn truth(b: &mut Builder, holds: bool) -> Value {
+    b.scalar(Scalar::from_int(DType::Bool, holds.into()))
+}
+
+/// The rank that two sequences share.
+pub(crate) fn common_rank(a: Option<usize>, b: Option<usize>) -> Result<Option<usize>> {
+    let agree = a.zip(b).is_none_or(|(a, b)| a == b);
+    ensure!(agree, Unsupported, "tensors of different ranks need a sequence of fixed length");
+    Ok(a.or(b))
+}
+
+impl Sequence {
+    pub fn dtype(&self, b: &Builder) -> DType {
+        match self {
+            Self::Listed(dtype, _) => *dtype,
+            Self::Packed(packed) => b.dtype(packed.data),
+        }
+    }
+
+    pub fn len(&self, b: &Builder) -> Size {
+        match self {
+            Self::Listed(_, values) => values.len().into(),
+            Self::Packed(packed) => b.shape(packed.counts)[0].clone(),
+        }
+    }
+
+    fn rank(&self, b: &Builder) -> Result<Option<usize>> {
+        match self {
+            Self::Listed(_, values) => {
+                values.iter().try_fold(None, |rank, &x| common_rank(rank, Some(b[x].ty.rank())))
+            }
+            Self::Packed(packed) => Ok(packed.rank),
+        }
+    }
+
+    pub fn packed(&self, b: &mut Builder) -> Result<Packed> {
+        let (dtype, values) = match self {
+            Self::Listed(dtype, values) => (*dtype, values),
+            Self::Packed(packed) => return Ok(*packed),
+        };
+        let types: Vec<TensorType> = values.iter().map(|&value| b[value].ty.clone()).collect();
+        let mut flat = vec![zeros(b, dtype, &[Size::ZERO])?];
+        for (&value, ty) in values.iter().zip(&types) {
+            flat.push(b.reshape(value, &[ty.count()])?);
+        }
+        let shapes = types.iter().flat_map(|ty| ty.shape.clone()).collect();
+        Ok(Packed {
+            data: b.concat(&flat, 0)?,
+            shapes: b.add(tenfuse_ir::Op::Sizes(shapes), &[])?,
+            counts: b
+                .add(tenfuse_ir::Op::Sizes(types.iter().map(TensorType::count).collect()), &[])?,
+            rank: self.rank(b)?,
+        })
+    }
+}
+
+impl Item {
+    pub fn tensor(&self) -> Result<Value> {
+        match self {
+            Self::Tensor(value) => Ok(*value),
+            _ => bail!(Unsupported, "a sequence or an optional stands where a tensor is needed"),
+        }
+    }
+
+    /// Replaces each of its tensors.
+    pub fn map(&self, with: &mut dyn FnMut(Value) -> Result<Value>) -> Result<Self> {
+        Ok(match self {
+            Self::Tensor(value) => Self::Tensor(with(*value)?),
+            Self::Sequence(Sequence::Listed(dtype, values)) => {
+                let values = values.iter().map(|&value| with(value)).collect::<Result<_>>()?;
+                Self::Sequence(Sequence::Listed(*dtype, values))
+            }
+            &Self::Sequence(Sequence::Packed(Packed { data, shapes, counts, rank })) => {
+                let packed = Packed {
+                    data: with(data)?,
+                    shapes: with(shapes)?,
+                    counts: with(counts)?,
+                    rank,
+                };
+                Self::Sequence(Sequence::Packed(packed))
+            }
+            Self::Optional(present, inner) => Self::Optional(
+                with(*present)?,
+                inner.as_ref().map(|x| x.map(with)).transpose()?.map(Box::new),
+            ),
+        })
+    }
+
+    pub fn form(&self, b: &Builder) -> Result<Form> {
+        Ok(match self {
+            Self::Tensor(value) => Form::Tensor(b.dtype(*value), b[*value].ty.rank()),
+            Self::Sequence(sequence) => Form::Sequence(sequence.dtype(b), sequence.rank(b)?),
+            Self::Optional(_, inner) => {
+                Form::Optional(inner.as_ref().map(|x| x.form(b)).transpose()?.map(Box::new))
+            }
+        })
+    }
+}
+
+impl Form {
+    /// The form that can stand for both.
+    pub fn join(&self, other: &Self) -> Result<Self> {
+        let inner = |form: &Self| match form {
+            Self::Optional(inner) => inner.clone(),
+            _ => Some(Box::new(form.clone())),
+        };
+        Ok(match (self, other) {
+            _ if self == other => self.clone(),
+            (Self::Sequence(a, x), Self::Sequence(b, y)) if a == b => {
+                Self::Sequence(*a, common_rank(*x, *y)?)
+            }
+            (Self::Optional(_), _) | (_, Self::Optional(_)) => {
+                Self::Optional(match (inner(self), inner(other)) {
+                    (Some(a), Some(b)) => Some(Box::new(a.join(&b)?)),
+                    (a, b) => a.or(b),
+                })
+            }
+            (Self::Tensor(a, x), Self::Tensor(b, y)) if a == b => {
+                bail!(Unsupported, "a value has rank {x} or {y}, depending on control flow")
+            }
+            _ => bail!(Model, "a value's type depends on control flow"),
+        })
+    }
+
+    /// Adds the tensors that stand for an item in this form, or for an absent one.
+    pub fn flatten(
+        &self,
+        b: &mut Builder,
+        item: Option<&Item>,
+        into: &mut Vec<Value>,
+    ) -> Result<()> {
+        match (self, item) {
+            (Self::Tensor(dtype, rank), None) => {
+                into.push(zeros(b, *dtype, &vec![Size::ONE; *rank])?)
+            }
+            (Self::Tensor(..), Some(item)) => into.push(item.tensor()?),
+            (Self::Sequence(dtype, _), item) => {
+                let packed = match item {
+                    Some(Item::Sequence(sequence)) => sequence.packed(b)?,
+                    _ => Sequence::Listed(*dtype, Vec::new()).packed(b)?,
+                };
+                into.extend([packed.data, packed.shapes, packed.counts]);
+            }
+            (Self::Optional(form), item) => {
+                let (present, inner) = match item {
+                    Some(Item::Optional(present, inner)) => (*present, inner.as_deref()),
+                    _ => (truth(b, item.is_some()), item),
+                };
+                into.push(present);
+                form.iter().try_for_each(|form| form.flatten(b, inner, into))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The inverse of [`Form::flatten`].
+    pub fn assemble(&self, values: &mut dyn Iterator<Item = Value>) -> Result<Item> {
+        let mut next = || values.next().ok_or_else(|| error!(Internal, "a tuple is too short"));
+        Ok(match self {
+            Self::Tensor(..) => Item::Tensor(next()?),
+            &Self::Sequence(_, rank) => Item::Sequence(Sequence::Packed(Packed {
+                data: next()?,
+                shapes: next()?,
+                counts: next()?,
+                rank,
+            })),
+            Self::Optional(form) => Item::Optional(
+                next()?,
+                form.as_ref().map(|f| f.assemble(values)).transpose()?.map(Box::new),
+            ),
+        })
+    }
+}
