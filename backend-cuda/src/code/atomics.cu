@@ -18,7 +18,8 @@ template <class T, class Update> TF_INLINE void tf_update(T* element, Update upd
     memcpy(&value, &bits, sizeof(T));
     value = update(value);
     memcpy(&bits, &value, sizeof(T));
-    seen = atomicCAS(word, expected, (seen & ~mask) | bits << shift);
+    const Word next = (seen & ~mask) | bits << shift;
+    if (next != seen) seen = atomicCAS(word, expected, next);
   } while (seen != expected);
 }
 
