@@ -4,8 +4,8 @@ mod find;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
-use std::ptr;
 use std::sync::OnceLock;
+use std::{panic, ptr, thread};
 
 use libloading::Library;
 use tenfuse_ir::{Result, bail, ensure, error};
@@ -49,6 +49,9 @@ pub(crate) struct Program<'a> {
     nvrtc: &'a Nvrtc,
     handle: Handle,
 }
+
+// SAFETY: a program is not tied to the thread that made it, and only one thread at a time uses it.
+unsafe impl Send for Program<'_> {}
 
 impl Nvrtc {
     /// Finds the library, once for the process. A driver runs no code from an NVRTC of a later
@@ -161,6 +164,8 @@ impl Nvrtc {
     pub fn options(&self, arch: Arch) -> Vec<String> {
         let mut options = vec![format!("--gpu-architecture={arch}")];
         options.extend(["--std=c++17", "--ptxas-options=-v"].map(String::from));
+        // NVRTC would raise the whole process's stack limit, and threads would race to restore it.
+        options.push("--modify-stack-limit=false".into());
         // NVRTC's own cache would duplicate ours, and its hits lose the report from ptxas.
         options.extend((self.version >= (12, 9)).then(|| "--no-cache".into()));
         options
@@ -168,6 +173,18 @@ impl Nvrtc {
 
     /// Compiles a program for an architecture.
     pub fn compile(&self, source: &str, arch: Arch) -> Result<Program<'_>> {
+        // NVRTC recurses over the program, and expects more stack than a pool's threads have.
+        const STACK_BYTES: usize = 64 << 20;
+        thread::scope(|scope| {
+            let builder = thread::Builder::new().stack_size(STACK_BYTES);
+            let compiler = builder.spawn_scoped(scope, || self.compile_here(source, arch));
+            let compiler = compiler
+                .map_err(|cause| error!(Device, "cannot start the CUDA compiler: {cause}"))?;
+            compiler.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+        })
+    }
+
+    fn compile_here(&self, source: &str, arch: Arch) -> Result<Program<'_>> {
         const INVALID_OPTION: c_int = 5;
         let text = |text: &str| CString::new(text).map_err(|_| error!(Internal, "a NUL in CUDA C"));
         let options = self.options(arch).into_iter().map(|option| text(&option));

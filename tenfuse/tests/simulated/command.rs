@@ -49,6 +49,18 @@ fn a_device_that_is_absent_or_of_another_architecture_is_an_error() {
 }
 
 #[test]
+fn a_driver_that_lacks_functions_is_reported_and_passed_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let other = Path::new(&std::env::var_os("CUDA_SIM_NVRTC").unwrap()).join("libnvrtc.so.13");
+    symlink(other, folder.path().join("libcuda.so")).unwrap();
+    let run = |arguments: &[&str]| output(tenfuse(arguments).env("LD_LIBRARY_PATH", folder.path()));
+    let listed = run(&["targets"]);
+    assert!(listed.contains("the CUDA driver lacks cuInit; install"), "{listed}");
+    let bench = run(&["bench", SCALE, "--dim", "n=5", "--seconds", "0", "--json"]);
+    assert!(bench.contains("\"cpu\""), "{bench}");
+}
+
+#[test]
 fn nvrtc_is_found_where_pip_puts_it() {
     let environment = tempfile::tempdir().unwrap();
     let folder = environment.path().join("lib/python3.12/site-packages/nvidia/cu13");

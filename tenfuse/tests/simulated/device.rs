@@ -179,6 +179,16 @@ fn running_out_of_device_memory_leaves_the_module_usable() {
 }
 
 #[test]
+fn a_row_may_be_longer_than_31_bits_can_count() {
+    let _simulator = Simulator::take();
+    let module = compile("%x = input : u8[n, 0]\n%i = iota n\n%y = reduce %i, sum, [0]\noutput %y");
+    let n = (1 << 31) + 4099;
+    let outputs = module.run(&[("x", Tensor::from_scalars(DType::U8, &[n, 0], []).unwrap())]);
+    let sum = outputs.unwrap().get("y").unwrap().values::<i64>().unwrap()[0];
+    assert_eq!(sum as usize, n * (n - 1) / 2);
+}
+
+#[test]
 fn a_profile_times_launches_with_events() {
     let (simulator, module) = (Simulator::take(), lookups());
     let indices = |length| Tensor::new(&[length], vec![1_i64; length]).unwrap();

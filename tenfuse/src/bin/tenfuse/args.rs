@@ -151,10 +151,6 @@ impl Call {
 }
 
 impl Model {
-    pub fn target_is_auto(&self) -> bool {
-        self.target == "auto"
-    }
-
     pub fn pipeline(&self) -> tenfuse::Result<Pipeline> {
         Pipeline::new(self.opt_level, &self.disable_pass)
     }

@@ -153,10 +153,7 @@ fn peak_rss_mib() -> Option<f64> {
 
 fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Write) -> Result<()> {
     let mut graph = open(model)?;
-    let mut options = model.options();
-    if matches!(stage, "clif" | "asm") && model.target_is_auto() {
-        options = options.target("cpu");
-    }
+    let options = model.options();
     let Some(path) = path else {
         return Ok(out.write_all(tenfuse::emit(&graph, stage, &options)?.as_bytes())?);
     };
