@@ -6,11 +6,14 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{LazyLock, OnceLock};
 
 use crate::error::{Result, require};
 
+/// Linux puts nothing in the two spans from here. They are not reserved, so that the simulator runs
+/// under a limit on address space.
+const BASE: usize = 3 << 44;
 const SPAN: usize = 1 << 44;
 /// The least distance between allocations, so that a stray access seldom lands in another.
 const GAP: usize = 1 << 20;
@@ -19,27 +22,19 @@ const ALIGNMENT: usize = 256;
 /// Fresh memory reads as NaN or -1.
 pub const POISON: u8 = 0xff;
 
-static BASE: LazyLock<usize> = LazyLock::new(|| {
-    // SAFETY: the kernel chooses an unused address.
-    let base = unsafe { map(0, 2 * SPAN, libc::PROT_NONE) };
-    base.expect("the simulator needs 32 TiB of address space")
-});
-
-/// Maps fresh pages at an address, or anywhere if it is 0.
-///
-/// # Safety
-/// Nothing else uses the pages at that address.
-pub unsafe fn map(address: usize, bytes: usize, protection: i32) -> Option<usize> {
-    let fixed = if address == 0 { 0 } else { libc::MAP_FIXED };
+/// Maps fresh pages at an address that is free, or anywhere if it is 0.
+pub fn map(address: usize, bytes: usize) -> Option<usize> {
+    let fixed = if address == 0 { 0 } else { libc::MAP_FIXED_NOREPLACE };
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | fixed;
-    // SAFETY: by the caller's promise.
+    let protection = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: with these flags, no mapping is replaced.
     let start = unsafe { libc::mmap(address as *mut c_void, bytes, protection, flags, -1, 0) };
     (start != libc::MAP_FAILED).then_some(start as usize)
 }
 
 /// Whether an address is, or could have been, one that the driver handed out.
 pub fn is_device_address(address: usize) -> bool {
-    address.wrapping_sub(*BASE) < SPAN
+    address.wrapping_sub(BASE) < SPAN
 }
 
 /// Where the byte at a device address is kept.
@@ -59,11 +54,9 @@ impl Allocation {
         let room = bytes.next_multiple_of(GAP) + 2 * GAP;
         let offset = USED.fetch_add(room, Ordering::Relaxed);
         require!(offset + room <= SPAN, OutOfMemory, "the simulator has used up its addresses");
-        let page = *BASE + offset + GAP;
-        // SAFETY: these pages of the reservation were given to nobody else.
-        let mapped =
-            unsafe { map(storage(page), ALIGNMENT + bytes, libc::PROT_READ | libc::PROT_WRITE) };
-        require!(mapped.is_some(), OutOfMemory, "the host cannot map {bytes} bytes");
+        let page = BASE + offset + GAP;
+        let mapped = map(storage(page), ALIGNMENT + bytes);
+        require!(mapped == Some(storage(page)), OutOfMemory, "the host cannot map {bytes} bytes");
         let start = page + ALIGNMENT;
         // SAFETY: the bytes were just mapped.
         unsafe { (storage(start) as *mut u8).write_bytes(POISON, bytes) };
@@ -76,7 +69,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         let page = storage(self.range.start - ALIGNMENT);
         // SAFETY: the pages are this allocation's own.
-        unsafe { map(page, ALIGNMENT + self.range.len(), libc::PROT_NONE) };
+        unsafe { libc::munmap(page as *mut c_void, ALIGNMENT + self.range.len()) };
     }
 }
 

@@ -14,6 +14,7 @@ pub struct Source {
 
 struct Definition {
     name: String,
+    name_at: usize,
     /// The first argument of `__launch_bounds__`.
     bound: String,
     span: Range<usize>,
@@ -32,14 +33,20 @@ impl Source {
     pub fn isolate(&self, name: &str) -> Option<String> {
         let kernel = self.kernels.iter().find(|kernel| kernel.name == name)?;
         let (mut kept, mut from) = (String::new(), 0);
-        for other in self.kernels.iter().filter(|other| other.name != name) {
-            kept += &self.text[from..other.span.start];
-            from = other.span.end;
+        for each in &self.kernels {
+            kept += &self.text[from..each.span.start];
+            from = each.span.end;
+            if each.name == name {
+                // Its name has its position in the module, which would defeat the cache.
+                kept += &self.text[each.span.start..each.name_at];
+                kept += "sim_kernel";
+                kept += &self.text[each.name_at + name.len()..from];
+            }
         }
         kept += &self.text[from..];
         let lines: Vec<_> = kept.lines().filter(|line| !line.trim().is_empty()).collect();
         Some(format!(
-            "#line {FIRST_LINE}\n{}\nSIM_EXPORT({name}, {})\n",
+            "#line {FIRST_LINE}\n{}\nSIM_EXPORT(sim_kernel, {})\n",
             lines.join("\n"),
             kernel.bound
         ))
@@ -78,9 +85,11 @@ fn definition(text: &str, start: usize) -> Option<Definition> {
         bound = rest[rest.find('(')? + 1..end].split(',').next()?;
         head = &rest[end + 1..];
     }
-    let name = head.split_once('(')?.0.split_whitespace().last()?;
+    let before = head.split_once('(')?.0.trim_end();
+    let name = before.split_whitespace().last()?;
+    let name_at = body - head.len() + before.len() - name.len();
     let end = body + closing(&text[body..], '{', '}')? + 1;
-    Some(Definition { name: name.into(), bound: bound.into(), span: start..end })
+    Some(Definition { name: name.into(), name_at, bound: bound.into(), span: start..end })
 }
 
 /// The position of the bracket that closes the first one.

@@ -19,10 +19,10 @@ pub struct Stacks(usize);
 impl Stacks {
     pub fn new() -> Self {
         let bytes = STRIDE * MAX_THREADS as usize;
-        // SAFETY: the kernel chooses an unused address, and the advice is about that mapping.
-        Self(SPARE.lock().unwrap().pop().unwrap_or_else(|| unsafe {
-            let base = map(0, bytes, libc::PROT_READ | libc::PROT_WRITE).expect("room for stacks");
-            libc::madvise(base as *mut _, bytes, libc::MADV_NOHUGEPAGE);
+        Self(SPARE.lock().unwrap().pop().unwrap_or_else(|| {
+            let base = map(0, bytes).expect("room for stacks");
+            // SAFETY: the advice is about the new mapping, and does not change its contents.
+            unsafe { libc::madvise(base as *mut _, bytes, libc::MADV_NOHUGEPAGE) };
             base
         }))
     }
