@@ -107,8 +107,8 @@ impl State {
     pub fn get(&self, input: &str) -> Result<Tensor> {
         let position = self.module.input_position(input)?;
         let value = match (&self.values, self.module.machine()) {
-            // SAFETY: the values were made by this module's machine.
             (Values::Device(carried), Some(machine)) => {
+                // SAFETY: the values were made by this module's machine.
                 unsafe { carried.download(machine, position) }?
             }
             (Values::Host(held), _) => held[position].clone(),
