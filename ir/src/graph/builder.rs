@@ -150,6 +150,10 @@ impl Builder {
         self.guard(Guard { condition, complaint: complaint.into(), origin: self.origin.clone() })
     }
 
+    pub(super) fn requires(&self, condition: &Condition) -> bool {
+        self.guarded.contains(condition)
+    }
+
     /// Adds a guard, unless it is already there or always holds. One that never does is an error.
     pub fn guard(&mut self, guard: Guard) -> Result<()> {
         if self.guarded.contains(&guard.condition) {

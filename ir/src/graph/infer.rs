@@ -131,7 +131,8 @@ impl Builder {
     /// Requires that a span lies within an axis, unless it is empty.
     fn span(&mut self, Span { start, step, len }: &Span, size: &Size) -> Result<()> {
         ensure!(*step != 0, Model, "a slice's step is 0");
-        if *start == 0 && *step == 1 && len == size {
+        if *start == 0 && *step == 1 && (len == size || self.requires(&Condition::equal(size, len)))
+        {
             return Ok(());
         }
         let last = start + (len - 1) * *step;

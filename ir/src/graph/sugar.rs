@@ -138,7 +138,9 @@ impl Builder {
         for (from, to) in from.iter().zip(shape) {
             self.require(Condition::equal(from, to), complaint)?;
         }
-        self.reshape(x, shape)
+        // A slice, because a reshape would not tell that each axis keeps its positions.
+        let spans = shape.iter().map(|size| Span::new(0, size)).collect();
+        if from == shape { Ok(x) } else { self.add(Op::Slice(spans), &[x]) }
     }
 
     /// Lays the elements of `x` along one of `rank` axes; the others have size 1.
@@ -244,15 +246,15 @@ impl Builder {
         left = with_rank(&left, left.len().max(2));
         right.extend(column_vector.then_some(Size::ONE));
         let (i, j) = (left.len() - 2, right.len() - 2);
-        let inner = Condition::equal(&left[i + 1], &right[j]);
-        self.require(inner, "the inner sizes of the matrix product differ")?;
+        let (a, b) = (self.reshape(a, &left)?, self.reshape(b, &right)?);
         if left[i + 1].as_const().is_some() {
             right[j] = left[i + 1].clone();
         } else {
             left[i + 1] = right[j].clone();
         }
+        let complaint = "the inner sizes of the matrix product differ";
+        let (a, b) = (self.conform(a, &left, complaint)?, self.conform(b, &right, complaint)?);
         let mut shape = self.broadcast_shapes(&left[..i], &right[..j])?;
-        let (a, b) = (self.reshape(a, &left)?, self.reshape(b, &right)?);
         let a = self.broadcast_to(a, &[&shape[..], &left[i..]].concat())?;
         let b = self.broadcast_to(b, &[&shape[..], &right[j..]].concat())?;
         let product = self.add(Op::Dot, &[a, b])?;

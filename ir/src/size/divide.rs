@@ -42,6 +42,12 @@ impl Size {
         if let Some(Atom::Div(a, b)) = (&rest - rest.constant).as_atom() {
             return quotient + (a + b * rest.constant).floor_div(b * divisor);
         }
+        // Remainders go outside, which is the form that splitting an index gives.
+        if let Some(Atom::Mod(a, b)) = rest.as_atom()
+            && let Some(period) = b.exact_div(&divisor)
+        {
+            return quotient + a.floor_div(divisor).modulo(period);
+        }
         quotient + Atom::Div(rest, divisor)
     }
 

@@ -80,10 +80,15 @@ fn the_example_encoder_ignores_padding() {
 }
 
 #[test]
-fn the_documented_example_parses() {
+fn the_documented_examples_parse() {
     let example = include_str!("../../../docs/text-ir.md").split("```").nth(1).unwrap();
     let graph = text::parse(example.trim_start_matches("tfir"), "doc", &mut |_| None).unwrap();
     assert_eq!(graph.output_ports()[0].ty.to_string(), "f32[batch, 2]");
+
+    let example = include_str!("../../../docs/text-ir.md").split("```").nth(3).unwrap();
+    let graph = text::parse(example.trim_start_matches("tfir"), "doc", &mut |_| None).unwrap();
+    let x = Tensor::new(&[3], vec![1.0f32; 3]).unwrap();
+    assert_eq!(interp::run(&graph, &[x]).unwrap()[0].shape(), [12]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::io::Write;
 use anyhow::Result;
 use tenfuse::{Graph, Port, Size};
 use tenfuse_ir::program::{Action, Function, Program};
-use tenfuse_ir::{Atom, Bindings, Op, Relation, list};
+use tenfuse_ir::{Atom, Bindings, Condition, Op, Relation, list};
 use tenfuse_passes::lower;
 
 use crate::args::Call;
@@ -77,13 +77,25 @@ fn print_sizes(out: &mut dyn Write, graph: &Graph) -> Result<()> {
         }
     }
     writeln!(out, "symbolic sizes{}", if symbols.is_empty() { "\n  none" } else { "" })?;
-    for (symbol, (least, most)) in symbols.iter().zip(limits) {
+    for (symbol, (least, most)) in symbols.iter().zip(&limits) {
         writeln!(
             out,
             "  {symbol}: {least} {}",
             most.map_or("or more".into(), |n| format!("to {n}"))
         )?;
     }
+    // With `n` at most 512, a condition on `min(n, 512)` may say nothing more.
+    let limited = |size: &Size| {
+        size.substitute(&mut |atom| {
+            let Atom::Min(size, limit) = atom else { return None };
+            let symbol = symbols.iter().position(|symbol| size.as_symbol() == Some(symbol))?;
+            (limits[symbol].1? <= limit.as_const()?).then(|| size.clone())
+        })
+    };
+    others.retain(|&condition| {
+        let (left, right) = (limited(&condition.left), limited(&condition.right));
+        Condition { left, right, ..condition.clone() }.decide().is_none()
+    });
     others.iter().try_for_each(|condition| Ok(writeln!(out, "  requires {condition}")?))
 }
 
