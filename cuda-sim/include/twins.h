@@ -87,3 +87,48 @@ inline void tf_mma_bf16(float* c, const unsigned* a, const unsigned* b, SIM_LINE
 inline void tf_mma_tf32(float* c, const unsigned* a, const unsigned* b, SIM_LINE) {
     sim::mma_m16n8k8(c, a, b, line);
 }
+
+// `ldmatrix.x4`: lane 8q + r points at row r of matrix q, and lane 4g + t gets elements 2t and
+// 2t + 1 of row g, or of column g with `.trans`.
+template <bool turned>
+SIM_UNCHECKED void tf_load_matrices(unsigned* to, const void* row, SIM_LINE) {
+    if ((size_t)row % 16) sim::trap(line, sim::MISALIGNED);
+    sim::check(row, 16, sim::READ);
+    sim::u64 slots = sim::exchange(*(const uint4*)row, line).slots;
+    unsigned g = sim::lane() / 4, t = sim::lane() % 4;
+    for (int q = 0; q < 4; ++q) {
+        auto* matrix = (const unsigned short(*)[32])(slots + 64 * 8 * q);
+        to[q] = turned ? matrix[2 * t][g] | unsigned(matrix[2 * t + 1][g]) << 16
+                       : matrix[g][2 * t] | unsigned(matrix[g][2 * t + 1]) << 16;
+    }
+}
+
+// `cp.async`. A copy spoils its target with NaN when it starts and lands only when it is waited
+// for, so a kernel that reads too early or overwrites too soon goes wrong here too.
+struct tf_copies {
+    static constexpr unsigned MOST = 256;
+    struct { void* to; const void* from; unsigned bytes, group; } pending[MOST];
+    unsigned started = 0, landed = 0, groups = 0;
+};
+
+template <int bytes>
+SIM_UNCHECKED void tf_copy(tf_copies& copies, void* to, const void* from, bool inside, SIM_LINE) {
+    if ((size_t)to % bytes || (inside && (size_t)from % bytes)) sim::trap(line, sim::MISALIGNED);
+    if (copies.started - copies.landed == copies.MOST) sim::trap(line, sim::EXPLICIT);
+    if (inside) sim::check(from, bytes, sim::READ);
+    sim::check(to, bytes, sim::WRITE);
+    for (int i = 0; i < bytes / 4; ++i) ((unsigned*)to)[i] = ~0u;
+    copies.pending[copies.started++ % copies.MOST] = {to, inside ? from : nullptr, bytes, copies.groups};
+}
+
+SIM_UNCHECKED void tf_commit(tf_copies& copies) { ++copies.groups; }
+
+template <int pending> SIM_UNCHECKED void tf_await(tf_copies& copies) {
+    for (; copies.landed != copies.started; ++copies.landed) {
+        auto& copy = copies.pending[copies.landed % copies.MOST];
+        if (copy.group + pending >= copies.groups) break;
+        sim::check(copy.to, copy.bytes, sim::WRITE);
+        for (unsigned i = 0; i < copy.bytes / 4; ++i)
+            ((unsigned*)copy.to)[i] = copy.from ? ((const unsigned*)copy.from)[i] : 0;
+    }
+}

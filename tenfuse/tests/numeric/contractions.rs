@@ -1,8 +1,8 @@
 //! Matrix products, convolutions and attention, with their epilogues.
 
-use tenfuse::DType;
+use tenfuse::{CompileOptions, DType};
 
-use crate::harness::{Rng, Subject, agrees, graph, tensor};
+use crate::harness::{Rng, Subject, agrees, graph, targets, tensor};
 
 #[test]
 fn dense_layers_with_each_kind_of_epilogue() {
@@ -138,4 +138,130 @@ fn a_fully_masked_row_is_zero_or_the_mean_of_the_values() {
 fn the_example_encoder() {
     let text = include_str!("../../../examples/encoder.tfir").trim_start_matches("tfir 1");
     agrees(text, ["batch", "length"], &[[1, 1], [2, 19]]);
+}
+
+const FLOATS: [&str; 3] = ["f32", "f16", "bf16"];
+
+/// Checks optimised code against the CPU target, at sizes that the interpreter is too slow for.
+/// The inputs have so few bits that TF32 holds them, and that their products add up exactly.
+fn equals_the_cpu<const N: usize>(text: &str, symbols: [&str; N], calls: &[[i64; N]], tf32: bool) {
+    let graph = graph(text);
+    let compile = |target: &str, tf32| {
+        tenfuse::compile(&graph, &CompileOptions::new().target(target).tf32(tf32)).unwrap()
+    };
+    for target in targets().iter().filter(|target| *target != "cpu") {
+        let (cpu, other) = (compile("cpu", false), compile(target, tf32));
+        for values in calls {
+            let sizes: Vec<_> = symbols.into_iter().zip(values.iter().copied()).collect();
+            let inputs = Rng(1).inputs(&graph, &sizes);
+            let [want, got] = [&cpu, &other].map(|module| module.run(&inputs).unwrap());
+            let same = got.get("y").unwrap().bytes() == want.get("y").unwrap().bytes();
+            assert!(same, "{target} at {sizes:?}\n{text}");
+        }
+    }
+}
+
+/// A product of `[m, k]` and `[k, n]`, each stored turned or not.
+fn product(dtype: &str, [m, k, n]: [&str; 3], turned: [bool; 2]) -> String {
+    let operand = |name: &str, rows: &str, columns: &str, turned: bool| match turned {
+        true => format!(
+            "%{name}_stored = input : {dtype}[{columns}, {rows}]\n%{name} = transpose %{name}_stored"
+        ),
+        false => format!("%{name} = input : {dtype}[{rows}, {columns}]"),
+    };
+    let (a, b) = (operand("a", m, k, turned[0]), operand("b", k, n, turned[1]));
+    format!("{a}\n{b}\n%y = matmul %a, %b\noutput %y")
+}
+
+#[test]
+fn products_in_every_layout_with_few_rows_or_a_long_sum() {
+    let layouts = [[false, false], [false, true], [true, false], [true, true]];
+    for (dtype, tf32) in [("f32", false), ("f32", true), ("f16", false), ("bf16", false)] {
+        for turned in layouts {
+            let calls = [[40, 136, 48], [33, 7, 35], [8, 1100, 8], [1, 520, 24], [4, 2049, 3]];
+            let text = product(dtype, ["m", "k", "n"], turned);
+            equals_the_cpu(&text, ["m", "k", "n"], &calls, tf32);
+        }
+    }
+    agrees(&product("f32", ["2", "k", "3"], [false, true]), ["k"], &[[0], [5], [13000]]);
+}
+
+#[test]
+fn products_that_fill_a_gpu_with_each_size_of_tile() {
+    let shapes = [
+        ["1160", "72", "1160"],
+        ["13000", "40", "56"],
+        ["13000", "40", "24"],
+        ["600", "128", "600"],
+    ];
+    for (dtype, tf32) in [("f32", false), ("f32", true), ("f16", false)] {
+        for (shape, at) in shapes.into_iter().zip(0..) {
+            equals_the_cpu(&product(dtype, shape, [at == 1, at % 2 == 1]), [], &[[]], tf32);
+        }
+    }
+}
+
+#[test]
+fn deep_and_depthwise_convolutions_between_others() {
+    for dtype in FLOATS {
+        let text = format!(
+            "%x = input : {dtype}[n, 3, h, w]
+             %first = weight normal(1, 0.2) : {dtype}[128, 3, 1, 1]
+             %each = weight normal(2, 0.3) : {dtype}[128, 1, 3, 3]
+             %deep = weight normal(3, 0.03) : {dtype}[16, 128, 3, 3]
+             %halves = input : {dtype}[6, 8, 2, 2]
+             %shift = input : {dtype}[n, 16, 1, 1]
+             %a = conv %x, %first
+             %b = conv %a, %each, before=[2, 0], after=[2, 2], dilations=[2, 1], groups=128
+             %c = conv %b, %deep, before=[1, 1], after=[1, 1]
+             %shifted = add %c, %shift
+             %y = conv %shifted, %halves, before=[1, 0], after=[0, 1], groups=2
+             output %y"
+        );
+        agrees(&text, ["n", "h", "w"], &[[2, 4, 5]]);
+    }
+}
+
+/// Attention with a mask, whose keys are stored with their depth first.
+fn masked_attention(dtype: &str, depth: usize, width: usize) -> String {
+    format!(
+        "%q = input : {dtype}[2, s, {depth}]
+         %k = input : {dtype}[2, {depth}, t]
+         %v = input : {dtype}[2, t, {width}]
+         %mask = input : {dtype}[s, t]
+         %scores = matmul %q, %k
+         %scaled = mul %scores, 0.125
+         %masked = add %scaled, %mask
+         %weights = softmax %masked, [2]
+         %y = matmul %weights, %v
+         output %y"
+    )
+}
+
+#[test]
+fn attention_with_odd_and_wide_heads_and_many_keys() {
+    for dtype in FLOATS {
+        agrees(&masked_attention(dtype, 5, 7), ["s", "t"], &[[70, 72], [2, 1100], [6, 0]]);
+        agrees(&masked_attention(dtype, 128, 128), ["s", "t"], &[[5, 67], [1, 40]]);
+    }
+}
+
+#[test]
+fn masks_that_hide_whole_tiles_of_keys() {
+    let (lowest, never) = (f64::from(f32::MIN), f64::NEG_INFINITY);
+    let spellings = [masked_attention("f32", 8, 8), grouped_attention("f32")];
+    for subject in spellings.map(|text| Subject::new(graph(&text), &[3])) {
+        for queries in [4, 8] {
+            let mut inputs = Rng(2).inputs(&subject.graph, &[("b", 1), ("s", queries), ("t", 140)]);
+            let mask = (0..queries * 140).map(|at| match (at / 140, at % 140) {
+                (0, _) | (1, ..130) => never,
+                (2, _) | (4, 3..) => lowest,
+                (3, 70) => f64::NAN,
+                (5, 70) => f64::INFINITY,
+                _ => 0.0,
+            });
+            inputs[3].1 = tensor(DType::F32, inputs[3].1.shape(), &mask.collect::<Vec<_>>());
+            subject.check(&inputs).unwrap();
+        }
+    }
 }

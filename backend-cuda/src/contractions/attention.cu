@@ -1,0 +1,224 @@
+// Attention with an online softmax: the scores never reach global memory.
+//
+// The lines of `query` and `key` are queries and keys. Those of `value` are its columns, and its
+// depth is the keys. `score` scales the product of a query and a key, and adds their mask.
+
+#define TF_MINUS_INFINITY __uint_as_float(0xff800000u)
+
+// One element of the output, over some of the keys.
+struct tf_partial {
+  // The largest score.
+  float most;
+  // The sums of exp(score - most), and of that times the value.
+  float total, value;
+};
+
+// What to subtract from scores whose largest is `most`. While all are -inf, they weigh 0, not NaN.
+TF_INLINE float tf_base(float most) { return most == TF_MINUS_INFINITY ? 0.0f : most; }
+
+// Divides the values of a row by its total. That is 0 if every key is masked or there is none, and
+// NaN if a score is NaN or +inf. Either way all the weights of a softmax are NaN.
+struct tf_normalizer {
+  float factor;
+  bool zero;
+
+  TF_INLINE tf_normalizer(float total, bool zero_nan)
+      : factor(zero_nan && total == 0 ? 0.0f : 1 / total), zero(zero_nan && total != total) {}
+  TF_INLINE float operator()(float value) const { return zero ? 0.0f : value * factor; }
+};
+
+// Combines `count` records of {most, total, values..} at one column.
+TF_INLINE tf_partial tf_merge(const float* records, int count, int pitch, int column) {
+  tf_partial all = {TF_MINUS_INFINITY, 0, 0};
+  #pragma unroll 4
+  for (int i = 0; i < count; ++i) all.most = fmaxf(all.most, records[i * pitch]);
+  #pragma unroll 4
+  for (int i = 0; i < count; ++i) {
+    const float weight = __expf(records[i * pitch] - tf_base(all.most));
+    all.total = fmaf(weight, records[i * pitch + 1], all.total);
+    all.value = fmaf(weight, records[i * pitch + 2 + column], all.value);
+  }
+  return all;
+}
+
+TF_INLINE u32 tf_pair(f16, float low, float high) {
+  return tf_f32_to_f16(low) | (u32)tf_f32_to_f16(high) << 16;
+}
+TF_INLINE u32 tf_pair(bf16, float low, float high) {
+  return tf_f32_to_bf16(low) | (u32)tf_f32_to_bf16(high) << 16;
+}
+
+// A block's queries from `top` on, 16 to a warp, against KEYS keys at a time. DEPTH and WIDTH are
+// rounded up. The values are copied while the scores are computed, and the next keys while
+// the values are summed.
+template <template <class, class, int, int> class Arithmetic, int WARPS, int KEYS, int DEPTH,
+          int WIDTH, int SHARED_BYTES, class Q, class K, class V, class Score, class Finish>
+TF_INLINE void tf_attend_tiled(const Q& query, const K& key, const V& value, Score score, i64 top,
+                               i64 queries, i64 keys, int width, bool zero_nan, Finish finish) {
+  typedef typename Q::Element T;
+  typedef tf_tile<T, WARPS * 16, DEPTH, true> Queries;
+  typedef tf_tile<T, KEYS, DEPTH, K::DEEP> Keys;
+  typedef tf_tile<T, WIDTH, KEYS, V::DEEP> Values;
+  typedef Arithmetic<Queries, Keys, 16, KEYS> Scores;
+  // A half product leaves the tensor cores in the layout in which they take a left operand.
+  // Otherwise the weights change lanes through shared memory.
+  constexpr bool DIRECT = Scores::TENSOR && sizeof(T) == 2;
+  typedef tf_tile<float, WARPS * 16, KEYS, true> Weights;
+  struct Tiles {
+    Queries queries;
+    Keys keys;
+    Values values;
+  };
+  static_assert(sizeof(Tiles) + (DIRECT ? 0 : sizeof(Weights)) <= SHARED_BYTES);
+  TF_DYNAMIC_SHARED(shared);
+  Tiles& tiles = *(Tiles*)shared;
+  constexpr int THREADS = WARPS * 32, M = Scores::M;
+  const int row = threadIdx.x / 32 * 16;
+  Arithmetic<Weights, Values, 16, WIDTH> output = {};
+  float most[M], total[M] = {};
+  #pragma unroll
+  for (int i = 0; i < M; ++i) most[i] = TF_MINUS_INFINITY;
+
+  tf_copies copies;
+  if (keys > 0) {
+    tiles.queries.template fill<THREADS>(copies, query, top, 0);
+    tiles.keys.template fill<THREADS>(copies, key, 0, 0);
+    tf_commit(copies);
+  }
+  #pragma unroll 1
+  for (i64 first = 0; first < keys; first += KEYS) {
+    tf_await<0>(copies);
+    __syncthreads();
+    tiles.values.template fill<THREADS>(copies, value, 0, first);
+    tf_commit(copies);
+    Scores scores = {};
+    tf_multiply<DEPTH>(scores, tiles.queries, row, tiles.keys, 0, 0);
+
+    const int count = min(keys - first, (i64)KEYS);
+    #pragma unroll
+    for (int i = 0; i < M; ++i) {
+      // Rows past the end repeat the last one's mask, and are never stored.
+      const i64 at = min(top + row + scores.row(i), queries - 1);
+      float highest = most[i];
+      #pragma unroll
+      for (int j = 0; j < scores.N; ++j) {
+        const int column = scores.column(j);
+        float& x = scores.sums[i][j];
+        x = column < count ? score(x, at, first + column) : TF_MINUS_INFINITY;
+        highest = fmaxf(highest, x);
+      }
+      #pragma unroll
+      for (int distance = 1; distance < scores.ACROSS; distance *= 2) {
+        highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, distance));
+      }
+      const float base = tf_base(highest), decay = __expf(most[i] - base);
+      most[i] = highest;
+      total[i] *= decay;
+      #pragma unroll
+      for (int j = 0; j < scores.N; ++j) {
+        total[i] += scores.sums[i][j] = __expf(scores.sums[i][j] - base);
+      }
+      #pragma unroll
+      for (int j = 0; j < output.N; ++j) output.sums[i][j] *= decay;
+    }
+
+    Weights* const weights = (Weights*)(shared + sizeof(Tiles));
+    if constexpr (!DIRECT) {
+      #pragma unroll
+      for (int i = 0; i < M; ++i) {
+        #pragma unroll
+        for (int j = 0; j < scores.N; ++j) {
+          *weights->at(row + scores.row(i), scores.column(j)) = scores.sums[i][j];
+        }
+      }
+    }
+    tf_await<0>(copies);
+    __syncthreads();
+    if (first + KEYS < keys) tiles.keys.template fill<THREADS>(copies, key, first + KEYS, 0);
+    tf_commit(copies);
+    if constexpr (DIRECT) {
+      #pragma unroll
+      for (int j = 0; j < scores.N; j += 4) {
+        u32 x[1][4];
+        #pragma unroll
+        for (int q = 0; q < 4; ++q) {
+          const float* const pair = &scores.sums[q % 2][j + q / 2 * 2];
+          x[0][q] = tf_pair(T{}, pair[0], pair[1]);
+        }
+        output.add_fragments(x, tiles.values, 0, j * 4);
+      }
+    } else {
+      tf_multiply<KEYS>(output, *weights, row, tiles.values, 0, 0);
+    }
+  }
+
+  #pragma unroll
+  for (int i = 0; i < M; ++i) {
+    #pragma unroll
+    for (int distance = 1; distance < output.ACROSS; distance *= 2) {
+      total[i] += __shfl_xor_sync(~0u, total[i], distance);
+    }
+    const i64 at = top + row + output.row(i);
+    const tf_normalizer normalize(total[i], zero_nan);
+    #pragma unroll
+    for (int j = 0; j < output.N; ++j) {
+      const int column = output.column(j);
+      if (at < queries && column < width) finish(at, column, normalize(output.sums[i][j]));
+    }
+  }
+}
+
+// One query against the keys from `first` to `last`, on a block of 256 threads. TEAM lanes share a
+// key, a chunk to each, and every team keeps a softmax of its own until the end.
+template <int TEAM, class Q, class K, class V, class Score, class Finish>
+TF_INLINE void tf_attend_single(const Q& query, const K& key, const V& value, Score score, i64 row,
+                                i64 first, i64 last, int width, Finish finish) {
+  typedef tf_chunk<typename Q::Element> Chunk;
+  constexpr int TEAMS = 256 / TEAM, PITCH = 2 + TEAM * Chunk::SIZE;
+  const int team = threadIdx.x / TEAM, along = threadIdx.x % TEAM * Chunk::SIZE;
+  const Chunk q = tf_fetch<true>(query, row, along);
+  float most = TF_MINUS_INFINITY, total = 0, output[Chunk::SIZE] = {};
+  #pragma unroll 1
+  for (; first < last; first += 4 * TEAMS) {
+    Chunk k[4], v[4];
+    #pragma unroll
+    for (int u = 0; u < 4; ++u) {
+      k[u] = tf_fetch<true>(key, first + u * TEAMS + team, along);
+      v[u] = tf_fetch<false>(value, along, first + u * TEAMS + team);
+    }
+    float scores[4], highest = most;
+    #pragma unroll
+    for (int u = 0; u < 4; ++u) {
+      float product = 0;
+      #pragma unroll
+      for (int e = 0; e < Chunk::SIZE; ++e) product = fmaf(q[e], k[u][e], product);
+      #pragma unroll
+      for (int distance = 1; distance < TEAM; distance *= 2) {
+        product += __shfl_xor_sync(~0u, product, distance);
+      }
+      const i64 at = first + u * TEAMS + team;
+      scores[u] = at < last ? score(product, row, at) : TF_MINUS_INFINITY;
+      highest = fmaxf(highest, scores[u]);
+    }
+    const float base = tf_base(highest), decay = __expf(most - base);
+    most = highest;
+    total *= decay;
+    #pragma unroll
+    for (int e = 0; e < Chunk::SIZE; ++e) output[e] *= decay;
+    #pragma unroll
+    for (int u = 0; u < 4; ++u) {
+      const float weight = __expf(scores[u] - base);
+      total += weight;
+      #pragma unroll
+      for (int e = 0; e < Chunk::SIZE; ++e) output[e] = fmaf(weight, v[u][e], output[e]);
+    }
+  }
+
+  __shared__ float records[TEAMS * PITCH];
+  float* const record = records + team * PITCH;
+  if (along == 0) record[0] = most, record[1] = total;
+  #pragma unroll
+  for (int e = 0; e < Chunk::SIZE; ++e) record[2 + along + e] = output[e];
+  __syncthreads();
+  if (threadIdx.x < width) finish(threadIdx.x, tf_merge(records, TEAMS, PITCH, threadIdx.x));
+}

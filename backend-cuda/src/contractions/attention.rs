@@ -1,0 +1,241 @@
+//! Attention: on tiles for many queries, and with a block for each query when they are few.
+
+use tenfuse_ir::kernel::{Attention, Kernel};
+use tenfuse_ir::{DType, Result, Scalar, Size, bail};
+
+use super::view::{Coordinates, View, batch_coordinates, count, index};
+use super::{Machine, start};
+use crate::code::{Code, Function, literal, put};
+use crate::plan::{Call, Generated, Plan, Step, ceil_div};
+
+/// The widest head. A warp holds 16 rows of the output in registers.
+pub(super) const WIDEST: usize = 128;
+/// The most queries that get a block each.
+const FEW_QUERIES: i64 = 4;
+/// The fewest keys that are worth a block of their own and a second launch. It is a multiple of
+/// the keys that `tf_attend_single` takes at a time.
+const LEAST_SPAN: i64 = 512;
+
+const TEMPLATES: &str = include_str!("attention.cu");
+
+/// An attention anchor, with what its functions have in common.
+struct Heads<'a> {
+    machine: Machine,
+    kernel: &'a Kernel,
+    attention: &'a Attention,
+    batch: Coordinates,
+    queries: Size,
+    depth: i64,
+    width: i64,
+    /// The query, the key and the value.
+    views: [View; 3],
+}
+
+/// Writes the functions of an attention kernel. Their names start with `name`.
+pub(super) fn generate(
+    machine: Machine,
+    name: &str,
+    kernel: &Kernel,
+    attention: &Attention,
+) -> Result<Generated> {
+    let heads = Heads::new(machine, kernel, attention)?;
+    let (batch, queries, keys) =
+        (count(&heads.batch), heads.queries.clone(), attention.keys.clone());
+    let mut functions = Vec::new();
+    let mut add = |function| {
+        functions.push(function);
+        functions.len() - 1
+    };
+    let tiled = (!queries.at_most(FEW_QUERIES)).then(|| heads.tiled(name));
+    let tiled = tiled.map(|function| (function.threads, function.shared, add(function)));
+    let may_be_few = queries.as_const().is_none_or(|queries| queries <= FEW_QUERIES);
+    let may_split = may_be_few && !keys.at_most(2 * LEAST_SPAN - 1);
+    let single = may_be_few.then(|| add(heads.single(name, may_split))).unwrap_or_default();
+    let join = may_split.then(|| add(heads.join(name)));
+
+    let record_bytes = 4 * (2 + heads.width);
+    let planner = Box::new(move |call: &Call| {
+        let (batch, queries, keys) = (call.size(&batch)?, call.size(&queries)?, call.size(&keys)?);
+        if let Some((threads, shared, at)) = tiled.filter(|_| queries > FEW_QUERIES) {
+            let blocks = batch * ceil_div(queries, i64::from(threads) / 2);
+            return Ok(Step { shared, ..Step::new(at, blocks, threads) }.into());
+        }
+        let blocks = batch * queries;
+        let mut plan = Plan::from(Step::new(single, blocks, 256));
+        let Some(join) = join else { return Ok(plan) };
+        let splits = (2 * call.processors / blocks).min(keys / LEAST_SPAN).max(1);
+        let span = ceil_div(keys, splits * LEAST_SPAN).max(1) * LEAST_SPAN;
+        let splits = ceil_div(keys, span).max(1);
+        plan.steps[0].grid[1] = splits;
+        plan.steps[0].arguments.push(span);
+        if splits > 1 {
+            plan.steps.push(Step::new(join, blocks, WIDEST as u32));
+            plan.steps[1].arguments.push(splits);
+            plan.scratch = (blocks * splits * record_bytes) as usize;
+        }
+        Ok(plan)
+    });
+    Ok(Generated { functions, planner })
+}
+
+impl<'a> Heads<'a> {
+    fn new(machine: Machine, kernel: &'a Kernel, attention: &'a Attention) -> Result<Self> {
+        let (batch, matrix) = kernel.axes.split_at(kernel.axes.len() - 2);
+        let (batch, queries) = (batch_coordinates(batch), matrix[0].extent.clone());
+        let Attention { query, key, value, keys, .. } = attention.clone();
+        let (Some(depth), Some(width)) = (attention.depth.as_const(), matrix[1].extent.as_const())
+        else {
+            bail!(Internal, "the CUDA target did not claim attention with heads of varying width");
+        };
+        let views = [
+            View::matrix(query, &batch, ["line", "k"], queries.clone(), depth.into()),
+            View::matrix(key, &batch, ["line", "k"], keys.clone(), depth.into()),
+            View::matrix(value, &batch, ["k", "line"], width.into(), keys),
+        ];
+        Ok(Self { machine, kernel, attention, batch, queries, depth, width, views })
+    }
+
+    fn batch_names(&self) -> impl Iterator<Item = &str> {
+        self.batch.iter().map(|(name, _)| name.as_str())
+    }
+
+    /// Declares the three views and the lambda `score`.
+    fn declare_operands(&self, code: &mut Code) {
+        for (view, name) in self.views.iter().zip(["query", "key", "value"]) {
+            view.declare(code, name);
+        }
+        let scale = literal(Scalar::from_f64(DType::F32, self.attention.scale.0));
+        code.line("const auto score = [=](float product, i64 row, i64 column) {");
+        if let Some(mask) = &self.attention.mask {
+            let at = index(code, mask, self.batch_names().chain(["row", "column"]));
+            put!(code, "return fmaf(product, {scale}, tf_widen(b{}[{at}]));", mask.buffer);
+        } else {
+            // Fused into the subtraction of the maximum, the product would not cancel it.
+            put!(code, "return __fmul_rn(product, {scale});");
+        }
+        code.line("};");
+    }
+
+    /// Whether a row without weights gives 0, as it always does when there are no keys.
+    fn zero_nan(&self, code: &mut Code) -> String {
+        if self.attention.zero_nan {
+            "true".into()
+        } else {
+            format!("{} == 0", code.size(&self.attention.keys))
+        }
+    }
+
+    /// Stores `result` at `row` and `column`.
+    fn store(&self, code: &mut Code, result: &str) {
+        let positions = self.batch_names().chain(["row", "column"]).map(String::from);
+        code.epilogue(&positions.collect::<Vec<_>>(), result);
+    }
+
+    /// Stores the `tf_partial` called `all`, which covers every key.
+    fn store_partial(&self, code: &mut Code) {
+        let result = format!("tf_normalizer(all.total, {})(all.value)", self.zero_nan(code));
+        self.store(code, &result);
+    }
+
+    /// Starts a function with a block for each query.
+    fn start_by_query(&self) -> Code<'a> {
+        let mut code = start(self.kernel, TEMPLATES);
+        code.line("const i64 block = blockIdx.x;");
+        code.unflatten(
+            "block",
+            &[&self.batch[..], &[("row".into(), self.queries.clone())]].concat(),
+        );
+        code
+    }
+
+    fn tiled(&self, name: &str) -> Function {
+        let machine = self.machine;
+        let depth = ceil_div(self.depth, 16) * 16;
+        let grain = if machine.tensor_cores { 16 } else { 32 };
+        let width = ceil_div(self.width, grain) * grain;
+        // Wide heads of f32 leave neither the registers nor the shared memory for 64 keys.
+        let keys = if depth.max(width) > 16 * machine.chunk() { 32 } else { 64 };
+        let direct = machine.tensor_cores && machine.dtype.is_half();
+        let bytes = |warps: i64| {
+            machine.tile_bytes(16 * warps, depth, true)
+                + machine.tile_bytes(keys, depth, self.views[1].deep)
+                + machine.tile_bytes(width, keys, self.views[2].deep)
+                + if direct { 0 } else { 16 * warps * (keys + 4) * 4 }
+        };
+        let warps = if bytes(4) <= machine.shared { 4 } else { 2 };
+        let (rows, shared) = (16 * warps, bytes(warps));
+
+        let mut code = start(self.kernel, TEMPLATES);
+        let (queries, count) = (code.size(&self.queries), code.size(&self.attention.keys));
+        put!(
+            code,
+            "const u32 tiles = ({queries} + {}) / {rows};
+             const i64 batch = blockIdx.x / tiles, top = blockIdx.x % tiles * {rows}ll;",
+            rows - 1
+        );
+        code.unflatten("batch", &self.batch);
+        self.declare_operands(&mut code);
+        code.line("const auto finish = [=](i64 row, i64 column, float result) {");
+        self.store(&mut code, "result");
+        let (arithmetic, zero_nan) = (machine.arithmetic(), self.zero_nan(&mut code));
+        put!(
+            code,
+            "}};
+             tf_attend_tiled<{arithmetic}, {warps}, {keys}, {depth}, {width}, {shared}>\
+             (query, key, value, score, top, {queries}, {count}, {}, {zero_nan}, finish);",
+            self.width
+        );
+        let function = code.finish(format!("{name}_attention"), 32 * warps as u32);
+        Function { shared: shared as u32, cost: 400, ..function }
+    }
+
+    fn single(&self, name: &str, split: bool) -> Function {
+        let mut code = self.start_by_query();
+        let chunks = ceil_div(self.depth.max(self.width), self.machine.chunk());
+        let (team, width) = ((chunks as u64).next_power_of_two().max(4), self.width);
+        let keys = code.size(&self.attention.keys);
+        self.declare_operands(&mut code);
+        code.line("const auto finish = [=](i64 column, tf_partial all) {");
+        let bounds = if split {
+            code.argument("span");
+            code.scratch("float");
+            put!(
+                code,
+                "if (gridDim.y > 1) {{
+                   float* const record = scratch + (block * gridDim.y + blockIdx.y) * {};
+                   if (column == 0) record[0] = all.most, record[1] = all.total;
+                   record[2 + column] = all.value;
+                   return;
+                 }}",
+                2 + width
+            );
+            format!("first = blockIdx.y * span, last = min(first + span, (i64){keys})")
+        } else {
+            format!("first = 0, last = {keys}")
+        };
+        self.store_partial(&mut code);
+        put!(
+            code,
+            "}};
+             const i64 {bounds};
+             tf_attend_single<{team}>(query, key, value, score, row, first, last, {width}, finish);"
+        );
+        let function = code.finish(format!("{name}_attention_single"), 256);
+        Function { cost: 100, ..function }
+    }
+
+    /// Combines what [`Self::single`] made of each span of the keys.
+    fn join(&self, name: &str) -> Function {
+        let (mut code, width) = (self.start_by_query(), self.width);
+        code.argument("splits");
+        code.scratch("float");
+        put!(
+            code,
+            "const i64 column = threadIdx.x, pitch = 2 + {width};
+             if (column >= {width}) return;
+             const tf_partial all = tf_merge(scratch + block * splits * pitch, splits, pitch, column);"
+        );
+        self.store_partial(&mut code);
+        code.finish(format!("{name}_attention_join"), WIDEST as u32)
+    }
+}

@@ -1,0 +1,88 @@
+//! Convolutions in which each output channel reads one input channel.
+//!
+//! These have no operand for a tile to share. A thread sums the window for a few channels of one
+//! pixel, and its neighbours find the same inputs in the L1 cache.
+
+use tenfuse_ir::Size;
+use tenfuse_ir::kernel::{Conv, Kernel, Operand};
+
+use super::assume_aligned;
+use super::pack::packed;
+use super::product::{locate_tap, pixels};
+use super::view::{count, index, is_multiple};
+use crate::code::{Code, memory_type, put};
+use crate::plan::{Generated, Step, ceil_div};
+
+/// The greatest height and width of a window that are unrolled.
+const MOST_UNROLLED: [i64; 2] = [3, 7];
+
+/// Whether a convolution is depthwise.
+pub(super) fn suits(conv: &Conv) -> bool {
+    conv.groups > 1 && conv.channels == Size::from(conv.groups)
+}
+
+/// Whether four neighbours along an axis can be read as one.
+fn comes_in_fours(operand: &Operand, axis: usize) -> bool {
+    let fits = |(at, stride): (usize, &Size)| {
+        if at == axis { *stride == 1 } else { is_multiple(stride, 4) }
+    };
+    is_multiple(&operand.offset, 4) && operand.strides.iter().enumerate().all(fits)
+}
+
+/// Writes the function of a depthwise convolution. Its name starts with `name`.
+pub(super) fn generate(name: &str, kernel: &Kernel, conv: &Conv) -> Generated {
+    let mut code = Code::new(kernel);
+    code.least_blocks(1);
+    let (input, weights) = (&conv.input, &packed(kernel).unwrap_or_else(|| conv.weights.clone()));
+    let outputs = &kernel.axes[3].extent;
+    let in_fours = *outputs == conv.channels && is_multiple(outputs, 4);
+    let lanes =
+        if in_fours && comes_in_fours(input, 3) && comes_in_fours(weights, 0) { 4 } else { 1 };
+
+    // Neighbouring threads read neighbouring inputs, whether channels come last or first.
+    let mut coordinates = pixels(kernel);
+    let place = if input.strides[2] == 1 { 1 } else { 3 };
+    coordinates.insert(place, ("part".into(), outputs.floor_div(lanes)));
+    let threads = count(&coordinates);
+    code.line("const i64 at = blockIdx.x * 128ll + threadIdx.x;");
+    put!(code, "if (at >= {}) return;", code.size(&threads));
+    code.unflatten("at", &coordinates);
+    let channel = code.quotient("output", &outputs.floor_div(conv.groups));
+    put!(code, "const i64 output = part * {lanes}, channel = {channel};");
+    put!(code, "float sums[{lanes}] = {{}};");
+
+    let mut inside = Vec::new();
+    for (axis, tap) in ["tap_y", "tap_x"].into_iter().enumerate() {
+        let most = MOST_UNROLLED[axis];
+        let unroll = conv.window[axis].as_const().filter(|side| *side <= most).unwrap_or(1);
+        let side = code.size(&conv.window[axis]);
+        put!(code, "#pragma unroll {unroll}\nfor (i64 {tap} = 0; {tap} < {side}; ++{tap}) {{");
+        inside.push(locate_tap(&mut code, conv, axis));
+    }
+    let element = memory_type(kernel.buffers[input.buffer].dtype);
+    let pixel = index(&mut code, input, ["image", "y", "x", "channel"]);
+    let tap = index(&mut code, weights, ["output", "0", "tap_y", "tap_x"]);
+    let each_lane = format!("#pragma unroll\nfor (int lane = 0; lane < {lanes}; ++lane) {{");
+    put!(
+        code,
+        "tf_vector<{element}, {lanes}> pixel = {{}};
+         if ({}) pixel = tf_load<{lanes}>(b{} + ({pixel}));
+         const auto weight = tf_load<{lanes}>(b{} + ({tap}));
+         {each_lane}
+           sums[lane] = fmaf(tf_widen(pixel.lane[lane]), tf_widen(weight.lane[lane]), sums[lane]);
+         }}\n}}\n}}",
+        inside.join(" & "),
+        input.buffer,
+        weights.buffer
+    );
+    assume_aligned(&mut code);
+    code.line(each_lane);
+    code.epilogue(&["image", "out_y", "out_x", "output + lane"].map(String::from), "sums[lane]");
+    code.line("}");
+    Generated {
+        functions: vec![code.finish(format!("{name}_depthwise"), 128)],
+        planner: Box::new(move |call| {
+            Ok(Step::new(0, ceil_div(call.size(&threads)?, 128), 128).into())
+        }),
+    }
+}

@@ -1,0 +1,263 @@
+//! The functions of a [`Product`], and the choice among them at each launch.
+//!
+//! Every function costs compile time. So a product of constant sizes gets only the one that suits
+//! it, and any other at most a matrix-vector function, the smallest tile and one large tile.
+
+use tenfuse_ir::{Result, Size};
+
+use super::product::Product;
+use super::tiling::{LEAST_SPAN, Shape, Tiling};
+use super::view::is_multiple;
+use super::{Machine, assume_aligned, start};
+use crate::code::{Code, Function, put};
+use crate::plan::{Call, Generated, Plan, Step, ceil_div};
+
+/// The most rows that the matrix-vector functions take.
+const VECTOR_ROWS: i64 = 4;
+/// The multiprocessors that constant sizes are tiled for: an A100's.
+const USUAL_PROCESSORS: i64 = 108;
+/// What stands for a size that is not a constant, when the large tile is chosen.
+const LARGE: i64 = 1 << 14;
+
+/// What a function does with a product.
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    /// `tf_vector_deep` or `tf_vector_wide`.
+    Vector {
+        deep: bool,
+    },
+    Tiled(Tiling),
+}
+
+/// How one launch cuts up a product.
+struct Cut {
+    blocks: i64,
+    /// The parts of the depth.
+    splits: i64,
+    /// What the length of a part must be a multiple of.
+    grain: i64,
+    /// The argument of `tf_vector_deep`.
+    shift: Option<i64>,
+}
+
+impl Method {
+    fn cut(self, machine: Machine, shape: Shape, processors: i64) -> Cut {
+        let (columns, grain, shift) = match self {
+            Self::Tiled(tiling) => {
+                let (blocks, splits) = (tiling.blocks(shape), tiling.splits(shape, processors));
+                return Cut { blocks, splits, grain: tiling.depth(machine), shift: None };
+            }
+            Self::Vector { deep: true } => {
+                let loads = ceil_div(shape.depth, 4 * machine.chunk()).clamp(4, 256);
+                let team = (loads as u64).next_power_of_two() as i64;
+                (256 / team, 4 * team * machine.chunk(), Some(team.ilog2().into()))
+            }
+            Self::Vector { deep: false } => (8 * machine.chunk(), 128, None),
+        };
+        // Memory runs at full speed only with a few blocks on every multiprocessor.
+        let blocks = shape.batch * ceil_div(shape.columns, columns);
+        let splits = (4 * processors / blocks.max(1)).min(shape.depth / grain);
+        Cut {
+            blocks,
+            splits: if blocks < processors && splits > 2 { splits } else { 1 },
+            grain,
+            shift,
+        }
+    }
+}
+
+/// Writes the functions of a product. Their names start with `name`.
+pub(super) fn generate(machine: Machine, name: &str, product: Product) -> Generated {
+    let sizes = product.shape();
+    let methods = methods(machine, &product);
+    // A function can split the depth if it would at the fewest outputs that the kernel may have.
+    let [batch, rows, columns] = [0, 1, 2].map(|at| sizes[at].as_const().unwrap_or(1));
+    let thinnest =
+        Shape { batch, rows, columns, depth: sizes[3].as_const().unwrap_or(64 * LEAST_SPAN) };
+    let may_split = |method: &Method| method.cut(machine, thinnest, USUAL_PROCESSORS).splits > 1;
+    let methods: Vec<(Method, bool)> = methods.iter().map(|it| (*it, may_split(it))).collect();
+
+    let write = |&(method, split): &(Method, bool)| match method {
+        Method::Vector { deep } => vector(machine, name, &product, deep, split),
+        Method::Tiled(tiling) => tiled(machine, name, &product, tiling, split),
+    };
+    let mut functions: Vec<Function> = methods.iter().map(write).collect();
+    if methods.iter().any(|(_, split)| *split) {
+        functions.push(join(name, &product));
+    }
+    let blocks = functions.iter().map(|function| (function.threads, function.shared)).collect();
+    let planner = Planner { machine, sizes, methods, blocks };
+    Generated { functions, planner: Box::new(move |call| planner.plan(call)) }
+}
+
+fn methods(machine: Machine, product: &Product) -> Vec<Method> {
+    let sizes = product.shape();
+    let vector = Method::Vector { deep: product.b.deep };
+    if sizes[1].at_most(VECTOR_ROWS) {
+        return vec![vector];
+    }
+    let [batch, rows, columns, depth] =
+        sizes.each_ref().map(|size| size.as_const().unwrap_or(LARGE));
+    let best = Tiling::best(machine, Shape { batch, rows, columns, depth }, USUAL_PROCESSORS);
+    let mut methods = vec![Method::Tiled(best)];
+    if best != Tiling::SMALL && sizes[..3].iter().any(|size| size.as_const().is_none()) {
+        methods.insert(0, Method::Tiled(Tiling::SMALL));
+    }
+    if product.conv.is_none() && sizes[1].as_const().is_none() {
+        methods.insert(0, vector);
+    }
+    methods
+}
+
+struct Planner {
+    machine: Machine,
+    sizes: [Size; 4],
+    /// What each function does, and whether it can split the depth. The one that joins is last.
+    methods: Vec<(Method, bool)>,
+    /// The threads and the shared memory of each function.
+    blocks: Vec<(u32, u32)>,
+}
+
+impl Planner {
+    fn plan(&self, call: &Call) -> Result<Plan> {
+        let [batch, rows, columns, depth] = self.sizes.each_ref().map(|size| call.size(size));
+        let shape = Shape { batch: batch?, rows: rows?, columns: columns?, depth: depth? };
+        let time = |at: usize| match self.methods[at].0 {
+            Method::Vector { .. } if shape.rows <= VECTOR_ROWS => 0.0,
+            Method::Vector { .. } => f64::INFINITY,
+            Method::Tiled(tiling) => tiling.time(self.machine, shape, call.processors),
+        };
+        let at = (0..self.methods.len()).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0);
+        let ((method, may_split), (threads, shared)) = (self.methods[at], self.blocks[at]);
+        let cut = method.cut(self.machine, shape, call.processors);
+        let mut step = Step { shared, ..Step::new(at, cut.blocks, threads) };
+        step.arguments.extend(cut.shift);
+        if !may_split {
+            return Ok(step.into());
+        }
+        let span = ceil_div(shape.depth, cut.splits * cut.grain).max(1) * cut.grain;
+        let splits = ceil_div(shape.depth, span).max(1);
+        step.grid[1] = splits;
+        step.arguments.push(span);
+        let mut plan = Plan::from(step);
+        if splits > 1 {
+            let outputs = shape.batch * shape.rows * shape.columns;
+            let mut join = Step::new(self.methods.len(), ceil_div(outputs, 256), 256);
+            join.arguments.push(splits);
+            plan.steps.push(join);
+            plan.scratch = (4 * splits * outputs) as usize;
+        }
+        Ok(plan)
+    }
+}
+
+/// Declares the operands, the bounds `first` and `last` of the block's depth, and the lambda
+/// `finish` for `lanes` neighbouring sums, where `batch` is known.
+fn describe(code: &mut Code, product: &Product, lanes: i64, split: bool) {
+    let [batch, rows, columns, depth] = product.shape().map(|size| code.size(&size));
+    code.unflatten("batch", &product.batch);
+    product.declare_operands(code);
+    if split {
+        code.argument("span");
+        code.scratch("float");
+        put!(code, "const i64 first = blockIdx.y * span, last = min(first + span, (i64){depth});");
+    } else {
+        put!(code, "const i64 first = 0, last = {depth};");
+    }
+    if lanes > 1 {
+        assume_aligned(code);
+    }
+    let each_lane = format!("#pragma unroll\nfor (int lane = 0; lane < {lanes}; ++lane) {{");
+    code.line("const auto finish = [=](i64 row, i64 column, const float* sums) {");
+    if split {
+        put!(
+            code,
+            "if (gridDim.y > 1) {{
+               const i64 at = (((i64)blockIdx.y * {batch} + batch) * {rows} + row) * {columns} + column;
+               {each_lane}
+                 scratch[at + lane] = sums[lane];
+               }}
+               return;
+             }}"
+        );
+    }
+    code.line(each_lane);
+    product.epilogue(code, "column + lane", "sums[lane]");
+    code.line("}\n};");
+}
+
+fn tiled(machine: Machine, name: &str, product: &Product, tiling: Tiling, split: bool) -> Function {
+    let mut code = start(product.kernel, include_str!("tiled.cu"));
+    let Tiling { rows, columns, warp_rows, slices, .. } = tiling;
+    let [down, across] = product.store_strides().map(|stride| stride == Some(Size::ONE));
+    let turned = down && !across;
+    let lanes = if across && is_multiple(&product.b.lines, 4) { 4 } else { 1 };
+    // Where the epilogue is a large share of the time, its loads must not wait for each other.
+    let unroll = if lanes == 1 || machine.tensor_cores && slices == 1 { 4 } else { 1 };
+    let shared = tiling.shared(machine, [product.a.deep, product.b.deep]);
+    let (m, n) = (code.size(&product.a.lines), code.size(&product.b.lines));
+    let (arithmetic, depth, stages) =
+        (machine.arithmetic(), tiling.depth(machine), Tiling::stages(machine));
+    put!(
+        code,
+        "typedef tf_tiled<{arithmetic}, {rows}, {columns}, {depth}, {warp_rows}, {slices}, {stages}, {shared}> Tiled;
+         const tf_place place = tf_locate(({m} + {}) / {rows}, ({n} + {}) / {columns});
+         const i64 batch = place.batch, top = place.row * {rows}, left = place.column * {columns};",
+        rows - 1,
+        columns - 1
+    );
+    describe(&mut code, product, lanes, split);
+    code.line("Tiled::multiply(a, top, b, left, first, last);");
+    put!(code, "Tiled::drain<{lanes}, {turned}, {unroll}>(top, {m}, left, {n}, finish);");
+    let kind = if product.conv.is_some() { "conv" } else { "matmul" };
+    let function = code.finish(format!("{name}_{kind}_{rows}x{columns}"), tiling.threads());
+    Function { shared: shared as u32, cost: function.cost + 2 * warp_rows as u32, ..function }
+}
+
+fn vector(machine: Machine, name: &str, product: &Product, deep: bool, split: bool) -> Function {
+    let mut code = start(product.kernel, include_str!("vector.cu"));
+    let most = product.a.lines.as_const().unwrap_or(VECTOR_ROWS);
+    let (m, n) = (code.size(&product.a.lines), code.size(&product.b.lines));
+    let (template, width, shift) = if deep {
+        code.argument("shift");
+        ("tf_vector_deep", "256 >> shift".into(), " shift,")
+    } else {
+        ("tf_vector_wide", (8 * machine.chunk()).to_string(), "")
+    };
+    let tiles = if deep {
+        format!("(({n} - 1) >> (8 - shift)) + 1")
+    } else {
+        format!("({n} - 1) / width + 1")
+    };
+    put!(
+        code,
+        "const i64 width = {width};
+         const u32 tiles = {tiles};
+         const i64 batch = blockIdx.x / tiles, left = blockIdx.x % tiles * width;"
+    );
+    describe(&mut code, product, 1, split);
+    put!(code, "{template}<{most}>(a, {m}, b, left, {n},{shift} first, last, finish);");
+    let function = code.finish(format!("{name}_matvec"), 256);
+    Function { cost: function.cost + 40, ..function }
+}
+
+/// Adds up the parts of a split depth, in a fixed order, and runs the epilogue.
+fn join(name: &str, product: &Product) -> Function {
+    let mut code = Code::new(product.kernel);
+    let [batch, rows, columns, _] = product.shape();
+    let outputs = code.size(&(&batch * &rows * &columns));
+    code.argument("splits");
+    code.scratch("float");
+    put!(
+        code,
+        "const i64 at = blockIdx.x * 256ll + threadIdx.x;
+         if (at >= {outputs}) return;
+         float sum = 0;
+         #pragma unroll 4
+         for (int split = 0; split < (int)splits; ++split) sum += scratch[at + (i64)split * {outputs}];"
+    );
+    let matrix = [("row".into(), rows), ("column".into(), columns)];
+    code.unflatten("at", &[&product.batch[..], &matrix].concat());
+    product.epilogue(&mut code, "column", "sum");
+    code.finish(format!("{name}_join"), 256)
+}
