@@ -19,7 +19,8 @@ pub struct Builder {
     symbols: FxHashSet<Arc<str>>,
     /// How many names [`Builder::fresh_symbol`] has tried.
     named: usize,
-    has_barrier: bool,
+    /// The symbols that get their values from data.
+    measured: FxHashSet<Arc<str>>,
 }
 
 impl Deref for Builder {
@@ -98,11 +99,10 @@ impl Builder {
 
     /// Adds an input. A symbol takes its value from the first input that has it, alone, as a size.
     pub fn input(&mut self, name: &str, ty: TensorType, default: Option<Tensor>) -> Result<Value> {
-        ensure!(
-            !self.has_barrier,
-            Model,
-            "input '{name}' must come before any control flow or measured size"
-        );
+        let is_measured =
+            |atom: &Atom| matches!(atom, Atom::Symbol(s) if self.measured.contains(s));
+        let late = ty.shape.iter().any(|size| size.any(&mut |atom| is_measured(atom)));
+        ensure!(!late, Model, "input '{name}' cannot have a size that depends on data");
         let inputs = &self.graph.inputs;
         ensure!(inputs.iter().all(|input| input.name != name), Model, "two inputs are '{name}'");
         let negative = ty.shape.iter().any(|size| size.as_const().is_some_and(|size| size < 0));
@@ -207,25 +207,32 @@ impl Builder {
     }
 
     pub(super) fn push(&mut self, op: Op, inputs: &[Value], ty: TensorType) -> Value {
-        self.has_barrier |= op.is_barrier();
-        self.symbols.extend(op.binds().into_iter().cloned());
+        self.bind(&op);
         self.graph.nodes.push(Node { op, inputs: inputs.into(), ty, origin: self.origin.clone() })
     }
 
     /// Checks the symbols that a barrier binds, and the sizes that it spells with them.
     fn check_bound(&mut self, op: &Op) -> Result<()> {
         match op {
-            Op::Measure(symbols) => symbols.iter().try_for_each(|symbol| {
-                let is_new = self.symbols.insert(symbol.clone());
-                ensure!(is_new, Model, "the size {symbol} has a value already");
-                Ok(())
-            }),
+            Op::Measure(symbols) => {
+                symbols.iter().enumerate().try_for_each(|(position, symbol)| {
+                    let taken =
+                        self.symbols.contains(symbol) || symbols[..position].contains(symbol);
+                    ensure!(!taken, Model, "the size {symbol} has a value already");
+                    Ok(())
+                })
+            }
             Op::Control(_, results) => {
-                self.symbols.extend(op.binds().into_iter().cloned());
+                self.bind(op);
                 results.iter().flat_map(|ty| &ty.shape).try_for_each(|size| self.check_size(size))
             }
             _ => Ok(()),
         }
+    }
+
+    fn bind(&mut self, op: &Op) {
+        let new = op.binds().into_iter().filter(|&symbol| self.symbols.insert(symbol.clone()));
+        self.measured.extend(new.cloned());
     }
 
     fn check_operands(&self, values: &[Value]) -> Result<()> {

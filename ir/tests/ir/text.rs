@@ -80,6 +80,36 @@ fn the_example_encoder_ignores_padding() {
 }
 
 #[test]
+fn control_flow_in_version_1_keeps_its_meaning() {
+    let graph = round_trip(&version_1(include_str!("fixtures/version-1-control.tfir")));
+    let inputs = [
+        Tensor::new(&[3], vec![1.0f32, 2.0, 3.0]),
+        Tensor::new(&[1], vec![2i64]),
+        Tensor::from_bools(&[], &[true]),
+    ];
+    let outputs = interp::run(&graph, &inputs.map(Result::unwrap)).unwrap();
+    assert_eq!(format!("{outputs:?}"), "[f32[1, 4] [-1.0, -2.0, -1.0, -2.0]]");
+}
+
+#[test]
+fn functions_must_exist_and_fit_their_callers() {
+    for (line, words) in [
+        ("%c = call %x, absent : f32[n]", "there is no function 'absent'"),
+        ("%c = call %x, same : i64[n]", "function 'same' goes from (f32[len]) to (f32[len])"),
+        ("%c = if %x, same, same : f32[n]", "does not fit"),
+        ("%c = loop %x, same, carried=5 : f32[n]", "does not fit"),
+        ("%c = call %x, same : f32[n]\n%d = neg %c", "take a result of it"),
+        ("%c = call %x, same : f32[k]\n%late = input : f32[k]", "depends on data"),
+    ] {
+        let source = format!(
+            "%x = input : f32[n]\n{line}\noutput %x\nfunction same\n%x = input : f32[len]\noutput %x"
+        );
+        let message = parse(&source).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}
+
+#[test]
 fn the_documented_examples_parse() {
     let example = include_str!("../../../docs/text-ir.md").split("```").nth(1).unwrap();
     let graph = text::parse(example.trim_start_matches("tfir"), "doc", &mut |_| None).unwrap();

@@ -2,7 +2,7 @@
 //! think to write down. `TENFUSE_TEST_SEEDS=FIRST..END` runs others than the usual ones.
 
 use tenfuse::{DType, Graph, Result, Size, TensorType};
-use tenfuse_ir::graph::{ConvSpec, Lookup, Span, WindowSpec};
+use tenfuse_ir::graph::{Control, ConvSpec, Lookup, Span, WindowSpec};
 use tenfuse_ir::{BinaryOp, Builder, CompareOp, Composite, Op, Real, ReduceOp, UnaryOp, Value};
 
 use crate::harness::{Rng, Subject};
@@ -263,12 +263,36 @@ impl Generator {
         self.b.binary_with(BinaryOp::Mul, result, 0.125)
     }
 
+    /// Cuts an axis to a length that depends on data, or doubles it in one branch of an if.
+    fn barrier(&mut self, x: Made, axis: usize) -> Result<Value> {
+        let raw = self.fresh(DType::I64, &[])?;
+        let (mut ty, b) = (self.b[x.value].ty.clone(), &mut self.b);
+        if self.rng.chance(2) {
+            let (wanted, limit) =
+                (b.unary(UnaryOp::Abs, raw)?, b.size_value(&ty.shape[axis], DType::I64)?);
+            let len = b.binary(BinaryOp::Min, wanted, limit)?;
+            let len = b.measure(len)?.remove(0);
+            return b.slice(x.value, axis, Span::new(0, len));
+        }
+        let [twice, once] = [2, 1].map(|copies| {
+            let (mut f, name) = (Builder::inheriting(b.symbols()), b.fresh_symbol());
+            let input = f.input("x", ty.clone(), None).unwrap();
+            let joined = f.concat(&vec![input; copies], axis).unwrap();
+            f.output("y", joined).unwrap();
+            b.define(&name, f.finish().unwrap()).map(|()| name).unwrap()
+        });
+        ty.shape[axis] = Size::symbol(&b.fresh_symbol());
+        let condition = b.cast(raw, DType::Bool)?;
+        Ok(b.control(Control::If(twice, once), &[condition, x.value], vec![ty])?[0])
+    }
+
     fn step(&mut self) -> Result<Made> {
         let recent =
             self.pool.len().saturating_sub(if self.rng.chance(4) { usize::MAX } else { 1 });
         let x = self.rng.pick(&self.pool[recent..]);
         let axis = self.rng.below(self.shape(x).len());
-        Ok(match self.rng.below(12) {
+        Ok(match self.rng.below(25) / 2 {
+            12 => Made { value: self.barrier(x, axis)?, ..x },
             0..=3 => self.elementwise(x)?,
             4..=6 => Made { value: self.view(x, axis)?, ..x },
             7 => self.rearrangement(x, axis)?,
