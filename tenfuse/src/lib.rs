@@ -14,6 +14,8 @@
 //! ```
 
 mod check;
+#[doc(hidden)]
+pub mod cli;
 mod compile;
 pub mod files;
 mod load;

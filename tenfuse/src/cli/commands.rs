@@ -4,12 +4,12 @@ use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use crate::{Graph, HardwareCounters, Module, ProfileOptions, files};
 use anyhow::{Context, Result, bail, ensure};
-use tenfuse::{Graph, HardwareCounters, Module, ProfileOptions, files};
 
-use crate::args::{Call, Command, Format, Model};
-use crate::inputs::{self, Inputs};
-use crate::inspect::inspect;
+use super::args::{Call, Command, Format, Model};
+use super::inputs::{self, Inputs};
+use super::inspect::inspect;
 
 const WARM_UP: Duration = Duration::from_millis(40);
 
@@ -23,7 +23,7 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
         Command::Compile { model, emit, output } => {
             print_stage(&model, &emit, output.as_deref(), out)
         }
-        Command::Targets => tenfuse::targets().iter().try_for_each(|target| {
+        Command::Targets => crate::targets().iter().try_for_each(|target| {
             let state = if target.available { "available" } else { "unavailable" };
             Ok(writeln!(out, "{:8}{state:13}{}", target.name, target.detail)?)
         }),
@@ -33,15 +33,15 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
 fn open(model: &Model) -> Result<Graph> {
     match model.path.to_str().and_then(|path| path.strip_prefix("hf:")) {
         #[cfg(feature = "hub")]
-        Some(name) => crate::hub::load(name),
+        Some(name) => super::hub::load(name),
         #[cfg(not(feature = "hub"))]
         Some(_) => bail!("hf: models need a build with the 'hub' feature"),
-        None => Ok(tenfuse::load(&model.path)?),
+        None => Ok(crate::load(&model.path)?),
     }
 }
 
 fn compile(graph: &Graph, model: &Model) -> Result<Module> {
-    let module = tenfuse::compile(graph, &model.options());
+    let module = crate::compile(graph, &model.options());
     let module = module.with_context(|| format!("compiling {}", model.path.display()))?;
     for (name, time) in module.compile_times().filter(|_| model.time_passes) {
         eprintln!("{:9.2} ms  {name}", milliseconds(time));
@@ -90,7 +90,7 @@ fn profile(call: &Call, format: Format, counters: bool, out: &mut dyn Write) -> 
 
 fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
     let graph = open(&call.model)?;
-    let comparison = tenfuse::check(&graph, &inputs::gather(&graph, call)?, &call.model.options())?;
+    let comparison = crate::check(&graph, &inputs::gather(&graph, call)?, &call.model.options())?;
     for (name, error) in &comparison.errors {
         writeln!(out, "{name}: relative error {error:.1e}")?;
     }
@@ -155,12 +155,12 @@ fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Wr
     let mut graph = open(model)?;
     let options = model.options();
     let Some(path) = path else {
-        return Ok(out.write_all(tenfuse::emit(&graph, stage, &options)?.as_bytes())?);
+        return Ok(out.write_all(crate::emit(&graph, stage, &options)?.as_bytes())?);
     };
     let is_model =
         path.canonicalize().is_ok_and(|path| model.path.canonicalize().ok() == Some(path));
     ensure!(!is_model, "{} is the model itself; choose another output", path.display());
-    let text = tenfuse::emit(&graph, stage, &options)?;
+    let text = crate::emit(&graph, stage, &options)?;
     if matches!(stage, "graph" | "optimized") {
         if stage == "optimized" {
             graph = model.pipeline()?.simplify(&graph)?;

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::Graph;
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use tenfuse::Graph;
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig};
 
@@ -33,7 +33,7 @@ pub fn load(name: &str) -> Result<Graph> {
     };
     let hub = Hub { agent: agent(), folder: root.join(&repo), repo };
     let model = hub.fetch(&file)?;
-    let opened = tenfuse::external_files(&model).inspect_err(|_| {
+    let opened = crate::external_files(&model).inspect_err(|_| {
         // What is not a model, such as a proxy's error page, must not stay in the cache.
         let _ = fs::remove_file(&model);
     });
@@ -41,7 +41,7 @@ pub fn load(name: &str) -> Result<Graph> {
     for data in opened? {
         hub.fetch(&format!("{beside}{data}"))?;
     }
-    Ok(tenfuse::load(model)?)
+    Ok(crate::load(model)?)
 }
 
 #[allow(deprecated, reason = "the post-quantum provider adds minutes of C to every build")]

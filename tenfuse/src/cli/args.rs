@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use crate::{CompileOptions, RunOptions};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use tenfuse::{CompileOptions, RunOptions};
 use tenfuse_passes::Pipeline;
 
 const STAGES: [&str; 11] = [
@@ -151,7 +151,7 @@ impl Call {
 }
 
 impl Model {
-    pub fn pipeline(&self) -> tenfuse::Result<Pipeline> {
+    pub fn pipeline(&self) -> crate::Result<Pipeline> {
         Pipeline::new(self.opt_level, &self.disable_pass)
     }
 
@@ -179,7 +179,7 @@ fn target(text: &str) -> Result<String, String> {
     known.then(|| text.into()).ok_or("expected auto, cpu, cuda, cuda:N or interp".into())
 }
 
-fn arch(text: &str) -> tenfuse::Result<String> {
+fn arch(text: &str) -> crate::Result<String> {
     text.parse::<tenfuse_backend_cuda::Arch>().map(|_| text.into())
 }
 

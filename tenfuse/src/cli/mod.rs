@@ -1,4 +1,4 @@
-//! The `tenfuse` command.
+//! The `tenfuse` command, which the binary and the Python package share.
 
 mod args;
 mod commands;
@@ -7,23 +7,26 @@ mod hub;
 mod inputs;
 mod inspect;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use clap::Parser;
 
-fn main() -> ExitCode {
-    let command = args::Cli::parse().command;
+/// Runs a command line, which starts with the program's name, and returns the exit status.
+///
+/// Bad usage, `--help` and `--version` end the process.
+pub fn main(arguments: Vec<OsString>) -> u8 {
+    let command = args::Cli::parse_from(arguments).command;
     let mut out = io::BufWriter::new(io::stdout().lock());
     match commands::execute(command, &mut out).and_then(|()| Ok(out.flush()?)) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         // The reader has seen enough, as `head` does.
-        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if is_broken_pipe(&error) => 0,
         Err(error) => {
             let _ = out.flush();
             let message = format!("{error:#}");
             let _ = writeln!(io::stderr(), "error: {}", message.trim_start_matches("error: "));
-            ExitCode::FAILURE
+            1
         }
     }
 }

@@ -1,11 +1,11 @@
 //! The inputs of a call: from files, or generated.
 
+use crate::{Graph, Scalar, Tensor, files};
 use anyhow::{Result, bail, ensure};
-use tenfuse::{Graph, Scalar, Tensor, files};
 use tenfuse_ir::graph::Lookup;
 use tenfuse_ir::{Bindings, Op, Value, list};
 
-use crate::args::Call;
+use super::args::Call;
 
 pub type Inputs = Vec<(String, Tensor)>;
 
@@ -73,7 +73,7 @@ pub fn symbols(graph: &Graph) -> Vec<std::sync::Arc<str>> {
 pub fn describe(graph: &Graph, sizes: &Bindings) -> Result<Option<String>> {
     let each = symbols(graph)
         .into_iter()
-        .map(|symbol| Ok(format!("{symbol}={}", sizes.evaluate(&tenfuse::Size::symbol(&symbol))?)));
+        .map(|symbol| Ok(format!("{symbol}={}", sizes.evaluate(&crate::Size::symbol(&symbol))?)));
     let each: Vec<String> = each.collect::<Result<_>>()?;
     Ok((!each.is_empty()).then(|| list(each)))
 }

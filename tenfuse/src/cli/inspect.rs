@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 
+use crate::{Graph, Port, Size};
 use anyhow::Result;
-use tenfuse::{Graph, Port, Size};
 use tenfuse_ir::program::{Action, Function, Program};
 use tenfuse_ir::{Atom, Bindings, Condition, Op, Relation, list};
 use tenfuse_passes::lower;
 
-use crate::args::Call;
-use crate::inputs;
+use super::args::Call;
+use super::inputs;
 
 pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     print_ports(out, "inputs", &graph.input_ports())?;
@@ -26,7 +26,7 @@ pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     writeln!(out, "operators\n  {}", list(operators.iter().map(|(op, n)| format!("{op} {n}"))))?;
 
     let weights: Vec<_> = nodes().filter(|(_, node)| matches!(node.op, Op::Weight(..))).collect();
-    let total = |of: fn(&tenfuse::TensorType) -> Size| {
+    let total = |of: fn(&crate::TensorType) -> Size| {
         weights.iter().map(|(_, node)| of(&node.ty)).sum::<Size>().as_usize().unwrap_or(0)
     };
     let (values, bytes) = (total(|ty| ty.count()), total(|ty| ty.bytes()));
