@@ -14,6 +14,7 @@ mod fold;
 mod import;
 mod inputs;
 mod item;
+mod metadata;
 mod ops;
 mod order;
 pub mod proto;
@@ -25,6 +26,7 @@ use bytes::Bytes;
 use tenfuse_ir::{Graph, Result, Tensor};
 
 use crate::external::ExternalData;
+pub use crate::metadata::Metadata;
 
 /// Imports the model in a file. The file and its external data must not change while the graph, or
 /// any tensor from it, is alive.

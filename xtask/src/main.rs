@@ -15,6 +15,8 @@ use clap::Parser;
 enum Task {
     /// Check formatting, lints and docs, and run every test
     Test,
+    /// Check and test only the Python package
+    Python,
     /// Run a command with a simulated GPU (see docs/cuda-sim.md)
     CudaSim {
         /// The command and its arguments
@@ -28,6 +30,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test => test::run(),
+        Task::Python => python::lint().and_then(|()| python::test()),
         Task::CudaSim { command } => sim::run(&command),
         Task::GpuBundle => bundle::run(),
     }

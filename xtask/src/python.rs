@@ -1,21 +1,73 @@
-//! Checking the Python source.
+//! Checking and testing the Python source.
 
-use anyhow::Result;
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
 
-use crate::shell::{self, command};
+use anyhow::{Context, Result};
 
-const TOOLS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
+use crate::shell::{self, cargo, command};
 
-/// Runs ruff and mypy, from a virtual environment that is made on first use.
-pub fn lint() -> Result<()> {
-    let home = shell::target().join("python-tools");
-    let tool = |name: &str, arguments: &[&str]| command(home.join("bin").join(name), arguments);
-    if !home.join("bin/pip").exists() {
-        shell::run(command("python3", &["-m", "venv"]).arg(&home))?;
+const PACKAGES: [&str; 7] = [
+    "ml_dtypes==0.7.0",
+    "mypy==2.5.0",
+    "numpy==2.4.6",
+    "onnx==1.24.0",
+    "protobuf==7.37.1",
+    "pytest==9.2.0",
+    "ruff==0.17.8",
+];
+
+/// The virtual environment, which is made on first use.
+fn home() -> PathBuf {
+    shell::target().join("python-tools")
+}
+
+fn tool(name: &str, arguments: &[&str]) -> Command {
+    command(home().join("bin").join(name), arguments)
+}
+
+fn install() -> Result<()> {
+    if !home().join("bin/pip").exists() {
+        shell::run(command("python3", &["-m", "venv"]).arg(home()))?;
     }
     // This needs no network once the versions are there.
-    shell::run(tool("pip", &["install", "--quiet", "--disable-pip-version-check"]).args(TOOLS))?;
+    shell::run(tool("pip", &["install", "--quiet", "--disable-pip-version-check"]).args(PACKAGES))
+}
+
+/// Runs ruff and mypy.
+pub fn lint() -> Result<()> {
+    install()?;
     shell::run(&mut tool("ruff", &["check"]))?;
     shell::run(&mut tool("ruff", &["format", "--check"]))?;
     shell::run(&mut tool("mypy", &["--strict", "."]))
+}
+
+/// Builds the package in the dev profile, and runs pytest on it.
+pub fn test() -> Result<()> {
+    install()?;
+    // With an example, Cargo picks the features that `cargo test` does, and so reuses its work.
+    shell::run(&mut cargo(&["build", "--workspace", "--locked", "--lib", "--example", "shapes"]))?;
+    shell::run(tool("pytest", &["--quiet"]).env("PYTHONPATH", assemble()?))
+}
+
+/// Puts the Python source beside the extension module, and returns the folder to import from.
+fn assemble() -> Result<PathBuf> {
+    let site = shell::target().join("python-package");
+    let package = site.join("tenfuse");
+    if package.exists() {
+        fs::remove_dir_all(&package)?;
+    }
+    fs::create_dir_all(&package)?;
+    for entry in fs::read_dir(shell::root().join("python/tenfuse"))? {
+        let entry = entry?;
+        if entry.path().is_file() {
+            fs::copy(entry.path(), package.join(entry.file_name()))?;
+        }
+    }
+    let library = shell::target().join(format!("debug/{DLL_PREFIX}tenfuse_python{DLL_SUFFIX}"));
+    fs::copy(&library, package.join("_native.abi3.so"))
+        .with_context(|| format!("copying {}", library.display()))?;
+    Ok(site)
 }

@@ -32,6 +32,7 @@ pub fn run() -> Result<()> {
         test
     };
     shell::run(&mut test())?;
+    python::test()?;
 
     let simulator = sim::prepare()?;
     shell::run(test().args(SIMULATED).envs(simulator.clone()))?;

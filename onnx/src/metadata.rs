@@ -1,0 +1,89 @@
+//! What a model says about itself, none of which affects its results.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use bytes::Bytes;
+use prost::Message;
+use tenfuse_ir::Result;
+
+use crate::{file, in_file};
+
+/// A model's descriptive fields. Text that is not UTF-8 has replacement characters.
+#[derive(Clone, Debug)]
+pub struct Metadata {
+    /// The tool that wrote the model.
+    pub producer_name: String,
+    /// The model's namespace.
+    pub domain: String,
+    /// The model's own version.
+    pub version: i64,
+    /// The model's documentation.
+    pub description: String,
+    /// The name of the main graph.
+    pub graph_name: String,
+    /// The documentation of the main graph.
+    pub graph_description: String,
+    /// Whatever else the author recorded.
+    pub properties: BTreeMap<String, String>,
+}
+
+impl Metadata {
+    /// Reads the metadata of the model in a file.
+    pub fn load(path: &Path) -> Result<Self> {
+        in_file(path, Self::decode)
+    }
+
+    /// Reads the metadata of a model in memory.
+    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Self> {
+        Self::decode(Bytes::from_owner(bytes))
+    }
+
+    fn decode(bytes: Bytes) -> Result<Self> {
+        let model: Model = file::decode(bytes, "model")?;
+        let graph = model.graph.unwrap_or_default();
+        let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
+        let properties = model.metadata_props.iter();
+        Ok(Self {
+            producer_name: text(&model.producer_name),
+            domain: text(&model.domain),
+            version: model.model_version,
+            description: text(&model.doc_string),
+            graph_name: text(&graph.name),
+            graph_description: text(&graph.doc_string),
+            properties: properties.map(|entry| (text(&entry.key), text(&entry.value))).collect(),
+        })
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Model {
+    #[prost(bytes = "bytes", tag = "2")]
+    producer_name: Bytes,
+    #[prost(bytes = "bytes", tag = "4")]
+    domain: Bytes,
+    #[prost(int64, tag = "5")]
+    model_version: i64,
+    #[prost(bytes = "bytes", tag = "6")]
+    doc_string: Bytes,
+    #[prost(message, optional, tag = "7")]
+    graph: Option<Graph>,
+    #[prost(message, repeated, tag = "14")]
+    metadata_props: Vec<Property>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Graph {
+    #[prost(bytes = "bytes", tag = "2")]
+    name: Bytes,
+    #[prost(bytes = "bytes", tag = "10")]
+    doc_string: Bytes,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Property {
+    #[prost(bytes = "bytes", tag = "1")]
+    key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    value: Bytes,
+}

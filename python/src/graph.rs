@@ -1,0 +1,91 @@
+//! Opening and compiling models.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyDict;
+use tenfuse::{CompileOptions, Port, Size};
+use tenfuse_onnx::Metadata;
+
+use crate::errors::detached;
+use crate::module::Module;
+
+/// Where a model is.
+#[derive(FromPyObject)]
+pub(crate) enum Source {
+    Bytes(PyBackedBytes),
+    Path(PathBuf),
+}
+
+#[derive(IntoPyObject)]
+enum Extent {
+    Fixed(i64),
+    Symbolic(String),
+}
+
+/// A port's name, element type and shape, and whether it is optional.
+type Described = (String, &'static str, Vec<Extent>, bool);
+
+fn describe(ports: Vec<Port>) -> Vec<Described> {
+    let extent = |size: &Size| match (size.as_const(), size.as_symbol()) {
+        (Some(fixed), _) => Extent::Fixed(fixed),
+        (_, Some(name)) => Extent::Symbolic(name.to_string()),
+        _ => Extent::Symbolic(size.to_string()),
+    };
+    let described = ports.into_iter().map(|Port { name, ty, optional, .. }| {
+        (name, ty.dtype.name(), ty.shape.iter().map(extent).collect(), optional)
+    });
+    described.collect()
+}
+
+#[pyclass(frozen, module = "tenfuse._native")]
+pub(crate) struct Graph(tenfuse::Graph);
+
+#[pymethods]
+impl Graph {
+    #[new]
+    fn new(py: Python<'_>, source: Source) -> PyResult<Self> {
+        let load = || match source {
+            Source::Bytes(bytes) => tenfuse::load_onnx_bytes(bytes),
+            Source::Path(path) => tenfuse::load(path),
+        };
+        detached(py, load).map(Self)
+    }
+
+    fn ports(&self, py: Python<'_>) -> PyResult<(Vec<Described>, Vec<Described>)> {
+        detached(py, || Ok((describe(self.0.input_ports()), describe(self.0.output_ports()))))
+    }
+
+    fn compile(
+        &self,
+        py: Python<'_>,
+        target: &str,
+        threads: Option<usize>,
+        opt_level: u8,
+    ) -> PyResult<Module> {
+        let mut options = CompileOptions::new().target(target).opt_level(opt_level);
+        if let Some(threads) = threads {
+            options = options.threads(threads);
+        }
+        detached(py, || tenfuse::compile(&self.0, &options)).map(Module)
+    }
+}
+
+/// An ONNX model's descriptive fields, by ONNX Runtime's names for them.
+#[pyfunction]
+pub(crate) fn metadata(py: Python<'_>, source: Source) -> PyResult<Bound<'_, PyDict>> {
+    let found = detached(py, || match source {
+        Source::Bytes(bytes) => Metadata::from_bytes(bytes),
+        Source::Path(path) => Metadata::load(&path),
+    })?;
+    let fields = PyDict::new(py);
+    fields.set_item("producer_name", found.producer_name)?;
+    fields.set_item("domain", found.domain)?;
+    fields.set_item("version", found.version)?;
+    fields.set_item("description", found.description)?;
+    fields.set_item("graph_name", found.graph_name)?;
+    fields.set_item("graph_description", found.graph_description)?;
+    fields.set_item("custom_metadata_map", found.properties)?;
+    Ok(fields)
+}

@@ -1,0 +1,101 @@
+//! Stopping a call with Ctrl-C.
+//!
+//! Python acts on a signal only between bytecodes. So a call on the main thread takes over SIGINT,
+//! and afterwards passes on any that came. That costs two system calls and no hand-off to another
+//! thread, and it is right whatever handler the program has installed, and in a forked child.
+
+use pyo3::prelude::*;
+use tenfuse::{ErrorKind, Result, RunOptions};
+
+use crate::errors::{contained, detached, exception};
+
+/// Makes a call without the GIL. It may be made again, so one that fails must change nothing.
+pub(crate) fn interruptible<T: Send>(
+    py: Python<'_>,
+    on_main_thread: bool,
+    call: impl Fn(&RunOptions) -> Result<T> + Sync,
+) -> PyResult<T> {
+    if !on_main_thread {
+        return detached(py, || call(&RunOptions::new()));
+    }
+    loop {
+        py.check_signals()?;
+        match watching(py, |options| py.detach(|| contained(|| call(options)))) {
+            // The next turn runs Python's handler. If that does not raise, the call is still wanted.
+            Err(error) if error.kind() == ErrorKind::Cancelled => {}
+            result => return result.map_err(|error| exception(py, &error)),
+        }
+    }
+}
+
+#[cfg(not(unix))]
+fn watching<T>(_py: Python<'_>, call: impl FnOnce(&RunOptions) -> T) -> T {
+    call(&RunOptions::new())
+}
+
+#[cfg(unix)]
+use unix::watching;
+
+#[cfg(unix)]
+mod unix {
+    use std::sync::atomic::{AtomicPtr, Ordering};
+    use std::{mem, ptr};
+
+    use libc::{SA_ONSTACK, SA_RESTART, SIG_DFL, SIG_IGN, SIGINT, c_int, sigaction};
+    use pyo3::{Python, ffi};
+    use tenfuse::{CancelToken, RunOptions};
+
+    /// The token of the main thread's calls. One that is cancelled is replaced but never freed,
+    /// since the handler may still be using it on another thread.
+    static TOKEN: AtomicPtr<CancelToken> = AtomicPtr::new(ptr::null_mut());
+
+    fn token() -> Option<&'static CancelToken> {
+        // SAFETY: the pointer is null or leaked.
+        unsafe { TOKEN.load(Ordering::Acquire).as_ref() }
+    }
+
+    extern "C" fn cancel(_signal: c_int) {
+        if let Some(token) = token() {
+            token.cancel();
+        }
+    }
+
+    fn install(action: &sigaction) -> sigaction {
+        // SAFETY: zeros are a valid `sigaction`. The action is one that was there before, or
+        // `cancel`, which touches only atomics.
+        unsafe {
+            let mut previous = mem::zeroed();
+            sigaction(SIGINT, action, &raw mut previous);
+            previous
+        }
+    }
+
+    /// Makes a call that SIGINT cancels. It must not unwind.
+    pub(super) fn watching<T>(_py: Python<'_>, call: impl FnOnce(&RunOptions) -> T) -> T {
+        let token = token().filter(|token| !token.is_cancelled()).unwrap_or_else(|| {
+            let fresh: &CancelToken = Box::leak(Box::default());
+            TOKEN.store(ptr::from_ref(fresh).cast_mut(), Ordering::Release);
+            fresh
+        });
+        // SAFETY: zeros are a valid `sigaction`.
+        let mut ours: sigaction = unsafe { mem::zeroed() };
+        ours.sa_sigaction = cancel as extern "C" fn(c_int) as usize;
+        ours.sa_flags = SA_ONSTACK | SA_RESTART;
+        let previous = install(&ours);
+        if matches!(previous.sa_sigaction, SIG_DFL | SIG_IGN) {
+            // The signal ends the process at once, or does nothing, with no help from here.
+            install(&previous);
+        }
+        // SAFETY: the GIL is held. This claims a signal that came just before the change.
+        if unsafe { ffi::PyOS_InterruptOccurred() } != 0 {
+            token.cancel();
+        }
+        let result = call(&RunOptions::new().cancel_token(token));
+        install(&previous);
+        if token.is_cancelled() {
+            // SAFETY: this only delivers the signal to the handler that it was meant for.
+            unsafe { libc::raise(SIGINT) };
+        }
+        result
+    }
+}

@@ -1,0 +1,45 @@
+//! The extension module `tenfuse._native`.
+//!
+//! This crate is internal. It holds only what Python cannot do itself: the public classes, their
+//! documentation and the checks on arguments are in `python/tenfuse`.
+
+mod arrays;
+mod errors;
+mod graph;
+mod interrupt;
+mod module;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+use crate::errors::detached;
+
+/// Runs the `tenfuse` command, and returns its exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
+    detached(py, || Ok(tenfuse::cli::main(arguments)))
+}
+
+/// The names of the targets that can run models here.
+#[pyfunction]
+fn available_targets(py: Python<'_>) -> PyResult<Vec<String>> {
+    detached(py, || {
+        let available = tenfuse::targets().into_iter().filter(|target| target.available);
+        Ok(available.map(|target| target.name).collect())
+    })
+}
+
+#[pymodule]
+fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
+    native.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    native.add_class::<arrays::Output>()?;
+    native.add_class::<graph::Graph>()?;
+    native.add_class::<module::Module>()?;
+    native.add_class::<module::Profile>()?;
+    native.add_class::<module::State>()?;
+    native.add_function(wrap_pyfunction!(arrays::relabel_bfloat16, native)?)?;
+    native.add_function(wrap_pyfunction!(available_targets, native)?)?;
+    native.add_function(wrap_pyfunction!(graph::metadata, native)?)?;
+    native.add_function(wrap_pyfunction!(main, native)?)
+}

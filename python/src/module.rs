@@ -1,0 +1,136 @@
+//! Calling compiled models.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+use tenfuse::{Outputs, ProfileOptions, Result};
+
+use crate::arrays::{Given, Output, borrow, copy};
+use crate::errors::detached;
+use crate::interrupt::interruptible;
+
+/// The interpreter's results may be its inputs, its weights or each other. A compiled program
+/// gives each output memory of its own.
+fn shares_memory(module: &tenfuse::Module) -> bool {
+    module.device() == "interp"
+}
+
+fn hand_over(module: &tenfuse::Module, outputs: Outputs) -> Result<Vec<(String, Output)>> {
+    let named = outputs.iter().map(|(name, tensor)| {
+        let tensor = if shares_memory(module) { copy(tensor)? } else { tensor.clone() };
+        // SAFETY: the memory is a copy, or was allocated for this output, and `outputs` holds the
+        // only other handle to it and is dropped here.
+        Ok((name.to_owned(), unsafe { Output::new(tensor) }))
+    });
+    named.collect()
+}
+
+#[pyclass(frozen, module = "tenfuse._native")]
+pub(crate) struct Module(pub tenfuse::Module);
+
+#[pymethods]
+impl Module {
+    #[getter]
+    fn device(&self) -> &str {
+        self.0.device()
+    }
+
+    fn run(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<Given<'_>>,
+        on_main_thread: bool,
+    ) -> PyResult<Vec<(String, Output)>> {
+        let inputs = borrow(inputs)?;
+        interruptible(py, on_main_thread, |options| {
+            hand_over(&self.0, self.0.run_with(&inputs, options)?)
+        })
+    }
+
+    fn profile(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<Given<'_>>,
+        on_main_thread: bool,
+    ) -> PyResult<Profile> {
+        let inputs = borrow(inputs)?;
+        interruptible(py, on_main_thread, |options| {
+            self.0.profile_with(&inputs, ProfileOptions::new().run_options(options)).map(Profile)
+        })
+    }
+
+    fn carry(&self, py: Python<'_>, pairs: Vec<(String, String)>) -> PyResult<State> {
+        let state = detached(py, || self.0.carry(&pairs))?;
+        Ok(State { state: Mutex::new(state), module: self.0.clone() })
+    }
+}
+
+#[pyclass(frozen, module = "tenfuse._native")]
+pub(crate) struct State {
+    /// Locked only without the GIL, so that a thread that waits blocks no other.
+    state: Mutex<tenfuse::State>,
+    module: tenfuse::Module,
+}
+
+impl State {
+    fn lock(&self) -> MutexGuard<'_, tenfuse::State> {
+        // A call changes the state only once it has succeeded.
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[pymethods]
+impl State {
+    fn run(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<Given<'_>>,
+        on_main_thread: bool,
+    ) -> PyResult<Vec<(String, Output)>> {
+        let mut inputs = borrow(inputs)?;
+        if shares_memory(&self.module) {
+            // The state could otherwise keep an array that its owner goes on to change.
+            for (_, tensor) in &mut inputs {
+                *tensor = detached(py, || copy(tensor))?;
+            }
+        }
+        interruptible(py, on_main_thread, |options| {
+            hand_over(&self.module, self.lock().run_with(&inputs, options)?)
+        })
+    }
+
+    fn get(&self, py: Python<'_>, input: &str) -> PyResult<Output> {
+        let tensor = detached(py, || copy(&self.lock().get(input)?))?;
+        // SAFETY: the tensor is a fresh copy.
+        Ok(unsafe { Output::new(tensor) })
+    }
+
+    fn reset(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || {
+            self.lock().reset();
+            Ok(())
+        })
+    }
+}
+
+#[pyclass(frozen, module = "tenfuse._native")]
+pub(crate) struct Profile(tenfuse::Profile);
+
+#[pymethods]
+impl Profile {
+    fn to_table(&self, py: Python<'_>) -> PyResult<String> {
+        detached(py, || Ok(self.0.to_string()))
+    }
+
+    fn to_csv(&self, py: Python<'_>) -> PyResult<String> {
+        detached(py, || Ok(self.0.to_csv()))
+    }
+
+    fn to_json(&self, py: Python<'_>) -> PyResult<String> {
+        detached(py, || Ok(self.0.to_json()))
+    }
+
+    fn to_trace(&self, py: Python<'_>) -> PyResult<String> {
+        detached(py, || Ok(self.0.to_trace()))
+    }
+}

@@ -1,0 +1,64 @@
+"""A tensor compiler: one compile serves every input size, on the CPU or an NVIDIA GPU.
+
+    module = tenfuse.compile("model.onnx")
+    outputs = module.run({"x": x})
+
+A script written for ONNX Runtime runs after `import tenfuse as onnxruntime`.
+"""
+
+from . import _native, onnx_backend
+from ._errors import (
+    DeviceError,
+    Error,
+    FileError,
+    InputError,
+    InternalError,
+    ModelError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from ._graph import Graph, Port, load
+from ._module import Module, Profile, State, compile
+from ._session import InferenceSession, ModelMetadata, NodeArg
+from ._session_options import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    disable_telemetry_events,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "DeviceError",
+    "Error",
+    "ExecutionMode",
+    "FileError",
+    "Graph",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "InputError",
+    "InternalError",
+    "ModelError",
+    "ModelMetadata",
+    "Module",
+    "NodeArg",
+    "OutOfMemoryError",
+    "Port",
+    "Profile",
+    "RunOptions",
+    "SessionOptions",
+    "State",
+    "UnsupportedError",
+    "compile",
+    "disable_telemetry_events",
+    "get_available_providers",
+    "get_device",
+    "load",
+    "onnx_backend",
+    "set_default_logger_severity",
+]

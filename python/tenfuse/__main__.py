@@ -1,0 +1,18 @@
+"""The `tenfuse` command."""
+
+import signal
+import sys
+
+from . import _native
+
+
+def main() -> int:
+    """Run the process's command line, and return its exit status."""
+    # Python's own handler would not run until the command had finished.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _native.main(["tenfuse", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

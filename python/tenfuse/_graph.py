@@ -1,0 +1,95 @@
+"""Opening models."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from . import _native
+from ._arrays import DTYPES, kind
+from ._errors import InputError
+
+if TYPE_CHECKING:
+    import onnx
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    """An input or an output of a model."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+    """Each size is a number, or a symbol or an expression such as "batch" or "2*n"."""
+    optional: bool
+    """Whether it is an input with a default, which a call may leave out."""
+
+
+class Graph:
+    """A model that has not been compiled, made by `load`."""
+
+    def __init__(self, native: _native.Graph, /) -> None:
+        if not isinstance(native, _native.Graph):
+            raise InputError("open a model with tenfuse.load")
+        self._native = native
+        self._inputs, self._outputs = (
+            tuple(
+                Port(name=name, dtype=DTYPES[dtype], shape=tuple(shape), optional=optional)
+                for name, dtype, shape, optional in side
+            )
+            for side in native.ports()
+        )
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """The inputs, in the model's order."""
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The outputs, in the model's order."""
+        return self._outputs
+
+    def __repr__(self) -> str:
+        return f"<tenfuse.Graph {signature(self.inputs, self.outputs)}>"
+
+
+def load(source: Source) -> Graph:
+    """Open a model: the path of an `.onnx` or `.tfir` file, ONNX bytes, or an `onnx.ModelProto`.
+
+    A file's weights are mapped and not read, so it must not change while the graph, or a module
+    compiled from it, is in use. Only a path can bring external data with it.
+    """
+    return Graph(_native.Graph(normalize(source)))
+
+
+def normalize(source: Source) -> str | bytes:
+    """Reduce a source to one of the two forms that the extension module takes."""
+    if isinstance(source, (str, os.PathLike)):
+        return os.fsdecode(source)
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        return bytes(source)
+    # Whoever has a ModelProto has imported onnx, which is not a dependency.
+    if not isinstance(source, getattr(sys.modules.get("onnx"), "ModelProto", ())):
+        raise InputError(f"a model must be a path, bytes or an onnx.ModelProto, not {kind(source)}")
+    try:
+        return bytes(source.SerializeToString())
+    except Exception as error:  # The class depends on the version of protobuf.
+        raise InputError(
+            f"the model cannot be serialised ({error}); "
+            "if it is over 2 GB, save it with external data and give its path"
+        ) from error
+
+
+def signature(inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> str:
+    """Spell the ports of a model on one line."""
+    return " -> ".join(
+        "(" + ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in side) + ")"
+        for side in (inputs, outputs)
+    )

@@ -1,0 +1,155 @@
+"""Compiling models, and calling them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Mapping
+from numbers import Integral
+
+from . import _native
+from ._arrays import Array, kind, lend, receive
+from ._errors import InputError, UnsupportedError
+from ._graph import Graph, Port, Source, load, signature
+
+
+def compile(
+    graph_or_source: Graph | Source,
+    target: str = "auto",
+    threads: int | None = None,
+    opt_level: int = 3,
+    precision: str | None = None,
+) -> Module:
+    """Compile a model, once for every input size.
+
+    Args:
+        graph_or_source: A graph, or anything that `load` takes.
+        target: "auto" (CUDA if it is usable, else the CPU), "cpu", "cuda", "cuda:N" or "interp".
+        threads: The most CPU threads to use. The default is the cores that the process may use.
+        opt_level: From 0, for no optional rewrites and no fusion, to 3, for everything.
+        precision: Only None, which keeps the model's own types, is supported.
+    """
+    if precision is not None:
+        raise UnsupportedError(f"mixed precision is not supported: precision={precision!r}")
+    if not isinstance(target, str):
+        raise InputError(f"the target must be a str, not {kind(target)}")
+    if threads is not None and not _is_within(threads, 1, sys.maxsize):
+        raise InputError(f"threads must be a positive integer or None, not {threads!r}")
+    if not _is_within(opt_level, 0, 3):
+        raise InputError(f"opt_level must be 0, 1, 2 or 3, not {opt_level!r}")
+    graph = graph_or_source if isinstance(graph_or_source, Graph) else load(graph_or_source)
+    return Module(graph._native.compile(target, threads, opt_level), graph)
+
+
+class Module:
+    """A compiled model, made by `compile`. Any number of threads may call it at once."""
+
+    def __init__(self, native: _native.Module, graph: Graph, /) -> None:
+        self._native = native
+        # The graph is not kept, so that weights which have been repacked can be freed.
+        self._inputs, self._outputs = graph.inputs, graph.outputs
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """The inputs, in the model's order."""
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The outputs, in the model's order."""
+        return self._outputs
+
+    @property
+    def device(self) -> str:
+        """Where it runs, such as "cpu" or "cuda:0"."""
+        return self._native.device
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+        """Run the model without the GIL, and return its outputs by name.
+
+        Each input is a NumPy array, or has `__dlpack__` and is on the CPU. It must have the type
+        that the model declares, and must not change during the call. Each output is a writable
+        array that shares memory with no other.
+        """
+        return _by_name(self._native.run(lend(inputs), _on_main_thread()))
+
+    def profile(self, inputs: Mapping[str, object]) -> Profile:
+        """Run the model once to warm up, and again to see where the time goes."""
+        return Profile(self._native.profile(lend(inputs), _on_main_thread()))
+
+    def carry(self, pairs: Mapping[str, str]) -> State:
+        """Start a sequence of calls in which outputs feed the next call's inputs.
+
+        `pairs` maps the name of each such output to that of its input. The values stay on the
+        device, and one that grows by concatenation, as a key/value cache does, grows in place.
+        """
+        if not isinstance(pairs, Mapping) or not all(
+            isinstance(name, str) for pair in pairs.items() for name in pair
+        ):
+            raise InputError("carry takes a dict from names of outputs to names of inputs")
+        return State(self._native.carry(list(pairs.items())))
+
+    def __repr__(self) -> str:
+        return f"<tenfuse.Module on {self.device} {signature(self.inputs, self.outputs)}>"
+
+
+class State:
+    """A module with values that it carries between calls, made by `Module.carry`.
+
+    A call that fails leaves the state as it was. Calls from several threads take turns.
+    """
+
+    def __init__(self, native: _native.State, /) -> None:
+        self._native = native
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+        """Run the model, and return the outputs that are not carried.
+
+        The first call gives the carried inputs. Later calls leave them out, or give one to start
+        it afresh.
+        """
+        return _by_name(self._native.run(lend(inputs), _on_main_thread()))
+
+    def get(self, name: str, /) -> Array:
+        """Copy what the next call would take for the carried input with this name."""
+        if not isinstance(name, str):
+            raise InputError(f"an input's name must be a str, not {kind(name)}")
+        return receive(self._native.get(name))
+
+    def reset(self) -> None:
+        """Forget the carried values, so that the next call must give them again."""
+        self._native.reset()
+
+
+class Profile:
+    """Where one call's time went, made by `Module.profile`. Printing it gives a table."""
+
+    def __init__(self, native: _native.Profile, /) -> None:
+        self._native = native
+
+    def to_json(self) -> str:
+        """An object with `wall_us`, `peak_bytes` and `rows`."""
+        return self._native.to_json()
+
+    def to_csv(self) -> str:
+        """The rows, under a header."""
+        return self._native.to_csv()
+
+    def to_trace(self) -> str:
+        """A timeline that Perfetto opens."""
+        return self._native.to_trace()
+
+    def __repr__(self) -> str:
+        return self._native.to_table()
+
+
+def _is_within(value: object, least: int, most: int) -> bool:
+    return isinstance(value, Integral) and least <= int(value) <= most
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def _by_name(outputs: list[tuple[str, _native.Output]]) -> dict[str, Array]:
+    return {name: receive(output) for name, output in outputs}
