@@ -50,7 +50,7 @@ pub(super) fn generate(
     let tiled = tiled.map(|function| (function.threads, function.shared, add(function)));
     let may_be_few = queries.as_const().is_none_or(|queries| queries <= FEW_QUERIES);
     let may_split = may_be_few && !keys.at_most(2 * LEAST_SPAN - 1);
-    let single = may_be_few.then(|| add(heads.single(name, may_split))).unwrap_or_default();
+    let single = if may_be_few { add(heads.single(name, may_split)) } else { Default::default() };
     let join = may_split.then(|| add(heads.join(name)));
 
     let record_bytes = 4 * (2 + heads.width);
