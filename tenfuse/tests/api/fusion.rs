@@ -66,3 +66,15 @@ fn an_encoder_block_takes_few_kernels_and_shares_them() {
     assert_eq!(bytecode.matches("\nlaunch ").count(), 11, "{bytecode}");
     assert_eq!(tenfuse::compile(&graph, &cpu()).unwrap().kernel_count(), 8, "{bytecode}");
 }
+
+#[test]
+fn kernels_after_a_measured_size_still_fuse() {
+    let text = "%x = input : f32[n, 8]
+                %len = input : i64[1]
+                %measured = measure %len, [k]
+                %part = slice %x, len=[k, 8]
+                %active = gelu %part
+                %y = neg %active
+                output %y";
+    assert_eq!(launches(text), 1);
+}
