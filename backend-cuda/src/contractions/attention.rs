@@ -186,7 +186,7 @@ impl<'a> Heads<'a> {
             self.width
         );
         let function = code.finish(format!("{name}_attention"), 32 * warps as u32);
-        Function { shared: shared as u32, cost: 400, ..function }
+        Function { shared: shared as u32, cost: 200, ..function }
     }
 
     fn single(&self, name: &str, split: bool) -> Function {
@@ -221,7 +221,7 @@ impl<'a> Heads<'a> {
              tf_attend_single<{team}>(query, key, value, score, row, first, last, {width}, finish);"
         );
         let function = code.finish(format!("{name}_attention_single"), 256);
-        Function { cost: 100, ..function }
+        Function { cost: 60, ..function }
     }
 
     /// Combines what [`Self::single`] made of each span of the keys.

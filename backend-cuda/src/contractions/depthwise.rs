@@ -6,11 +6,11 @@
 use tenfuse_ir::Size;
 use tenfuse_ir::kernel::{Conv, Kernel, Operand};
 
-use super::assume_aligned;
 use super::pack::packed;
 use super::product::{locate_tap, pixels};
 use super::view::{count, index, is_multiple};
 use crate::code::{Code, memory_type, put};
+use crate::loops::Epilogue;
 use crate::plan::{Generated, Step, ceil_div};
 
 /// The greatest height and width of a window that are unrolled.
@@ -35,9 +35,10 @@ pub(super) fn generate(name: &str, kernel: &Kernel, conv: &Conv) -> Generated {
     code.least_blocks(1);
     let (input, weights) = (&conv.input, &packed(kernel).unwrap_or_else(|| conv.weights.clone()));
     let outputs = &kernel.axes[3].extent;
-    let in_fours = *outputs == conv.channels && is_multiple(outputs, 4);
-    let lanes =
-        if in_fours && comes_in_fours(input, 3) && comes_in_fours(weights, 0) { 4 } else { 1 };
+    let in_fours =
+        *outputs == conv.channels && comes_in_fours(input, 3) && comes_in_fours(weights, 0);
+    let epilogue = if in_fours { Epilogue::widest(kernel) } else { Epilogue::single() };
+    let lanes = epilogue.lanes();
 
     // Neighbouring threads read neighbouring inputs, whether channels come last or first.
     let mut coordinates = pixels(kernel);
@@ -75,10 +76,7 @@ pub(super) fn generate(name: &str, kernel: &Kernel, conv: &Conv) -> Generated {
         input.buffer,
         weights.buffer
     );
-    assume_aligned(&mut code);
-    code.line(each_lane);
-    code.epilogue(&["image", "out_y", "out_x", "output + lane"].map(String::from), "sums[lane]");
-    code.line("}");
+    epilogue.write(&mut code, &["image", "out_y", "out_x", "output"].map(String::from));
     Generated {
         functions: vec![code.finish(format!("{name}_depthwise"), 128)],
         planner: Box::new(move |call| {

@@ -17,7 +17,7 @@ use tenfuse_ir::{Claim, DType, Result, ensure};
 pub(crate) use self::pack::{pack, packs};
 use self::product::Product;
 use crate::arch::{Arch, Config};
-use crate::code::{Code, memory_type, put};
+use crate::code::Code;
 use crate::plan::{Call, Generated};
 
 /// As [`tenfuse_ir::Target::claims`].
@@ -104,17 +104,4 @@ fn start<'a>(kernel: &'a Kernel, templates: &'static str) -> Code<'a> {
     let shared = [include_str!("ptx.cu"), include_str!("view.cu"), include_str!("tile.cu")];
     shared.into_iter().chain([templates]).for_each(|support| code.require(support));
     code
-}
-
-/// Tells the compiler that the epilogue's buffers are aligned, so that it merges the accesses of
-/// neighbouring lanes.
-fn assume_aligned(code: &mut Code) {
-    let kernel = code.kernel;
-    let operands: Vec<_> = kernel.anchor.iter().flat_map(Anchor::operands).collect();
-    for (at, buffer) in kernel.buffers.iter().enumerate() {
-        if operands.iter().all(|operand| operand.buffer != at) {
-            let element = memory_type(buffer.dtype);
-            put!(code, "b{at} = ({element}*)__builtin_assume_aligned(b{at}, 16);");
-        }
-    }
 }

@@ -100,20 +100,20 @@ impl<'a> Product<'a> {
         [rank - 2, rank - 1].map(|axis| self.kernel.stores.first()?.index.stride(axis))
     }
 
-    /// Writes the epilogue for a sum at `row` and `column`.
-    pub fn epilogue(&self, code: &mut Code, column: &str, sum: &str) {
+    /// The positions in the kernel's domain of the sum at `row` and `column`.
+    pub fn positions(&self, code: &mut Code) -> Vec<String> {
         let mut positions: Vec<String> = Vec::new();
         if let Some(conv) = self.conv {
             positions.extend(pixel_positions(code, "row"));
             positions.push(match conv.groups {
-                1 => column.into(),
-                _ => format!("group * {} + {column}", code.size(&self.b.lines)),
+                1 => "column".into(),
+                _ => format!("group * {} + column", code.size(&self.b.lines)),
             });
         } else {
             positions.extend(self.batch.iter().map(|(name, _)| name.clone()));
-            positions.extend(["row".into(), column.into()]);
+            positions.extend(["row".into(), "column".into()]);
         }
-        code.epilogue(&positions, sum);
+        positions
     }
 }
 

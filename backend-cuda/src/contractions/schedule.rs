@@ -8,8 +8,9 @@ use tenfuse_ir::{Result, Size};
 use super::product::Product;
 use super::tiling::{LEAST_SPAN, Shape, Tiling};
 use super::view::is_multiple;
-use super::{Machine, assume_aligned, start};
+use super::{Machine, start};
 use crate::code::{Code, Function, put};
+use crate::loops::Epilogue;
 use crate::plan::{Call, Generated, Plan, Step, ceil_div};
 
 /// The most rows that the matrix-vector functions take.
@@ -17,7 +18,11 @@ const VECTOR_ROWS: i64 = 4;
 /// The multiprocessors that constant sizes are tiled for: an A100's.
 const USUAL_PROCESSORS: i64 = 108;
 /// What stands for a size that is not a constant, when the large tile is chosen.
-const LARGE: i64 = 1 << 14;
+const LARGE: i64 = 1 << 18;
+/// Up to this depth a product is mostly loads and stores, and one middling tile serves any size.
+const SHALLOW: i64 = 128;
+/// Up to this many elements a matrix is read in about the time of a launch, by any method.
+const SMALL_MATRIX: i64 = 1 << 16;
 
 /// What a function does with a product.
 #[derive(Clone, Copy, PartialEq)]
@@ -98,12 +103,15 @@ fn methods(machine: Machine, product: &Product) -> Vec<Method> {
     }
     let [batch, rows, columns, depth] =
         sizes.each_ref().map(|size| size.as_const().unwrap_or(LARGE));
-    let best = Tiling::best(machine, Shape { batch, rows, columns, depth }, USUAL_PROCESSORS);
-    let mut methods = vec![Method::Tiled(best)];
-    if best != Tiling::SMALL && sizes[..3].iter().any(|size| size.as_const().is_none()) {
-        methods.insert(0, Method::Tiled(Tiling::SMALL));
-    }
-    if product.conv.is_none() && sizes[1].as_const().is_none() {
+    let shape = Shape { batch, rows, columns, depth };
+    let varies = sizes[..3].iter().any(|size| size.as_const().is_none());
+    let tilings = match Tiling::best(machine, shape, USUAL_PROCESSORS) {
+        best if !varies || best == Tiling::SMALL => vec![best],
+        _ if depth <= SHALLOW => vec![if columns <= 32 { Tiling::NARROW } else { Tiling::MEDIUM }],
+        best => vec![Tiling::SMALL, best],
+    };
+    let mut methods: Vec<Method> = tilings.into_iter().map(Method::Tiled).collect();
+    if product.conv.is_none() && sizes[1].as_const().is_none() && columns * depth > SMALL_MATRIX {
         methods.insert(0, vector);
     }
     methods
@@ -152,8 +160,8 @@ impl Planner {
 }
 
 /// Declares the operands, the bounds `first` and `last` of the block's depth, and the lambda
-/// `finish` for `lanes` neighbouring sums, where `batch` is known.
-fn describe(code: &mut Code, product: &Product, lanes: i64, split: bool) {
+/// `finish`, where `batch` is known.
+fn describe(code: &mut Code, product: &Product, epilogue: &Epilogue, split: bool) {
     let [batch, rows, columns, depth] = product.shape().map(|size| code.size(&size));
     code.unflatten("batch", &product.batch);
     product.declare_operands(code);
@@ -164,26 +172,24 @@ fn describe(code: &mut Code, product: &Product, lanes: i64, split: bool) {
     } else {
         put!(code, "const i64 first = 0, last = {depth};");
     }
-    if lanes > 1 {
-        assume_aligned(code);
-    }
-    let each_lane = format!("#pragma unroll\nfor (int lane = 0; lane < {lanes}; ++lane) {{");
+    let lanes = epilogue.lanes();
     code.line("const auto finish = [=](i64 row, i64 column, const float* sums) {");
     if split {
         put!(
             code,
             "if (gridDim.y > 1) {{
                const i64 at = (((i64)blockIdx.y * {batch} + batch) * {rows} + row) * {columns} + column;
-               {each_lane}
+               #pragma unroll
+               for (int lane = 0; lane < {lanes}; ++lane) {{
                  scratch[at + lane] = sums[lane];
                }}
                return;
              }}"
         );
     }
-    code.line(each_lane);
-    product.epilogue(code, "column + lane", "sums[lane]");
-    code.line("}\n};");
+    let positions = product.positions(code);
+    epilogue.write(code, &positions);
+    code.line("};");
 }
 
 fn tiled(machine: Machine, name: &str, product: &Product, tiling: Tiling, split: bool) -> Function {
@@ -191,7 +197,9 @@ fn tiled(machine: Machine, name: &str, product: &Product, tiling: Tiling, split:
     let Tiling { rows, columns, warp_rows, slices, .. } = tiling;
     let [down, across] = product.store_strides().map(|stride| stride == Some(Size::ONE));
     let turned = down && !across;
-    let lanes = if across && is_multiple(&product.b.lines, 4) { 4 } else { 1 };
+    let in_fours = is_multiple(&product.b.lines, 4) && !turned;
+    let epilogue = if in_fours { Epilogue::widest(product.kernel) } else { Epilogue::single() };
+    let lanes = epilogue.lanes();
     // Where the epilogue is a large share of the time, its loads must not wait for each other.
     let unroll = if lanes == 1 || machine.tensor_cores && slices == 1 { 4 } else { 1 };
     let shared = tiling.shared(machine, [product.a.deep, product.b.deep]);
@@ -206,12 +214,12 @@ fn tiled(machine: Machine, name: &str, product: &Product, tiling: Tiling, split:
         rows - 1,
         columns - 1
     );
-    describe(&mut code, product, lanes, split);
+    describe(&mut code, product, &epilogue, split);
     code.line("Tiled::multiply(a, top, b, left, first, last);");
     put!(code, "Tiled::drain<{lanes}, {turned}, {unroll}>(top, {m}, left, {n}, finish);");
     let kind = if product.conv.is_some() { "conv" } else { "matmul" };
     let function = code.finish(format!("{name}_{kind}_{rows}x{columns}"), tiling.threads());
-    Function { shared: shared as u32, cost: function.cost + 2 * warp_rows as u32, ..function }
+    Function { shared: shared as u32, cost: 40 + warp_rows as u32, ..function }
 }
 
 fn vector(machine: Machine, name: &str, product: &Product, deep: bool, split: bool) -> Function {
@@ -235,10 +243,10 @@ fn vector(machine: Machine, name: &str, product: &Product, deep: bool, split: bo
          const u32 tiles = {tiles};
          const i64 batch = blockIdx.x / tiles, left = blockIdx.x % tiles * width;"
     );
-    describe(&mut code, product, 1, split);
+    describe(&mut code, product, &Epilogue::single(), split);
     put!(code, "{template}<{most}>(a, {m}, b, left, {n},{shift} first, last, finish);");
     let function = code.finish(format!("{name}_matvec"), 256);
-    Function { cost: function.cost + 40, ..function }
+    Function { cost: 50, ..function }
 }
 
 /// Adds up the parts of a split depth, in a fixed order, and runs the epilogue.
@@ -258,6 +266,7 @@ fn join(name: &str, product: &Product) -> Function {
     );
     let matrix = [("row".into(), rows), ("column".into(), columns)];
     code.unflatten("at", &[&product.batch[..], &matrix].concat());
-    product.epilogue(&mut code, "column", "sum");
+    let positions = product.positions(&mut code);
+    code.epilogue(&positions, "sum");
     code.finish(format!("{name}_join"), 256)
 }

@@ -33,12 +33,18 @@ impl Tiling {
     /// For products that have too few outputs to give every multiprocessor a larger tile.
     pub const SMALL: Self =
         Self { rows: 32, columns: 32, warp_rows: 32, slices: 8, chunks: 16, speed: [0.6, 0.25] };
+    /// For few columns.
+    pub const NARROW: Self =
+        Self { rows: 128, columns: 32, warp_rows: 32, slices: 1, chunks: 4, speed: [0.7, 0.4] };
+    /// Neither idles a GPU on a small product nor starves it on a large one.
+    pub const MEDIUM: Self =
+        Self { rows: 64, columns: 64, warp_rows: 32, slices: 2, chunks: 8, speed: [0.75, 0.5] };
 
     const ALL: [Self; 5] = [
         Self { rows: 128, columns: 128, warp_rows: 64, slices: 1, chunks: 4, speed: [1.0, 1.0] },
         Self { rows: 128, columns: 64, warp_rows: 64, slices: 1, chunks: 4, speed: [0.9, 0.7] },
-        Self { rows: 128, columns: 32, warp_rows: 32, slices: 1, chunks: 4, speed: [0.7, 0.4] },
-        Self { rows: 64, columns: 64, warp_rows: 32, slices: 2, chunks: 8, speed: [0.75, 0.5] },
+        Self::NARROW,
+        Self::MEDIUM,
         Self::SMALL,
     ];
 

@@ -45,7 +45,8 @@ impl Lanes {
         feasible.next().unwrap_or_else(Self::single)
     }
 
-    fn at(
+    /// Lanes of one width, if some launch could use them.
+    pub fn at(
         kernel: &Kernel,
         regs: &SecondaryMap<Reg, Dependence>,
         width: usize,

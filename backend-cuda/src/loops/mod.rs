@@ -3,6 +3,7 @@
 //! Every function costs compile time, so a kernel has one for each case that its sizes leave open
 //! and no more. Most have a single one.
 
+mod epilogue;
 mod lanes;
 mod layout;
 mod pointwise;
@@ -12,6 +13,7 @@ mod sweep;
 use tenfuse_ir::Size;
 use tenfuse_ir::kernel::{Expr, Kernel, Reg};
 
+pub(crate) use self::epilogue::Epilogue;
 use crate::plan::Generated;
 
 /// Writes the functions of a kernel without an anchor. Their names start with `name`.

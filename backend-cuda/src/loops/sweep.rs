@@ -94,6 +94,7 @@ impl Sweep<'_> {
         for &reg in regs {
             match code.kernel.body[reg].expr {
                 _ if self.recalled.contains(&reg) => scope.bind(code, reg, &kept(reg, lanes)),
+                Expr::Anchor => scope.bind(code, reg, "sums[lane]"),
                 Expr::Load { buffer, .. } if lanes.loads.contains(&reg) => {
                     let dtype = code.kernel.buffers[buffer].dtype;
                     scope.bind(code, reg, &from_memory(dtype, &format!("{reg}_all.lane[lane]")));

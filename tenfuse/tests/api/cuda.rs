@@ -6,7 +6,7 @@ use crate::cli::tenfuse_with;
 use crate::{ENCODER, graph};
 
 /// The CUDA C of a graph, without the prelude.
-fn kernels(text: &str) -> String {
+pub fn kernels(text: &str) -> String {
     let options = CompileOptions::new().target("cuda").arch("sm_90");
     let program = tenfuse::emit(&graph(text), "cuda", &options).unwrap();
     program.split_once("// Kernels.\n").unwrap().1.trim().into()

@@ -2,6 +2,7 @@
 
 mod cli;
 mod cuda;
+mod cuda_contractions;
 mod files;
 mod fusion;
 #[cfg(feature = "hub")]

@@ -192,7 +192,7 @@ fn products_that_fill_a_gpu_with_each_size_of_tile() {
         ["1160", "72", "1160"],
         ["13000", "40", "56"],
         ["13000", "40", "24"],
-        ["600", "128", "600"],
+        ["600", "256", "600"],
     ];
     for (dtype, tf32) in [("f32", false), ("f32", true), ("f16", false)] {
         for (shape, at) in shapes.into_iter().zip(0..) {
@@ -263,5 +263,22 @@ fn masks_that_hide_whole_tiles_of_keys() {
             inputs[3].1 = tensor(DType::F32, inputs[3].1.shape(), &mask.collect::<Vec<_>>());
             subject.check(&inputs).unwrap();
         }
+    }
+}
+
+#[test]
+fn attention_in_tf32_is_as_close_as_ten_bits_allow() {
+    let graph = graph(&masked_attention("f32", 40, 24));
+    let inputs = Rng(3).inputs(&graph, &[("s", 20), ("t", 72)]);
+    let run = |target: &str| {
+        let options = CompileOptions::new().target(target).tf32(true);
+        let outputs = tenfuse::compile(&graph, &options).unwrap().run(&inputs).unwrap();
+        outputs.get("y").unwrap().values::<f32>().unwrap().into_owned()
+    };
+    let want = run("interp");
+    for target in targets() {
+        // Only the weights are rounded, by at most 2^-11, and the values are at most 2.
+        let near = run(&target).iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-3);
+        assert!(near, "{target}");
     }
 }
