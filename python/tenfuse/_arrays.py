@@ -71,6 +71,9 @@ def _as_array(name: str, value: Any) -> Array:
 
 
 def _from_dlpack(value: Any) -> Array:
+    # PyTorch can negate a view by a flag, which it drops silently on export.
+    if hasattr(value, "resolve_neg"):
+        value = value.resolve_neg()
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError):

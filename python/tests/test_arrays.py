@@ -85,6 +85,14 @@ def test_dlpack_of_bfloat16_is_taken(build: Build) -> None:
     assert_array_equal(y.astype(np.float32), 2 * X.T)
 
 
+def test_a_lazily_negated_tensor_keeps_its_sign(build: Build) -> None:
+    class Negated(Foreign):
+        def resolve_neg(self) -> Foreign:
+            return Foreign(-self.array)
+
+    assert_array_equal(build(DOUBLE).run({"x": Negated(X)})["y"], -2 * X)
+
+
 def test_outputs_are_writable_and_share_nothing(build: Build) -> None:
     module = build("""
         %x = input : f32[m, n]
