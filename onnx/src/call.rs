@@ -6,6 +6,7 @@ use tenfuse_ir::{Builder, Result, Size, Tensor, Value, bail, ensure, error, list
 
 use crate::external::ExternalData;
 use crate::fold::{Entry, Folder, Known};
+use crate::function::Attributes;
 use crate::import::Names;
 use crate::item::Item;
 use crate::proto::{self, Attribute};
@@ -21,6 +22,7 @@ pub(crate) struct Call<'a, 'm> {
     node: &'m proto::Node,
     operands: Vec<Option<Item>>,
     operand_read: Vec<bool>,
+    attributes: Attributes<'m>,
     attribute_read: Vec<bool>,
     results: Vec<Option<Item>>,
     folder: &'a mut Folder,
@@ -33,6 +35,7 @@ impl<'a, 'm> Call<'a, 'm> {
         node: &'m proto::Node,
         opset: i64,
         operands: Vec<Option<Item>>,
+        attributes: Attributes<'m>,
         (folder, external, names): (&'a mut Folder, &'a mut ExternalData<'m>, &'a mut Names),
     ) -> Self {
         Self {
@@ -40,7 +43,8 @@ impl<'a, 'm> Call<'a, 'm> {
             node,
             operand_read: operands.iter().map(Option::is_none).collect(),
             operands,
-            attribute_read: vec![false; node.attribute.len()],
+            attribute_read: vec![false; attributes.len()],
+            attributes,
             results: vec![None; node.output.len()],
             folder,
             external,
@@ -52,7 +56,7 @@ impl<'a, 'm> Call<'a, 'm> {
     pub fn check_read(&self) -> Result<()> {
         let opset = self.opset;
         if let Some(index) = self.attribute_read.iter().position(|read| !read) {
-            let name = &self.node.attribute[index].name;
+            let name = self.attributes[index].0;
             bail!(Unsupported, "the attribute '{name}' is not supported in opset {opset}");
         }
         if let Some(index) = self.operand_read.iter().position(|read| !read) {
@@ -230,13 +234,13 @@ impl<'a, 'm> Call<'a, 'm> {
     }
 
     fn attribute(&mut self, name: &str, kind: i32) -> Result<Option<&'m Attribute>> {
-        let attributes = &self.node.attribute;
-        let Some(index) = attributes.iter().position(|attribute| attribute.name == name) else {
+        let Some(index) = self.attributes.iter().position(|(own, _)| *own == name) else {
             return Ok(None);
         };
-        ensure!(attributes[index].kind == kind, Model, "the attribute '{name}' has the wrong type");
+        let attribute = self.attributes[index].1;
+        ensure!(attribute.kind == kind, Model, "the attribute '{name}' has the wrong type");
         self.attribute_read[index] = true;
-        Ok(Some(&attributes[index]))
+        Ok(Some(attribute))
     }
 
     pub fn int(&mut self, name: &str) -> Result<Option<i64>> {
@@ -254,6 +258,11 @@ impl<'a, 'm> Call<'a, 'm> {
     /// An attribute that counts something, of which there is at least one.
     pub fn count(&mut self, name: &str) -> Result<Option<usize>> {
         self.int(name)?.map(|value| positive(name, value)).transpose()
+    }
+
+    /// As [`Call::count`], where 0 stands for absence.
+    pub fn count_or_zero(&mut self, name: &str) -> Result<Option<usize>> {
+        self.int(name)?.filter(|&value| value != 0).map(|value| positive(name, value)).transpose()
     }
 
     /// An attribute that is an axis of a tensor of this rank.
@@ -276,6 +285,12 @@ impl<'a, 'm> Call<'a, 'm> {
     pub fn string(&mut self, name: &str) -> Result<Option<&'m str>> {
         let text = self.attribute(name, Attribute::STRING)?.map(|text| str::from_utf8(&text.s));
         text.transpose().map_err(|_| error!(Model, "the attribute '{name}' is not text"))
+    }
+
+    pub fn strings(&mut self, name: &str) -> Result<Option<Vec<&'m str>>> {
+        let Some(list) = self.attribute(name, Attribute::STRINGS)? else { return Ok(None) };
+        let texts: Result<_, _> = list.strings.iter().map(|text| str::from_utf8(text)).collect();
+        texts.map(Some).map_err(|_| error!(Model, "the attribute '{name}' is not text"))
     }
 
     /// The meaning of a string attribute. The first of the `choices` is the default.

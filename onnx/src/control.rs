@@ -1,4 +1,4 @@
-//! If, Loop and Scan. Each subgraph becomes a function, to which what it captures is passed.
+//! Operators with subgraphs. Each subgraph becomes a function, to which what it captures is passed.
 
 use std::sync::Arc;
 
@@ -6,13 +6,13 @@ use rustc_hash::FxHashMap;
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::{
     Atom, BinaryOp, Builder, CompareOp, Condition, DType, Op, Result, Scalar, Size, TensorType,
-    Value, ensure, error,
+    Value, bail, ensure, error,
 };
 
 use crate::call::{self, Call, required};
 use crate::fold::{Folder, Known};
 use crate::import::{Importer, Named};
-use crate::item::{Form, Item, truth};
+use crate::item::{Form, Item, Sequence, truth};
 use crate::{ops, order, proto};
 
 /// A loop's body is imported again whenever a carried size turns out to change, so nested loops take
@@ -46,7 +46,7 @@ type Body<'a, 'b> =
 
 /// Whether this is an operator with subgraphs.
 pub(crate) fn is_control(operator: &str) -> bool {
-    matches!(operator, "If" | "Loop" | "Scan")
+    matches!(operator, "If" | "Loop" | "Scan" | "SequenceMap")
 }
 
 /// The views and casts that lead from a constant or sizes to a value, if that is all it is.
@@ -62,6 +62,18 @@ fn constant_chain(b: &Builder, value: Value) -> Option<Vec<Value>> {
     }
 }
 
+/// A copy, within a function, of an outer value that has a [`constant_chain`].
+pub(crate) fn copy_constant(
+    outer: &Builder,
+    value: Value,
+    into: &mut Builder,
+) -> Result<Option<Value>> {
+    let mut chain = constant_chain(outer, value).unwrap_or_default().into_iter().rev();
+    chain.try_fold(None, |operand: Option<Value>, step| {
+        into.add(outer[step].op.clone(), operand.as_slice()).map(Some)
+    })
+}
+
 impl<'a> Importer<'a> {
     pub(crate) fn control(&mut self, node: &'a proto::Node) -> Result<Vec<Item>> {
         let graphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref());
@@ -75,6 +87,8 @@ impl<'a> Importer<'a> {
         match node.op_type.as_str() {
             "If" => self.branch(node, named),
             "Loop" => self.repeat(node, named),
+            "SequenceMap" => self.map_sequences(node, named),
+            _ if self.opset < 9 => self.scan_batches(node, named),
             _ => self.scan(node, named),
         }
     }
@@ -118,15 +132,8 @@ impl<'a> Importer<'a> {
         }
         let passed: FxHashMap<Value, Value> =
             captures.passed.iter().copied().zip(inputs.split_off(types.len())).collect();
-        let mut inside = |value: Value| {
-            let chain = constant_chain(outer, value).unwrap_or_default().into_iter().rev();
-            let copied = chain
-                .map(|step| outer[step].op.clone())
-                .try_fold(None, |operand: Option<Value>, op| {
-                    b.add(op, operand.as_slice()).map(Some)
-                });
-            Ok(copied?.unwrap_or_else(|| passed[&value]))
-        };
+        let mut inside =
+            |value| Ok(copy_constant(outer, value, &mut b)?.unwrap_or_else(|| passed[&value]));
         let named = captures.named.iter().map(|(name, item)| Ok((*name, item.map(&mut inside)?)));
         let named = named.collect::<Result<_>>()?;
         Ok((Part { builder: b, folder: Folder::default() }, inputs, named))
@@ -231,9 +238,68 @@ impl<'a> Importer<'a> {
         })
     }
 
-    fn scan(&mut self, node: &'a proto::Node, mut named: Named<'a>) -> Result<Vec<Item>> {
-        ensure!(self.opset >= 9, Unsupported, "Scan before opset 9 is not supported");
-        let (body, mut states, lists, count) = self.read(node, |_, n| {
+    /// Imports the body once for each position in the sequences.
+    fn map_sequences(&mut self, node: &'a proto::Node, named: Named<'a>) -> Result<Vec<Item>> {
+        let (body, operands) = self.read(node, |_, n| {
+            let operands = (0..node.input.len().max(1)).map(|index| n.item(index));
+            let operands: Vec<Item> = operands.collect::<Result<_>>()?;
+            Ok((n.graph("body")?, operands))
+        })?;
+        let len = match &operands[0] {
+            Item::Sequence(Sequence::Listed(_, values)) if !values.is_empty() => values.len(),
+            _ => bail!(Unsupported, "operand 0 must be a sequence of a fixed length other than 0"),
+        };
+        let mut results = vec![Vec::new(); body.output.len()];
+        for position in 0..len {
+            let arguments = operands.iter().map(|operand| match operand {
+                Item::Sequence(Sequence::Listed(_, all)) if all.len() == len => {
+                    Ok(Item::Tensor(all[position]))
+                }
+                Item::Sequence(_) => bail!(Unsupported, "the sequences must have one fixed length"),
+                other => Ok(other.clone()),
+            });
+            let given = self.subgraph(body, arguments.collect::<Result<_>>()?, named.clone())?;
+            for (all, item) in results.iter_mut().zip(given) {
+                all.push(item.tensor()?);
+            }
+        }
+        let listed = |all: Vec<Value>| Sequence::Listed(self.builder.dtype(all[0]), all);
+        Ok(results.into_iter().map(listed).map(Item::Sequence).collect())
+    }
+
+    /// The Scan of opset 8, which is a scan for each sample along the first axis of every operand.
+    fn scan_batches(&mut self, node: &'a proto::Node, mut named: Named<'a>) -> Result<Vec<Item>> {
+        let (body, operands, directions, count) = self.read(node, |_, n| {
+            ensure!(n.optional(0).is_none(), Unsupported, "sequence_lens is not supported");
+            let operands = (1..node.input.len().max(2)).map(|index| n.operand(index));
+            let operands: Vec<Value> = operands.collect::<Result<_>>()?;
+            let count = required("num_scan_inputs", n.count("num_scan_inputs")?)?;
+            Ok((n.graph("body")?, operands, n.ints("directions")?.unwrap_or_default(), count))
+        })?;
+        let batch = self.builder.shape(operands[0]).first().cloned().unwrap_or_default();
+        let with_batch = |b: &mut Builder, x: Value| {
+            let shape = [std::slice::from_ref(&batch), b.shape(x).get(1..).unwrap_or_default()];
+            b.conform(x, &shape.concat(), "the batches differ in size")
+        };
+        for &x in &operands {
+            named.push(("", Item::Tensor(with_batch(&mut self.builder, x)?)));
+        }
+        let (trips, lists) =
+            (self.builder.size_value(&batch, DType::I64)?, [Vec::new(), directions]);
+        let results = self.iterate(Some(trips), None, Vec::new(), named, &|this, mut step| {
+            let own = step.captured.split_off(step.captured.len() - operands.len());
+            let own = own.iter().map(|(_, x)| this.builder.take(x.tensor()?, step.counter, 0));
+            let own = own.collect::<Result<_>>()?;
+            Ok((None, this.scan_along(body, own, &lists, count, step.captured)?))
+        })?;
+        results
+            .iter()
+            .map(|x| with_batch(&mut self.builder, x.tensor()?).map(Item::Tensor))
+            .collect()
+    }
+
+    fn scan(&mut self, node: &'a proto::Node, named: Named<'a>) -> Result<Vec<Item>> {
+        let (body, states, lists, count) = self.read(node, |_, n| {
             let lists = ["input_axes", "input_directions", "output_axes", "output_directions"];
             let lists = lists.map(|name| Ok(n.ints(&format!("scan_{name}"))?.unwrap_or_default()));
             let lists: Vec<Vec<i64>> = lists.into_iter().collect::<Result<_>>()?;
@@ -244,7 +310,22 @@ impl<'a> Importer<'a> {
                 required("num_scan_inputs", n.count("num_scan_inputs")?)?,
             ))
         })?;
-        let entry = |list: usize, position: usize| lists[list].get(position).copied().unwrap_or(0);
+        self.scan_along(body, states, &lists, count, named)
+    }
+
+    /// Scans the last `count` operands. The lists are the axes and directions of those, and then of
+    /// the results, with 0 for what they lack.
+    fn scan_along(
+        &mut self,
+        body: &'a proto::Graph,
+        mut states: Vec<Value>,
+        lists: &[Vec<i64>],
+        count: usize,
+        mut named: Named<'a>,
+    ) -> Result<Vec<Item>> {
+        let entry = |list: usize, position: usize| {
+            lists.get(list).and_then(|list| list.get(position)).map_or(0, |&x| x)
+        };
         let kept =
             states.len().checked_sub(count).ok_or_else(|| error!(Model, "too few operands"))?;
         let (b, mut len) = (&mut self.builder, None::<Size>);

@@ -59,10 +59,12 @@ impl<'a> ExternalData<'a> {
 
 /// The locations that a model names, in order of first use.
 pub(crate) fn files(model: &proto::Model) -> Result<Vec<String>> {
-    let tensors = model.graph.iter().flat_map(proto::Graph::with_subgraphs).flat_map(|graph| {
+    let tensors = model.graphs().into_iter().flat_map(|graph| {
         let attributes = graph.node.iter().flat_map(|node| &node.attribute);
         graph.initializer.iter().chain(attributes.filter_map(|attribute| attribute.t.as_deref()))
     });
+    let tensors =
+        tensors.chain(model.function_attributes().filter_map(|attribute| attribute.t.as_deref()));
     let external = tensors.filter(|tensor| tensor.data_location == proto::Tensor::EXTERNAL);
     let mut locations: Vec<&str> = external.map(location).collect::<Result<_>>()?;
     let mut seen = FxHashSet::default();

@@ -1,5 +1,6 @@
 //! From a decoded model to a graph.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use crate::call::Call;
 use crate::control::is_control;
 use crate::external::ExternalData;
 use crate::fold::Folder;
+use crate::function::{Attributes, Functions};
 use crate::inputs::Dimensions;
 use crate::item::Item;
 use crate::{ops, order, proto, tensor};
@@ -31,6 +33,9 @@ pub(crate) struct Importer<'a> {
     pub opset: i64,
     /// How many loops enclose the node being imported.
     pub loops: usize,
+    /// The attributes of the model's function that is being imported.
+    pub passed: Attributes<'a>,
+    functions: Functions<'a>,
     external: ExternalData<'a>,
 }
 
@@ -47,15 +52,18 @@ impl Names {
 
 pub(crate) fn model<'a>(model: &'a proto::Model, external: ExternalData<'a>) -> Result<Graph> {
     let graph = model.graph.as_ref().ok_or_else(|| error!(Model, "there is no graph"))?;
-    let graphs = graph.with_subgraphs();
-    check_operators(graphs.iter().flat_map(|graph| &graph.node))?;
-    let sparse = graphs.iter().any(|graph| !graph.sparse_initializer.is_empty());
+    let functions = Functions::of(model)?;
+    check_operators(functions.operators(&graph.node)?)?;
+    let sparse = model.graphs().iter().any(|graph| !graph.sparse_initializer.is_empty());
     ensure!(!sparse, Unsupported, "sparse initializers are not supported");
     ensure!(!graph.output.is_empty(), Model, "the graph has no outputs");
 
-    let (builder, folder, values, names) = Default::default();
+    let opset = opset(&model.opset_import)?.ok_or_else(|| {
+        error!(Model, "the model names no ONNX operator set, so the file may be incomplete")
+    })?;
+    let (builder, folder, values, names, passed) = Default::default();
     let mut importer =
-        Importer { builder, folder, values, names, opset: opset(model)?, loops: 0, external };
+        Importer { builder, folder, values, names, opset, loops: 0, passed, functions, external };
     let mut initializers = importer.initializers(graph)?;
     importer.inputs(graph, &mut initializers, model.ir_version >= FIRST_WITH_DEFAULTS)?;
     for (proto::ValueInfo { name, .. }, item) in
@@ -76,29 +84,34 @@ fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
-fn opset(model: &proto::Model) -> Result<i64> {
-    let set = model.opset_import.iter().find(|set| is_standard(&set.domain));
-    let version = set.map(|set| set.version).ok_or_else(|| {
-        error!(Model, "the model names no ONNX operator set, so the file may be incomplete")
-    })?;
+/// The name of a node's operator, after its domain unless that is the standard one.
+fn operator(node: &proto::Node) -> Cow<'_, str> {
+    match is_standard(&node.domain) {
+        true => node.op_type.as_str().into(),
+        false => format!("{}.{}", node.domain, node.op_type).into(),
+    }
+}
+
+/// The version of the standard operators among these sets.
+pub(crate) fn opset(sets: &[proto::OperatorSet]) -> Result<Option<i64>> {
+    let set = sets.iter().find(|set| is_standard(&set.domain));
+    let Some(version) = set.map(|set| set.version) else { return Ok(None) };
     ensure!(
         version >= OLDEST_OPSET,
         Unsupported,
         "opset {version} is older than {OLDEST_OPSET}; upgrade it with `onnx.version_converter`"
     );
-    Ok(version)
+    Ok(Some(version))
 }
 
 /// Names every unsupported operator at once, so that nobody has to find them one by one.
-fn check_operators<'a>(nodes: impl Iterator<Item = &'a proto::Node>) -> Result<()> {
+fn check_operators(nodes: Vec<&proto::Node>) -> Result<()> {
     let mut lacking = BTreeMap::new();
     for node in nodes {
-        let name = match is_standard(&node.domain) {
-            true if ops::exists(&node.op_type) || is_control(&node.op_type) => continue,
-            true => node.op_type.clone(),
-            false => format!("{}.{}", node.domain, node.op_type),
-        };
-        lacking.entry(name).or_insert((node, 0)).1 += 1;
+        let name = operator(node);
+        if !ops::exists(&name) && !is_control(&name) {
+            lacking.entry(name).or_insert((node, 0)).1 += 1;
+        }
     }
     let described = lacking.iter().map(|(name, (first, count))| {
         let more = if *count > 1 { format!(" and {} more", count - 1) } else { String::new() };
@@ -112,7 +125,7 @@ impl<'a> Importer<'a> {
     fn initializers(&mut self, graph: &'a proto::Graph) -> Result<FxHashMap<&'a str, Tensor>> {
         let mut initializers: FxHashMap<&str, Tensor> = FxHashMap::default();
         for initializer @ proto::Tensor { name, .. } in &graph.initializer {
-            let tensor = tensor::convert(initializer, &mut self.external);
+            let tensor = tensor::initializer(initializer, &mut self.external);
             let tensor = tensor.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
             let fresh = initializers.insert(name, tensor).is_none();
             ensure!(fresh, Model, "two initializers are '{name}'");
@@ -175,7 +188,7 @@ impl<'a> Importer<'a> {
         graph: &'a proto::Graph,
         mut initializers: FxHashMap<&str, Tensor>,
     ) -> Result<Vec<Item>> {
-        for proto::Tensor { name, .. } in &graph.initializer {
+        for proto::Tensor { name, data_type, .. } in &graph.initializer {
             let Some(tensor) = initializers.remove(name.as_str()) else { continue };
             let op = match tensor.dtype().is_float() {
                 true => Op::Weight(name.as_str().into(), tensor),
@@ -184,35 +197,51 @@ impl<'a> Importer<'a> {
             self.builder.set_origin(Origin::new(name, "Initializer"));
             let value = self.builder.add(op, &[]);
             let value = value.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
-            self.values.insert(name, Item::Tensor(value));
+            let is_narrow = tensor::nibble_holder((*data_type).into()).is_some();
+            self.values
+                .insert(name, if is_narrow { Item::Nibbles(value) } else { Item::Tensor(value) });
         }
-        for node in order::sorted(&graph.node, |name| self.values.contains_key(name))? {
+        self.nodes(&graph.node, &[])?;
+        graph.output.iter().map(|output| self.result(&output.name)).collect()
+    }
+
+    /// Adds nodes. They may name `optional` values that are not in scope, which are then absent.
+    pub fn nodes(&mut self, nodes: &'a [proto::Node], optional: &[String]) -> Result<()> {
+        let is_given =
+            |name: &str| self.values.contains_key(name) || optional.iter().any(|own| own == name);
+        for node in order::sorted(nodes, is_given)? {
             self.builder.set_origin(origin(node));
             self.node(node).map_err(|error| error.at(origin(node)))?;
         }
-        let outputs = graph.output.iter().map(|proto::ValueInfo { name, .. }| {
-            let item = self.values.get(name.as_str()).cloned();
-            item.ok_or_else(|| error!(Model, "nothing provides the output '{name}'"))
-        });
-        outputs.collect()
+        Ok(())
+    }
+
+    pub fn result(&self, name: &str) -> Result<Item> {
+        let item = self.values.get(name).cloned();
+        item.ok_or_else(|| error!(Model, "nothing provides the output '{name}'"))
     }
 
     pub fn call(&mut self, node: &'a proto::Node) -> (&mut Builder, Call<'_, 'a>) {
         let operand = |name: &String| self.values.get(name.as_str()).filter(|_| !name.is_empty());
         let operands = node.input.iter().map(|name| operand(name).cloned()).collect();
+        let attributes = self.attributes(node);
         let shared = (&mut self.folder, &mut self.external, &mut self.names);
-        (&mut self.builder, Call::new(node, self.opset, operands, shared))
+        (&mut self.builder, Call::new(node, self.opset, operands, attributes, shared))
     }
 
     fn node(&mut self, node: &'a proto::Node) -> Result<()> {
-        let results = if is_control(&node.op_type) {
-            let results = self.control(node)?;
+        let function = self.functions.find(node);
+        let results = if function.is_some() || is_control(&node.op_type) {
+            let results = match function {
+                Some(function) => self.inline(node, function)?,
+                None => self.control(node)?,
+            };
             let (gives, listed) = (results.len(), node.output.len());
             ensure!(gives >= listed, Model, "it gives {gives} results, not {listed}");
             results.into_iter().map(Some).collect()
         } else {
             let (b, mut call) = self.call(node);
-            let first = ops::import(&node.op_type, b, &mut call)?;
+            let first = ops::import(&operator(node), b, &mut call)?;
             call.finish(first)?
         };
         for (name, item) in node.output.iter().zip(results) {

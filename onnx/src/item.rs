@@ -6,6 +6,8 @@ use tenfuse_ir::{Builder, DType, Result, Scalar, Size, TensorType, Value, bail, 
 #[derive(Clone)]
 pub(crate) enum Item {
     Tensor(Value),
+    /// Integers of four bits, each held in an i8 or a u8. Only quantisation reads them.
+    Nibbles(Value),
     Sequence(Sequence),
     /// A rank-0 bool that tells whether there is a value, and the value unless there never is.
     Optional(Value, Option<Box<Item>>),
@@ -103,6 +105,7 @@ impl Item {
     pub fn tensor(&self) -> Result<Value> {
         match self {
             Self::Tensor(value) => Ok(*value),
+            Self::Nibbles(_) => bail!(Unsupported, "4-bit elements can only be dequantised"),
             _ => bail!(Unsupported, "a sequence or an optional stands where a tensor is needed"),
         }
     }
@@ -111,6 +114,7 @@ impl Item {
     pub fn map(&self, with: &mut dyn FnMut(Value) -> Result<Value>) -> Result<Self> {
         Ok(match self {
             Self::Tensor(value) => Self::Tensor(with(*value)?),
+            Self::Nibbles(value) => Self::Nibbles(with(*value)?),
             Self::Sequence(Sequence::Listed(dtype, values)) => {
                 let values = values.iter().map(|&value| with(value)).collect::<Result<_>>()?;
                 Self::Sequence(Sequence::Listed(*dtype, values))
@@ -134,6 +138,7 @@ impl Item {
     pub fn form(&self, b: &Builder) -> Result<Form> {
         Ok(match self {
             Self::Tensor(value) => Form::Tensor(b.dtype(*value), b[*value].ty.rank()),
+            Self::Nibbles(_) => bail!(Unsupported, "4-bit elements cannot leave a subgraph"),
             Self::Sequence(sequence) => Form::Sequence(sequence.dtype(b), sequence.rank(b)?),
             Self::Optional(_, inner) => {
                 Form::Optional(inner.as_ref().map(|x| x.form(b)).transpose()?.map(Box::new))

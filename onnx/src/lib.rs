@@ -11,6 +11,7 @@ mod control;
 mod external;
 mod file;
 mod fold;
+mod function;
 mod import;
 mod inputs;
 mod item;

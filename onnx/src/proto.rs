@@ -16,6 +16,47 @@ pub struct Model {
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opset_import: Vec<OperatorSet>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<Function>,
+}
+
+/// An operator that the model defines. The attributes in `attribute_proto` have defaults.
+#[derive(Clone, PartialEq, Message)]
+pub struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub input: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub output: Vec<String>,
+    #[prost(string, repeated, tag = "6")]
+    pub attribute: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub node: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub opset_import: Vec<OperatorSet>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(message, repeated, tag = "11")]
+    pub attribute_proto: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
+}
+
+impl Model {
+    /// The attributes in its functions, those in their subgraphs aside.
+    pub(crate) fn function_attributes(&self) -> impl Iterator<Item = &Attribute> {
+        self.functions.iter().flat_map(|function| {
+            function.node.iter().flat_map(|node| &node.attribute).chain(&function.attribute_proto)
+        })
+    }
+
+    /// Every graph in it, however deep.
+    pub(crate) fn graphs(&self) -> Vec<&Graph> {
+        let in_functions =
+            self.function_attributes().filter_map(|attribute| attribute.g.as_deref());
+        self.graph.iter().chain(in_functions).flat_map(Graph::with_subgraphs).collect()
+    }
 }
 
 /// The version of a domain's operators that a model uses.
@@ -44,7 +85,7 @@ pub struct Graph {
 
 impl Graph {
     /// This graph and all those within it.
-    pub(crate) fn with_subgraphs(&self) -> Vec<&Self> {
+    fn with_subgraphs(&self) -> Vec<&Self> {
         let (mut graphs, mut next) = (vec![self], 0);
         while let Some(&graph) = graphs.get(next) {
             let attributes = graph.node.iter().flat_map(|node| &node.attribute);
@@ -70,6 +111,8 @@ pub struct Node {
     pub attribute: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
 /// An attribute of a node. `kind` says which field holds it.
@@ -91,8 +134,12 @@ pub struct Attribute {
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "bytes", repeated, tag = "9")]
+    pub strings: Vec<Bytes>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    #[prost(string, tag = "21")]
+    pub ref_attr_name: String,
 }
 
 impl Attribute {
@@ -103,6 +150,7 @@ impl Attribute {
     pub const GRAPH: i32 = 5;
     pub const FLOATS: i32 = 6;
     pub const INTS: i32 = 7;
+    pub const STRINGS: i32 = 8;
     pub const TYPE: i32 = 13;
 }
 

@@ -31,11 +31,40 @@ pub(crate) fn dtype(code: i64) -> Result<DType> {
     })
 }
 
+/// The type that holds each element of a 4-bit integer type, if this is one.
+pub(crate) fn nibble_holder(code: i64) -> Option<DType> {
+    match code {
+        21 => Some(DType::U8),
+        22 => Some(DType::I8),
+        _ => None,
+    }
+}
+
+fn shape(tensor: &proto::Tensor) -> Result<Vec<usize>> {
+    let shape: Result<_, _> = tensor.dims.iter().map(|&size| size.try_into()).collect();
+    shape.map_err(|_| error!(Model, "{:?} is not a shape", tensor.dims))
+}
+
+/// As [`convert`], but 4-bit integers are accepted too, and are spread to one in each byte.
+pub(crate) fn initializer(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<Tensor> {
+    let Some(dtype) = nibble_holder(tensor.data_type.into()) else {
+        return convert(tensor, external);
+    };
+    let shape = shape(tensor)?;
+    let dims = vec![Tensor::bytes_needed(dtype, &shape)?.div_ceil(2) as i64];
+    let packed = convert(&proto::Tensor { dims, data_type: 2, ..tensor.clone() }, external)?;
+    let nibbles = packed.bytes().iter().flat_map(|byte| [byte & 15, byte >> 4]);
+    let sign = if dtype.is_signed() { 8 } else { 0 };
+    Tensor::from_fill(dtype, &shape, |bytes| {
+        bytes.iter_mut().zip(nibbles).for_each(|(byte, x)| *byte = (x ^ sign).wrapping_sub(sign));
+        Ok(())
+    })
+}
+
 /// The tensor that a message describes. Raw and external data is not copied.
 pub(crate) fn convert(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<Tensor> {
     let dtype = dtype(tensor.data_type.into())?;
-    let shape: Result<Vec<usize>, _> = tensor.dims.iter().map(|&size| size.try_into()).collect();
-    let shape = shape.map_err(|_| error!(Model, "{:?} is not a shape", tensor.dims))?;
+    let shape = shape(tensor)?;
     let needed = Tensor::bytes_needed(dtype, &shape)?;
     if tensor.data_location == proto::Tensor::EXTERNAL {
         return Tensor::from_owner(dtype, &shape, external.read(tensor, needed)?);

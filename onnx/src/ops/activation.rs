@@ -1,9 +1,10 @@
 //! Activation functions.
 
 use tenfuse_ir::BinaryOp::{Add, Div, Max, Min, Mul};
-use tenfuse_ir::{Builder, CompareOp, Composite, Result, UnaryOp, Value};
+use tenfuse_ir::{Builder, CompareOp, Composite, DType, Result, UnaryOp, Value};
 
-use super::{scaled, single, widened};
+use super::formula::formula;
+use super::{Importer, scaled, single, widened};
 use crate::call::Call;
 
 pub(super) fn relu(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -142,4 +143,22 @@ pub(super) fn softsign(b: &mut Builder, n: &mut Call) -> Result<Value> {
         let divisor = b.binary_with(Add, magnitude, 1.0)?;
         b.binary(Div, x, divisor)
     })
+}
+
+pub(super) fn shrink(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (x, bias, limit) = (n.operand(0)?, n.float("bias", 0.0)?, n.float("lambd", 0.5)?);
+    let dtype = b.dtype(x);
+    let wide = if dtype.is_float() { dtype.computed() } else { DType::F64 };
+    formula(b, [x], |[x]| {
+        let x = x.cast(wide);
+        x.like(0.0).unless(x.above(limit), x - bias).unless(x.below(-limit), x + bias).cast(dtype)
+    })
+}
+
+/// An activation of the first operand, times the second.
+pub(super) fn gated(b: &mut Builder, n: &mut Call, activation: Importer) -> Result<Value> {
+    let gate = activation(b, n)?;
+    let shape = b.shape(gate).to_vec();
+    let value = b.conform(n.operand(1)?, &shape, "the gate and the value differ in shape")?;
+    b.binary(Mul, gate, value)
 }

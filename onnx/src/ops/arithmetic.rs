@@ -1,9 +1,10 @@
 //! Elementwise arithmetic, comparisons and casts.
 
 use tenfuse_ir::BinaryOp::{Add, And, Div, Or, Pow, Rem, Sub, Xor};
-use tenfuse_ir::{BinaryOp, Builder, CompareOp, DType, Result, Scalar, UnaryOp, Value};
+use tenfuse_ir::{BinaryOp, Builder, CompareOp, DType, Result, Scalar, UnaryOp, Value, ensure};
 
-use super::widened;
+use super::formula::formula;
+use super::{combined, widened};
 use crate::call::{Call, required};
 use crate::tensor;
 
@@ -16,8 +17,7 @@ pub(super) fn binary(b: &mut Builder, n: &mut Call, op: BinaryOp) -> Result<Valu
 }
 
 pub(super) fn variadic(b: &mut Builder, n: &mut Call, op: BinaryOp) -> Result<Value> {
-    let operands = n.variadic()?;
-    operands[1..].iter().try_fold(operands[0], |all, &x| b.binary(op, all, x))
+    combined(b, op, &n.variadic()?)
 }
 
 pub(super) fn compare(b: &mut Builder, n: &mut Call, op: CompareOp) -> Result<Value> {
@@ -134,4 +134,22 @@ fn convert(b: &mut Builder, n: &mut Call, dtype: DType) -> Result<Value> {
     n.int("saturate")?;
     n.string("round_mode")?;
     b.cast(n.operand(0)?, dtype)
+}
+
+/// A product with a power of two, or a quotient rounded down. Beyond the type's width the power is 0.
+pub(super) fn bit_shift(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, amount] = n.operands()?;
+    required("direction", n.string("direction")?)?;
+    let left = n.choice("direction", &[("LEFT", true), ("RIGHT", false)])?;
+    let dtype = b.dtype(x);
+    ensure!(dtype.is_integer(), Model, "{dtype} cannot be shifted");
+    formula(b, [x, amount], |[x, amount]| {
+        let beyond = amount.below(0.0) | amount.at_least(8.0 * dtype.bytes() as f64);
+        let power = x.like(2.0).pow(amount).unless(beyond, 0.0);
+        match left {
+            true => x * power,
+            false if dtype.is_signed() => (x / power).unless(x.below(0.0), !(!x / power)),
+            false => x / power,
+        }
+    })
 }

@@ -1,11 +1,12 @@
 //! Gathers and scatters.
 
 use tenfuse_ir::graph::{Lookup, Span};
-use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Size, Value, bail, ensure};
+use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Scalar, Size, Value, bail, ensure};
 
+use super::formula::formula;
 use super::rank;
 use super::shape::without_axes;
-use crate::call::Call;
+use crate::call::{self, Call};
 
 pub(super) fn gather(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let [x, indices] = n.operands()?;
@@ -21,7 +22,7 @@ pub(super) fn gather(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.take(x, indices, axis)
 }
 
-fn as_indices(b: &mut Builder, indices: Value) -> Result<Value> {
+pub(super) fn as_indices(b: &mut Builder, indices: Value) -> Result<Value> {
     ensure!(b.dtype(indices).is_integer(), Model, "{} cannot be indices", b[indices].ty);
     b.cast(indices, DType::I64)
 }
@@ -107,8 +108,66 @@ fn scatter(
         ("max", Some(ReduceOp::Max)),
         ("min", Some(ReduceOp::Min)),
     ];
-    let reduction = n.choice("reduction", &reductions)?;
     let shape = b.shape(indices[0]).to_vec();
     let updates = b.conform(n.operand(2)?, &shape, "the updates do not match the indices")?;
+    if n.string("reduction")? == Some("mean") {
+        return scatter_mean(b, [x, updates], &lookups, indices);
+    }
+    let reduction = n.choice("reduction", &reductions)?;
     b.add(Op::Scatter(lookups, reduction), &[&[x, updates], indices].concat())
+}
+
+/// The mean of each element and its updates, which integers round down. Every term is divided
+/// before the sum, which therefore cannot overflow.
+fn scatter_mean(
+    b: &mut Builder,
+    terms: [Value; 2],
+    lookups: &[Lookup],
+    indices: &[Value],
+) -> Result<Value> {
+    let dtype = b.dtype(terms[0]);
+    ensure!(
+        dtype != DType::Bool && b.dtype(terms[1]) == dtype,
+        Model,
+        "cannot average these types"
+    );
+    let wide = match dtype {
+        _ if dtype.is_float() => dtype.computed(),
+        _ if dtype.is_signed() => DType::I64,
+        _ => DType::U64,
+    };
+    let sum = |b: &mut Builder, [x, updates]: [Result<Value>; 2]| {
+        b.add(
+            Op::Scatter(lookups.into(), Some(ReduceOp::Sum)),
+            &[&[x?, updates?], indices].concat(),
+        )
+    };
+    let shapes = terms.map(|x| b.shape(x).to_vec());
+    let ones = shapes.map(|shape| b.full(&shape, Scalar::from_int(DType::I64, 1)));
+    let counts = sum(b, ones)?;
+    let counts = b.cast(counts, wide)?;
+    let own = b.add(Op::Gather(lookups.into()), &[&[counts], indices].concat())?;
+    let pairs = [[terms[0], counts], [terms[1], own]];
+    let quotients = pairs.map(|pair| formula(b, pair, |[x, count]| x.cast(wide) / count));
+    let mut mean = sum(b, quotients)?;
+    if dtype.is_integer() {
+        let rests = pairs.map(|pair| formula(b, pair, |[x, count]| x.cast(wide) % count));
+        let rest = sum(b, rests)?;
+        mean = formula(b, [mean, rest, counts], |[mean, rest, count]| {
+            mean + rest / count - (rest % count).below(0.0).cast(wide)
+        })?;
+    }
+    b.cast(mean, dtype)
+}
+
+pub(super) fn reverse_sequence(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, lengths] = n.operands()?;
+    let given = [n.int("batch_axis")?.unwrap_or(1), n.int("time_axis")?.unwrap_or(0)];
+    let (shape, axes) = (b.shape(x).to_vec(), call::axes(&given, rank(b, x))?);
+    let lengths = as_indices(b, lengths)?;
+    let lengths =
+        b.conform(lengths, &shape[axes[0]..=axes[0]], "there is not one length per sample")?;
+    let (lengths, times) = (b.along(lengths, axes[0], shape.len())?, b.positions(&shape, axes[1])?);
+    let sources = formula(b, [times, lengths], |[t, end]| t.unless(t.below(end), end - 1.0 - t))?;
+    b.add(Op::Gather(along_axis(axes[1], shape.len())), &[x, sources])
 }

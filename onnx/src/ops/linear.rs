@@ -1,10 +1,12 @@
 //! Matrix products.
 
 use tenfuse_ir::BinaryOp::{Add, Mul};
-use tenfuse_ir::{Builder, Op, ReduceOp, Result, Size, Value, bail, ensure};
+use tenfuse_ir::graph::Lookup;
+use tenfuse_ir::{Builder, Condition, Op, ReduceOp, Result, Size, Value, ensure};
 
+use super::index::{along_axis, as_indices};
 use super::shape::without_axes;
-use super::{rank, scaled};
+use super::{dimensions, rank, scaled};
 use crate::call::{Call, required};
 
 pub(super) fn matmul(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -31,6 +33,27 @@ pub(super) fn gemm(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.binary(Add, product, addend)
 }
 
+/// Multiplies each row by the matrices of all the groups, and picks among the products.
+pub(super) fn grouped_matmul(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, mut weights, groups] = n.operands()?;
+    if n.flag("transB", false)? {
+        weights = b.transpose(weights)?;
+    }
+    let ([rows, _], [count, _, columns]) = (dimensions(b, x)?, dimensions(b, weights)?);
+    let ([_, picks], groups) = (dimensions(b, groups)?, as_indices(b, groups)?);
+    let products = b.matmul(x, weights)?;
+    let mut products = b.permute(products, &[1, 0, 2])?;
+    if let Some(bias) = n.optional(3) {
+        let bias = b.conform(bias, &[count, columns.clone()], "there is not one bias per group")?;
+        products = b.binary(Add, products, bias)?;
+    }
+    let groups =
+        b.conform(groups, &[rows.clone(), picks.clone()], "the indices do not fit the rows")?;
+    let groups = b.reshape(groups, &[rows.clone(), picks.clone(), Size::ONE])?;
+    let groups = b.broadcast_to(groups, &[rows, picks, columns])?;
+    b.add(Op::Gather(along_axis(1, 3)), &[products, groups])
+}
+
 /// A tensor with a label for each axis. Letters stand for themselves, and the axes of an ellipsis
 /// are numbered from the last, starting at 0.
 struct Labelled {
@@ -45,21 +68,22 @@ pub(super) fn einsum(b: &mut Builder, n: &mut Call) -> Result<Value> {
         equation.split_once("->").map_or((&*equation, None), |(a, b)| (a, Some(b)));
     let (terms, values): (Vec<&str>, _) = (terms.split(',').collect(), n.variadic()?);
     ensure!(terms.len() == values.len(), Model, "'{equation}' does not have one term per operand");
-    let mut operands = Vec::new();
+    let (mut operands, mut all) = (Vec::new(), Vec::<u8>::new());
     for (term, value) in terms.into_iter().zip(values) {
         let letters = term.bytes().filter(u8::is_ascii_alphabetic).count();
         let labels = labels(term, rank(b, value).saturating_sub(letters))?;
         ensure!(labels.len() == rank(b, value), Model, "'{term}' does not fit {}", b[value].ty);
-        operands.push(Labelled { value, labels });
+        all.extend(&labels);
+        operands.push(diagonals(b, Labelled { value, labels })?);
     }
 
-    let all: Vec<u8> = operands.iter().flat_map(|x| x.labels.clone()).collect();
     let unnamed = all.iter().filter(|label| !label.is_ascii_alphabetic()).max();
     let unnamed = unnamed.map_or(0, |&label| usize::from(label) + 1);
     let once = |letter: &u8| all.iter().filter(|&other| other == letter).count() == 1;
     let implicit: String = (b'A'..=b'z').filter(once).map(char::from).collect();
     let result = labels(result.unwrap_or(&format!("...{implicit}")), unnamed)?;
     ensure!(result.iter().all(|label| all.contains(label)), Model, "'{equation}' invents an axis");
+    ensure!(distinct(&result) == result, Model, "'{equation}' repeats an axis of the result");
 
     let mut product = operands.remove(0);
     while !operands.is_empty() {
@@ -82,10 +106,33 @@ fn labels(term: &str, unnamed: usize) -> Result<Vec<u8>> {
     };
     let valid = term.replacen("...", "", 1).bytes().all(|label| label.is_ascii_alphabetic());
     ensure!(valid, Model, "'{term}' is not a term of an equation");
-    if (0..labels.len()).any(|at| labels[..at].contains(&labels[at])) {
-        bail!(Unsupported, "'{term}' repeats a label, and diagonals are not supported");
-    }
     Ok(labels)
+}
+
+fn distinct(labels: &[u8]) -> Vec<u8> {
+    (0..labels.len())
+        .filter(|&at| !labels[..at].contains(&labels[at]))
+        .map(|at| labels[at])
+        .collect()
+}
+
+/// Merges the axes that share a label into their diagonal.
+fn diagonals(b: &mut Builder, x: Labelled) -> Result<Labelled> {
+    let (labels, sizes) = (distinct(&x.labels), b.shape(x.value).to_vec());
+    if labels == x.labels {
+        return Ok(x);
+    }
+    let first = |among: &[u8], label: &u8| among.iter().take_while(|&own| own != label).count();
+    let shape: Vec<Size> =
+        labels.iter().map(|label| sizes[first(&x.labels, label)].clone()).collect();
+    let (mut operands, mut lookups) = (vec![x.value], Vec::new());
+    for (label, size) in x.labels.iter().zip(&sizes) {
+        let axis = first(&labels, label);
+        b.require(Condition::equal(size, &shape[axis]), "the axes of a diagonal differ in size")?;
+        operands.push(b.positions(&shape, axis)?);
+        lookups.push(Lookup::Indexed);
+    }
+    Ok(Labelled { value: b.add(Op::Gather(lookups), &operands)?, labels })
 }
 
 fn sum_except(b: &mut Builder, mut x: Labelled, kept: &[u8]) -> Result<Labelled> {

@@ -2,20 +2,34 @@
 
 mod activation;
 mod arithmetic;
+mod attention;
+mod bits;
 mod create;
+mod elementary;
+mod formula;
 mod index;
 mod linear;
+mod loss;
+mod microsoft;
 mod normalize;
 mod pad;
+mod quantize;
+mod recurrent;
 mod reduce;
 mod resize;
+mod sample;
 mod select;
 mod sequence;
 mod shape;
+mod signal;
 mod slice;
+mod stateful;
+mod steps;
 mod window;
 
-use tenfuse_ir::{BinaryOp, Builder, CompareOp, Composite, ReduceOp, Result, Size, UnaryOp, Value};
+use tenfuse_ir::{
+    BinaryOp, Builder, CompareOp, Composite, ReduceOp, Result, Size, UnaryOp, Value, ensure, error,
+};
 
 use self::arithmetic::{binary, compare, compare_swapped, unary, variadic};
 pub(crate) use self::slice::reversed;
@@ -25,7 +39,7 @@ use crate::item::Item;
 /// Adds the nodes for one use of an operator, and returns its first result.
 type Importer = fn(&mut Builder, &mut Call) -> Result<Value>;
 
-/// Whether an operator of the standard domain has an importer.
+/// Whether an operator has an importer. Its name starts with any domain but the standard one.
 pub(crate) fn exists(operator: &str) -> bool {
     find(operator).is_some() || sequence::find(operator).is_some()
 }
@@ -43,78 +57,123 @@ pub(crate) fn import(operator: &str, b: &mut Builder, n: &mut Call) -> Result<It
 fn find(operator: &str) -> Option<Importer> {
     Some(match operator {
         "Abs" => |b, n| unary(b, n, UnaryOp::Abs),
+        "Acos" => |b, n| elementary::apply(b, n, elementary::acos),
+        "Acosh" => |b, n| elementary::apply(b, n, elementary::acosh),
         "Add" => |b, n| binary(b, n, BinaryOp::Add),
+        "AffineGrid" => sample::affine_grid,
         "And" | "BitwiseAnd" => |b, n| binary(b, n, BinaryOp::And),
         "ArgMax" => |b, n| reduce::position_of(b, n, ReduceOp::Max),
         "ArgMin" => |b, n| reduce::position_of(b, n, ReduceOp::Min),
+        "Asin" => |b, n| elementary::apply(b, n, elementary::asin),
+        "Asinh" => |b, n| elementary::apply(b, n, elementary::asinh),
+        "Atan" => |b, n| elementary::apply(b, n, elementary::atan),
+        "Atanh" => |b, n| elementary::apply(b, n, elementary::atanh),
+        "Attention" => attention::attention,
         "AveragePool" => window::average_pool,
         "BatchNormalization" => normalize::batch,
+        "BitCast" => bits::bit_cast,
+        "BitShift" => arithmetic::bit_shift,
+        "BlackmanWindow" => |b, n| signal::cosine_window(b, n, &[0.42, -0.5, 0.08]),
         "Cast" => arithmetic::cast,
         "CastLike" => arithmetic::cast_like,
+        "CausalConvWithState" => stateful::causal_conv,
         "Ceil" => |b, n| unary(b, n, UnaryOp::Ceil),
         "Celu" => activation::celu,
+        "CenterCropPad" => pad::center,
         "Clip" => activation::clip,
+        "Col2Im" => window::fold,
         "Compress" => select::compress,
         "Concat" => slice::concat,
         "Constant" => create::constant,
         "ConstantOfShape" => create::constant_of_shape,
         "Conv" => window::conv,
+        "ConvInteger" => quantize::conv_integer,
         "ConvTranspose" => window::conv_transpose,
         "Cos" => |b, n| unary(b, n, UnaryOp::Cos),
-        "CumSum" => reduce::cumulative_sum,
+        "Cosh" => |b, n| elementary::apply(b, n, elementary::cosh),
+        "CumProd" => |b, n| reduce::cumulative(b, n, ReduceOp::Prod),
+        "CumSum" => |b, n| reduce::cumulative(b, n, ReduceOp::Sum),
+        "DFT" => signal::dft,
+        "DeformConv" => sample::deform_conv,
         "DepthToSpace" => shape::depth_to_space,
+        "DequantizeLinear" => quantize::dequantize,
+        "Det" => stateful::determinant,
         "Div" => |b, n| binary(b, n, BinaryOp::Div),
         "Dropout" => normalize::dropout,
+        "DynamicQuantizeLinear" => quantize::dynamic_quantize,
         "Einsum" => linear::einsum,
         "Elu" => activation::elu,
         "Equal" => |b, n| compare(b, n, CompareOp::Eq),
         "Erf" => |b, n| unary(b, n, UnaryOp::Erf),
         "Exp" => |b, n| unary(b, n, UnaryOp::Exp),
         "Expand" => shape::expand,
+        "Expm1" => |b, n| unary(b, n, UnaryOp::Expm1),
         "EyeLike" => create::eye_like,
         "Flatten" => shape::flatten,
         "Floor" => |b, n| unary(b, n, UnaryOp::Floor),
+        "GRU" => |b, n| recurrent::recurrent(b, n, recurrent::Kind::Gru),
         "Gather" => index::gather,
         "GatherElements" => index::gather_elements,
         "GatherND" => index::gather_nd,
+        "GeGLU" => |b, n| activation::gated(b, n, activation::gelu),
         "Gelu" => activation::gelu,
         "Gemm" => linear::gemm,
         "GlobalAveragePool" => window::global_average_pool,
+        "GlobalLpPool" => window::global_lp_pool,
         "GlobalMaxPool" => window::global_max_pool,
         "Greater" => |b, n| compare_swapped(b, n, CompareOp::Lt),
         "GreaterOrEqual" => |b, n| compare_swapped(b, n, CompareOp::Le),
+        "GridSample" => sample::grid_sample,
         "GroupNormalization" => normalize::group,
+        "GroupedMatMul" => linear::grouped_matmul,
+        "HammingWindow" => signal::hamming_window,
+        "HannWindow" => |b, n| signal::cosine_window(b, n, &[0.5, -0.5]),
         "HardSigmoid" => activation::hard_sigmoid,
         "HardSwish" => activation::hard_swish,
+        "Hardmax" => normalize::hardmax,
         "InstanceNormalization" => normalize::instance,
         "IsInf" => arithmetic::is_inf,
         "IsNaN" => arithmetic::is_nan,
         "LRN" => normalize::local_response,
+        "LSTM" => |b, n| recurrent::recurrent(b, n, recurrent::Kind::Lstm),
         "LayerNormalization" => normalize::layer,
         "LeakyRelu" => activation::leaky_relu,
         "Less" => |b, n| compare(b, n, CompareOp::Lt),
         "LessOrEqual" => |b, n| compare(b, n, CompareOp::Le),
+        "LinearAttention" => stateful::linear_attention,
         "Log" => |b, n| unary(b, n, UnaryOp::Log),
+        "Log1p" => |b, n| unary(b, n, UnaryOp::Log1p),
+        "LogCumSumExp" => stateful::log_cumulative_sum_exp,
         "LogSoftmax" => |b, n| normalize::softmax(b, n, Composite::LogSoftmax),
         "LpNormalization" => normalize::lp,
+        "LpPool" => window::lp_pool,
         "MatMul" => linear::matmul,
+        "MatMulInteger" => quantize::matmul_integer,
         "Max" => |b, n| variadic(b, n, BinaryOp::Max),
         "MaxPool" => window::max_pool,
+        "MaxUnpool" => window::max_unpool,
         "Mean" => arithmetic::mean,
+        "MeanVarianceNormalization" => normalize::mean_variance,
+        "MelWeightMatrix" => signal::mel_weights,
         "Min" => |b, n| variadic(b, n, BinaryOp::Min),
         "Mish" => activation::mish,
         "Mod" => arithmetic::modulo,
         "Mul" => |b, n| binary(b, n, BinaryOp::Mul),
         "Neg" => |b, n| unary(b, n, UnaryOp::Neg),
+        "NegativeLogLikelihoodLoss" => loss::negative_log_likelihood,
         "NonMaxSuppression" => select::suppress,
         "NonZero" => select::non_zero,
         "Not" | "BitwiseNot" => |b, n| unary(b, n, UnaryOp::Not),
         "OneHot" => create::one_hot,
         "Or" | "BitwiseOr" => |b, n| binary(b, n, BinaryOp::Or),
         "PRelu" => activation::prelu,
+        "Pack" => bits::pack,
         "Pad" => pad::pad,
         "Pow" => arithmetic::pow,
+        "QLinearConv" => quantize::linear_conv,
+        "QLinearMatMul" => quantize::linear_matmul,
         "RMSNormalization" => normalize::rms,
+        "RNN" => |b, n| recurrent::recurrent(b, n, recurrent::Kind::Plain),
         "Range" => create::range,
         "Reciprocal" => arithmetic::reciprocal,
         "ReduceL1" => reduce::l1,
@@ -130,17 +189,25 @@ fn find(operator: &str) -> Option<Importer> {
         "Relu" => activation::relu,
         "Reshape" => shape::reshape,
         "Resize" => resize::resize,
+        "ReverseSequence" => index::reverse_sequence,
+        "RoiAlign" => sample::roi_align,
+        "RotaryEmbedding" => attention::rotary_embedding,
         "Round" => |b, n| unary(b, n, UnaryOp::Round),
+        "STFT" => signal::stft,
         "Scatter" | "ScatterElements" => index::scatter_elements,
         "ScatterND" => index::scatter_nd,
         "Selu" => activation::selu,
         "Shape" => shape::shape,
+        "Shrink" => activation::shrink,
         "Sigmoid" => |b, n| unary(b, n, UnaryOp::Sigmoid),
         "Sign" => arithmetic::sign,
+        "SimplifiedLayerNormalization" => normalize::rms,
         "Sin" => |b, n| unary(b, n, UnaryOp::Sin),
+        "Sinh" => |b, n| elementary::apply(b, n, elementary::sinh),
         "Size" => shape::size,
         "Slice" => slice::slice,
         "Softmax" => |b, n| normalize::softmax(b, n, Composite::Softmax),
+        "SoftmaxCrossEntropyLoss" => loss::cross_entropy,
         "Softplus" => activation::softplus,
         "Softsign" => activation::softsign,
         "SpaceToDepth" => shape::space_to_depth,
@@ -149,25 +216,50 @@ fn find(operator: &str) -> Option<Importer> {
         "Squeeze" => shape::squeeze,
         "Sub" => |b, n| binary(b, n, BinaryOp::Sub),
         "Sum" => |b, n| variadic(b, n, BinaryOp::Add),
+        "SwiGLU" => |b, n| activation::gated(b, n, activation::swish),
         "Swish" => activation::swish,
         "Tan" => arithmetic::tan,
         "Tanh" => |b, n| unary(b, n, UnaryOp::Tanh),
+        "TensorScatter" => attention::tensor_scatter,
         "ThresholdedRelu" => activation::thresholded_relu,
         "Tile" => shape::tile,
         "TopK" => reduce::top_k,
         "Transpose" => shape::transpose,
         "Trilu" => create::triangle,
         "Unique" => select::unique,
+        "Unpack" => bits::unpack,
         "Unsqueeze" => shape::unsqueeze,
         "Upsample" => resize::upsample,
         "Where" => arithmetic::select,
         "Xor" | "BitwiseXor" => |b, n| binary(b, n, BinaryOp::Xor),
-        _ => return None,
+        _ => return microsoft::find(operator.strip_prefix("com.microsoft.")?),
     })
 }
 
 fn rank(b: &Builder, x: Value) -> usize {
     b.shape(x).len()
+}
+
+/// The sizes of a value that must have `N` axes.
+fn dimensions<const N: usize>(b: &Builder, x: Value) -> Result<[Size; N]> {
+    b.shape(x).to_vec().try_into().map_err(|_| error!(Model, "{} does not have {N} axes", b[x].ty))
+}
+
+/// One or more values, combined from left to right.
+fn combined(b: &mut Builder, op: BinaryOp, terms: &[Value]) -> Result<Value> {
+    terms[1..].iter().try_fold(terms[0], |all, &term| b.binary(op, all, term))
+}
+
+/// Joins values of one shape along a new axis.
+fn stack(b: &mut Builder, parts: &[Value], axis: usize) -> Result<Value> {
+    let raised = parts.iter().map(|&part| {
+        let mut shape = b.shape(part).to_vec();
+        ensure!(axis <= shape.len(), Model, "cannot stack {} along axis {axis}", b[part].ty);
+        shape.insert(axis, Size::ONE);
+        b.reshape(part, &shape)
+    });
+    let raised: Vec<Value> = raised.collect::<Result<_>>()?;
+    b.concat(&raised, axis)
 }
 
 /// Applies a formula of several steps in f32 if `x` has a half type, and rounds once.

@@ -7,10 +7,11 @@ use tenfuse_ir::{
     bail, ensure,
 };
 
+use super::formula::formula;
 use super::pad::pad_or_crop;
 use super::shape::{Repeated, repeat, without_axes};
 use super::{rank, reduce, scaled, widened};
-use crate::call::{Call, required};
+use crate::call::{self, Call, required};
 use crate::tensor;
 
 pub(super) fn softmax(
@@ -19,11 +20,44 @@ pub(super) fn softmax(
     composite: fn(Vec<usize>) -> Composite,
 ) -> Result<Value> {
     let x = n.operand(0)?;
-    let axes = match n.opset {
-        ..13 => (n.axis(1, rank(b, x))?..rank(b, x)).collect(),
-        _ => vec![n.axis(-1, rank(b, x))?],
-    };
-    b.composite(composite(axes), &[x])
+    b.composite(composite(softmax_axes(n, rank(b, x))?), &[x])
+}
+
+fn softmax_axes(n: &mut Call, rank: usize) -> Result<Vec<usize>> {
+    Ok(if n.opset < 13 { (n.axis(1, rank)?..rank).collect() } else { vec![n.axis(-1, rank)?] })
+}
+
+/// 1 at the first maximum, and 0 elsewhere.
+pub(super) fn hardmax(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let (dtype, shape, axes) = (b.dtype(x), b.shape(x).to_vec(), softmax_axes(n, rank(b, x))?);
+    let mut within = vec![Size::ONE; shape.len()];
+    axes.iter().for_each(|&axis| within[axis] = shape[axis].clone());
+    let positions = b.add(Op::Iota(within.iter().product()), &[])?;
+    let (positions, max) = (b.reshape(positions, &within)?, b.reduce(ReduceOp::Max, x, &axes)?);
+    let first = reduce::position_where(b, x, max, positions, ReduceOp::Min, &axes)?;
+    formula(b, [positions, first], |[positions, first]| positions.equals(first).cast(dtype))
+}
+
+/// The mean and the biased variance.
+fn moments(b: &mut Builder, x: Value, axes: &[usize]) -> Result<[Value; 2]> {
+    let mean = b.mean(x, axes)?;
+    let centred = b.binary(Sub, x, mean)?;
+    let squares = b.binary(Mul, centred, centred)?;
+    Ok([mean, b.mean(squares, axes)?])
+}
+
+/// Here the epsilon is added after the root.
+pub(super) fn mean_variance(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (x, epsilon) = (n.operand(0)?, n.float("epsilon", 1e-9)?);
+    let axes = call::axes(&n.ints("axes")?.unwrap_or_else(|| vec![0, 2, 3]), rank(b, x))?;
+    let axes = if axes.is_empty() { (0..rank(b, x)).collect() } else { axes };
+    widened(b, x, |b, x| {
+        let [mean, variance] = moments(b, x, &axes)?;
+        formula(b, [x, mean, variance], |[x, mean, v]| {
+            (x - mean) / (v.map(UnaryOp::Sqrt) + epsilon)
+        })
+    })
 }
 
 fn epsilon(n: &mut Call) -> Result<Real> {
@@ -56,10 +90,8 @@ fn per_channel(b: &mut Builder, x: Value, operand: Value) -> Result<Value> {
 }
 
 pub(super) fn batch(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    ensure!(!n.flag("training_mode", false)?, Unsupported, "training mode is not supported");
     ensure!(n.flag("spatial", true)?, Unsupported, "statistics per element are not supported");
-    // Only training updates the running statistics.
-    n.optional_float("momentum")?;
+    let momentum = n.float("momentum", 0.9)?;
     let mut operands: [Value; 5] = n.operands()?;
     let shape = b.shape(operands[0]).to_vec();
     if let [len] = &shape[..] {
@@ -67,6 +99,19 @@ pub(super) fn batch(b: &mut Builder, n: &mut Call) -> Result<Value> {
     }
     for index in 1..operands.len() {
         operands[index] = per_channel(b, operands[0], operands[index])?;
+    }
+    if n.flag("training_mode", false)? {
+        let axes: Vec<usize> = (0..rank(b, operands[0])).filter(|&axis| axis != 1).collect();
+        let wide = b.dtype(operands[0]).computed();
+        let x = b.cast(operands[0], wide)?;
+        for (index, moment) in (3..).zip(moments(b, x, &axes)?) {
+            let (moment, dtype) = (without_axes(b, moment, &axes)?, b.dtype(n.operand(index)?));
+            let running = formula(b, [operands[index], moment], |[old, new]| {
+                (old.cast(wide) * momentum + new * (1.0 - momentum)).cast(dtype)
+            })?;
+            n.give(index - 2, running);
+            operands[index] = moment;
+        }
     }
     let result = b.composite(Composite::BatchNorm(epsilon(n)?), &operands)?;
     b.reshape(result, &shape)
@@ -102,10 +147,7 @@ pub(super) fn layer(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (axes, epsilon, stash) = (trailing_axes(b, n, x)?, epsilon(n)?, stash_type(n)?);
     if n.wants(1) || n.wants(2) {
         let wide = b.cast(x, stash.computed())?;
-        let mean = b.mean(wide, &axes)?;
-        let centred = b.binary(Sub, wide, mean)?;
-        let squares = b.binary(Mul, centred, centred)?;
-        let variance = b.mean(squares, &axes)?;
+        let [mean, variance] = moments(b, wide, &axes)?;
         let padded = b.binary_with(Add, variance, epsilon.0)?;
         let (one, deviation) = (b.number(wide, 1.0), b.unary(UnaryOp::Sqrt, padded)?);
         let inverse = b.binary(Div, one, deviation)?;

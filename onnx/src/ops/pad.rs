@@ -45,6 +45,25 @@ pub(super) fn pad(b: &mut Builder, n: &mut Call) -> Result<Value> {
     Ok(x)
 }
 
+/// CenterCropPad. An odd amount has its larger half at the end.
+pub(super) fn center(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (mut x, sizes) = (n.operand(0)?, n.sizes(b, 1)?);
+    let axes = match n.ints("axes")? {
+        Some(axes) => call::axes(&axes, rank(b, x))?,
+        None => (0..rank(b, x)).collect(),
+    };
+    ensure!(sizes.len() == axes.len(), Model, "there is not one size for each axis");
+    let mut shape = b.shape(x).to_vec();
+    for (axis, to) in axes.into_iter().zip(sizes) {
+        let kept = shape[axis].minimum(&to);
+        x = b.slice(x, axis, Span::new((&shape[axis] - &kept).floor_div(2), &kept))?;
+        let before = (&to - &kept).floor_div(2);
+        x = pad_axis(b, x, axis, (before.clone(), &to - kept - before), 0.0)?;
+        shape[axis] = to;
+    }
+    b.reshape(x, &shape)
+}
+
 /// Adds `fill` where an amount is positive, and removes elements where it is negative.
 pub(super) fn pad_or_crop(
     b: &mut Builder,
@@ -57,6 +76,19 @@ pub(super) fn pad_or_crop(
     let grows = added.iter().any(|(before, after)| *before != 0 || *after != 0);
     let x = if grows { b.add(Op::Pad(added), &[x, fill])? } else { x };
     crop(b, x, padding)
+}
+
+/// As [`pad_or_crop`], before and after one axis.
+pub(super) fn pad_axis(
+    b: &mut Builder,
+    x: Value,
+    axis: usize,
+    amounts: (Size, Size),
+    fill: f64,
+) -> Result<Value> {
+    let (mut padding, fill) = (vec![(Size::ZERO, Size::ZERO); rank(b, x)], b.number(x, fill));
+    padding[axis] = amounts;
+    pad_or_crop(b, x, fill, &padding)
 }
 
 /// Applies the negative amounts only.

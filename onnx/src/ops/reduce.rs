@@ -3,11 +3,11 @@
 use tenfuse_ir::BinaryOp::{Add, Mul, Or, Sub};
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{
-    Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Size, UnaryOp, Value, bail,
+    Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, UnaryOp, Value, bail,
 };
 
 use super::index::along_axis;
-use super::pad::pad_or_crop;
+use super::pad::pad_axis;
 use super::shape::without_axes;
 use super::slice::reversed;
 use super::{rank, widened};
@@ -151,7 +151,7 @@ pub(super) fn top_k(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.add(Op::Gather(lookups), &[x, indices])
 }
 
-pub(super) fn cumulative_sum(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub(super) fn cumulative(b: &mut Builder, n: &mut Call, op: ReduceOp) -> Result<Value> {
     let mut x = n.operand(0)?;
     let Some(&[axis]) = n.integers(b, 1)?.as_deref() else { bail!(Model, "it needs one axis") };
     let (axis, reverse) = (call::axis(axis, rank(b, x))?, n.flag("reverse", false)?);
@@ -159,11 +159,8 @@ pub(super) fn cumulative_sum(b: &mut Builder, n: &mut Call) -> Result<Value> {
         x = reversed(b, x, axis)?;
     }
     if n.flag("exclusive", false)? {
-        let mut shift = vec![(Size::ZERO, Size::ZERO); rank(b, x)];
-        shift[axis] = (1.into(), (-1).into());
-        let zero = b.number(x, 0.0);
-        x = pad_or_crop(b, x, zero, &shift)?;
+        x = pad_axis(b, x, axis, (1.into(), (-1).into()), op.identity(DType::F64).to_f64())?;
     }
-    let sums = b.add(Op::Scan(ReduceOp::Sum, axis), &[x])?;
+    let sums = b.add(Op::Scan(op, axis), &[x])?;
     if reverse { reversed(b, sums, axis) } else { Ok(sums) }
 }

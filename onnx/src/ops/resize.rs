@@ -6,11 +6,13 @@
 use tenfuse_ir::BinaryOp::{Add, And, Div, Max, Min, Mul, Sub};
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{
-    Builder, CompareOp, Condition, DType, Op, Result, Scalar, Size, UnaryOp, Value, ensure, error,
+    Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Scalar, Size, UnaryOp, Value,
+    ensure, error,
 };
 
-use super::shape::{Repeated, repeat};
-use super::{rank, with_size};
+use super::formula::{Term, formula};
+use super::shape::{Repeated, repeat, without_axes};
+use super::{combined, rank, with_size};
 use crate::call::{self, Call, required};
 use crate::fold::{Entry, Ratio, measure_all};
 
@@ -18,10 +20,26 @@ use crate::fold::{Entry, Ratio, measure_all};
 const MOST_TERMS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mode {
+pub(super) enum Mode {
     Nearest,
     Linear,
     Cubic,
+}
+
+impl Mode {
+    /// A neighbour's weight at a distance. `a` is the coefficient of the cubic.
+    pub fn weight(self, distance: Term, a: f64) -> Term {
+        let d = distance;
+        match self {
+            Self::Nearest => d.like(1.0),
+            Self::Linear => (-d + 1.0).max(0.0),
+            Self::Cubic => {
+                let near = (d * (a + 2.0) - (a + 3.0)) * d * d + 1.0;
+                let far = (((d - 5.0) * d + 8.0) * d - 4.0) * a;
+                near.unless(d.above(1.0), far).unless(d.at_least(2.0), 0.0)
+            }
+        }
+    }
 }
 
 /// How a position in the result maps to a coordinate in the source.
@@ -52,6 +70,7 @@ struct Method {
     rounding: Rounding,
     cubic: f64,
     exclude_outside: bool,
+    antialias: bool,
     extrapolation: f64,
 }
 
@@ -76,6 +95,7 @@ pub(super) fn upsample(b: &mut Builder, n: &mut Call) -> Result<Value> {
         rounding: Rounding::ByScale,
         cubic: 0.0,
         exclude_outside: false,
+        antialias: false,
         extrapolation: 0.0,
     };
     let scales = if n.opset < 9 {
@@ -124,11 +144,6 @@ pub(super) fn resize(b: &mut Builder, n: &mut Call) -> Result<Value> {
             let [start, end] = [at, at + axes.len()].map(|at| b.slice(region, 0, Span::new(at, 1)));
             stretch.region = Some([start?, end?]);
         }
-    }
-    if n.flag("antialias", false)? && method.mode != Mode::Nearest {
-        let enlarges = stretches.iter().all(|Stretch { scale: (p, q), .. }| q.at_most(p));
-        let plain = enlarges && method.mode == Mode::Linear;
-        ensure!(plain, Unsupported, "antialiasing is not supported");
     }
     method.apply(b, x, stretches)
 }
@@ -212,6 +227,7 @@ impl Method {
             rounding: n.choice("nearest_mode", &roundings)?,
             cubic: n.float("cubic_coeff_a", -0.75)?,
             exclude_outside: n.flag("exclude_outside", false)?,
+            antialias: n.flag("antialias", false)?,
             extrapolation: n.float("extrapolation_value", 0.0)?,
         })
     }
@@ -245,6 +261,9 @@ impl Method {
             let coordinates = self.coordinates(b, stretch)?;
             x = match self.mode {
                 Mode::Nearest => self.nearest(b, x, stretch, coordinates)?,
+                _ if self.antialias && !stretch.scale.1.at_most(&stretch.scale.0) => {
+                    self.filter(b, x, stretch, coordinates)?
+                }
                 Mode::Linear | Mode::Cubic => self.interpolate(b, x, stretch, coordinates)?,
             };
             if self.mapping == Mapping::Crop {
@@ -330,6 +349,31 @@ impl Method {
         stretch.sample(b, x, rounded)
     }
 
+    /// Interpolates with a kernel that is as much wider as the result is smaller.
+    fn filter(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result<Value> {
+        let (Stretch { axis, scale: (p, q), .. }, dtype) = (stretch, b.dtype(x));
+        let support = if self.mode == Mode::Cubic { 2 } else { 1 };
+        let reach = (q * support).ceil_div(p.maximum(1)).maximum(support);
+        let (at, taps) = (b.along(at, 0, 2)?, b.add(Op::Iota(&reach * 2), &[])?);
+        let neighbours = formula(b, [at, taps], |[at, taps]| {
+            at.map(UnaryOp::Floor) + (taps + 1.0 - &reach).cast(DType::F32)
+        })?;
+        let (scale, inside) = (stretch.scale(b)?, stretch.contains(b, neighbours)?);
+        let weights =
+            formula(b, [neighbours, at, scale, inside], |[neighbour, at, scale, inside]| {
+                let distance = (neighbour - at).map(UnaryOp::Abs) * scale.min(1.0);
+                let weight = self.mode.weight(distance, self.cubic);
+                let weight =
+                    if self.exclude_outside { weight.unless(!inside, 0.0) } else { weight };
+                (weight / weight.reduce(ReduceOp::Sum, &[1])).cast(dtype)
+            })?;
+        let shape = [b.shape(weights), &vec![Size::ONE; rank(b, x) - axis - 1]].concat();
+        let (samples, weights) = (stretch.sample(b, x, neighbours)?, b.reshape(weights, &shape)?);
+        let sums =
+            formula(b, [samples, weights], |[x, w]| (x * w).reduce(ReduceOp::Sum, &[axis + 1]))?;
+        without_axes(b, sums, &[axis + 1])
+    }
+
     fn interpolate(
         &self,
         b: &mut Builder,
@@ -363,7 +407,7 @@ impl Method {
             neighbours.push(neighbour);
             weights.push(weight);
         }
-        let total = self.exclude_outside.then(|| sum(b, &weights)).transpose()?;
+        let total = self.exclude_outside.then(|| combined(b, Add, &weights)).transpose()?;
         let (dtype, rank, mut terms) = (b.dtype(x), rank(b, x), Vec::new());
         for (neighbour, weight) in neighbours.into_iter().zip(weights) {
             let weight = total.map_or(Ok(weight), |total| b.binary(Div, weight, total))?;
@@ -372,12 +416,8 @@ impl Method {
             let samples = stretch.sample(b, x, neighbour)?;
             terms.push(b.binary(Mul, samples, weight)?);
         }
-        sum(b, &terms)
+        combined(b, Add, &terms)
     }
-}
-
-fn sum(b: &mut Builder, terms: &[Value]) -> Result<Value> {
-    terms[1..].iter().try_fold(terms[0], |sum, &term| b.binary(Add, sum, term))
 }
 
 impl Stretch {

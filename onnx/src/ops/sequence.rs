@@ -1,4 +1,4 @@
-//! Sequences and optionals.
+//! Sequences and optionals, and the table of operators that take or give more than tensors.
 
 use tenfuse_ir::BinaryOp::{Add, Div, Min, Mul, Sub};
 use tenfuse_ir::graph::{Lookup, Span};
@@ -30,6 +30,7 @@ pub(crate) fn find(operator: &str) -> Option<ItemImporter> {
                 other => truth(b, other.is_some()),
             }))
         },
+        "QuantizeLinear" => super::quantize::quantize,
         "SequenceAt" => |b, n| at(b, n).map(Item::Tensor),
         "SequenceConstruct" => |b, n| {
             let values = n.variadic()?;

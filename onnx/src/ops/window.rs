@@ -1,15 +1,20 @@
 //! Convolution and pooling, which slide a window over the axes after the batch and the channels.
 
 use tenfuse_ir::BinaryOp::{Add, Div};
-use tenfuse_ir::graph::{ConvSpec, WindowSpec};
-use tenfuse_ir::{Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
+use tenfuse_ir::graph::{ConvSpec, Lookup, Span, WindowSpec};
+use tenfuse_ir::{
+    Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, UnaryOp, Value, ensure,
+};
 
+use super::formula::formula;
+use super::index::as_indices;
 use super::pad::pad_or_crop;
 use super::reduce::position_where;
 use super::shape::without_axes;
 use super::slice::reversed;
-use super::{rank, widened};
+use super::{dimensions, rank, widened};
 use crate::call::{Call, positive, required};
+use crate::item::zeros;
 
 type Padding = Vec<(Size, Size)>;
 
@@ -23,28 +28,22 @@ enum AutoPad {
 }
 
 /// The attributes that convolution and pooling share, with one entry for each image axis.
-struct Geometry {
-    image: Vec<Size>,
-    window: Vec<Size>,
-    strides: Vec<usize>,
-    dilations: Vec<usize>,
+pub(super) struct Geometry {
+    pub image: Vec<Size>,
+    pub window: Vec<Size>,
+    pub strides: Vec<usize>,
+    pub dilations: Vec<usize>,
     auto_pad: AutoPad,
     pads: Padding,
 }
 
 impl Geometry {
     /// Reads the attributes. The window is that of the `weights`, if there are any.
-    fn read(b: &Builder, n: &mut Call, x: Value, weights: Option<Value>) -> Result<Self> {
+    pub fn read(b: &Builder, n: &mut Call, x: Value, weights: Option<Value>) -> Result<Self> {
         let image = image(b, x)?;
         let count = image.len();
-        let mut steps = |name: &str| -> Result<Option<Vec<usize>>> {
-            let steps = per_axis(n, name, count)?;
-            steps.map(|steps| steps.into_iter().map(|x| positive(name, x)).collect()).transpose()
-        };
-        let strides = steps("strides")?.unwrap_or_else(|| vec![1; count]);
-        let dilations = steps("dilations")?.unwrap_or_else(|| vec![1; count]);
-        let declared: Option<Vec<Size>> =
-            steps("kernel_shape")?.map(|sizes| sizes.into_iter().map(Size::from).collect());
+        let declared: Option<Vec<Size>> = steps(n, "kernel_shape", count)?
+            .map(|sizes| sizes.into_iter().map(Size::from).collect());
         let window = match weights {
             Some(weights) => {
                 let (shape, ty) = (b.shape(weights), &b[weights].ty);
@@ -57,6 +56,14 @@ impl Geometry {
             }
             None => required("kernel_shape", declared)?,
         };
+        Self::with_window(n, image, window)
+    }
+
+    /// Reads the attributes other than the window's size.
+    fn with_window(n: &mut Call, image: Vec<Size>, window: Vec<Size>) -> Result<Self> {
+        let count = image.len();
+        let strides = steps(n, "strides", count)?.unwrap_or_else(|| vec![1; count]);
+        let dilations = steps(n, "dilations", count)?.unwrap_or_else(|| vec![1; count]);
         let modes = [
             ("NOTSET", AutoPad::Explicit),
             ("VALID", AutoPad::Valid),
@@ -81,7 +88,7 @@ impl Geometry {
     }
 
     /// How many positions a window reaches across.
-    fn span(&self, axis: usize) -> Size {
+    pub fn span(&self, axis: usize) -> Size {
         (&self.window[axis] - 1) * self.dilations[axis] + 1
     }
 
@@ -90,7 +97,7 @@ impl Geometry {
         if self.auto_pad == AutoPad::SameUpper { (less, more) } else { (more, less) }
     }
 
-    fn padding(&self) -> Padding {
+    pub fn padding(&self) -> Padding {
         if !self.is_same() {
             return self.pads.clone();
         }
@@ -152,12 +159,17 @@ fn per_axis(n: &mut Call, name: &str, count: usize) -> Result<Option<Vec<i64>>> 
     Ok(values)
 }
 
+fn steps(n: &mut Call, name: &str, count: usize) -> Result<Option<Vec<usize>>> {
+    let steps = per_axis(n, name, count)?;
+    steps.map(|steps| steps.into_iter().map(|x| positive(name, x)).collect()).transpose()
+}
+
 fn pad_image(b: &mut Builder, x: Value, padding: &[(Size, Size)], fill: Scalar) -> Result<Value> {
     let (fill, none) = (b.scalar(fill), (Size::ZERO, Size::ZERO));
     pad_or_crop(b, x, fill, &[&[none.clone(), none], padding].concat())
 }
 
-fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result<Value> {
+pub(super) fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result<Value> {
     let Some(bias) = bias else { return Ok(x) };
     let (channels, rank) = (b.shape(x)[1].clone(), rank(b, x));
     let bias = b.conform(bias, &[channels], "there is not one bias per output channel")?;
@@ -167,11 +179,16 @@ fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result<Value> {
 
 pub(super) fn conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let [x, weights] = n.operands()?;
+    let y = convolve(b, n, x, weights)?;
+    with_bias(b, y, n.optional(2))
+}
+
+/// A convolution with the geometry that the node's attributes give.
+pub(super) fn convolve(b: &mut Builder, n: &mut Call, x: Value, weights: Value) -> Result<Value> {
     let geometry = Geometry::read(b, n, x, Some(weights))?;
     let (padding, groups) = (geometry.padding(), n.count("group")?.unwrap_or(1));
     let Geometry { strides, dilations, .. } = geometry;
-    let y = b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[x, weights])?;
-    with_bias(b, y, n.optional(2))
+    b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[x, weights])
 }
 
 /// A convolution, by the mirrored weights, of the image with zeros between its elements.
@@ -299,4 +316,76 @@ pub(super) fn global_max_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let axes: Vec<usize> = (2..rank(b, x)).collect();
     b.reduce(ReduceOp::Max, x, &axes)
+}
+
+/// The p-norm of what `sums` adds up.
+fn norms(
+    b: &mut Builder,
+    n: &mut Call,
+    sums: &dyn Fn(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
+    let p = n.count("p")?.unwrap_or(2) as f64;
+    widened(b, n.operand(0)?, |b, x| {
+        ensure!(b.dtype(x).is_float(), Model, "it does not apply to {}", b[x].ty);
+        let powers = formula(b, [x], |[x]| x.map(UnaryOp::Abs).pow(p))?;
+        let sums = sums(b, powers)?;
+        formula(b, [sums], |[sums]| sums.pow(p.recip()))
+    })
+}
+
+pub(super) fn lp_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let geometry = Geometry::read(b, n, x, None)?;
+    let padding = geometry.pool_padding(n)?;
+    norms(b, n, &|b, x| geometry.sums(b, x, &padding))
+}
+
+pub(super) fn global_lp_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    norms(b, n, &|b, x| b.reduce(ReduceOp::Sum, x, &Vec::from_iter(2..rank(b, x))))
+}
+
+/// The indices count through the whole of the result.
+pub(super) fn max_unpool(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, indices] = n.operands()?;
+    let (geometry, pooled) = (Geometry::read(b, n, x, None)?, b.shape(x).to_vec());
+    ensure!(geometry.auto_pad == AutoPad::Explicit, Model, "it takes no auto_pad");
+    let image = geometry.pads.iter().enumerate().map(|(axis, (before, after))| {
+        (&geometry.image[axis] - 1) * geometry.strides[axis] + geometry.span(axis) - before - after
+    });
+    let shape = match n.optional(2) {
+        Some(_) => n.sizes(b, 2)?,
+        None => pooled[..2].iter().cloned().chain(image).collect(),
+    };
+    let indices = as_indices(b, indices)?;
+    let indices = b.conform(indices, &pooled, "there is not one index for each element")?;
+    let empty = zeros(b, b.dtype(x), &[shape.iter().product()])?;
+    let flat = b.add(Op::Scatter(vec![Lookup::Indexed], None), &[empty, x, indices])?;
+    b.reshape(flat, &shape)
+}
+
+/// Col2Im: adds each element of each window to the pixel that it would have been read from.
+pub(super) fn fold(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (x, image, window) = (n.operand(0)?, n.sizes(b, 1)?, n.sizes(b, 2)?);
+    ensure!(image.len() == window.len(), Model, "the image and the block differ in rank");
+    let ([batch, rows, places], geometry) =
+        (dimensions(b, x)?, Geometry::with_window(n, image, window)?);
+    let (taps, pixels): (Size, Size) =
+        (geometry.window.iter().product(), geometry.image.iter().product());
+    b.require(Condition::at_most(1, &taps), "the block is empty")?;
+    // The padding's share goes to one spare pixel, the last.
+    let indices = b.add(Op::Iota(pixels.clone()), &[])?;
+    let indices = b.reshape(indices, &[&[Size::ONE, Size::ONE], &geometry.image[..]].concat())?;
+    let indices =
+        geometry.windows(b, indices, &geometry.padding(), Scalar::from_int(DType::I64, -1))?;
+    let indices = b.reshape(indices, &[places.clone(), taps.clone()])?;
+    let (indices, outer) = (b.transpose(indices)?, [batch, rows.floor_div(&taps)]);
+    let layout = [&outer[..], &[taps, places]].concat();
+    let (x, indices) = (b.reshape(x, &layout)?, b.broadcast_to(indices, &layout)?);
+    let sums = widened(b, x, |b, x| {
+        let empty = zeros(b, b.dtype(x), &[&outer[..], &[&pixels + 1]].concat())?;
+        let lookups = vec![Lookup::Along(0), Lookup::Along(1), Lookup::Indexed];
+        b.add(Op::Scatter(lookups, Some(ReduceOp::Sum)), &[empty, x, indices])
+    })?;
+    let sums = b.slice(sums, 2, Span::new(0, pixels))?;
+    b.reshape(sums, &[&outer[..], &geometry.image].concat())
 }

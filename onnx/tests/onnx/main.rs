@@ -1,10 +1,18 @@
 //! Tests of the importer, on models that are built here and run by the interpreter.
 
+mod attention;
 mod control;
 mod dynamic;
+mod elementary;
 mod files;
+mod functions;
+mod microsoft;
 mod model;
 mod operators;
+mod quantized;
+mod recurrent;
 mod refusals;
+mod sampling;
 mod shapes;
+mod signals;
 mod windows;

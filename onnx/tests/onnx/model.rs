@@ -3,7 +3,8 @@
 //! - `x: f32[n, 4]` is an input;
 //! - `k = [1, 2] : i64[2]` is an initializer, in the notation of text IR, and `k = [1, 2]` is short
 //!   for that;
-//! - `y, z = Op(x, , k) axis=1 pads=[0,1] alpha=0.5 mode=edge` is a node.
+//! - `y, z = Op(x, , k) axis=1 pads=[0,1] alpha=0.5 mode=edge` is a node. `names=a|b|` is a list of
+//!   strings, and `axis=$outer` refers to an attribute of the enclosing function.
 //!
 //! The outputs are the results whose names start with `y`.
 
@@ -53,7 +54,12 @@ fn input(name: &str, ty: &str) -> proto::ValueInfo {
 fn attribute(written: &str) -> Attribute {
     let (name, value) = written.split_once('=').unwrap();
     let named = Attribute { name: name.into(), ..Default::default() };
-    if let Some(inner) = value.strip_prefix('[') {
+    if let Some(reference) = value.strip_prefix('$') {
+        Attribute { ref_attr_name: reference.into(), ..named }
+    } else if value.contains('|') {
+        let strings = value.split_terminator('|').map(|text| text.to_owned().into()).collect();
+        Attribute { kind: Attribute::STRINGS, strings, ..named }
+    } else if let Some(inner) = value.strip_prefix('[') {
         let inner = items(inner.trim_end_matches(']'));
         match inner.iter().map(|item| item.parse()).collect() {
             _ if value.contains(':') => {
@@ -86,6 +92,7 @@ fn node(results: &str, call: &str) -> proto::Node {
         op_type: op_type.into(),
         attribute: attributes.split_whitespace().map(attribute).collect(),
         domain: domain.into(),
+        overload: String::new(),
     }
 }
 
@@ -104,7 +111,7 @@ pub fn model(opset: i64, statements: &str) -> proto::Model {
     let outputs = graph.node.iter().flat_map(|node| &node.output).filter(|y| y.starts_with('y'));
     graph.output = outputs.map(|name| proto::ValueInfo { name: name.clone(), ty: None }).collect();
     let opset_import = vec![proto::OperatorSet { domain: String::new(), version: opset }];
-    proto::Model { ir_version: 8, graph: Some(graph), opset_import }
+    proto::Model { ir_version: 8, graph: Some(graph), opset_import, functions: Vec::new() }
 }
 
 pub fn import(model: &proto::Model) -> Result<Graph> {
@@ -136,6 +143,13 @@ pub fn check_run(graph: &Graph, inputs: &[&str], expected: &str) {
         let (shown, ty) = (list(output.scalars()), output.ty());
         assert!(close && ty == wanted.ty(), "[{shown}] : {ty} is not {wanted:?}");
     }
+}
+
+/// Checks that a model is refused with this in the message.
+#[track_caller]
+pub fn check_refused(model: &proto::Model, message: &str) {
+    let error = import(model).unwrap_err().to_string();
+    assert!(error.contains(message), "{error}");
 }
 
 /// Checks the outputs of a model that has no inputs.

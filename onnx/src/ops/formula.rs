@@ -1,0 +1,167 @@
+//! Writing a formula with operators, where a call for each step would bury it.
+
+use std::cell::RefCell;
+use std::ops;
+
+use tenfuse_ir::{
+    BinaryOp, Builder, CompareOp, DType, Error, ReduceOp, Result, Size, UnaryOp, Value, error,
+};
+
+/// Adds the nodes of a formula, whose operands broadcast: `formula(b, [x, y], |[x, y]| x * y + 1.0)`.
+pub(super) fn formula<const N: usize>(
+    b: &mut Builder,
+    operands: [Value; N],
+    write: impl for<'f> FnOnce([Term<'f>; N]) -> Term<'f>,
+) -> Result<Value> {
+    let context = RefCell::new(Context { builder: std::mem::take(b), failure: None });
+    let value = write(operands.map(|value| Term { context: &context, value: Some(value) })).value;
+    let Context { builder, failure } = context.into_inner();
+    *b = builder;
+    failure.map_or_else(|| present(value), Err)
+}
+
+struct Context {
+    builder: Builder,
+    /// The first step that failed. No later one is tried.
+    failure: Option<Error>,
+}
+
+/// A value within a formula.
+#[derive(Clone, Copy)]
+pub(super) struct Term<'f> {
+    context: &'f RefCell<Context>,
+    value: Option<Value>,
+}
+
+fn present(value: Option<Value>) -> Result<Value> {
+    value.ok_or_else(|| error!(Internal, "a formula went on after a failure"))
+}
+
+/// What can stand to the right of a term. A number or a size takes the term's element type.
+pub(super) trait Operand {
+    fn beside(&self, b: &mut Builder, term: Value) -> Result<Value>;
+}
+
+impl Operand for Term<'_> {
+    fn beside(&self, _: &mut Builder, _: Value) -> Result<Value> {
+        present(self.value)
+    }
+}
+
+impl Operand for f64 {
+    fn beside(&self, b: &mut Builder, term: Value) -> Result<Value> {
+        Ok(b.number(term, *self))
+    }
+}
+
+impl Operand for &Size {
+    fn beside(&self, b: &mut Builder, term: Value) -> Result<Value> {
+        b.size_value(self, b.dtype(term))
+    }
+}
+
+impl Term<'_> {
+    fn then(self, step: &dyn Fn(&mut Builder, Value) -> Result<Value>) -> Self {
+        let Context { builder, failure } = &mut *self.context.borrow_mut();
+        let value = self.value.filter(|_| failure.is_none());
+        let value = value.and_then(|x| step(builder, x).map_err(|e| *failure = Some(e)).ok());
+        Self { value, ..self }
+    }
+
+    fn binary(self, op: BinaryOp, other: &dyn Operand) -> Self {
+        self.then(&|b, x| other.beside(b, x).and_then(|y| b.binary(op, x, y)))
+    }
+
+    fn compare(self, op: CompareOp, other: &dyn Operand) -> Self {
+        self.then(&|b, x| other.beside(b, x).and_then(|y| b.compare(op, x, y)))
+    }
+
+    /// A number or a size as a term of this one's element type.
+    pub fn like(self, other: impl Operand) -> Self {
+        self.then(&|b, x| other.beside(b, x))
+    }
+
+    pub fn map(self, op: UnaryOp) -> Self {
+        self.then(&|b, x| b.unary(op, x))
+    }
+
+    pub fn cast(self, dtype: DType) -> Self {
+        self.then(&|b, x| b.cast(x, dtype))
+    }
+
+    /// The axes remain, with size 1.
+    pub fn reduce(self, op: ReduceOp, axes: &[usize]) -> Self {
+        self.then(&|b, x| b.reduce(op, x, axes))
+    }
+
+    /// This term, but `other` where the condition holds.
+    pub fn unless(self, condition: Self, other: impl Operand) -> Self {
+        self.then(&|b, x| {
+            let other = other.beside(b, x)?;
+            b.select(present(condition.value)?, other, x)
+        })
+    }
+
+    pub fn min(self, other: impl Operand) -> Self {
+        self.binary(BinaryOp::Min, &other)
+    }
+
+    pub fn max(self, other: impl Operand) -> Self {
+        self.binary(BinaryOp::Max, &other)
+    }
+
+    pub fn pow(self, other: impl Operand) -> Self {
+        self.binary(BinaryOp::Pow, &other)
+    }
+
+    pub fn equals(self, other: impl Operand) -> Self {
+        self.compare(CompareOp::Eq, &other)
+    }
+
+    pub fn below(self, other: impl Operand) -> Self {
+        self.compare(CompareOp::Lt, &other)
+    }
+
+    pub fn at_most(self, other: impl Operand) -> Self {
+        self.compare(CompareOp::Le, &other)
+    }
+
+    pub fn above(self, other: impl Operand) -> Self {
+        self.like(other).below(self)
+    }
+
+    pub fn at_least(self, other: impl Operand) -> Self {
+        self.like(other).at_most(self)
+    }
+}
+
+macro_rules! operators {
+    ($($name:ident $method:ident $op:ident),*) => {$(
+        impl<T: Operand> ops::$name<T> for Term<'_> {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                self.binary(BinaryOp::$op, &other)
+            }
+        }
+    )*};
+}
+
+operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem);
+operators!(BitAnd bitand And, BitOr bitor Or);
+
+impl ops::Neg for Term<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        self.map(UnaryOp::Neg)
+    }
+}
+
+impl ops::Not for Term<'_> {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        self.map(UnaryOp::Not)
+    }
+}

@@ -1,0 +1,154 @@
+//! Fourier transforms, as matrix products, and the windows and filters that go with them.
+
+use std::f64::consts::{FRAC_PI_2, TAU};
+
+use tenfuse_ir::BinaryOp::Mul;
+use tenfuse_ir::UnaryOp::{Cos, Expm1, Floor, Log1p};
+use tenfuse_ir::graph::{Span, WindowSpec};
+use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
+
+use super::formula::formula;
+use super::{dimensions, rank, single, widened};
+use crate::call::{self, Call, positive};
+use crate::tensor;
+
+fn output_type(n: &mut Call) -> Result<DType> {
+    tensor::dtype(n.int("output_datatype")?.unwrap_or(1))
+}
+
+/// A window that is a sum of cosines, with a coefficient for each multiple of the angle.
+pub(super) fn cosine_window(b: &mut Builder, n: &mut Call, coefficients: &[f64]) -> Result<Value> {
+    let (len, dtype) = (n.size(b, 0)?, output_type(n)?);
+    let period = if n.flag("periodic", true)? { len.clone() } else { &len - 1 };
+    let positions = b.add(Op::Iota(len), &[])?;
+    formula(b, [positions], |[positions]| {
+        let angle = positions.cast(DType::F64) * TAU / &period;
+        let terms = coefficients.iter().enumerate().skip(1);
+        let terms = terms.map(|(k, &coefficient)| (angle * k as f64).map(Cos) * coefficient);
+        terms.fold(angle.like(coefficients[0]), |sum, term| sum + term).cast(dtype)
+    })
+}
+
+pub(super) fn hamming_window(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let coefficients = match n.opset {
+        ..29 => [25.0 / 46.0, -21.0 / 46.0],
+        _ => [n.float("alpha", 0.54)?, -n.float("beta", 0.46)?],
+    };
+    cosine_window(b, n, &coefficients)
+}
+
+/// Triangles whose corners are evenly spaced in mels, and are rounded down to whole bins.
+pub(super) fn mel_weights(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (filters, len, dtype) = (n.size(b, 0)?, n.size(b, 1)?, output_type(n)?);
+    let [rate, low, high] = [2, 3, 4].map(|index| single(b, n.operand(index)?));
+    let operands = [b.add(Op::Iota(&filters + 2), &[])?, rate?, low?, high?];
+    let corners = formula(b, operands, |terms| {
+        let [corner, rate, low, high] = terms.map(|term| term.cast(DType::F64));
+        let [low, high] = [low, high].map(|hertz| (hertz / 700.0).map(Log1p));
+        let hertz = (corner * ((high - low) / &(&filters + 2)) + low).map(Expm1) * 700.0;
+        (hertz * &(&len + 1) / rate).map(Floor)
+    })?;
+    let [left, top, right] = [0, 1, 2].map(|first| b.slice(corners, 0, Span::new(first, &filters)));
+    let bins = b.positions(&[len.floor_div(2) + 1, Size::ONE], 0)?;
+    formula(b, [bins, left?, top?, right?], |[bin, left, top, right]| {
+        let bin = bin.cast(DType::F64);
+        let slope =
+            ((right - bin) / (right - top)).unless(bin.below(top), (bin - left) / (top - left));
+        slope.max(0.0).unless(bin.equals(top), 1.0).cast(dtype)
+    })
+}
+
+struct Transform {
+    len: Size,
+    inverse: bool,
+    /// Whether the signal is real, and only the first half of its spectrum is stored.
+    one_sided: bool,
+}
+
+impl Transform {
+    /// Transforms the last axis but one. The last holds the real and perhaps the imaginary part.
+    fn apply(&self, b: &mut Builder, x: Value) -> Result<Value> {
+        let (Self { len, .. }, shape) = (self, b.shape(x).to_vec());
+        let [outer @ .., held, parts] = &shape[..] else { bail!(Model, "there is no signal") };
+        let known = *parts == 1 || *parts == 2;
+        ensure!(known && b.dtype(x).is_float(), Model, "{} is not real or complex", b[x].ty);
+        b.require(Condition::at_most(1, len), "the transform has no length")?;
+        let (half, to_real) = (len.floor_div(2) + 1, self.inverse && self.one_sided);
+        let read = held.minimum(if to_real { &half } else { len });
+        let written = if self.one_sided && !self.inverse { half } else { len.clone() };
+        let layout = [read.clone(), parts.clone(), written, if to_real { 1 } else { 2 }.into()];
+
+        // Angles are whole numbers of steps, `len` to a right angle, so that none loses precision.
+        let [j, from, k, to] = [0, 1, 2, 3].map(|axis| b.positions(&layout, axis));
+        let (j, wide) = (j?, b.dtype(x).computed());
+        let angles = formula(b, [j, from?, k?, to?], |[j, from, k, to]| {
+            let turn = if self.inverse { from - to } else { to - from };
+            (j * k * 4.0 + (turn + 4.0) * len) % &(len * 4)
+        })?;
+        let steps = b.add(Op::Iota(len * 4), &[])?;
+        let cosines = formula(b, [steps], |[steps]| {
+            let cosine = (steps.cast(DType::F64) / len * FRAC_PI_2).map(Cos);
+            let cosine = cosine.unless((steps % &(len * 2)).equals(len), 0.0);
+            if self.inverse { cosine / len } else { cosine }.cast(wide)
+        })?;
+        let mut matrix = b.take(cosines, angles, 0)?;
+        if to_real {
+            // A frequency stands for its mirror image too, unless it is its own.
+            matrix =
+                formula(b, [matrix, j], |[x, j]| x.unless((j * 2.0 % len).above(0.0), x * 2.0))?;
+        }
+        let matrix = b.reshape(matrix, &[&read * parts, &layout[2] * &layout[3]])?;
+        let x = b.slice(x, outer.len(), Span::new(0, &read))?;
+        let rows = b.reshape(x, &[outer, &[&read * parts]].concat())?;
+        let result = widened(b, rows, |b, rows| b.matmul(rows, matrix))?;
+        b.reshape(result, &[outer, &layout[2..]].concat())
+    }
+}
+
+pub(super) fn dft(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let axis = match n.opset {
+        ..20 => n.int("axis")?.unwrap_or(1),
+        _ => match n.integers(b, 2)?.as_deref() {
+            None => -2,
+            Some(&[axis]) => axis,
+            Some(_) => bail!(Model, "it needs one axis"),
+        },
+    };
+    let (axis, mut order) = (call::axis(axis, rank(b, x))?, Vec::from_iter(0..rank(b, x)));
+    ensure!(axis + 1 < order.len(), Model, "the last axis holds the parts of complex numbers");
+    order.swap(axis, rank(b, x) - 2);
+    let (inverse, one_sided) = (n.flag("inverse", false)?, n.flag("onesided", false)?);
+    let len = match n.optional(1) {
+        Some(_) => n.size(b, 1)?,
+        None if inverse && one_sided => (&b.shape(x)[axis] - 1) * 2,
+        None => b.shape(x)[axis].clone(),
+    };
+    let x = b.permute(x, &order)?;
+    let result = Transform { len, inverse, one_sided }.apply(b, x)?;
+    b.permute(result, &order)
+}
+
+pub(super) fn stft(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (x, window) = (n.operand(0)?, n.optional(2));
+    let [_, whole, _] = dimensions(b, x)?;
+    let Some(&[step]) = n.integers(b, 1)?.as_deref() else { bail!(Model, "it needs one step") };
+    let len = match (n.optional(3), window) {
+        (Some(_), _) => n.size(b, 3)?,
+        (None, Some(window)) => b[window].ty.count(),
+        (None, None) => whole,
+    };
+    let (size, stride) = (len.clone(), positive("frame_step", step)?);
+    let transform = Transform { len, inverse: false, one_sided: n.flag("onesided", true)? };
+    widened(b, x, |b, x| {
+        let spec = WindowSpec { axis: 1, size: size.clone(), stride, dilation: 1 };
+        let mut frames = b.add(Op::Window(spec), &[x])?;
+        if let Some(window) = window {
+            let window = b.conform(window, &[size], "the window is not as long as a frame")?;
+            let window = b.cast(window, b.dtype(x))?;
+            frames = b.binary(Mul, frames, window)?;
+        }
+        let frames = b.transpose(frames)?;
+        transform.apply(b, frames)
+    })
+}
