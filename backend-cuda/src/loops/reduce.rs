@@ -184,9 +184,7 @@ impl<'a> Reduction<'a> {
     fn function(&self, name: &str, lanes: &Lanes, form: Form) -> Function {
         let (mut code, mut scope) = (Code::new(self.kernel), Scope::new(self.kernel));
         code.require(SUPPORT);
-        if let Form::Streamed(_) = form {
-            code.least_blocks(1);
-        }
+        code.least_blocks(1);
         let (kind, threads, copies) = match form {
             Form::Resident { trips, fixed } => {
                 ("resident", fixed.map_or(MOST_THREADS, |layout| layout.threads), trips as usize)
