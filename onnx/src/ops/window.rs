@@ -284,8 +284,12 @@ pub(super) fn average_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let geometry = Geometry::read(b, n, x, None)?;
     let padding = geometry.pool_padding(n)?;
-    // The padding that counts as elements, which never includes the overhang of `ceil_mode`.
+    // The padding that counts as elements. The specification leaves open whether that includes the
+    // overhang of `ceil_mode`. Its tests count it, but only cover dilated windows. Plain windows
+    // come from frameworks that have no dilated average and do not count it.
+    let dilated = geometry.dilations.iter().any(|&dilation| dilation > 1);
     let counted = match n.flag("count_include_pad", false)? {
+        true if dilated => padding.clone(),
         true => geometry.padding(),
         false => vec![(Size::ZERO, Size::ZERO); padding.len()],
     };

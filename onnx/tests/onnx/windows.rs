@@ -67,6 +67,11 @@ fn padding_never_wins_a_maximum_and_counts_only_when_asked() {
         ("y = AveragePool(x) kernel_shape=[2]", "-1.5, -2.5, -3.5"),
         ("y = AveragePool(x) kernel_shape=[3] strides=[2] pads=[1,1] ceil_mode=1", "-1.5, -3, -4"),
         (
+            "y = AveragePool(x) kernel_shape=[2] strides=[2] dilations=[2] ceil_mode=1 \
+             count_include_pad=1",
+            "-2, -1.5",
+        ),
+        (
             "y = AveragePool(x) kernel_shape=[3] strides=[2] pads=[1,1] ceil_mode=1 \
              count_include_pad=1",
             "-1, -3, -2",
