@@ -41,10 +41,17 @@ pub enum Composite {
         /// Whether weights that are NaN, as in a row masked wholly with -inf, count as 0.
         zero_nan: bool,
     },
-    /// `x`, since nothing is dropped in inference.
-    Dropout,
-    /// `(x, scale, bias, mean, variance)`, the last four per channel, with this epsilon.
-    BatchNorm(Real),
+    /// `x`. In training mode, this share of the elements is dropped.
+    Dropout(Real),
+    /// `x`, which gradients treat as a constant.
+    StopGradient,
+    /// `(x, scale, bias, mean, variance)`, the last four per channel.
+    BatchNorm {
+        /// What is added to the variance.
+        epsilon: Real,
+        /// In training mode, the weight of a batch's statistics in the running ones.
+        momentum: Real,
+    },
     /// `(x, scale, bias?)`, standardised over these axes.
     LayerNorm(Vec<usize>, Real),
     /// `(x, scale)`, normalised by the root mean square over these axes.
@@ -70,8 +77,9 @@ impl Composite {
             Self::RmsNormalize(..) => "rms_normalize",
             Self::L2Normalize(..) => "l2_normalize",
             Self::Attention { .. } => "attention",
-            Self::Dropout => "dropout",
-            Self::BatchNorm(_) => "batch_norm",
+            Self::Dropout(_) => "dropout",
+            Self::StopGradient => "stop_gradient",
+            Self::BatchNorm { .. } => "batch_norm",
             Self::LayerNorm(..) => "layer_norm",
             Self::RmsNorm(..) => "rms_norm",
             Self::InstanceNorm(_) => "instance_norm",
@@ -83,7 +91,7 @@ impl Composite {
     pub fn expand(&self, b: &mut Builder, inputs: &[Value]) -> Result<Value> {
         let Some(&first) = inputs.first() else { bail!(Model, "{} needs operands", self.name()) };
         let dtype = b.dtype(first);
-        if matches!(self, Self::Relu | Self::Clip | Self::Dropout) {
+        if matches!(self, Self::Relu | Self::Clip | Self::Dropout(_) | Self::StopGradient) {
             return self.decompose(b, inputs);
         }
         ensure!(dtype.is_float(), Model, "{} does not apply to {dtype}", self.name());
@@ -157,8 +165,12 @@ impl Composite {
                 }
                 b.add(Op::Dot, &[weights, value])
             }
-            (Self::Dropout, &[x]) => Ok(x),
-            (Self::BatchNorm(epsilon), &[x, scale, bias, mean, variance]) => {
+            (Self::Dropout(Real(ratio)), &[x]) => {
+                ensure!((0.0..=1.0).contains(ratio), Model, "cannot drop a share of {ratio}");
+                Ok(x)
+            }
+            (Self::StopGradient, &[x]) => Ok(x),
+            (Self::BatchNorm { epsilon, .. }, &[x, scale, bias, mean, variance]) => {
                 let padded = b.binary_with(Add, variance, epsilon.0)?;
                 let root = b.unary(UnaryOp::Sqrt, padded)?;
                 let factor = b.binary(Div, scale, root)?;

@@ -160,8 +160,12 @@ impl Attributes<'_, '_, '_> {
                 scale: Real(self.arguments.required("scale")?.real()?),
                 zero_nan: self.flag("zero_nan")?,
             },
-            "dropout" => Composite::Dropout,
-            "batch_norm" => Composite::BatchNorm(self.epsilon()?),
+            "dropout" => Composite::Dropout(self.real_or("ratio", 0.5)?),
+            "stop_gradient" => Composite::StopGradient,
+            "batch_norm" => Composite::BatchNorm {
+                epsilon: self.epsilon()?,
+                momentum: self.real_or("momentum", 0.1)?,
+            },
             "layer_norm" => Composite::LayerNorm(self.axes()?, self.epsilon()?),
             "rms_norm" => Composite::RmsNorm(self.axes()?, self.epsilon()?),
             "instance_norm" => Composite::InstanceNorm(self.epsilon()?),
@@ -195,7 +199,11 @@ impl Attributes<'_, '_, '_> {
     }
 
     fn epsilon(&mut self) -> Parsed<Real> {
-        self.arguments.keyed("epsilon").map_or(Ok(DEFAULT_EPSILON), Expr::real).map(Real)
+        self.real_or("epsilon", DEFAULT_EPSILON)
+    }
+
+    fn real_or(&mut self, key: &str, default: f64) -> Parsed<Real> {
+        self.arguments.keyed(key).map_or(Ok(default), Expr::real).map(Real)
     }
 
     fn flag(&mut self, key: &str) -> Parsed<bool> {

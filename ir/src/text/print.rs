@@ -216,7 +216,8 @@ fn attributes(op: &Op) -> Vec<String> {
 fn composite_attributes(composite: &Composite) -> Vec<String> {
     use Composite::*;
     match composite {
-        Relu | Clip | Gelu | GeluTanh | Dropout => vec![],
+        Relu | Clip | Gelu | GeluTanh | StopGradient => vec![],
+        Dropout(ratio) => vec![format!("ratio={ratio}")],
         Softmax(axes) | LogSoftmax(axes) => vec![format!("axes={}", bracketed(axes))],
         Standardize(axes, epsilon)
         | RmsNormalize(axes, epsilon)
@@ -228,7 +229,10 @@ fn composite_attributes(composite: &Composite) -> Vec<String> {
         Attention { scale, zero_nan } => {
             vec![format!("scale={scale}"), format!("zero_nan={zero_nan}")]
         }
-        BatchNorm(epsilon) | InstanceNorm(epsilon) => vec![format!("epsilon={epsilon}")],
+        BatchNorm { epsilon, momentum } => {
+            vec![format!("epsilon={epsilon}"), format!("momentum={momentum}")]
+        }
+        InstanceNorm(epsilon) => vec![format!("epsilon={epsilon}")],
         GroupNorm(groups, epsilon) => {
             vec![format!("groups={groups}"), format!("epsilon={epsilon}")]
         }

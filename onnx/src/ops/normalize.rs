@@ -113,7 +113,8 @@ pub(super) fn batch(b: &mut Builder, n: &mut Call) -> Result<Value> {
             operands[index] = moment;
         }
     }
-    let result = b.composite(Composite::BatchNorm(epsilon(n)?), &operands)?;
+    let layer = Composite::BatchNorm { epsilon: epsilon(n)?, momentum: Real(1.0 - momentum) };
+    let result = b.composite(layer, &operands)?;
     b.reshape(result, &shape)
 }
 
@@ -208,9 +209,13 @@ pub(super) fn local_response(b: &mut Builder, n: &mut Call) -> Result<Value> {
 
 pub(super) fn dropout(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
-    // The ratio and the seed matter only in training.
-    n.optional_float("ratio")?;
-    n.optional(1);
+    let mut ratio = n.float("ratio", 0.5)?;
+    if let Some(given) = n.optional(1).and_then(|given| match &b[given].op {
+        Op::Weight(_, tensor) => tensor.scalars().next(),
+        _ => b.splat(given),
+    }) {
+        ratio = given.to_f64();
+    }
     n.int("seed")?;
     let training = n.integers(b, 2)?.is_some_and(|mode| mode != [0]);
     ensure!(!training, Unsupported, "training mode is not supported");
@@ -219,5 +224,5 @@ pub(super) fn dropout(b: &mut Builder, n: &mut Call) -> Result<Value> {
         let shape = b.shape(x).to_vec();
         n.give(1, b.full(&shape, Scalar::from_int(dtype, 1))?);
     }
-    b.composite(Composite::Dropout, &[x])
+    b.composite(Composite::Dropout(Real(ratio)), &[x])
 }

@@ -15,8 +15,9 @@ use crate::rewrite::rewrite;
 pub(crate) fn simplify_inference(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |b, site| match &site.node.op {
         Op::Composite(
-            layer @ (Composite::Dropout
-            | Composite::BatchNorm(_)
+            layer @ (Composite::Dropout(_)
+            | Composite::StopGradient
+            | Composite::BatchNorm { .. }
             | Composite::LayerNorm(..)
             | Composite::RmsNorm(..)
             | Composite::InstanceNorm(_)
