@@ -16,6 +16,7 @@ pub mod program;
 mod scalar;
 mod signature;
 mod size;
+pub mod spell;
 mod target;
 mod tensor;
 pub mod text;

@@ -1,6 +1,7 @@
 //! Gathers and scatters.
 
 use tenfuse_ir::graph::{Lookup, Span};
+pub(super) use tenfuse_ir::spell::along_axis;
 use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Scalar, Size, Value, bail, ensure};
 
 use super::formula::formula;
@@ -25,13 +26,6 @@ pub(super) fn gather(b: &mut Builder, n: &mut Call) -> Result<Value> {
 pub(super) fn as_indices(b: &mut Builder, indices: Value) -> Result<Value> {
     ensure!(b.dtype(indices).is_integer(), Model, "{} cannot be indices", b[indices].ty);
     b.cast(indices, DType::I64)
-}
-
-/// The lookups that index one axis, and follow the indices' own position along the others.
-pub(super) fn along_axis(axis: usize, rank: usize) -> Vec<Lookup> {
-    (0..rank)
-        .map(|other| if other == axis { Lookup::Indexed } else { Lookup::Along(other) })
-        .collect()
 }
 
 fn elements(b: &mut Builder, n: &mut Call) -> Result<(Value, Vec<Lookup>, Value)> {

@@ -6,7 +6,6 @@ mod attention;
 mod bits;
 mod create;
 mod elementary;
-mod formula;
 mod index;
 mod linear;
 mod loss;
@@ -27,12 +26,13 @@ mod stateful;
 mod steps;
 mod window;
 
+pub(crate) use tenfuse_ir::spell::reversed;
+use tenfuse_ir::spell::{combined, formula, rank, stack, widened, with_size};
 use tenfuse_ir::{
-    BinaryOp, Builder, CompareOp, Composite, ReduceOp, Result, Size, UnaryOp, Value, ensure, error,
+    BinaryOp, Builder, CompareOp, Composite, ReduceOp, Result, Size, UnaryOp, Value, error,
 };
 
 use self::arithmetic::{binary, compare, compare_swapped, unary, variadic};
-pub(crate) use self::slice::reversed;
 use crate::call::Call;
 use crate::item::Item;
 
@@ -236,53 +236,14 @@ fn find(operator: &str) -> Option<Importer> {
     })
 }
 
-fn rank(b: &Builder, x: Value) -> usize {
-    b.shape(x).len()
-}
-
 /// The sizes of a value that must have `N` axes.
 fn dimensions<const N: usize>(b: &Builder, x: Value) -> Result<[Size; N]> {
     b.shape(x).to_vec().try_into().map_err(|_| error!(Model, "{} does not have {N} axes", b[x].ty))
 }
 
-/// One or more values, combined from left to right.
-fn combined(b: &mut Builder, op: BinaryOp, terms: &[Value]) -> Result<Value> {
-    terms[1..].iter().try_fold(terms[0], |all, &term| b.binary(op, all, term))
-}
-
-/// Joins values of one shape along a new axis.
-fn stack(b: &mut Builder, parts: &[Value], axis: usize) -> Result<Value> {
-    let raised = parts.iter().map(|&part| {
-        let mut shape = b.shape(part).to_vec();
-        ensure!(axis <= shape.len(), Model, "cannot stack {} along axis {axis}", b[part].ty);
-        shape.insert(axis, Size::ONE);
-        b.reshape(part, &shape)
-    });
-    let raised: Vec<Value> = raised.collect::<Result<_>>()?;
-    b.concat(&raised, axis)
-}
-
-/// Applies a formula of several steps in f32 if `x` has a half type, and rounds once.
-fn widened(
-    b: &mut Builder,
-    x: Value,
-    formula: impl FnOnce(&mut Builder, Value) -> Result<Value>,
-) -> Result<Value> {
-    let dtype = b.dtype(x);
-    let wide = b.cast(x, dtype.computed())?;
-    let result = formula(b, wide)?;
-    b.cast(result, dtype)
-}
-
 /// `x * factor`, which adds no node for a factor of 1.
 fn scaled(b: &mut Builder, x: Value, factor: f64) -> Result<Value> {
     if factor == 1.0 { Ok(x) } else { b.binary_with(BinaryOp::Mul, x, factor) }
-}
-
-/// `x` combined with the value of a size.
-fn with_size(b: &mut Builder, op: BinaryOp, x: Value, size: &Size) -> Result<Value> {
-    let size = b.size_value(size, b.dtype(x))?;
-    b.binary(op, x, size)
 }
 
 /// An operand that must have one element, with rank 0.

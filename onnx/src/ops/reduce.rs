@@ -1,15 +1,14 @@
 //! Reductions, running sums and selection by rank.
 
-use tenfuse_ir::BinaryOp::{Add, Mul, Or, Sub};
-use tenfuse_ir::graph::Span;
+use tenfuse_ir::BinaryOp::{Add, Mul, Sub};
+pub(super) use tenfuse_ir::spell::position_where;
+use tenfuse_ir::spell::{self, reversed};
 use tenfuse_ir::{
     Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, UnaryOp, Value, bail,
 };
 
-use super::index::along_axis;
 use super::pad::pad_axis;
 use super::shape::without_axes;
-use super::slice::reversed;
 use super::{rank, widened};
 use crate::call::{self, Call, required};
 
@@ -104,26 +103,6 @@ pub(super) fn log_sum_exp(b: &mut Builder, n: &mut Call) -> Result<Value> {
     })
 }
 
-/// Among the `positions` at which `x` is `best`, the one that `choose` reduces to.
-pub(super) fn position_where(
-    b: &mut Builder,
-    x: Value,
-    best: Value,
-    positions: Value,
-    choose: ReduceOp,
-    axes: &[usize],
-) -> Result<Value> {
-    let mut found = b.compare(CompareOp::Eq, x, best)?;
-    if b.dtype(x).is_float() {
-        // If there is a NaN it is the best, and equals nothing.
-        let nan = b.compare(CompareOp::Ne, x, x)?;
-        found = b.binary(Or, found, nan)?;
-    }
-    let never = b.scalar(choose.identity(DType::I64));
-    let candidates = b.select(found, positions, never)?;
-    b.reduce(choose, candidates, axes)
-}
-
 /// ArgMax and ArgMin.
 pub(super) fn position_of(b: &mut Builder, n: &mut Call, op: ReduceOp) -> Result<Value> {
     let x = n.operand(0)?;
@@ -142,13 +121,9 @@ pub(super) fn top_k(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (axis, descending) = (n.axis(-1, rank(b, x))?, n.flag("largest", true)?);
     // A sorted result is also a valid unsorted one.
     n.int("sorted")?;
-    let size = b.shape(x)[axis].clone();
-    b.require(Condition::at_most(&k, size), "k is more than the axis holds")?;
-    let order = b.add(Op::Argsort { axis, descending }, &[x])?;
-    let indices = b.slice(order, axis, Span::new(0, k))?;
+    let (values, indices) = spell::top_k(b, x, k, axis, descending)?;
     n.give(1, indices);
-    let lookups = along_axis(axis, rank(b, x));
-    b.add(Op::Gather(lookups), &[x, indices])
+    Ok(values)
 }
 
 pub(super) fn cumulative(b: &mut Builder, n: &mut Call, op: ReduceOp) -> Result<Value> {

@@ -1,91 +1,19 @@
-//! Resizing, one axis at a time, as weighted gathers.
-//!
-//! Coordinates are computed in f32 and in the order of the specification's formulas, because which
-//! neighbour is nearest can hang on their last bit.
+//! Resize and Upsample.
 
-use tenfuse_ir::BinaryOp::{Add, And, Div, Max, Min, Mul, Sub};
+use tenfuse_ir::BinaryOp::{Max, Mul};
 use tenfuse_ir::graph::Span;
+pub(super) use tenfuse_ir::spell::resize::Mode;
+use tenfuse_ir::spell::resize::{Mapping, Method, Rounding, Stretch};
 use tenfuse_ir::{
-    Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Scalar, Size, UnaryOp, Value,
-    ensure, error,
+    Builder, CompareOp, Condition, DType, Result, Scalar, Size, Value, ensure, error,
 };
 
-use super::formula::{Term, formula};
-use super::shape::{Repeated, repeat, without_axes};
-use super::{combined, rank, with_size};
+use super::{rank, with_size};
 use crate::call::{self, Call, required};
 use crate::fold::{Entry, Ratio, measure_all};
 
 /// Choosing among scales that are not constants doubles the terms of the choice with each axis.
 const MOST_TERMS: usize = 16;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Mode {
-    Nearest,
-    Linear,
-    Cubic,
-}
-
-impl Mode {
-    /// A neighbour's weight at a distance. `a` is the coefficient of the cubic.
-    pub fn weight(self, distance: Term, a: f64) -> Term {
-        let d = distance;
-        match self {
-            Self::Nearest => d.like(1.0),
-            Self::Linear => (-d + 1.0).max(0.0),
-            Self::Cubic => {
-                let near = (d * (a + 2.0) - (a + 3.0)) * d * d + 1.0;
-                let far = (((d - 5.0) * d + 8.0) * d - 4.0) * a;
-                near.unless(d.above(1.0), far).unless(d.at_least(2.0), 0.0)
-            }
-        }
-    }
-}
-
-/// How a position in the result maps to a coordinate in the source.
-#[derive(Clone, Copy, PartialEq)]
-enum Mapping {
-    HalfPixel,
-    HalfPixelSymmetric,
-    PytorchHalfPixel,
-    AlignCorners,
-    Asymmetric,
-    TfHalfPixel,
-    Crop,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Rounding {
-    HalfDown,
-    HalfUp,
-    Down,
-    Up,
-    /// Before opset 11: down when enlarging, and up when shrinking.
-    ByScale,
-}
-
-struct Method {
-    mode: Mode,
-    mapping: Mapping,
-    rounding: Rounding,
-    cubic: f64,
-    exclude_outside: bool,
-    antialias: bool,
-    extrapolation: f64,
-}
-
-/// What becomes of one axis.
-struct Stretch {
-    axis: usize,
-    from: Size,
-    to: Size,
-    /// The scale as a quotient, which is `to / from` unless a given scale was rounded down.
-    scale: (Size, Size),
-    /// A scale that depends on data. The quotient is then `to / from`, and only approximates it.
-    given: Option<Value>,
-    /// The start and end of the region to crop, as fractions of the axis, unless it is all of it.
-    region: Option<[Value; 2]>,
-}
 
 pub(super) fn upsample(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
@@ -115,7 +43,7 @@ pub(super) fn resize(b: &mut Builder, n: &mut Call) -> Result<Value> {
     if n.opset < 11 {
         return upsample(b, n);
     }
-    let (x, method) = (n.operand(0)?, Method::read(n)?);
+    let (x, method) = (n.operand(0)?, read_method(n)?);
     let axes = match n.ints("axes")? {
         Some(axes) => call::axes(&axes, rank(b, x))?,
         None => (0..rank(b, x)).collect(),
@@ -203,250 +131,30 @@ fn by_sizes(
     Ok(stretches)
 }
 
-impl Method {
-    fn read(n: &mut Call) -> Result<Self> {
-        let modes = [("nearest", Mode::Nearest), ("linear", Mode::Linear), ("cubic", Mode::Cubic)];
-        let mappings = [
-            ("half_pixel", Mapping::HalfPixel),
-            ("half_pixel_symmetric", Mapping::HalfPixelSymmetric),
-            ("pytorch_half_pixel", Mapping::PytorchHalfPixel),
-            ("align_corners", Mapping::AlignCorners),
-            ("asymmetric", Mapping::Asymmetric),
-            ("tf_half_pixel_for_nn", Mapping::TfHalfPixel),
-            ("tf_crop_and_resize", Mapping::Crop),
-        ];
-        let roundings = [
-            ("round_prefer_floor", Rounding::HalfDown),
-            ("round_prefer_ceil", Rounding::HalfUp),
-            ("floor", Rounding::Down),
-            ("ceil", Rounding::Up),
-        ];
-        Ok(Self {
-            mode: n.choice("mode", &modes)?,
-            mapping: n.choice("coordinate_transformation_mode", &mappings)?,
-            rounding: n.choice("nearest_mode", &roundings)?,
-            cubic: n.float("cubic_coeff_a", -0.75)?,
-            exclude_outside: n.flag("exclude_outside", false)?,
-            antialias: n.flag("antialias", false)?,
-            extrapolation: n.float("extrapolation_value", 0.0)?,
-        })
-    }
-
-    /// Whether enlarging by a whole factor just repeats each element.
-    fn repeats(&self) -> bool {
-        use {Mapping::*, Rounding::*};
-        self.mode == Mode::Nearest
-            && matches!(
-                (self.mapping, self.rounding),
-                (Asymmetric | TfHalfPixel, Down | ByScale)
-                    | (HalfPixel | HalfPixelSymmetric | PytorchHalfPixel, HalfDown | HalfUp)
-            )
-    }
-
-    fn apply(&self, b: &mut Builder, x: Value, mut stretches: Vec<Stretch>) -> Result<Value> {
-        let mut factors = vec![Size::ONE; rank(b, x)];
-        stretches.retain(|Stretch { axis, scale: (p, q), region, .. }| match p.exact_div(q) {
-            Some(factor) if region.is_none() && (factor == 1 || self.repeats()) => {
-                factors[*axis] = factor;
-                false
-            }
-            _ => true,
-        });
-        let dtype = b.dtype(x);
-        let mut x = repeat(b, x, &factors, Repeated::EachElement)?;
-        if self.mode != Mode::Nearest && !stretches.is_empty() {
-            x = b.cast(x, if dtype == DType::F64 { dtype } else { DType::F32 })?;
-        }
-        for stretch in &stretches {
-            let coordinates = self.coordinates(b, stretch)?;
-            x = match self.mode {
-                Mode::Nearest => self.nearest(b, x, stretch, coordinates)?,
-                _ if self.antialias && !stretch.scale.1.at_most(&stretch.scale.0) => {
-                    self.filter(b, x, stretch, coordinates)?
-                }
-                Mode::Linear | Mode::Cubic => self.interpolate(b, x, stretch, coordinates)?,
-            };
-            if self.mapping == Mapping::Crop {
-                let (inside, rank) = (stretch.contains(b, coordinates)?, rank(b, x));
-                let inside = b.along(inside, stretch.axis, rank)?;
-                let outside = b.number(x, self.extrapolation);
-                x = b.select(inside, x, outside)?;
-            }
-        }
-        b.cast(x, dtype)
-    }
-
-    /// The coordinate in the source of each position along an axis of the result.
-    fn coordinates(&self, b: &mut Builder, stretch: &Stretch) -> Result<Value> {
-        let Stretch { from, to, region, .. } = stretch;
-        let positions = b.add(Op::Iota(to.clone()), &[])?;
-        let positions = b.cast(positions, DType::F32)?;
-        let (scale, steps) = (stretch.scale(b)?, (to - 1).maximum(1));
-        match self.mapping {
-            Mapping::Asymmetric => return b.binary(Div, positions, scale),
-            Mapping::AlignCorners => {
-                let stretched = with_size(b, Mul, positions, &(from - 1))?;
-                return with_size(b, Div, stretched, &steps);
-            }
-            Mapping::Crop => {
-                // A single position lies in the middle of the region.
-                let alone = b.size_value(&to.less(2), DType::F32)?;
-                let middle = b.binary_with(Mul, alone, 0.5)?;
-                let positions = b.binary(Add, positions, middle)?;
-                let last = b.size_value(&(from - 1), DType::F32)?;
-                let [start, end] = region.unwrap_or_else(|| [0.0, 1.0].map(|x| b.number(last, x)));
-                let width = b.binary(Sub, end, start)?;
-                let offsets = b.binary(Mul, positions, width)?;
-                let offsets = b.binary(Mul, offsets, last)?;
-                let offsets = with_size(b, Div, offsets, &steps)?;
-                let first = b.binary(Mul, last, start)?;
-                return b.binary(Add, first, offsets);
-            }
-            _ => {}
-        }
-        let centres = b.binary_with(Add, positions, 0.5)?;
-        let centres = b.binary(Div, centres, scale)?;
-        let coordinates = b.binary_with(Sub, centres, 0.5)?;
-        match self.mapping {
-            Mapping::TfHalfPixel => Ok(centres),
-            Mapping::PytorchHalfPixel => with_size(b, Mul, coordinates, &Size::ONE.less(to)),
-            Mapping::HalfPixelSymmetric => {
-                // Half of what rounding the size down has cut off the source.
-                let offset = match (&stretch.scale, stretch.given) {
-                    ((p, q), None) => {
-                        let cut = b.size_value(&(from * p - to * q), DType::F32)?;
-                        with_size(b, Div, cut, &(p * 2))?
-                    }
-                    (_, Some(scale)) => {
-                        let to = b.size_value(to, DType::F32)?;
-                        let covered = b.binary(Div, to, scale)?;
-                        let excess = with_size(b, Sub, covered, from)?;
-                        b.binary_with(Mul, excess, -0.5)?
-                    }
-                };
-                b.binary(Add, coordinates, offset)
-            }
-            _ => Ok(coordinates),
-        }
-    }
-
-    fn nearest(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result<Value> {
-        let mut round = |shift, op| {
-            let shifted = if shift == 0.0 { at } else { b.binary_with(Add, at, shift)? };
-            b.unary(op, shifted)
-        };
-        let rounded = match self.rounding {
-            Rounding::HalfDown => round(-0.5, UnaryOp::Ceil)?,
-            Rounding::HalfUp => round(0.5, UnaryOp::Floor)?,
-            Rounding::Down => round(0.0, UnaryOp::Floor)?,
-            Rounding::Up => round(0.0, UnaryOp::Ceil)?,
-            Rounding::ByScale => {
-                let (down, up) = (round(0.0, UnaryOp::Floor)?, round(0.0, UnaryOp::Ceil)?);
-                let shrinks = b.size_value(&stretch.scale.0.less(&stretch.scale.1), DType::Bool)?;
-                b.select(shrinks, up, down)?
-            }
-        };
-        stretch.sample(b, x, rounded)
-    }
-
-    /// Interpolates with a kernel that is as much wider as the result is smaller.
-    fn filter(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result<Value> {
-        let (Stretch { axis, scale: (p, q), .. }, dtype) = (stretch, b.dtype(x));
-        let support = if self.mode == Mode::Cubic { 2 } else { 1 };
-        let reach = (q * support).ceil_div(p.maximum(1)).maximum(support);
-        let (at, taps) = (b.along(at, 0, 2)?, b.add(Op::Iota(&reach * 2), &[])?);
-        let neighbours = formula(b, [at, taps], |[at, taps]| {
-            at.map(UnaryOp::Floor) + (taps + 1.0 - &reach).cast(DType::F32)
-        })?;
-        let (scale, inside) = (stretch.scale(b)?, stretch.contains(b, neighbours)?);
-        let weights =
-            formula(b, [neighbours, at, scale, inside], |[neighbour, at, scale, inside]| {
-                let distance = (neighbour - at).map(UnaryOp::Abs) * scale.min(1.0);
-                let weight = self.mode.weight(distance, self.cubic);
-                let weight =
-                    if self.exclude_outside { weight.unless(!inside, 0.0) } else { weight };
-                (weight / weight.reduce(ReduceOp::Sum, &[1])).cast(dtype)
-            })?;
-        let shape = [b.shape(weights), &vec![Size::ONE; rank(b, x) - axis - 1]].concat();
-        let (samples, weights) = (stretch.sample(b, x, neighbours)?, b.reshape(weights, &shape)?);
-        let sums =
-            formula(b, [samples, weights], |[x, w]| (x * w).reduce(ReduceOp::Sum, &[axis + 1]))?;
-        without_axes(b, sums, &[axis + 1])
-    }
-
-    fn interpolate(
-        &self,
-        b: &mut Builder,
-        x: Value,
-        stretch: &Stretch,
-        at: Value,
-    ) -> Result<Value> {
-        let floor = b.unary(UnaryOp::Floor, at)?;
-        let fraction = b.binary(Sub, at, floor)?;
-        let a = self.cubic;
-        let (near, far) = ([a + 2.0, -(a + 3.0), 0.0, 1.0], [a, -5.0 * a, 8.0 * a, -4.0 * a]);
-        // Each neighbour's offset from the floor, and its weight as a polynomial of its distance.
-        let taps: &[(f64, &[f64])] = match self.mode {
-            Mode::Cubic => &[(-1.0, &far), (0.0, &near), (1.0, &near), (2.0, &far)],
-            _ => &[(0.0, &[-1.0, 1.0]), (1.0, &[-1.0, 1.0])],
-        };
-        let (mut neighbours, mut weights) = (Vec::new(), Vec::new());
-        for &(offset, polynomial) in taps {
-            let neighbour = b.binary_with(Add, floor, offset)?;
-            let distance = b.binary_with(Sub, fraction, offset)?;
-            let distance = b.unary(UnaryOp::Abs, distance)?;
-            let mut weight = b.number(distance, polynomial[0]);
-            for &coefficient in &polynomial[1..] {
-                weight = b.binary(Mul, weight, distance)?;
-                weight = b.binary_with(Add, weight, coefficient)?;
-            }
-            if self.exclude_outside {
-                let (inside, zero) = (stretch.contains(b, neighbour)?, b.number(weight, 0.0));
-                weight = b.select(inside, weight, zero)?;
-            }
-            neighbours.push(neighbour);
-            weights.push(weight);
-        }
-        let total = self.exclude_outside.then(|| combined(b, Add, &weights)).transpose()?;
-        let (dtype, rank, mut terms) = (b.dtype(x), rank(b, x), Vec::new());
-        for (neighbour, weight) in neighbours.into_iter().zip(weights) {
-            let weight = total.map_or(Ok(weight), |total| b.binary(Div, weight, total))?;
-            let weight = b.cast(weight, dtype)?;
-            let weight = b.along(weight, stretch.axis, rank)?;
-            let samples = stretch.sample(b, x, neighbour)?;
-            terms.push(b.binary(Mul, samples, weight)?);
-        }
-        combined(b, Add, &terms)
-    }
-}
-
-impl Stretch {
-    fn scale(&self, b: &mut Builder) -> Result<Value> {
-        if let Some(scale) = self.given {
-            return Ok(scale);
-        }
-        let (p, q) = &self.scale;
-        if let (Some(p), Some(q)) = (p.as_const(), q.as_const()) {
-            return Ok(b.scalar(Scalar::from_f64(DType::F32, p as f64 / q as f64)));
-        }
-        let p = b.size_value(p, DType::F32)?;
-        with_size(b, Div, p, q)
-    }
-
-    /// Whether each coordinate lies within the source.
-    fn contains(&self, b: &mut Builder, coordinates: Value) -> Result<Value> {
-        let (first, last) =
-            (b.number(coordinates, 0.0), b.size_value(&(&self.from - 1), DType::F32)?);
-        let after = b.compare(CompareOp::Le, first, coordinates)?;
-        let before = b.compare(CompareOp::Le, coordinates, last)?;
-        b.binary(And, after, before)
-    }
-
-    /// The slices of `x` at whole coordinates, or at the nearer edge for those outside it.
-    fn sample(&self, b: &mut Builder, x: Value, coordinates: Value) -> Result<Value> {
-        let indices = b.cast(coordinates, DType::I64)?;
-        let indices = b.binary_with(Max, indices, 0.0)?;
-        let indices = with_size(b, Min, indices, &(&self.from - 1))?;
-        b.take(x, indices, self.axis)
-    }
+fn read_method(n: &mut Call) -> Result<Method> {
+    let modes = [("nearest", Mode::Nearest), ("linear", Mode::Linear), ("cubic", Mode::Cubic)];
+    let mappings = [
+        ("half_pixel", Mapping::HalfPixel),
+        ("half_pixel_symmetric", Mapping::HalfPixelSymmetric),
+        ("pytorch_half_pixel", Mapping::PytorchHalfPixel),
+        ("align_corners", Mapping::AlignCorners),
+        ("asymmetric", Mapping::Asymmetric),
+        ("tf_half_pixel_for_nn", Mapping::TfHalfPixel),
+        ("tf_crop_and_resize", Mapping::Crop),
+    ];
+    let roundings = [
+        ("round_prefer_floor", Rounding::HalfDown),
+        ("round_prefer_ceil", Rounding::HalfUp),
+        ("floor", Rounding::Down),
+        ("ceil", Rounding::Up),
+    ];
+    Ok(Method {
+        mode: n.choice("mode", &modes)?,
+        mapping: n.choice("coordinate_transformation_mode", &mappings)?,
+        rounding: n.choice("nearest_mode", &roundings)?,
+        cubic: n.float("cubic_coeff_a", -0.75)?,
+        exclude_outside: n.flag("exclude_outside", false)?,
+        antialias: n.flag("antialias", false)?,
+        extrapolation: n.float("extrapolation_value", 0.0)?,
+    })
 }

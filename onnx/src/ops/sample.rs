@@ -9,7 +9,7 @@ use super::formula::{Term, formula};
 use super::index::as_indices;
 use super::resize::Mode;
 use super::shape::without_axes;
-use super::window::{Geometry, with_bias};
+use super::window::{read_geometry, with_bias};
 use super::{dimensions, rank, stack, widened};
 use crate::call::Call;
 
@@ -226,7 +226,7 @@ pub(super) fn roi_align(b: &mut Builder, n: &mut Call) -> Result<Value> {
 /// The samples lie along `[batch, offset group, channel, element of the window, position..]`.
 pub(super) fn deform_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let [x, weights, offsets] = n.operands()?;
-    let geometry = Geometry::read(b, n, x, Some(weights))?;
+    let geometry = read_geometry(b, n, x, Some(weights))?;
     let (groups, sets) = (n.count("group")?.unwrap_or(1), n.count("offset_group")?.unwrap_or(1));
     let (source, filters) = (b.shape(x).to_vec(), b.shape(weights).to_vec());
     let (batch, channels, count) = (&source[0], &source[1], geometry.image.len());

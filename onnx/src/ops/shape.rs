@@ -1,5 +1,6 @@
 //! Operators that read a shape, or rearrange a tensor without losing elements.
 
+pub(super) use tenfuse_ir::spell::{Repeated, repeat, without_axes};
 use tenfuse_ir::{
     BinaryOp, Builder, CompareOp, Condition, DType, Op, Result, Size, Value, bail, ensure,
 };
@@ -105,13 +106,6 @@ pub(super) fn flatten(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.reshape(x, &shape)
 }
 
-/// `x` without these axes, which have size 1.
-pub(super) fn without_axes(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
-    let kept = b.shape(x).iter().enumerate().filter(|(axis, _)| !axes.contains(axis));
-    let shape: Vec<Size> = kept.map(|(_, size)| size.clone()).collect();
-    b.reshape(x, &shape)
-}
-
 pub(super) fn squeeze(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let shape = b.shape(x).to_vec();
@@ -156,31 +150,6 @@ pub(super) fn expand(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (from, to) = (b.shape(x).to_vec(), n.sizes(b, 1)?);
     let shape = b.broadcast_shapes(&from, &to)?;
     b.broadcast_to(x, &shape)
-}
-
-/// What [`repeat`] repeats along an axis.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Repeated {
-    Whole,
-    EachElement,
-}
-
-/// Makes each axis longer by a factor.
-pub(super) fn repeat(b: &mut Builder, x: Value, factors: &[Size], what: Repeated) -> Result<Value> {
-    let (mut split, mut grown, mut joined) = (Vec::new(), Vec::new(), Vec::new());
-    for (size, factor) in b.shape(x).iter().zip(factors) {
-        split.push(size.clone());
-        grown.push(size.clone());
-        joined.push(size * factor);
-        if *factor != 1 {
-            let at = split.len() - usize::from(what == Repeated::Whole);
-            split.insert(at, Size::ONE);
-            grown.insert(at, factor.clone());
-        }
-    }
-    let x = b.reshape(x, &split)?;
-    let x = b.broadcast_to(x, &grown)?;
-    b.reshape(x, &joined)
 }
 
 pub(super) fn tile(b: &mut Builder, n: &mut Call) -> Result<Value> {

@@ -174,9 +174,3 @@ pub(super) fn split(b: &mut Builder, n: &mut Call) -> Result<Value> {
     }
     Ok(parts[0])
 }
-
-/// `x` with one axis in reverse order.
-pub(crate) fn reversed(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
-    let len = b.shape(x)[axis].clone();
-    if len == 1 { Ok(x) } else { b.slice(x, axis, Span { start: &len - 1, step: -1, len }) }
-}

@@ -3,12 +3,12 @@
 use std::cell::RefCell;
 use std::ops;
 
-use tenfuse_ir::{
+use crate::{
     BinaryOp, Builder, CompareOp, DType, Error, ReduceOp, Result, Size, UnaryOp, Value, error,
 };
 
 /// Adds the nodes of a formula, whose operands broadcast: `formula(b, [x, y], |[x, y]| x * y + 1.0)`.
-pub(super) fn formula<const N: usize>(
+pub fn formula<const N: usize>(
     b: &mut Builder,
     operands: [Value; N],
     write: impl for<'f> FnOnce([Term<'f>; N]) -> Term<'f>,
@@ -28,7 +28,7 @@ struct Context {
 
 /// A value within a formula.
 #[derive(Clone, Copy)]
-pub(super) struct Term<'f> {
+pub struct Term<'f> {
     context: &'f RefCell<Context>,
     value: Option<Value>,
 }
@@ -38,7 +38,8 @@ fn present(value: Option<Value>) -> Result<Value> {
 }
 
 /// What can stand to the right of a term. A number or a size takes the term's element type.
-pub(super) trait Operand {
+pub trait Operand {
+    /// Its value, as the other operand of `term`.
     fn beside(&self, b: &mut Builder, term: Value) -> Result<Value>;
 }
 
@@ -81,10 +82,12 @@ impl Term<'_> {
         self.then(&|b, x| other.beside(b, x))
     }
 
+    /// Applies a function to each element.
     pub fn map(self, op: UnaryOp) -> Self {
         self.then(&|b, x| b.unary(op, x))
     }
 
+    /// Converts the elements.
     pub fn cast(self, dtype: DType) -> Self {
         self.then(&|b, x| b.cast(x, dtype))
     }
@@ -102,34 +105,42 @@ impl Term<'_> {
         })
     }
 
+    /// The smaller of the two.
     pub fn min(self, other: impl Operand) -> Self {
         self.binary(BinaryOp::Min, &other)
     }
 
+    /// The larger of the two.
     pub fn max(self, other: impl Operand) -> Self {
         self.binary(BinaryOp::Max, &other)
     }
 
+    /// This term to a power.
     pub fn pow(self, other: impl Operand) -> Self {
         self.binary(BinaryOp::Pow, &other)
     }
 
+    /// `self == other`.
     pub fn equals(self, other: impl Operand) -> Self {
         self.compare(CompareOp::Eq, &other)
     }
 
+    /// `self < other`.
     pub fn below(self, other: impl Operand) -> Self {
         self.compare(CompareOp::Lt, &other)
     }
 
+    /// `self <= other`.
     pub fn at_most(self, other: impl Operand) -> Self {
         self.compare(CompareOp::Le, &other)
     }
 
+    /// `self > other`.
     pub fn above(self, other: impl Operand) -> Self {
         self.like(other).below(self)
     }
 
+    /// `self >= other`.
     pub fn at_least(self, other: impl Operand) -> Self {
         self.like(other).at_most(self)
     }

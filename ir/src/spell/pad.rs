@@ -1,0 +1,105 @@
+//! Padding, which may also crop.
+
+use super::{rank, with_size};
+use crate::BinaryOp::{Add, Max, Min, Rem, Sub};
+use crate::graph::Span;
+use crate::{Builder, Condition, Op, Result, Size, UnaryOp, Value};
+
+/// Which of its own elements an axis is lengthened with.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    /// Its mirror image, in which the edge is not repeated.
+    Reflect,
+    /// The one at the edge.
+    Edge,
+    /// Those at the other end.
+    Wrap,
+}
+
+/// Removes elements where an amount is negative, and then repeats some where it is positive.
+pub fn pad_from_within(
+    b: &mut Builder,
+    x: Value,
+    padding: &[(Size, Size)],
+    mode: Mode,
+) -> Result<Value> {
+    let mut x = crop(b, x, padding)?;
+    for (axis, (before, after)) in padding.iter().enumerate() {
+        x = extend(b, x, axis, &before.maximum(0), &after.maximum(0), mode)?;
+    }
+    Ok(x)
+}
+
+/// Adds `fill` where an amount is positive, and removes elements where it is negative.
+pub fn pad_or_crop(
+    b: &mut Builder,
+    x: Value,
+    fill: Value,
+    padding: &[(Size, Size)],
+) -> Result<Value> {
+    let added = padding.iter().map(|(before, after)| (before.maximum(0), after.maximum(0)));
+    let added: Vec<(Size, Size)> = added.collect();
+    let grows = added.iter().any(|(before, after)| *before != 0 || *after != 0);
+    let x = if grows { b.add(Op::Pad(added), &[x, fill])? } else { x };
+    crop(b, x, padding)
+}
+
+/// As [`pad_or_crop`], before and after one axis.
+pub fn pad_axis(
+    b: &mut Builder,
+    x: Value,
+    axis: usize,
+    amounts: (Size, Size),
+    fill: f64,
+) -> Result<Value> {
+    let (mut padding, fill) = (vec![(Size::ZERO, Size::ZERO); rank(b, x)], b.number(x, fill));
+    padding[axis] = amounts;
+    pad_or_crop(b, x, fill, &padding)
+}
+
+/// Applies the negative amounts only.
+fn crop(b: &mut Builder, mut x: Value, padding: &[(Size, Size)]) -> Result<Value> {
+    for (axis, (before, after)) in padding.iter().enumerate() {
+        // Spelled so that the maxima cancel against those of the padding that was added.
+        let (start, cut) = (before.maximum(0) - before, after.maximum(0) - after);
+        let len = &b.shape(x)[axis] - &start - cut;
+        x = b.slice(x, axis, Span::new(start, len))?;
+    }
+    Ok(x)
+}
+
+/// Lengthens an axis with its own elements.
+fn extend(
+    b: &mut Builder,
+    x: Value,
+    axis: usize,
+    before: &Size,
+    after: &Size,
+    mode: Mode,
+) -> Result<Value> {
+    if *before == 0 && *after == 0 {
+        return Ok(x);
+    }
+    let size = b.shape(x)[axis].clone();
+    b.require(Condition::at_most(1, &size), "an empty axis has nothing to pad with")?;
+    let positions = b.add(Op::Iota(&size + before + after), &[])?;
+    let positions = with_size(b, Sub, positions, before)?;
+    let last = &size - 1;
+    let indices = match mode {
+        // A negative remainder counts from the end, as it should.
+        Mode::Wrap => with_size(b, Rem, positions, &size)?,
+        Mode::Reflect => {
+            let distance = b.unary(UnaryOp::Abs, positions)?;
+            let phase = with_size(b, Rem, distance, &(&last * 2).maximum(1))?;
+            let offset = with_size(b, Sub, phase, &last)?;
+            let offset = b.unary(UnaryOp::Abs, offset)?;
+            let offset = b.unary(UnaryOp::Neg, offset)?;
+            with_size(b, Add, offset, &last)?
+        }
+        Mode::Edge => {
+            let raised = b.binary_with(Max, positions, 0.0)?;
+            with_size(b, Min, raised, &last)?
+        }
+    };
+    b.take(x, indices, axis)
+}

@@ -1,0 +1,239 @@
+//! Convolution and pooling, which slide a window over the axes after the batch and the channels.
+
+use super::pad::pad_or_crop;
+use super::{rank, reversed, widened, without_axes};
+use crate::BinaryOp::{Add, Div};
+use crate::graph::{ConvSpec, WindowSpec};
+use crate::{Builder, Condition, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
+
+/// The amounts before and after each image axis.
+pub type Padding = Vec<(Size, Size)>;
+
+/// How the padding is chosen.
+#[derive(Clone, Copy, PartialEq)]
+pub enum AutoPad {
+    /// It is given.
+    Explicit,
+    /// There is none.
+    Valid,
+    /// Enough for one window per stride. An odd amount has its larger half at the end.
+    SameUpper,
+    /// The same, with the larger half at the start.
+    SameLower,
+}
+
+/// The attributes that convolution and pooling share, with one entry for each image axis.
+pub struct Geometry {
+    /// The size of the image.
+    pub image: Vec<Size>,
+    /// The size of the window.
+    pub window: Vec<Size>,
+    /// The step between windows.
+    pub strides: Vec<usize>,
+    /// The step within a window.
+    pub dilations: Vec<usize>,
+    /// How the padding is chosen.
+    pub auto_pad: AutoPad,
+    /// The padding, if it is explicit.
+    pub pads: Padding,
+}
+
+impl Geometry {
+    fn axes(&self) -> std::ops::Range<usize> {
+        0..self.image.len()
+    }
+
+    fn is_same(&self) -> bool {
+        matches!(self.auto_pad, AutoPad::SameUpper | AutoPad::SameLower)
+    }
+
+    /// How many positions a window reaches across.
+    pub fn span(&self, axis: usize) -> Size {
+        (&self.window[axis] - 1) * self.dilations[axis] + 1
+    }
+
+    fn halves(&self, total: Size) -> (Size, Size) {
+        let (less, more) = (total.floor_div(2), &total - total.floor_div(2));
+        if self.auto_pad == AutoPad::SameUpper { (less, more) } else { (more, less) }
+    }
+
+    /// The padding, however it is chosen.
+    pub fn padding(&self) -> Padding {
+        if !self.is_same() {
+            return self.pads.clone();
+        }
+        let same = |axis: usize| {
+            let (size, stride, span) = (&self.image[axis], self.strides[axis], self.span(axis));
+            let total = (size.ceil_div(stride) - 1) * stride + &span - size;
+            self.halves(if Size::from(stride).at_most(span) { total } else { total.maximum(0) })
+        };
+        self.axes().map(same).collect()
+    }
+
+    /// The padding, with more at the end in `ceil_mode`: enough for a last window that overhangs,
+    /// but not for one that would start beyond the image.
+    pub fn pool_padding(&self, ceil_mode: bool) -> Padding {
+        let mut padding = self.padding();
+        if ceil_mode && self.auto_pad == AutoPad::Explicit {
+            for (axis, (before, after)) in padding.iter_mut().enumerate() {
+                let (stride, span) = (self.strides[axis], self.span(axis));
+                let most = (&*after + stride - 1).minimum(&span - 1);
+                let unused = (&self.image[axis] + &*before + &most - span).modulo(stride);
+                *after = (most - unused.as_const().unwrap_or(0)).maximum(&*after);
+            }
+        }
+        padding
+    }
+
+    /// Pads `x`, and adds an axis at the end that runs within the window for each image axis.
+    pub fn windows(
+        &self,
+        b: &mut Builder,
+        x: Value,
+        padding: &Padding,
+        fill: Scalar,
+    ) -> Result<Value> {
+        let mut x = pad_image(b, x, padding, fill)?;
+        for axis in self.axes() {
+            let (size, stride) = (self.window[axis].clone(), self.strides[axis]);
+            let spec = WindowSpec { axis: axis + 2, size, stride, dilation: self.dilations[axis] };
+            x = b.add(Op::Window(spec), &[x])?;
+        }
+        Ok(x)
+    }
+
+    /// The axes that [`Geometry::windows`] adds.
+    pub fn window_axes(&self) -> Vec<usize> {
+        self.axes().map(|axis| 2 + self.image.len() + axis).collect()
+    }
+
+    /// The sum of each window.
+    pub fn sums(&self, b: &mut Builder, x: Value, padding: &Padding) -> Result<Value> {
+        let windows = self.windows(b, x, padding, Scalar::from_int(b.dtype(x), 0))?;
+        let sums = b.reduce(ReduceOp::Sum, windows, &self.window_axes())?;
+        without_axes(b, sums, &self.window_axes())
+    }
+
+    /// Correlates an image with `[outputs, channels / groups, window..]`.
+    pub fn conv(&self, b: &mut Builder, operands: [Value; 2], groups: usize) -> Result<Value> {
+        let (strides, dilations) = (self.strides.clone(), self.dilations.clone());
+        b.add(Op::Conv(ConvSpec { padding: self.padding(), strides, dilations, groups }), &operands)
+    }
+
+    /// A convolution, by the mirrored weights, of the image with zeros between its elements.
+    ///
+    /// The result grows by `extra` at the end of each axis. A `wanted` size decides the padding.
+    pub fn conv_transpose(
+        &self,
+        b: &mut Builder,
+        [x, weights]: [Value; 2],
+        groups: usize,
+        extra: &[i64],
+        wanted: Option<&[i64]>,
+    ) -> Result<Value> {
+        let edges = self.axes().map(|axis| {
+            let (size, stride) = (&self.image[axis], self.strides[axis]);
+            let reach = self.span(axis) - 1;
+            let full = (size - 1) * stride + &reach + 1 + extra[axis];
+            let (before, after) = match wanted {
+                // A shape that is larger than the full result grows at the end.
+                Some(wanted) if (&full + 1).at_most(wanted[axis]) => {
+                    (Size::ZERO, full - wanted[axis])
+                }
+                Some(wanted) => self.halves(full - wanted[axis]),
+                None if self.is_same() => self.halves(full - size * stride),
+                None => self.pads[axis].clone(),
+            };
+            // Spreading leaves `stride - 1` zeros after the last element.
+            (&reach - before, reach - after + extra[axis] - (stride - 1))
+        });
+        let edges: Padding = edges.collect();
+
+        let x = spread(b, x, &self.strides)?;
+        let cuts: Padding = edges.iter().map(|(a, b)| (a.minimum(0), b.minimum(0))).collect();
+        let x = pad_image(b, x, &cuts, Scalar::from_int(b.dtype(x), 0))?;
+        let padding = edges.iter().map(|(a, b)| (a.maximum(0), b.maximum(0))).collect();
+        let weights = mirrored(b, weights, groups)?;
+        let (strides, dilations) = (vec![1; self.image.len()], self.dilations.clone());
+        let spec = ConvSpec { padding, strides, dilations, groups };
+        b.add(Op::Conv(spec), &[x, weights])
+    }
+
+    /// The windows, and the maximum of each, which keeps the [`Geometry::window_axes`].
+    pub fn maxima(&self, b: &mut Builder, x: Value, padding: &Padding) -> Result<(Value, Value)> {
+        let windows = self.windows(b, x, padding, ReduceOp::Max.identity(b.dtype(x)))?;
+        Ok((windows, b.reduce(ReduceOp::Max, windows, &self.window_axes())?))
+    }
+
+    /// The mean of each window. Of the `padding`, only the `counted` part counts as elements.
+    pub fn average_pool(
+        &self,
+        b: &mut Builder,
+        x: Value,
+        padding: &Padding,
+        counted: &Padding,
+    ) -> Result<Value> {
+        widened(b, x, |b, x| {
+            let sums = self.sums(b, x, padding)?;
+            let counts = if counted == padding {
+                b.size_value(&self.window.iter().product(), b.dtype(x))?
+            } else {
+                let (mut shape, mut rest) = (vec![Size::ONE; 2], Padding::new());
+                for (axis, (before, after)) in counted.iter().enumerate() {
+                    shape.push(&self.image[axis] + before + after);
+                    rest.push((&padding[axis].0 - before, &padding[axis].1 - after));
+                }
+                let ones = b.full(&shape, Scalar::from_int(b.dtype(x), 1))?;
+                self.sums(b, ones, &rest)?
+            };
+            b.binary(Div, sums, counts)
+        })
+    }
+}
+
+/// The sizes after the batch and the channels.
+pub fn image(b: &Builder, x: Value) -> Result<Vec<Size>> {
+    ensure!(rank(b, x) > 2, Model, "{} has no axes after the batch and the channels", b[x].ty);
+    Ok(b.shape(x)[2..].to_vec())
+}
+
+/// Adds one value for each channel.
+pub fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result<Value> {
+    let Some(bias) = bias else { return Ok(x) };
+    let (channels, rank) = (b.shape(x)[1].clone(), rank(b, x));
+    let bias = b.conform(bias, &[channels], "there is not one bias per output channel")?;
+    let bias = b.along(bias, 1, rank)?;
+    b.binary(Add, x, bias)
+}
+
+fn pad_image(b: &mut Builder, x: Value, padding: &[(Size, Size)], fill: Scalar) -> Result<Value> {
+    let (fill, none) = (b.scalar(fill), (Size::ZERO, Size::ZERO));
+    pad_or_crop(b, x, fill, &[&[none.clone(), none], padding].concat())
+}
+
+/// Follows each element of an image with `stride - 1` zeros along each axis.
+fn spread(b: &mut Builder, x: Value, strides: &[usize]) -> Result<Value> {
+    let (mut split, mut joined) = (b.shape(x)[..2].to_vec(), b.shape(x)[..2].to_vec());
+    let mut gaps = Padding::new();
+    for (size, &stride) in b.shape(x)[2..].iter().zip(strides) {
+        split.extend([size.clone(), Size::ONE]);
+        gaps.extend([(Size::ZERO, Size::ZERO), (Size::ZERO, (stride - 1).into())]);
+        joined.push(size * stride);
+    }
+    let x = b.reshape(x, &split)?;
+    let x = pad_image(b, x, &gaps, Scalar::from_int(b.dtype(x), 0))?;
+    b.reshape(x, &joined)
+}
+
+/// Swaps the inputs and outputs within each group of weights, and reverses the window.
+fn mirrored(b: &mut Builder, weights: Value, groups: usize) -> Result<Value> {
+    let shape = b.shape(weights).to_vec();
+    let divisible = Condition::equal(shape[0].modulo(groups), 0);
+    b.require(divisible, "the input channels leave a remainder over the groups")?;
+    let inputs = shape[0].floor_div(groups);
+    let weights = b.reshape(weights, &[&[groups.into(), inputs.clone()], &shape[1..]].concat())?;
+    let order: Vec<usize> = [0, 2, 1].into_iter().chain(3..=shape.len()).collect();
+    let weights = b.permute(weights, &order)?;
+    let weights = b.reshape(weights, &[&[&shape[1] * groups, inputs], &shape[2..]].concat())?;
+    (2..shape.len()).try_fold(weights, |weights, axis| reversed(b, weights, axis))
+}
