@@ -1,11 +1,15 @@
 //! A compiled model, and calling it.
 
+use std::cell::OnceCell;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tenfuse_ir::{Graph, Port, Result, RunOptions, Tensor, bail, ensure, error, interp, list};
+use tenfuse_ir::{
+    DType, Graph, Port, Result, RunOptions, Scalar, Tensor, bail, ensure, error, interp, list,
+};
 use tenfuse_runtime::{Machine, Request};
 
 use crate::{Profile, ProfileOptions, State};
@@ -23,6 +27,8 @@ struct Compiled {
     defaults: Vec<Option<Tensor>>,
     positions: FxHashMap<String, usize>,
     compile_times: Vec<(&'static str, Duration)>,
+    /// How many calls have left out the input [`Graph::DRAW`].
+    draws: AtomicI64,
 }
 
 pub(crate) enum Engine {
@@ -44,6 +50,7 @@ impl Module {
             defaults: inputs.iter().map(|input| input.default.clone()).collect(),
             positions: inputs.iter().map(|input| input.name.clone()).zip(0..).collect(),
             compile_times,
+            draws: AtomicI64::new(0),
         }))
     }
 
@@ -83,7 +90,8 @@ impl Module {
         inputs: &[(impl AsRef<str>, Tensor)],
         options: &RunOptions,
     ) -> Result<Outputs> {
-        let inputs = self.arrange(inputs, |_| false)?;
+        let draw = OnceCell::new();
+        let inputs = self.arrange(inputs, &draw, |_| false)?;
         self.call(Request { inputs: &inputs, options, carried: None, trace: None })
     }
 
@@ -98,7 +106,8 @@ impl Module {
         inputs: &[(impl AsRef<str>, Tensor)],
         options: ProfileOptions<'_>,
     ) -> Result<Profile> {
-        let inputs = self.arrange(inputs, |_| false)?;
+        let draw = OnceCell::new();
+        let inputs = self.arrange(inputs, &draw, |_| false)?;
         Profile::take(self, &inputs, None, ProfileOptions::new().run_options(&options.run))?;
         Profile::take(self, &inputs, None, options).map(|(_, profile)| profile)
     }
@@ -142,9 +151,11 @@ impl Module {
     }
 
     /// The inputs in the model's order. Those not given have their defaults, unless they are held.
+    /// The module's next draw, if it needs one, goes in `draw`.
     pub(crate) fn arrange<'a>(
         &'a self,
         given: &'a [(impl AsRef<str>, Tensor)],
+        draw: &'a OnceCell<Tensor>,
         is_held: impl Fn(usize) -> bool,
     ) -> Result<Vec<Option<&'a Tensor>>> {
         let mut slots: Vec<Option<&Tensor>> = vec![None; self.inputs().len()];
@@ -155,12 +166,19 @@ impl Module {
         let mut missing = Vec::new();
         for (position, (slot, port)) in slots.iter_mut().zip(self.inputs()).enumerate() {
             if slot.is_none() && !is_held(position) {
-                *slot = self.0.defaults[position].as_ref();
+                *slot = match port.name == Graph::DRAW {
+                    true => Some(draw.get_or_init(|| self.next_draw())),
+                    false => self.0.defaults[position].as_ref(),
+                };
                 missing.extend(slot.is_none().then(|| format!("'{}' ({})", port.name, port.ty)));
             }
         }
         ensure!(missing.is_empty(), Input, "missing input {}", list(missing));
         Ok(slots)
+    }
+
+    fn next_draw(&self) -> Tensor {
+        Scalar::from_int(DType::I64, self.0.draws.fetch_add(1, Ordering::Relaxed).into()).into()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Sequences of calls that carry values from each to the next.
 
+use std::cell::OnceCell;
 use std::fmt;
 
 use tenfuse_ir::{Result, RunOptions, Tensor, ensure, error};
@@ -62,7 +63,8 @@ impl State {
         inputs: &[(impl AsRef<str>, Tensor)],
         options: &RunOptions,
     ) -> Result<Outputs> {
-        let mut inputs = self.module.arrange(inputs, |input| self.values.holds(input))?;
+        let draw = OnceCell::new();
+        let mut inputs = self.module.arrange(inputs, &draw, |input| self.values.holds(input))?;
         match &mut self.values {
             Values::Device(carried) => self.module.call(Request {
                 inputs: &inputs,
@@ -95,7 +97,8 @@ impl State {
         inputs: &[(impl AsRef<str>, Tensor)],
         options: ProfileOptions<'_>,
     ) -> Result<(Outputs, Profile)> {
-        let inputs = self.module.arrange(inputs, |input| self.values.holds(input))?;
+        let draw = OnceCell::new();
+        let inputs = self.module.arrange(inputs, &draw, |input| self.values.holds(input))?;
         let carried = match &mut self.values {
             Values::Device(carried) => Some(carried),
             Values::Host(_) => None,

@@ -163,6 +163,18 @@ impl Lowering<'_> {
 
     fn arithmetic(&mut self, op: BinaryOp, dtype: DType, a: Reg, b: Reg) -> Lanes {
         let is_number = |reg: Reg| matches!(self.kernel.body[reg].expr, Expr::Const(value) if !value.to_f64().is_nan());
+        if let (BinaryOp::Div, Expr::Const(divisor)) = (op, &self.kernel.body[b].expr)
+            && !dtype.is_float()
+            && !dtype.is_signed()
+            && divisor.bits().is_power_of_two()
+        {
+            // Unlike a division, a shift takes vectors.
+            let (shift, a) = (i64::from(divisor.bits().trailing_zeros()), self.typed(a));
+            return self.b.map(dtype, &[a], true, &|b, v| {
+                let shift = b.int(shift);
+                b.ins().ushr(v[0], shift)
+            });
+        }
         match op {
             BinaryOp::Pow => {
                 let base = self.value(a);

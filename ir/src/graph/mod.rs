@@ -9,6 +9,7 @@ mod composite;
 mod control;
 mod infer;
 mod op;
+mod random;
 mod sugar;
 mod verify;
 

@@ -4,6 +4,7 @@
 //! the binary can be taken to another machine.
 
 mod contractions;
+mod draws;
 mod dynamic;
 mod elementwise;
 mod harness;
