@@ -26,7 +26,7 @@ pub(crate) struct Call<'a, 'm> {
     attribute_read: Vec<bool>,
     results: Vec<Option<Item>>,
     folder: &'a mut Folder,
-    external: &'a mut ExternalData<'m>,
+    external: &'a mut ExternalData,
     names: &'a mut Names,
 }
 
@@ -36,7 +36,7 @@ impl<'a, 'm> Call<'a, 'm> {
         opset: i64,
         operands: Vec<Option<Item>>,
         attributes: Attributes<'m>,
-        (folder, external, names): (&'a mut Folder, &'a mut ExternalData<'m>, &'a mut Names),
+        (folder, external, names): (&'a mut Folder, &'a mut ExternalData, &'a mut Names),
     ) -> Self {
         Self {
             opset,
@@ -143,17 +143,30 @@ impl<'a, 'm> Call<'a, 'm> {
         (0..self.operands.len().max(1)).map(|index| self.operand(index)).collect()
     }
 
-    /// An operand that must depend on constants alone.
+    /// An operand that must be known at import. It becomes a key if that would make it so.
     pub fn constant(&mut self, b: &mut Builder, index: usize) -> Result<Tensor> {
         let (value, node) = (self.operand(index)?, self.node);
         let name = &node.input[index];
-        match self.folder.known(b, value)? {
-            Some(Known::Constant(tensor)) => Ok(tensor),
-            Some(_) => {
-                bail!(Unsupported, "operand '{name}' must be constant but depends on input sizes")
-            }
-            None => bail!(Unsupported, "operand '{name}' must be constant but depends on data"),
-        }
+        let known = self.folder.demand(b, value)?;
+        known.ok_or_else(|| {
+            error!(Unsupported, "operand '{name}' must be constant but depends on data")
+        })
+    }
+
+    /// Whether an operand is absent or depends on constants alone.
+    pub fn is_constant(&mut self, b: &mut Builder, index: usize) -> Result<bool> {
+        let Some(value) = self.optional(index) else { return Ok(true) };
+        Ok(matches!(self.folder.known(b, value)?, Some(Known::Constant(_))))
+    }
+
+    /// What chooses the random numbers of this call, or of this iteration of a loop.
+    pub fn draw(&mut self, b: &mut Builder) -> Result<Value> {
+        self.folder.draw(b)
+    }
+
+    /// A stream of random numbers that no other node and no seed has.
+    pub fn unseeded_stream(&mut self) -> u64 {
+        self.names.stream()
     }
 
     /// Reads an operand that describes sizes.

@@ -10,9 +10,10 @@ use tenfuse_ir::{
 };
 
 use crate::call::{self, Call, required};
-use crate::fold::{Folder, Known};
+use crate::fold::Folder;
 use crate::import::{Importer, Named};
 use crate::item::{Form, Item, Sequence, truth};
+use crate::keys::{self, Want};
 use crate::{ops, order, proto};
 
 /// A loop's body is imported again whenever a carried size turns out to change, so nested loops take
@@ -23,6 +24,8 @@ const DEEPEST_LOOPS: usize = 8;
 struct Part {
     builder: Builder,
     folder: Folder,
+    /// The outer value of each input that is a capture.
+    origins: FxHashMap<Value, Value>,
 }
 
 /// The outer values that subgraphs read.
@@ -77,6 +80,11 @@ pub(crate) fn copy_constant(
 impl<'a> Importer<'a> {
     pub(crate) fn control(&mut self, node: &'a proto::Node) -> Result<Vec<Item>> {
         let graphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref());
+        for graph in graphs.clone() {
+            if self.functions.operators(&graph.node)?.into_iter().any(ops::may_draw) {
+                self.folder.draw(&mut self.builder)?;
+            }
+        }
         let mut names: Vec<&str> = graphs.flat_map(order::captured).collect();
         names.sort_unstable();
         names.dedup();
@@ -105,7 +113,7 @@ impl<'a> Importer<'a> {
     }
 
     fn captures(&self, named: Named<'a>) -> Result<Captures<'a>> {
-        let mut passed = Vec::new();
+        let mut passed = Vec::from_iter(self.folder.draw);
         for (_, item) in &named {
             item.map(&mut |value| {
                 if constant_chain(&self.builder, value).is_none() && !passed.contains(&value) {
@@ -136,10 +144,13 @@ impl<'a> Importer<'a> {
             |value| Ok(copy_constant(outer, value, &mut b)?.unwrap_or_else(|| passed[&value]));
         let named = captures.named.iter().map(|(name, item)| Ok((*name, item.map(&mut inside)?)));
         let named = named.collect::<Result<_>>()?;
-        Ok((Part { builder: b, folder: Folder::default() }, inputs, named))
+        let mut folder = self.folder.inner();
+        folder.draw = self.folder.draw.map(|draw| passed[&draw]);
+        let origins = passed.iter().map(|(&outer, &inner)| (inner, outer)).collect();
+        Ok((Part { builder: b, folder, origins }, inputs, named))
     }
 
-    /// Imports into a function.
+    /// Imports into a function. What that fails for want of is wanted here in its turn.
     fn within<T>(
         &mut self,
         part: &mut Part,
@@ -152,6 +163,12 @@ impl<'a> Importer<'a> {
         swap(self);
         let result = import(self);
         swap(self);
+        let wants = keys::sources(&part.builder, std::mem::take(&mut part.folder.wants));
+        let outer = wants.into_iter().flatten().map(|want| match want {
+            Want::Value(input) => part.origins.get(&input).copied().map(Want::Value),
+            size => Some(size),
+        });
+        self.folder.wants = outer.collect::<Option<_>>().unwrap_or_default();
         result
     }
 
@@ -184,9 +201,25 @@ impl<'a> Importer<'a> {
             Ok((ops::single(b, n.operand(0)?)?, graphs))
         })?;
         ensure!(self.builder.dtype(condition) == DType::Bool, Model, "the condition is not a bool");
-        if let Some(Known::Constant(known)) = self.folder.known(&mut self.builder, condition)? {
+        // The branches may differ in rank, or one may be invalid for the calls that take the other.
+        // Either is no obstacle if the condition can be a key.
+        if let Some(known) = self.folder.demand(&mut self.builder, condition)? {
             return self.subgraph(graphs[usize::from(known.bytes() == [0])], Vec::new(), named);
         }
+        let wants = std::mem::take(&mut self.folder.wants);
+        self.both_branches(condition, graphs, named).inspect_err(|_| {
+            if self.folder.wants.is_empty() {
+                self.folder.wants = wants;
+            }
+        })
+    }
+
+    fn both_branches(
+        &mut self,
+        condition: Value,
+        graphs: [&'a proto::Graph; 2],
+        named: Named<'a>,
+    ) -> Result<Vec<Item>> {
         let captures = self.captures(named)?;
         let mut import = |graph| {
             let (mut part, _, named) =
@@ -472,6 +505,8 @@ impl<'a> Importer<'a> {
         let mut rest = inputs[1..].iter().copied();
         let carried = forms.iter().map(|form| form.assemble(&mut rest)).collect::<Result<_>>()?;
         let (counter, condition) = (inputs[0], truth(&mut self.builder, true));
+        let draw = self.folder.draw.map(|draw| self.builder.subdraw(draw, counter));
+        self.folder.draw = draw.transpose()?;
         let (again, items) = body(self, Iteration { counter, condition, carried, captured })?;
         ensure!(
             items.len() >= forms.len(),

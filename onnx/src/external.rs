@@ -9,13 +9,16 @@ use tenfuse_ir::{Result, bail, ensure, error};
 use crate::{file, proto};
 
 /// The external files of one model, each mapped once.
-pub(crate) struct ExternalData<'a> {
-    model: Option<&'a Path>,
+#[derive(Clone)]
+pub(crate) struct ExternalData {
+    model: Option<PathBuf>,
     mapped: FxHashMap<String, Bytes>,
 }
 
-impl<'a> ExternalData<'a> {
-    pub fn beside(model: &'a Path) -> Self {
+impl ExternalData {
+    pub fn beside(model: &Path) -> Self {
+        // A deferred graph may open a file after the working folder has changed.
+        let model = std::path::absolute(model).unwrap_or_else(|_| model.into());
         Self { model: Some(model), mapped: FxHashMap::default() }
     }
 
@@ -46,7 +49,7 @@ impl<'a> ExternalData<'a> {
         if let Some(bytes) = self.mapped.get(location) {
             return Ok(bytes.clone());
         }
-        let Some(model) = self.model else {
+        let Some(model) = &self.model else {
             bail!(Model, "a model in memory has no folder to look in; load it from its file")
         };
         let bytes = file::map(&resolve(model, location)?)?;

@@ -115,7 +115,7 @@ impl<'a> Importer<'a> {
         passed.extend(defaults);
         let has_graph = passed.iter().any(|(_, attribute)| attribute.g.is_some());
         ensure!(!has_graph, Unsupported, "a graph as a function's attribute is not supported");
-        let opset = import::opset(&function.opset_import)?.unwrap_or(self.opset);
+        let opset = import::opset(&function.opset_import).unwrap_or(self.opset);
         let arguments = function.input.iter().zip(&node.input).filter_map(|(own, outer)| {
             Some((own.as_str(), self.values.get(outer.as_str()).filter(|_| !outer.is_empty())?))
         });

@@ -5,15 +5,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tenfuse_ir::{Builder, Error, Graph, Op, Origin, Result, Tensor, ensure, error, list};
+use tenfuse_ir::graph::Key;
+use tenfuse_ir::{Builder, Error, Graph, Op, Origin, Port, Result, Tensor, ensure, error, list};
 
 use crate::call::Call;
 use crate::control::is_control;
 use crate::external::ExternalData;
 use crate::fold::Folder;
 use crate::function::{Attributes, Functions};
-use crate::inputs::Dimensions;
+use crate::inputs::{Dimensions, declared_output};
 use crate::item::Item;
+use crate::keys::{self, Assumed};
 use crate::{ops, order, proto, tensor};
 
 /// Earlier operator sets have other rules for broadcasting.
@@ -35,44 +37,87 @@ pub(crate) struct Importer<'a> {
     pub loops: usize,
     /// The attributes of the model's function that is being imported.
     pub passed: Attributes<'a>,
-    functions: Functions<'a>,
-    external: ExternalData<'a>,
+    pub functions: Functions<'a>,
+    external: &'a mut ExternalData,
 }
 
-/// Gives each function a name of its own.
+/// Gives each function a name of its own, and each random operator without a seed a stream.
 #[derive(Default)]
-pub(crate) struct Names(usize);
+pub(crate) struct Names {
+    functions: usize,
+    streams: u64,
+}
 
 impl Names {
     pub fn function(&mut self, role: &str) -> Arc<str> {
-        self.0 += 1;
-        format!("{role}{}", self.0).into()
+        self.functions += 1;
+        format!("{role}{}", self.functions).into()
+    }
+
+    /// Seeds have the streams below 2^32.
+    pub fn stream(&mut self) -> u64 {
+        self.streams += 1;
+        self.streams << 32
     }
 }
 
-pub(crate) fn model<'a>(model: &'a proto::Model, external: ExternalData<'a>) -> Result<Graph> {
+pub(crate) enum Imported {
+    Whole(Graph),
+    /// The rest cannot be imported without the values of these keys.
+    Waiting {
+        inputs: Graph,
+        outputs: Vec<Port>,
+        keys: Vec<Key>,
+    },
+}
+
+pub(crate) fn model(
+    model: &proto::Model,
+    external: &mut ExternalData,
+    assumed: &Assumed,
+) -> Result<Imported> {
     let graph = model.graph.as_ref().ok_or_else(|| error!(Model, "there is no graph"))?;
     let functions = Functions::of(model)?;
-    check_operators(functions.operators(&graph.node)?)?;
+    let operators = functions.operators(&graph.node)?;
+    check_operators(&operators)?;
     let sparse = model.graphs().iter().any(|graph| !graph.sparse_initializer.is_empty());
     ensure!(!sparse, Unsupported, "sparse initializers are not supported");
     ensure!(!graph.output.is_empty(), Model, "the graph has no outputs");
 
-    let opset = opset(&model.opset_import)?.ok_or_else(|| {
+    let opset = opset(&model.opset_import).ok_or_else(|| {
         error!(Model, "the model names no ONNX operator set, so the file may be incomplete")
     })?;
-    let (builder, folder, values, names, passed) = Default::default();
+    let ((builder, values, names, passed), folder) =
+        (Default::default(), Folder::new(assumed.clone()));
     let mut importer =
         Importer { builder, folder, values, names, opset, loops: 0, passed, functions, external };
     let mut initializers = importer.initializers(graph)?;
     importer.inputs(graph, &mut initializers, model.ir_version >= FIRST_WITH_DEFAULTS)?;
-    for (proto::ValueInfo { name, .. }, item) in
-        graph.output.iter().zip(importer.body(graph, initializers)?)
-    {
-        let value = item.tensor().map_err(|error| error.at(format_args!("output '{name}'")))?;
-        importer.builder.output(name, value)?;
+    // A deferred graph has the same inputs as each of its variants, whichever of those draw.
+    let may_draw = operators.into_iter().any(ops::may_draw);
+    if may_draw && !assumed.is_empty() {
+        importer.builder.draw()?;
     }
-    importer.builder.finish()
+    importer.assume(assumed)?;
+    let failure = match importer.outputs(graph, initializers) {
+        Ok(()) => return importer.builder.finish().map(Imported::Whole),
+        Err(failure) => failure,
+    };
+    let keys = keys::find(&importer.builder, importer.folder.wants, assumed);
+    if keys.is_empty() {
+        return Err(failure);
+    }
+    let (partial, mut inputs) = (&importer.builder, Builder::new());
+    for input in partial.inputs() {
+        inputs.set_origin(partial[input.value].origin.clone());
+        inputs.input(&input.name, partial[input.value].ty.clone(), input.default.clone())?;
+    }
+    if may_draw {
+        inputs.draw()?;
+    }
+    let outputs = graph.output.iter().map(declared_output).collect::<Result<_>>();
+    let outputs = outputs.map_err(|error| error.at(failure))?;
+    Ok(Imported::Waiting { inputs: inputs.finish()?, outputs, keys })
 }
 
 pub(crate) fn origin(node: &proto::Node) -> Origin {
@@ -93,21 +138,14 @@ fn operator(node: &proto::Node) -> Cow<'_, str> {
 }
 
 /// The version of the standard operators among these sets.
-pub(crate) fn opset(sets: &[proto::OperatorSet]) -> Result<Option<i64>> {
-    let set = sets.iter().find(|set| is_standard(&set.domain));
-    let Some(version) = set.map(|set| set.version) else { return Ok(None) };
-    ensure!(
-        version >= OLDEST_OPSET,
-        Unsupported,
-        "opset {version} is older than {OLDEST_OPSET}; upgrade it with `onnx.version_converter`"
-    );
-    Ok(Some(version))
+pub(crate) fn opset(sets: &[proto::OperatorSet]) -> Option<i64> {
+    sets.iter().find(|set| is_standard(&set.domain)).map(|set| set.version)
 }
 
 /// Names every unsupported operator at once, so that nobody has to find them one by one.
-fn check_operators(nodes: Vec<&proto::Node>) -> Result<()> {
+fn check_operators(nodes: &[&proto::Node]) -> Result<()> {
     let mut lacking = BTreeMap::new();
-    for node in nodes {
+    for &node in nodes {
         let name = operator(node);
         if !ops::exists(&name) && !is_control(&name) {
             lacking.entry(name).or_insert((node, 0)).1 += 1;
@@ -125,7 +163,7 @@ impl<'a> Importer<'a> {
     fn initializers(&mut self, graph: &'a proto::Graph) -> Result<FxHashMap<&'a str, Tensor>> {
         let mut initializers: FxHashMap<&str, Tensor> = FxHashMap::default();
         for initializer @ proto::Tensor { name, .. } in &graph.initializer {
-            let tensor = tensor::initializer(initializer, &mut self.external);
+            let tensor = tensor::initializer(initializer, self.external);
             let tensor = tensor.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
             let fresh = initializers.insert(name, tensor).is_none();
             ensure!(fresh, Model, "two initializers are '{name}'");
@@ -155,6 +193,33 @@ impl<'a> Importer<'a> {
             self.values.insert(name, Item::Tensor(self.builder.input(name, ty, default)?));
         }
         Ok(())
+    }
+
+    /// Lets the names of the inputs that are keys stand for their values.
+    fn assume(&mut self, assumed: &Assumed) -> Result<()> {
+        for (key, tensor) in assumed.iter() {
+            let Key::Input(name) = key else { continue };
+            self.builder.set_origin(Origin::new(name, "Input"));
+            let constant = self.builder.add(Op::Constant(tensor.clone()), &[])?;
+            self.values
+                .get_mut(name.as_str())
+                .into_iter()
+                .for_each(|x| *x = Item::Tensor(constant));
+        }
+        Ok(())
+    }
+
+    /// Adds the outermost graph's initializers, nodes and outputs.
+    fn outputs(
+        &mut self,
+        graph: &'a proto::Graph,
+        initializers: FxHashMap<&str, Tensor>,
+    ) -> Result<()> {
+        let items = self.body(graph, initializers)?;
+        graph.output.iter().zip(items).try_for_each(|(proto::ValueInfo { name, .. }, item)| {
+            let value = item.tensor().map_err(|error| error.at(format_args!("output '{name}'")))?;
+            self.builder.output(name, value)
+        })
     }
 
     /// Imports a subgraph in a scope of its own, and gives its outputs.
@@ -225,12 +290,17 @@ impl<'a> Importer<'a> {
         let operand = |name: &String| self.values.get(name.as_str()).filter(|_| !name.is_empty());
         let operands = node.input.iter().map(|name| operand(name).cloned()).collect();
         let attributes = self.attributes(node);
-        let shared = (&mut self.folder, &mut self.external, &mut self.names);
+        let shared = (&mut self.folder, &mut *self.external, &mut self.names);
         (&mut self.builder, Call::new(node, self.opset, operands, attributes, shared))
     }
 
     fn node(&mut self, node: &'a proto::Node) -> Result<()> {
-        let function = self.functions.find(node);
+        let (function, opset) = (self.functions.find(node), self.opset);
+        ensure!(
+            opset >= OLDEST_OPSET || function.is_some() || ops::is_original(&node.op_type),
+            Unsupported,
+            "opset {opset} is older than {OLDEST_OPSET}; upgrade it with `onnx.version_converter`"
+        );
         let results = if function.is_some() || is_control(&node.op_type) {
             let results = match function {
                 Some(function) => self.inline(node, function)?,

@@ -1,7 +1,7 @@
 //! The types of a graph's inputs, and the symbols that their dimension names become.
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::{Result, Size, Tensor, TensorType, bail};
+use tenfuse_ir::{Port, Result, Size, Tensor, TensorType, bail};
 
 use crate::proto::{Dimension, ValueInfo};
 use crate::tensor;
@@ -54,6 +54,18 @@ impl<'a> Dimensions<'a> {
         let term = |text: &str| text.split('*').map(factor).product::<Option<Size>>();
         name.split('+').map(term).sum()
     }
+}
+
+/// An output as the model declares it. The one size `...` stands for a shape that it leaves out.
+pub(crate) fn declared_output(output: &ValueInfo) -> Result<Port> {
+    let Some(declared) = output.ty.as_ref().and_then(|ty| ty.tensor_type.as_ref()) else {
+        bail!(Unsupported, "output '{}' is not declared as a tensor", output.name)
+    };
+    let ty = match declared_shape(output) {
+        Some(_) => Dimensions::of(&[output]).type_of(output, None)?,
+        None => TensorType::new(tensor::dtype(declared.elem_type.into())?, [Size::symbol("...")]),
+    };
+    Ok(Port::new(&output.name, ty))
 }
 
 pub(crate) fn declared_shape(input: &ValueInfo) -> Option<&[Dimension]> {

@@ -15,6 +15,7 @@ mod function;
 mod import;
 mod inputs;
 mod item;
+mod keys;
 mod metadata;
 mod ops;
 mod order;
@@ -32,12 +33,12 @@ pub use crate::metadata::Metadata;
 /// Imports the model in a file. The file and its external data must not change while the graph, or
 /// any tensor from it, is alive.
 pub fn load(path: &Path) -> Result<Graph> {
-    in_file(path, |bytes| import::model(&file::decode_model(bytes)?, ExternalData::beside(path)))
+    in_file(path, |bytes| import(bytes, ExternalData::beside(path)))
 }
 
 /// Imports a model that has no external data. Its weights are views of `bytes`.
 pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
-    import::model(&file::decode_model(Bytes::from_owner(bytes))?, ExternalData::none())
+    import(Bytes::from_owner(bytes), ExternalData::none())
 }
 
 /// The files of external data that a model names, relative to its folder, which none leaves.
@@ -50,6 +51,10 @@ pub fn read_tensor(path: &Path) -> Result<Tensor> {
     in_file(path, |bytes| {
         tensor::convert(&file::decode(bytes, "tensor")?, &mut ExternalData::beside(path))
     })
+}
+
+fn import(bytes: Bytes, external: ExternalData) -> Result<Graph> {
+    keys::import(file::decode_model(bytes)?.into(), external, keys::Assumed::default())
 }
 
 fn in_file<T>(path: &Path, read: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {

@@ -8,6 +8,7 @@ use pyo3::types::PyDict;
 use tenfuse::{CompileOptions, Port, Size};
 use tenfuse_onnx::Metadata;
 
+use crate::arrays::{Given, borrow};
 use crate::errors::detached;
 use crate::module::Module;
 
@@ -55,6 +56,15 @@ impl Graph {
 
     fn ports(&self, py: Python<'_>) -> PyResult<(Vec<Described>, Vec<Described>)> {
         detached(py, || Ok((describe(self.0.input_ports()), describe(self.0.output_ports()))))
+    }
+
+    fn specialize(&self, py: Python<'_>, inputs: Vec<Given<'_>>) -> PyResult<Self> {
+        let inputs = borrow(inputs)?;
+        detached(py, || self.0.specialize(&inputs)).map(Self)
+    }
+
+    fn is_deferred(&self) -> bool {
+        self.0.is_deferred()
     }
 
     fn compile(

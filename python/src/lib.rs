@@ -32,6 +32,7 @@ fn available_targets(py: Python<'_>) -> PyResult<Vec<String>> {
 
 #[pymodule]
 fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
+    native.add("DRAW", tenfuse::Graph::DRAW)?;
     native.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     native.add_class::<arrays::Output>()?;
     native.add_class::<graph::Graph>()?;

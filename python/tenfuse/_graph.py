@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from . import _native
-from ._arrays import DTYPES, kind
+from ._arrays import DTYPES, kind, lend
 from ._errors import InputError
 
 if TYPE_CHECKING:
@@ -55,6 +56,18 @@ class Graph:
     def outputs(self) -> tuple[Port, ...]:
         """The outputs, in the model's order."""
         return self._outputs
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether the model takes a rank or an axis from its inputs.
+
+        Its module then compiles for each value of those, and its outputs are only as declared.
+        """
+        return self._native.is_deferred()
+
+    def specialize(self, inputs: Mapping[str, object], /) -> Graph:
+        """Make a graph in which copies of these arrays replace the inputs that they are for."""
+        return Graph(self._native.specialize(lend(inputs)))
 
     def __repr__(self) -> str:
         return f"<tenfuse.Graph {signature(self.inputs, self.outputs)}>"

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 _Given: TypeAlias = tuple[str, str, tuple[int, ...], NDArray[Any]]
 _Described: TypeAlias = tuple[str, str, list[int | str], bool]
 
+DRAW: str
 VERSION: str
 
 @final
@@ -19,6 +20,8 @@ class Output:
 class Graph:
     def __new__(cls, source: bytes | str) -> Graph: ...
     def ports(self) -> tuple[list[_Described], list[_Described]]: ...
+    def specialize(self, inputs: list[_Given]) -> Graph: ...
+    def is_deferred(self) -> bool: ...
     def compile(self, target: str, threads: int | None, opt_level: int) -> Module: ...
 
 @final

@@ -82,7 +82,7 @@ class InferenceSession:
         self._module = compile(source, target, options.intra_op_num_threads or None, level)
         self._metadata = ModelMetadata(**_native.metadata(source))
         self._options = options
-        self._inputs = {port.name: port for port in self._module.inputs}
+        self._inputs = {p.name: p for p in self._module.inputs if p.name != _native.DRAW}
         self._output_names = dict.fromkeys(port.name for port in self._module.outputs)
 
     def run(
@@ -122,11 +122,11 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a call must give."""
-        return [_node_arg(port) for port in self._module.inputs if not port.optional]
+        return [_node_arg(port) for port in self._inputs.values() if not port.optional]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have defaults."""
-        return [_node_arg(port) for port in self._module.inputs if port.optional]
+        return [_node_arg(port) for port in self._inputs.values() if port.optional]
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs, with the shapes that tenfuse infers."""

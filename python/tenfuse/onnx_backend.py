@@ -38,8 +38,9 @@ class BackendRep:
         """
         if not isinstance(inputs, Mapping):
             values = list(inputs) if isinstance(inputs, Sequence) else [inputs]
-            every = len(values) == len(self._module.inputs)
-            names = [port.name for port in self._module.inputs if every or not port.optional]
+            ports = [port for port in self._module.inputs if port.name != _native.DRAW]
+            every = len(values) == len(ports)
+            names = [port.name for port in ports if every or not port.optional]
             if len(values) != len(names):
                 raise InputError(f"the model takes the inputs {names}, but got {len(values)}")
             inputs = dict(zip(names, values, strict=True))

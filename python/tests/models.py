@@ -48,3 +48,8 @@ def affine() -> onnx.ModelProto:
             z = Neg(x)
         }
     """)
+
+
+def parse(graph: str) -> onnx.ModelProto:
+    """A model of opset 22, from the text of a graph without its name."""
+    return onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 22]> main ' + graph)

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use rustc_hash::FxHashSet;
+use tenfuse_ir::graph::Given;
 use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value};
 
 use crate::{CompileOptions, Outputs, compile};
@@ -52,6 +53,7 @@ pub fn check(
     inputs: &[(impl AsRef<str>, Tensor)],
     options: &CompileOptions,
 ) -> Result<Comparison> {
+    let graph = &settled(graph, inputs)?;
     let oracle = CompileOptions::new().target("interp");
     let errors_of = |graph: &Graph| -> Result<Vec<(String, f64)>> {
         let expected = compile(graph, &oracle)?.run(inputs)?;
@@ -84,6 +86,20 @@ pub fn check(
         tolerance,
         divergence: Some(Divergence { node, op, error, only_with_others }),
     })
+}
+
+/// The graph that a call on these inputs runs, which is another only if this one is deferred.
+pub(crate) fn settled(graph: &Graph, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Graph> {
+    if !graph.is_deferred() {
+        return Ok(graph.clone());
+    }
+    let mut named: Vec<_> = inputs.iter().map(|(name, tensor)| (name.as_ref(), tensor)).collect();
+    for input in graph.inputs() {
+        let is_left_out = named.iter().all(|(name, _)| *name != input.name);
+        named.extend(input.default.as_ref().filter(|_| is_left_out).map(|x| (&*input.name, x)));
+    }
+    let (graph, _) = graph.settle(&Given::new(&graph.input_ports(), named)?)?;
+    graph.require_specialized().map(|()| graph)
 }
 
 fn tolerance(graph: &Graph) -> f64 {

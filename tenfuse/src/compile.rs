@@ -5,12 +5,23 @@ use tenfuse_passes::{Constant, Lowered, Pipeline, lower};
 use tenfuse_runtime::Machine;
 
 use crate::module::{Engine, Module};
+use crate::variants::Variants;
 use crate::{CompileOptions, targets};
 
 /// Compiles a graph, once for all the sizes that its inputs allow.
+///
+/// A [deferred](Graph::is_deferred) graph is compiled by the calls that need it: once for each value
+/// of the inputs that decide its structure.
 pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let mut pipeline = Pipeline::new(options.opt_level, &options.disabled_passes)?;
-    let Some(target) = targets::select(options)? else {
+    let target = targets::select(options)?;
+    if graph.is_deferred() {
+        let device = target.map(|target| target.load(&[])).transpose()?;
+        let variants =
+            Variants::new(graph, options, device.as_ref().map_or("interp", |d| d.name()));
+        return Ok(Module::new(graph, Engine::Deferred(variants.into()), Vec::new()));
+    }
+    let Some(target) = target else {
         return Ok(Module::new(graph, Engine::Interpreter(graph.clone()), Vec::new()));
     };
     let simplified = simplify(&mut pipeline, graph, options)?;
@@ -28,6 +39,7 @@ pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
 /// present.
 pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<String> {
     let mut pipeline = Pipeline::new(options.opt_level, &options.disabled_passes)?;
+    graph.require_specialized()?;
     if stage == "graph" {
         return Ok(graph.to_string());
     }

@@ -24,6 +24,7 @@ mod options;
 mod profile;
 mod state;
 mod targets;
+mod variants;
 
 pub use check::{Comparison, Divergence, check};
 pub use compile::{compile, emit};

@@ -12,6 +12,7 @@ use tenfuse_ir::{
 };
 use tenfuse_runtime::{Machine, Request};
 
+use crate::variants::Variants;
 use crate::{Profile, ProfileOptions, State};
 
 /// A compiled model. Any number of threads may call it at once.
@@ -34,6 +35,7 @@ struct Compiled {
 pub(crate) enum Engine {
     Interpreter(Graph),
     Machine(Machine),
+    Deferred(Box<Variants>),
 }
 
 impl Module {
@@ -66,12 +68,20 @@ impl Module {
 
     /// The device that it runs on, such as `cpu` or `cuda:0`.
     pub fn device(&self) -> &str {
-        self.machine().map_or("interp", |machine| machine.device().name())
+        match &self.0.engine {
+            Engine::Interpreter(_) => "interp",
+            Engine::Machine(machine) => machine.device().name(),
+            Engine::Deferred(variants) => variants.device(),
+        }
     }
 
     /// How many distinct kernels have been compiled for it.
     pub fn kernel_count(&self) -> usize {
-        self.machine().map_or(0, |machine| machine.program().kernels.len())
+        match &self.0.engine {
+            Engine::Interpreter(_) => 0,
+            Engine::Machine(machine) => machine.program().kernels.len(),
+            Engine::Deferred(variants) => variants.kernel_count(),
+        }
     }
 
     /// The name and duration of each step of compiling it, in order.
@@ -126,13 +136,26 @@ impl Module {
 
     pub(crate) fn machine(&self) -> Option<&Machine> {
         match &self.0.engine {
-            Engine::Interpreter(_) => None,
+            Engine::Interpreter(_) | Engine::Deferred(_) => None,
             Engine::Machine(machine) => Some(machine),
         }
     }
 
+    /// The module that runs a call: this one, unless its graph is deferred.
+    pub(crate) fn variant(&self, inputs: &[Option<&Tensor>]) -> Result<Self> {
+        match &self.0.engine {
+            Engine::Deferred(variants) => variants.select(self.inputs(), inputs),
+            _ => Ok(self.clone()),
+        }
+    }
+
+    pub(crate) fn is_deferred(&self) -> bool {
+        matches!(self.0.engine, Engine::Deferred(_))
+    }
+
     pub(crate) fn call(&self, request: Request<'_, '_>) -> Result<Outputs> {
         let tensors = match &self.0.engine {
+            Engine::Deferred(_) => return self.variant(request.inputs)?.call(request),
             Engine::Machine(machine) => machine.run(request)?,
             Engine::Interpreter(graph) => {
                 let inputs: Vec<Tensor> =

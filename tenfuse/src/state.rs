@@ -23,7 +23,7 @@ pub struct State {
 
 enum Values {
     Device(Carried),
-    /// For the interpreter, by input.
+    /// For the interpreter, and where each call may run another program. By input.
     Host(Vec<Option<Tensor>>),
 }
 
@@ -37,8 +37,9 @@ impl State {
             let mut sizes = from.ty.shape.iter().zip(&to.ty.shape);
             let fits = (from.ty.dtype, from.ty.rank()) == (to.ty.dtype, to.ty.rank())
                 && sizes.all(|(a, b)| a == b || a.as_const().is_none() || b.as_const().is_none());
+            // The outputs of a deferred graph are only declared. The next call checks the real ones.
             ensure!(
-                fits,
+                fits || module.is_deferred(),
                 Input,
                 "output '{source}' is {}, but input '{sink}' is {}",
                 from.ty,
@@ -63,32 +64,10 @@ impl State {
         inputs: &[(impl AsRef<str>, Tensor)],
         options: &RunOptions,
     ) -> Result<Outputs> {
-        let draw = OnceCell::new();
-        let mut inputs = self.module.arrange(inputs, &draw, |input| self.values.holds(input))?;
-        match &mut self.values {
-            Values::Device(carried) => self.module.call(Request {
-                inputs: &inputs,
-                options,
-                carried: Some(carried),
-                trace: None,
-            }),
-            Values::Host(held) => {
-                inputs
-                    .iter_mut()
-                    .zip(&*held)
-                    .for_each(|(given, held)| *given = given.or(held.as_ref()));
-                let mut outputs = self.module.call(Request {
-                    inputs: &inputs,
-                    options,
-                    carried: None,
-                    trace: None,
-                })?;
-                self.pairs
-                    .iter()
-                    .for_each(|&(output, input)| held[input] = outputs.tensors[output].take());
-                Ok(outputs)
-            }
-        }
+        let call = |module: &Module, inputs: &[Option<&Tensor>], carried: Option<&mut Carried>| {
+            Ok((module.call(Request { inputs, options, carried, trace: None })?, ()))
+        };
+        self.step(inputs, call).map(|(outputs, ())| outputs)
     }
 
     /// As [`State::run`], and shows where the time went. There is no warm-up.
@@ -97,13 +76,24 @@ impl State {
         inputs: &[(impl AsRef<str>, Tensor)],
         options: ProfileOptions<'_>,
     ) -> Result<(Outputs, Profile)> {
+        self.step(inputs, |module, inputs, carried| Profile::take(module, inputs, carried, options))
+    }
+
+    fn step<T>(
+        &mut self,
+        inputs: &[(impl AsRef<str>, Tensor)],
+        call: impl FnOnce(&Module, &[Option<&Tensor>], Option<&mut Carried>) -> Result<(Outputs, T)>,
+    ) -> Result<(Outputs, T)> {
         let draw = OnceCell::new();
-        let inputs = self.module.arrange(inputs, &draw, |input| self.values.holds(input))?;
-        let carried = match &mut self.values {
-            Values::Device(carried) => Some(carried),
-            Values::Host(_) => None,
+        let mut inputs = self.module.arrange(inputs, &draw, |input| self.values.holds(input))?;
+        let held = match &mut self.values {
+            Values::Device(carried) => return call(&self.module, &inputs, Some(carried)),
+            Values::Host(held) => held,
         };
-        Profile::take(&self.module, &inputs, carried, options)
+        inputs.iter_mut().zip(&*held).for_each(|(given, held)| *given = given.or(held.as_ref()));
+        let (mut outputs, more) = call(&self.module, &inputs, None)?;
+        self.pairs.iter().for_each(|&(output, input)| held[input] = outputs.tensors[output].take());
+        Ok((outputs, more))
     }
 
     /// A copy of what the next call would take for a carried input.

@@ -48,6 +48,7 @@ impl Builder {
     /// Starts a copy of a graph, with its inputs, guards and functions but no other node.
     #[doc(hidden)]
     pub fn like(graph: &Graph) -> Result<Self> {
+        graph.require_specialized()?;
         let mut b = Self::inheriting(graph.inherited.iter().cloned());
         for Input { name, value, default } in &graph.inputs {
             b.set_origin(graph[*value].origin.clone());
@@ -79,6 +80,7 @@ impl Builder {
 
     /// Adds a function for control nodes to run, and with it any that it has defined.
     pub fn define(&mut self, name: &str, mut function: Graph) -> Result<()> {
+        function.require_specialized()?;
         let nested = Arc::unwrap_or_clone(std::mem::take(&mut function.functions));
         for (name, function) in nested.into_iter().chain([(name.into(), function)]) {
             let clash = Arc::make_mut(&mut self.graph.functions).insert(name.clone(), function);

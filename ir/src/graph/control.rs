@@ -121,6 +121,7 @@ impl Graph {
     /// Applies a pass to this graph and to each of its functions.
     #[doc(hidden)]
     pub fn map_functions(&self, mut pass: impl FnMut(&Graph) -> Result<Graph>) -> Result<Graph> {
+        self.require_specialized()?;
         let functions = self.functions.iter().map(|(name, graph)| Ok((name.clone(), pass(graph)?)));
         let functions = Arc::new(functions.collect::<Result<_>>()?);
         Ok(Graph { functions, ..pass(self)? })

@@ -7,6 +7,7 @@
 mod builder;
 mod composite;
 mod control;
+mod deferred;
 mod infer;
 mod op;
 mod random;
@@ -23,6 +24,8 @@ use smallvec::SmallVec;
 pub use self::builder::Builder;
 pub use self::composite::Composite;
 pub use self::control::Control;
+use self::deferred::Deferred;
+pub use self::deferred::{Given, Key};
 pub use self::op::{ConvSpec, Lookup, Op, Span, WindowSpec};
 use crate::{DType, Guard, Origin, Port, Scalar, Size, Tensor, TensorType};
 
@@ -76,6 +79,7 @@ pub struct Graph {
     guards: Vec<Guard>,
     inherited: Vec<Arc<str>>,
     functions: Arc<BTreeMap<Arc<str>, Graph>>,
+    deferred: Option<Arc<Deferred>>,
 }
 
 impl Graph {
@@ -92,7 +96,7 @@ impl Graph {
         &self.inputs
     }
 
-    /// The outputs.
+    /// The outputs, of which a [deferred](Graph::is_deferred) graph has only the ports.
     pub fn outputs(&self) -> &[Output] {
         &self.outputs
     }
@@ -113,6 +117,9 @@ impl Graph {
 
     /// The name and type of each output.
     pub fn output_ports(&self) -> Vec<Port> {
+        if let Some(deferred) = &self.deferred {
+            return deferred.outputs.clone();
+        }
         self.outputs.iter().map(|out| Port::new(&out.name, self[out.value].ty.clone())).collect()
     }
 

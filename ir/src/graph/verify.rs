@@ -6,6 +6,7 @@ use crate::{Result, ensure};
 impl Graph {
     /// Infers every node's type again, and checks that it is the recorded one.
     pub fn verify(&self) -> Result<()> {
+        self.require_specialized()?;
         self.link()?;
         [self].into_iter().chain(self.functions.values()).try_for_each(Self::verify_function)
     }

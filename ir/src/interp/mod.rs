@@ -28,6 +28,7 @@ pub fn run(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 /// As [`run`], within limits.
 pub fn run_with(graph: &Graph, inputs: &[Tensor], options: &RunOptions) -> Result<Vec<Tensor>> {
+    graph.require_specialized()?;
     let mut bindings = Bindings::default();
     bindings.bind_tensors(&graph.input_ports(), inputs)?;
     Interpreter { root: graph, options, depth: 0, outer_bytes: 0 }.function(graph, inputs, bindings)

@@ -34,6 +34,10 @@ pub(super) fn external_name(function: Option<&str>, value: &str) -> String {
 /// The text form. The alternate form, `{:#}`, adds each node's origin as a comment.
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A formatter's error has no message. This text has one, and does not parse.
+        if let Err(refusal) = self.require_specialized() {
+            return writeln!(f, "{refusal}");
+        }
         writeln!(f, "tfir {VERSION}")?;
         body(self, f)?;
         for (name, function) in self.functions() {

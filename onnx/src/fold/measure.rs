@@ -54,7 +54,7 @@ fn unreshaped(graph: &Graph, mut value: Value) -> Value {
 }
 
 impl Folder {
-    /// The elements of a value, of which there must be a fixed number.
+    /// The elements of a value, of which there must be a fixed number, or else a key.
     pub fn entries(&mut self, b: &mut Builder, value: Value) -> Result<Vec<Entry>> {
         let (mut entries, mut pending) = (Vec::new(), vec![value]);
         while let Some(next) = pending.pop() {
@@ -66,7 +66,8 @@ impl Folder {
                 continue;
             }
             let (ty, next) = (b[next].ty.clone(), unreshaped(b, next));
-            let count = ty.count().as_usize().filter(|&count| count <= SMALL);
+            let count = self.demand_size(b, &ty.count())?;
+            let count = count.map(|count| count as usize).filter(|&count| count <= SMALL);
             let count = count.ok_or_else(|| {
                 error!(Unsupported, "the operand {ty} must be short and of a fixed length")
             })?;

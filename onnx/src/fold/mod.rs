@@ -3,6 +3,7 @@
 //! Operators are imported into primitives whatever their operands are, so folding is written once
 //! for each primitive and not for each operator. The nodes that a fold replaces are left dead.
 
+mod demand;
 mod measure;
 mod ratio;
 mod symbolic;
@@ -14,9 +15,10 @@ use tenfuse_ir::{Builder, DType, Graph, Op, Result, Scalar, Size, Tensor, Value,
 
 pub(crate) use self::measure::{BEYOND, Entry, measure_all, whole};
 pub(crate) use self::ratio::Ratio;
+use crate::keys::{Assumed, Want};
 
 /// The most elements of a tensor that could be about shapes: two pads for each axis.
-const SMALL: usize = 2 * Graph::MOST_AXES;
+pub(crate) const SMALL: usize = 2 * Graph::MOST_AXES;
 
 /// The elements of a value.
 #[derive(Clone)]
@@ -54,9 +56,27 @@ pub(crate) struct Folder {
     extents: FxHashSet<Size>,
     /// The sizes that values which depend on data have been measured as.
     measured: FxHashMap<Value, Vec<Size>>,
+    assumed: Assumed,
+    /// What the import failed for want of, if that is why it failed.
+    pub wants: Vec<Want>,
+    /// The function's draw. The outermost graph gets one when it first needs it.
+    pub draw: Option<Value>,
 }
 
 impl Folder {
+    pub fn new(assumed: Assumed) -> Self {
+        Self { assumed, ..Self::default() }
+    }
+
+    /// Starts on a function within this one.
+    pub fn inner(&self) -> Self {
+        Self::new(self.assumed.clone())
+    }
+
+    pub fn draw(&mut self, b: &mut Builder) -> Result<Value> {
+        Ok(*self.draw.insert(self.draw.map_or_else(|| b.draw(), Ok)?))
+    }
+
     /// Notes that these are the sizes of some value's axes.
     pub fn note_extents(&mut self, shape: &[Size]) {
         self.extents.extend(shape.iter().filter(|size| size.as_const().is_none()).cloned());

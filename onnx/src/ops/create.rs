@@ -43,7 +43,7 @@ pub(super) fn range(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let [start, _, step] = n.operands()?;
     // The type to add half steps in, which is always f32 here.
     n.int("stash_type")?;
-    let len = match n.knows(b, &[0, 1])? && n.constant(b, 2).is_ok() {
+    let len = match n.knows(b, &[0, 1])? && n.is_constant(b, 2)? {
         true => range_length(b, n)?,
         false => measured_length(b, n)?,
     };
@@ -63,7 +63,9 @@ fn range_length(b: &mut Builder, n: &mut Call) -> Result<Size> {
         bail!(Model, "the step is 0")
     };
     if step.dtype().is_float()
-        && let (Ok(start), Ok(limit)) = (n.constant(b, 0), n.constant(b, 1))
+        && n.is_constant(b, 0)?
+        && n.is_constant(b, 1)?
+        && let (start, limit) = (n.constant(b, 0)?, n.constant(b, 1)?)
         && let (Some(start), Some(limit)) = (start.scalars().next(), limit.scalars().next())
     {
         let span = Scalar::from_f64(step.dtype().computed(), limit.to_f64() - start.to_f64());

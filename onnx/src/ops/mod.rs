@@ -13,6 +13,7 @@ mod microsoft;
 mod normalize;
 mod pad;
 mod quantize;
+mod random;
 mod recurrent;
 mod reduce;
 mod resize;
@@ -33,6 +34,7 @@ use tenfuse_ir::{
 };
 
 use self::arithmetic::{binary, compare, compare_swapped, unary, variadic};
+pub(crate) use self::random::may_draw;
 use crate::call::Call;
 use crate::item::Item;
 
@@ -42,6 +44,16 @@ type Importer = fn(&mut Builder, &mut Call) -> Result<Value>;
 /// Whether an operator has an importer. Its name starts with any domain but the standard one.
 pub(crate) fn exists(operator: &str) -> bool {
     find(operator).is_some() || sequence::find(operator).is_some()
+}
+
+/// Whether an operator meant in opset 1 what it means in opset 7.
+pub(crate) fn is_original(operator: &str) -> bool {
+    const ORIGINAL: &str = "ArgMax ArgMin Constant Conv ConvTranspose DepthToSpace Flatten Gather \
+        GlobalAveragePool GlobalMaxPool Hardmax Identity If LRN LogSoftmax Loop LpNormalization \
+        MatMul MaxPool MaxRoiPool Not Shape Size Slice Softmax Softplus Softsign SpaceToDepth \
+        Squeeze TopK Transpose Unsqueeze";
+    ORIGINAL.split(' ').any(|name| name == operator)
+        || ["Random", "Reduce"].iter().any(|family| operator.starts_with(family))
 }
 
 /// Adds the nodes for one use of an operator, and returns its first result.
@@ -71,6 +83,7 @@ fn find(operator: &str) -> Option<Importer> {
         "Attention" => attention::attention,
         "AveragePool" => window::average_pool,
         "BatchNormalization" => normalize::batch,
+        "Bernoulli" => random::bernoulli,
         "BitCast" => bits::bit_cast,
         "BitShift" => arithmetic::bit_shift,
         "BlackmanWindow" => |b, n| signal::cosine_window(b, n, &[0.42, -0.5, 0.08]),
@@ -99,7 +112,7 @@ fn find(operator: &str) -> Option<Importer> {
         "DequantizeLinear" => quantize::dequantize,
         "Det" => stateful::determinant,
         "Div" => |b, n| binary(b, n, BinaryOp::Div),
-        "Dropout" => normalize::dropout,
+        "Dropout" => random::dropout,
         "DynamicQuantizeLinear" => quantize::dynamic_quantize,
         "Einsum" => linear::einsum,
         "Elu" => activation::elu,
@@ -159,6 +172,7 @@ fn find(operator: &str) -> Option<Importer> {
         "Mish" => activation::mish,
         "Mod" => arithmetic::modulo,
         "Mul" => |b, n| binary(b, n, BinaryOp::Mul),
+        "Multinomial" => random::multinomial,
         "Neg" => |b, n| unary(b, n, UnaryOp::Neg),
         "NegativeLogLikelihoodLoss" => loss::negative_log_likelihood,
         "NonMaxSuppression" => select::suppress,
@@ -174,6 +188,10 @@ fn find(operator: &str) -> Option<Importer> {
         "QLinearMatMul" => quantize::linear_matmul,
         "RMSNormalization" => normalize::rms,
         "RNN" => |b, n| recurrent::recurrent(b, n, recurrent::Kind::Plain),
+        "RandomNormal" => |b, n| random::normal(b, n, false),
+        "RandomNormalLike" => |b, n| random::normal(b, n, true),
+        "RandomUniform" => |b, n| random::uniform(b, n, false),
+        "RandomUniformLike" => |b, n| random::uniform(b, n, true),
         "Range" => create::range,
         "Reciprocal" => arithmetic::reciprocal,
         "ReduceL1" => reduce::l1,

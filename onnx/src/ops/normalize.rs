@@ -1,10 +1,10 @@
-//! Softmax, the normalisations and dropout.
+//! Softmax and the normalisations.
 
 use tenfuse_ir::BinaryOp::{Add, Div, Mul, Pow, Sub};
 use tenfuse_ir::graph::WindowSpec;
 use tenfuse_ir::{
-    Builder, CompareOp, Composite, DType, Op, Real, ReduceOp, Result, Scalar, Size, UnaryOp, Value,
-    bail, ensure,
+    Builder, CompareOp, Composite, DType, Op, Real, ReduceOp, Result, Size, UnaryOp, Value, bail,
+    ensure,
 };
 
 use super::formula::formula;
@@ -205,24 +205,4 @@ pub(super) fn local_response(b: &mut Builder, n: &mut Call) -> Result<Value> {
         let divisor = b.binary_with(Pow, base, beta)?;
         b.binary(Div, x, divisor)
     })
-}
-
-pub(super) fn dropout(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let x = n.operand(0)?;
-    let mut ratio = n.float("ratio", 0.5)?;
-    if let Some(given) = n.optional(1).and_then(|given| match &b[given].op {
-        Op::Weight(_, tensor) => tensor.scalars().next(),
-        _ => b.splat(given),
-    }) {
-        ratio = given.to_f64();
-    }
-    n.int("seed")?;
-    let training = n.integers(b, 2)?.is_some_and(|mode| mode != [0]);
-    ensure!(!training, Unsupported, "training mode is not supported");
-    if n.wants(1) {
-        let dtype = if n.opset < 10 { b.dtype(x) } else { DType::Bool };
-        let shape = b.shape(x).to_vec();
-        n.give(1, b.full(&shape, Scalar::from_int(dtype, 1))?);
-    }
-    b.composite(Composite::Dropout(Real(ratio)), &[x])
 }

@@ -16,7 +16,7 @@ pub(super) fn concat(b: &mut Builder, n: &mut Call) -> Result<Value> {
 
 pub(super) fn slice(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
-    let fixed_steps = n.optional(4).is_none() || n.constant(b, 4).is_ok();
+    let fixed_steps = n.is_constant(b, 4)?;
     if n.opset >= 10 && !(fixed_steps && n.knows(b, &[1, 2])?) {
         return slice_by_data(b, n, x);
     }

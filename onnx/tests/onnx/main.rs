@@ -6,6 +6,7 @@ mod dynamic;
 mod elementary;
 mod files;
 mod functions;
+mod keys;
 mod microsoft;
 mod model;
 mod operators;

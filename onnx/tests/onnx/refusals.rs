@@ -63,8 +63,6 @@ fn nothing_unsupported_is_ignored() {
         ("y, y2 = Relu(x)", "result 1 ('y2')"),
         ("y = Gelu(x) approximate=fast", "'fast' is not supported, only none, tanh"),
         ("y = Cast(x) to=8", "string elements"),
-        ("t = true : bool[]; y = Dropout(x, , t)", "training mode"),
-        ("s: i64[r]; y = Reshape(x, s)", "must be short and of a fixed length"),
         ("v: f32[n]; a = Shape(v); y = ReduceSum(x, a)", "'a' must be constant"),
     ];
     refused(ErrorKind::Unsupported, &cases);

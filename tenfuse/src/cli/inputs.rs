@@ -2,7 +2,7 @@
 
 use crate::{Graph, Scalar, Tensor, files};
 use anyhow::{Result, bail, ensure};
-use tenfuse_ir::graph::Lookup;
+use tenfuse_ir::graph::{Key, Lookup};
 use tenfuse_ir::{Bindings, Op, Value, list};
 
 use super::args::Call;
@@ -17,6 +17,9 @@ pub fn gather(graph: &Graph, call: &Call) -> Result<Inputs> {
     if let Some(inputs) = read(graph, call)? {
         return Ok(inputs);
     }
+    if let Some(key) = needed_keys(graph).next() {
+        bail!("the model's ranks or axes depend on {key}, which cannot be guessed; give --inputs");
+    }
     let sizes = guess_sizes(graph, call)?;
     let inputs = generate(graph, &sizes)?;
     if !inputs.is_empty() {
@@ -25,6 +28,12 @@ pub fn gather(graph: &Graph, call: &Call) -> Result<Inputs> {
         eprintln!("no inputs given, so using seeded random ones{with}");
     }
     Ok(inputs)
+}
+
+/// The inputs without defaults whose values decide a deferred graph.
+pub fn needed_keys(graph: &Graph) -> impl Iterator<Item = &Key> {
+    let is_needed = |name: &str| graph.input_ports().iter().any(|p| p.name == name && !p.optional);
+    graph.keys().iter().filter(move |key| matches!(key, Key::Input(name) if is_needed(name)))
 }
 
 /// The inputs in files, if any files are named.

@@ -14,6 +14,18 @@ use super::inputs;
 
 pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     print_ports(out, "inputs", &graph.input_ports())?;
+    if graph.is_deferred() {
+        writeln!(out, "compiled again for each value of\n  {}", list(graph.keys()))?;
+        if inputs::needed_keys(graph).next().is_some() && inputs::read(graph, call)?.is_none() {
+            print_ports(out, "outputs, as declared", &graph.output_ports())?;
+            return Ok(writeln!(out, "give --inputs to see the rest")?);
+        }
+        return describe(&crate::check::settled(graph, &inputs::gather(graph, call)?)?, call, out);
+    }
+    describe(graph, call, out)
+}
+
+fn describe(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     print_ports(out, "outputs", &graph.output_ports())?;
     print_sizes(out, graph)?;
 

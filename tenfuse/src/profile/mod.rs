@@ -118,6 +118,7 @@ impl Profile {
         options: ProfileOptions<'_>,
     ) -> Result<(Outputs, Self)> {
         let refusal = || error!(Input, "the interpreter cannot be profiled; choose another target");
+        let module = module.variant(inputs)?;
         let machine = module.machine().ok_or_else(refusal)?;
         let counters = options.collectors.iter().flat_map(|each| each.counters()).collect();
         let mut trace = Trace::new(options.collectors, machine.program().main().code.len())?;

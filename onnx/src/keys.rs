@@ -1,0 +1,89 @@
+//! Specialisation keys: what must be known at import, but comes from a call.
+//!
+//! An operator that needs such a value notes it in the [`Folder`] and fails. If the value follows
+//! from small inputs or from sizes, the model becomes a deferred graph, and is imported again, with
+//! those known, for each of their values.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+use tenfuse_ir::graph::Key;
+use tenfuse_ir::{Atom, Builder, Graph, Op, Result, Size, Tensor, Value};
+
+use crate::external::ExternalData;
+use crate::fold::SMALL;
+use crate::import::{self, Imported};
+use crate::proto;
+
+/// The keys that an import may rely on, with their values.
+pub(crate) type Assumed = Arc<[(Key, Tensor)]>;
+
+/// Something that an import failed for want of.
+#[derive(Clone)]
+pub(crate) enum Want {
+    Value(Value),
+    Size(Size),
+}
+
+/// Imports a model, or defers it.
+pub(crate) fn import(
+    model: Arc<proto::Model>,
+    mut external: ExternalData,
+    assumed: Assumed,
+) -> Result<Graph> {
+    Ok(match import::model(&model, &mut external, &assumed)? {
+        Imported::Whole(graph) => graph,
+        Imported::Waiting { inputs, outputs, keys } => {
+            inputs.defer(outputs, keys.clone(), move |values| {
+                let more = keys.iter().cloned().zip(values.iter().cloned());
+                let assumed = assumed.iter().cloned().chain(more).collect();
+                import(model.clone(), external.clone(), assumed)
+            })
+        }
+    })
+}
+
+/// The inputs of a function, and the sizes, that `wants` follow from, unless a loop or a size from
+/// data is in the way.
+pub(crate) fn sources(graph: &Graph, wants: Vec<Want>) -> Option<Vec<Want>> {
+    let (mut pending, mut found, mut seen) = (wants, Vec::new(), FxHashSet::default());
+    while let Some(want) = pending.pop() {
+        let Want::Value(value) = want else {
+            found.push(want);
+            continue;
+        };
+        match &graph[value].op {
+            _ if !seen.insert(value) => {}
+            Op::Input(_) => found.push(want),
+            Op::Control(tenfuse_ir::graph::Control::Loop { .. }, _) => return None,
+            _ => pending.extend(graph[value].inputs.iter().copied().map(Want::Value)),
+        }
+    }
+    Some(found)
+}
+
+/// The keys that would provide `wants` in the outermost graph, or none if no keys could.
+pub(crate) fn find(b: &Builder, wants: Vec<Want>, assumed: &Assumed) -> Vec<Key> {
+    let binders = b.binders();
+    let key = |source: Want| match source {
+        Want::Size(size) => {
+            let is_late =
+                |atom: &Atom| matches!(atom, Atom::Symbol(s) if binders.get(s) != Some(&None));
+            (!size.any(&mut |atom| is_late(atom))).then_some(Key::Size(size))
+        }
+        Want::Value(value) => {
+            let (input, ty) = (b.inputs().iter().find(|x| x.value == value)?, &b[value].ty);
+            let is_list = ty.rank() == 1 && ty.dtype.is_integer();
+            let is_small = ty.count().as_usize().map_or(is_list, |count| count <= SMALL);
+            (is_small && input.name != Graph::DRAW).then(|| Key::Input(input.name.clone()))
+        }
+    };
+    let found = sources(b, wants).and_then(|all| all.into_iter().map(key).collect());
+    let mut keys = Vec::new();
+    for key in found.unwrap_or_else(Vec::new).into_iter().rev() {
+        if !keys.contains(&key) && assumed.iter().all(|(known, _)| *known != key) {
+            keys.push(key);
+        }
+    }
+    keys
+}
