@@ -72,9 +72,13 @@ impl AsRef<[u8]> for Slice {
     }
 }
 
-/// Packs the weights of each job.
+/// Packs the weights of each job. Those in a half type are rearranged as f32, and the plan then
+/// finds that they are exact in the narrower type.
 pub fn pack(jobs: &[PackJob<'_>], isa: Isa) -> Result<Vec<Tensor>> {
-    let plans: Vec<PackPlan> = jobs.par_iter().map(|job| plan(job, isa)).collect::<Result<_>>()?;
+    let wide: Result<Vec<_>> = jobs.par_iter().map(|job| job.tensor.cast(DType::F32)).collect();
+    let wide = wide?;
+    let plans = jobs.par_iter().zip(&wide).map(|(job, tensor)| plan(job, tensor, isa));
+    let plans: Vec<PackPlan> = plans.collect::<Result<_>>()?;
     let (mut ranges, mut parts, mut end) = (Vec::new(), Vec::new(), 0);
     for plan in &plans {
         parts.extend((0..plan.parts()).map(|part| (plan, part, end)));
@@ -93,14 +97,14 @@ pub fn pack(jobs: &[PackJob<'_>], isa: Isa) -> Result<Vec<Tensor>> {
     ranges.into_iter().map(view).collect()
 }
 
-fn plan(job: &PackJob<'_>, isa: Isa) -> Result<PackPlan> {
+fn plan(job: &PackJob<'_>, tensor: &Tensor, isa: Isa) -> Result<PackPlan> {
     let weights = Weights::of(job.kernel, job.buffer);
     let weights = weights.ok_or_else(|| error!(Internal, "b{} cannot be packed", job.buffer))?;
-    let fits = job.tensor.dtype() == DType::F32 && weights.lies_within(job.tensor.len());
+    let fits = weights.lies_within(tensor.len());
     ensure!(fits, Internal, "{} does not hold the weights of its kernel", job.tensor.ty());
     let Weights { kind, offset, strides: by, shape } = weights;
-    let data = job.tensor.bytes().as_ptr().cast::<f32>().wrapping_offset(offset as isize);
-    // SAFETY: every element is within the job's tensor, which outlives the plan in `pack`.
+    let data = tensor.bytes().as_ptr().cast::<f32>().wrapping_offset(offset as isize);
+    // SAFETY: every element is within the f32 tensor, which outlives the plan in `pack`.
     Ok(unsafe {
         match kind {
             Kind::Matrix => PackPlan::matmul(isa, [shape[0], shape[1]], data, [by[0], by[1]]),

@@ -55,6 +55,10 @@ impl Target for CpuTarget {
         pack::wanted(kernel, buffer)
     }
 
+    fn widens_weights(&self) -> bool {
+        true
+    }
+
     fn pack(&self, jobs: &[PackJob<'_>]) -> Result<Vec<Tensor>> {
         pack::pack(jobs, Isa::best())
     }

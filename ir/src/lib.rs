@@ -3,6 +3,7 @@
 //! This crate is internal: use `tenfuse`, which re-exports what is stable.
 
 mod cache;
+mod convert;
 mod error;
 pub mod graph;
 mod guard;
@@ -10,6 +11,7 @@ mod host;
 pub mod interp;
 pub mod kernel;
 mod limits;
+mod mapped;
 mod names;
 mod origin;
 pub mod program;
@@ -28,6 +30,7 @@ pub use graph::{Builder, Composite, Graph, Node, Op, Value};
 pub use guard::{Condition, Guard, Relation};
 pub use host::HostBuffer;
 pub use limits::{CancelToken, RunOptions};
+pub use mapped::map_file;
 pub use names::list;
 pub use origin::{Origin, Source};
 pub use scalar::{BinaryOp, CompareOp, Real, ReduceOp, Scalar, UnaryOp};

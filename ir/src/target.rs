@@ -69,6 +69,12 @@ pub trait Target: Send + Sync {
         false
     }
 
+    /// Whether the weights that it packs for an f32 contraction may be given in a half type, which
+    /// it then keeps them in.
+    fn widens_weights(&self) -> bool {
+        false
+    }
+
     /// Rearranges constants, giving the bytes to pass in place of each.
     fn pack(&self, jobs: &[PackJob<'_>]) -> Result<Vec<Tensor>> {
         Ok(jobs.iter().map(|job| job.tensor.clone()).collect())

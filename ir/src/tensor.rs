@@ -155,6 +155,13 @@ impl Tensor {
         .map_err(|error| error.at("elements"))
     }
 
+    /// Lets the system take back the memory of elements that lie in a mapped file, after a copy has
+    /// been made of them. They stay readable. Any other tensor is left alone.
+    #[doc(hidden)]
+    pub fn release_pages(&self) {
+        crate::mapped::release(&self.data);
+    }
+
     /// The same elements under another shape, without a copy.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         let fits = Self::bytes_needed(self.dtype, shape)? == self.data.len();

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use bytes::Bytes;
-use memmap2::Mmap;
 use prost::Message;
 use tenfuse_ir::{Result, bail, ensure, error};
 
@@ -19,7 +18,7 @@ pub(crate) fn map(path: &Path) -> Result<Bytes> {
     ensure!(metadata.is_file(), Io, "this is not a regular file");
     let file = File::open(path).map_err(unreadable)?;
     // SAFETY: the mapping is only read, and `load` requires that the file does not change.
-    Ok(Bytes::from_owner(unsafe { Mmap::map(&file) }.map_err(unreadable)?))
+    unsafe { tenfuse_ir::map_file(&file) }.map_err(unreadable)
 }
 
 pub(crate) fn decode_model(bytes: Bytes) -> Result<proto::Model> {

@@ -6,7 +6,9 @@ use tenfuse_ir::{
     Value,
 };
 
+use crate::pattern::Pattern;
 use crate::rewrite::rewrite;
+use crate::widened::widen_constant;
 
 /// Inlines composites, and spells out the contractions that the target has no routine for. What
 /// remains of dot, conv and attention becomes an anchor. Empty tensors become constants, so that
@@ -39,7 +41,8 @@ fn claim(graph: &Graph, value: Value, dtype: DType) -> Option<Claim> {
     }
 }
 
-fn is_claimed(graph: &Graph, value: Value, dtype: DType, target: &dyn Target) -> bool {
+/// Whether a value is a contraction that the target has a routine for, in this type.
+pub(crate) fn is_claimed(graph: &Graph, value: Value, dtype: DType, target: &dyn Target) -> bool {
     claim(graph, value, dtype).is_some_and(|claim| target.claims(claim))
 }
 
@@ -56,7 +59,10 @@ fn is_legal(graph: &Graph, value: Value, target: &dyn Target) -> bool {
     match &node.op {
         Op::Conv(spec) if spec.strides.len() != 2 => false,
         Op::Dot | Op::Conv(_) | Op::Composite(_) => {
-            let one_type = node.inputs.iter().all(|&input| graph.dtype(input) == node.ty.dtype);
+            let mut types = node.inputs.iter().map(|&input| graph.dtype(input));
+            // Only an attention has a fourth operand: its mask, which is added in the wide type.
+            let one_type = types.by_ref().take(3).all(|dtype| dtype == node.ty.dtype)
+                && types.all(|mask| mask == node.ty.dtype || mask == node.ty.dtype.computed());
             !has_empty_operand && one_type && is_claimed(graph, value, node.ty.dtype, target)
         }
         Op::Reduce(..) => !has_empty_operand && graph[node.inputs[0]].ty != node.ty,
@@ -100,6 +106,9 @@ fn step(graph: &Graph, target: &dyn Target) -> Result<Graph> {
 
 /// Casts to f32 beneath any broadcast, so that a weight is converted once and not once per batch.
 fn widen(b: &mut Builder, value: Value) -> Result<Value> {
+    if b.viewed_constant(value).is_some() {
+        return widen_constant(b, value);
+    }
     let Op::Broadcast(shape) = b[value].op.clone() else { return b.cast(value, DType::F32) };
     let wide = b.cast(b[value].inputs[0], DType::F32)?;
     b.broadcast_to(wide, &shape)

@@ -13,11 +13,14 @@ mod lower;
 mod memory;
 mod pattern;
 mod pipeline;
+mod precision;
 mod rewrite;
 mod simplify;
 mod views;
+mod widened;
 
 pub use fuse::Plans;
 pub use lower::{Constant, Lowered, Packing, lower};
 pub use pipeline::Pipeline;
+pub use precision::Precision;
 pub use rewrite::{Site, rewrite};

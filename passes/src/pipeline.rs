@@ -7,6 +7,7 @@ use tenfuse_ir::{Graph, Result, Target, ensure, list};
 use crate::contractions::shape_contractions;
 use crate::fuse::{Plans, fuse};
 use crate::legalize::legalize;
+use crate::precision::{Precision, mix_precision};
 use crate::simplify::{
     algebra, common_subexpressions, dead_code, equal_sizes, fold_constants, fold_scales, freeze,
     recognize, recognize_attention, simplify_inference,
@@ -42,6 +43,7 @@ const FUSE: (&str, u8) = ("fuse", 1);
 pub struct Pipeline {
     level: u8,
     disabled: Vec<String>,
+    precision: Option<Precision>,
     times: Vec<(&'static str, Duration)>,
 }
 
@@ -58,7 +60,13 @@ impl Pipeline {
             let known = names.contains(&name.as_str());
             ensure!(known, Input, "there is no pass '{name}'; choose from {}", list(&names));
         }
-        Ok(Self { level, disabled: disabled.into(), times: Vec::new() })
+        Ok(Self { level, disabled: disabled.into(), precision: None, times: Vec::new() })
+    }
+
+    /// Makes [`Pipeline::legalize`] mix precisions.
+    #[must_use]
+    pub fn with_precision(self, precision: Option<Precision>) -> Self {
+        Self { precision, ..self }
     }
 
     /// The passes that can be disabled, in order of first use.
@@ -93,6 +101,11 @@ impl Pipeline {
 
     /// Reduces a graph to what the target can run.
     pub fn legalize(&mut self, graph: &Graph, target: &dyn Target) -> Result<Graph> {
+        let mixed = self.precision.clone().map(|precision| {
+            self.timed("mixed precision", || mix_precision(graph, &precision, target))
+        });
+        let mixed = mixed.transpose()?;
+        let graph = mixed.as_ref().unwrap_or(graph);
         let legal = self.timed("legalize", || graph.map_functions(|f| legalize(f, target)))?;
         self.apply(TIDY, legal)
     }

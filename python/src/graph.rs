@@ -73,11 +73,21 @@ impl Graph {
         target: &str,
         threads: Option<usize>,
         opt_level: u8,
+        precision: Option<&str>,
+        keep_f32: Vec<String>,
     ) -> PyResult<Module> {
         let mut options = CompileOptions::new().target(target).opt_level(opt_level);
         if let Some(threads) = threads {
             options = options.threads(threads);
         }
+        if let Some(name) = precision {
+            options = options.precision(if name == "f16" {
+                tenfuse::DType::F16
+            } else {
+                tenfuse::DType::BF16
+            });
+        }
+        let options = keep_f32.iter().fold(options, |options, name| options.keep_f32(name));
         detached(py, || tenfuse::compile(&self.0, &options)).map(Module)
     }
 }

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 
 from . import _native
 from ._arrays import Array, kind, lend, receive
-from ._errors import InputError, UnsupportedError
+from ._errors import InputError
 from ._graph import Graph, Port, Source, load, signature
 
 
@@ -19,6 +19,8 @@ def compile(
     threads: int | None = None,
     opt_level: int = 3,
     precision: str | None = None,
+    *,
+    keep_f32: Iterable[str] = (),
 ) -> Module:
     """Compile a model, once for every input size.
 
@@ -27,10 +29,15 @@ def compile(
         target: "auto" (CUDA if it is usable, else the CPU), "cpu", "cuda", "cuda:N" or "interp".
         threads: The most CPU threads to use. The default is the cores that the process may use.
         opt_level: From 0, for no optional rewrites and no fusion, to 3, for everything.
-        precision: Only None, which keeps the model's own types, is supported.
+        precision: "f16" or "bf16" for mixed precision. Inputs and outputs keep their types.
+        keep_f32: The names of nodes and weights that mixed precision leaves alone.
     """
-    if precision is not None:
-        raise UnsupportedError(f"mixed precision is not supported: precision={precision!r}")
+    if precision not in (None, "f16", "bf16"):
+        raise InputError(f"the precision must be 'f16', 'bf16' or None, not {precision!r}")
+    is_list = isinstance(keep_f32, Iterable) and not isinstance(keep_f32, str)
+    kept = list(keep_f32) if is_list else []
+    if not is_list or not all(isinstance(name, str) for name in kept):
+        raise InputError(f"keep_f32 must be a list of names, not {keep_f32!r}")
     if not isinstance(target, str):
         raise InputError(f"the target must be a str, not {kind(target)}")
     if threads is not None and not _is_within(threads, 1, sys.maxsize):
@@ -38,7 +45,7 @@ def compile(
     if not _is_within(opt_level, 0, 3):
         raise InputError(f"opt_level must be 0, 1, 2 or 3, not {opt_level!r}")
     graph = graph_or_source if isinstance(graph_or_source, Graph) else load(graph_or_source)
-    return Module(graph._native.compile(target, threads, opt_level), graph)
+    return Module(graph._native.compile(target, threads, opt_level, precision, kept), graph)
 
 
 class Module:
@@ -128,7 +135,7 @@ class Profile:
         self._native = native
 
     def to_json(self) -> str:
-        """An object with `wall_us`, `peak_bytes` and `rows`."""
+        """An object with `wall_us`, `peak_bytes`, `weight_bytes` and `rows`."""
         return self._native.to_json()
 
     def to_csv(self) -> str:

@@ -44,8 +44,12 @@ def test_each_fault_has_its_class(tmp_path: Path, tfir: Write) -> None:
         tenfuse.load(affine().graph)
     with pytest.raises(tenfuse.DeviceError):
         tenfuse.compile(affine(), "cuda:999")
-    with pytest.raises(tenfuse.UnsupportedError, match="precision"):
-        tenfuse.compile(affine(), precision="f16")
+    with pytest.raises(tenfuse.InputError, match="precision"):
+        tenfuse.compile(affine(), precision="f8")
+    with pytest.raises(tenfuse.InputError, match="no node 'absent'"):
+        tenfuse.compile(affine(), precision="f16", keep_f32=["absent"])
+    with pytest.raises(tenfuse.InputError, match="list of names"):
+        tenfuse.compile(affine(), precision="f16", keep_f32="y")
     with pytest.raises(tenfuse.OutOfMemoryError):
         huge = np.broadcast_to(np.float32(1), (2**28, 2**28))
         tenfuse.compile(tfir(DOUBLE), "cpu").run({"x": huge})

@@ -39,6 +39,7 @@ mod conv;
 mod device;
 mod epilogue;
 mod error;
+mod format;
 mod launch;
 mod matmul;
 mod operand;

@@ -8,6 +8,7 @@ use std::ops::Range;
 use crate::context::Unchecked;
 use crate::conv::winograd::{self, TileSize};
 use crate::error::require;
+use crate::format::Format;
 use crate::panels::{Panels, STAGE};
 use crate::simd::LINE;
 use crate::split::{Split, chunks, useful_tasks, volume};
@@ -27,8 +28,8 @@ struct Header {
     magic: u32,
     /// The columns in a panel.
     panel: u32,
-    /// 1 if the panels hold bf16.
-    bf16: u32,
+    /// The position in [`Format::ALL`] of the plain weights' format. Transformed ones are f32.
+    format: u32,
     /// The side of a Winograd output tile, or 0.
     winograd: u32,
     /// The number of matrices, and their rows and columns.
@@ -40,16 +41,20 @@ impl Header {
         TileSize::ALL.into_iter().find(|tile| tile.outputs() == self.winograd as usize)
     }
 
+    fn format(&self) -> Format {
+        Format::ALL[self.format as usize]
+    }
+
     /// The words in a matrix of `rows` rows.
-    fn words(&self, rows: usize) -> usize {
+    fn words(&self, rows: usize, format: Format) -> usize {
         let panel = self.panel as usize;
-        volume([self.sizes[2].div_ceil(panel), rows, panel >> self.bf16])
+        volume([self.sizes[2].div_ceil(panel), rows, format.words(panel)])
     }
 
     /// The distance between the matrices of Winograd points. The gap keeps them, being written
     /// together and often a power of two in size, from competing for one cache set.
     fn point_words(&self) -> usize {
-        self.words(self.sizes[1] / winograd::TAPS).saturating_add(LINE)
+        self.words(self.sizes[1] / winograd::TAPS, Format::F32).saturating_add(LINE)
     }
 }
 
@@ -83,13 +88,9 @@ impl Packed {
     }
 
     pub fn panels(&self, matrix: usize) -> Panels {
-        let rows = self.header.sizes[1];
-        let data = self.data.wrapping_add(matrix * self.header.words(rows));
-        Panels::dense(self.isa, data, rows, self.is_bf16())
-    }
-
-    pub fn is_bf16(&self) -> bool {
-        self.header.bf16 == 1
+        let (rows, format) = (self.header.sizes[1], self.header.format());
+        let data = self.data.wrapping_add(matrix * self.header.words(rows, format));
+        Panels::dense(self.isa, data, rows, format)
     }
 
     pub fn winograd_tile(&self) -> Option<TileSize> {
@@ -100,12 +101,15 @@ impl Packed {
     pub fn winograd_panels(&self, point: usize) -> Panels {
         let channels = self.header.sizes[1] / winograd::TAPS;
         let data = self.panels(1).data.wrapping_add(point * self.header.point_words());
-        Panels::dense(self.isa, data, channels, false)
+        Panels::dense(self.isa, data, channels, Format::F32)
     }
 }
 
 /// How to rearrange constant weights for a routine. Packing takes two steps so that the caller can
 /// put all weights in one allocation, and fill it on many threads.
+///
+/// Weights that are all exact in bf16 or f16 are packed so, which halves the bytes and changes no
+/// result.
 #[derive(Debug)]
 pub struct PackPlan {
     isa: Isa,
@@ -126,9 +130,6 @@ unsafe impl Sync for PackPlan {}
 impl PackPlan {
     /// Plans the `[k, n]` right operand of a matrix product; `strides` are those of `k` and `n`.
     ///
-    /// Weights that are all exact in bf16 are packed so, which halves the bytes and changes no
-    /// result. Finding that out reads such weights in full, and others hardly at all.
-    ///
     /// # Safety
     /// The source must stay readable and unchanged while the plan is in use.
     pub unsafe fn matmul(
@@ -138,12 +139,10 @@ impl PackPlan {
         strides: [isize; 2],
     ) -> Result<Self, Error> {
         let source = Tensor4 { data, strides: [strides[1], strides[0], 0, 0] };
-        let plain = Self::new(isa, [1, k, n], source, [1, 1], false, None)?;
+        let plain = Self::new(isa, [1, k, n], source, [1, 1], Format::F32, None)?;
         // SAFETY: the caller's promise.
-        if unsafe { is_exact_in_bf16(View::new(data, strides[0], strides[1]), [k, n]) } {
-            return Self::new(isa, [1, k, n], source, [1, 1], true, None);
-        }
-        Ok(plain)
+        let format = unsafe { Format::narrowest(source, [n, k, 1, 1]) };
+        Self::new(isa, plain.header.sizes, source, [1, 1], format, None)
     }
 
     /// Plans the weights of a convolution. `output_size` is the height and width of its result, if
@@ -158,7 +157,16 @@ impl PackPlan {
         output_size: Option<[usize; 2]>,
     ) -> Result<Self, Error> {
         filter.check()?;
-        Self::filter(isa, filter, weights, winograd::choose_ahead(filter, output_size))
+        let tile = winograd::choose_ahead(filter, output_size);
+        let plain = Self::filter(isa, filter, weights, tile)?;
+        if filter.is_depthwise() {
+            return Ok(plain);
+        }
+        let [height, width] = filter.kernel;
+        let sizes = [filter.out_channels, filter.group_inputs(), height, width];
+        // SAFETY: the caller's promise.
+        let format = unsafe { Format::narrowest(weights, sizes) };
+        Self::new(isa, filter.matrices(), weights, filter.kernel, format, tile)
     }
 
     pub(crate) fn filter(
@@ -167,7 +175,7 @@ impl PackPlan {
         weights: Tensor4,
         tile: Option<TileSize>,
     ) -> Result<Self, Error> {
-        Self::new(isa, filter.matrices(), weights, filter.kernel, false, tile)
+        Self::new(isa, filter.matrices(), weights, filter.kernel, Format::F32, tile)
     }
 
     fn new(
@@ -175,15 +183,20 @@ impl PackPlan {
         sizes: [usize; 3],
         source: Tensor4,
         kernel: [usize; 2],
-        bf16: bool,
+        format: Format,
         tile: Option<TileSize>,
     ) -> Result<Self, Error> {
         let [matrices, rows, columns] = sizes;
         let winograd = tile.map_or(0, |tile| tile.outputs() as u32);
-        let header =
-            Header { magic: MAGIC, panel: isa.panel() as u32, bf16: bf16.into(), winograd, sizes };
+        let header = Header {
+            magic: MAGIC,
+            panel: isa.panel() as u32,
+            format: format as u32,
+            winograd,
+            sizes,
+        };
         let transformed = tile.map_or(0, |tile| volume([tile.points(), header.point_words()]));
-        let words = volume([matrices, header.words(rows)]).saturating_add(transformed);
+        let words = volume([matrices, header.words(rows, format)]).saturating_add(transformed);
         let bytes = words.saturating_mul(size_of::<f32>());
         require(bytes < isize::MAX as usize / 2, "the weights are too large to pack")?;
         let fewest = if source.strides[0] == 1 { PART_COLUMNS } else { 0 };
@@ -257,7 +270,11 @@ impl PackPlan {
         unsafe {
             if taps_are_innermost {
                 for (panel, part) in chunks(0..columns, self.isa.panel()).enumerate() {
-                    self.fill_reordering(View::new(first, 1, column_stride), part, to.panel(panel));
+                    self.fill_reordering(
+                        View::new(first, 1, column_stride),
+                        part,
+                        to.skip(0, panel),
+                    );
                 }
             } else {
                 for tap in 0..taps {
@@ -272,43 +289,24 @@ impl PackPlan {
 
     /// Fills a panel from a source whose rows go (channel, tap), as convolution weights usually do.
     /// Transposing in that order and then moving whole rows keeps both steps vectorised.
-    unsafe fn fill_reordering(&self, from: View, columns: Range<usize>, to: View) {
+    unsafe fn fill_reordering(&self, from: View, columns: Range<usize>, to: Panels) {
         let (isa, channels, taps) = (self.isa, self.channels(), self.kernel[0] * self.kernel[1]);
         let mut stage = [0.0; STAGE];
-        let stage = View::rows(stage.as_mut_ptr(), isa.panel());
         for rows in chunks(0..channels * taps, STAGE / isa.panel()) {
             // SAFETY: the rows exist in the source and the panel, and fit in the stage.
             unsafe {
-                copy(isa, from.skip(rows.start, columns.start), stage, [rows.len(), columns.len()]);
-                for offset in 0..taps.min(rows.len()) {
-                    let (channel, tap) =
-                        ((rows.start + offset) / taps, (rows.start + offset) % taps);
-                    let same_tap = View::rows(stage.at(offset, 0), taps * isa.panel());
-                    let size = [(rows.len() - offset).div_ceil(taps), isa.panel()];
-                    copy(isa, same_tap, to.skip(tap * channels + channel, 0), size);
+                let staged = View::rows(stage.as_mut_ptr(), isa.panel());
+                copy(
+                    isa,
+                    from.skip(rows.start, columns.start),
+                    staged,
+                    [rows.len(), columns.len()],
+                );
+                for (row, weights) in rows.zip(stage.chunks_exact(isa.panel())) {
+                    let to = to.skip(row % taps * channels + row / taps, 0);
+                    to.format.store(weights, isa.lanes(), to.data.cast_mut());
                 }
             }
         }
     }
-}
-
-unsafe fn is_exact_in_bf16(matrix: View, [rows, columns]: [usize; 2]) -> bool {
-    let (matrix, lines, length) = if matrix.row_stride == 1 {
-        (matrix.transposed(), columns, rows)
-    } else {
-        (matrix, rows, columns)
-    };
-    (0..lines).all(|line| {
-        let start = matrix.at(line, 0).cast::<u32>();
-        // SAFETY: the caller passes a valid matrix, and the offsets are those of its elements.
-        let word = |offset| unsafe { start.offset(offset).read_unaligned() };
-        let bits_of_line = |step| (0..length as isize).fold(0, |all, i| all | word(i * step));
-        // With a literal step the loop is vectorised.
-        let bits = if matrix.column_stride == 1 {
-            bits_of_line(1)
-        } else {
-            bits_of_line(matrix.column_stride)
-        };
-        bits & 0xffff == 0
-    })
 }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use crate::Isa;
-use crate::simd::{MAX_LANES, prefetch};
+use crate::format::Format;
+use crate::simd::{MAX_LANES, Vector, prefetch};
 use crate::split::chunks;
 use crate::view::{View, copy};
 
@@ -19,22 +20,20 @@ pub(crate) struct Panels {
     pub data: *const f32,
     pub row_stride: isize,
     pub panel_stride: isize,
-    /// Whether a row of a panel is one vector of words, holding the first vector of columns as
-    /// bf16 in their low halves and the second in their high halves.
-    pub bf16: bool,
+    pub format: Format,
 }
 
 impl Panels {
     /// Panels of `depth` rows with no gaps.
-    pub fn dense(isa: Isa, data: *const f32, depth: usize, bf16: bool) -> Self {
-        let row_stride = if bf16 { isa.lanes() } else { isa.panel() } as isize;
-        Self { data, row_stride, panel_stride: row_stride * depth as isize, bf16 }
+    pub fn dense(isa: Isa, data: *const f32, depth: usize, format: Format) -> Self {
+        let row_stride = format.words(isa.panel()) as isize;
+        Self { data, row_stride, panel_stride: row_stride * depth as isize, format }
     }
 
     /// A matrix with adjacent columns, read where it lies.
     pub fn in_place(isa: Isa, matrix: View) -> Self {
         let panel_stride = isa.panel() as isize;
-        Self { data: matrix.data, row_stride: matrix.row_stride, panel_stride, bf16: false }
+        Self { data: matrix.data, row_stride: matrix.row_stride, panel_stride, format: Format::F32 }
     }
 
     /// The part that starts at `row` of `panel`.
@@ -48,6 +47,17 @@ impl Panels {
     #[inline(always)]
     pub fn vector(self, column: usize, lanes: usize) -> *const f32 {
         self.skip(0, column / (2 * lanes)).data.wrapping_add(column % (2 * lanes))
+    }
+
+    /// The vector that starts at `column` of `row`.
+    ///
+    /// # Safety
+    /// The panels are packed, and so padded to whole rows, and have that element.
+    #[inline(always)]
+    pub unsafe fn load<V: Vector>(self, row: usize, column: usize) -> V {
+        let row = self.skip(row, column / (2 * V::LANES)).data;
+        // SAFETY: the caller's promise.
+        unsafe { self.format.load(row, column / V::LANES % 2) }
     }
 
     /// One panel of f32, as a matrix.
@@ -72,9 +82,13 @@ impl Panels {
             }
             // SAFETY: the piece lies within both matrices, and fits in the stage.
             unsafe {
-                if self.bf16 {
+                if self.format != Format::F32 {
                     copy(isa, from, View::rows(stage.as_mut_ptr(), panel), size);
-                    narrow(&stage[..rows.len() * panel], isa.lanes(), to.data.cast_mut());
+                    self.format.store(
+                        &stage[..rows.len() * panel],
+                        isa.lanes(),
+                        to.data.cast_mut(),
+                    );
                 } else {
                     copy(isa, from, to.panel(0), size);
                 }
@@ -89,19 +103,6 @@ impl Panels {
             for index in 0..count {
                 chunks(0..depth, STAGE / panel).for_each(|rows| fill_piece(rows, index));
             }
-        }
-    }
-}
-
-/// Writes rows of one panel as bf16.
-unsafe fn narrow(rows: &[f32], lanes: usize, to: *mut f32) {
-    // SAFETY: the caller passes aligned room for half as many words as `rows` has.
-    let words = unsafe { std::slice::from_raw_parts_mut(to.cast::<u32>(), rows.len() / 2) };
-    for (words, row) in words.chunks_exact_mut(lanes).zip(rows.chunks_exact(2 * lanes)) {
-        let (low, high) = (row[..lanes].as_chunks::<4>().0, row[lanes..].as_chunks::<4>().0);
-        for ((words, low), high) in words.as_chunks_mut::<4>().0.iter_mut().zip(low).zip(high) {
-            *words =
-                std::array::from_fn(|i| low[i].to_bits() >> 16 | high[i].to_bits() & 0xffff_0000);
         }
     }
 }

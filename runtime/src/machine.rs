@@ -99,6 +99,11 @@ impl Machine {
         }
     }
 
+    /// The bytes that all constants take on the device.
+    pub fn weight_bytes(&self) -> usize {
+        (0..self.constants.len()).map(|position| self.constant_bytes(position)).sum()
+    }
+
     /// Runs the program. An output is missing if it is carried.
     pub fn run(&self, request: Request<'_, '_>) -> Result<Vec<Option<Tensor>>> {
         self.with_worker(|worker| worker.call(self, request))

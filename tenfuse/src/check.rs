@@ -15,7 +15,8 @@ pub struct Comparison {
     /// Each output's name and error: the norm of the difference over the norm of the interpreter's
     /// value. It is infinite if a shape, an integer, an infinity or a NaN differs.
     pub errors: Vec<(String, f64)>,
-    /// The largest error that counts as agreement, which follows from the model's float types.
+    /// The largest error that counts as agreement, which follows from the model's float types
+    /// and the precision.
     pub tolerance: f64,
     /// Where the results part, if they do.
     pub divergence: Option<Divergence>,
@@ -59,7 +60,7 @@ pub fn check(
         let expected = compile(graph, &oracle)?.run(inputs)?;
         compare(&compile(graph, options)?.run(inputs)?, &expected)
     };
-    let (errors, tolerance) = (errors_of(graph)?, tolerance(graph));
+    let (errors, tolerance) = (errors_of(graph)?, tolerance(graph, options));
     let wrong = graph.outputs().iter().zip(&errors).filter(|(_, (_, error))| *error > tolerance);
     let Some((output, &(_, overall))) = wrong.min_by_key(|(output, _)| output.value) else {
         return Ok(Comparison { errors, tolerance, divergence: None });
@@ -102,9 +103,13 @@ pub(crate) fn settled(graph: &Graph, inputs: &[(impl AsRef<str>, Tensor)]) -> Re
     graph.require_specialized().map(|()| graph)
 }
 
-fn tolerance(graph: &Graph) -> f64 {
+fn tolerance(graph: &Graph, options: &CompileOptions) -> f64 {
     let nodes = [graph].into_iter().chain(graph.functions().values()).flat_map(Graph::nodes);
     let each = nodes.map(|(_, node)| match node.ty.dtype {
+        DType::F32 => options.precision.unwrap_or(DType::F32),
+        dtype => dtype,
+    });
+    let each = each.map(|dtype| match dtype {
         DType::F64 => 1e-10,
         DType::F32 => 1e-4,
         DType::F16 => 1e-2,

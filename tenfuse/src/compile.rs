@@ -1,19 +1,19 @@
 //! Driving a graph through the passes and a target.
 
-use tenfuse_ir::{Graph, PackJob, Result, Target, Tensor, error};
-use tenfuse_passes::{Constant, Lowered, Pipeline, lower};
+use tenfuse_ir::{Graph, Result, Target, error};
+use tenfuse_passes::{Lowered, Pipeline, lower};
 use tenfuse_runtime::Machine;
 
 use crate::module::{Engine, Module};
 use crate::variants::Variants;
-use crate::{CompileOptions, targets};
+use crate::{CompileOptions, targets, weights};
 
 /// Compiles a graph, once for all the sizes that its inputs allow.
 ///
 /// A [deferred](Graph::is_deferred) graph is compiled by the calls that need it: once for each value
 /// of the inputs that decide its structure.
 pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
-    let mut pipeline = Pipeline::new(options.opt_level, &options.disabled_passes)?;
+    let mut pipeline = options.pipeline(graph)?;
     let target = targets::select(options)?;
     if graph.is_deferred() {
         let device = target.map(|target| target.load(&[])).transpose()?;
@@ -24,10 +24,13 @@ pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let Some(target) = target else {
         return Ok(Module::new(graph, Engine::Interpreter(graph.clone()), Vec::new()));
     };
-    let simplified = simplify(&mut pipeline, graph, options)?;
-    let legal = pipeline.legalize(&simplified, &*target)?;
-    let plan = pipeline.fuse(&legal);
-    let lowered = pipeline.timed("lower", || lower(&plan, &*target));
+    // The graphs go before packing starts, so that the weights which passes made can be freed.
+    let lowered = {
+        let simplified = simplify(&mut pipeline, graph, options)?;
+        let legal = pipeline.legalize(&simplified, &*target)?;
+        let plan = pipeline.fuse(&legal);
+        pipeline.timed("lower", || lower(&plan, &*target))
+    };
     let machine = pipeline.timed("compile and pack", || load(lowered, &*target, options))?;
     Ok(Module::new(graph, Engine::Machine(machine), pipeline.times().into()))
 }
@@ -38,7 +41,7 @@ pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
 /// own: `clif` and `asm` for the CPU, `cuda`, `ptx` and `resources` for a GPU, which need not be
 /// present.
 pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<String> {
-    let mut pipeline = Pipeline::new(options.opt_level, &options.disabled_passes)?;
+    let mut pipeline = options.pipeline(graph)?;
     graph.require_specialized()?;
     if stage == "graph" {
         return Ok(graph.to_string());
@@ -83,22 +86,7 @@ fn load(lowered: Lowered, target: &dyn Target, options: &CompileOptions) -> Resu
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
     let pool = pool.map_err(|cause| error!(Device, "cannot start {threads} threads: {cause}"))?;
     let (device, constants) =
-        pool.join(|| target.load(&program.kernels), || pack(&constants, target));
+        pool.join(|| target.load(&program.kernels), || weights::prepare(constants, target));
     // SAFETY: the program is what `lower` made.
     unsafe { Machine::new(program, device?, &constants?) }
-}
-
-fn pack(constants: &[Constant], target: &dyn Target) -> Result<Vec<Tensor>> {
-    let jobs = constants.iter().filter_map(|constant| {
-        let packing = constant.packing.as_ref()?;
-        Some(PackJob::new(&packing.kernel, packing.buffer, &constant.tensor))
-    });
-    let mut packed = target.pack(&jobs.collect::<Vec<_>>())?.into_iter();
-    let ready = constants.iter().map(|constant| match constant.packing {
-        Some(_) => {
-            packed.next().ok_or_else(|| error!(Internal, "the target packed too few weights"))
-        }
-        None => Ok(constant.tensor.clone()),
-    });
-    ready.collect()
 }

@@ -25,6 +25,7 @@ mod profile;
 mod state;
 mod targets;
 mod variants;
+mod weights;
 
 pub use check::{Comparison, Divergence, check};
 pub use compile::{compile, emit};

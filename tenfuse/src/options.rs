@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tenfuse_ir::{Graph, Result, Target};
-use tenfuse_passes::Pipeline;
+use tenfuse_ir::{DType, Graph, Result, Target};
+use tenfuse_passes::{Pipeline, Precision};
 
 /// How to compile. The defaults are the best target present, every core, and every optimisation.
 #[derive(Clone)]
@@ -13,6 +13,8 @@ pub struct CompileOptions {
     pub(crate) threads: Option<usize>,
     pub(crate) arch: Option<String>,
     pub(crate) tf32: bool,
+    pub(crate) precision: Option<DType>,
+    pub(crate) kept_in_f32: Vec<String>,
     pub(crate) opt_level: u8,
     pub(crate) disabled_passes: Vec<String>,
     pub(crate) custom_passes: Vec<Arc<CustomPass>>,
@@ -33,6 +35,8 @@ impl Default for CompileOptions {
             threads: None,
             arch: None,
             tf32: false,
+            precision: None,
+            kept_in_f32: Vec::new(),
             opt_level: Pipeline::HIGHEST_LEVEL,
             disabled_passes: Vec::new(),
             custom_passes: Vec::new(),
@@ -79,6 +83,22 @@ impl CompileOptions {
         Self { tf32, ..self }
     }
 
+    /// Mixes f32 with [`DType::F16`] or [`DType::BF16`]. A GPU gives its contractions half operands,
+    /// and the CPU stores its weights in half. Inputs and outputs keep their types, and what leads
+    /// to a sine or cosine stays in f32. The interpreter ignores it.
+    #[must_use]
+    pub fn precision(self, half: DType) -> Self {
+        Self { precision: Some(half), ..self }
+    }
+
+    /// Exempts a source node or a weight from [`CompileOptions::precision`]. Compiling fails if the
+    /// model has none of this name.
+    #[must_use]
+    pub fn keep_f32(mut self, name: &str) -> Self {
+        self.kept_in_f32.push(name.into());
+        self
+    }
+
     /// Sets the optimisation level: 0 for no optional rewrites and no fusion, 1 adds fusion and
     /// exact simplifications, 2 recognises composites, and 3 also folds scales into weights.
     #[must_use]
@@ -103,6 +123,14 @@ impl CompileOptions {
         self.disabled_passes.push(name.into());
         self
     }
+
+    /// The passes that these options choose for a graph.
+    pub(crate) fn pipeline(&self, graph: &Graph) -> Result<Pipeline> {
+        // A deferred graph has no nodes yet, so each variant checks the names.
+        let kept = if graph.is_deferred() { &[] } else { &self.kept_in_f32[..] };
+        let precision = Precision::new(graph, self.precision, kept)?;
+        Ok(Pipeline::new(self.opt_level, &self.disabled_passes)?.with_precision(precision))
+    }
 }
 
 impl fmt::Debug for CompileOptions {
@@ -116,6 +144,8 @@ impl fmt::Debug for CompileOptions {
             .field("threads", &self.threads)
             .field("arch", &self.arch)
             .field("tf32", &self.tf32)
+            .field("precision", &self.precision)
+            .field("kept_in_f32", &self.kept_in_f32)
             .field("opt_level", &self.opt_level)
             .field("disabled_passes", &self.disabled_passes)
             .finish()

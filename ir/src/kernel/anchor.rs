@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Real, Size};
 
-/// A contraction. All operands have one type; half types accumulate in f32.
+/// A contraction. All operands have one type, except that a mask may be f32 among halves. Half
+/// types accumulate in f32.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Anchor {
     /// A batched matrix product.

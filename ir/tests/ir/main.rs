@@ -2,6 +2,7 @@
 
 mod interp;
 mod size;
+mod tensor;
 mod text;
 
 use tenfuse_ir::{Graph, Result};

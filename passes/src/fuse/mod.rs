@@ -27,6 +27,7 @@ use tenfuse_ir::{Graph, Op, Size, Value};
 
 use self::profit::Demand;
 use crate::views::{Coords, positions};
+use crate::widened::widened_constant;
 
 /// A group's name.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -163,6 +164,8 @@ impl Fuser<'_> {
         let node = &self.plan.graph[value];
         match node.op {
             _ if node.op.is_view() => self.states[value] = self.through_view(value),
+            // Loading a half widens it anyway.
+            _ if widened_constant(self.plan.graph, value).is_some() => {}
             Op::Dot | Op::Conv(_) => self.start(value, Kind::Epilogue),
             Op::Concat(_) if !self.inlines_concat(value) => self.start(value, Kind::Alone),
             Op::Measure(_) | Op::Control(..) => {

@@ -3,12 +3,13 @@
 use cranelift_entity::packed_option::ReservedValue;
 use tenfuse_ir::kernel::{Access, Anchor, Attention, Conv, Kernel, MatMul, Operand};
 use tenfuse_ir::program::{BufferId, Storage};
-use tenfuse_ir::{Atom, Composite, Op, Size, Value};
+use tenfuse_ir::{Atom, Composite, Graph, Op, Size, Tensor, Value};
 
 use super::body::Draft;
 use super::{Lowering, Packing};
 use crate::layout::{CHANNELS_LAST, row_major};
 use crate::views::{address, positions, pull_to_base};
+use crate::widened::widened_constant;
 
 /// A convolution with more input channels than this is worth a transposing copy first.
 const FEW_CHANNELS: i64 = 4;
@@ -95,8 +96,8 @@ impl Lowering<'_> {
     fn strided(&mut self, value: Value) -> Option<View> {
         let graph = self.plan.graph;
         let (base, coords) = pull_to_base(graph, value, positions(graph.shape(value)));
-        let (source, index) = if matches!(graph[base].op, Op::Constant(_)) {
-            (Source::Constant(base), address(graph.shape(base), &self.orders[base], &coords))
+        let (source, index) = if held(graph, base).is_some() {
+            (Source::Constant(base), address(graph.shape(base), &row_major(coords.len()), &coords))
         } else {
             let place = self.place(base);
             (Source::Buffer(place.buffer), place.address(&coords))
@@ -120,14 +121,25 @@ impl Lowering<'_> {
                     .chain([&operand.offset])
                     .all(|size| size.as_const().is_some())
             });
-            arguments[buffer] = match &self.plan.graph[constant].op {
-                Op::Constant(tensor) if fixed && self.target.packs(kernel, buffer) => {
-                    kernel.buffers[buffer].access = Access::Packed;
-                    self.constant(tensor, Some(Packing { kernel: kernel.clone(), buffer }))
-                }
-                _ => self.place(constant).buffer,
-            };
+            let tensor = held(self.plan.graph, constant).expect("`strided` found it");
+            let ty = &self.plan.graph[constant].ty;
+            let packs = fixed && self.target.packs(kernel, buffer);
+            let stays_narrow = packs && self.target.widens_weights();
+            let dtype = if stays_narrow { tensor.dtype() } else { ty.dtype };
+            let packing = packs.then(|| {
+                kernel.buffers[buffer].access = Access::Packed;
+                Packing { kernel: kernel.clone(), buffer }
+            });
+            arguments[buffer] = self.constant(ty, tensor, dtype, packing);
         }
+    }
+}
+
+/// The tensor behind a constant, which may be widened.
+fn held(graph: &Graph, value: Value) -> Option<&Tensor> {
+    match &graph[value].op {
+        Op::Constant(tensor) => Some(tensor),
+        _ => widened_constant(graph, value),
     }
 }
 

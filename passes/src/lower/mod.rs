@@ -13,7 +13,7 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 use tenfuse_ir::kernel::StoreMode;
 use tenfuse_ir::program::{Buffer, BufferId, Function, Program, Routine, SizeReg, Storage};
-use tenfuse_ir::{Op, Size, Target, Tensor, TensorType, Value};
+use tenfuse_ir::{DType, Op, Size, Target, Tensor, TensorType, Value};
 
 use self::body::Draft;
 use self::shared::Shared;
@@ -98,7 +98,9 @@ impl Lowering<'_> {
         let node = &self.plan.graph[value];
         let buffer = self.buffers[value].unwrap_or_else(|| match &node.op {
             Op::Input(position) => self.buffer(&node.ty, Storage::Input(*position)),
-            Op::Constant(tensor) | Op::Weight(_, tensor) => self.constant(tensor, None),
+            Op::Constant(tensor) | Op::Weight(_, tensor) => {
+                self.constant(&node.ty, tensor, tensor.dtype(), None)
+            }
             Op::Result(position) => self.returned[&node.inputs[0]][*position],
             _ => self.buffer(&node.ty, Storage::Arena),
         });
@@ -111,9 +113,16 @@ impl Lowering<'_> {
         self.function.buffers.push(Buffer { ty: ty.clone(), storage })
     }
 
-    fn constant(&mut self, tensor: &Tensor, packing: Option<Packing>) -> BufferId {
-        let position = self.shared.constant(tensor, packing);
-        self.buffer(&tensor.ty(), Storage::Constant(position))
+    /// A buffer that kernels see as `ty`, made from `tensor` once that is cast to `dtype`.
+    fn constant(
+        &mut self,
+        ty: &TensorType,
+        tensor: &Tensor,
+        dtype: DType,
+        packing: Option<Packing>,
+    ) -> BufferId {
+        let position = self.shared.constant(tensor, dtype, packing);
+        self.buffer(ty, Storage::Constant(position))
     }
 
     fn group(&mut self, id: GroupId) {

@@ -1,9 +1,10 @@
 //! Doing at compile time what does not depend on the inputs.
 
-use tenfuse_ir::{Graph, Op, Result, Size, Tensor, Value, interp};
+use tenfuse_ir::{DType, Graph, Op, Result, Size, Tensor, Value, interp};
 
 use crate::pattern::Pattern;
 use crate::rewrite::rewrite;
+use crate::widened::{is_table, widen_constant, widened_constant};
 
 /// A result may be this long even if its operands are shorter.
 const FREE_ELEMENTS: usize = 1 << 16;
@@ -21,7 +22,8 @@ pub(crate) fn freeze(graph: &Graph) -> Result<Graph> {
 /// Evaluates nodes whose operands are constants.
 ///
 /// A view of a constant stays a view, so a transposed weight is packed straight from the model's
-/// file, and no result is much larger than what it was made from.
+/// file, and no result is much larger than what it was made from. For the same reason a table in a
+/// half type is not widened.
 ///
 /// ```text
 /// a = constant [1, 4]; b = sqrt a; y = mul x, b   =>   b = constant [1, 2]; y = mul x, b
@@ -29,6 +31,11 @@ pub(crate) fn freeze(graph: &Graph) -> Result<Graph> {
 pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |b, site| {
         let (op, ty) = (&site.node.op, &site.node.ty);
+        if *op == Op::Cast(DType::F32)
+            && b.viewed_constant(site.inputs[0]).is_some_and(|x| x.dtype().is_half() && is_table(x))
+        {
+            return widen_constant(b, site.inputs[0]).map(Some);
+        }
         let Some(count) = ty.count().as_usize() else { return Ok(None) };
         let held: Option<usize> = site.inputs.iter().map(|&input| elements_held(b, input)).sum();
         let worthwhile = match op {
@@ -49,7 +56,10 @@ pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
         let folded = worthwhile.then(|| {
             let operands = site.inputs.iter().map(|&input| materialize(b, input));
             let operands: Vec<Tensor> = operands.collect::<Option<_>>()?;
-            interp::evaluate(op, ty, &operands.iter().collect::<Vec<_>>()).ok()
+            let result = interp::evaluate(op, ty, &operands.iter().collect::<Vec<_>>()).ok();
+            let sources = site.inputs.iter().filter_map(|&input| b.viewed_constant(input));
+            sources.for_each(Tensor::release_pages);
+            result
         });
         folded.flatten().map(|tensor| b.add(Op::Constant(tensor), &[])).transpose()
     })
@@ -57,10 +67,11 @@ pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
 
 /// How many elements lie behind a value, if it is known at compile time.
 fn elements_held(graph: &Graph, value: Value) -> Option<usize> {
-    match &graph[graph.base(value)].op {
+    let base = graph.base(value);
+    match &graph[base].op {
         Op::Constant(tensor) => Some(tensor.len()),
         Op::Iota(len) => len.as_const().map(|_| 0),
-        _ => None,
+        _ => widened_constant(graph, base).map(Tensor::len),
     }
 }
 
@@ -73,7 +84,7 @@ fn work_per_element(graph: &Graph, op: &Op, inputs: &[Value]) -> usize {
     work.as_usize().unwrap_or(usize::MAX)
 }
 
-/// The elements of a view of a constant or of an iota.
+/// The elements of a view of a constant, widened or not, or of an iota.
 fn materialize(graph: &Graph, value: Value) -> Option<Tensor> {
     let limit = elements_held(graph, value)?.saturating_mul(4).max(1 << 26);
     let chain = std::iter::successors(Some(value), |&view| graph[view].inputs.first().copied());

@@ -8,8 +8,8 @@ use crate::pattern::Pattern;
 use crate::rewrite::{Site, rewrite, users};
 
 /// Folds a constant factor per output channel, as a batch norm leaves, into the weights and bias.
-/// Constant folding then does the arithmetic. Weights that are exact in bf16 are left alone, since
-/// a target can store those in half the space.
+/// Constant folding then does the arithmetic. Weights that are exact in a half type are left alone,
+/// since a target can store those in half the space.
 ///
 /// ```text
 /// y = (conv(x, w) + b) * k + c   =>   y = conv(x, w * k) + (b * k + c)
@@ -75,7 +75,10 @@ impl Matcher<'_> {
 
 fn takes_a_scale(weights: &Tensor) -> bool {
     match weights.dtype() {
-        DType::F32 => weights.scalars().any(|weight| weight.bits() & 0xffff != 0),
+        DType::F32 => {
+            let inexact = |half| weights.scalars().any(|x| x.cast(half).cast(DType::F32) != x);
+            inexact(DType::BF16) && inexact(DType::F16)
+        }
         dtype => dtype == DType::F64,
     }
 }

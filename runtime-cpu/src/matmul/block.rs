@@ -1,6 +1,7 @@
 //! The product of two blocks that fit in cache, on one thread.
 
 use crate::Isa;
+use crate::format::Format;
 use crate::panels::Panels;
 use crate::simd::{LINE, Vector, opaque, opaque_address, prefetch};
 use crate::split::Split;
@@ -62,10 +63,25 @@ impl Block {
             let (finish, size) = (finish.down(rows.start), [rows.len(), columns]);
             // SAFETY: the strip lies within the block.
             unsafe {
-                if self.right.bf16 {
-                    strip::run(isa, &Strip::<true> { block, ahead, step }, &finish, size);
-                } else {
-                    strip::run(isa, &Strip::<false> { block, ahead, step }, &finish, size);
+                match self.right.format {
+                    Format::F32 => strip::run(
+                        isa,
+                        &Strip::<{ Format::F32 as usize }> { block, ahead, step },
+                        &finish,
+                        size,
+                    ),
+                    Format::Bf16 => strip::run(
+                        isa,
+                        &Strip::<{ Format::Bf16 as usize }> { block, ahead, step },
+                        &finish,
+                        size,
+                    ),
+                    Format::F16 => strip::run(
+                        isa,
+                        &Strip::<{ Format::F16 as usize }> { block, ahead, step },
+                        &finish,
+                        size,
+                    ),
                 }
             }
             ahead = ahead.wrapping_add(self.depth / PREFETCH_EVERY * step);
@@ -74,7 +90,8 @@ impl Block {
     }
 }
 
-struct Strip<const BF16: bool> {
+/// `FORMAT` is the position of the right operand's format in [`Format::ALL`].
+struct Strip<const FORMAT: usize> {
     block: Block,
     /// This strip's share of the first panel to prefetch, and the bytes between prefetches.
     ahead: *const u8,
@@ -96,18 +113,16 @@ impl<const R: usize, const W: usize> Cursor<R, W> {
     /// Adds one term to every sum.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
-    unsafe fn step<V: Vector, const BF16: bool>(&mut self, sums: &mut [[V; W]; R]) {
-        // SAFETY: the caller steps no more often than the block is deep. Panels of bf16 are always
+    unsafe fn step<V: Vector, const FORMAT: usize>(&mut self, sums: &mut [[V; W]; R]) {
+        // SAFETY: the caller steps no more often than the block is deep. Narrow panels are always
         // packed, and so padded to whole vectors.
         unsafe {
             let mut right = [V::splat(0.0); W];
             for w in 0..W {
                 let (panel, half) = (self.right.skip(0, w / 2).data, self.half + w % 2);
-                right[w] = if BF16 {
-                    let [low, high] = V::load(panel).widen_bf16();
-                    if half == 0 { low } else { high }
-                } else {
-                    V::load_up_to(panel.add(half * V::LANES), self.lanes)
+                right[w] = match Format::ALL[FORMAT] {
+                    Format::F32 => V::load_up_to(panel.add(half * V::LANES), self.lanes),
+                    narrow => narrow.load(panel, half),
                 };
             }
             for r in 0..R {
@@ -122,7 +137,7 @@ impl<const R: usize, const W: usize> Cursor<R, W> {
     }
 }
 
-impl<const BF16: bool> Terms for Strip<BF16> {
+impl<const FORMAT: usize> Terms for Strip<FORMAT> {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
     unsafe fn sums<V: Vector, const R: usize, const W: usize>(
@@ -148,11 +163,11 @@ impl<const BF16: bool> Terms for Strip<BF16> {
                 prefetch(ahead);
                 ahead = ahead.wrapping_add(self.step);
                 for _ in 0..PREFETCH_EVERY {
-                    cursor.step::<V, BF16>(&mut sums);
+                    cursor.step::<V, FORMAT>(&mut sums);
                 }
             }
             for _ in 0..depth % PREFETCH_EVERY {
-                cursor.step::<V, BF16>(&mut sums);
+                cursor.step::<V, FORMAT>(&mut sums);
             }
             if let Some(start) = start {
                 for r in 0..R {

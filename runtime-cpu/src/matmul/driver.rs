@@ -9,6 +9,7 @@ use std::ops::Range;
 use super::block::Block;
 use crate::context::Unchecked;
 use crate::epilogue::Position;
+use crate::format::Format;
 use crate::panels::Panels;
 use crate::simd::spread;
 use crate::split::{Split, chunks, useful_tasks, volume};
@@ -248,7 +249,7 @@ impl Products<'_> {
                     }
                     Right::Strided(right) if plan.packs_right => {
                         let from = right(product).skip(depths.start, part.start);
-                        let panels = Panels::dense(isa, right_copy, depth, false);
+                        let panels = Panels::dense(isa, right_copy, depth, Format::F32);
                         // SAFETY: the block lies within the operand, and the plan made room for it.
                         unsafe { panels.fill(isa, from, [depth, part.len()]) };
                         panels

@@ -1,16 +1,20 @@
-//! Eight lanes with AVX2 and FMA.
+//! Eight lanes with AVX2, FMA and F16C.
 
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
+use half::f16;
+
 use super::Vector;
 
 pub(super) fn is_supported() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+    is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("fma")
+        && is_x86_feature_detected!("f16c")
 }
 
 /// Runs `body`, which is inlined here and so compiled for this instruction set.
-#[target_feature(enable = "avx2,fma")]
+#[target_feature(enable = "avx2,fma,f16c")]
 pub(crate) fn enter<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
@@ -59,6 +63,12 @@ impl Vector for Avx2 {
             let mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), lanes);
             Self(_mm256_maskload_ps(from, mask))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> Self {
+        // SAFETY: the trait's contract.
+        Self(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) })
     }
 
     #[inline(always)]

@@ -11,6 +11,8 @@ pub(crate) mod portable;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+use half::f16;
+
 /// The most lanes that any [`Vector`] has, for sizing buffers on the stack.
 pub(crate) const MAX_LANES: usize = 8;
 /// The floats in a cache line.
@@ -120,6 +122,8 @@ pub(crate) trait Vector:
     unsafe fn load(from: *const f32) -> Self;
     /// Loads `count < LANES` lanes and zeroes the rest.
     unsafe fn load_partial(from: *const f32, count: usize) -> Self;
+    /// Loads and widens `LANES` halves.
+    unsafe fn load_f16(from: *const f16) -> Self;
     unsafe fn store(self, to: *mut f32);
     /// Stores `count < LANES` lanes.
     unsafe fn store_partial(self, to: *mut f32, count: usize);

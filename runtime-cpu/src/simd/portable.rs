@@ -3,6 +3,8 @@
 use std::ops::{Add, Div, Mul, Sub};
 use std::{array, ptr};
 
+use half::f16;
+
 use super::Vector;
 
 /// Runs `body` out of line, so that this kernel does not bloat the code that chooses a kernel.
@@ -63,6 +65,19 @@ impl Vector for Portable {
         // SAFETY: the trait's contract.
         let lane = |i| unsafe { from.add(i).read_unaligned() };
         Self(array::from_fn(|i| if i < count { lane(i) } else { 0.0 }))
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> Self {
+        // SAFETY: the trait's contract.
+        let halves = unsafe { from.cast::<[u16; 4]>().read_unaligned() };
+        let widen = |bits: u16| {
+            let (sign, placed) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff) << 13);
+            // Multiplying by 2^112 moves the bias, and makes subnormal halves normal.
+            let finite = (f32::from_bits(placed) * f32::from_bits((127 + 112) << 23)).to_bits();
+            f32::from_bits(sign | if placed >= 0x7c00 << 13 { placed | 0xff << 23 } else { finite })
+        };
+        Self([widen(halves[0]), widen(halves[1]), widen(halves[2]), widen(halves[3])])
     }
 
     #[inline(always)]

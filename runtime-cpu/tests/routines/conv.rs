@@ -80,7 +80,13 @@ impl Case {
             Tensor::scattered(random, &sizes)
         };
         let input = input.filled(|| random.value());
-        let weights = Tensor::scattered(random, &weight_sizes(&filter)).filled(|| random.value());
+        // Packing finds which type the weights are exact in.
+        let kept_bits = random.pick(&[None, None, Some(0xffff_0000), Some(u32::MAX)]);
+        let weights =
+            Tensor::scattered(random, &weight_sizes(&filter)).filled(|| match kept_bits {
+                Some(bits) => f32::from_bits(random.f16_value().to_bits() & bits),
+                None => random.value(),
+            });
         if self.poisoned {
             poison(random, &input);
         }
@@ -178,7 +184,7 @@ fn convolutions_of_many_blocks_match_the_definition() {
 
 /// The packed size in units of one value for each pair of channels.
 fn packed_points(filter: &Filter, hint: [usize; 2]) -> usize {
-    let weights = Tensor::dense(&mut Random(0), &weight_sizes(filter), 0);
+    let weights = Tensor::dense(&mut Random(0), &weight_sizes(filter), 0).filled(|| 0.1);
     // SAFETY: the descriptor is that of a live tensor.
     let plan =
         unsafe { PackPlan::conv(Isa::PORTABLE, filter, weights.rank4(), Some(hint)) }.unwrap();

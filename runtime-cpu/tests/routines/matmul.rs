@@ -12,6 +12,7 @@ enum Right {
     Dynamic,
     Packed,
     PackedBf16,
+    PackedF16,
 }
 
 fn plan(isa: Isa, b: &Tensor) -> PackPlan {
@@ -36,6 +37,7 @@ fn check(
         Right::Dynamic => Tensor::input(random, &[batch, &[k, n]].concat()),
         Right::Packed => Tensor::input(random, &[k, n]),
         Right::PackedBf16 => Tensor::input(random, &[k, n]).filled(|| to_bf16(random.value())),
+        Right::PackedF16 => Tensor::input(random, &[k, n]).filled(|| random.f16_value()),
     };
     if random.one_in(8) {
         poison(random, &a);
@@ -62,7 +64,7 @@ fn check(
     });
 }
 
-const RIGHTS: [Right; 3] = [Right::Dynamic, Right::Packed, Right::PackedBf16];
+const RIGHTS: [Right; 4] = [Right::Dynamic, Right::Packed, Right::PackedBf16, Right::PackedF16];
 
 #[test]
 fn small_ragged_products_match_the_definition() {
@@ -125,12 +127,18 @@ fn a_long_sum_does_not_drift() {
 }
 
 #[test]
-fn only_weights_that_are_all_exact_in_bf16_are_halved() {
+fn only_weights_that_are_all_exact_in_a_half_type_are_halved() {
     let mut random = Random(3);
     let b = Tensor::dense(&mut random, &[64, 64], 0).filled(|| to_bf16(random.value()));
     assert_eq!(plan(Isa::best(), &b).bytes(), 64 + 2 * b.len());
     b.set(b.len() - 1, 1.0 + f32::EPSILON);
     assert_eq!(plan(Isa::best(), &b).bytes(), 64 + 4 * b.len());
+    let b = b.filled(|| random.f16_value());
+    let least = 2f32.powi(-24);
+    for (last, bytes) in [(65504.0, 2), (65536.0, 4), (least, 2), (1.5 * least, 4), (2049.0, 4)] {
+        b.set(b.len() - 1, last);
+        assert_eq!(plan(Isa::best(), &b).bytes(), 64 + bytes * b.len(), "{last}");
+    }
 }
 
 #[test]

@@ -8,6 +8,12 @@ use tenfuse_runtime_cpu::{Matrices, PackPlan, Tensor4};
 pub struct Random(pub u64);
 
 impl Random {
+    /// A value that is exact in f16, and now and then subnormal.
+    pub fn f16_value(&mut self) -> f32 {
+        let scale = if self.one_in(16) { 1e-5 } else { 1.0 };
+        half::f16::from_f32(self.value() * scale).to_f32()
+    }
+
     pub fn below(&mut self, bound: usize) -> usize {
         self.0 =
             self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{CompileOptions, RunOptions};
+use crate::{CompileOptions, DType, RunOptions};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use tenfuse_passes::Pipeline;
@@ -113,6 +113,12 @@ pub struct Model {
     /// Let a GPU round the operands of f32 contractions to TF32
     #[arg(long)]
     tf32: bool,
+    /// Mixed precision: f16 or bf16. Inputs and outputs keep their types
+    #[arg(long, value_name = "P", value_parser = precision)]
+    precision: Option<DType>,
+    /// Keep a node or a weight in f32 under --precision; may be repeated
+    #[arg(long, value_name = "NAME", requires = "precision")]
+    keep_f32: Vec<String>,
     /// 0: no optional rewrites and no fusion; 3: everything
     #[arg(short = 'O', value_name = "N", default_value_t = 3, value_parser = value_parser!(u8).range(0..=3))]
     opt_level: u8,
@@ -151,14 +157,12 @@ impl Call {
 }
 
 impl Model {
-    pub fn pipeline(&self) -> crate::Result<Pipeline> {
-        Pipeline::new(self.opt_level, &self.disable_pass)
-    }
-
     pub fn options(&self) -> CompileOptions {
         let options = CompileOptions::new().target(&self.target).opt_level(self.opt_level);
         let options = self.arch.iter().fold(options.tf32(self.tf32), |all, arch| all.arch(arch));
         let options = self.threads.into_iter().fold(options, CompileOptions::threads);
+        let options = self.precision.into_iter().fold(options, CompileOptions::precision);
+        let options = self.keep_f32.iter().fold(options, |options, name| options.keep_f32(name));
         self.disable_pass.iter().fold(options, |options, name| options.disable_pass(name))
     }
 }
@@ -177,6 +181,11 @@ fn target(text: &str) -> Result<String, String> {
     let numbered = text.strip_prefix("cuda:").is_some_and(|n| n.parse::<usize>().is_ok());
     let known = numbered || ["auto", "cpu", "cuda", "interp"].contains(&text);
     known.then(|| text.into()).ok_or("expected auto, cpu, cuda, cuda:N or interp".into())
+}
+
+fn precision(text: &str) -> Result<DType, String> {
+    let half = [DType::F16, DType::BF16].into_iter().find(|half| half.name() == text);
+    half.ok_or("expected f16 or bf16".into())
 }
 
 fn arch(text: &str) -> crate::Result<String> {

@@ -163,7 +163,7 @@ fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Wr
     let text = crate::emit(&graph, stage, &options)?;
     if matches!(stage, "graph" | "optimized") {
         if stage == "optimized" {
-            graph = model.pipeline()?.simplify(&graph)?;
+            graph = options.pipeline(&graph)?.simplify(&graph)?;
         }
         let weights = tenfuse_ir::text::external_tensors(&graph);
         if !weights.is_empty() {

@@ -126,7 +126,7 @@ fn sizes(graph: &Graph, call: &Call) -> Result<Bindings> {
 
 fn program(graph: &Graph, call: &Call) -> Result<Program> {
     let target = tenfuse_backend_cranelift::CpuTarget::new(Some(1))?;
-    let mut pipeline = call.model.pipeline()?;
+    let mut pipeline = call.model.options().pipeline(graph)?;
     let simplified = pipeline.simplify(graph)?;
     let legal = pipeline.legalize(&simplified, &target)?;
     Ok(lower(&pipeline.fuse(&legal), &target).program)

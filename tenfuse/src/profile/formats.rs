@@ -28,11 +28,16 @@ impl Row {
 }
 
 impl Profile {
-    /// One object with `wall_us`, `peak_bytes` and `rows`.
+    /// One object with `wall_us`, `peak_bytes`, `weight_bytes` and `rows`.
     pub fn to_json(&self) -> String {
         let rows: Vec<Value> = self.rows.iter().map(|row| self.object(row)).collect();
-        json!({ "wall_us": micros(self.wall), "peak_bytes": self.peak_bytes, "rows": rows })
-            .to_string()
+        json!({
+            "wall_us": micros(self.wall),
+            "peak_bytes": self.peak_bytes,
+            "weight_bytes": self.weight_bytes,
+            "rows": rows,
+        })
+        .to_string()
     }
 
     /// The timeline in the Trace Event format, which Perfetto opens. Each device has a track.
@@ -164,6 +169,7 @@ impl fmt::Display for Profile {
             writeln!(f, "{device}: {:.1} us, {:.1}%", micros(total), self.percent(total))?;
         }
         writeln!(f, "wall time: {:.1} us", micros(self.wall))?;
+        writeln!(f, "weights: {:.2} MiB", self.weight_bytes as f64 / f64::from(1 << 20))?;
         writeln!(f, "peak memory: {:.2} MiB", self.peak_bytes as f64 / f64::from(1 << 20))
     }
 }

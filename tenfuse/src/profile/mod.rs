@@ -47,6 +47,8 @@ pub struct Profile {
     pub wall: Duration,
     /// The most memory that its intermediate values and outputs took at once.
     pub peak_bytes: usize,
+    /// The memory that the weights and other constants take on the device, after packing.
+    pub weight_bytes: usize,
     /// The steps, slowest first.
     pub rows: Vec<Row>,
     /// The names of the collectors' counters.
@@ -132,6 +134,7 @@ impl Profile {
         let (rows, row_of) = rows::gather(machine, &trace)?;
         let events = row_of.into_iter().zip(&trace.events);
         let timeline = events.map(|(row, event)| (row, event.start, event.duration)).collect();
-        Ok((outputs, Self { wall, peak_bytes: trace.peak_bytes, rows, counters, timeline }))
+        let (peak_bytes, weight_bytes) = (trace.peak_bytes, machine.weight_bytes());
+        Ok((outputs, Self { wall, peak_bytes, weight_bytes, rows, counters, timeline }))
     }
 }

@@ -51,7 +51,7 @@ fn the_command_prints_every_format() {
         serde_json::from_str::<Value>(&printed("json")).unwrap()["rows"].as_array().unwrap().len();
     assert_eq!(printed("csv").lines().count(), 1 + rows);
     let table = printed("table");
-    assert!(table.lines().count() == 1 + rows + 4 && table.contains("\npeak memory: "), "{table}");
+    assert!(table.lines().count() == 1 + rows + 5 && table.contains("\npeak memory: "), "{table}");
     let trace: Value = serde_json::from_str(&printed("trace")).unwrap();
     assert_eq!(
         trace["traceEvents"].as_array().unwrap().iter().filter(|e| e["ph"] == "X").count(),

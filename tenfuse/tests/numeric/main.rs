@@ -9,6 +9,7 @@ mod dynamic;
 mod elementwise;
 mod harness;
 mod movement;
+mod precision;
 mod random;
 mod reductions;
 mod rewrites;

@@ -30,10 +30,9 @@ pub(super) unsafe fn weights<V: Vector, T: Transforms<M, N>, const M: usize, con
 ) {
     let (from, to) = (packed.panels(0), packed.winograd_panels(0));
     let point_stride = (packed.winograd_panels(1).data.addr() - to.data.addr()) / size_of::<f32>();
-    let tap_stride = channels * 2 * V::LANES;
     for panel in panels {
         for vector in 0..2 * channels {
-            let from = from.skip(0, panel).data.wrapping_add(vector * V::LANES);
+            let (from, column) = (from.skip(vector / 2, panel), vector % 2 * V::LANES);
             let to = to.skip(0, panel).data.wrapping_add(vector * V::LANES).cast_mut();
             // SAFETY: the caller passes a writable buffer whose plain weights are filled.
             unsafe {
@@ -41,7 +40,7 @@ pub(super) unsafe fn weights<V: Vector, T: Transforms<M, N>, const M: usize, con
                 for x in 0..3 {
                     let mut taps = [V::splat(0.0); 3];
                     for y in 0..3 {
-                        taps[y] = V::load(from.add((3 * y + x) * tap_stride));
+                        taps[y] = from.load((3 * y + x) * channels, column);
                     }
                     columns[x] = T::weights(taps);
                 }
@@ -220,7 +219,6 @@ impl Output<'_> {
     #[inline(always)]
     unsafe fn directly<V: Vector>(&self, [y, x]: [usize; 2], column: usize) -> V {
         let (op, channels) = (self.op, self.op.filter.in_channels);
-        let weights = self.weights.vector(column, V::LANES);
         // SAFETY: only pixels inside the input are read, and the weights are padded to whole panels.
         unsafe {
             let mut sum = V::splat(0.0);
@@ -230,8 +228,7 @@ impl Output<'_> {
                 if y < op.input_size[0] && x < op.input_size[1] {
                     let pixel = op.input.at([self.corner.image, y, x, 0]);
                     for channel in 0..channels {
-                        let weight =
-                            V::load(weights.add((tap * channels + channel) * 2 * V::LANES));
+                        let weight: V = self.weights.load(tap * channels + channel, column);
                         sum = weight.scale_add(pixel.add(channel).read_unaligned(), sum);
                     }
                 }

@@ -1,0 +1,47 @@
+//! Getting a program's constants ready for its device, without holding them all twice.
+
+use tenfuse_ir::{PackJob, Result, Target, Tensor, ensure};
+use tenfuse_passes::Constant;
+
+/// A batch of this many bytes keeps the threads busy, and fills a few huge pages.
+const SMALLEST_BATCH: usize = 8 << 20;
+/// A batch is at most this fraction of the weights that wait. Its sources then take less room than
+/// the packed weights that are still to come, so they do not add to the peak.
+const FRACTION: usize = 6;
+
+/// Casts and packs the constants. They go in batches, largest first, and the sources of each batch
+/// are freed, or handed back to their file, before the next one starts.
+pub(crate) fn prepare(constants: Vec<Constant>, target: &dyn Target) -> Result<Vec<Tensor>> {
+    let bytes = |(_, constant): &(usize, Constant)| constant.tensor.bytes().len();
+    let (mut waiting, plain): (Vec<_>, Vec<_>) =
+        constants.into_iter().enumerate().partition(|(_, constant)| constant.packing.is_some());
+    let plain = plain.into_iter().map(|(at, it)| Ok((at, it.tensor.cast(it.dtype)?)));
+    let mut ready: Vec<(usize, Tensor)> = plain.collect::<Result<_>>()?;
+    waiting.sort_by_key(bytes);
+    while !waiting.is_empty() {
+        let room = (waiting.iter().map(bytes).sum::<usize>() / FRACTION).max(SMALLEST_BATCH);
+        let mut taken = 0;
+        let fitting = waiting.iter().rev().take_while(|constant| {
+            taken += bytes(constant);
+            taken <= room
+        });
+        let first = waiting.len() - fitting.count().max(1);
+        let (positions, batch): (Vec<_>, Vec<_>) = waiting.drain(first..).unzip();
+        ready.extend(positions.into_iter().zip(pack(&batch, target)?));
+        batch.iter().for_each(|constant| constant.tensor.release_pages());
+    }
+    ready.sort_unstable_by_key(|&(position, _)| position);
+    Ok(ready.into_iter().map(|(_, tensor)| tensor).collect())
+}
+
+fn pack(batch: &[Constant], target: &dyn Target) -> Result<Vec<Tensor>> {
+    let tensors = batch.iter().map(|constant| constant.tensor.cast(constant.dtype));
+    let tensors: Vec<Tensor> = tensors.collect::<Result<_>>()?;
+    let jobs = batch.iter().zip(&tensors).filter_map(|(constant, tensor)| {
+        let packing = constant.packing.as_ref()?;
+        Some(PackJob::new(&packing.kernel, packing.buffer, tensor))
+    });
+    let packed = target.pack(&jobs.collect::<Vec<_>>())?;
+    ensure!(packed.len() == batch.len(), Internal, "the target packed too few weights");
+    Ok(packed)
+}
