@@ -112,7 +112,14 @@ fn follows(op: &Op) -> bool {
 ///                               or   y = dot(relu(dot(x, f32(v16))), f32(w16))
 /// ```
 pub(crate) fn mix_precision(graph: &Graph, request: &Precision, on: &dyn Target) -> Result<Graph> {
-    let mut hazards = hazards::find(graph, request.half).into_iter();
+    // Exporters leave casts that change nothing, which would hide weights when `algebra` is off.
+    let graph = graph.map_functions(|graph| {
+        rewrite(graph, |b, site| {
+            let is_idle = matches!(site.node.op, Op::Cast(to) if b.dtype(site.inputs[0]) == to);
+            Ok(is_idle.then(|| site.inputs[0]))
+        })
+    })?;
+    let mut hazards = hazards::find(&graph, request.half).into_iter();
     graph.map_functions(|graph| {
         let hazards = hazards.next().unwrap_or_default();
         let mut mixer = Mixer {
