@@ -40,4 +40,5 @@ pub use tenfuse_ir::{
     CancelToken, DType, Element, Error, ErrorKind, Graph, Port, Result, RunOptions, Scalar, Size,
     Tensor, TensorType,
 };
+pub use tenfuse_nn::{IntoOutputs, Spec, Var, layers as nn, ops, shape, trace};
 pub use tenfuse_runtime::Collector;

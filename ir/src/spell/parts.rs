@@ -1,9 +1,10 @@
 //! Small steps that many operations share.
 
-use crate::BinaryOp::Or;
+use crate::BinaryOp::{Div, Or, Rem};
 use crate::graph::{Lookup, Span};
 use crate::{
-    BinaryOp, Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Size, Value, ensure,
+    BinaryOp, Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value,
+    ensure,
 };
 
 /// How many axes a value has.
@@ -128,4 +129,34 @@ pub fn top_k(
     let indices = b.slice(order, axis, Span::new(0, k))?;
     let lookups = along_axis(axis, rank(b, x));
     Ok((b.add(Op::Gather(lookups), &[x, indices])?, indices))
+}
+
+/// The row-major positions at which `x` is not zero.
+pub fn positions_where(b: &mut Builder, x: Value) -> Result<Value> {
+    let x = b.reshape(x, &[b[x].ty.count()])?;
+    let (chosen, len) = (b.cast(x, DType::Bool)?, b.shape(x)[0].clone());
+    let ones = b.cast(chosen, DType::I64)?;
+    let count = b.reduce(ReduceOp::Sum, ones, &[0])?;
+    let count = b.measure(count)?.remove(0);
+    // Each chosen position goes to its rank, counted from 1, and all the others to 0.
+    let (ranks, zero) = (b.add(Op::Scan(ReduceOp::Sum, 0), &[ones])?, b.number(ones, 0.0));
+    let (places, positions) = (b.select(chosen, ranks, zero)?, b.add(Op::Iota(len), &[])?);
+    let empty = b.full(&[&count + 1], Scalar::from_int(DType::I64, 0))?;
+    let listed = b.add(Op::Scatter(vec![Lookup::Indexed], None), &[empty, positions, places])?;
+    b.slice(listed, 0, Span::new(1, count))
+}
+
+/// The coordinates in `shape` of row-major positions, each laid along `axis` of a matrix.
+pub fn coordinates(
+    b: &mut Builder,
+    positions: Value,
+    shape: &[Size],
+    axis: usize,
+) -> Result<Vec<Value>> {
+    let positions = b.along(positions, axis, 2)?;
+    let each = (0..shape.len()).map(|at| {
+        let steps = with_size(b, Div, positions, &shape[at + 1..].iter().product())?;
+        with_size(b, Rem, steps, &shape[at])
+    });
+    each.collect()
 }

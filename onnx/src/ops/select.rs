@@ -1,47 +1,18 @@
 //! Operators that keep some of their data, so that the size of the result depends on it.
 
-use tenfuse_ir::BinaryOp::{Add, And, Div, Max, Min, Or, Rem, Sub};
+use tenfuse_ir::BinaryOp::{Add, And, Div, Max, Min, Or, Sub};
 use tenfuse_ir::graph::{Control, Lookup, Span};
+use tenfuse_ir::spell::{coordinates, positions_where};
 use tenfuse_ir::{
     Builder, CompareOp, DType, Op, ReduceOp, Result, Scalar, Size, TensorType, Value, ensure,
 };
 
-use super::{rank, single, with_size};
+use super::{rank, single};
 use crate::call::{self, Call};
 use crate::item::zeros;
 
 fn flat(b: &mut Builder, x: Value) -> Result<Value> {
     b.reshape(x, &[b[x].ty.count()])
-}
-
-/// The row-major positions at which `x` is not zero.
-fn positions_where(b: &mut Builder, x: Value) -> Result<Value> {
-    let x = flat(b, x)?;
-    let (chosen, len) = (b.cast(x, DType::Bool)?, b.shape(x)[0].clone());
-    let ones = b.cast(chosen, DType::I64)?;
-    let count = b.reduce(ReduceOp::Sum, ones, &[0])?;
-    let count = b.measure(count)?.remove(0);
-    // Each chosen position goes to its rank, counted from 1, and all the others to 0.
-    let (ranks, zero) = (b.add(Op::Scan(ReduceOp::Sum, 0), &[ones])?, b.number(ones, 0.0));
-    let (places, positions) = (b.select(chosen, ranks, zero)?, b.add(Op::Iota(len), &[])?);
-    let empty = zeros(b, DType::I64, &[&count + 1])?;
-    let listed = b.add(Op::Scatter(vec![Lookup::Indexed], None), &[empty, positions, places])?;
-    b.slice(listed, 0, Span::new(1, count))
-}
-
-/// The coordinates in `shape` of row-major positions, each laid along `axis` of a matrix.
-fn coordinates(
-    b: &mut Builder,
-    positions: Value,
-    shape: &[Size],
-    axis: usize,
-) -> Result<Vec<Value>> {
-    let positions = b.along(positions, axis, 2)?;
-    let each = (0..shape.len()).map(|at| {
-        let steps = with_size(b, Div, positions, &shape[at + 1..].iter().product())?;
-        with_size(b, Rem, steps, &shape[at])
-    });
-    each.collect()
 }
 
 pub(super) fn non_zero(b: &mut Builder, n: &mut Call) -> Result<Value> {

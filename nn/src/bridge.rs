@@ -1,0 +1,31 @@
+//! What bindings for another language need: forms whose numbers of values are known only at run
+//! time, and errors at once. None of it is stable.
+
+use tenfuse_ir::Result;
+pub use tenfuse_ir::Size;
+
+use crate::layers::{Module, Parameter, Visitor};
+pub use crate::module::members;
+pub use crate::ops::control::{checkpoint_any, cond_any, while_loop_any};
+use crate::state::with_trace;
+pub use crate::trace::trace_any;
+
+/// Runs operations as if they were called from this line. If one fails, the error is returned, and
+/// the trace can go on.
+pub fn at<T>(file: String, line: u32, work: impl FnOnce() -> T) -> Result<T> {
+    let outer = with_trace(|trace| Ok(trace.step.site.replace((file, line))))?;
+    let result = work();
+    with_trace(|trace| {
+        trace.step.site = outer;
+        trace.failure.take().map_or(Ok(result), Err)
+    })
+}
+
+/// Parameters under their paths, as a module.
+pub struct Members(pub Vec<(String, Parameter)>);
+
+impl Module for Members {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.0.iter().for_each(|(name, member)| visitor.child(name, member));
+    }
+}

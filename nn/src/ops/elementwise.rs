@@ -1,0 +1,208 @@
+//! Arithmetic, comparisons and casts.
+
+use tenfuse_ir::{BinaryOp, CompareOp, Composite, DType, Result, Tensor, UnaryOp, ensure};
+
+use super::promote::{common, exact, implicit, real, widened};
+use crate::step::{build, node, step};
+use crate::var::{Repr, Var};
+
+/// Converts the elements. A float becomes an integer by truncating and saturating.
+#[track_caller]
+pub fn cast(x: impl Into<Var>, dtype: DType) -> Var {
+    step("cast", [x.into()], |[x]| match &x.0 {
+        Repr::Number(number) => Ok(Tensor::from(number.cast(dtype)).into()),
+        _ => build([x], |b, [x]| b.cast(x, dtype)),
+    })
+}
+
+/// Converts the elements to the type of those of `other`.
+#[track_caller]
+pub fn cast_like(x: impl Into<Var>, other: impl Into<Var>) -> Var {
+    step("cast_like", [x.into(), other.into()], |[x, other]| Ok(cast(x, other.dtype()?)))
+}
+
+/// `x`, which gradients treat as a constant.
+#[track_caller]
+pub fn stop_gradient(x: impl Into<Var>) -> Var {
+    node("stop_gradient", [x.into()], |b, x| b.composite(Composite::StopGradient, &x))
+}
+
+fn unary(op: UnaryOp, x: &Var) -> Result<Var> {
+    build([x], |b, [x]| b.unary(op, x))
+}
+
+fn of_real(op: UnaryOp, x: &Var) -> Result<Var> {
+    unary(op, &cast(x, real(x.dtype()?)))
+}
+
+fn rounded(op: UnaryOp, x: &Var) -> Result<Var> {
+    if x.dtype()?.is_float() { unary(op, x) } else { Ok(x.clone()) }
+}
+
+/// Applies `op` in `dtype`.
+fn binary_in(dtype: DType, op: BinaryOp, a: &Var, b: &Var) -> Result<Var> {
+    let wide = exact(dtype, &[a, b]);
+    let operands = [&implicit(a, wide)?, &implicit(b, wide)?];
+    Ok(cast(build(operands, |b, [x, y]| b.binary(op, x, y))?, dtype))
+}
+
+fn binary(op: BinaryOp, a: &Var, b: &Var) -> Result<Var> {
+    binary_in(common(&[a, b])?, op, a, b)
+}
+
+fn compare(op: CompareOp, a: &Var, b: &Var) -> Result<Var> {
+    let dtype = common(&[a, b])?;
+    build([&implicit(a, dtype)?, &implicit(b, dtype)?], |b, [x, y]| b.compare(op, x, y))
+}
+
+/// Whether a remainder of `fmod` and its divisor have different signs.
+fn overshoots(rest: &Var, divisor: &Var) -> Var {
+    ne(rest, 0) & (lt(rest, 0) ^ lt(divisor, 0))
+}
+
+fn power(a: &Var, b: &Var) -> Result<Var> {
+    match b.0 {
+        Repr::Number(two) if two.to_f64() == 2.0 => {
+            let a = cast(a, common(&[a, b])?);
+            Ok(&a * &a)
+        }
+        _ => binary(BinaryOp::Pow, a, b),
+    }
+}
+
+fn floor_quotient(a: &Var, b: &Var) -> Result<Var> {
+    let dtype = common(&[a, b])?;
+    let (a, b) = (implicit(a, dtype.computed())?, implicit(b, dtype.computed())?);
+    let (quotient, rest) = (binary(BinaryOp::Div, &a, &b)?, fmod(&a, &b));
+    // A float quotient can round up to a whole number that the true one lies below.
+    let whole = match dtype.is_float() {
+        true => r#where(isfinite(&quotient), round((&a - &rest) / &b), &quotient),
+        false => quotient,
+    };
+    Ok(cast(whole - cast(overshoots(&rest, &b), dtype.computed()), dtype))
+}
+
+/// Declares operations whose only arguments are their operands.
+macro_rules! functions {
+    ($($(#[$doc:meta])+ $name:ident($($operand:ident),+) = $body:expr;)+) => {$(
+        $(#[$doc])+
+        #[track_caller]
+        pub fn $name($($operand: impl Into<Var>),+) -> Var {
+            let name = stringify!($name).trim_start_matches("r#");
+            step(name, [$($operand.into()),+], |[$($operand),+]| $body)
+        }
+    )+};
+}
+pub(super) use functions;
+
+functions! {
+    /// `-x`.
+    neg(x) = unary(UnaryOp::Neg, x);
+    /// The magnitude.
+    abs(x) = unary(UnaryOp::Abs, x);
+    /// -1, 0 or 1.
+    sign(x) = Ok(cast_like(gt(x, 0), x) - cast_like(lt(x, 0), x));
+    /// `x * x`.
+    square(x) = Ok(x * x);
+    /// `1 / x`.
+    reciprocal(x) = Ok(1 / x);
+    /// The square root.
+    sqrt(x) = of_real(UnaryOp::Sqrt, x);
+    /// `1 / sqrt(x)`.
+    rsqrt(x) = widened(x, |x| 1 / sqrt(x));
+    /// The exponential.
+    exp(x) = of_real(UnaryOp::Exp, x);
+    /// `exp(x) - 1`, accurate near 0.
+    expm1(x) = of_real(UnaryOp::Expm1, x);
+    /// The natural logarithm.
+    log(x) = of_real(UnaryOp::Log, x);
+    /// `log(1 + x)`, accurate near 0.
+    log1p(x) = of_real(UnaryOp::Log1p, x);
+    /// The sine.
+    sin(x) = of_real(UnaryOp::Sin, x);
+    /// The cosine.
+    cos(x) = of_real(UnaryOp::Cos, x);
+    /// The hyperbolic tangent.
+    tanh(x) = of_real(UnaryOp::Tanh, x);
+    /// The error function.
+    erf(x) = of_real(UnaryOp::Erf, x);
+    /// `1 / (1 + exp(-x))`.
+    sigmoid(x) = of_real(UnaryOp::Sigmoid, x);
+    /// Rounds down.
+    floor(x) = rounded(UnaryOp::Floor, x);
+    /// Rounds up.
+    ceil(x) = rounded(UnaryOp::Ceil, x);
+    /// Rounds to the nearest integer, and ties to the even one.
+    round(x) = rounded(UnaryOp::Round, x);
+    /// Whether each element is NaN.
+    isnan(x) = Ok(ne(x, x));
+    /// Whether each element is infinite.
+    isinf(x) = Ok(eq(abs(x), f64::INFINITY));
+    /// Whether each element is neither infinite nor NaN.
+    isfinite(x) = Ok(lt(abs(x), f64::INFINITY));
+    /// Inverts bools, or the bits of integers.
+    bitwise_not(x) = unary(UnaryOp::Not, x);
+
+    /// `a + b`.
+    add(a, b) = binary(BinaryOp::Add, a, b);
+    /// `a - b`.
+    sub(a, b) = binary(BinaryOp::Sub, a, b);
+    /// `a * b`.
+    mul(a, b) = binary(BinaryOp::Mul, a, b);
+    /// `a / b`, which for integers is f32.
+    div(a, b) = binary_in(real(common(&[a, b])?), BinaryOp::Div, a, b);
+    /// The quotient, rounded down.
+    floor_divide(a, b) = floor_quotient(a, b);
+    /// The remainder with the sign of `a`, as Rust's `%`.
+    fmod(a, b) = binary(BinaryOp::Rem, a, b);
+    /// The remainder with the sign of `b`, as Python's `%`.
+    remainder(a, b) = {
+        let rest = fmod(a, b);
+        Ok(r#where(overshoots(&rest, b), &rest + b, &rest))
+    };
+    /// `a` to the power `b`.
+    pow(a, b) = power(a, b);
+    /// The larger, or NaN if either is.
+    maximum(a, b) = binary(BinaryOp::Max, a, b);
+    /// The smaller, or NaN if either is.
+    minimum(a, b) = binary(BinaryOp::Min, a, b);
+    /// "And" of bools, or of the bits of integers.
+    bitwise_and(a, b) = binary(BinaryOp::And, a, b);
+    /// "Or" of bools, or of the bits of integers.
+    bitwise_or(a, b) = binary(BinaryOp::Or, a, b);
+    /// "Exclusive or" of bools, or of the bits of integers.
+    bitwise_xor(a, b) = binary(BinaryOp::Xor, a, b);
+
+    /// `a == b`.
+    eq(a, b) = compare(CompareOp::Eq, a, b);
+    /// `a != b`.
+    ne(a, b) = compare(CompareOp::Ne, a, b);
+    /// `a < b`.
+    lt(a, b) = compare(CompareOp::Lt, a, b);
+    /// `a <= b`.
+    le(a, b) = compare(CompareOp::Le, a, b);
+    /// `a > b`.
+    gt(a, b) = compare(CompareOp::Lt, b, a);
+    /// `a >= b`.
+    ge(a, b) = compare(CompareOp::Le, b, a);
+
+    /// `a` where the bool `condition` holds, and `b` elsewhere.
+    r#where(condition, a, b) = {
+        ensure!(condition.dtype()? == DType::Bool, Model, "the condition must hold bools");
+        let dtype = common(&[a, b])?;
+        let operands = [condition, &implicit(a, dtype)?, &implicit(b, dtype)?];
+        build(operands, |b, [condition, x, y]| b.select(condition, x, y))
+    };
+    /// `x`, with `value` where the bool `mask` holds.
+    masked_fill(x, mask, value) = Ok(r#where(mask, implicit(value, x.dtype()?)?, x));
+    /// Limits `x` to `low..=high`. The gradient passes at the bounds.
+    clip(x, low, high) = {
+        let dtype = common(&[x, low, high])?;
+        let operands = [&cast(x, dtype), &implicit(low, dtype)?, &implicit(high, dtype)?];
+        build(operands, |b, operands| b.composite(Composite::Clip, &operands))
+    };
+    /// [`clip`] with only a lower bound.
+    clip_min(x, low) = Ok(clip(x, low, cast(f64::INFINITY, common(&[x, low])?)));
+    /// [`clip`] with only an upper bound.
+    clip_max(x, high) = Ok(clip(x, cast(f64::NEG_INFINITY, common(&[x, high])?), high));
+}

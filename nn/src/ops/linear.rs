@@ -1,0 +1,55 @@
+//! Matrix products and table lookups.
+
+use tenfuse_ir::{Result, ensure, spell};
+
+use super::elementwise::functions;
+use super::{eq, index_select, stop_gradient, transpose, unsqueeze, r#where};
+use crate::step::{build, step, try_step, values};
+use crate::var::Var;
+
+/// Refuses operands of different types: promoting a layer's weights would hide a slow mistake.
+pub(super) fn same_type<'a>(x: &Var, others: impl IntoIterator<Item = &'a Var>) -> Result<()> {
+    let dtype = x.dtype()?;
+    others.into_iter().try_for_each(|other| {
+        ensure!(other.dtype()? == dtype, Model, "{x} and {other} differ in type; cast one of them");
+        Ok(())
+    })
+}
+
+functions! {
+    /// The matrix product as in NumPy: batch axes broadcast, and a vector counts as a matrix.
+    matmul(a, b) = same_type(a, [b]).and_then(|()| build([a, b], |b, [x, y]| b.matmul(x, y)));
+}
+
+/// `x` times the transpose of the `[outputs, inputs]` weight, plus the bias.
+#[track_caller]
+pub fn linear(x: impl Into<Var>, weight: impl Into<Var>, bias: Option<Var>) -> Var {
+    step("linear", [x.into(), weight.into()], |[x, weight]| {
+        ensure!(weight.rank()? == 2, Model, "the weight must be a matrix");
+        same_type(x, bias.iter().chain([weight]))?;
+        Ok(bias.iter().fold(matmul(x, transpose(weight, 0, 1)), |y, bias| y + bias))
+    })
+}
+
+/// Einstein summation, such as `"bqd,bkd->bqk"`. Operands are contracted from left to right.
+#[track_caller]
+pub fn einsum(equation: &str, operands: &[Var]) -> Var {
+    let contract = || {
+        operands.first().map_or(Ok(()), |first| same_type(first, operands))?;
+        let operands = values(operands)?;
+        build([], |b, []| spell::einsum(b, equation, &operands))
+    };
+    try_step("einsum", &Vec::from_iter(operands), contract).unwrap_or_else(Var::failed)
+}
+
+/// The rows of `weight` that the indices name. That at `padding_idx` gets no gradient.
+#[track_caller]
+pub fn embedding(indices: impl Into<Var>, weight: impl Into<Var>, padding_idx: Option<i64>) -> Var {
+    step("embedding", [indices.into(), weight.into()], |[indices, weight]| {
+        ensure!(weight.rank()? == 2, Model, "the weight must be a matrix");
+        let rows = index_select(weight, 0, indices);
+        let Some(padding) = padding_idx else { return Ok(rows) };
+        let padding = if padding < 0 { weight.size(0) + padding } else { padding.into() };
+        Ok(r#where(unsqueeze(eq(indices, padding), -1), stop_gradient(&rows), &rows))
+    })
+}

@@ -1,0 +1,37 @@
+//! Operations on traced tensors, named as in PyTorch.
+//!
+//! An operand is anything that converts to a [`Var`](crate::Var). A negative axis counts from the
+//! end. No operation panics: one that fails makes [`trace`](crate::trace) return its error.
+
+mod activation;
+mod attention;
+mod call;
+pub(crate) mod control;
+mod create;
+mod elementwise;
+mod encoding;
+mod index;
+mod linear;
+mod loss;
+mod normalize;
+mod promote;
+mod reduce;
+mod resample;
+mod view;
+mod window;
+
+pub use self::activation::*;
+pub use self::attention::*;
+pub use self::call::call;
+pub use self::control::{checkpoint, cond, while_loop};
+pub use self::create::*;
+pub use self::elementwise::*;
+pub use self::encoding::*;
+pub use self::index::*;
+pub use self::linear::*;
+pub use self::loss::*;
+pub use self::normalize::*;
+pub use self::reduce::*;
+pub use self::resample::*;
+pub use self::view::*;
+pub use self::window::*;

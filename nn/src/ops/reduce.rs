@@ -1,0 +1,201 @@
+//! Reductions, running sums and sorting.
+
+use std::ops::RangeFull;
+
+use tenfuse_ir::spell::{self, position_where, without_axes};
+use tenfuse_ir::{Condition, DType, Op, ReduceOp, Result, Size, ensure};
+
+use super::promote::{real, widened};
+use super::{cast, clip_min, exp, isfinite, log, sqrt, square, squeeze, stop_gradient, r#where};
+use crate::step::{self, axis, build, builder, node, several, step, try_step, values};
+use crate::var::Var;
+
+/// One axis, an array of them, or `..` for all.
+#[derive(Clone, Debug)]
+pub struct Axes(Option<Vec<i64>>);
+
+impl From<i64> for Axes {
+    fn from(axis: i64) -> Self {
+        [axis].into()
+    }
+}
+
+impl<const N: usize> From<[i64; N]> for Axes {
+    fn from(axes: [i64; N]) -> Self {
+        Self(Some(axes.into()))
+    }
+}
+
+impl From<Vec<i64>> for Axes {
+    fn from(axes: Vec<i64>) -> Self {
+        Self(Some(axes))
+    }
+}
+
+impl From<RangeFull> for Axes {
+    fn from(_: RangeFull) -> Self {
+        Self(None)
+    }
+}
+
+impl Axes {
+    /// The axes of a tensor of this rank, sorted.
+    pub(super) fn within(&self, rank: usize) -> Result<Vec<usize>> {
+        let Some(given) = &self.0 else { return Ok((0..rank).collect()) };
+        let mut axes = given.iter().map(|&at| axis(at, rank)).collect::<Result<Vec<_>>>()?;
+        axes.sort_unstable();
+        ensure!(axes.is_sorted_by(|a, b| a < b), Model, "{given:?} lists an axis twice");
+        Ok(axes)
+    }
+
+    pub(super) fn of(&self, x: &Var) -> Result<Vec<usize>> {
+        self.within(x.rank()?)
+    }
+}
+
+/// The axes remain, with size 1.
+fn reduced(op: ReduceOp, x: &Var, axes: &Axes) -> Result<Var> {
+    let axes = axes.of(x)?;
+    build([x], |b, [x]| match op {
+        ReduceOp::Sum | ReduceOp::Prod => spell::widened(b, x, |b, x| b.reduce(op, x, &axes)),
+        _ => b.reduce(op, x, &axes),
+    })
+}
+
+/// `x` in the type in which it is summed.
+fn summable(x: &Var) -> Result<Var> {
+    let keeps = x.dtype()?.is_float() || x.dtype()? == DType::U64;
+    Ok(if keeps { x.clone() } else { cast(x, DType::I64) })
+}
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])+ $name:ident = |$x:ident, $axes:ident| $body:expr;)+) => {$(
+        $(#[$doc])+
+        #[track_caller]
+        pub fn $name(x: impl Into<Var>, axes: impl Into<Axes>, keepdim: bool) -> Var {
+            let $axes = &axes.into();
+            step(stringify!($name), [x.into()], |[$x]| {
+                let kept: Var = $body?;
+                Ok(if keepdim { kept } else { squeeze(kept, $axes.clone()) })
+            })
+        }
+    )+};
+}
+
+reductions! {
+    /// The sum, which for integers and bools is i64. With `keepdim` the axes remain, with size 1.
+    sum = |x, axes| reduced(ReduceOp::Sum, &summable(x)?, axes);
+    /// The product, which for integers and bools is i64.
+    prod = |x, axes| reduced(ReduceOp::Prod, &summable(x)?, axes);
+    /// The mean, which for integers and bools is f32.
+    mean = |x, axes| {
+        let axes = axes.of(x)?;
+        build([&cast(x, real(x.dtype()?))], |b, [x]| b.mean(x, &axes))
+    };
+    /// The largest element. Ties share the gradient.
+    amax = |x, axes| reduced(ReduceOp::Max, x, axes);
+    /// The smallest element. Ties share the gradient.
+    amin = |x, axes| reduced(ReduceOp::Min, x, axes);
+    /// Whether any element is not zero.
+    any = |x, axes| reduced(ReduceOp::Max, &cast(x, DType::Bool), axes);
+    /// Whether no element is zero.
+    all = |x, axes| reduced(ReduceOp::Min, &cast(x, DType::Bool), axes);
+    /// The square root of the sum of squares.
+    norm = |x, axes| widened(x, |x| sqrt(sum(square(x), axes.clone(), true)));
+    /// `log(sum(exp(x)))`, without overflow.
+    logsumexp = |x, axes| widened(x, |x| {
+        let top = stop_gradient(amax(x, axes.clone(), true));
+        let shift = r#where(isfinite(&top), &top, 0);
+        log(sum(exp(x - &shift), axes.clone(), true)) + shift
+    });
+}
+
+fn variance(x: &Var, axes: Axes, correction: i64, keepdim: bool) -> Result<Var> {
+    let (shape, x) = (x.shape()?, &cast(x, real(x.dtype()?).computed()));
+    let count: Size = axes.of(x)?.into_iter().map(|at| &shape[at]).product();
+    let squares = sum(square(x - mean(x, axes.clone(), true)), axes, keepdim);
+    Ok(squares / clip_min(count - correction, 0))
+}
+
+/// The sum of squared deviations, divided by the count less `correction`.
+#[track_caller]
+pub fn var(x: impl Into<Var>, axes: impl Into<Axes>, correction: i64, keepdim: bool) -> Var {
+    step("var", [x.into()], |[x]| {
+        Ok(cast(variance(x, axes.into(), correction, keepdim)?, real(x.dtype()?)))
+    })
+}
+
+/// The square root of [`var`].
+#[track_caller]
+pub fn std(x: impl Into<Var>, axes: impl Into<Axes>, correction: i64, keepdim: bool) -> Var {
+    step("std", [x.into()], |[x]| {
+        Ok(cast(sqrt(variance(x, axes.into(), correction, keepdim)?), real(x.dtype()?)))
+    })
+}
+
+fn position_of(op: ReduceOp, x: &Var, position: i64, keepdim: bool) -> Result<Var> {
+    let (shape, at) = (x.shape()?, axis(position, x.rank()?)?);
+    build([x], |b, [x]| {
+        b.require(Condition::at_most(1, &shape[at]), "an empty axis has no extreme")?;
+        let (best, positions) = (b.reduce(op, x, &[at])?, b.positions(&shape, at)?);
+        let first = position_where(b, x, best, positions, ReduceOp::Min, &[at])?;
+        if keepdim { Ok(first) } else { without_axes(b, first, &[at]) }
+    })
+}
+
+/// The position of the first largest element along an axis.
+#[track_caller]
+pub fn argmax(x: impl Into<Var>, position: i64, keepdim: bool) -> Var {
+    step("argmax", [x.into()], |[x]| position_of(ReduceOp::Max, x, position, keepdim))
+}
+
+/// The position of the first smallest element along an axis.
+#[track_caller]
+pub fn argmin(x: impl Into<Var>, position: i64, keepdim: bool) -> Var {
+    step("argmin", [x.into()], |[x]| position_of(ReduceOp::Min, x, position, keepdim))
+}
+
+fn running(op: ReduceOp, x: &Var, position: i64) -> Result<Var> {
+    let op = Op::Scan(op, axis(position, x.rank()?)?);
+    build([&summable(x)?], |b, [x]| spell::widened(b, x, |b, x| b.add(op, &[x])))
+}
+
+/// The running sum along an axis.
+#[track_caller]
+pub fn cumsum(x: impl Into<Var>, position: i64) -> Var {
+    step("cumsum", [x.into()], |[x]| running(ReduceOp::Sum, x, position))
+}
+
+/// The running product along an axis.
+#[track_caller]
+pub fn cumprod(x: impl Into<Var>, position: i64) -> Var {
+    step("cumprod", [x.into()], |[x]| running(ReduceOp::Prod, x, position))
+}
+
+/// The positions that sort an axis. Equal elements keep their order, and NaN is largest.
+#[track_caller]
+pub fn argsort(x: impl Into<Var>, position: i64, descending: bool) -> Var {
+    node("argsort", [x.into()], |b, [x]| {
+        b.add(Op::Argsort { axis: axis(position, spell::rank(b, x))?, descending }, &[x])
+    })
+}
+
+fn first_sorted(x: &Var, k: Size, position: i64, descending: bool) -> Result<Vec<Var>> {
+    let (at, x) = (axis(position, x.rank()?)?, values([x])?[0]);
+    let (values, indices) = builder(|b| spell::top_k(b, x, k, at, descending))?;
+    Ok(vec![step::var(values)?, step::var(indices)?])
+}
+
+/// The elements in the order of [`argsort`], and their positions.
+#[track_caller]
+pub fn sort(x: impl Into<Var>, position: i64, descending: bool) -> [Var; 2] {
+    let x = &x.into();
+    several(try_step("sort", &[x], || first_sorted(x, x.size(position), position, descending)))
+}
+
+/// The `k` largest or smallest elements along an axis, in order, and their positions.
+#[track_caller]
+pub fn topk(x: impl Into<Var>, k: impl Into<Size>, position: i64, largest: bool) -> [Var; 2] {
+    let x = &x.into();
+    several(try_step("topk", &[x], || first_sorted(x, k.into(), position, largest)))
+}

@@ -1,0 +1,211 @@
+//! Convolution and pooling, over the axes after the batch and the channels.
+
+use tenfuse_ir::spell::window::{AutoPad, Geometry, Padding, with_bias};
+use tenfuse_ir::spell::without_axes;
+use tenfuse_ir::{Condition, Result, Size, ensure};
+
+use super::linear::same_type;
+use super::promote::widened;
+use super::{arange, floor_divide, ge, lt, mean, reshape, sum, unsqueeze, r#where};
+use crate::options::options;
+use crate::step::{build, builder, step, values};
+use crate::var::Var;
+
+/// A number for each image axis: an array of them, or one for all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PerAxis(Vec<usize>);
+
+impl From<usize> for PerAxis {
+    fn from(all: usize) -> Self {
+        Self(vec![all])
+    }
+}
+
+impl<const N: usize> From<[usize; N]> for PerAxis {
+    fn from(each: [usize; N]) -> Self {
+        Self(each.into())
+    }
+}
+
+impl From<Vec<usize>> for PerAxis {
+    fn from(each: Vec<usize>) -> Self {
+        Self(each)
+    }
+}
+
+impl PerAxis {
+    /// The numbers for `count` axes, which must be at least `least`.
+    pub(crate) fn each(&self, name: &str, count: usize, least: usize) -> Result<Vec<usize>> {
+        let each = if let [all] = self.0[..] { vec![all; count] } else { self.0.clone() };
+        ensure!(each.len() == count, Model, "the {name} {each:?} is not for {count} axes");
+        let valid = each.iter().all(|value| (least..=i32::MAX as usize).contains(value));
+        ensure!(valid, Model, "the {name} cannot be {each:?}");
+        Ok(each)
+    }
+}
+
+options! {
+    /// The geometry of a convolution.
+    ConvOptions {
+        /// The step between windows.
+        stride: PerAxis = 1.into(),
+        /// The zeros on each side.
+        padding: PerAxis = 0.into(),
+        /// Whether to pad so that there is one window for each stride, with any odd zero at the end.
+        same_padding: bool = false,
+        /// The step within a window.
+        dilation: PerAxis = 1.into(),
+        /// What a transposed convolution adds to the end of each axis.
+        output_padding: PerAxis = 0.into(),
+    }
+}
+
+options! {
+    /// The geometry of pooling.
+    PoolOptions {
+        /// The step between windows, which by default is their size.
+        stride: Option<PerAxis> = None,
+        /// The padding on each side, which is at most half a window.
+        padding: PerAxis = 0.into(),
+        /// The step within a window.
+        dilation: PerAxis = 1.into(),
+        /// Whether a last window may overhang.
+        ceil_mode: bool = false,
+        /// Whether an average counts the padding as elements.
+        count_include_pad: bool = true,
+    }
+}
+
+fn geometry(x: &Var, window: Vec<Size>, options: &ConvOptions) -> Result<Geometry> {
+    let (shape, count) = (x.shape()?, window.len());
+    let fits = count > 0 && shape.len() == count + 2;
+    ensure!(fits, Model, "the input must have a batch, channels and {} more axes", count.max(1));
+    let pads = options.padding.each("padding", count, 0)?;
+    let one_way = !options.same_padding || pads.iter().all(|&pad| pad == 0);
+    ensure!(one_way, Model, "padding and same_padding are both given");
+    Ok(Geometry {
+        image: shape[2..].into(),
+        window,
+        strides: options.stride.each("stride", count, 1)?,
+        dilations: options.dilation.each("dilation", count, 1)?,
+        auto_pad: if options.same_padding { AutoPad::SameUpper } else { AutoPad::Explicit },
+        pads: pads.into_iter().map(|pad| (pad.into(), pad.into())).collect(),
+    })
+}
+
+fn convolved(
+    [x, weight]: [&Var; 2],
+    bias: Option<Var>,
+    groups: usize,
+    options: &ConvOptions,
+    transposed: bool,
+) -> Result<Var> {
+    same_type(x, bias.iter().chain([weight]))?;
+    ensure!(groups > 0, Model, "there must be at least one group");
+    let geometry = geometry(x, weight.shape()?.into_iter().skip(2).collect(), options)?;
+    let extra = options.output_padding.each("output padding", geometry.image.len(), 0)?;
+    let extra: Vec<i64> = extra.into_iter().map(|extra| extra as i64).collect();
+    let applies = transposed || extra.iter().all(|&extra| extra == 0);
+    ensure!(applies, Model, "only a transposed convolution has output padding");
+    let bias = values(&bias)?.pop();
+    build([x, weight], |b, operands| {
+        let y = match transposed {
+            true => geometry.conv_transpose(b, operands, groups, &extra, None)?,
+            false => geometry.conv(b, operands, groups)?,
+        };
+        with_bias(b, y, bias)
+    })
+}
+
+/// Correlates `[batch, channels, image..]` with `[outputs, channels / groups, window..]`.
+#[track_caller]
+pub fn conv(
+    x: impl Into<Var>,
+    weight: impl Into<Var>,
+    bias: Option<Var>,
+    groups: usize,
+    options: &ConvOptions,
+) -> Var {
+    step("conv", [x.into(), weight.into()], |both| convolved(both, bias, groups, options, false))
+}
+
+/// The transpose of [`conv`]. The weight is `[channels, outputs / groups, window..]`.
+#[track_caller]
+pub fn conv_transpose(
+    x: impl Into<Var>,
+    weight: impl Into<Var>,
+    bias: Option<Var>,
+    groups: usize,
+    options: &ConvOptions,
+) -> Var {
+    let operands = [x.into(), weight.into()];
+    step("conv_transpose", operands, |both| convolved(both, bias, groups, options, true))
+}
+
+fn pooling(x: &Var, window: &[usize], options: &PoolOptions) -> Result<(Geometry, Padding)> {
+    let PoolOptions { stride, padding, dilation, ceil_mode, .. } = options.clone();
+    let stride = stride.unwrap_or_else(|| window.to_vec().into());
+    let steps = ConvOptions { stride, padding, dilation, ..ConvOptions::new() };
+    let geometry = geometry(x, window.iter().map(|&size| size.into()).collect(), &steps)?;
+    let mut pads = geometry.pads.iter().enumerate();
+    let modest = pads.all(|(at, (pad, _))| (pad * 2).at_most(geometry.span(at)));
+    ensure!(modest, Model, "the padding is more than half a window");
+    let padding = geometry.pool_padding(ceil_mode);
+    Ok((geometry, padding))
+}
+
+/// The maximum of each window, which has a size for each image axis.
+#[track_caller]
+pub fn max_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> Var {
+    step("max_pool", [x.into()], |[x]| {
+        let (geometry, padding) = pooling(x, window, options)?;
+        build([x], |b, [x]| {
+            let (_, maxima) = geometry.maxima(b, x, &padding)?;
+            without_axes(b, maxima, &geometry.window_axes())
+        })
+    })
+}
+
+/// The mean of each window, which has a size for each image axis.
+#[track_caller]
+pub fn avg_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> Var {
+    step("avg_pool", [x.into()], |[x]| {
+        ensure!(x.dtype()?.is_float(), Model, "the input must hold floats");
+        let (geometry, padding) = pooling(x, window, options)?;
+        let counted = match options.count_include_pad {
+            true => geometry.padding(),
+            false => vec![(Size::ZERO, Size::ZERO); window.len()],
+        };
+        build([x], |b, [x]| geometry.average_pool(b, x, &padding, &counted))
+    })
+}
+
+/// The means of windows that cover the image evenly, so that it comes to have these sizes.
+#[track_caller]
+pub fn adaptive_avg_pool(x: impl Into<Var>, sizes: &[usize]) -> Var {
+    step("adaptive_avg_pool", [x.into()], |[x]| {
+        let (count, shape) = (sizes.len(), x.shape()?);
+        geometry(x, vec![Size::ONE; count], &ConvOptions::new())?;
+        for size in &shape[2..] {
+            builder(|b| b.require(Condition::at_most(1, size), "the image is empty"))?;
+        }
+        if sizes.iter().all(|&size| size == 1) {
+            return Ok(mean(x, Vec::from_iter(2..2 + count as i64), true));
+        }
+        widened(x, |x| (0..count).fold(x.clone(), |x, at| adapt(&x, at, count, sizes[at].into())))
+    })
+}
+
+/// Pools one of the `count` image axes.
+fn adapt(x: &Var, at: usize, count: usize, to: Size) -> Var {
+    let (axis, trailing) = (2 + at as i64, vec![Size::ONE; count - at - 1]);
+    let from = x.size(axis);
+    let along = |x: Var, sizes: &[Size]| reshape(x, &[sizes, &trailing].concat());
+    let windows = along(arange(0, &to, 1), &[to.clone(), Size::ONE]);
+    let positions = along(arange(0, &from, 1), std::slice::from_ref(&from));
+    let start = floor_divide(&windows * &from, &to);
+    let end = floor_divide((windows + 1) * &from + (&to - 1), &to);
+    let inside = ge(&positions, &start) & lt(&positions, &end);
+    let sums = sum(r#where(inside, unsqueeze(x, axis), 0), axis + 1, false);
+    sums / along(end - start, &[to])
+}

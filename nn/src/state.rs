@@ -1,0 +1,156 @@
+//! The traces in progress on this thread.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustc_hash::FxHashMap;
+use tenfuse_ir::{Builder, DType, Error, Op, Result, Value, error};
+
+use crate::names::Names;
+use crate::var::{Repr, Var};
+
+thread_local! {
+    /// The last is the current one. A traced function may itself call `trace`.
+    static TRACES: RefCell<Vec<Trace>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A value of some scope.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Place {
+    scope: u64,
+    value: Value,
+}
+
+/// The graph, or one of its functions, under construction.
+pub(crate) struct Scope {
+    id: u64,
+    pub builder: Builder,
+    /// The values of the enclosing scope that are this one's last inputs.
+    pub captured: Vec<Value>,
+    captures: FxHashMap<Value, Value>,
+    weights: FxHashMap<Arc<str>, Value>,
+}
+
+impl Scope {
+    pub fn new(builder: Builder) -> Self {
+        static SCOPES: AtomicU64 = AtomicU64::new(0);
+        let id = SCOPES.fetch_add(1, Ordering::Relaxed);
+        let (captures, weights) = Default::default();
+        Self { id, builder, captured: Vec::new(), captures, weights }
+    }
+
+    pub fn var(&self, value: Value) -> Var {
+        Var(Repr::Node(Place { scope: self.id, value }, Arc::new(self.builder[value].ty.clone())))
+    }
+
+    /// The input through which this scope sees a value of the enclosing one.
+    pub fn capture(&mut self, outer: &Builder, value: Value) -> Result<Value> {
+        if let Some(&input) = self.captures.get(&value) {
+            return Ok(input);
+        }
+        let name = format!("captured{}", self.captured.len());
+        let input = self.builder.input(&name, outer[value].ty.clone(), None)?;
+        self.captured.push(value);
+        self.captures.insert(value, input);
+        Ok(input)
+    }
+
+    /// The one node of a weight. Each function has its own, so that it can be folded and packed.
+    pub fn weight(&mut self, name: Arc<str>, tensor: tenfuse_ir::Tensor) -> Result<Value> {
+        if let Some(&value) = self.weights.get(&name) {
+            return Ok(value);
+        }
+        let value = self.builder.add(Op::Weight(name.clone(), tensor), &[])?;
+        self.weights.insert(name, value);
+        Ok(value)
+    }
+}
+
+/// The operation in progress, which may be spelled with others.
+#[derive(Default)]
+pub(crate) struct Step {
+    pub depth: usize,
+    /// The first error within it.
+    pub failure: Option<Error>,
+    /// The file and line to report, if its caller is not written in Rust.
+    pub site: Option<(String, u32)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Trace {
+    /// The graph, and then the functions that are open within it. It is never empty.
+    pub scopes: Vec<Scope>,
+    pub names: Names,
+    /// The path of each module that is running.
+    pub paths: Vec<String>,
+    pub step: Step,
+    pub failure: Option<Error>,
+    functions: usize,
+}
+
+impl Trace {
+    pub fn scope(&mut self) -> &mut Scope {
+        self.scopes.last_mut().expect("a trace has its graph's scope")
+    }
+
+    pub fn builder(&mut self) -> &mut Builder {
+        &mut self.scope().builder
+    }
+
+    /// A name that no function has.
+    pub fn function_name(&mut self, role: &str) -> Arc<str> {
+        self.functions += 1;
+        format!("{role}{}", self.functions).into()
+    }
+
+    /// The value of `var` in the innermost scope.
+    pub fn value(&mut self, var: &Var) -> Result<Value> {
+        match &var.0 {
+            Repr::Node(place, _) => {
+                let home = self.scopes.iter().position(|scope| scope.id == place.scope);
+                let home = home.ok_or_else(|| {
+                    error!(Model, "{var} belongs to another trace, or to a body that has ended")
+                })?;
+                (home + 1..self.scopes.len()).try_fold(place.value, |value, level| {
+                    let (outer, inner) = self.scopes.split_at_mut(level);
+                    inner[0].capture(&outer[level - 1].builder, value)
+                })
+            }
+            Repr::Number(number) => Ok(self.builder().scalar(number.cast(var.dtype()?))),
+            Repr::Size(size) => self.builder().size_value(size, DType::I64),
+            Repr::Constant(tensor) => self.builder().add(Op::Constant(tensor.clone()), &[]),
+            Repr::Parameter(parameter) => {
+                let (name, tensor) = self.names.weight(parameter)?;
+                self.scope().weight(name, tensor)
+            }
+            Repr::Failed(error) => Err(error.clone()),
+        }
+    }
+}
+
+/// Gives access to the current trace. `work` must not call an operation.
+pub(crate) fn with_trace<T>(work: impl FnOnce(&mut Trace) -> Result<T>) -> Result<T> {
+    TRACES.with_borrow_mut(|traces| match traces.last_mut() {
+        Some(trace) => work(trace),
+        None => Err(error!(Input, "operations and modules work only within a traced function")),
+    })
+}
+
+/// Runs `work` with a new trace as the current one, and then gives that trace.
+pub(crate) fn tracing<T>(work: impl FnOnce() -> T) -> (T, Trace) {
+    /// Drops the trace if `work` panics.
+    struct Unwind(usize);
+
+    impl Drop for Unwind {
+        fn drop(&mut self) {
+            TRACES.with_borrow_mut(|traces| traces.truncate(self.0));
+        }
+    }
+
+    let _unwind = Unwind(TRACES.with_borrow(Vec::len));
+    let trace = Trace { scopes: vec![Scope::new(Builder::new())], ..Trace::default() };
+    TRACES.with_borrow_mut(|traces| traces.push(trace));
+    let result = work();
+    (result, TRACES.with_borrow_mut(Vec::pop).expect("it was pushed above"))
+}
