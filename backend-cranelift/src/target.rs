@@ -45,7 +45,8 @@ impl Target for CpuTarget {
     fn claims(&self, claim: Claim) -> bool {
         matches!(
             claim,
-            Claim::MatMul(DType::F32)
+            Claim::InPlace
+                | Claim::MatMul(DType::F32)
                 | Claim::Conv(DType::F32)
                 | Claim::Attention { dtype: DType::F32, .. }
         )

@@ -3,7 +3,7 @@
 use crate::kernel::{Kernel, Reg};
 use crate::{DType, Result, Tensor, bail};
 
-/// A contraction that a target may have a routine for.
+/// Something that a target may be able to do, such as a contraction that it has a routine for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Claim {
@@ -21,6 +21,8 @@ pub enum Claim {
         /// The width of a value, if it is a constant.
         width: Option<usize>,
     },
+    /// Kernels that are [`Kernel::in_place`].
+    InPlace,
 }
 
 impl Claim {

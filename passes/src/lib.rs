@@ -5,6 +5,7 @@
 //!
 //! This crate is internal: use `tenfuse`.
 
+mod autodiff;
 mod contractions;
 mod fuse;
 mod layout;
@@ -16,11 +17,13 @@ mod pipeline;
 mod precision;
 mod rewrite;
 mod simplify;
+pub mod training;
 mod views;
 mod widened;
 
+pub use autodiff::{Differentiated, differentiate, no_such};
 pub use fuse::Plans;
-pub use lower::{Constant, Lowered, Packing, lower};
+pub use lower::{Constant, Lowered, Packing, lower, update_in_place};
 pub use pipeline::Pipeline;
 pub use precision::Precision;
 pub use rewrite::{Site, rewrite};

@@ -27,9 +27,17 @@ impl Site<'_> {
 /// Copies the live nodes of `graph`, except where `rule` gives a value of the same type instead.
 pub fn rewrite(
     graph: &Graph,
+    rule: impl FnMut(&mut Builder, &Site<'_>) -> Result<Option<Value>>,
+) -> Result<Graph> {
+    rewrite_into(Builder::like(graph)?, graph, rule)
+}
+
+/// As [`rewrite`], with a builder that is [`Builder::like`] the graph and may have been added to.
+pub(crate) fn rewrite_into(
+    mut b: Builder,
+    graph: &Graph,
     mut rule: impl FnMut(&mut Builder, &Site<'_>) -> Result<Option<Value>>,
 ) -> Result<Graph> {
-    let mut b = Builder::like(graph)?;
     let mut copies = SecondaryMap::<Value, PackedOption<Value>>::with_capacity(graph.nodes().len());
     for (old, new) in graph.inputs().iter().zip(b.inputs()) {
         copies[old.value] = new.value.into();

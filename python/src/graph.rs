@@ -1,16 +1,18 @@
 //! Opening and compiling models.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyDict;
-use tenfuse::{CompileOptions, Port, Size};
+use tenfuse::{GradOptions, Port, Size, Tensor};
 use tenfuse_onnx::Metadata;
 
 use crate::arrays::{Given, borrow};
 use crate::errors::detached;
 use crate::module::Module;
+use crate::options::Options;
 
 /// Where a model is.
 #[derive(FromPyObject)]
@@ -20,15 +22,15 @@ pub(crate) enum Source {
 }
 
 #[derive(IntoPyObject)]
-enum Extent {
+pub(crate) enum Extent {
     Fixed(i64),
     Symbolic(String),
 }
 
 /// A port's name, element type and shape, and whether it is optional.
-type Described = (String, &'static str, Vec<Extent>, bool);
+pub(crate) type Described = (String, &'static str, Vec<Extent>, bool);
 
-fn describe(ports: Vec<Port>) -> Vec<Described> {
+pub(crate) fn describe(ports: Vec<Port>) -> Vec<Described> {
     let extent = |size: &Size| match (size.as_const(), size.as_symbol()) {
         (Some(fixed), _) => Extent::Fixed(fixed),
         (_, Some(name)) => Extent::Symbolic(name.to_string()),
@@ -41,7 +43,7 @@ fn describe(ports: Vec<Port>) -> Vec<Described> {
 }
 
 #[pyclass(frozen, module = "tenfuse._native")]
-pub(crate) struct Graph(tenfuse::Graph);
+pub(crate) struct Graph(pub tenfuse::Graph);
 
 #[pymethods]
 impl Graph {
@@ -67,28 +69,28 @@ impl Graph {
         self.0.is_deferred()
     }
 
-    fn compile(
+    fn weights(&self, py: Python<'_>) -> PyResult<Vec<Described>> {
+        let port = |(name, tensor): (Arc<str>, Tensor)| Port::new(&*name, tensor.ty());
+        detached(py, || Ok(describe(self.0.weights()?.into_iter().map(port).collect())))
+    }
+
+    fn grad(
         &self,
         py: Python<'_>,
-        target: &str,
-        threads: Option<usize>,
-        opt_level: u8,
-        precision: Option<&str>,
-        keep_f32: Vec<String>,
-    ) -> PyResult<Module> {
-        let mut options = CompileOptions::new().target(target).opt_level(opt_level);
-        if let Some(threads) = threads {
-            options = options.threads(threads);
-        }
-        if let Some(name) = precision {
-            options = options.precision(if name == "f16" {
-                tenfuse::DType::F16
-            } else {
-                tenfuse::DType::BF16
-            });
-        }
-        let options = keep_f32.iter().fold(options, |options, name| options.keep_f32(name));
-        detached(py, || tenfuse::compile(&self.0, &options)).map(Module)
+        of: &str,
+        wrt: Vec<String>,
+        cotangent: Option<&str>,
+    ) -> PyResult<Self> {
+        let options = cotangent.into_iter().fold(GradOptions::new(), GradOptions::cotangent);
+        detached(py, || tenfuse::grad_with(&self.0, of, &wrt, &options)).map(Self)
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        detached(py, || tenfuse::save(&self.0, path))
+    }
+
+    fn compile(&self, py: Python<'_>, options: &Options) -> PyResult<Module> {
+        detached(py, || tenfuse::compile(&self.0, &options.0)).map(Module)
     }
 }
 

@@ -8,6 +8,8 @@ mod errors;
 mod graph;
 mod interrupt;
 mod module;
+mod options;
+mod train;
 
 use std::ffi::OsString;
 
@@ -39,6 +41,8 @@ fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
     native.add_class::<module::Module>()?;
     native.add_class::<module::Profile>()?;
     native.add_class::<module::State>()?;
+    native.add_class::<options::Options>()?;
+    native.add_class::<train::Trainer>()?;
     native.add_function(wrap_pyfunction!(arrays::relabel_bfloat16, native)?)?;
     native.add_function(wrap_pyfunction!(available_targets, native)?)?;
     native.add_function(wrap_pyfunction!(graph::metadata, native)?)?;

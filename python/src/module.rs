@@ -114,7 +114,7 @@ impl State {
 }
 
 #[pyclass(frozen, module = "tenfuse._native")]
-pub(crate) struct Profile(tenfuse::Profile);
+pub(crate) struct Profile(pub tenfuse::Profile);
 
 #[pymethods]
 impl Profile {

@@ -6,7 +6,7 @@
 A script written for ONNX Runtime runs after `import tenfuse as onnxruntime`.
 """
 
-from . import _native, onnx_backend
+from . import _native, onnx_backend, optim
 from ._errors import (
     DeviceError,
     Error,
@@ -30,6 +30,7 @@ from ._session_options import (
     get_device,
     set_default_logger_severity,
 )
+from ._train import Trainer, grad
 
 __version__ = _native.VERSION
 
@@ -53,12 +54,15 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "State",
+    "Trainer",
     "UnsupportedError",
     "compile",
     "disable_telemetry_events",
     "get_available_providers",
     "get_device",
+    "grad",
     "load",
     "onnx_backend",
+    "optim",
     "set_default_logger_severity",
 ]

@@ -39,13 +39,7 @@ class Graph:
         if not isinstance(native, _native.Graph):
             raise InputError("open a model with tenfuse.load")
         self._native = native
-        self._inputs, self._outputs = (
-            tuple(
-                Port(name=name, dtype=DTYPES[dtype], shape=tuple(shape), optional=optional)
-                for name, dtype, shape, optional in side
-            )
-            for side in native.ports()
-        )
+        self._inputs, self._outputs = map(ports, native.ports())
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -58,6 +52,11 @@ class Graph:
         return self._outputs
 
     @property
+    def weights(self) -> tuple[Port, ...]:
+        """The named weights, which can be differentiated by and trained."""
+        return ports(self._native.weights())
+
+    @property
     def is_deferred(self) -> bool:
         """Whether the model takes a rank or an axis from its inputs.
 
@@ -68,6 +67,10 @@ class Graph:
     def specialize(self, inputs: Mapping[str, object], /) -> Graph:
         """Make a graph in which copies of these arrays replace the inputs that they are for."""
         return Graph(self._native.specialize(lend(inputs)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as `.tfir`, with its large weights in a `.safetensors` file beside it."""
+        self._native.save(as_path(path))
 
     def __repr__(self) -> str:
         return f"<tenfuse.Graph {signature(self.inputs, self.outputs)}>"
@@ -98,6 +101,21 @@ def normalize(source: Source) -> str | bytes:
             f"the model cannot be serialised ({error}); "
             "if it is over 2 GB, save it with external data and give its path"
         ) from error
+
+
+def as_path(path: object) -> str:
+    """Check that an argument is a path."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise InputError(f"a path must be a str or a path object, not {kind(path)}")
+    return os.fsdecode(path)
+
+
+def ports(described: list[_native._Described]) -> tuple[Port, ...]:
+    """Convert the extension module's description of some ports."""
+    return tuple(
+        Port(name=name, dtype=DTYPES[dtype], shape=tuple(shape), optional=optional)
+        for name, dtype, shape, optional in described
+    )
 
 
 def signature(inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> str:

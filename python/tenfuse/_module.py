@@ -32,6 +32,19 @@ def compile(
         precision: "f16" or "bf16" for mixed precision. Inputs and outputs keep their types.
         keep_f32: The names of nodes and weights that mixed precision leaves alone.
     """
+    options = compile_options(target, threads, opt_level, precision, keep_f32)
+    graph = graph_or_source if isinstance(graph_or_source, Graph) else load(graph_or_source)
+    return Module(graph._native.compile(options), graph)
+
+
+def compile_options(
+    target: str,
+    threads: int | None,
+    opt_level: int,
+    precision: str | None = None,
+    keep_f32: Iterable[str] = (),
+) -> _native.Options:
+    """Check the arguments of `compile`."""
     if precision not in (None, "f16", "bf16"):
         raise InputError(f"the precision must be 'f16', 'bf16' or None, not {precision!r}")
     is_list = isinstance(keep_f32, Iterable) and not isinstance(keep_f32, str)
@@ -40,12 +53,11 @@ def compile(
         raise InputError(f"keep_f32 must be a list of names, not {keep_f32!r}")
     if not isinstance(target, str):
         raise InputError(f"the target must be a str, not {kind(target)}")
-    if threads is not None and not _is_within(threads, 1, sys.maxsize):
+    if threads is not None and not is_within(threads, 1, sys.maxsize):
         raise InputError(f"threads must be a positive integer or None, not {threads!r}")
-    if not _is_within(opt_level, 0, 3):
+    if not is_within(opt_level, 0, 3):
         raise InputError(f"opt_level must be 0, 1, 2 or 3, not {opt_level!r}")
-    graph = graph_or_source if isinstance(graph_or_source, Graph) else load(graph_or_source)
-    return Module(graph._native.compile(target, threads, opt_level, precision, kept), graph)
+    return _native.Options(target, threads, opt_level, precision, kept)
 
 
 class Module:
@@ -78,11 +90,11 @@ class Module:
         that the model declares, and must not change during the call. Each output is a writable
         array that shares memory with no other.
         """
-        return _by_name(self._native.run(lend(inputs), _on_main_thread()))
+        return by_name(self._native.run(lend(inputs), on_main_thread()))
 
     def profile(self, inputs: Mapping[str, object]) -> Profile:
         """Run the model once to warm up, and again to see where the time goes."""
-        return Profile(self._native.profile(lend(inputs), _on_main_thread()))
+        return Profile(self._native.profile(lend(inputs), on_main_thread()))
 
     def carry(self, pairs: Mapping[str, str]) -> State:
         """Start a sequence of calls in which outputs feed the next call's inputs.
@@ -115,7 +127,7 @@ class State:
         The first call gives the carried inputs. Later calls leave them out, or give one to start
         it afresh.
         """
-        return _by_name(self._native.run(lend(inputs), _on_main_thread()))
+        return by_name(self._native.run(lend(inputs), on_main_thread()))
 
     def get(self, name: str, /) -> Array:
         """Copy what the next call would take for the carried input with this name."""
@@ -150,13 +162,13 @@ class Profile:
         return self._native.to_table()
 
 
-def _is_within(value: object, least: int, most: int) -> bool:
+def is_within(value: object, least: int, most: int) -> bool:
     return isinstance(value, Integral) and least <= int(value) <= most
 
 
-def _on_main_thread() -> bool:
+def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def _by_name(outputs: list[tuple[str, _native.Output]]) -> dict[str, Array]:
+def by_name(outputs: list[tuple[str, _native.Output]]) -> dict[str, Array]:
     return {name: receive(output) for name, output in outputs}

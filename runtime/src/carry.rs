@@ -1,5 +1,6 @@
 //! Outputs that stay on the device, to be the next call's inputs.
 
+use rustc_hash::FxHashSet;
 use tenfuse_ir::program::Append;
 use tenfuse_ir::{Address, Result, Tensor};
 
@@ -10,7 +11,8 @@ use crate::memory::Region;
 /// The values that one sequence of calls carries. It must be dropped before its machine.
 ///
 /// A call writes only where the current values are not, and they are replaced only once it has
-/// succeeded. So a failed call changes nothing.
+/// succeeded. So a failed call changes nothing. An update in place waits until only a fault of the
+/// device itself can fail the call; if one does, the values are forgotten.
 pub struct Carried {
     pub(crate) links: Vec<Link>,
 }
@@ -21,6 +23,8 @@ pub(crate) struct Link {
     pub input: usize,
     /// The axis along which the output extends the input, if it does.
     pub axis: Option<usize>,
+    /// Whether the output may overwrite the input.
+    pub overwrites: bool,
     /// The value, once there is one, and its memory.
     pub held: Option<Extent>,
     pub current: Region,
@@ -43,8 +47,8 @@ impl Link {
         self.held = Some(self.next.clone());
         if !self.in_place {
             std::mem::swap(&mut self.current, &mut self.spare);
-            if self.axis.is_some() {
-                // The memory that was outgrown is too small ever to serve again.
+            if self.axis.is_some() || self.overwrites {
+                // The memory was outgrown, or no second copy is needed.
                 self.spare = Region::default();
             }
         }
@@ -55,12 +59,14 @@ impl Carried {
     /// Starts with no values. Each pair is the position of an output and of the input that it feeds,
     /// which have the same element type and rank; no position comes twice.
     pub fn new(machine: &Machine, pairs: &[(usize, usize)]) -> Self {
+        let updates: FxHashSet<_> = machine.program.main().updates.iter().collect();
         let links = pairs.iter().map(|&(output, input)| {
             let extends = |append: &&Append| (append.output, append.input) == (output, input);
             let axis =
                 machine.program.main().appends.iter().find(extends).map(|append| append.axis);
             let (held, current, next, spare) = Default::default();
-            Link { output, input, axis, held, current, next, in_place: false, spare }
+            let overwrites = updates.contains(&(output, input));
+            Link { output, input, axis, overwrites, held, current, next, in_place: false, spare }
         });
         Self { links: links.collect() }
     }

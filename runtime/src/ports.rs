@@ -62,7 +62,7 @@ impl Ports {
             self.sources[link.input] =
                 (inputs[link.input].is_none() && link.held.is_some()).then_some(position);
             self.sinks[link.output] = Some(position);
-            link.in_place = false;
+            link.in_place = link.overwrites && self.sources[link.input].is_some();
         }
         for ((port, given), source) in main.inputs.iter().zip(inputs).zip(&self.sources) {
             ensure!(given.is_some() || source.is_some(), Input, "missing input '{}'", port.name);

@@ -32,6 +32,8 @@ struct Running<'a, 'c> {
     links: &'a mut [Link],
     trace: Option<&'a mut Trace<'c>>,
     outputs: Vec<Option<Tensor>>,
+    /// Whether carried values are being overwritten.
+    committed: bool,
 }
 
 impl Worker {
@@ -72,6 +74,7 @@ impl Worker {
             links: request.carried.map_or(&mut [], |carried| &mut carried.links),
             trace: request.trace,
             outputs: Vec::new(),
+            committed: false,
         };
         let result = call.run();
         call.end(result)
@@ -99,7 +102,9 @@ impl<'a> Running<'a, '_> {
         let main = self.frame_for(0);
         self.stack.push(main);
         while let Some((function, instr)) = self.current() {
-            self.cx.options.check_cancel()?;
+            if !self.committed {
+                self.cx.options.check_cancel()?;
+            }
             let done = match instr {
                 Some(instr) => self.step(function, instr),
                 None => self.leave(),
@@ -121,6 +126,9 @@ impl<'a> Running<'a, '_> {
             // Queued work must end before its memory is reused, and an earlier fault comes first.
             result = self.cx.settle().and(result);
             self.ports.abandon();
+            if self.committed {
+                self.links.iter_mut().for_each(|link| link.held = None);
+            }
         }
         while let Some(frame) = self.stack.pop() {
             self.retire(frame);
@@ -143,6 +151,10 @@ impl<'a> Running<'a, '_> {
             Action::Upload => self.ports.upload(cx, frame, self.inputs, self.links)?,
             Action::Download => {
                 self.outputs = self.ports.download(cx, function, frame, self.links)?
+            }
+            Action::Commit => {
+                cx.settle()?;
+                self.committed = true;
             }
             Action::Check(guards) => {
                 guards

@@ -1,7 +1,7 @@
 //! Driving a graph through the passes and a target.
 
-use tenfuse_ir::{Graph, Result, Target, error};
-use tenfuse_passes::{Lowered, Pipeline, lower};
+use tenfuse_ir::{Claim, Graph, Result, Target, error};
+use tenfuse_passes::{Lowered, Pipeline, lower, update_in_place};
 use tenfuse_runtime::Machine;
 
 use crate::module::{Engine, Module};
@@ -25,12 +25,15 @@ pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
         return Ok(Module::new(graph, Engine::Interpreter(graph.clone()), Vec::new()));
     };
     // The graphs go before packing starts, so that the weights which passes made can be freed.
-    let lowered = {
+    let mut lowered = {
         let simplified = simplify(&mut pipeline, graph, options)?;
         let legal = pipeline.legalize(&simplified, &*target)?;
         let plan = pipeline.fuse(&legal);
         pipeline.timed("lower", || lower(&plan, &*target))
     };
+    if target.claims(Claim::InPlace) {
+        update_in_place(&mut lowered.program, &options.updates);
+    }
     let machine = pipeline.timed("compile and pack", || load(lowered, &*target, options))?;
     Ok(Module::new(graph, Engine::Machine(machine), pipeline.times().into()))
 }

@@ -18,22 +18,27 @@ mod check;
 pub mod cli;
 mod compile;
 pub mod files;
+mod grad;
 mod load;
 mod module;
 mod options;
 mod profile;
+mod save;
 mod state;
 mod targets;
+mod train;
 mod variants;
 mod weights;
 
 pub use check::{Comparison, Divergence, check};
 pub use compile::{compile, emit};
+pub use grad::{GradOptions, grad, grad_with};
 pub use half::{bf16, f16};
 pub use load::{external_files, load, load_onnx_bytes};
 pub use module::{Module, Outputs};
 pub use options::CompileOptions;
 pub use profile::{HardwareCounters, Profile, ProfileOptions, Row, RowKind};
+pub use save::save;
 pub use state::State;
 pub use targets::{TargetInfo, targets};
 pub use tenfuse_ir::{
@@ -42,3 +47,4 @@ pub use tenfuse_ir::{
 };
 pub use tenfuse_nn::{IntoOutputs, Spec, Var, layers as nn, ops, shape, trace};
 pub use tenfuse_runtime::Collector;
+pub use train::{StepOptions, TrainOptions, Trainer, optim};

@@ -18,6 +18,8 @@ pub struct CompileOptions {
     pub(crate) opt_level: u8,
     pub(crate) disabled_passes: Vec<String>,
     pub(crate) custom_passes: Vec<Arc<CustomPass>>,
+    /// The names of outputs, each with an input that it should overwrite when it is carried.
+    pub(crate) updates: Vec<(String, String)>,
 }
 
 type CustomPass = dyn Fn(&Graph) -> Result<Graph> + Send + Sync;
@@ -40,6 +42,7 @@ impl Default for CompileOptions {
             opt_level: Pipeline::HIGHEST_LEVEL,
             disabled_passes: Vec::new(),
             custom_passes: Vec::new(),
+            updates: Vec::new(),
         }
     }
 }

@@ -363,7 +363,7 @@ impl<'a> Lowering<'a> {
 
     /// Performs all tasks but totals at the current lanes.
     pub fn perform(&mut self, tasks: &[Task]) {
-        // A store may overwrite a held value, so all values are computed first.
+        // A store may overwrite a held value, or in place an operand, so all values are computed first.
         for &task in tasks {
             match task {
                 Task::Fold(op, reg, array) => {

@@ -83,7 +83,8 @@ impl<'a> Code<'a> {
         let buffers = kernel.buffers.iter().enumerate().map(|(at, buffer)| {
             let constness = if buffer.access == Access::Write { "" } else { "const " };
             let element = memory_type(buffer.dtype);
-            (Parameter::Buffer(at), format!("{constness}{element}* __restrict__ b{at}"))
+            let restrict = if kernel.in_place { "" } else { "__restrict__ " };
+            (Parameter::Buffer(at), format!("{constness}{element}* {restrict}b{at}"))
         });
         let sizes = (0..kernel.params).map(|at| (Parameter::Size(at), format!("i64 s{at}")));
         let parameters = buffers.chain(sizes).collect();

@@ -28,6 +28,7 @@ pub(crate) fn claims(_config: Config, claim: Claim) -> bool {
         Claim::Attention { dtype, depth: Some(depth), width: Some(width), .. } => {
             is_supported(dtype) && depth.max(width) <= attention::WIDEST
         }
+        Claim::InPlace => true,
         _ => false,
     }
 }

@@ -31,6 +31,19 @@ impl Deref for Builder {
     }
 }
 
+/// Opens a graph again, to add to it.
+impl From<Graph> for Builder {
+    fn from(graph: Graph) -> Self {
+        let (mut symbols, mut measured) = (FxHashSet::default(), FxHashSet::default());
+        for (symbol, binder) in graph.binders() {
+            symbols.insert(symbol.clone());
+            measured.extend(binder.map(|_| symbol.clone()));
+        }
+        let guarded = graph.guards.iter().map(|guard| guard.condition.clone()).collect();
+        Self { graph, guarded, symbols, measured, ..Self::default() }
+    }
+}
+
 impl Builder {
     /// Starts an empty graph.
     pub fn new() -> Self {
@@ -126,6 +139,11 @@ impl Builder {
         Ok(())
     }
 
+    /// Removes the outputs, and gives them.
+    pub fn take_outputs(&mut self) -> Vec<Output> {
+        std::mem::take(&mut self.graph.outputs)
+    }
+
     /// Adds a node, inferring its type and guarding the sizes that it relies on.
     ///
     /// Sizes that must match have to be the same expression: [`Builder::conform`] makes them so.
@@ -152,7 +170,8 @@ impl Builder {
         self.guard(Guard { condition, complaint: complaint.into(), origin: self.origin.clone() })
     }
 
-    pub(super) fn requires(&self, condition: &Condition) -> bool {
+    /// Whether this very condition has been required.
+    pub fn requires(&self, condition: &Condition) -> bool {
         self.guarded.contains(condition)
     }
 

@@ -22,6 +22,9 @@ pub enum Composite {
     Gelu,
     /// The tanh formula for GELU, which is a different function.
     GeluTanh,
+    /// The maximum over these axes, which remain with size 1. Unlike a reduction, it gives its
+    /// whole gradient to the first of equal elements.
+    FirstMax(Vec<usize>),
     /// Softmax over these axes together.
     Softmax(Vec<usize>),
     /// The logarithm of a softmax.
@@ -71,6 +74,7 @@ impl Composite {
             Self::Clip => "clip",
             Self::Gelu => "gelu",
             Self::GeluTanh => "gelu_tanh",
+            Self::FirstMax(_) => "first_max",
             Self::Softmax(_) => "softmax",
             Self::LogSoftmax(_) => "log_softmax",
             Self::Standardize(..) => "standardize",
@@ -91,7 +95,11 @@ impl Composite {
     pub fn expand(&self, b: &mut Builder, inputs: &[Value]) -> Result<Value> {
         let Some(&first) = inputs.first() else { bail!(Model, "{} needs operands", self.name()) };
         let dtype = b.dtype(first);
-        if matches!(self, Self::Relu | Self::Clip | Self::Dropout(_) | Self::StopGradient) {
+        let is_exact = matches!(
+            self,
+            Self::Relu | Self::Clip | Self::FirstMax(_) | Self::Dropout(_) | Self::StopGradient
+        );
+        if is_exact {
             return self.decompose(b, inputs);
         }
         ensure!(dtype.is_float(), Model, "{} does not apply to {dtype}", self.name());
@@ -119,6 +127,7 @@ impl Composite {
                 let scaled = b.binary(Mul, x, factor)?;
                 gate(b, x, UnaryOp::Tanh, scaled)
             }
+            (Self::FirstMax(axes), &[x]) => b.reduce(ReduceOp::Max, x, axes),
             (Self::Softmax(axes), &[x]) => {
                 let (_, exp, sum) = exponentials(b, x, axes)?;
                 times_reciprocal(b, exp, sum)

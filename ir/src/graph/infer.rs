@@ -41,6 +41,7 @@ impl Builder {
             (Op::Binary(op), [a, b]) if a == b && op.accepts(a.dtype) => a.clone(),
             (Op::Compare(_), [a, b]) if a == b => retyped(a, DType::Bool),
             (Op::Select, [c, a, b]) if a == b && *c == retyped(a, DType::Bool) => a.clone(),
+            (Op::Recall, [x]) => x.clone(),
             (Op::Cast(dtype), [x]) => retyped(x, *dtype),
             (Op::Reshape(shape), [x]) => {
                 let result = like(x, self.sizes(shape)?);

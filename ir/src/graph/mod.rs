@@ -123,6 +123,18 @@ impl Graph {
         self.outputs.iter().map(|out| Port::new(&out.name, self[out.value].ty.clone())).collect()
     }
 
+    /// The named weights, those of functions included, in order of first appearance.
+    pub fn weights(&self) -> crate::Result<Vec<(Arc<str>, Tensor)>> {
+        self.require_specialized()?;
+        let mut seen = rustc_hash::FxHashSet::default();
+        let nodes = [self].into_iter().chain(self.functions.values()).flat_map(Self::nodes);
+        let weights = nodes.filter_map(|(_, node)| match &node.op {
+            Op::Weight(name, x) if seen.insert(name) => Some((name.clone(), x.clone())),
+            _ => None,
+        });
+        Ok(weights.collect())
+    }
+
     /// The same graph with one value as its only output.
     #[doc(hidden)]
     pub fn with_output(&self, value: Value) -> Self {

@@ -42,6 +42,9 @@ pub enum Op {
     /// Sliding windows along an axis, which then counts the windows. A new last axis runs within
     /// each window.
     Window(WindowSpec),
+    /// The operand, read from memory. No rewrite looks through it and no kernel is joined along it,
+    /// so what is derived from it is computed here, and not beside the operand and then stored.
+    Recall,
     /// `(x, fill)`: adds this many of the rank-0 `fill` before and after each axis.
     Pad(Vec<(Size, Size)>),
     /// Joins one or more operands along an axis.
@@ -164,6 +167,7 @@ impl Op {
             Self::Broadcast(_) => "broadcast",
             Self::Slice(_) => "slice",
             Self::Window(_) => "window",
+            Self::Recall => "recall",
             Self::Pad(_) => "pad",
             Self::Concat(_) => "concat",
             Self::Gather(_) => "gather",
@@ -190,6 +194,7 @@ impl Op {
                 | Self::Broadcast(_)
                 | Self::Slice(_)
                 | Self::Window(_)
+                | Self::Recall
         )
     }
 

@@ -172,7 +172,7 @@ fn compute(
         (Op::Iota(len), []) => Tensor::from_scalars(dtype, shape, (0..constant(len)?).map(integer)),
         (Op::Select, [condition, a, b]) => movement::select(condition, a, b),
         (Op::Cast(_), [x]) => arithmetic::cast(x, dtype),
-        (Op::Reshape(_), [x]) => x.reshape(shape),
+        (Op::Reshape(_) | Op::Recall, [x]) => x.reshape(shape),
         (Op::Permute(order), [x]) => movement::permute(x, order),
         (Op::Broadcast(_), [x]) => movement::broadcast(x, shape),
         (Op::Slice(spans), [x]) => movement::slice(x, spans, shape),

@@ -46,6 +46,9 @@ pub struct Kernel {
     pub body: PrimaryMap<Reg, Inst>,
     /// What the kernel writes.
     pub stores: Vec<Store>,
+    /// Whether a buffer that it reads may be one that it writes. Each point then reads only the
+    /// element that it writes there, and must do all its loads before its stores.
+    pub in_place: bool,
 }
 
 /// A buffer argument.

@@ -50,6 +50,8 @@ pub struct Function {
     pub results: Vec<BufferId>,
     /// The outputs that extend inputs.
     pub appends: Vec<Append>,
+    /// The positions of outputs, each with an input whose memory it may take over.
+    pub updates: Vec<(usize, usize)>,
     /// What each size register is to hold.
     pub sizes: PrimaryMap<SizeReg, Size>,
     /// The buffers.
@@ -118,6 +120,8 @@ pub enum Action {
     Upload,
     /// Gives the results to the caller. It ends the first function.
     Download,
+    /// Waits for any fault, since [`Function::updates`] follow. The call cannot be cancelled after it.
+    Commit,
     /// Refuses the call unless these hold.
     Check(Vec<Guard>),
     /// Fills these registers.

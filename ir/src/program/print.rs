@@ -51,7 +51,9 @@ impl Function {
     fn print(&self, instr: &Instr, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let buffers = |operands: &[Dense]| list(operands.iter().map(|operand| operand.buffer));
         match &instr.action {
-            Action::Bind | Action::Upload | Action::Download => writeln!(f, "{}", instr.name),
+            Action::Bind | Action::Upload | Action::Download | Action::Commit => {
+                writeln!(f, "{}", instr.name)
+            }
             Action::Check(guards) => {
                 guards.iter().try_for_each(|guard| writeln!(f, "check {}", guard.condition))
             }

@@ -84,7 +84,11 @@ impl Program {
             Ok(())
         };
         match action {
-            Action::Bind | Action::Upload | Action::Download | Action::Check(_) => {}
+            Action::Bind
+            | Action::Upload
+            | Action::Download
+            | Action::Commit
+            | Action::Check(_) => {}
             Action::Measure(buffer, _) | Action::Fetch(buffer) | Action::Send(buffer) => {
                 state.read(*buffer)?;
             }

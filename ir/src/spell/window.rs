@@ -4,7 +4,7 @@ use super::pad::pad_or_crop;
 use super::{rank, reversed, widened, without_axes};
 use crate::BinaryOp::{Add, Div};
 use crate::graph::{ConvSpec, WindowSpec};
-use crate::{Builder, Condition, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
+use crate::{Builder, Composite, Condition, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
 
 /// The amounts before and after each image axis.
 pub type Padding = Vec<(Size, Size)>;
@@ -162,7 +162,7 @@ impl Geometry {
     /// The windows, and the maximum of each, which keeps the [`Geometry::window_axes`].
     pub fn maxima(&self, b: &mut Builder, x: Value, padding: &Padding) -> Result<(Value, Value)> {
         let windows = self.windows(b, x, padding, ReduceOp::Max.identity(b.dtype(x)))?;
-        Ok((windows, b.reduce(ReduceOp::Max, windows, &self.window_axes())?))
+        Ok((windows, b.composite(Composite::FirstMax(self.window_axes()), &[windows])?))
     }
 
     /// The mean of each window. Of the `padding`, only the `counted` part counts as elements.
@@ -226,7 +226,7 @@ fn spread(b: &mut Builder, x: Value, strides: &[usize]) -> Result<Value> {
 }
 
 /// Swaps the inputs and outputs within each group of weights, and reverses the window.
-fn mirrored(b: &mut Builder, weights: Value, groups: usize) -> Result<Value> {
+pub fn mirrored(b: &mut Builder, weights: Value, groups: usize) -> Result<Value> {
     let shape = b.shape(weights).to_vec();
     let divisible = Condition::equal(shape[0].modulo(groups), 0);
     b.require(divisible, "the input channels leave a remainder over the groups")?;

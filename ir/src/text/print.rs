@@ -182,7 +182,7 @@ fn attributes(op: &Op) -> Vec<String> {
         Op::Control(control, _) => {
             control.functions().iter().map(|f| Name(f).to_string()).collect()
         }
-        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => vec![],
+        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Recall => vec![],
         Op::Sizes(sizes) | Op::Reshape(sizes) | Op::Broadcast(sizes) => vec![bracketed(sizes)],
         Op::Iota(len) => vec![len.to_string()],
         Op::Cast(dtype) => vec![dtype.to_string()],
@@ -222,7 +222,9 @@ fn composite_attributes(composite: &Composite) -> Vec<String> {
     match composite {
         Relu | Clip | Gelu | GeluTanh | StopGradient => vec![],
         Dropout(ratio) => vec![format!("ratio={ratio}")],
-        Softmax(axes) | LogSoftmax(axes) => vec![format!("axes={}", bracketed(axes))],
+        Softmax(axes) | LogSoftmax(axes) | FirstMax(axes) => {
+            vec![format!("axes={}", bracketed(axes))]
+        }
         Standardize(axes, epsilon)
         | RmsNormalize(axes, epsilon)
         | L2Normalize(axes, epsilon)

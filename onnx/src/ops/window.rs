@@ -148,7 +148,7 @@ pub(super) fn global_average_pool(b: &mut Builder, n: &mut Call) -> Result<Value
 pub(super) fn global_max_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let axes: Vec<usize> = (2..rank(b, x)).collect();
-    b.reduce(ReduceOp::Max, x, &axes)
+    b.composite(tenfuse_ir::Composite::FirstMax(axes), &[x])
 }
 
 /// The p-norm of what `sums` adds up.

@@ -62,7 +62,9 @@ pub(super) fn demands(graph: &Graph) -> SecondaryMap<Value, Demand> {
             demand.reads += match node.op {
                 Op::Broadcast(_) | Op::Window(_) => 2,
                 Op::Gather(_) if position == 0 => 2,
-                Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Pad(_) => own.reads.min(2),
+                Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Recall | Op::Pad(_) => {
+                    own.reads.min(2)
+                }
                 _ => 1,
             };
             demand.escapes |= !matches!(node.op, Op::Reduce(..)) && (!passes_on || own.escapes);

@@ -6,6 +6,7 @@ mod body;
 mod program;
 mod shared;
 mod transfers;
+mod updates;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use tenfuse_ir::{DType, Op, Size, Target, Tensor, TensorType, Value};
 use self::body::Draft;
 use self::shared::Shared;
 pub use self::shared::{Constant, Packing};
+pub use self::updates::update_in_place;
 use crate::fuse::{GroupId, Kind, Plan, Plans};
 use crate::layout::{self, Order};
 use crate::views::{address, positions};

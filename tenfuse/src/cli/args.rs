@@ -82,6 +82,24 @@ pub enum Command {
         #[arg(short, long, value_name = "PATH")]
         output: Option<PathBuf>,
     },
+    /// Write a model with its gradients as further outputs, named d{OUTPUT}_d{NAME}
+    Grad {
+        /// An .onnx file, text IR (.tfir), or hf:OWNER/REPO/PATH
+        #[arg(value_name = "MODEL")]
+        model: PathBuf,
+        /// The output to differentiate; it is summed unless it is a scalar
+        #[arg(long, value_name = "OUTPUT")]
+        of: String,
+        /// The inputs and weights to differentiate it by
+        #[arg(long, value_name = "A,B", value_delimiter = ',', required = true)]
+        wrt: Vec<String>,
+        /// Add an input of this name that weighs each element of the output
+        #[arg(long, value_name = "NAME")]
+        cotangent: Option<String>,
+        /// A .tfir file; large weights go in a .safetensors file beside it
+        #[arg(short, long, value_name = "PATH")]
+        output: PathBuf,
+    },
     /// List the targets, and what an unavailable one needs
     Targets,
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::{Graph, HardwareCounters, Module, ProfileOptions, files};
+use crate::{GradOptions, Graph, HardwareCounters, Module, ProfileOptions, files};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::args::{Call, Command, Format, Model};
@@ -19,9 +19,14 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
         Command::Bench { call, seconds, json } => bench(&call, seconds, json, out),
         Command::Profile { call, format, counters } => profile(&call, format, counters, out),
         Command::Check { call } => check(&call, out),
-        Command::Inspect { call } => inspect(&open(&call.model)?, &call, out),
+        Command::Inspect { call } => inspect(&open(&call.model.path)?, &call, out),
         Command::Compile { model, emit, output } => {
             print_stage(&model, &emit, output.as_deref(), out)
+        }
+        Command::Grad { model, of, wrt, cotangent, output } => {
+            let options = cotangent.iter().fold(GradOptions::new(), |all, x| all.cotangent(x));
+            ensure_other(&model, &output)?;
+            Ok(crate::save(&crate::grad_with(&open(&model)?, &of, &wrt, &options)?, output)?)
         }
         Command::Targets => crate::targets().iter().try_for_each(|target| {
             let state = if target.available { "available" } else { "unavailable" };
@@ -30,13 +35,13 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
     }
 }
 
-fn open(model: &Model) -> Result<Graph> {
-    match model.path.to_str().and_then(|path| path.strip_prefix("hf:")) {
+fn open(model: &Path) -> Result<Graph> {
+    match model.to_str().and_then(|path| path.strip_prefix("hf:")) {
         #[cfg(feature = "hub")]
         Some(name) => super::hub::load(name),
         #[cfg(not(feature = "hub"))]
         Some(_) => bail!("hf: models need a build with the 'hub' feature"),
-        None => Ok(crate::load(&model.path)?),
+        None => Ok(crate::load(model)?),
     }
 }
 
@@ -50,7 +55,7 @@ fn compile(graph: &Graph, model: &Model) -> Result<Module> {
 }
 
 fn prepare(call: &Call) -> Result<(Module, Inputs)> {
-    let graph = open(&call.model)?;
+    let graph = open(&call.model.path)?;
     let inputs = inputs::gather(&graph, call)?;
     Ok((compile(&graph, &call.model)?, inputs))
 }
@@ -89,7 +94,7 @@ fn profile(call: &Call, format: Format, counters: bool, out: &mut dyn Write) -> 
 }
 
 fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
-    let graph = open(&call.model)?;
+    let graph = open(&call.model.path)?;
     let comparison = crate::check(&graph, &inputs::gather(&graph, call)?, &call.model.options())?;
     for (name, error) in &comparison.errors {
         writeln!(out, "{name}: relative error {error:.1e}")?;
@@ -106,7 +111,7 @@ fn milliseconds(time: Duration) -> f64 {
 
 fn bench(call: &Call, seconds: f64, json: bool, out: &mut dyn Write) -> Result<()> {
     let opening = Instant::now();
-    let graph = open(&call.model)?;
+    let graph = open(&call.model.path)?;
     let opened = opening.elapsed();
     let inputs = inputs::gather(&graph, call)?;
     let compiling = Instant::now();
@@ -152,24 +157,23 @@ fn peak_rss_mib() -> Option<f64> {
 }
 
 fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Write) -> Result<()> {
-    let mut graph = open(model)?;
+    let mut graph = open(&model.path)?;
     let options = model.options();
     let Some(path) = path else {
         return Ok(out.write_all(crate::emit(&graph, stage, &options)?.as_bytes())?);
     };
-    let is_model =
-        path.canonicalize().is_ok_and(|path| model.path.canonicalize().ok() == Some(path));
-    ensure!(!is_model, "{} is the model itself; choose another output", path.display());
+    ensure_other(&model.path, path)?;
     let text = crate::emit(&graph, stage, &options)?;
-    if matches!(stage, "graph" | "optimized") {
-        if stage == "optimized" {
-            graph = options.pipeline(&graph)?.simplify(&graph)?;
-        }
-        let weights = tenfuse_ir::text::external_tensors(&graph);
-        if !weights.is_empty() {
-            let weights = weights.iter().map(|(name, tensor)| (name.as_str(), tensor));
-            files::write_tensors(path.with_extension("safetensors"), weights)?;
-        }
+    match stage {
+        "graph" => {}
+        "optimized" => graph = options.pipeline(&graph)?.simplify(&graph)?,
+        _ => return Ok(files::write_bytes(path, text.as_bytes())?),
     }
-    Ok(files::write_bytes(path, text.as_bytes())?)
+    Ok(crate::save::save_text(&graph, path)?)
+}
+
+fn ensure_other(model: &Path, output: &Path) -> Result<()> {
+    let is_model = output.canonicalize().is_ok_and(|path| model.canonicalize().ok() == Some(path));
+    ensure!(!is_model, "{} is the model itself; choose another output", output.display());
+    Ok(())
 }

@@ -70,7 +70,7 @@ fn empty_row(machine: &Machine, instr: &Instr, shapes: Vec<TensorType>, counters
         Action::Launch(call) if call.moves => (RowKind::Copy, true),
         Action::Launch(_) => (RowKind::Kernel, true),
         Action::Host(..) => (RowKind::Kernel, false),
-        Action::Invoke { .. } => (RowKind::Control, false),
+        Action::Invoke { .. } | Action::Commit => (RowKind::Control, false),
     };
     let name = match &instr.action {
         Action::Launch(call) => format!("{} (k{})", instr.name, call.kernel),

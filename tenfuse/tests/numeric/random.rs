@@ -22,6 +22,8 @@ struct Generator {
     b: Builder,
     rng: Rng,
     float: DType,
+    /// Whether floats may be cast to integers and back, which has no derivative.
+    quantises: bool,
     pool: Vec<Made>,
 }
 
@@ -95,7 +97,7 @@ impl Generator {
                 let negated = b.unary(UnaryOp::Neg, x.value)?;
                 (b.select(chosen, y.value, negated)?, true)
             }
-            5 if x.exact => {
+            5 if x.exact && self.quantises => {
                 let through = self.rng.pick(&[DType::I8, DType::I32, DType::I64, DType::Bool]);
                 let narrowed = b.cast(x.value, through)?;
                 (b.cast(narrowed, self.float)?, true)
@@ -305,10 +307,25 @@ impl Generator {
 fn generate(seed: u64) -> Graph {
     let mut rng = Rng(seed);
     let float = rng.pick(&[DType::F32, DType::F32, DType::F32, DType::F32, DType::F64, DType::F16]);
-    let mut g = Generator { b: Builder::new(), rng, float, pool: Vec::new() };
+    grow(Generator { b: Builder::new(), rng, float, quantises: true, pool: Vec::new() })
+}
+
+/// A graph in this float type whose output `y0` can be differentiated.
+pub fn differentiable(seed: u64, float: DType) -> Graph {
+    grow(Generator { b: Builder::new(), rng: Rng(seed), float, quantises: false, pool: Vec::new() })
+}
+
+/// The seeds to try: these, unless the environment names others.
+pub fn seeds(variable: &str, usual: &str) -> std::ops::Range<u64> {
+    let seeds = std::env::var(variable).unwrap_or_else(|_| usual.into());
+    let (first, end) = seeds.split_once("..").expect("seeds are given as FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+fn grow(mut g: Generator) -> Graph {
     g.b.input("sizes", TensorType::new(DType::U8, ["n", "m", "n_or_1"]), None).unwrap();
     let shape: Vec<Size> = (0..=g.rng.below(4)).map(|_| g.size()).collect();
-    let value = g.b.input("x", TensorType::new(float, shape), None).unwrap();
+    let value = g.b.input("x", TensorType::new(g.float, shape), None).unwrap();
     g.pool.push(Made { value, exact: true });
     for _ in 0..3 + g.rng.below(12) {
         // A step that does not apply, such as a window longer than its axis, is skipped.
@@ -329,10 +346,8 @@ fn generate(seed: u64) -> Graph {
 
 #[test]
 fn random_graphs_match_the_interpreter() {
-    let seeds = std::env::var("TENFUSE_TEST_SEEDS").unwrap_or_else(|_| "0..200".into());
-    let (first, end) = seeds.split_once("..").expect("seeds are given as FIRST..END");
     let (mut calls, mut accepted) = (0, 0);
-    for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
+    for seed in seeds("TENFUSE_TEST_SEEDS", "0..200") {
         let checked = std::panic::catch_unwind(|| {
             let subject = Subject::new(generate(seed), if seed % 4 == 0 { &[0, 3] } else { &[3] });
             let mut rng = Rng(seed);

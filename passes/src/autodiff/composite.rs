@@ -1,0 +1,167 @@
+//! The derivatives of composites. A rule of its own is for one whose decomposition would lose
+//! accuracy, keep too much in memory, or treat a kink otherwise than PyTorch does.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI};
+
+use tenfuse_ir::ReduceOp::{Min, Sum};
+use tenfuse_ir::UnaryOp::{Erf, Exp, Sigmoid, Sqrt};
+use tenfuse_ir::spell::formula::formula;
+use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Op, Real, Result, Size, Value, bail};
+
+use super::movement::unbroadcast;
+use super::sweep::{Cotangent, Sweep};
+
+/// Beyond this, the derivative of either GELU is exactly 0 or 1 even in f64.
+const GELU_SATURATES: f64 = 40.0;
+
+impl Sweep<'_> {
+    #[deny(clippy::wildcard_enum_match_arm)]
+    pub(super) fn composite(
+        &mut self,
+        composite: &Composite,
+        inputs: &[Value],
+        y: Value,
+        g: Cotangent,
+    ) -> Result<()> {
+        let x = inputs[0];
+        match composite {
+            Composite::StopGradient => Ok(()),
+            Composite::Dropout(_) => self.pass(x, |_| Ok(g)),
+            Composite::Relu => self.pass(x, |s| {
+                let operands = [s.recall(y)?, g.value];
+                Ok(g.with(formula(s.b, operands, |[y, g]| g.unless(y.at_most(0.0), 0.0))?))
+            }),
+            Composite::Clip => self.clip([x, inputs[1], inputs[2]], g),
+            Composite::Gelu => self.chain(x, g, |s| {
+                let saved = s.saved([x])?;
+                formula(s.b, saved, |[x]| {
+                    let density = (x * x * -0.5).map(Exp) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
+                    (x * FRAC_1_SQRT_2).map(Erf) * 0.5 + 0.5 + x * density
+                })
+            }),
+            Composite::GeluTanh => self.chain(x, g, |s| {
+                let saved = s.saved([x])?;
+                formula(s.b, saved, |[x]| {
+                    let (x, root) = (x.max(-GELU_SATURATES).min(GELU_SATURATES), FRAC_2_PI.sqrt());
+                    let cubic = x * x * (2.0 * 0.044715 * root);
+                    let gate = ((cubic + 2.0 * root) * x).map(Sigmoid);
+                    gate * ((x.like(1.0) - gate) * x * (cubic * 3.0 + 2.0 * root) + 1.0)
+                })
+            }),
+            Composite::FirstMax(axes) => self.first_max(axes, x, y, g),
+            Composite::Softmax(axes) => self.pass(x, |s| {
+                let y = s.wide_result(composite, x, y)?;
+                let operands = [s.tamed(g, y)?, s.widen(g.value)?];
+                let value = formula(s.b, operands, |[y, g]| y * (g - (g * y).reduce(Sum, axes)))?;
+                Ok(g.with(value))
+            }),
+            Composite::LogSoftmax(axes) => self.pass(x, |s| {
+                let y = s.wide_result(composite, x, y)?;
+                let weights = s.b.unary(Exp, y)?;
+                let operands = [s.tamed(g, weights)?, s.widen(g.value)?];
+                let value = formula(s.b, operands, |[p, g]| g - p * g.reduce(Sum, axes))?;
+                Ok(g.with(value))
+            }),
+            Composite::Standardize(axes, epsilon) | Composite::RmsNormalize(axes, epsilon) => {
+                self.normalization(composite, axes, *epsilon, [x, y], g)
+            }
+            Composite::L2Normalize(..)
+            | Composite::Attention { .. }
+            | Composite::BatchNorm { .. }
+            | Composite::LayerNorm(..)
+            | Composite::RmsNorm(..)
+            | Composite::InstanceNorm(_)
+            | Composite::GroupNorm(..) => self.decomposed(composite, inputs, g),
+            other => bail!(Unsupported, "{} has no derivative", other.name()),
+        }
+    }
+
+    /// The result `y` of a composite of `x`, computed again if a half type has rounded it.
+    fn wide_result(&mut self, composite: &Composite, x: Value, y: Value) -> Result<Value> {
+        if !self.b.dtype(y).is_half() {
+            return self.recall(y);
+        }
+        let [x] = self.saved([x])?;
+        self.b.composite(composite.clone(), &[x])
+    }
+
+    fn clip(&mut self, inputs: [Value; 3], g: Cotangent) -> Result<()> {
+        let [x, low, high] = self.saved(inputs)?;
+        let wide = self.widen(g.value)?;
+        for (position, operand) in inputs.into_iter().enumerate() {
+            self.pass(operand, |s| {
+                let value = formula(s.b, [x, low, high, wide], |[x, low, high, g]| {
+                    let chosen = match position {
+                        0 => x.at_least(low) & x.at_most(high),
+                        1 => x.below(low) & low.at_most(high),
+                        _ => x.above(high) | high.below(low),
+                    };
+                    g.like(0.0).unless(chosen, g)
+                })?;
+                Ok(g.with(summed_to(s.b, value, operand)?))
+            })?;
+        }
+        Ok(())
+    }
+
+    fn first_max(&mut self, axes: &[usize], x: Value, y: Value, g: Cotangent) -> Result<()> {
+        let mut window = vec![Size::ONE; self.b[x].ty.rank()];
+        axes.iter().for_each(|&axis| window[axis] = self.b.shape(x)[axis].clone());
+        let count: Size = window.iter().product();
+        // Narrow integers vectorise better.
+        let dtype = if count.at_most(i64::from(i32::MAX)) { DType::I32 } else { DType::I64 };
+        self.pass(x, |s| {
+            let at = s.b.add(Op::Iota(count.clone()), &[])?;
+            let operands = [s.recall(x)?, s.recall(y)?, s.b.reshape(at, &window)?, g.value];
+            let value = formula(s.b, operands, |[x, y, at, g]| {
+                let (at, is_best) = (at.cast(dtype), x.equals(y) | !x.equals(x));
+                let first = at.like(&count).unless(is_best, at).reduce(Min, axes);
+                g.like(0.0).unless(at.equals(first), g)
+            })?;
+            Ok(g.with(value))
+        })
+    }
+
+    /// `(g - mean(g) - y * mean(g * y)) / deviation`, without `mean(g)` if nothing is centred.
+    fn normalization(
+        &mut self,
+        composite: &Composite,
+        axes: &[usize],
+        Real(epsilon): Real,
+        [x, y]: [Value; 2],
+        g: Cotangent,
+    ) -> Result<()> {
+        let centres = matches!(composite, Composite::Standardize(..));
+        self.pass(x, |s| {
+            // These are the nodes of the decomposition, so they merge with the forward pass.
+            let mut centred = s.widen(x)?;
+            if centres {
+                let mean = s.b.mean(centred, axes)?;
+                centred = s.b.binary(BinaryOp::Sub, centred, mean)?;
+            }
+            let square = s.b.binary(BinaryOp::Mul, centred, centred)?;
+            let variance = s.b.mean(square, axes)?;
+            let scale = formula(s.b, [variance], |[v]| v.like(1.0) / (v + epsilon).map(Sqrt))?;
+
+            let (y, wide) = (s.wide_result(composite, x, y)?, s.widen(g.value)?);
+            let product = s.b.binary(BinaryOp::Mul, wide, y)?;
+            let along = s.b.mean(product, axes)?;
+            let mut level = wide;
+            if centres {
+                let mean = s.b.mean(wide, axes)?;
+                level = s.b.binary(BinaryOp::Sub, wide, mean)?;
+            }
+            let operands = [level, y, along, scale];
+            Ok(g.with(formula(s.b, operands, |[g, y, along, scale]| (g - y * along) * scale)?))
+        })
+    }
+}
+
+/// Sums a cotangent back over the axes along which an operand was broadcast to it.
+fn summed_to(b: &mut Builder, g: Value, operand: Value) -> Result<Value> {
+    let shape = b.shape(operand).to_vec();
+    let mut aligned = vec![Size::ONE; b[g].ty.rank() - shape.len()];
+    aligned.extend(shape.iter().cloned());
+    let sum = unbroadcast(b, g, &aligned)?;
+    b.reshape(sum, &shape)
+}

@@ -1,0 +1,144 @@
+//! The derivatives of products and convolutions, which are products and convolutions again.
+
+use tenfuse_ir::graph::{ConvSpec, Span};
+use tenfuse_ir::spell::pad::pad_or_crop;
+use tenfuse_ir::spell::widened;
+use tenfuse_ir::spell::window::{AutoPad, Geometry, mirrored};
+use tenfuse_ir::{BinaryOp, Builder, Op, ReduceOp, Result, Scalar, Size, Value};
+
+use super::movement::placed;
+use super::sweep::{Cotangent, Sweep};
+
+impl Sweep<'_> {
+    pub(super) fn dot(&mut self, [left, right]: [Value; 2], g: Cotangent) -> Result<()> {
+        // The right operand is usually a weight. With its gradient first, the other one's readers
+        // can join its kernel.
+        self.pass(right, |s| {
+            let left = s.recall(left)?;
+            // A weight that is stored transposed gets its gradient in the order that it is stored.
+            let stored_transposed = s.b[right].op == Op::Permute(vec![1, 0]);
+            let [first, second] = if stored_transposed { [g.value, left] } else { [left, g.value] };
+            let first = s.b.transpose(first)?;
+            let product = s.b.add(Op::Dot, &[first, second])?;
+            dense(if stored_transposed { s.b.transpose(product)? } else { product })
+        })?;
+        self.pass(left, |s| {
+            let right = s.recall(right)?;
+            let right = s.b.transpose(right)?;
+            dense(s.b.add(Op::Dot, &[g.value, right])?)
+        })
+    }
+
+    pub(super) fn conv(
+        &mut self,
+        spec: &ConvSpec,
+        [x, weights]: [Value; 2],
+        g: Cotangent,
+    ) -> Result<()> {
+        let geometry = Geometry {
+            image: self.b.shape(x)[2..].to_vec(),
+            window: self.b.shape(weights)[2..].to_vec(),
+            strides: spec.strides.clone(),
+            dilations: spec.dilations.clone(),
+            auto_pad: AutoPad::Explicit,
+            pads: spec.padding.clone(),
+        };
+        self.pass(weights, |s| {
+            let (x, filter) = (s.recall(x)?, s.b.shape(weights).to_vec());
+            dense(of_weights(s.b, &geometry, spec.groups, &filter, [x, g.value])?)
+        })?;
+        self.pass(x, |s| {
+            let weights = s.recall(weights)?;
+            dense(of_image(s.b, &geometry, spec.groups, [weights, g.value])?)
+        })
+    }
+}
+
+fn dense(value: Value) -> Result<Cotangent> {
+    Ok(Cotangent { value, masked: false })
+}
+
+/// The cotangent, spread out by the strides, convolved with the mirrored weights.
+fn of_image(
+    b: &mut Builder,
+    geometry: &Geometry,
+    groups: usize,
+    [weights, g]: [Value; 2],
+) -> Result<Value> {
+    let Geometry { image, strides, dilations, pads, .. } = geometry;
+    let (axes, none) = (0..image.len(), (Size::ZERO, Size::ZERO));
+    let weights = mirrored(b, weights, groups)?;
+    let convolve = |b: &mut Builder, g: Value, padding| {
+        let (strides, dilations) = (vec![1; image.len()], dilations.clone());
+        b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[g, weights])
+    };
+    let spread = |b: &mut Builder, g: Value| {
+        axes.clone().try_fold(g, |g, axis| {
+            let (len, stride) = (b.shape(g)[axis + 2].clone(), strides[axis]);
+            let reach = (&len - 1) * stride + 1;
+            placed(b, g, axis + 2, &Span { start: Size::ZERO, step: stride as i64, len }, &reach)
+        })
+    };
+    // A window of one element mixes no positions, so the zeros can go in afterwards.
+    let pointwise = geometry.window.iter().all(|size| *size == 1);
+    let g = if pointwise { convolve(b, g, vec![none.clone(); image.len()])? } else { g };
+    let g = spread(b, g)?;
+    let mut edges = vec![none.clone(), none];
+    for axis in axes.clone() {
+        let before = &pads[axis].0;
+        let after = &image[axis] + before - &b.shape(g)[axis + 2];
+        edges.push((geometry.span(axis) - 1 - before, after));
+    }
+    let zero = b.number(g, 0.0);
+    let by_padding = edges.iter().all(|(a, b)| a.is_nonnegative() && b.is_nonnegative());
+    if !pointwise && by_padding {
+        return convolve(b, g, edges[2..].to_vec());
+    }
+    let g = pad_or_crop(b, g, zero, &edges)?;
+    if pointwise { Ok(g) } else { convolve(b, g, vec![Default::default(); image.len()]) }
+}
+
+/// For each group, `[outputs, positions]` of the cotangent times `[positions, window, channels]`
+/// of the image. That is the order in which both lie when their channels are last.
+fn of_weights(
+    b: &mut Builder,
+    geometry: &Geometry,
+    groups: usize,
+    filter: &[Size],
+    [x, g]: [Value; 2],
+) -> Result<Value> {
+    let rank = geometry.image.len();
+    let (batch, places) = (b.shape(g)[0].clone(), b.shape(g)[2..].to_vec());
+    let (outputs, channels) = (filter[0].floor_div(groups), filter[1].clone());
+    let lead = |within: &Size| [batch.clone(), groups.into(), within.clone()];
+    let windows = geometry.windows(b, x, &geometry.pads, Scalar::from_int(b.dtype(x), 0))?;
+    let windows = b.reshape(windows, &[&lead(&channels), &places[..], &filter[2..]].concat())?;
+
+    if channels == 1 && groups > 1 {
+        // Depthwise products are too thin for a matrix routine.
+        let g = b.reshape(g, &[&lead(&outputs), &places[..], &vec![Size::ONE; rank]].concat())?;
+        let summed: Vec<usize> = [0].into_iter().chain(3..3 + rank).collect();
+        let sums = widened(b, windows, |b, windows| {
+            let g = b.cast(g, b.dtype(windows))?;
+            let products = b.binary(BinaryOp::Mul, windows, g)?;
+            b.reduce(ReduceOp::Sum, products, &summed)
+        })?;
+        return b.reshape(sums, filter);
+    }
+    let positions = &batch * places.iter().product::<Size>();
+    let order: Vec<usize> = [1, 0].into_iter().chain(3..3 + 2 * rank).chain([2]).collect();
+    let windows = b.permute(windows, &order)?;
+    let columns: Size = filter[1..].iter().product();
+    let windows = b.reshape(windows, &[groups.into(), positions.clone(), columns])?;
+
+    let g = b.reshape(g, &[&lead(&outputs), &places[..]].concat())?;
+    let order: Vec<usize> = [1, 0].into_iter().chain(3..3 + rank).chain([2]).collect();
+    let g = b.permute(g, &order)?;
+    let g = b.reshape(g, &[groups.into(), positions, outputs])?;
+    let g = b.transpose(g)?;
+
+    let product = b.add(Op::Dot, &[g, windows])?;
+    let product = b.reshape(product, &[&filter[..1], &filter[2..], &filter[1..2]].concat())?;
+    let order: Vec<usize> = [0, rank + 1].into_iter().chain(1..=rank).collect();
+    b.permute(product, &order)
+}

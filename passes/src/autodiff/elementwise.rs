@@ -1,0 +1,130 @@
+//! The derivatives of elementwise operations.
+
+use std::f64::consts::FRAC_2_SQRT_PI;
+
+use tenfuse_ir::spell::formula::formula;
+use tenfuse_ir::{BinaryOp, Result, UnaryOp, Value};
+
+use super::sweep::{Cotangent, Sweep};
+use super::zeros_like;
+
+impl Sweep<'_> {
+    pub(super) fn unary(&mut self, op: UnaryOp, x: Value, y: Value, g: Cotangent) -> Result<()> {
+        use UnaryOp::*;
+        let from = match op {
+            Neg => return self.pass(x, |s| Ok(g.with(s.b.unary(Neg, g.value)?))),
+            Floor | Ceil | Round | Not => return self.pass(x, |s| Ok(g.with(zeros_like(s.b, x)?))),
+            // A result that was rounded to a half type would lose too much in a difference.
+            Tanh | Sigmoid | Expm1 if self.b.dtype(x).is_half() => x,
+            Sqrt | Exp | Expm1 | Tanh | Sigmoid => y,
+            Abs | Log | Log1p | Sin | Cos | Erf => x,
+        };
+        self.chain(x, g, |s| {
+            let saved = s.saved([from])?;
+            formula(s.b, saved, |[v]| {
+                let (one, result) = (v.like(1.0), || if from == y { v } else { v.map(op) });
+                match op {
+                    Abs => v.like(0.0).unless(v.above(0.0), 1.0).unless(v.below(0.0), -1.0),
+                    Sqrt => v.like(0.5) / v,
+                    Exp => v,
+                    Expm1 => result() + 1.0,
+                    Log => one / v,
+                    Log1p => one / (v + 1.0),
+                    Sin => v.map(Cos),
+                    Cos => -v.map(Sin),
+                    Tanh => one - result().pow(2.0),
+                    Erf => (-(v * v)).map(Exp) * FRAC_2_SQRT_PI,
+                    Sigmoid => result() * (one - result()),
+                    Neg | Floor | Ceil | Round | Not => v.like(0.0),
+                }
+            })
+        })
+    }
+
+    pub(super) fn binary(
+        &mut self,
+        op: BinaryOp,
+        [a, b]: [Value; 2],
+        y: Value,
+        g: Cotangent,
+    ) -> Result<()> {
+        use BinaryOp::*;
+        match op {
+            Add => [a, b].into_iter().try_for_each(|x| self.pass(x, |_| Ok(g))),
+            Sub => {
+                self.pass(a, |_| Ok(g))?;
+                self.unary(UnaryOp::Neg, b, y, g)
+            }
+            Mul if a == b => self.chain(a, g, |s| {
+                let [a] = s.saved([a])?;
+                s.b.binary_with(Mul, a, 2.0)
+            }),
+            Mul => {
+                if self.needs(a) && self.needs(b) {
+                    self.saved([a, b])?;
+                }
+                self.chain(a, g, |s| Ok(s.saved([b])?[0]))?;
+                self.chain(b, g, |s| Ok(s.saved([a])?[0]))
+            }
+            Div => {
+                self.chain(a, g, |s| {
+                    let saved = s.saved([b])?;
+                    formula(s.b, saved, |[b]| b.like(1.0) / b)
+                })?;
+                self.chain(b, g, |s| {
+                    let saved = s.saved([b, y])?;
+                    formula(s.b, saved, |[b, y]| -y / b)
+                })
+            }
+            Rem => {
+                self.pass(a, |_| Ok(g))?;
+                self.chain(b, g, |s| {
+                    let saved = s.saved([a, b, y])?;
+                    formula(s.b, saved, |[a, b, y]| ((y - a) / b).map(UnaryOp::Round))
+                })
+            }
+            Pow => self.power([a, b], y, g),
+            Max | Min => [(a, b), (b, a)].into_iter().try_for_each(|(own, other)| {
+                self.pass(own, |s| {
+                    let ([own, other], g) = (s.saved([own, other])?, s.widen(g.value)?);
+                    let value = formula(s.b, [own, other, g], |[own, other, g]| {
+                        let lost = if op == Max { own.below(other) } else { own.above(other) };
+                        g.unless(own.equals(other), g * 0.5).unless(lost, 0.0)
+                    })?;
+                    Ok(Cotangent { value, masked: true })
+                })
+            }),
+            And | Or | Xor => Ok(()),
+        }
+    }
+
+    /// `x^0` and `0^x` are constant, although the general formulas give NaN for them.
+    fn power(&mut self, [base, exponent]: [Value; 2], y: Value, g: Cotangent) -> Result<()> {
+        self.chain(base, g, |s| {
+            let saved = s.saved([base, exponent])?;
+            formula(s.b, saved, |[base, exponent]| {
+                let at_zero = exponent.equals(0.0) & base.equals(0.0);
+                exponent * base.unless(at_zero, 1.0).pow(exponent - 1.0)
+            })
+        })?;
+        self.chain(exponent, g, |s| {
+            let saved = s.saved([base, exponent, y])?;
+            formula(s.b, saved, |[base, exponent, y]| {
+                let flat = base.equals(0.0) & exponent.at_least(0.0);
+                y * base.unless(flat, 1.0).map(UnaryOp::Log)
+            })
+        })
+    }
+
+    pub(super) fn select(
+        &mut self,
+        condition: Value,
+        [yes, no]: [Value; 2],
+        g: Cotangent,
+    ) -> Result<()> {
+        let (condition, zero) = (self.recall(condition)?, self.b.number(g.value, 0.0));
+        [(yes, [g.value, zero]), (no, [zero, g.value])].into_iter().try_for_each(|(x, [a, b])| {
+            self.pass(x, |s| Ok(Cotangent { value: s.b.select(condition, a, b)?, masked: true }))
+        })
+    }
+}

@@ -1,0 +1,25 @@
+//! How to compile.
+
+use pyo3::prelude::*;
+use tenfuse::{CompileOptions, DType};
+
+#[pyclass(frozen, module = "tenfuse._native")]
+pub(crate) struct Options(pub CompileOptions);
+
+#[pymethods]
+impl Options {
+    #[new]
+    fn new(
+        target: &str,
+        threads: Option<usize>,
+        opt_level: u8,
+        precision: Option<&str>,
+        keep_f32: Vec<String>,
+    ) -> Self {
+        let options = CompileOptions::new().target(target).opt_level(opt_level);
+        let options = threads.into_iter().fold(options, CompileOptions::threads);
+        let half = precision.map(|name| if name == "f16" { DType::F16 } else { DType::BF16 });
+        let options = half.into_iter().fold(options, CompileOptions::precision);
+        Self(keep_f32.iter().fold(options, |options, name| options.keep_f32(name)))
+    }
+}
