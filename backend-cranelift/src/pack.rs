@@ -18,7 +18,7 @@ struct Weights {
 
 enum Kind {
     Matrix,
-    Filter { filter: Filter, output_size: Option<[usize; 2]> },
+    Filter(Filter),
 }
 
 impl Weights {
@@ -31,11 +31,9 @@ impl Weights {
             }
             Anchor::Conv(conv) => {
                 let filter = Filter::of(conv, last, |size| count(size).ok_or(())).ok()?;
-                let [height, width] = [1, 2].map(|axis| count(&kernel.axes[axis].extent));
-                let output_size = height.zip(width).map(<[usize; 2]>::from);
                 let depth = filter.in_channels.checked_div(filter.groups)?;
                 let shape = vec![filter.out_channels, depth, filter.kernel[0], filter.kernel[1]];
-                (&conv.weights, Kind::Filter { filter, output_size }, shape)
+                (&conv.weights, Kind::Filter(filter), shape)
             }
             Anchor::Attention(_) => return None,
         };
@@ -108,9 +106,9 @@ fn plan(job: &PackJob<'_>, tensor: &Tensor, isa: Isa) -> Result<PackPlan> {
     Ok(unsafe {
         match kind {
             Kind::Matrix => PackPlan::matmul(isa, [shape[0], shape[1]], data, [by[0], by[1]]),
-            Kind::Filter { filter, output_size } => {
+            Kind::Filter(filter) => {
                 let source = Tensor4 { data, strides: [by[0], by[1], by[2], by[3]] };
-                PackPlan::conv(isa, &filter, source, output_size)
+                PackPlan::conv(isa, &filter, source)
             }
         }
     }?)

@@ -222,8 +222,7 @@ impl Bench {
         let (input_size, output_size, pad_before) = ([side; 2], [out_side; 2], [taps / 2; 2]);
         let source = tensor(&weights, [depth, taps * taps, taps, 1]);
         // SAFETY: the slab has this size and outlives the plan.
-        let plan =
-            unsafe { PackPlan::conv(self.context.isa(), &filter, source, Some(output_size)) }?;
+        let plan = unsafe { PackPlan::conv(self.context.isa(), &filter, source) }?;
         let clamp = Some((0.0, f32::INFINITY));
         let epilogue =
             Epilogue { bias: Some(bias.0), clamp, ..Epilogue::new(out.sink(out_channels)) };

@@ -25,7 +25,7 @@
 //! |---|---|---|
 //! | Matrix product | Strips of A pass over a cached block of B, while the next block is prefetched | Inference uses each weight for few rows, so waiting for weights costs more than packing A would gain |
 //! | Convolution | The same, on windows gathered a block at a time; 1×1 reads in place | The block stays in cache, where a whole matrix of windows would not |
-//! | 3×3, stride 1 | Winograd tiles of 4×4 or 2×2, chosen by a cost model | Up to four times fewer multiplications, for up to four times the weights |
+//! | 3×3, stride 1 | Winograd tiles of 4×4 or 2×2, chosen by a cost model | Up to four times fewer multiplications. Weights are transformed in cache during the call, since holding them so would take four times the memory |
 //! | Depthwise | The register tile across channels | There is no sum over channels to make a product of |
 //! | Attention | Blocks of transposed scores with an online softmax | Memory is linear in the length, and keys and values need no packing |
 //!

@@ -1,16 +1,13 @@
 //! Packing constant weights ahead of the calls that use them.
 //!
-//! A packed buffer is a [`Header`], then each matrix in [`Panels`], then, for a convolution that
-//! Winograd's algorithm suits, one matrix of transformed weights for each point of a tile.
+//! A packed buffer is a [`Header`], then each matrix in [`Panels`].
 
 use std::ops::Range;
 
 use crate::context::Unchecked;
-use crate::conv::winograd::{self, TileSize};
 use crate::error::require;
 use crate::format::Format;
 use crate::panels::{Panels, STAGE};
-use crate::simd::LINE;
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::view::{View, copy};
 use crate::{Error, Filter, Isa, Pool, Tensor4};
@@ -28,33 +25,21 @@ struct Header {
     magic: u32,
     /// The columns in a panel.
     panel: u32,
-    /// The position in [`Format::ALL`] of the plain weights' format. Transformed ones are f32.
+    /// The position in [`Format::ALL`] of the weights' format.
     format: u32,
-    /// The side of a Winograd output tile, or 0.
-    winograd: u32,
     /// The number of matrices, and their rows and columns.
     sizes: [usize; 3],
 }
 
 impl Header {
-    fn winograd_tile(&self) -> Option<TileSize> {
-        TileSize::ALL.into_iter().find(|tile| tile.outputs() == self.winograd as usize)
-    }
-
     fn format(&self) -> Format {
         Format::ALL[self.format as usize]
     }
 
-    /// The words in a matrix of `rows` rows.
-    fn words(&self, rows: usize, format: Format) -> usize {
-        let panel = self.panel as usize;
-        volume([self.sizes[2].div_ceil(panel), rows, format.words(panel)])
-    }
-
-    /// The distance between the matrices of Winograd points. The gap keeps them, being written
-    /// together and often a power of two in size, from competing for one cache set.
-    fn point_words(&self) -> usize {
-        self.words(self.sizes[1] / winograd::TAPS, Format::F32).saturating_add(LINE)
+    /// The words in a matrix.
+    fn words(&self) -> usize {
+        let (panel, [_, rows, columns]) = (self.panel as usize, self.sizes);
+        volume([columns.div_ceil(panel), rows, self.format().words(panel)])
     }
 }
 
@@ -89,19 +74,8 @@ impl Packed {
 
     pub fn panels(&self, matrix: usize) -> Panels {
         let (rows, format) = (self.header.sizes[1], self.header.format());
-        let data = self.data.wrapping_add(matrix * self.header.words(rows, format));
+        let data = self.data.wrapping_add(matrix * self.header.words());
         Panels::dense(self.isa, data, rows, format)
-    }
-
-    pub fn winograd_tile(&self) -> Option<TileSize> {
-        self.header.winograd_tile()
-    }
-
-    /// The transformed weights of one point of a Winograd tile.
-    pub fn winograd_panels(&self, point: usize) -> Panels {
-        let channels = self.header.sizes[1] / winograd::TAPS;
-        let data = self.panels(1).data.wrapping_add(point * self.header.point_words());
-        Panels::dense(self.isa, data, channels, Format::F32)
     }
 }
 
@@ -139,43 +113,35 @@ impl PackPlan {
         strides: [isize; 2],
     ) -> Result<Self, Error> {
         let source = Tensor4 { data, strides: [strides[1], strides[0], 0, 0] };
-        let plain = Self::new(isa, [1, k, n], source, [1, 1], Format::F32, None)?;
+        let plain = Self::new(isa, [1, k, n], source, [1, 1], Format::F32)?;
         // SAFETY: the caller's promise.
         let format = unsafe { Format::narrowest(source, [n, k, 1, 1]) };
-        Self::new(isa, plain.header.sizes, source, [1, 1], format, None)
+        Self::new(isa, plain.header.sizes, source, [1, 1], format)
     }
 
-    /// Plans the weights of a convolution. `output_size` is the height and width of its result, if
-    /// known; it steers the choice of algorithm, and the packed weights serve every size.
+    /// Plans the weights of a convolution.
     ///
     /// # Safety
     /// The source must stay readable and unchanged while the plan is in use.
-    pub unsafe fn conv(
-        isa: Isa,
-        filter: &Filter,
-        weights: Tensor4,
-        output_size: Option<[usize; 2]>,
-    ) -> Result<Self, Error> {
+    pub unsafe fn conv(isa: Isa, filter: &Filter, weights: Tensor4) -> Result<Self, Error> {
         filter.check()?;
-        let tile = winograd::choose_ahead(filter, output_size);
-        let plain = Self::filter(isa, filter, weights, tile)?;
+        let plain = Self::filter(isa, filter, weights, Format::F32)?;
         if filter.is_depthwise() {
             return Ok(plain);
         }
         let [height, width] = filter.kernel;
         let sizes = [filter.out_channels, filter.group_inputs(), height, width];
         // SAFETY: the caller's promise.
-        let format = unsafe { Format::narrowest(weights, sizes) };
-        Self::new(isa, filter.matrices(), weights, filter.kernel, format, tile)
+        Self::filter(isa, filter, weights, unsafe { Format::narrowest(weights, sizes) })
     }
 
     pub(crate) fn filter(
         isa: Isa,
         filter: &Filter,
         weights: Tensor4,
-        tile: Option<TileSize>,
+        format: Format,
     ) -> Result<Self, Error> {
-        Self::new(isa, filter.matrices(), weights, filter.kernel, Format::F32, tile)
+        Self::new(isa, filter.matrices(), weights, filter.kernel, format)
     }
 
     fn new(
@@ -184,19 +150,11 @@ impl PackPlan {
         source: Tensor4,
         kernel: [usize; 2],
         format: Format,
-        tile: Option<TileSize>,
     ) -> Result<Self, Error> {
         let [matrices, rows, columns] = sizes;
-        let winograd = tile.map_or(0, |tile| tile.outputs() as u32);
-        let header = Header {
-            magic: MAGIC,
-            panel: isa.panel() as u32,
-            format: format as u32,
-            winograd,
-            sizes,
-        };
-        let transformed = tile.map_or(0, |tile| volume([tile.points(), header.point_words()]));
-        let words = volume([matrices, header.words(rows, format)]).saturating_add(transformed);
+        let header =
+            Header { magic: MAGIC, panel: isa.panel() as u32, format: format as u32, sizes };
+        let words = volume([matrices, header.words()]);
         let bytes = words.saturating_mul(size_of::<f32>());
         require(bytes < isize::MAX as usize / 2, "the weights are too large to pack")?;
         let fewest = if source.strides[0] == 1 { PART_COLUMNS } else { 0 };
@@ -238,9 +196,6 @@ impl PackPlan {
                 buffer.cast::<Header>().write(self.header);
             }
             self.fill_panels(first, packed.panels(matrix).skip(0, panels.start), columns.len());
-            if let Some(tile) = packed.winograd_tile() {
-                winograd::transform_weights(self.isa, tile, &packed, self.channels(), panels);
-            }
         }
     }
 

@@ -2,13 +2,14 @@
 
 mod depthwise;
 mod gather;
-pub(crate) mod winograd;
+mod winograd;
 
 use std::ops::Range;
 
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::error::require;
+use crate::format::Format;
 use crate::matmul::driver::{Left, Products, Right};
 use crate::pack::Packed;
 use crate::split::{Split, useful_tasks, volume};
@@ -184,18 +185,12 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
         filter.in_channels,
     ]);
 
-    // Shared scratch holds the transformed tiles, the weights and the input, each only if needed.
-    let (plan, tile) = match op.weights {
-        Weights::Strided(weights) => {
-            let tile = winograd::choose_for_call(&op);
-            (Some(PackPlan::filter(isa, &filter, weights, tile)?), tile)
-        }
-        Weights::Packed(buffer) => {
-            // SAFETY: the caller's promise.
-            let packed = unsafe { Packed::open(buffer, isa, filter.matrices()) }?;
-            (None, packed.winograd_tile().filter(|&tile| winograd::pays(&op, tile)))
-        }
+    // Shared scratch holds what Winograd's method transforms, the weights and the input, if needed.
+    let plan = match op.weights {
+        Weights::Strided(weights) => Some(PackPlan::filter(isa, &filter, weights, Format::F32)?),
+        Weights::Packed(_) => None,
     };
+    let tile = winograd::choose(&filter, op.images, op.output_size);
     let tiling = tile.map(|tile| winograd::Tiling::new(context, &op, tile));
     let tile_floats = tiling.as_ref().map_or(0, winograd::Tiling::shared_floats);
     let weight_floats = plan.as_ref().map_or(0, |plan| plan.bytes() / size_of::<f32>());
@@ -216,7 +211,7 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
         }
         let packed = Packed::open(buffer, isa, filter.matrices())?;
         if let Some(tiling) = tiling {
-            tiling.run(context, &op, &packed, epilogue, scratch)
+            tiling.run(context, &op, packed.panels(0), epilogue, scratch)
         } else if filter.is_depthwise() {
             depthwise::run(context, &op, packed.panels(0), epilogue)
         } else {

@@ -20,9 +20,9 @@ pub(crate) struct Block {
     pub depth: usize,
     /// The sums so far, with adjacent columns, or `None` for zeros.
     pub start: Option<View>,
-    /// The right operand of the next block, laid out like this one's. It is fetched a little at a
+    /// The weights of the next block, of about this one's size. They are fetched a little at a
     /// time all through this block, so that weights arrive from memory while the core multiplies.
-    pub next: Option<*const f32>,
+    pub next: Option<Panels>,
 }
 
 impl Block {
@@ -51,9 +51,11 @@ impl Block {
         let strips = Split::new(rows, 1, rows.div_ceil(STRIP_ROWS));
         let (mut ahead, step) = match self.next {
             Some(next) => {
-                let bytes =
-                    PREFETCH_EVERY * size_of::<f32>() * self.right.row_stride.unsigned_abs();
-                (next.cast::<u8>(), bytes.div_ceil(strips.count()).min(LINE * size_of::<f32>()))
+                let bytes = PREFETCH_EVERY * size_of::<f32>() * next.row_stride.unsigned_abs();
+                (
+                    next.data.cast::<u8>(),
+                    bytes.div_ceil(strips.count()).min(LINE * size_of::<f32>()),
+                )
             }
             None => (self.right.data.cast(), 0),
         };
@@ -145,7 +147,7 @@ impl<const FORMAT: usize> Terms for Strip<FORMAT> {
         column: usize,
         lanes: usize,
     ) -> [[V; W]; R] {
-        let Block { left, right, depth, start, .. } = self.block;
+        let Block { left, right, depth, start, next } = self.block;
         let panel = column / (2 * V::LANES);
         let mut cursor = Cursor {
             rows: std::array::from_fn(|r| opaque_address(left.at(r, 0))),
@@ -155,7 +157,8 @@ impl<const FORMAT: usize> Terms for Strip<FORMAT> {
             half: if W == 1 { column / V::LANES % 2 } else { 0 },
             lanes,
         };
-        let mut ahead = self.ahead.wrapping_offset(4 * panel as isize * right.panel_stride);
+        let panel_stride = next.unwrap_or(right).panel_stride;
+        let mut ahead = self.ahead.wrapping_offset(4 * panel as isize * panel_stride);
         // SAFETY: the tile lies within the block, and the loops take `depth` steps in all.
         unsafe {
             let mut sums = [[V::splat(0.0); W]; R];

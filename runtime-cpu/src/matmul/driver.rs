@@ -243,7 +243,7 @@ impl Products<'_> {
                             (product % self.count, 0, columns.start)
                         };
                         if rows.len() > STRIP_ROWS {
-                            next = Some(right(product_after).skip(row, column / isa.panel()).data);
+                            next = Some(right(product_after).skip(row, column / isa.panel()));
                         }
                         right(product).skip(depths.start, part.start / isa.panel())
                     }

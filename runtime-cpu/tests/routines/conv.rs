@@ -9,8 +9,7 @@ struct Case {
     images: usize,
     size: [usize; 2],
     pads: [[usize; 2]; 2],
-    /// `None` for dynamic weights, or else the hint that they are packed with.
-    packing: Option<Option<[usize; 2]>>,
+    packed: bool,
     poisoned: bool,
 }
 
@@ -32,7 +31,7 @@ fn weight_sizes(filter: &Filter) -> [usize; 4] {
 impl Case {
     fn new(filter: Filter, size: [usize; 2]) -> Self {
         let pads = [filter.kernel.map(|taps| taps / 2); 2];
-        Self { filter, images: 1, size, pads, packing: Some(None), poisoned: false }
+        Self { filter, images: 1, size, pads, packed: true, poisoned: false }
     }
 
     fn output_size(&self) -> [usize; 2] {
@@ -100,9 +99,8 @@ impl Case {
         contexts.check(&(self, &input.strides, &weights.strides), &expected, |context| {
             // SAFETY: the descriptors are those of live tensors.
             unsafe {
-                let plan =
-                    |hint| PackPlan::conv(context.isa(), &filter, weights.rank4(), hint).unwrap();
-                let packed = self.packing.map(|hint| Packed::new(&plan(hint)));
+                let plan = || PackPlan::conv(context.isa(), &filter, weights.rank4()).unwrap();
+                let packed = self.packed.then(|| Packed::new(&plan()));
                 let weights = packed.as_ref().map_or(Weights::Strided(weights.rank4()), |packed| {
                     Weights::Packed(packed.address())
                 });
@@ -137,7 +135,7 @@ fn random_case(random: &mut Random, groups: usize, [inputs, outputs]: [usize; 2]
         size: pair(&[0, 1, 1, 2, 4, 5, 7, 7, 9, 12, 17]),
         pads: [pair(&[0, 0, 1, 2, 6]), pair(&[0, 0, 1, 3])],
         images: random.pick(&[1, 1, 1, 1, 2, 2, 3, 0]),
-        packing: random.one_in(2).then_some(None),
+        packed: random.one_in(2),
         poisoned: random.one_in(8),
     }
 }
@@ -176,41 +174,32 @@ fn convolutions_of_many_blocks_match_the_definition() {
         Case { images: 2, ..Case::new(plain(45, 50, 1), [13, 14]) },
     ];
     for case in cases {
-        for packing in [None, Some(None), Some(None)] {
-            Case { packing, ..case }.check(&mut contexts, &mut random);
+        for packed in [false, true, true] {
+            Case { packed, ..case }.check(&mut contexts, &mut random);
         }
     }
-}
-
-/// The packed size in units of one value for each pair of channels.
-fn packed_points(filter: &Filter, hint: [usize; 2]) -> usize {
-    let weights = Tensor::dense(&mut Random(0), &weight_sizes(filter), 0).filled(|| 0.1);
-    // SAFETY: the descriptor is that of a live tensor.
-    let plan =
-        unsafe { PackPlan::conv(Isa::PORTABLE, filter, weights.rank4(), Some(hint)) }.unwrap();
-    plan.bytes() / 4 / filter.in_channels / filter.out_channels.next_multiple_of(8)
 }
 
 #[test]
 fn winograd_tiles_match_the_definition_and_contain_non_finite_inputs() {
     let (mut contexts, mut random) = (Contexts::new(), Random(4));
+    // Both tiles, with few and many of them, and with one and several blocks of channels.
     let cases = [
-        (plain(32, 32, 3), [28, 30], [64, 64], 36),
-        (plain(35, 77, 3), [11, 15], [64, 64], 36),
-        (plain(50, 43, 3), [8, 8], [64, 64], 36),
-        (plain(67, 70, 3), [7, 9], [6, 6], 16),
-        (plain(64, 64, 3), [16, 18], [6, 6], 16),
-        (plain(64, 64, 3), [1, 1], [64, 64], 36),
+        (plain(32, 32, 3), [28, 30]),
+        (plain(35, 77, 3), [40, 43]),
+        (plain(50, 43, 3), [11, 15]),
+        (plain(67, 70, 3), [6, 6]),
+        (plain(261, 70, 3), [2, 14]),
+        (plain(260, 20, 3), [36, 36]),
     ];
-    for (filter, size, hint, points) in cases {
-        assert_eq!(packed_points(&filter, hint), 9 + points, "{filter:?} at {hint:?}");
-        let case = Case { packing: Some(Some(hint)), ..Case::new(filter, size) };
+    for (filter, size) in cases {
+        let case = Case::new(filter, size);
         case.check(&mut contexts, &mut random);
         Case { poisoned: true, ..case }.check(&mut contexts, &mut random);
         Case { images: 2, pads: [[0, 2], [2, 0]], poisoned: true, ..case }
             .check(&mut contexts, &mut random);
     }
-    Case { packing: None, ..Case::new(plain(32, 32, 3), [44, 44]) }
+    Case { packed: false, ..Case::new(plain(32, 32, 3), [44, 44]) }
         .check(&mut contexts, &mut random);
 }
 
@@ -219,9 +208,7 @@ fn impossible_filters_are_errors() {
     let weights = Tensor::dense(&mut Random(5), &[4, 4, 1, 1], 0);
     let error = |filter| {
         // SAFETY: a plan that fails reads nothing.
-        unsafe { PackPlan::conv(Isa::best(), &filter, weights.rank4(), None) }
-            .unwrap_err()
-            .to_string()
+        unsafe { PackPlan::conv(Isa::best(), &filter, weights.rank4()) }.unwrap_err().to_string()
     };
     assert!(error(Filter { groups: 3, ..plain(4, 4, 1) }).contains("groups"));
     assert!(error(Filter { groups: 0, ..plain(0, 0, 1) }).contains("groups"));

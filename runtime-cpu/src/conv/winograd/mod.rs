@@ -3,21 +3,23 @@
 //! The result is cut into square tiles. Each tile's input is transformed into a square of points;
 //! for each point, a matrix product takes all tiles from input to output channels; and a second
 //! transform turns a tile's points into its results, which go straight through the epilogue. With
-//! tiles of 4×4 that is a quarter of the multiplications, for four times the weights.
+//! tiles of 4×4 that is a quarter of the multiplications.
 
 mod choice;
 mod points;
 mod tiles;
+mod weights;
 
 use std::ops::Range;
 
-pub(crate) use self::choice::{choose_ahead, choose_for_call, pays};
+pub(crate) use self::choice::choose;
 use self::points::{F2, F4};
 use self::tiles::{Corner, Output};
+use self::weights::{Plain, Transformed};
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::matmul::block::Block;
-use crate::pack::Packed;
+use crate::panels::Panels;
 use crate::simd::{spread, vectorised};
 use crate::split::{Split, useful_tasks, volume};
 use crate::strip::{Finish, STRIP_ROWS};
@@ -25,7 +27,7 @@ use crate::view::View;
 use crate::{Context, Conv, Epilogue, Error, Isa};
 
 /// The taps of a filter.
-pub(crate) const TAPS: usize = 9;
+const TAPS: usize = 9;
 /// The side of the largest output tile.
 const MAX_OUTPUTS: usize = 4;
 /// Transformed weights up to this many floats are cheap to read again for every small batch of tiles.
@@ -33,9 +35,11 @@ const CACHED_WEIGHTS: usize = 1536 * 1024;
 /// The tiles in a batch that one thread takes through all steps.
 const PRIVATE_BATCH: usize = 24;
 /// The tiles in a batch that all threads work on together.
-const SHARED_BATCH: usize = 96;
+const SHARED_BATCH: usize = 128;
 /// The most output channels that are multiplied and transformed at a time.
 const COLUMNS: usize = 64;
+/// The most input channels that are multiplied at a time. A row of points then fits in cache.
+const DEPTH: usize = 256;
 
 /// The side of an output tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,38 +49,17 @@ pub(crate) enum TileSize {
 }
 
 impl TileSize {
-    pub const ALL: [Self; 2] = [Self::Two, Self::Four];
-
     pub fn outputs(self) -> usize {
         self as usize
     }
 
-    pub fn points(self) -> usize {
-        (self.outputs() + 2).pow(2)
+    /// The points along a side.
+    pub fn side(self) -> usize {
+        self.outputs() + 2
     }
-}
 
-/// Derives the transformed weights of some panels from their plain ones.
-///
-/// # Safety
-/// `packed` is writable, has room for `tile`, and holds the plain weights of these panels.
-pub(crate) unsafe fn transform_weights(
-    isa: Isa,
-    tile: TileSize,
-    packed: &Packed,
-    channels: usize,
-    panels: Range<usize>,
-) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match tile {
-            TileSize::Two => {
-                vectorised!(isa, V => tiles::weights::<V, F2, 2, 4>(packed, channels, panels))
-            }
-            TileSize::Four => {
-                vectorised!(isa, V => tiles::weights::<V, F4, 4, 6>(packed, channels, panels))
-            }
-        }
+    pub fn points(self) -> usize {
+        self.side().pow(2)
     }
 }
 
@@ -88,10 +71,14 @@ pub(super) struct Tiling {
     grid: [usize; 2],
     batches: Split,
     columns: Split,
+    depths: Split,
+    /// The input channels, and the output channels padded to whole panels.
+    matrix: [usize; 2],
     /// The floats that one tile's channels take at one point.
     channel_stride: usize,
-    /// Whether threads share each batch and split its columns, so that large weights are read once
-    /// for many tiles. Otherwise a thread keeps a small batch in its own cache from start to end.
+    /// Whether threads share each batch and split its columns, so that large weights are transformed
+    /// a block at a time and used for many tiles. Otherwise all weights are transformed first, and a
+    /// thread keeps a small batch in its own cache from start to end.
     is_shared: bool,
 }
 
@@ -102,7 +89,7 @@ impl Tiling {
         let grid = op.output_size.map(|size| size.div_ceil(tile.outputs()));
         let (tiles, weights) =
             (op.images * grid[0] * grid[1], volume([tile.points(), inputs, outputs]));
-        let is_shared = weights > CACHED_WEIGHTS || tiles < threads * PRIVATE_BATCH;
+        let is_shared = weights > CACHED_WEIGHTS || tiles < threads.max(2) * PRIVATE_BATCH;
         let mut batches =
             Split::at_most(tiles, 1, if is_shared { SHARED_BATCH } else { PRIVATE_BATCH });
         let mut columns = Split::at_most(outputs, isa.panel(), COLUMNS);
@@ -121,6 +108,8 @@ impl Tiling {
             grid,
             batches,
             columns,
+            depths: Split::at_most(inputs, 1, DEPTH),
+            matrix: [inputs, outputs.next_multiple_of(isa.panel())],
             channel_stride: inputs.next_multiple_of(isa.lanes()),
             is_shared,
         }
@@ -137,7 +126,16 @@ impl Tiling {
 
     /// The shared scratch that [`run`](Self::run) needs.
     pub fn shared_floats(&self) -> usize {
-        if self.is_shared { self.input_floats() } else { 0 }
+        if self.is_shared {
+            self.input_floats()
+        } else {
+            self.tile.points() * Transformed::point_floats(self.matrix)
+        }
+    }
+
+    /// The floats in which results wait for a tile function.
+    fn stage_floats(&self) -> usize {
+        spread(self.tile.outputs().pow(2) * self.batches.longest() * self.columns.longest())
     }
 
     fn corner(&self, tile: usize) -> Corner {
@@ -151,20 +149,24 @@ impl Tiling {
 
     /// # Safety
     /// The input is valid and has adjacent channels, the epilogue is valid, `weights` are
-    /// transformed for this tile size, and `shared` has room for `shared_floats()`.
+    /// packed, and `shared` has room for `shared_floats()`.
     pub unsafe fn run(
         &self,
         context: &mut Context,
         op: &Conv,
-        weights: &Packed,
+        weights: Panels,
         epilogue: &Epilogue,
         shared: *mut f32,
     ) -> Result<(), Error> {
-        let call = Unchecked(Call { tiling: self, op, weights, epilogue });
+        let whole = (!self.is_shared).then(|| Transformed::new(self.isa, shared, self.matrix));
+        let call = Unchecked(Call { tiling: self, op, weights, whole, epilogue });
         let products = self.tile.points() * self.point_stride(self.columns.longest());
-        let floats =
-            products + self.tile.outputs().pow(2) * self.batches.longest() * self.columns.longest();
+        let floats = products + self.stage_floats();
         if !self.is_shared {
+            // SAFETY: the caller's promise; tasks write different columns.
+            context.pool().run(self.columns.count(), &|part, _| unsafe {
+                call.get().transform_weights(part)
+            });
             return context.run_with_scratch(
                 self.batches.count(),
                 floats + self.input_floats(),
@@ -181,6 +183,8 @@ impl Tiling {
             );
         }
         let inputs = Unchecked(shared);
+        let block = Transformed::point_floats([self.depths.longest(), self.columns.longest()]);
+        let floats = floats + self.tile.side() * block;
         for tiles in self.batches.pieces() {
             let work = volume([tiles.len(), self.tile.points(), self.channel_stride, 10]);
             let shares = Split::new(tiles.len(), 1, useful_tasks(context.pool().threads(), work));
@@ -205,11 +209,35 @@ impl Tiling {
 struct Call<'a> {
     tiling: &'a Tiling,
     op: &'a Conv,
-    weights: &'a Packed,
+    weights: Panels,
+    /// All the transformed weights, unless each task makes its own.
+    whole: Option<Transformed>,
     epilogue: &'a Epilogue,
 }
 
 impl Call<'_> {
+    fn plain(&self, depths: Range<usize>, columns: Range<usize>) -> Plain {
+        let panel = self.tiling.isa.panel();
+        Plain {
+            first: self.weights.skip(depths.start, columns.start / panel),
+            tap_rows: self.op.filter.in_channels,
+            depth: depths.len(),
+            panels: columns.len().div_ceil(panel),
+        }
+    }
+
+    /// Fills one part of the columns of `whole`.
+    unsafe fn transform_weights(&self, part: usize) {
+        let Tiling { isa, tile, columns, matrix, .. } = *self.tiling;
+        let Some(whole) = self.whole else { return };
+        let plain = self.plain(0..matrix[0], columns.piece(part));
+        for row in 0..tile.side() {
+            let to = whole.skip(row * tile.side(), columns.piece(part).start / isa.panel());
+            // SAFETY: the caller passes packed weights, and `whole` has room for them all.
+            unsafe { plain.transform(isa, tile, row, to) };
+        }
+    }
+
     unsafe fn transform_inputs(&self, tiles: Range<usize>, to: *mut f32) {
         let Self { tiling, op, .. } = *self;
         let stride = tiling.point_stride(tiling.channel_stride);
@@ -243,22 +271,46 @@ impl Call<'_> {
         let input_stride = tiling.point_stride(tiling.channel_stride);
         let (row_stride, product_stride) =
             (tiling.columns.longest(), tiling.point_stride(tiling.columns.longest()));
-        let panels = |point, column| weights.winograd_panels(point).skip(0, column / isa.panel());
+        let (points_floats, stage_floats) = (points * product_stride, tiling.stage_floats());
+        let block_size = [tiling.depths.longest(), row_stride];
+        let made =
+            Transformed::new(isa, scratch.wrapping_add(points_floats + stage_floats), block_size);
+        let (side, panel) = (tiling.tile.side(), columns.start / isa.panel());
         let next_part = tiling.columns.piece((part + 1) % tiling.columns.count());
-        for point in 0..points {
-            let left = View::rows(inputs.wrapping_add(point * input_stride), tiling.channel_stride);
-            let next = if point + 1 < points {
-                panels(point + 1, columns.start)
+        for depths in tiling.depths.pieces() {
+            let plain = self.plain(depths.clone(), columns.clone());
+            let (next_depth, next_panel) = if depths.end < op.filter.in_channels {
+                (depths.end, panel)
             } else {
-                panels(0, next_part.start)
+                (0, next_part.start / isa.panel())
             };
-            let block = Block {
-                next: Some(next.data),
-                ..Block::new(left, panels(point, columns.start), op.filter.in_channels)
-            };
-            let products = View::rows(scratch.wrapping_add(point * product_stride), row_stride);
-            // SAFETY: the caller passes this batch's inputs and room for its products.
-            unsafe { block.multiply(isa, &Finish::store(products), [tiles.len(), columns.len()]) };
+            for point in 0..points {
+                let (right, next) = if let Some(whole) = self.whole {
+                    let right = |point| whole.point(point).skip(depths.start, panel);
+                    let after = whole.point(0).skip(next_depth, next_panel);
+                    (right(point), Some(if point + 1 < points { right(point + 1) } else { after }))
+                } else {
+                    if point % side == 0 {
+                        // SAFETY: the caller passes room for a row of points after the stage.
+                        unsafe { plain.transform(isa, tiling.tile, point / side, made) };
+                    }
+                    // The taps of the next block are fetched at even intervals through this one.
+                    let after = Plain { first: weights.skip(next_depth, next_panel), ..plain };
+                    let fetches = point * TAPS % points < TAPS;
+                    (made.point(point % side), fetches.then(|| after.tap(point * TAPS / points)))
+                };
+                let left = inputs.wrapping_add(point * input_stride + depths.start);
+                let products = View::rows(scratch.wrapping_add(point * product_stride), row_stride);
+                let block = Block {
+                    start: (depths.start > 0).then_some(products),
+                    next,
+                    ..Block::new(View::rows(left, tiling.channel_stride), right, depths.len())
+                };
+                // SAFETY: the caller passes this batch's inputs and room for its products.
+                unsafe {
+                    block.multiply(isa, &Finish::store(products), [tiles.len(), columns.len()])
+                };
+            }
         }
         let mut tile = tiles.start;
         while tile < tiles.end {
@@ -266,9 +318,7 @@ impl Call<'_> {
             let products = scratch.wrapping_add((tile - tiles.start) * row_stride);
             tile = run.end;
             // SAFETY: the products are complete, and the stage follows them in the scratch.
-            unsafe {
-                self.finish(run, columns.clone(), products, scratch.add(points * product_stride))
-            };
+            unsafe { self.finish(run, columns.clone(), products, scratch.add(points_floats)) };
         }
     }
 
@@ -301,7 +351,7 @@ impl Call<'_> {
                 products: products.wrapping_add(index * row_stride),
                 point_stride: tiling.point_stride(row_stride),
                 columns: columns.len(),
-                weights: self.weights.panels(0).skip(0, columns.start / isa.panel()),
+                weights: self.weights.skip(0, columns.start / isa.panel()),
                 lines: &lines[..line_count],
                 skipped: index * side,
             };

@@ -2,12 +2,10 @@
 #![expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
 
 use super::TAPS;
 use super::points::Transforms;
 use crate::Conv;
-use crate::pack::Packed;
 use crate::panels::Panels;
 use crate::simd::{LINE, Vector, prefetch};
 use crate::strip::Finish;
@@ -19,40 +17,6 @@ pub(super) struct Corner {
     pub image: usize,
     pub y: usize,
     pub x: usize,
-}
-
-/// Transforms the packed weights of some panels.
-#[inline(always)]
-pub(super) unsafe fn weights<V: Vector, T: Transforms<M, N>, const M: usize, const N: usize>(
-    packed: &Packed,
-    channels: usize,
-    panels: Range<usize>,
-) {
-    let (from, to) = (packed.panels(0), packed.winograd_panels(0));
-    let point_stride = (packed.winograd_panels(1).data.addr() - to.data.addr()) / size_of::<f32>();
-    for panel in panels {
-        for vector in 0..2 * channels {
-            let (from, column) = (from.skip(vector / 2, panel), vector % 2 * V::LANES);
-            let to = to.skip(0, panel).data.wrapping_add(vector * V::LANES).cast_mut();
-            // SAFETY: the caller passes a writable buffer whose plain weights are filled.
-            unsafe {
-                let mut columns = [[V::splat(0.0); N]; 3];
-                for x in 0..3 {
-                    let mut taps = [V::splat(0.0); 3];
-                    for y in 0..3 {
-                        taps[y] = from.load((3 * y + x) * channels, column);
-                    }
-                    columns[x] = T::weights(taps);
-                }
-                for i in 0..N {
-                    let row = T::weights([columns[0][i], columns[1][i], columns[2][i]]);
-                    for j in 0..N {
-                        row[j].store(to.add((i * N + j) * point_stride));
-                    }
-                }
-            }
-        }
-    }
 }
 
 /// Transforms the input of a tile. Each point's channels, padded to whole vectors, are written
