@@ -59,6 +59,11 @@ impl<'a, 'm> Call<'a, 'm> {
             let name = self.attributes[index].0;
             bail!(Unsupported, "the attribute '{name}' is not supported in opset {opset}");
         }
+        self.check_operands_read()
+    }
+
+    fn check_operands_read(&self) -> Result<()> {
+        let opset = self.opset;
         if let Some(index) = self.operand_read.iter().position(|read| !read) {
             let name = &self.node.input[index];
             let kind =
@@ -79,6 +84,20 @@ impl<'a, 'm> Call<'a, 'm> {
             ensure!(given, Unsupported, "result {index} ('{name}') is not supported");
         }
         Ok(self.results)
+    }
+
+    /// Replaces the operands, which must all have been read, for another operator's importer. Each
+    /// has the position of one that the node lists.
+    pub fn restate(&mut self, operands: &[Option<Value>]) -> Result<()> {
+        self.check_operands_read()?;
+        self.operands = operands.iter().map(|operand| operand.map(Item::Tensor)).collect();
+        self.operand_read = operands.iter().map(Option::is_none).collect();
+        Ok(())
+    }
+
+    /// How many operands the node lists.
+    pub fn operand_count(&self) -> usize {
+        self.operands.len()
     }
 
     /// How many results the node lists.

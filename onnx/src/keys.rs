@@ -78,9 +78,10 @@ pub(crate) fn find(b: &Builder, wants: Vec<Want>, assumed: &Assumed) -> Vec<Key>
             (is_small && input.name != Graph::DRAW).then(|| Key::Input(input.name.clone()))
         }
     };
-    let found = sources(b, wants).and_then(|all| all.into_iter().map(key).collect());
+    let found: Option<Vec<Key>> =
+        sources(b, wants).and_then(|all| all.into_iter().map(key).collect());
     let mut keys = Vec::new();
-    for key in found.unwrap_or_else(Vec::new).into_iter().rev() {
+    for key in found.unwrap_or_default().into_iter().rev() {
         if !keys.contains(&key) && assumed.iter().all(|(known, _)| *known != key) {
             keys.push(key);
         }

@@ -184,6 +184,11 @@ impl Format {
     }
 }
 
+/// The float that has the low bits of an i64.
+pub(super) fn float_from_bits(b: &mut Builder, bits: Value, dtype: DType) -> Result<Value> {
+    Format::of(dtype).decode(b, bits)
+}
+
 pub(super) fn bit_cast(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (x, to) = (n.operand(0)?, tensor::dtype(required("to", n.int("to")?)?)?);
     let from = b.dtype(x);
@@ -197,5 +202,5 @@ pub(super) fn bit_cast(b: &mut Builder, n: &mut Call) -> Result<Value> {
         return b.cast(bits, to);
     }
     let bits = b.cast(bits, DType::I64)?;
-    Format::of(to).decode(b, bits)
+    float_from_bits(b, bits, to)
 }

@@ -32,19 +32,19 @@ pub(super) fn find(operator: &str) -> Option<Importer> {
         "RotaryEmbedding" => rotary_embedding,
         "SkipLayerNormalization" => |b, n| skip_norm(b, n, true),
         "SkipSimplifiedLayerNormalization" => |b, n| skip_norm(b, n, false),
-        _ => return None,
+        _ => return super::fused::find(operator),
     })
 }
 
 /// `x` plus an addend that may be absent, and that broadcasts to it.
-fn plus(b: &mut Builder, x: Value, addend: Option<Value>) -> Result<Value> {
+pub(super) fn plus(b: &mut Builder, x: Value, addend: Option<Value>) -> Result<Value> {
     let (Some(addend), shape) = (addend, b.shape(x).to_vec()) else { return Ok(x) };
     let addend = b.broadcast_to(addend, &shape)?;
     b.binary(Add, x, addend)
 }
 
 /// Accepts attributes only at the value that leaves their feature off.
-fn unused(n: &mut Call, attributes: &[(&str, i64)]) -> Result<()> {
+pub(super) fn unused(n: &mut Call, attributes: &[(&str, i64)]) -> Result<()> {
     for &(name, off) in attributes {
         let value = n.int(name)?.unwrap_or(off);
         ensure!(value == off, Unsupported, "{name} = {value} is not supported");
@@ -219,7 +219,7 @@ fn attend_padded(
     join_heads(b, result)
 }
 
-fn attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub(super) fn attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
     unused(n, &[("do_rotary", 0), ("past_present_share_buffer", 0), ("rotary_embedding_dim", 0)])?;
     let (heads, [x, weights]) = (required("num_heads", n.count("num_heads")?)?, n.operands()?);
     let projected = b.matmul(x, weights)?;

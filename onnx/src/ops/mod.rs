@@ -6,11 +6,14 @@ mod attention;
 mod bits;
 mod create;
 mod elementary;
+mod fourier;
+mod fused;
 mod index;
 mod linear;
 mod loss;
 mod microsoft;
 mod normalize;
+mod packed;
 mod pad;
 mod quantize;
 mod random;
@@ -110,6 +113,7 @@ fn find(operator: &str) -> Option<Importer> {
         "DeformConv" => sample::deform_conv,
         "DepthToSpace" => shape::depth_to_space,
         "DequantizeLinear" => quantize::dequantize,
+        "DequantizePacked" => packed::dequantize,
         "Det" => stateful::determinant,
         "Div" => |b, n| binary(b, n, BinaryOp::Div),
         "Dropout" => random::dropout,
@@ -164,6 +168,7 @@ fn find(operator: &str) -> Option<Importer> {
         "MatMulInteger" => quantize::matmul_integer,
         "Max" => |b, n| variadic(b, n, BinaryOp::Max),
         "MaxPool" => window::max_pool,
+        "MaxRoiPool" => sample::max_roi_pool,
         "MaxUnpool" => window::max_unpool,
         "Mean" => arithmetic::mean,
         "MeanVarianceNormalization" => normalize::mean_variance,

@@ -13,9 +13,9 @@ use crate::item::{Item, zeros};
 use crate::tensor;
 
 /// How a scale or a zero point spreads over a tensor.
-struct Granularity {
-    axis: i64,
-    block: Option<usize>,
+pub(super) struct Granularity {
+    pub axis: i64,
+    pub block: Option<usize>,
 }
 
 impl Granularity {
@@ -24,7 +24,7 @@ impl Granularity {
     }
 
     /// The parameter for each element of `x`.
-    fn spread(&self, b: &mut Builder, parameter: Value, x: Value) -> Result<Value> {
+    pub fn spread(&self, b: &mut Builder, parameter: Value, x: Value) -> Result<Value> {
         if b[parameter].ty.count() == 1 {
             return single(b, parameter);
         }
@@ -44,7 +44,7 @@ impl Granularity {
 }
 
 /// An operand of integers, and whether they have four bits.
-fn codes(b: &Builder, item: Item) -> Result<(Value, bool)> {
+pub(super) fn codes(b: &Builder, item: Item) -> Result<(Value, bool)> {
     let (value, is_narrow) = match item {
         Item::Nibbles(value) => (value, true),
         _ => (item.tensor()?, false),
@@ -54,7 +54,7 @@ fn codes(b: &Builder, item: Item) -> Result<(Value, bool)> {
 }
 
 /// Rounds `x`, adds the zero point, and saturates to that one's type.
-fn encode(b: &mut Builder, x: Value, zero: Value, is_narrow: bool) -> Result<Value> {
+pub(super) fn encode(b: &mut Builder, x: Value, zero: Value, is_narrow: bool) -> Result<Value> {
     let (dtype, wide) = (b.dtype(zero), b.dtype(x).computed());
     ensure!(dtype.is_integer(), Model, "cannot quantise to {dtype}");
     formula(b, [x, zero], |[x, zero]| {
@@ -109,7 +109,14 @@ pub(super) fn dequantize(b: &mut Builder, n: &mut Call) -> Result<Value> {
 }
 
 pub(super) fn dynamic_quantize(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let x = n.operand(0)?;
+    let [codes, scale, zero] = dynamic_codes(b, n.operand(0)?)?;
+    n.give(1, scale);
+    n.give(2, zero);
+    Ok(codes)
+}
+
+/// `x` as u8 over its own range, with the scale and the zero point.
+pub(super) fn dynamic_codes(b: &mut Builder, x: Value) -> Result<[Value; 3]> {
     let axes: Vec<usize> = (0..rank(b, x)).collect();
     let low = formula(b, [x], |[x]| x.reduce(ReduceOp::Min, &axes).min(0.0))?;
     let scale = formula(b, [x, low], |[x, low]| {
@@ -117,14 +124,12 @@ pub(super) fn dynamic_quantize(b: &mut Builder, n: &mut Call) -> Result<Value> {
         (range / 255.0).unless(range.equals(0.0), 1.0)
     })?;
     let zero = formula(b, [low, scale], |[low, scale]| (-low / scale).map(Round).cast(DType::U8))?;
-    n.give(1, single(b, scale)?);
-    n.give(2, single(b, zero)?);
     let steps = formula(b, [x, scale], |[x, scale]| x / scale)?;
-    encode(b, steps, zero, false)
+    Ok([encode(b, steps, zero, false)?, single(b, scale)?, single(b, zero)?])
 }
 
 /// Integers less their zero point, as i32.
-fn centred(b: &mut Builder, x: Value, zero: Option<Value>) -> Result<Value> {
+pub(super) fn centred(b: &mut Builder, x: Value, zero: Option<Value>) -> Result<Value> {
     let (dtype, shape) = (b.dtype(x), b.shape(x).to_vec());
     ensure!(dtype.is_integer() && dtype.bytes() <= 4, Model, "{} is not quantised", b[x].ty);
     let Some(zero) = zero else { return b.cast(x, DType::I32) };
@@ -141,12 +146,16 @@ fn per_row(b: &mut Builder, parameter: Value) -> Result<Value> {
     }
 }
 
-fn per_column(b: &mut Builder, parameter: Value) -> Result<Value> {
+pub(super) fn per_column(b: &mut Builder, parameter: Value) -> Result<Value> {
     if b[parameter].ty.count() == 1 { single(b, parameter) } else { Ok(parameter) }
 }
 
 /// The product of the operands at these positions, each followed by that of its zero point.
-fn product(b: &mut Builder, n: &mut Call, [x, x_zero, y, y_zero]: [usize; 4]) -> Result<Value> {
+pub(super) fn product(
+    b: &mut Builder,
+    n: &mut Call,
+    [x, x_zero, y, y_zero]: [usize; 4],
+) -> Result<Value> {
     let x_zero = n.optional(x_zero).map(|zero| per_row(b, zero)).transpose()?;
     let y_zero = n.optional(y_zero).map(|zero| per_column(b, zero)).transpose()?;
     let (x, y) = (centred(b, n.operand(x)?, x_zero)?, centred(b, n.operand(y)?, y_zero)?);

@@ -11,7 +11,7 @@ use super::resize::Mode;
 use super::shape::without_axes;
 use super::window::{read_geometry, with_bias};
 use super::{dimensions, rank, stack, widened};
-use crate::call::Call;
+use crate::call::{Call, positive};
 
 /// Each axis multiplies the number of neighbours.
 const MOST_NEIGHBOURS: usize = 4096;
@@ -282,4 +282,54 @@ pub(super) fn deform_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
         b.reshape(product, &over_places(&[batch.clone(), filters[0].clone()]))
     })?;
     with_bias(b, result, n.optional(3))
+}
+
+/// Every bin is read at as many pixels as the largest has. A smaller one repeats its last.
+pub(super) fn max_roi_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let [x, regions] = n.operands()?;
+    let ([_, channels, height, width], [count, _]) = (dimensions(b, x)?, dimensions(b, regions)?);
+    let Some(&[rows, columns]) = n.ints("pooled_shape")?.as_deref() else {
+        bail!(Model, "pooled_shape must have 2 entries")
+    };
+    let bins = [positive("pooled_shape", rows)?, positive("pooled_shape", columns)?];
+    let regions = b.conform(regions, &[count.clone(), 5.into()], "the regions are not boxes")?;
+    let (scale, wide) = (n.float("spatial_scale", 1.0)?, b.dtype(x).computed());
+    let column = |b: &mut Builder, at| entry(b, regions, 1, at).and_then(|x| b.along(x, 0, 6));
+    let owners = column(b, 0)?;
+    let mut indices = vec![b.cast(owners, DType::I64)?];
+    let (mut shape, mut spans) = (vec![count, channels, bins[0].into(), bins[1].into()], vec![]);
+    for (axis, size) in [height, width].iter().enumerate() {
+        let bin = b.add(Op::Iota(bins[axis].into()), &[])?;
+        let operands = [column(b, 2 - axis)?, column(b, 4 - axis)?, b.along(bin, 2 + axis, 6)?];
+        let [start, end] = [(0.0, Floor), (1.0, Ceil)].map(|(edge, round)| {
+            formula(b, operands, |[low, high, bin]| {
+                // Halves round away from zero.
+                let [low, high] = [low, high].map(|corner| {
+                    let at = corner.cast(wide) * scale;
+                    (at + 0.5).map(Floor).unless(at.below(0.0), (at - 0.5).map(Ceil))
+                });
+                let step = (high - low + 1.0).max(1.0) / bins[axis] as f64;
+                let offset = ((bin.cast(wide) + edge) * step).map(round);
+                (low + offset).cast(DType::I64).max(0.0).min(size)
+            })
+        });
+        let (start, end) = (start?, end?);
+        spans.push(formula(b, [start, end], |[start, end]| end - start)?);
+        let most =
+            formula(b, [spans[axis]], |[x]| x.reduce(ReduceOp::Max, &[0, 2 + axis]).max(1.0))?;
+        shape.push(b.measure(most)?.remove(0));
+        let step = b.add(Op::Iota(shape[4 + axis].clone()), &[])?;
+        let step = b.along(step, 4 + axis, 6)?;
+        indices.push(formula(b, [start, end, step], |[start, end, step]| {
+            (start + step).min(end - 1.0).max(0.0)
+        })?);
+    }
+    let indices = indices.into_iter().map(|index| b.broadcast_to(index, &shape));
+    let operands: Vec<Value> = [Ok(x)].into_iter().chain(indices).collect::<Result<_>>()?;
+    let lookups = vec![Lookup::Indexed, Lookup::Along(1), Lookup::Indexed, Lookup::Indexed];
+    let pixels = b.add(Op::Gather(lookups), &operands)?;
+    let pooled = formula(b, [pixels, spans[0], spans[1]], |[pixels, rows, columns]| {
+        pixels.reduce(ReduceOp::Max, &[4, 5]).unless(rows.min(columns).at_most(0.0), 0.0)
+    })?;
+    without_axes(b, pooled, &[4, 5])
 }

@@ -30,7 +30,7 @@ pub(crate) fn find(operator: &str) -> Option<ItemImporter> {
                 other => truth(b, other.is_some()),
             }))
         },
-        "QuantizeLinear" => super::quantize::quantize,
+        "QuantizeLinear" | "com.microsoft.QuantizeLinear" => super::quantize::quantize,
         "SequenceAt" => |b, n| at(b, n).map(Item::Tensor),
         "SequenceConstruct" => |b, n| {
             let values = n.variadic()?;

@@ -1,13 +1,14 @@
-//! Fourier transforms, as matrix products, and the windows and filters that go with them.
+//! The Fourier operators, and the windows and filters that go with them.
 
-use std::f64::consts::{FRAC_PI_2, TAU};
+use std::f64::consts::TAU;
 
 use tenfuse_ir::BinaryOp::Mul;
 use tenfuse_ir::UnaryOp::{Cos, Expm1, Floor, Log1p};
 use tenfuse_ir::graph::{Span, WindowSpec};
-use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
+use tenfuse_ir::{Builder, DType, Op, Result, Size, Value, bail, ensure};
 
 use super::formula::formula;
+use super::fourier::Transform;
 use super::{dimensions, rank, single, widened};
 use crate::call::{self, Call, positive};
 use crate::tensor;
@@ -58,53 +59,6 @@ pub(super) fn mel_weights(b: &mut Builder, n: &mut Call) -> Result<Value> {
     })
 }
 
-struct Transform {
-    len: Size,
-    inverse: bool,
-    /// Whether the signal is real, and only the first half of its spectrum is stored.
-    one_sided: bool,
-}
-
-impl Transform {
-    /// Transforms the last axis but one. The last holds the real and perhaps the imaginary part.
-    fn apply(&self, b: &mut Builder, x: Value) -> Result<Value> {
-        let (Self { len, .. }, shape) = (self, b.shape(x).to_vec());
-        let [outer @ .., held, parts] = &shape[..] else { bail!(Model, "there is no signal") };
-        let known = *parts == 1 || *parts == 2;
-        ensure!(known && b.dtype(x).is_float(), Model, "{} is not real or complex", b[x].ty);
-        b.require(Condition::at_most(1, len), "the transform has no length")?;
-        let (half, to_real) = (len.floor_div(2) + 1, self.inverse && self.one_sided);
-        let read = held.minimum(if to_real { &half } else { len });
-        let written = if self.one_sided && !self.inverse { half } else { len.clone() };
-        let layout = [read.clone(), parts.clone(), written, if to_real { 1 } else { 2 }.into()];
-
-        // Angles are whole numbers of steps, `len` to a right angle, so that none loses precision.
-        let [j, from, k, to] = [0, 1, 2, 3].map(|axis| b.positions(&layout, axis));
-        let (j, wide) = (j?, b.dtype(x).computed());
-        let angles = formula(b, [j, from?, k?, to?], |[j, from, k, to]| {
-            let turn = if self.inverse { from - to } else { to - from };
-            (j * k * 4.0 + (turn + 4.0) * len) % &(len * 4)
-        })?;
-        let steps = b.add(Op::Iota(len * 4), &[])?;
-        let cosines = formula(b, [steps], |[steps]| {
-            let cosine = (steps.cast(DType::F64) / len * FRAC_PI_2).map(Cos);
-            let cosine = cosine.unless((steps % &(len * 2)).equals(len), 0.0);
-            if self.inverse { cosine / len } else { cosine }.cast(wide)
-        })?;
-        let mut matrix = b.take(cosines, angles, 0)?;
-        if to_real {
-            // A frequency stands for its mirror image too, unless it is its own.
-            matrix =
-                formula(b, [matrix, j], |[x, j]| x.unless((j * 2.0 % len).above(0.0), x * 2.0))?;
-        }
-        let matrix = b.reshape(matrix, &[&read * parts, &layout[2] * &layout[3]])?;
-        let x = b.slice(x, outer.len(), Span::new(0, &read))?;
-        let rows = b.reshape(x, &[outer, &[&read * parts]].concat())?;
-        let result = widened(b, rows, |b, rows| b.matmul(rows, matrix))?;
-        b.reshape(result, &[outer, &layout[2..]].concat())
-    }
-}
-
 pub(super) fn dft(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let axis = match n.opset {
@@ -130,7 +84,11 @@ pub(super) fn dft(b: &mut Builder, n: &mut Call) -> Result<Value> {
 }
 
 pub(super) fn stft(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (x, window) = (n.operand(0)?, n.optional(2));
+    let (mut x, window) = (n.operand(0)?, n.optional(2));
+    // PyTorch exports a real signal without the last axis.
+    if let [batch, len] = b.shape(x) {
+        x = b.reshape(x, &[batch.clone(), len.clone(), Size::ONE])?;
+    }
     let [_, whole, _] = dimensions(b, x)?;
     let Some(&[step]) = n.integers(b, 1)?.as_deref() else { bail!(Model, "it needs one step") };
     let len = match (n.optional(3), window) {

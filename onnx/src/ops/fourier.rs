@@ -1,0 +1,190 @@
+//! Discrete Fourier transforms, as products with small matrices.
+//!
+//! A short transform is one product. A long one is split by the factors of its length (Cooley and
+//! Tukey). One whose length is unknown, or has a large prime factor, becomes a convolution of a
+//! length that does split (Bluestein). Complex numbers are pairs along the last axis.
+
+use std::f64::consts::FRAC_PI_2;
+
+use tenfuse_ir::UnaryOp::{Ceil, Cos};
+use tenfuse_ir::graph::Span;
+use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
+
+use super::formula::formula;
+use super::pad::pad_axis;
+use super::{dimensions, widened};
+
+/// The longest transform that is one product.
+const LONGEST_DIRECT: usize = 256;
+/// The most that a longer one is split by at once. A larger factor takes more arithmetic, and a
+/// smaller one more passes over memory.
+const LARGEST_FACTOR: usize = 64;
+
+pub(super) struct Transform {
+    pub len: Size,
+    pub inverse: bool,
+    /// Whether the signal is real, and only the first half of its spectrum is stored.
+    pub one_sided: bool,
+}
+
+impl Transform {
+    /// Transforms the last axis but one. The last holds the real and perhaps the imaginary part.
+    pub fn apply(&self, b: &mut Builder, x: Value) -> Result<Value> {
+        let (Self { len, .. }, shape) = (self, b.shape(x).to_vec());
+        let [outer @ .., held, parts] = &shape[..] else { bail!(Model, "there is no signal") };
+        let known = *parts == 1 || *parts == 2;
+        ensure!(known && b.dtype(x).is_float(), Model, "{} is not real or complex", b[x].ty);
+        b.require(Condition::at_most(1, len), "the transform has no length")?;
+        let (half, to_real) = (len.floor_div(2) + 1, self.inverse && self.one_sided);
+        let read = held.minimum(if to_real { &half } else { len });
+        let written = if self.one_sided && !self.inverse { half } else { len.clone() };
+        let kept = [written, if to_real { 1 } else { 2 }.into()];
+        let x = b.slice(x, outer.len(), Span::new(0, &read))?;
+        let x = b.reshape(x, &[outer.iter().product(), read.clone(), parts.clone()])?;
+        let result = widened(b, x, |b, mut x| {
+            if to_real {
+                // A frequency stands for its mirror image too, unless it is its own.
+                let j = b.positions(&[read.clone(), Size::ONE], 0)?;
+                x = formula(b, [x, j], |[x, j]| x.unless((j * 2.0 % len).above(0.0), x * 2.0))?;
+            }
+            let sign = if self.inverse { 1.0 } else { -1.0 };
+            let sums = match len.as_usize().and_then(factors).as_deref() {
+                Some([_]) => direct(b, x, len, &kept, sign)?,
+                Some(factors) => factored(b, x, factors, sign)?,
+                None => convolved(b, x, len, sign)?,
+            };
+            let spans = [Span::new(0, &b.shape(sums)[0])].into_iter();
+            let spans = spans.chain(kept.iter().map(|size| Span::new(0, size))).collect();
+            let sums = b.add(Op::Slice(spans), &[sums])?;
+            if self.inverse { formula(b, [sums], |[sums]| sums / len) } else { Ok(sums) }
+        })?;
+        b.reshape(result, &[outer, &kept].concat())
+    }
+}
+
+/// Factors of `len` that are each short enough to transform directly.
+fn factors(mut len: usize) -> Option<Vec<Size>> {
+    let mut found = Vec::new();
+    while len > LONGEST_DIRECT {
+        let factor = (2..=LARGEST_FACTOR.min(len.isqrt())).rfind(|&x| len.is_multiple_of(x))?;
+        found.push(factor.into());
+        len /= factor;
+    }
+    found.push(len.into());
+    Some(found)
+}
+
+/// The cosine of `steps`, `unit` of which make a right angle. Whole steps lose no precision.
+fn cosine(b: &mut Builder, steps: Value, unit: &Size, dtype: DType) -> Result<Value> {
+    formula(b, [steps], |[steps]| {
+        let steps = steps % &(unit * 4);
+        let cosine = (steps.cast(DType::F64) / unit * FRAC_PI_2).map(Cos);
+        cosine.unless((steps % &(unit * 2)).equals(unit), 0.0).cast(dtype)
+    })
+}
+
+/// exp(2πi · sign · turns / len), where the last axis of `turns` has size 1.
+fn phase(b: &mut Builder, turns: Value, len: &Size, sign: f64, dtype: DType) -> Result<Value> {
+    let part = b.add(Op::Iota(2.into()), &[])?;
+    let steps =
+        formula(b, [turns, part], |[turns, part]| turns % len * 4.0 + (part * -sign + 4.0) * len)?;
+    cosine(b, steps, len, dtype)
+}
+
+/// The product of complex numbers, of which `x` may have only real parts.
+fn multiply(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
+    let (last, other) = (b.shape(x).len() - 1, b.shape(y).len() - 1);
+    if b.shape(x)[last] == 1 {
+        return formula(b, [x, y], |[x, y]| x * y);
+    }
+    let [real, imaginary] = [0, 1].map(|part| b.slice(x, last, Span::new(part, 1)));
+    let swapped = b.slice(y, other, Span { step: -1, ..Span::new(1, 2) })?;
+    let part = b.add(Op::Iota(2.into()), &[])?;
+    formula(b, [real?, imaginary?, y, swapped, part], |[real, imaginary, y, swapped, part]| {
+        real * y + imaginary * swapped.unless(part.equals(0.0), -swapped)
+    })
+}
+
+/// Sums `[rows, at most len, parts]` into `[rows, kept..]` by one product.
+fn direct(b: &mut Builder, x: Value, len: &Size, kept: &[Size; 2], sign: f64) -> Result<Value> {
+    let [rows, read, parts] = dimensions(b, x)?;
+    let layout = [read.clone(), parts.clone(), kept[0].clone(), kept[1].clone()];
+    let [j, from, k, to] = [0, 1, 2, 3].map(|axis| b.positions(&layout, axis));
+    let angles = formula(b, [j?, from?, k?, to?], |[j, from, k, to]| {
+        (j * k * 4.0 + ((from - to) * sign + 4.0) * len) % &(len * 4)
+    })?;
+    let steps = b.add(Op::Iota(len * 4), &[])?;
+    let cosines = cosine(b, steps, len, b.dtype(x))?;
+    let matrix = b.take(cosines, angles, 0)?;
+    let matrix = b.reshape(matrix, &[&read * &parts, &kept[0] * &kept[1]])?;
+    let x = b.reshape(x, &[rows.clone(), read * parts])?;
+    let sums = b.matmul(x, matrix)?;
+    b.reshape(sums, &[rows, kept[0].clone(), kept[1].clone()])
+}
+
+/// Extends `[rows, at most len, parts]` with zeros.
+fn padded(b: &mut Builder, x: Value, len: &Size) -> Result<Value> {
+    let missing = len - &b.shape(x)[1];
+    pad_axis(b, x, 1, (Size::ZERO, missing), 0.0)
+}
+
+/// The transform whose length is the product of `factors`.
+fn factored(b: &mut Builder, x: Value, factors: &[Size], sign: f64) -> Result<Value> {
+    let (first, rest, two) = (&factors[0], &factors[1..], Size::from(2));
+    if rest.is_empty() {
+        return direct(b, x, first, &[first.clone(), two], sign);
+    }
+    let (others, len): (Size, Size) = (rest.iter().product(), factors.iter().product());
+    let ([rows, _, _], x) = (dimensions(b, x)?, padded(b, x, &len)?);
+    // Takes `[rows, outer * inner, parts]` to `[rows * inner, outer, parts]`.
+    let transposed = |b: &mut Builder, x: Value, outer: &Size, inner: &Size| {
+        let parts = b.shape(x)[b.shape(x).len() - 1].clone();
+        let x = b.reshape(x, &[rows.clone(), outer.clone(), inner.clone(), parts.clone()])?;
+        let x = b.permute(x, &[0, 2, 1, 3])?;
+        b.reshape(x, &[&rows * inner, outer.clone(), parts])
+    };
+    let x = transposed(b, x, first, &others)?;
+    let x = factored(b, x, &factors[..1], sign)?;
+    let x = b.reshape(x, &[rows.clone(), others.clone(), first.clone(), two.clone()])?;
+    let [j, k] = [0, 1].map(|axis| b.positions(&[others.clone(), first.clone(), Size::ONE], axis));
+    let turns = formula(b, [j?, k?], |[j, k]| j * k)?;
+    let twiddles = phase(b, turns, &len, sign, b.dtype(x))?;
+    let x = multiply(b, x, twiddles)?;
+    let x = transposed(b, x, &others, first)?;
+    let x = factored(b, x, rest, sign)?;
+    let x = transposed(b, x, first, &others)?;
+    b.reshape(x, &[rows, len, two])
+}
+
+/// A transform of any length, from 2jk = j² + k² - (k - j)².
+fn convolved(b: &mut Builder, x: Value, len: &Size, sign: f64) -> Result<Value> {
+    let least = len * 2;
+    let factors =
+        match least.as_usize().and_then(usize::checked_next_power_of_two).and_then(factors) {
+            Some(factors) => factors,
+            None => {
+                // Sizes have no roots, so this one is measured.
+                let least = b.size_value(&least, DType::F64)?;
+                let root =
+                    formula(b, [least], |[x]| (x + 0.5).pow(1.0 / 3.0).map(Ceil).cast(DType::I64))?;
+                vec![b.measure(root)?.remove(0); 3]
+            }
+        };
+    let (period, dtype): (Size, _) = (factors.iter().product(), b.dtype(x));
+    let chirp = |b: &mut Builder, count: &Size, sign: f64| {
+        let j = b.positions(&[Size::ONE, count.clone(), Size::ONE], 1)?;
+        let squares = formula(b, [j], |[j]| {
+            let distance = j.min(-j + &period);
+            distance * distance
+        })?;
+        phase(b, squares, &(len * 2), sign, dtype)
+    };
+    let (inward, filter) = (chirp(b, &dimensions::<3>(b, x)?[1], sign)?, chirp(b, &period, -sign)?);
+    let x = multiply(b, x, inward)?;
+    let (x, filter) = (factored(b, x, &factors, -1.0)?, factored(b, filter, &factors, -1.0)?);
+    let x = multiply(b, x, filter)?;
+    let x = factored(b, x, &factors, 1.0)?;
+    let (x, outward) = (b.slice(x, 1, Span::new(0, len))?, chirp(b, len, sign)?);
+    let x = multiply(b, x, outward)?;
+    formula(b, [x], |[x]| x / &period)
+}
