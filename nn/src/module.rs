@@ -132,6 +132,7 @@ pub fn members(module: &(impl Module + ?Sized)) -> Vec<(String, Parameter)> {
     visitor.members
 }
 
+#[expect(clippy::mutable_key_type, reason = "a parameter hashes by its identity")]
 fn distinct(mut members: Vec<(String, Parameter)>, roles: [Role; 2]) -> Vec<(String, Parameter)> {
     let mut seen = FxHashSet::default();
     members.retain(|(_, member)| roles.contains(&member.role()) && seen.insert(member.clone()));
@@ -152,7 +153,6 @@ pub struct Unmatched {
     pub unexpected: Vec<String>,
 }
 
-#[expect(clippy::mutable_key_type, reason = "a parameter hashes by its identity")]
 fn load(
     members: Vec<(String, Parameter)>,
     state: &[(String, Tensor)],

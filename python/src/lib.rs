@@ -8,6 +8,7 @@ mod errors;
 mod graph;
 mod interrupt;
 mod module;
+mod nn;
 mod options;
 mod train;
 
@@ -36,6 +37,7 @@ fn available_targets(py: Python<'_>) -> PyResult<Vec<String>> {
 fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
     native.add("DRAW", tenfuse::Graph::DRAW)?;
     native.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    nn::register(native)?;
     native.add_class::<arrays::Output>()?;
     native.add_class::<graph::Graph>()?;
     native.add_class::<module::Module>()?;

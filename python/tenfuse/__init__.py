@@ -6,7 +6,7 @@
 A script written for ONNX Runtime runs after `import tenfuse as onnxruntime`.
 """
 
-from . import _native, onnx_backend, optim
+from . import _native, nn, onnx_backend, ops, optim
 from ._errors import (
     DeviceError,
     Error,
@@ -30,7 +30,9 @@ from ._session_options import (
     get_device,
     set_default_logger_severity,
 )
+from ._trace import Spec, trace
 from ._train import Trainer, grad
+from ._var import Size, Var
 
 __version__ = _native.VERSION
 
@@ -53,16 +55,22 @@ __all__ = [
     "Profile",
     "RunOptions",
     "SessionOptions",
+    "Size",
+    "Spec",
     "State",
     "Trainer",
     "UnsupportedError",
+    "Var",
     "compile",
     "disable_telemetry_events",
     "get_available_providers",
     "get_device",
     "grad",
     "load",
+    "nn",
     "onnx_backend",
+    "ops",
     "optim",
     "set_default_logger_severity",
+    "trace",
 ]

@@ -17,6 +17,8 @@ from ._errors import InputError
 if TYPE_CHECKING:
     import onnx
 
+    from ._var import Operand, Parameter, Var
+
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 
 
@@ -33,12 +35,13 @@ class Port:
 
 
 class Graph:
-    """A model that has not been compiled, made by `load`."""
+    """A model that has not been compiled, made by `load` or `trace`."""
 
     def __init__(self, native: _native.Graph, /) -> None:
         if not isinstance(native, _native.Graph):
             raise InputError("open a model with tenfuse.load")
         self._native = native
+        self._parameters: dict[str, Parameter] = {}
         self._inputs, self._outputs = map(ports, native.ports())
 
     @property
@@ -55,6 +58,20 @@ class Graph:
     def weights(self) -> tuple[Port, ...]:
         """The named weights, which can be differentiated by and trained."""
         return ports(self._native.weights())
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        """The parameters and buffers that a trace used, by the names of their weights."""
+        return dict(self._parameters)
+
+    def __call__(self, *args: Operand | Mapping[str, Operand], **kwargs: Operand) -> dict[str, Var]:
+        """Apply the model within a traced function, and give its outputs by name.
+
+        Inputs go by position, by keyword, or in one dict. The weights keep their names.
+        """
+        from ._trace import call  # It imports this module.
+
+        return call(self, args, kwargs)
 
     @property
     def is_deferred(self) -> bool:

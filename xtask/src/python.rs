@@ -2,7 +2,7 @@
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -59,15 +59,23 @@ fn assemble() -> Result<PathBuf> {
     if package.exists() {
         fs::remove_dir_all(&package)?;
     }
-    fs::create_dir_all(&package)?;
-    for entry in fs::read_dir(shell::root().join("python/tenfuse"))? {
-        let entry = entry?;
-        if entry.path().is_file() {
-            fs::copy(entry.path(), package.join(entry.file_name()))?;
-        }
-    }
+    copy_folder(&shell::root().join("python/tenfuse"), &package)?;
     let library = shell::target().join(format!("debug/{DLL_PREFIX}tenfuse_python{DLL_SUFFIX}"));
     fs::copy(&library, package.join("_native.abi3.so"))
         .with_context(|| format!("copying {}", library.display()))?;
     Ok(site)
+}
+
+fn copy_folder(from: &Path, to: &Path) -> Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (source, copy) = (entry.path(), to.join(entry.file_name()));
+        if source.is_file() {
+            fs::copy(source, copy)?;
+        } else if entry.file_name() != "__pycache__" {
+            copy_folder(&source, &copy)?;
+        }
+    }
+    Ok(())
 }

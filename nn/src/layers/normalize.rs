@@ -22,7 +22,7 @@ macro_rules! normalization {
         pub struct $name {
             /// The factors on the result.
             pub weight: Option<Parameter>,
-            /// What is added under the square root: 1e-5, unless it is changed.
+            /// What is added under the square root, which by default is as in PyTorch.
             pub eps: f64,
             $($(#[$field_doc])* $vis $field: $ty,)+
         }
@@ -78,7 +78,7 @@ module!(RMSNorm { weight });
 impl RMSNorm {
     /// Makes one for last axes of this shape.
     pub fn new(shape: &[usize]) -> Self {
-        Self { weight: Some(filled(shape, 1.0)), eps: EPS, shape: sizes(shape) }
+        Self { weight: Some(filled(shape, 1.0)), eps: f32::EPSILON.into(), shape: sizes(shape) }
     }
 }
 

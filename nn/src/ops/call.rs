@@ -22,6 +22,7 @@ use crate::var::Var;
 pub fn call(graph: &Graph, inputs: &[(&str, Var)]) -> Result<Vec<(String, Var)>> {
     let operands: Vec<&Var> = inputs.iter().map(|(_, var)| var).collect();
     try_step("call", &operands, || {
+        graph.require_specialized()?;
         with_trace(|trace| {
             let (weights, functions) = (trace.names.import(graph), trace.function_name("graph"));
             Copier { graph, trace, weights, functions, sizes: BTreeMap::new() }.copy(inputs)

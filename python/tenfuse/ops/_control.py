@@ -1,0 +1,105 @@
+"""Branches, loops and checkpoints.
+
+A body may use any tensor or module of the code around it. It returns a tensor, or tuples, lists and
+dicts of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .. import _native
+from .._errors import InputError, ModelError
+from .._var import Operand, Var, lower, site
+
+__all__ = ["checkpoint", "cond", "while_loop"]
+
+
+def cond(
+    pred: Operand,
+    true_fn: Callable[..., Any],
+    false_fn: Callable[..., Any],
+    operands: Sequence[object] = (),
+) -> Any:
+    """`true_fn(*operands)` if the bool `pred` holds, and else `false_fn(*operands)`.
+
+    Only the chosen one runs. Their results must agree in type and rank, but their sizes may differ.
+    """
+    tree, operands = _Tree("the branches"), _arguments(operands)
+    branches = [lambda _: tree.flatten(true_fn(*operands))]
+    branches.append(lambda _: tree.flatten(false_fn(*operands)))
+    return tree.fill(_native.control(site(), "cond", branches, [lower(pred)]))
+
+
+def while_loop(
+    cond_fn: Callable[..., Operand], body_fn: Callable[..., Any], carried: Sequence[object]
+) -> tuple[Any, ...]:
+    """Replace `carried` with `body_fn(*carried)` for as long as `cond_fn(*carried)` holds.
+
+    Types and ranks must stay. Sizes may change, and the body is then traced again with symbols for
+    them.
+    """
+    tree = _Tree("the carried values and the body's results")
+    initial = tree.flatten(_arguments(carried))
+
+    def body(values: list[_native.Var]) -> list[object]:
+        results = body_fn(*tree.fill(values))
+        return tree.flatten(results if isinstance(results, (tuple, list)) else (results,))
+
+    bodies = [lambda values: [lower(cond_fn(*tree.fill(values)))], body]
+    return tuple(tree.fill(_native.control(site(), "while_loop", bodies, initial)))
+
+
+def checkpoint(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """`function(*args, **kwargs)`. A gradient computes it again, and so keeps less in memory."""
+    tree = _Tree("the results")
+    bodies = [lambda _: tree.flatten(function(*args, **kwargs))]
+    return tree.fill(_native.control(site(), "checkpoint", bodies, []))
+
+
+def _arguments(values: Sequence[object]) -> tuple[object, ...]:
+    if not isinstance(values, (tuple, list)):
+        raise InputError(f"the values must be in a tuple, such as (x,), and not be {values!r}")
+    return tuple(values)
+
+
+class _Tree:
+    """A nesting of tensors, which the first value that is flattened sets."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._examples: list[object] = []
+
+    def flatten(self, value: object) -> list[object]:
+        self._examples = self._examples or [value]
+        return [lower(leaf) for leaf in self._leaves(value, self._examples[0])]
+
+    def fill(self, leaves: list[_native.Var]) -> Any:
+        rest = iter(leaves)
+
+        def filled(example: object) -> object:
+            if isinstance(example, dict):
+                return {key: filled(each) for key, each in example.items()}
+            if isinstance(example, (tuple, list)):
+                return getattr(example, "_make", type(example))(map(filled, example))
+            return None if example is None else Var(next(rest))
+
+        return filled(self._examples[0])
+
+    def _leaves(self, value: Any, example: Any) -> Iterator[object]:
+        if _form(value) != _form(example):
+            raise ModelError(f"{self._what} differ in form: {example!r} and {value!r}")
+        if isinstance(example, (dict, tuple, list)):
+            for key in example if isinstance(example, dict) else range(len(example)):
+                yield from self._leaves(value[key], example[key])
+        elif example is not None:
+            yield value
+
+
+def _form(value: object) -> object:
+    if isinstance(value, dict):
+        return set(value)
+    if isinstance(value, (tuple, list)):
+        return len(value)
+    return None if value is None else "tensor"
