@@ -17,6 +17,8 @@ enum Task {
     Test,
     /// Check and test only the Python package
     Python,
+    /// Build, install and test an unoptimised wheel
+    Wheel,
     /// Run a command with a simulated GPU (see docs/cuda-sim.md)
     CudaSim {
         /// The command and its arguments
@@ -31,6 +33,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test => test::run(),
         Task::Python => python::lint().and_then(|()| python::test()),
+        Task::Wheel => python::wheel(),
         Task::CudaSim { command } => sim::run(&command),
         Task::GpuBundle => bundle::run(),
     }

@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 
 use crate::shell::{self, cargo, command};
 
-const PACKAGES: [&str; 7] = [
+const PACKAGES: [&str; 8] = [
+    "maturin==1.16.0",
     "ml_dtypes==0.7.0",
     "mypy==2.5.0",
     "numpy==2.4.6",
@@ -50,6 +51,26 @@ pub fn test() -> Result<()> {
     // With an example, Cargo picks the features that `cargo test` does, and so reuses its work.
     shell::run(&mut cargo(&["build", "--workspace", "--locked", "--lib", "--example", "shapes"]))?;
     shell::run(tool("pytest", &["--quiet"]).env("PYTHONPATH", assemble()?))
+}
+
+/// Builds the wheel as `pip install .` does but unoptimised, installs it, and tests that copy.
+pub fn wheel() -> Result<()> {
+    install()?;
+    let folder = shell::target().join("python-wheel");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    let (built, site) = (folder.join("built"), folder.join("site"));
+    let mut build = tool("maturin", &["build", "--locked", "--profile", "dev", "--strip"]);
+    // One package alone gets other features than the workspace, so its dependencies are built again.
+    for package in ["cranelift-codegen", "regalloc2", "tenfuse-runtime-cpu"] {
+        build.arg("--config").arg(format!("profile.dev.package.{package}.opt-level=0"));
+    }
+    shell::run(build.args(["--compatibility", "linux", "--out"]).arg(&built))?;
+    let mut pip = tool("pip", &["install", "--quiet", "--no-index", "--no-deps", "tenfuse"]);
+    shell::run(pip.arg("--find-links").arg(built).arg("--target").arg(&site))?;
+    shell::run(command(site.join("bin/tenfuse"), &["targets"]).env("PYTHONPATH", &site))?;
+    shell::run(tool("pytest", &["--quiet", "python/tests/test_session.py"]).env("PYTHONPATH", site))
 }
 
 /// Puts the Python source beside the extension module, and returns the folder to import from.

@@ -33,6 +33,7 @@ pub fn run() -> Result<()> {
     };
     shell::run(&mut test())?;
     python::test()?;
+    python::wheel()?;
 
     let simulator = sim::prepare()?;
     shell::run(test().args(SIMULATED).envs(simulator.clone()))?;
