@@ -188,6 +188,20 @@ impl<'a, 'm> Call<'a, 'm> {
         self.names.stream()
     }
 
+    /// If the length of a vector operand depends on data, requires it to be `usual`. The rank of the
+    /// result would otherwise be unknown, and no key could tell it.
+    pub fn presume_len(&mut self, b: &mut Builder, index: usize, usual: usize) -> Result<()> {
+        if let Some(value) = self.optional(index)
+            && let [len] = b.shape(value)
+            && !self.folder.follows_from_inputs(len)
+        {
+            let complaint = "only this length is supported for an operand whose length varies";
+            self.operands[index] =
+                Some(Item::Tensor(b.conform(value, &[usual.into()], complaint)?));
+        }
+        Ok(())
+    }
+
     /// Reads an operand that describes sizes.
     fn describing<T>(
         &mut self,

@@ -98,6 +98,7 @@ pub(crate) fn model(
     if may_draw && !assumed.is_empty() {
         importer.builder.draw()?;
     }
+    importer.folder.input_symbols = importer.builder.symbols().into();
     importer.assume(assumed)?;
     let failure = match importer.outputs(graph, initializers) {
         Ok(()) => return importer.builder.finish().map(Imported::Whole),

@@ -80,8 +80,13 @@ pub(crate) fn find(b: &Builder, wants: Vec<Want>, assumed: &Assumed) -> Vec<Key>
     };
     let found: Option<Vec<Key>> =
         sources(b, wants).and_then(|all| all.into_iter().map(key).collect());
+    let Some(found) = found.filter(|found| !found.is_empty()) else { return Vec::new() };
+    // Some exporters list every initializer as an input. Finding those one at a time would take an
+    // import for each, and leave the shapes among them to be measured in each call.
+    let listed = b.inputs().iter().filter(|x| x.default.is_some() && b.dtype(x.value).is_integer());
+    let listed = listed.filter_map(|input| key(Want::Value(input.value)));
     let mut keys = Vec::new();
-    for key in found.unwrap_or_default().into_iter().rev() {
+    for key in found.into_iter().rev().chain(listed) {
         if !keys.contains(&key) && assumed.iter().all(|(known, _)| *known != key) {
             keys.push(key);
         }

@@ -100,3 +100,13 @@ def test_the_command_line(tmp_path: Path) -> None:
         command = [sys.executable, "-m", "tenfuse", *line.split()]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
         assert (done.returncode, text in done.stdout + done.stderr) == (status, True), done
+
+
+def test_initializers_that_are_listed_as_inputs() -> None:
+    model = parse("""(float[m, n] x, int64[1] axes = {1}, int64[1] shape = {-1}) => (float[k] y) {
+        sums = ReduceSum(x, axes)
+        y = Reshape(sums, shape)
+    }""")
+    session = tenfuse.InferenceSession(model)
+    assert session.run(None, {"x": X})[0].tolist() == [3, 12]
+    assert session.run(None, {"x": X, "axes": [0]})[0].tolist() == [3, 5, 7]

@@ -154,3 +154,40 @@ def test_gathering_from_blocks() -> None:
     codes = np.stack([packed % 16, packed // 16], -1).reshape(3, 32)
     want = (codes - 8.0) * scales.repeat(16, 1)
     assert_near(tenfuse.onnx_backend.run_model(model, [])[0], want[picks])
+
+
+def test_repeating_rows_as_pytorch_exports_it() -> None:
+    model = parse("""(float[n, 2] x, int64[n] times) => (y)
+        <int64[1] one = {1}, int64[1] two = {2}> {
+        n = Shape(times)
+        ones = Expand(one, n)
+        counts = SplitToSequence(times, ones)
+        rows = SplitToSequence(x, ones)
+        none = SequenceEmpty()
+        all = Loop(n, "", none) <body = step (int64 i, bool on, done) => (go, more) {
+            go = Identity(on)
+            count = SequenceAt(counts, i)
+            row = SequenceAt(rows, i)
+            shape = Concat<axis = 0>(count, two)
+            copies = Expand(row, shape)
+            more = SequenceInsert(done, copies)
+        }>
+        y = ConcatFromSequence<axis = 0>(all)
+    }""")
+    module = tenfuse.compile(model, "cpu")
+    for n in (3, 60):
+        x, times = noise(n, 2), np.arange(n) % 3
+        assert_near(module.run({"x": x, "times": times})["y"], x.repeat(times, 0))
+
+
+def test_splitting_by_a_list_of_any_length() -> None:
+    model = parse("""(float[2, n] x, int64[k] lens, int64 i) => (y) {
+        parts = SplitToSequence<axis = 1>(x, lens)
+        y = SequenceAt(parts, i)
+    }""")
+    rep, x, lens = tenfuse.onnx_backend.prepare(model), noise(2, 6), np.array([2, 0, 3, 1, 0])
+    for i, want in enumerate(np.split(x, lens.cumsum()[:-1], 1)):
+        np.testing.assert_array_equal(rep.run([x, lens, np.array(i)])[0], want)
+    for wrong in ([2, 3], [7, -1]):
+        with pytest.raises(tenfuse.InputError):
+            rep.run([x, np.array(wrong), np.array(0)])

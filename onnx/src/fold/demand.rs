@@ -1,7 +1,7 @@
 //! Values that the import cannot go on without.
 
 use tenfuse_ir::graph::Key;
-use tenfuse_ir::{Builder, Condition, Result, Scalar, Size, Tensor, Value};
+use tenfuse_ir::{Atom, Builder, Condition, Result, Scalar, Size, Tensor, Value};
 
 use super::{Folder, Known, whole};
 use crate::keys::Want;
@@ -24,6 +24,11 @@ impl Folder {
         }
         let known = elements.into_iter().collect::<Option<Vec<_>>>().zip(ty.static_shape());
         known.map(|(elements, shape)| Tensor::from_scalars(ty.dtype, &shape, elements)).transpose()
+    }
+
+    /// Whether the shapes of the model's inputs decide a size.
+    pub fn follows_from_inputs(&self, size: &Size) -> bool {
+        !size.any(&mut |atom| matches!(atom, Atom::Symbol(s) if !self.input_symbols.contains(s)))
     }
 
     /// As [`Folder::demand`], for a size.

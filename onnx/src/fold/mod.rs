@@ -9,6 +9,7 @@ mod ratio;
 mod symbolic;
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::{Builder, DType, Graph, Op, Result, Scalar, Size, Tensor, Value, interp};
@@ -57,6 +58,8 @@ pub(crate) struct Folder {
     /// The sizes that values which depend on data have been measured as.
     measured: FxHashMap<Value, Vec<Size>>,
     assumed: Assumed,
+    /// The symbols in the shapes of the model's inputs.
+    pub input_symbols: Rc<[Arc<str>]>,
     /// What the import failed for want of, if that is why it failed.
     pub wants: Vec<Want>,
     /// The function's draw. The outermost graph gets one when it first needs it.
@@ -70,7 +73,7 @@ impl Folder {
 
     /// Starts on a function within this one.
     pub fn inner(&self) -> Self {
-        Self::new(self.assumed.clone())
+        Self { input_symbols: self.input_symbols.clone(), ..Self::new(self.assumed.clone()) }
     }
 
     pub fn draw(&mut self, b: &mut Builder) -> Result<Value> {

@@ -9,6 +9,7 @@ use tenfuse_ir::{
 use super::shape::without_axes;
 use super::{rank, single, with_size};
 use crate::call::{self, Call, required};
+use crate::fold::{SMALL, measure_all};
 use crate::item::{Item, Packed, Sequence, common_rank, truth, zeros};
 use crate::tensor;
 
@@ -198,6 +199,10 @@ fn split(b: &mut Builder, n: &mut Call) -> Result<Sequence> {
     let (x, given) = (n.operand(0)?, n.optional(1));
     let (axis, shape) = (n.axis(0, rank(b, x))?, b.shape(x).to_vec());
     let dropped = if n.flag("keepdims", true)? || given.is_some() { vec![] } else { vec![axis] };
+    let is_long = |x: &Value| b[*x].ty.count().as_usize().is_none_or(|count| count > SMALL);
+    if let Some(lens) = given.filter(is_long) {
+        return split_by_list(b, x, axis, lens).map(Sequence::Packed);
+    }
     let mut lens = given.map_or(Ok(vec![Size::ONE]), |_| n.sizes(b, 1))?;
     if given.is_none_or(|given| rank(b, given) == 0) {
         let chunk = lens.remove(0);
@@ -228,14 +233,45 @@ fn split_evenly(
     chunk: &Size,
     dropped: &[usize],
 ) -> Result<Packed> {
-    let (shape, total) = (b.shape(x).to_vec(), b[x].ty.count());
-    let count = shape[axis].ceil_div(chunk);
-    let part = b.add(Op::Iota(count.clone()), &[])?;
+    let shape = b.shape(x).to_vec();
+    let part = b.add(Op::Iota(shape[axis].ceil_div(chunk)), &[])?;
     let (starts, size) = (with_size(b, Mul, part, chunk)?, b.size_value(&shape[axis], DType::I64)?);
     let left = b.binary(Sub, size, starts)?;
     let lens = with_size(b, Min, left, chunk)?;
     let positions = b.add(Op::Iota(shape[axis].clone()), &[])?;
     let owners = with_size(b, Div, positions, chunk)?;
+    pack_parts(b, x, axis, [starts, lens, owners], dropped)
+}
+
+/// Splits by a vector of lengths that is itself of any length.
+fn split_by_list(b: &mut Builder, x: Value, axis: usize, lens: Value) -> Result<Packed> {
+    ensure!(rank(b, lens) == 1, Model, "{} is not a list of lengths", b[lens].ty);
+    let (size, lens) = (b.shape(x)[axis].clone(), b.cast(lens, DType::I64)?);
+    let least = b.reduce(ReduceOp::Min, lens, &[0])?;
+    let checks = [b.reduce(ReduceOp::Sum, lens, &[0])?, b.binary_with(Min, least, 0.0)?];
+    // Measuring the least length refuses a negative one.
+    let total = measure_all(b, &checks)?.remove(0);
+    b.require(Condition::equal(total, &size), "the parts do not add up to the axis")?;
+    let ends = b.add(Op::Scan(ReduceOp::Sum, 0), &[lens])?;
+    // A position is in the part whose number is how many have ended by then.
+    let (none, each) = (zeros(b, DType::I64, &[&size + 1])?, b.shape(lens).to_vec());
+    let ones = b.full(&each, tenfuse_ir::Scalar::from_int(DType::I64, 1))?;
+    let ended =
+        b.add(Op::Scatter(vec![Lookup::Indexed], Some(ReduceOp::Sum)), &[none, ones, ends])?;
+    let owners = b.add(Op::Scan(ReduceOp::Sum, 0), &[ended])?;
+    let (starts, owners) = (b.binary(Sub, ends, lens)?, b.slice(owners, 0, Span::new(0, size))?);
+    pack_parts(b, x, axis, [starts, lens, owners], &[])
+}
+
+/// Packs the parts of an axis, given their starts and lengths and the part that owns each position.
+fn pack_parts(
+    b: &mut Builder,
+    x: Value,
+    axis: usize,
+    [starts, lens, owners]: [Value; 3],
+    dropped: &[usize],
+) -> Result<Packed> {
+    let (shape, total, count) = (b.shape(x).to_vec(), b[x].ty.count(), b[lens].ty.count());
     let (own_starts, own_lens) = (b.take(starts, owners, 0)?, b.take(lens, owners, 0)?);
     let (places, empty) =
         (packed_places(b, &shape, axis, own_starts, own_lens)?, zeros(b, b.dtype(x), &[total])?);

@@ -146,6 +146,8 @@ pub(super) fn transpose(b: &mut Builder, n: &mut Call) -> Result<Value> {
 }
 
 pub(super) fn expand(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let usual = rank(b, n.operand(0)?);
+    n.presume_len(b, 1, usual)?;
     let x = n.operand(0)?;
     let (from, to) = (b.shape(x).to_vec(), n.sizes(b, 1)?);
     let shape = b.broadcast_shapes(&from, &to)?;

@@ -16,6 +16,10 @@ pub(super) fn concat(b: &mut Builder, n: &mut Call) -> Result<Value> {
 
 pub(super) fn slice(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
+    let listed = n.optional(3).and_then(|axes| b[axes].ty.count().as_usize());
+    if n.opset >= 10 {
+        [1, 2, 4].into_iter().try_for_each(|at| n.presume_len(b, at, listed.unwrap_or(1)))?;
+    }
     let fixed_steps = n.is_constant(b, 4)?;
     if n.opset >= 10 && !(fixed_steps && n.knows(b, &[1, 2])?) {
         return slice_by_data(b, n, x);
