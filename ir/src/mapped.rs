@@ -38,11 +38,13 @@ pub unsafe fn map_file(file: &File) -> io::Result<Bytes> {
     Ok(Bytes::from_owner(Listed(mapping)))
 }
 
-/// Takes `bytes` out of the resident set, if they lie in a mapped file.
+/// Takes `bytes` and their neighbours out of the resident set, if they lie in a mapped file.
 #[cfg(unix)]
 pub(crate) fn release(bytes: &[u8]) {
-    /// The system maps the neighbours of a touched page too, so less than this would soon be back.
+    /// Less than this is not worth a system call.
     const WORTHWHILE: usize = 64 << 10;
+    /// Touching one byte may map this much of the file around it.
+    const HUGE_PAGE: usize = 2 << 20;
     if bytes.len() < WORTHWHILE {
         return;
     }
@@ -50,10 +52,12 @@ pub(crate) fn release(bytes: &[u8]) {
     if let Some(mapping) = mappings.iter().find(|map| map.as_ptr_range().contains(&bytes.as_ptr()))
     {
         let offset = bytes.as_ptr().addr() - mapping.as_ptr().addr();
+        let start = offset - offset % HUGE_PAGE;
+        let end = (offset + bytes.len()).next_multiple_of(HUGE_PAGE).min(mapping.len());
         let advice = memmap2::UncheckedAdvice::DontNeed;
         // SAFETY: the mapping is of a file that does not change, and is never written, so a later
         // read finds the same bytes again. It is only a hint, and may fail.
-        let _ = unsafe { mapping.unchecked_advise_range(advice, offset, bytes.len()) };
+        let _ = unsafe { mapping.unchecked_advise_range(advice, start, end - start) };
     }
 }
 

@@ -191,6 +191,8 @@ impl Hash for Tensor {
     fn hash<H: Hasher>(&self, state: &mut H) {
         // A prefix tells weights apart without paging them all in.
         (self.dtype, &self.shape, &self.data[..self.data.len().min(256)]).hash(state);
+        // Even a prefix maps up to a huge page, which for every weight adds up to most of a file.
+        self.release_pages();
     }
 }
 

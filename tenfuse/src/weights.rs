@@ -8,6 +8,8 @@ const SMALLEST_BATCH: usize = 8 << 20;
 /// A batch is at most this fraction of the weights that wait. Its sources then take less room than
 /// the packed weights that are still to come, so they do not add to the peak.
 const FRACTION: usize = 6;
+/// A constant of up to this many bytes is copied, since it could keep a huge page of its file resident.
+const SMALL: usize = 64 << 10;
 
 /// Casts and packs the constants. They go in batches, largest first, and the sources of each batch
 /// are freed, or handed back to their file, before the next one starts.
@@ -15,7 +17,7 @@ pub(crate) fn prepare(constants: Vec<Constant>, target: &dyn Target) -> Result<V
     let bytes = |(_, constant): &(usize, Constant)| constant.tensor.bytes().len();
     let (mut waiting, plain): (Vec<_>, Vec<_>) =
         constants.into_iter().enumerate().partition(|(_, constant)| constant.packing.is_some());
-    let plain = plain.into_iter().map(|(at, it)| Ok((at, it.tensor.cast(it.dtype)?)));
+    let plain = plain.into_iter().map(|(at, it)| Ok((at, unpacked(&it)?)));
     let mut ready: Vec<(usize, Tensor)> = plain.collect::<Result<_>>()?;
     waiting.sort_by_key(bytes);
     while !waiting.is_empty() {
@@ -32,6 +34,17 @@ pub(crate) fn prepare(constants: Vec<Constant>, target: &dyn Target) -> Result<V
     }
     ready.sort_unstable_by_key(|&(position, _)| position);
     Ok(ready.into_iter().map(|(_, tensor)| tensor).collect())
+}
+
+fn unpacked(constant: &Constant) -> Result<Tensor> {
+    let tensor = constant.tensor.cast(constant.dtype)?;
+    if tensor.bytes().len() > SMALL {
+        return Ok(tensor);
+    }
+    Tensor::from_fill(tensor.dtype(), tensor.shape(), |bytes| {
+        bytes.copy_from_slice(tensor.bytes());
+        Ok(())
+    })
 }
 
 fn pack(batch: &[Constant], target: &dyn Target) -> Result<Vec<Tensor>> {

@@ -1,6 +1,7 @@
 //! Mixed precision: what it rounds, and what it must not.
 
-use tenfuse::{CompileOptions, DType, Graph, Outputs, Tensor};
+use tenfuse::ops::{self, TimestepOptions};
+use tenfuse::{CompileOptions, DType, Graph, Outputs, Spec, Tensor};
 
 use crate::harness::{Inputs, Rng, agrees, graph, targets, tensor};
 
@@ -111,7 +112,7 @@ fn timesteps() -> Tensor {
 }
 
 #[test]
-fn a_timestep_embedding_is_computed_in_f32() {
+fn a_spelled_out_timestep_embedding_is_computed_in_f32() {
     // The outer product is a contraction, as in exported rotary embeddings.
     let text = "%t = input : f32[n, 1]
                 %i = iota 20
@@ -129,6 +130,30 @@ fn a_timestep_embedding_is_computed_in_f32() {
     for trial in trials(&graph(text), &vec![("t".into(), timesteps())], &[]) {
         trial.is_within("embedding", 2e-4);
         trial.is_rounded("y");
+    }
+}
+
+#[test]
+fn the_timestep_operation_keeps_to_its_definition() {
+    let t = timesteps().reshape(&[2000]).unwrap();
+    for (dim, flip) in [(320, true), (33, false)] {
+        let options = TimestepOptions::new().flip_sin_to_cos(flip);
+        let spec = Spec::new([2000.into()], DType::F32);
+        let graph = tenfuse::trace([("t", spec)], |[t]| ops::timestep_embedding(t, dim, &options));
+        let half = dim / 2;
+        let element = |t: f64, column: usize| {
+            let angle = t * 1e4f64.powf(-((column % half) as f64) / (half as f64 - 1.0));
+            match column / half {
+                2 => 0.0,
+                part if (part == 1) != flip => angle.cos(),
+                _ => angle.sin(),
+            }
+        };
+        for trial in trials(&graph.unwrap(), &vec![("t".into(), t.clone())], &[]) {
+            let want = t.scalars().flat_map(|t| (0..dim).map(move |at| element(t.to_f64(), at)));
+            let mut pairs = trial.got.get("y").unwrap().scalars().zip(want);
+            assert!(pairs.all(|(got, want)| (got.to_f64() - want).abs() < 2e-4), "{}", trial.label);
+        }
     }
 }
 
