@@ -2,7 +2,7 @@
 
 use tenfuse_ir::{BinaryOp, CompareOp, Composite, DType, Result, Tensor, UnaryOp, ensure};
 
-use super::promote::{common, exact, implicit, real, widened};
+use super::promote::{common, exact, implicit, overflows, real, widened};
 use crate::step::{build, node, step};
 use crate::var::{Repr, Var};
 
@@ -52,6 +52,7 @@ fn binary(op: BinaryOp, a: &Var, b: &Var) -> Result<Var> {
 
 fn compare(op: CompareOp, a: &Var, b: &Var) -> Result<Var> {
     let dtype = common(&[a, b])?;
+    let dtype = if overflows(a, dtype) || overflows(b, dtype) { dtype.computed() } else { dtype };
     build([&implicit(a, dtype)?, &implicit(b, dtype)?], |b, [x, y]| b.compare(op, x, y))
 }
 

@@ -50,8 +50,15 @@ pub(super) fn exact(dtype: DType, operands: &[&Var]) -> DType {
     if operands.iter().any(rounds) { dtype.computed() } else { dtype }
 }
 
-/// Casts an operand, but does not let a number wrap around.
+/// Whether an operand is a finite number that is infinite in a float type.
+pub(super) fn overflows(var: &Var, dtype: DType) -> bool {
+    let is_finite = |number: Scalar| number.to_f64().is_finite();
+    matches!(var.0, Repr::Number(number) if is_finite(number) && !is_finite(number.cast(dtype)))
+}
+
+/// Casts an operand, but does not let a number wrap around or become infinite.
 pub(super) fn implicit(var: &Var, dtype: DType) -> Result<Var> {
+    ensure!(!overflows(var, dtype), Model, "{var} is out of range for {dtype}");
     let integer = match &var.0 {
         Repr::Number(number) => number.to_int(),
         Repr::Size(size) => Size::as_const(size).map(i128::from),

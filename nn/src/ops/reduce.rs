@@ -6,7 +6,9 @@ use tenfuse_ir::spell::{self, position_where, without_axes};
 use tenfuse_ir::{Condition, DType, Op, ReduceOp, Result, Size, ensure};
 
 use super::promote::{real, widened};
-use super::{cast, clip_min, exp, isfinite, log, sqrt, square, squeeze, stop_gradient, r#where};
+use super::{
+    cast, clip_min, eq, exp, isfinite, log, sqrt, square, squeeze, stop_gradient, r#where,
+};
 use crate::step::{self, axis, build, builder, node, several, step, try_step, values};
 use crate::var::Var;
 
@@ -68,6 +70,12 @@ fn summable(x: &Var) -> Result<Var> {
     Ok(if keeps { x.clone() } else { cast(x, DType::I64) })
 }
 
+/// The square root of a sum of squares. As in PyTorch, its gradient at 0 is 0 and not NaN.
+fn root(squares: Var) -> Var {
+    let is_zero = eq(&squares, 0);
+    r#where(&is_zero, 0, sqrt(r#where(&is_zero, 1, squares)))
+}
+
 macro_rules! reductions {
     ($($(#[$doc:meta])+ $name:ident = |$x:ident, $axes:ident| $body:expr;)+) => {$(
         $(#[$doc])+
@@ -101,7 +109,7 @@ reductions! {
     /// Whether no element is zero.
     all = |x, axes| reduced(ReduceOp::Min, &cast(x, DType::Bool), axes);
     /// The square root of the sum of squares.
-    norm = |x, axes| widened(x, |x| sqrt(sum(square(x), axes.clone(), true)));
+    norm = |x, axes| widened(x, |x| root(sum(square(x), axes.clone(), true)));
     /// `log(sum(exp(x)))`, without overflow.
     logsumexp = |x, axes| widened(x, |x| {
         let top = stop_gradient(amax(x, axes.clone(), true));
@@ -129,7 +137,7 @@ pub fn var(x: impl Into<Var>, axes: impl Into<Axes>, correction: i64, keepdim: b
 #[track_caller]
 pub fn std(x: impl Into<Var>, axes: impl Into<Axes>, correction: i64, keepdim: bool) -> Var {
     step("std", [x.into()], |[x]| {
-        Ok(cast(sqrt(variance(x, axes.into(), correction, keepdim)?), real(x.dtype()?)))
+        Ok(cast(root(variance(x, axes.into(), correction, keepdim)?), real(x.dtype()?)))
     })
 }
 

@@ -41,7 +41,9 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(self, "forward"):
             raise InputError(f"{kind(self)} has no forward method")
-        label = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind(self)).lower()
+        label = re.sub(
+            r"(?<=[A-Z]{2})(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z][a-z])", "_", kind(self)
+        ).lower()
         return _native.within(label, members(self), lambda: self.forward(*args, **kwargs))
 
     def register_buffer(self, name: str, data: object, persistent: bool = True) -> None:

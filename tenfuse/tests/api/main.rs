@@ -8,6 +8,7 @@ mod fusion;
 #[cfg(feature = "hub")]
 mod hub;
 mod module;
+mod nn;
 mod precision;
 mod profile;
 mod stages;
