@@ -9,7 +9,7 @@ use crate::options::options;
 use crate::step::{build, step};
 use crate::var::Var;
 
-/// What [`pad`] adds.
+/// What [`pad()`] adds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum PadMode {
