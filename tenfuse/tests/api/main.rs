@@ -5,6 +5,7 @@ mod cuda;
 mod cuda_contractions;
 mod files;
 mod fusion;
+mod gradients;
 #[cfg(feature = "hub")]
 mod hub;
 mod module;
