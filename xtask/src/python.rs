@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::shell::{self, cargo, command};
 
-const PACKAGES: [&str; 8] = [
+const PACKAGES: [&str; 9] = [
     "maturin==1.16.0",
     "ml_dtypes==0.7.0",
     "mypy==2.5.0",
@@ -18,6 +18,7 @@ const PACKAGES: [&str; 8] = [
     "protobuf==7.37.1",
     "pytest==9.2.0",
     "ruff==0.17.8",
+    "tqdm==4.70.2",
 ];
 
 /// The virtual environment, which is made on first use.

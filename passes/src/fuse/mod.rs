@@ -190,7 +190,10 @@ impl Fuser<'_> {
             return;
         }
         if !affordable {
-            return self.start(value, Kind::Pointwise);
+            return match self.sibling(value).filter(|link| self.may_join(value, link).is_ok()) {
+                Some(link) => self.join(value, link),
+                None => self.start(value, Kind::Pointwise),
+            };
         }
         let link = self
             .candidates(value)

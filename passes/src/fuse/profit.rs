@@ -7,7 +7,7 @@ use tenfuse_ir::{Atom, BinaryOp, Graph, Op, Size, UnaryOp, Value};
 use super::{Fuser, Kind, Link, Refusal, is_opaque};
 use crate::pattern::Pattern;
 use crate::rewrite::distinct;
-use crate::views::is_invertible;
+use crate::views::{is_invertible, positions};
 
 /// The most members of a group.
 const LARGEST_GROUP: usize = 64;
@@ -122,6 +122,35 @@ impl Fuser<'_> {
             && (demand.reads == 1 && !demand.moved)
             && parts.len() <= MOST_PARTS
             && parts.iter().all(|&part| graph[part].ty == graph[parts[0]].ty)
+    }
+
+    /// The group just before, if it is elementwise work on a tensor that this node reads as well.
+    /// Joining it saves reading that twice.
+    pub(super) fn sibling(&self, value: Value) -> Option<Link> {
+        let (graph, (id, group)) = (self.plan.graph, self.plan.groups.last()?);
+        let (shape, leader) = (graph.shape(value), group.members[0].0);
+        let fits = self.enabled
+            && group.kind == Kind::Pointwise
+            && group.members.len() < LARGEST_GROUP
+            && graph.shape(leader) == shape;
+        let read = Some(leader).filter(|_| fits).map(|leader| self.read_whole(leader))?;
+        let shares = self.read_whole(value).iter().any(|operand| read.contains(operand));
+        shares.then(|| Link { group: id, coords: positions(shape), per_row: false })
+    }
+
+    /// The values in memory that an elementwise node reads at its own coordinates.
+    fn read_whole(&self, value: Value) -> Vec<Value> {
+        let (graph, mut found, mut pending) = (self.plan.graph, Vec::new(), vec![value]);
+        while let Some(next) = pending.pop() {
+            let op = &graph[next].op;
+            let is_inlined = next == value || self.plan.home[next].is_none();
+            if is_inlined && op.is_elementwise() {
+                pending.extend(distinct(&graph[next].inputs));
+            } else if !matches!(op, Op::Broadcast(_)) {
+                found.push(next);
+            }
+        }
+        found
     }
 
     pub(super) fn should_join(&self, value: Value, link: &Link) -> Result<(), Refusal> {

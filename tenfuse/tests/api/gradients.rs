@@ -84,3 +84,17 @@ fn the_command_writes_a_model_that_can_be_differentiated_again() {
     assert!(!folder.path().join("bad.tfir").exists());
     assert!(run("grad m.tfir --of y --wrt x -o m.tfir").err.contains("the model itself"));
 }
+
+#[test]
+fn an_optimiser_updates_a_parameter_and_its_state_in_one_kernel() {
+    let graph = tenfuse::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/line.tfir"));
+    let options = tenfuse::TrainOptions::new().compile_options(&crate::cpu());
+    let adam = tenfuse::optim::Adam::adamw(0.1);
+    let mut trainer = tenfuse::Trainer::new(&graph.unwrap(), "loss", adam, &options).unwrap();
+    let x = tenfuse::Tensor::new(&[2], vec![1.0f32, 2.0]).unwrap();
+    let (_, profile) = trainer.profile(&[("x", x.clone()), ("target", x)]).unwrap();
+    let updates = profile.rows.iter().filter(|row| {
+        row.kind == tenfuse::RowKind::Kernel && row.nodes.iter().any(|node| node == "slope")
+    });
+    assert_eq!(updates.count(), 1, "{profile}");
+}

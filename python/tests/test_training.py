@@ -1,0 +1,154 @@
+"""Gradients and training, through the Python API."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tenfuse
+from tenfuse import Spec, nn, ops
+
+FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
+X = np.array([[0.5, -1.0, 2.0], [3.0, 0.25, -0.5]], np.float32)
+ROWS = Spec(("n", 3), "float32")
+
+
+def run(graph, **inputs):
+    return tenfuse.compile(graph, "cpu").run(inputs)
+
+
+def test_a_gradient_can_be_differentiated_again():
+    graph = tenfuse.trace(lambda x, b: (x + b) ** 3, x=ROWS, b=Spec((3,), "float32"))
+    graph = tenfuse.grad(tenfuse.grad(graph, of="y", wrt=["x", "b"]), of="dy_dx", wrt="x")
+    outputs = run(graph, x=X, b=np.zeros(3, np.float32))
+    assert list(outputs) == ["y", "dy_dx", "dy_db", "ddy_dx_dx"]
+    np.testing.assert_allclose(outputs["dy_db"], (3 * X**2).sum(0), rtol=1e-6)
+    np.testing.assert_allclose(outputs["ddy_dx_dx"], 6 * X, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("make", "value"), [(ops.zeros, 0), (ops.ones, 1)])
+def test_zeros_and_ones_of_a_static_or_computed_shape(make, value):
+    def two_by_three():
+        return ops.full((2,), 2) + ops.arange(2)
+
+    for shape in (lambda x: (2, 3), lambda x: x.shape, lambda x: two_by_three()):
+        graph = tenfuse.trace(lambda x, shape=shape: make(shape(x)) * x, x=Spec((2, 3), "float32"))
+        gradient = run(tenfuse.grad(graph, "y", ["x"]), x=X)["dy_dx"]
+        np.testing.assert_array_equal(gradient, np.full((2, 3), value, np.float32), strict=True)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3, 4])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_shape_operand_gets_integer_zeros_of_its_own_shape(rank, dtype):
+    def forward(shape, x):
+        return ops.zeros(shape) * x + ops.ones(shape) * x + ops.full(shape, x * 2)
+
+    graph = tenfuse.trace(forward, shape=Spec((rank,), dtype), x=Spec((), "float32"))
+    module = tenfuse.compile(tenfuse.grad(graph, "y", ["shape", "x"]), "cpu")
+    for sizes in ([2, 3, 1, 5], [0, 4, 2, 2]):
+        shape = np.array(sizes[:rank], dtype)
+        outputs = module.run({"shape": shape, "x": np.array(1, np.float32)})
+        np.testing.assert_array_equal(outputs["dy_dshape"], np.zeros_like(shape), strict=True)
+        assert outputs["y"].shape == tuple(shape)
+        assert outputs["dy_dx"] == 3 * shape.prod()
+
+
+def test_the_like_forms_do_not_depend_on_their_operand():
+    def forward(x, fill):
+        return ops.zeros_like(x) + ops.ones_like(x) + ops.full_like(x, fill)
+
+    graph = tenfuse.trace(forward, x=ROWS, fill=Spec((), "float32"))
+    outputs = run(tenfuse.grad(graph, "y", ["x", "fill"]), x=X, fill=np.array(2, np.float32))
+    np.testing.assert_array_equal(outputs["dy_dx"], np.zeros_like(X), strict=True)
+    assert outputs["dy_dfill"] == X.size
+
+
+def test_a_checkpoint_region_gives_the_same_gradient_in_less_memory():
+    blocks = [nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 16)) for _ in range(6)]
+    model = nn.ModuleList(blocks)
+    x = {"x": np.random.default_rng(0).normal(size=(512, 16)).astype(np.float32)}
+
+    def gradients(region):
+        def forward(x):
+            for block in model:
+                x = x + region(block, x)
+            return x
+
+        graph = tenfuse.trace(forward, x=Spec(("n", 16), "float32"))
+        names = [weight.name for weight in graph.weights]
+        module = tenfuse.compile(tenfuse.grad(graph, "y", names), "cpu")
+        peak = re.search(r'"peak_bytes":\s*(\d+)', module.profile(x).to_json())
+        return module.run(x), int(peak[1])
+
+    (plain, most), (again, least) = gradients(lambda f, x: f(x)), gradients(ops.checkpoint)
+    assert least < most / 2
+    for name, expected in plain.items():
+        np.testing.assert_allclose(again[name], expected, atol=1e-4 * abs(expected).max())
+
+
+def test_a_module_trains_and_takes_its_weights_back(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.1))
+    model = nn.Sequential(model, nn.Linear(16, 2))
+    graph = tenfuse.trace(
+        lambda x, label: ops.cross_entropy(model(x), label), x=ROWS, label=Spec(("n",), "int64")
+    )
+    x = np.random.default_rng(0).normal(size=(64, 3)).astype(np.float32)
+    batch = {"x": x, "label": (x[:, 0] > x[:, 1]).astype(np.int64)}
+    batch["label"][::8] = -100
+    trainer = tenfuse.Trainer(graph, tenfuse.optim.SGD(lr=0.1, momentum=0.9), target="cpu")
+    losses = [trainer.step(batch)["y"] for _ in range(60)]
+    assert losses[-1] < losses[0] / 4
+    assert "0.1.running_var" not in [port.name for port in trainer.parameters]
+
+    trainer.save_checkpoint(tmp_path / "run.safetensors")
+    expected = trainer.step(batch, lr=0.01)["y"]
+    trainer.load_checkpoint(tmp_path / "run.safetensors")
+    assert (trainer.steps, trainer.step(batch)["y"]) == (60, expected)
+
+    model.load_state_dict(trainer.weights())
+    logits = run(tenfuse.trace(model, x=ROWS), x=x)["y"]
+    assert np.mean(logits.argmax(1) == (x[:, 0] > x[:, 1])) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda g: tenfuse.grad(g, "y", ["z"]), "no input or weight 'z'"),
+        (lambda g: tenfuse.grad(g, "y", [1]), "must be a name"),
+        (lambda g: tenfuse.grad(g, None, ["x"]), "must be a name"),
+        (lambda g: tenfuse.Trainer(g, "adam"), "one of tenfuse.optim"),
+        (lambda g: tenfuse.Trainer(g, tenfuse.optim.SGD(lr="fast")), "lr must be like"),
+        (lambda g: tenfuse.Trainer(g, tenfuse.optim.Adam(betas=(0.9,))), "betas must be like"),
+        (lambda g: tenfuse.Trainer(g, tenfuse.optim.Adam(lr=-1)), "learning rate"),
+        (lambda g: tenfuse.Trainer(g, tenfuse.optim.Adam(), seed=-1), "seed"),
+        (lambda g: tenfuse.Trainer(g, tenfuse.optim.Adam(), "cost"), "no output 'cost'"),
+    ],
+)
+def test_bad_arguments_are_named(attempt, message):
+    with pytest.raises(tenfuse.InputError, match=message):
+        attempt(tenfuse.trace(nn.Linear(3, 1), x=ROWS))
+
+
+def test_the_fine_tuning_example_learns(tmp_path):
+    example = runpy.run_path(str(FINETUNE))
+    words = ["[PAD]", "[CLS]", "[SEP]", "the", "was", "really", "not", "never", "very"]
+    words += example["THINGS"] + example["PRAISE"] + example["COMPLAINT"]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    layers = nn.ModuleList([nn.Embedding(len(words), 16), nn.Linear(16, 32)])
+
+    def encoder(input_ids, attention_mask, token_type_ids):
+        x = layers[0](input_ids)
+        return {"last_hidden_state": ops.gelu(layers[1](x + x.sum(1, keepdim=True)))}
+
+    rows = Spec(("b", "s"), "int64")
+    graph = tenfuse.trace(encoder, input_ids=rows, attention_mask=rows, token_type_ids=rows)
+    graph.save(tmp_path / "encoder.tfir")
+    arguments = "--model encoder.tfir --vocabulary vocab.txt --steps 400 --rate 0.02".split()
+    printed = subprocess.check_output(
+        [sys.executable, FINETUNE, *arguments], cwd=tmp_path, text=True
+    )
+    assert int(re.search(r"on seen adjectives: \d+% before, (\d+)% after", printed)[1]) >= 95
