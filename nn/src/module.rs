@@ -177,7 +177,9 @@ fn load(
             conflicting.push(format!("{other} and {name}"));
         }
     }
-    let missing = members.iter().filter(|(_, member)| !found.contains_key(member));
+    // Nothing reads a batch norm's count, and PyTorch too does without it.
+    let needed = members.iter().filter(|(name, _)| !name.ends_with("num_batches_tracked"));
+    let missing = needed.filter(|(_, member)| !found.contains_key(member));
     let missing: Vec<String> = missing.map(|(name, _)| name.clone()).collect();
 
     let faults = [

@@ -57,11 +57,16 @@ impl Scope {
     }
 
     /// The one node of a weight. Each function has its own, so that it can be folded and packed.
-    pub fn weight(&mut self, name: Arc<str>, tensor: tenfuse_ir::Tensor) -> Result<Value> {
+    pub fn weight(
+        &mut self,
+        name: Arc<str>,
+        tensor: tenfuse_ir::Tensor,
+        trainable: bool,
+    ) -> Result<Value> {
         if let Some(&value) = self.weights.get(&name) {
             return Ok(value);
         }
-        let value = self.builder.add(Op::Weight(name.clone(), tensor), &[])?;
+        let value = self.builder.add(Op::Weight(name.clone(), tensor, trainable), &[])?;
         self.weights.insert(name, value);
         Ok(value)
     }
@@ -122,7 +127,11 @@ impl Trace {
             Repr::Constant(tensor) => self.builder().add(Op::Constant(tensor.clone()), &[]),
             Repr::Parameter(parameter) => {
                 let (name, tensor) = self.names.weight(parameter)?;
-                self.scope().weight(name, tensor)
+                self.scope().weight(
+                    name,
+                    tensor,
+                    parameter.role() == crate::parameter::Role::Trainable,
+                )
             }
             Repr::Failed(error) => Err(error.clone()),
         }

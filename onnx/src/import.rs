@@ -257,7 +257,11 @@ impl<'a> Importer<'a> {
         for proto::Tensor { name, data_type, .. } in &graph.initializer {
             let Some(tensor) = initializers.remove(name.as_str()) else { continue };
             let op = match tensor.dtype().is_float() {
-                true => Op::Weight(name.as_str().into(), tensor),
+                // Exporters also store the numbers in formulas as initializers.
+                true if tensor.shape().is_empty() => {
+                    Op::Weight(name.as_str().into(), tensor, false)
+                }
+                true => Op::Weight(name.as_str().into(), tensor, true),
                 false => Op::Constant(tensor),
             };
             self.builder.set_origin(Origin::new(name, "Initializer"));

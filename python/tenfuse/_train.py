@@ -47,7 +47,7 @@ class Trainer:
         optimizer: One of `tenfuse.optim`.
         loss: The output to make smaller. It is summed unless it is a scalar. It may be left out if
             there is only one output, or one is called "loss".
-        parameters: The weights to train. The default is all that are not of rank 0. A name that
+        parameters: The weights to train. The default is all that are trainable. A name that
             ends in "*" stands for all that start with the rest.
         frozen: Weights to leave as they are. A batch norm whose running statistics are among them
             keeps normalising by those.

@@ -114,6 +114,35 @@ def test_a_module_trains_and_takes_its_weights_back(tmp_path):
     assert np.mean(logits.argmax(1) == (x[:, 0] > x[:, 1])) > 0.9
 
 
+def test_only_trainable_parameters_are_trained_unless_others_are_named(tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(np.array(2, np.float32))
+            self.fixed = nn.Parameter(X[0], requires_grad=False)
+            self.register_buffer("table", X[1])
+
+        def forward(self, x):
+            return x * self.gain * self.fixed + self.table
+
+    tenfuse.trace(Model(), x=ROWS).save(tmp_path / "model.tfir")
+    for named, expected in [(None, "gain"), ("fixed", "fixed")]:
+        trainer = tenfuse.Trainer(tmp_path / "model.tfir", tenfuse.optim.SGD(), parameters=named)
+        assert [port.name for port in trainer.parameters] == [expected]
+
+
+def test_a_module_can_be_kept_in_f32_by_its_path():
+    model = nn.Sequential(nn.Sequential(nn.Linear(3, 64)), nn.Linear(64, 64))
+    graph = tenfuse.trace(model, x=ROWS)
+
+    def result(*kept):
+        return tenfuse.compile(graph, "cpu", precision="f16", keep_f32=kept).run({"x": X})["y"]
+
+    exact = run(graph, x=X)["y"]
+    assert np.array_equal(result("0", "1"), exact) and np.array_equal(result("*"), exact)
+    assert not np.array_equal(result("0"), exact)
+
+
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
@@ -147,7 +176,7 @@ def test_the_fine_tuning_example_learns(tmp_path):
     rows = Spec(("b", "s"), "int64")
     graph = tenfuse.trace(encoder, input_ids=rows, attention_mask=rows, token_type_ids=rows)
     graph.save(tmp_path / "encoder.tfir")
-    arguments = "--model encoder.tfir --vocabulary vocab.txt --steps 400 --rate 0.02".split()
+    arguments = ["--model=encoder.tfir", "--vocabulary=vocab.txt", "--steps=400", "--rate=0.02"]
     printed = subprocess.check_output(
         [sys.executable, FINETUNE, *arguments], cwd=tmp_path, text=True
     )

@@ -129,7 +129,7 @@ impl Graph {
         let mut seen = rustc_hash::FxHashSet::default();
         let nodes = [self].into_iter().chain(self.functions.values()).flat_map(Self::nodes);
         let weights = nodes.filter_map(|(_, node)| match &node.op {
-            Op::Weight(name, x) if seen.insert(name) => Some((name.clone(), x.clone())),
+            Op::Weight(name, x, _) if seen.insert(name) => Some((name.clone(), x.clone())),
             _ => None,
         });
         Ok(weights.collect())

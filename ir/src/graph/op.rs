@@ -13,8 +13,9 @@ pub enum Op {
     Input(usize),
     /// A fixed tensor.
     Constant(Tensor),
-    /// A named parameter, which can be trained. Freezing makes it a constant.
-    Weight(Arc<str>, Tensor),
+    /// A named parameter, which has a gradient, and whether training changes it unless told
+    /// otherwise. Compiling makes it a constant.
+    Weight(Arc<str>, Tensor, bool),
     /// The values of sizes, as an i64 vector.
     Sizes(Vec<Size>),
     /// The i64 vector `0, 1, ..` of this length.

@@ -39,7 +39,10 @@ pub(super) fn declare(
     };
     match definition.op {
         "input" => b.input(&name, ty.clone(), Some(tensor)),
-        "weight" => b.add(Op::Weight(name.into(), tensor), &[]),
+        "weight" => {
+            let trainable = arguments.keyed("trainable").map_or(Ok(true), Expr::flag)?;
+            b.add(Op::Weight(name.into(), tensor, trainable), &[])
+        }
         _ => b.add(Op::Constant(tensor), &[]),
     }
     .map_err(located)

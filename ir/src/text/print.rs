@@ -124,7 +124,7 @@ fn names(graph: &Graph) -> SecondaryMap<Value, String> {
 fn own_name<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a str> {
     match &node.op {
         Op::Input(position) => Some(&graph.inputs()[*position].name),
-        Op::Weight(name, _) => Some(name),
+        Op::Weight(name, ..) => Some(name),
         _ => None,
     }
 }
@@ -132,7 +132,7 @@ fn own_name<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a str> {
 fn data<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a Tensor> {
     match &node.op {
         Op::Input(position) => graph.inputs()[*position].default.as_ref(),
-        Op::Constant(tensor) | Op::Weight(_, tensor) => Some(tensor),
+        Op::Constant(tensor) | Op::Weight(_, tensor, _) => Some(tensor),
         _ => None,
     }
 }
@@ -173,6 +173,7 @@ fn lookups(lookups: &[Lookup]) -> String {
 
 fn attributes(op: &Op) -> Vec<String> {
     match op {
+        Op::Weight(_, _, false) => vec!["trainable=false".into()],
         Op::Input(_) | Op::Constant(_) | Op::Weight(..) | Op::Dot | Op::Suppress => vec![],
         Op::Measure(symbols) => vec![bracketed(symbols.iter().map(|symbol| Size::symbol(symbol)))],
         Op::Result(position) => vec![position.to_string()],

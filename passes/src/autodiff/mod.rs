@@ -23,6 +23,7 @@ use tenfuse_ir::{
 
 use self::control::Library;
 pub(crate) use self::weights::lift_weights;
+pub use self::weights::trainable_weights;
 use crate::contractions::shape_contractions;
 use crate::rewrite::rewrite;
 use crate::simplify::{
@@ -88,7 +89,7 @@ pub fn differentiate(
 /// The value of each input or weight. A weight that no output depends on is still there.
 fn sources(b: &Builder, names: &[&str]) -> Result<Vec<Value>> {
     let weights = b.nodes().filter_map(|(value, node)| match &node.op {
-        Op::Weight(name, _) => Some((&**name, value)),
+        Op::Weight(name, ..) => Some((&**name, value)),
         _ => None,
     });
     let inputs = b.inputs().iter().map(|input| (input.name.as_str(), input.value));

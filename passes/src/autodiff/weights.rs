@@ -10,9 +10,19 @@ use crate::rewrite::rewrite_into;
 fn all_weights(graph: &Graph) -> impl Iterator<Item = (&Arc<str>, &Tensor)> {
     let graphs = [graph].into_iter().chain(graph.functions().values());
     graphs.flat_map(Graph::nodes).filter_map(|(_, node)| match &node.op {
-        Op::Weight(name, tensor) => Some((name, tensor)),
+        Op::Weight(name, tensor, _) => Some((name, tensor)),
         _ => None,
     })
+}
+
+/// The weights that training changes unless it is told otherwise.
+pub fn trainable_weights(graph: &Graph) -> FxHashSet<&Arc<str>> {
+    let graphs = [graph].into_iter().chain(graph.functions().values());
+    let names = graphs.flat_map(Graph::nodes).filter_map(|(_, node)| match &node.op {
+        Op::Weight(name, _, true) => Some(name),
+        _ => None,
+    });
+    names.collect()
 }
 
 /// Gives each of these weights one node, in the outermost graph. Those that functions read become
@@ -33,6 +43,8 @@ pub fn lift_weights(graph: &Graph, chosen: &[(Arc<str>, Tensor)]) -> Result<Grap
     let distinct: Vec<_> = chosen.iter().filter(|(name, _)| seen.insert(name)).collect();
     let passed: Vec<_> = distinct.iter().filter(|(name, _)| nested.contains(name)).collect();
 
+    let trainable = trainable_weights(graph);
+
     graph.map_functions(|function| {
         let mut b = Builder::like(function)?;
         let mut nodes = FxHashMap::<&Arc<str>, Value>::default();
@@ -40,13 +52,14 @@ pub fn lift_weights(graph: &Graph, chosen: &[(Arc<str>, Tensor)]) -> Result<Grap
         for (name, tensor) in &distinct {
             b.set_origin(Origin::new(name, "Weight"));
             if is_outermost {
-                nodes.insert(name, b.add(Op::Weight(name.clone(), tensor.clone()), &[])?);
+                let weight = Op::Weight(name.clone(), tensor.clone(), trainable.contains(name));
+                nodes.insert(name, b.add(weight, &[])?);
             } else if nested.contains(name) {
                 nodes.insert(name, b.input(&format!("weight {name}"), tensor.ty(), None)?);
             }
         }
         rewrite_into(b, function, |b, site| match &site.node.op {
-            Op::Weight(name, _) => Ok(nodes.get(name).copied()),
+            Op::Weight(name, ..) => Ok(nodes.get(name).copied()),
             Op::Control(..) => {
                 let weights = passed.iter().map(|(name, _)| nodes[name]);
                 let operands: Vec<Value> = site.inputs.iter().copied().chain(weights).collect();

@@ -34,21 +34,24 @@ impl Precision {
     pub fn new(graph: &Graph, half: Option<DType>, kept: &[String]) -> Result<Option<Self>> {
         let functions = || graph.functions().values().chain([graph]);
         let nodes = || functions().flat_map(Graph::nodes).map(|(_, node)| node);
-        if !kept.is_empty() {
-            let known: FxHashSet<&str> = nodes().flat_map(names).map(|name| &**name).collect();
-            for name in kept {
-                let is_known = known.contains(name.as_str());
-                ensure!(is_known, Input, "the model has no node '{name}' to keep in f32");
-            }
+        let mut chosen = FxHashSet::<Arc<str>>::default();
+        for wanted in kept {
+            let mut found =
+                nodes().flat_map(names).filter(|name| is_meant(wanted, name)).peekable();
+            ensure!(
+                found.peek().is_some(),
+                Input,
+                "the model has no node '{wanted}' to keep in f32"
+            );
+            chosen.extend(found.cloned());
         }
         let Some(half) = half else { return Ok(None) };
         ensure!(half.is_half(), Input, "the precision must be f16 or bf16, not {half}");
         let address = |node: &Node| match &node.op {
-            Op::Constant(tensor) | Op::Weight(_, tensor) => Some(tensor.bytes().as_ptr().addr()),
+            Op::Constant(tensor) | Op::Weight(_, tensor, _) => Some(tensor.bytes().as_ptr().addr()),
             _ => None,
         };
-        let mut kept: FxHashSet<Arc<str>> = kept.iter().map(|name| name.as_str().into()).collect();
-        let mut readers = Vec::new();
+        let (mut kept, mut readers) = (chosen, Vec::new());
         for function in functions() {
             // Whether each value is made of constants alone, and if so whether one is named.
             let mut fixed = SecondaryMap::<Value, Option<bool>>::new();
@@ -68,8 +71,17 @@ impl Precision {
 }
 
 fn names(node: &Node) -> impl Iterator<Item = &Arc<str>> {
-    let own = if let Op::Weight(name, _) = &node.op { Some(name) } else { None };
+    let own = if let Op::Weight(name, ..) = &node.op { Some(name) } else { None };
     node.origin.sources().iter().map(|source| &source.name).chain(own)
+}
+
+/// Whether a user's word is a name, a start of it and then `*`, or the module that a traced node
+/// such as `blocks.0.head@model.py:7` lies within.
+fn is_meant(wanted: &str, name: &str) -> bool {
+    let path = name.split_once('@').and_then(|(path, _)| path.strip_prefix(wanted));
+    wanted == name
+        || wanted.strip_suffix('*').is_some_and(|start| name.starts_with(start))
+        || path.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 fn is_named(node: &Node, among: &FxHashSet<Arc<str>>) -> bool {

@@ -14,7 +14,7 @@ const MOST_WORK: usize = 1 << 26;
 /// Turns every named weight into a constant, which may then be folded and packed.
 pub(crate) fn freeze(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |b, site| match &site.node.op {
-        Op::Weight(_, tensor) => b.add(Op::Constant(tensor.clone()), &[]).map(Some),
+        Op::Weight(_, tensor, _) => b.add(Op::Constant(tensor.clone()), &[]).map(Some),
         _ => Ok(None),
     })
 }

@@ -2,8 +2,8 @@
 
 use crate::{CompileOptions, RunOptions};
 
-/// What to train, and how. By default that is every weight that is not of rank 0, in training mode
-/// and without clipping.
+/// What to train, and how. By default that is every trainable weight, in training mode and without
+/// clipping.
 ///
 /// A name in a list of weights may end in `*`, to stand for all that start with the rest.
 #[derive(Clone, Debug, Default)]

@@ -9,7 +9,7 @@ use tenfuse_ir::{
     UnaryOp, Value, ensure,
 };
 use tenfuse_passes::training::{
-    freeze_except, running_statistics, training_mode, weights_to_inputs,
+    freeze_except, running_statistics, trainable_weights, training_mode, weights_to_inputs,
 };
 use tenfuse_passes::{Differentiated, differentiate, no_such};
 
@@ -110,9 +110,9 @@ fn choose(graph: &Graph, options: &TrainOptions) -> Result<(Weights, Weights)> {
     }
     let is_frozen = |name: &str| options.frozen.iter().any(|pattern| matches(pattern, name));
     let kept: FxHashSet<_> = running_statistics(graph).into_iter().map(|(name, _)| name).collect();
+    let trainable = trainable_weights(graph);
     all.retain(|(name, tensor)| {
-        // Exporters also store the numbers in formulas as weights.
-        let wanted = options.parameters.as_ref().map_or(!tensor.shape().is_empty(), |patterns| {
+        let wanted = options.parameters.as_ref().map_or(trainable.contains(name), |patterns| {
             patterns.iter().any(|pattern| matches(pattern, name))
         });
         wanted && tensor.dtype().is_float() && !is_frozen(name) && !kept.contains(name)

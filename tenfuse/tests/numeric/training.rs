@@ -33,7 +33,7 @@ fn vector(values: &[f64]) -> Inputs {
 
 /// The gradient of each parameter is itself times `x`.
 const BOWL: &str =
-    "%x = input : f64[3]\n%w = weight [1, -2, 0.5] : f64[3]\n%half = weight 0.5 : f64[]
+    "%x = input : f64[3]\n%w = weight [1, -2, 0.5] : f64[3]\n%half = weight 0.5, trainable=false : f64[]
     %square = mul %w, %w\n%weighed = mul %square, %x\n%loss = mul %weighed, %half\noutput %loss";
 
 /// Follows one parameter of the bowl for five steps, with a falling learning rate.
@@ -47,7 +47,7 @@ fn follows(optimizer: impl Into<Optimizer>, reference: impl Fn(&mut [f64; 3], f6
             let (got, expected) = (weight(&trainer, "w"), states.map(|[w, ..]| w));
             assert!(near(&got, &expected), "{trainer:?}: {got:?}, not {expected:?}");
         }
-        assert_eq!(trainer.parameters().len(), 1, "a weight of rank 0 is left alone");
+        assert_eq!(trainer.parameters().len(), 1, "a weight that is not trainable is left alone");
     }
 }
 
