@@ -12,6 +12,7 @@ use crate::cache::Cache;
 use crate::code::{Function, program};
 use crate::nvrtc::Nvrtc;
 use crate::plan::Generated;
+use crate::precompiled::Precompiled;
 use crate::{contractions, loops};
 
 /// The [`Function::cost`] at which a batch is full. Each program costs NVRTC about 40 ms of its
@@ -51,9 +52,20 @@ fn batches<'a>(functions: &'a [&'a Function]) -> Vec<&'a [&'a Function]> {
 
 /// The machine code of a run of functions.
 pub(crate) struct Cubin {
+    pub source: String,
     pub image: Vec<u8>,
     /// How many functions it holds.
     pub functions: usize,
+}
+
+/// The functions' machine code, if all of it was compiled earlier from the very same source.
+pub(crate) fn stored(earlier: &Precompiled, functions: &[&Function]) -> Option<Vec<Cubin>> {
+    let find = |batch: &[&Function]| {
+        let source = program(batch);
+        let image = earlier.programs.iter().find(|x| x.source == source)?.cubin.clone();
+        Some(Cubin { source, image, functions: batch.len() })
+    };
+    batches(functions).into_iter().map(find).collect()
 }
 
 /// Compiles the functions in parallel, except those that the cache has.
@@ -64,13 +76,13 @@ pub(crate) fn cubins(nvrtc: &Nvrtc, arch: Arch, functions: &[&Function]) -> Resu
         let source = program(batch);
         let key = format!("{compiler}\n{source}");
         if let Some(image) = cache.as_ref().and_then(|cache| cache.get(&key)) {
-            return Ok(Cubin { image, functions: batch.len() });
+            return Ok(Cubin { source, image, functions: batch.len() });
         }
         let image = nvrtc.compile(&source, arch)?.cubin()?;
         if cache.as_ref().is_some_and(|cache| cache.put(&key, &image).is_ok()) {
             grown.store(true, Ordering::Relaxed);
         }
-        Ok(Cubin { image, functions: batch.len() })
+        Ok(Cubin { source, image, functions: batch.len() })
     };
     let cubins = batches(functions).into_par_iter().with_max_len(1).map(compile).collect();
     cache.filter(|_| grown.into_inner()).inspect(Cache::trim);

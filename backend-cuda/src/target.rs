@@ -1,5 +1,7 @@
 //! The target that the compiler sees.
 
+use std::sync::Arc;
+
 use rayon::prelude::*;
 use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{Claim, Device, PackJob, Result, Target, Tensor, bail, ensure};
@@ -8,6 +10,7 @@ use crate::arch::{Arch, Config};
 use crate::device::CudaDevice;
 use crate::device::driver::{self, Gpu};
 use crate::nvrtc::Nvrtc;
+use crate::precompiled::{Precompiled, Program};
 use crate::{code, compile, contractions};
 
 /// An NVIDIA GPU, or just its architecture.
@@ -15,6 +18,8 @@ use crate::{code, compile, contractions};
 pub struct CudaTarget {
     config: Config,
     gpu: Option<Gpu>,
+    /// Machine code for this architecture, which may be of other kernels.
+    earlier: Option<Arc<Precompiled>>,
 }
 
 impl CudaTarget {
@@ -22,22 +27,57 @@ impl CudaTarget {
     /// takes none of the device's memory.
     ///
     /// Code is for `arch` if one is given. With `tf32`, f32 contractions may round their operands
-    /// to TF32.
-    pub fn new(ordinal: usize, arch: Option<Arch>, tf32: bool) -> Result<Self> {
+    /// to TF32. While `earlier` has the kernels that are asked for, NVRTC is not needed.
+    pub fn new(
+        ordinal: usize,
+        arch: Option<Arch>,
+        tf32: bool,
+        earlier: Option<Arc<Precompiled>>,
+    ) -> Result<Self> {
         let gpu = Gpu::find(ordinal)?;
         let (model, own, oldest) = (&gpu.model, gpu.arch, Arch::OLDEST);
         ensure!(own >= oldest, Device, "{model} is {own}, and CUDA kernels need {oldest} or later");
-        let arch = arch.unwrap_or(own);
-        ensure!(arch.runs_on(own), Input, "CUDA code for {arch} does not run on {model} ({own})");
-        let arch = Nvrtc::get()?.arch_for(arch)?;
-        Ok(Self { config: Config { arch, tf32 }, gpu: Some(gpu) })
+        let wanted = arch.unwrap_or(own);
+        ensure!(
+            wanted.runs_on(own),
+            Input,
+            "CUDA code for {wanted} does not run on {model} ({own})"
+        );
+        let compilable = || Nvrtc::get()?.arch_for(wanted);
+        let arch = match earlier.as_ref().map(|earlier| earlier.arch) {
+            Some(stored) if stored == wanted => stored,
+            // Code for an older device of the family is only the second choice.
+            Some(stored) if arch.is_none() && stored.runs_on(own) => compilable().unwrap_or(stored),
+            _ => compilable()?,
+        };
+        let earlier = earlier.filter(|earlier| earlier.arch == arch);
+        Ok(Self { config: Config { arch, tf32 }, gpu: Some(gpu), earlier })
     }
 
-    /// A target that only prints code, and needs no GPU. Without an `arch` it takes that of device
+    /// A target that only prints and precompiles code, and needs no GPU. Without an `arch` it takes that of device
     /// `ordinal`, or sm_80 if there is none.
-    pub fn for_listing(ordinal: usize, arch: Option<Arch>, tf32: bool) -> Self {
-        let own = || Self::new(ordinal, None, tf32).map_or(Arch::DEFAULT, |own| own.config.arch);
-        Self { config: Config { arch: arch.unwrap_or_else(own), tf32 }, gpu: None }
+    pub fn for_listing(
+        ordinal: usize,
+        arch: Option<Arch>,
+        tf32: bool,
+        earlier: Option<Arc<Precompiled>>,
+    ) -> Self {
+        let own = || Self::new(ordinal, None, tf32, earlier.clone());
+        let arch = arch.unwrap_or_else(|| own().map_or(Arch::DEFAULT, |own| own.config.arch));
+        let earlier = earlier.filter(|earlier| earlier.arch == arch);
+        Self { config: Config { arch, tf32 }, gpu: None, earlier }
+    }
+
+    /// Compiles kernels to machine code that a later target can be given.
+    pub fn precompile(&self, kernels: &[Kernel]) -> Result<Precompiled> {
+        let generated = compile::generate(self.config, kernels)?;
+        let (functions, arch) = (compile::functions(&generated), self.config.arch);
+        let cubins = match self.earlier.as_ref().and_then(|x| compile::stored(x, &functions)) {
+            Some(cubins) => cubins,
+            None => compile::cubins(Nvrtc::get()?, arch, &functions)?,
+        };
+        let programs = cubins.into_iter().map(|x| Program { source: x.source, cubin: x.image });
+        Ok(Precompiled { arch, programs: programs.collect() })
     }
 
     /// What each device is or why it cannot be used, or else everything that the machine lacks.
@@ -48,7 +88,8 @@ impl CudaTarget {
             (Err(error), _) | (_, Err(error)) => return Err(error),
         };
         let describe = |ordinal| {
-            let (arch, gpu) = (Self::new(ordinal, None, false)?.config.arch, Gpu::find(ordinal)?);
+            let (arch, gpu) =
+                (Self::new(ordinal, None, false, None)?.config.arch, Gpu::find(ordinal)?);
             let ((major, minor), path) = (nvrtc.version, nvrtc.path.display());
             Ok(format!("{}: {arch} code from NVRTC {major}.{minor} ({path})", gpu.model))
         };
@@ -88,6 +129,15 @@ impl Target for CudaTarget {
 
     fn load(&self, kernels: &[Kernel]) -> Result<Box<dyn Device>> {
         let Some(gpu) = &self.gpu else { bail!(Device, "this CUDA target only prints code") };
+        if let Some(earlier) = &self.earlier {
+            let generated = compile::generate(self.config, kernels)?;
+            let cubins = compile::stored(earlier, &compile::functions(&generated));
+            // The driver may be too old for the compiler that made them.
+            if let Some(Ok(device)) = cubins.map(|x| CudaDevice::open(gpu, kernels, generated, &x))
+            {
+                return Ok(Box::new(device));
+            }
+        }
         let generated = compile::generate(self.config, kernels)?;
         let cubins =
             compile::cubins(Nvrtc::get()?, self.config.arch, &compile::functions(&generated))?;

@@ -30,7 +30,7 @@ pub use graph::{Builder, Composite, Graph, Node, Op, Value};
 pub use guard::{Condition, Guard, Relation};
 pub use host::HostBuffer;
 pub use limits::{CancelToken, RunOptions};
-pub use mapped::map_file;
+pub use mapped::{map_file, release as release_pages};
 pub use names::list;
 pub use origin::{Origin, Source};
 pub use scalar::{BinaryOp, CompareOp, Real, ReduceOp, Scalar, UnaryOp};

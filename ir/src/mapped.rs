@@ -40,7 +40,7 @@ pub unsafe fn map_file(file: &File) -> io::Result<Bytes> {
 
 /// Takes `bytes` and their neighbours out of the resident set, if they lie in a mapped file.
 #[cfg(unix)]
-pub(crate) fn release(bytes: &[u8]) {
+pub fn release(bytes: &[u8]) {
     /// Less than this is not worth a system call.
     const WORTHWHILE: usize = 64 << 10;
     /// Touching one byte may map this much of the file around it.
@@ -61,5 +61,6 @@ pub(crate) fn release(bytes: &[u8]) {
     }
 }
 
+/// Does nothing on this platform.
 #[cfg(not(unix))]
-pub(crate) fn release(_bytes: &[u8]) {}
+pub fn release(_bytes: &[u8]) {}

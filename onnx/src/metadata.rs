@@ -10,7 +10,7 @@ use tenfuse_ir::Result;
 use crate::{file, in_file};
 
 /// A model's descriptive fields. Text that is not UTF-8 has replacement characters.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Metadata {
     /// The tool that wrote the model.
     pub producer_name: String,

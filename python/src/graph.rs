@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyDict;
-use tenfuse::{GradOptions, Port, Size, Tensor};
+use tenfuse::{GradOptions, Port, Size, Tensor, tfx};
 use tenfuse_onnx::Metadata;
 
 use crate::arrays::{Given, borrow};
@@ -50,7 +50,7 @@ impl Graph {
     #[new]
     fn new(py: Python<'_>, source: Source) -> PyResult<Self> {
         let load = || match source {
-            Source::Bytes(bytes) => tenfuse::load_onnx_bytes(bytes),
+            Source::Bytes(bytes) => tenfuse::load_bytes(bytes),
             Source::Path(path) => tenfuse::load(path),
         };
         detached(py, load).map(Self)
@@ -89,15 +89,21 @@ impl Graph {
         detached(py, || tenfuse::save(&self.0, path))
     }
 
+    fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        detached(py, || tenfuse::save_to_bytes(&self.0))
+    }
+
     fn compile(&self, py: Python<'_>, options: &Options) -> PyResult<Module> {
         detached(py, || tenfuse::compile(&self.0, &options.0)).map(Module)
     }
 }
 
-/// An ONNX model's descriptive fields, by ONNX Runtime's names for them.
+/// An ONNX model's descriptive fields, by ONNX Runtime's names for them. A `.tfx` file has none.
 #[pyfunction]
 pub(crate) fn metadata(py: Python<'_>, source: Source) -> PyResult<Bound<'_, PyDict>> {
     let found = detached(py, || match source {
+        Source::Bytes(bytes) if bytes.starts_with(&tfx::MAGIC) => Ok(Metadata::default()),
+        Source::Path(path) if tfx::is_file(&path) => Ok(Metadata::default()),
         Source::Bytes(bytes) => Metadata::from_bytes(bytes),
         Source::Path(path) => Metadata::load(&path),
     })?;

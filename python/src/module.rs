@@ -1,5 +1,6 @@
 //! Calling compiled models.
 
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
@@ -57,6 +58,14 @@ impl Module {
         interruptible(py, on_main_thread, |options| {
             self.0.profile_with(&inputs, ProfileOptions::new().run_options(options)).map(Profile)
         })
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        detached(py, || self.0.save(path))
+    }
+
+    fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        detached(py, || self.0.save_to_bytes())
     }
 
     fn carry(&self, py: Python<'_>, pairs: Vec<(String, String)>) -> PyResult<State> {

@@ -12,13 +12,14 @@ impl Options {
     fn new(
         target: &str,
         threads: Option<usize>,
-        opt_level: u8,
+        opt_level: Option<u8>,
         precision: Option<&str>,
         keep_f32: Vec<String>,
     ) -> Self {
-        let options = CompileOptions::new().target(target).opt_level(opt_level);
+        let options = CompileOptions::new().target(target);
+        let options = opt_level.into_iter().fold(options, CompileOptions::opt_level);
         let options = threads.into_iter().fold(options, CompileOptions::threads);
-        let half = precision.map(|name| if name == "f16" { DType::F16 } else { DType::BF16 });
+        let half = precision.and_then(DType::from_name);
         let options = half.into_iter().fold(options, CompileOptions::precision);
         Self(keep_f32.iter().fold(options, |options, name| options.keep_f32(name)))
     }

@@ -86,18 +86,30 @@ class Graph:
         return Graph(self._native.specialize(lend(inputs)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as `.tfir`, with its large weights in a `.safetensors` file beside it."""
+        """Write the model as `.tfx`, or as `.tfir` with a `.safetensors` file beside it.
+
+        If this fails, an existing file is left as it was.
+        """
         self._native.save(as_path(path))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickle, (self._native.to_bytes(),)
 
     def __repr__(self) -> str:
         return f"<tenfuse.Graph {signature(self.inputs, self.outputs)}>"
 
 
+def _unpickle(tfx: bytes) -> Graph:
+    """Pickles name this function, so its place and its arguments cannot change."""
+    return load(tfx)
+
+
 def load(source: Source) -> Graph:
-    """Open a model: the path of an `.onnx` or `.tfir` file, ONNX bytes, or an `onnx.ModelProto`.
+    """Open an `.onnx` or `.tfx` file or its bytes, a `.tfir` file, or an `onnx.ModelProto`.
 
     A file's weights are mapped and not read, so it must not change while the graph, or a module
-    compiled from it, is in use. Only a path can bring external data with it.
+    compiled from it, is in use. Only a path can bring external data with it. A `.tfx` file may
+    hold native code: trust it as you would a program.
     """
     return Graph(_native.Graph(normalize(source)))
 

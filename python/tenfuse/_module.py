@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Iterable, Mapping
@@ -10,14 +11,14 @@ from numbers import Integral
 from . import _native
 from ._arrays import Array, kind, lend, receive
 from ._errors import InputError
-from ._graph import Graph, Port, Source, load, signature
+from ._graph import Graph, Port, Source, as_path, load, signature
 
 
 def compile(
     graph_or_source: Graph | Source,
     target: str = "auto",
     threads: int | None = None,
-    opt_level: int = 3,
+    opt_level: int | None = None,
     precision: str | None = None,
     *,
     keep_f32: Iterable[str] = (),
@@ -29,24 +30,31 @@ def compile(
         target: "auto" (CUDA if it is usable, else the CPU), "cpu", "cuda", "cuda:N" or "interp".
         threads: The most CPU threads to use. The default is the cores that the process may use.
         opt_level: From 0, for no optional rewrites and no fusion, to 3, for everything.
+            The default is 3, or the level that a `.tfx` file was saved with.
         precision: "f16" or "bf16" for mixed precision. Inputs and outputs keep their types.
+            The default is "f32", which mixes nothing, or what a `.tfx` file was saved with.
         keep_f32: The names of nodes and weights that mixed precision leaves alone.
     """
     options = compile_options(target, threads, opt_level, precision, keep_f32)
     graph = graph_or_source if isinstance(graph_or_source, Graph) else load(graph_or_source)
-    return Module(graph._native.compile(options), graph)
+    return Module(graph._native.compile(options), graph, (target, threads))
+
+
+def _unpickle(tfx: bytes, target: str, threads: int | None) -> Module:
+    """Pickles name this function, so its place and its arguments cannot change."""
+    return compile(tfx, target, threads)
 
 
 def compile_options(
     target: str,
     threads: int | None,
-    opt_level: int,
+    opt_level: int | None,
     precision: str | None = None,
     keep_f32: Iterable[str] = (),
 ) -> _native.Options:
     """Check the arguments of `compile`."""
-    if precision not in (None, "f16", "bf16"):
-        raise InputError(f"the precision must be 'f16', 'bf16' or None, not {precision!r}")
+    if precision not in (None, "f16", "bf16", "f32"):
+        raise InputError(f"the precision must be 'f16', 'bf16', 'f32' or None, not {precision!r}")
     is_list = isinstance(keep_f32, Iterable) and not isinstance(keep_f32, str)
     kept = list(keep_f32) if is_list else []
     if not is_list or not all(isinstance(name, str) for name in kept):
@@ -55,17 +63,22 @@ def compile_options(
         raise InputError(f"the target must be a str, not {kind(target)}")
     if threads is not None and not is_within(threads, 1, sys.maxsize):
         raise InputError(f"threads must be a positive integer or None, not {threads!r}")
-    if not is_within(opt_level, 0, 3):
+    if opt_level is not None and not is_within(opt_level, 0, 3):
         raise InputError(f"opt_level must be 0, 1, 2 or 3, not {opt_level!r}")
     return _native.Options(target, threads, opt_level, precision, kept)
 
 
 class Module:
-    """A compiled model, made by `compile`. Any number of threads may call it at once."""
+    """A compiled model, made by `compile`. Any number of threads may call it at once.
 
-    def __init__(self, native: _native.Module, graph: Graph, /) -> None:
+    Its pickle holds the whole model, and compiles it for the same `target` and `threads`.
+    """
+
+    def __init__(
+        self, native: _native.Module, graph: Graph, place: tuple[str, int | None], /
+    ) -> None:
         self._native = native
-        # The graph is not kept, so that weights which have been repacked can be freed.
+        self._place = place
         self._inputs, self._outputs = graph.inputs, graph.outputs
 
     @property
@@ -107,6 +120,16 @@ class Module:
         ):
             raise InputError("carry takes a dict from names of outputs to names of inputs")
         return State(self._native.carry(list(pairs.items())))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.tfx` file, with the options that affect results, and any GPU kernels.
+
+        If this fails, an existing file is left as it was.
+        """
+        self._native.save(as_path(path))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickle, (self._native.to_bytes(), *self._place)
 
     def __repr__(self) -> str:
         return f"<tenfuse.Module on {self.device} {signature(self.inputs, self.outputs)}>"

@@ -79,7 +79,9 @@ class InferenceSession:
             target = "cpu"
         source = normalize(path_or_bytes)
         level = min(options.graph_optimization_level, GraphOptimizationLevel.ORT_ENABLE_LAYOUT)
-        self._module = compile(source, target, options.intra_op_num_threads or None, level)
+        # The highest level is the default, which must not override that of a `.tfx` file.
+        chosen = None if level == GraphOptimizationLevel.ORT_ENABLE_LAYOUT else level
+        self._module = compile(source, target, options.intra_op_num_threads or None, chosen)
         self._metadata = ModelMetadata(**_native.metadata(source))
         self._options = options
         self._inputs = {p.name: p for p in self._module.inputs if p.name != _native.DRAW}

@@ -54,7 +54,7 @@ pub fn check(
     inputs: &[(impl AsRef<str>, Tensor)],
     options: &CompileOptions,
 ) -> Result<Comparison> {
-    let graph = &settled(graph, inputs)?;
+    let (options, graph) = (&options.for_graph(graph), &settled(graph, inputs)?);
     let oracle = CompileOptions::new().target("interp");
     let errors_of = |graph: &Graph| -> Result<Vec<(String, f64)>> {
         let expected = compile(graph, &oracle)?.run(inputs)?;
@@ -104,9 +104,10 @@ pub(crate) fn settled(graph: &Graph, inputs: &[(impl AsRef<str>, Tensor)]) -> Re
 }
 
 fn tolerance(graph: &Graph, options: &CompileOptions) -> f64 {
+    let precision = options.numerics.precision;
     let nodes = [graph].into_iter().chain(graph.functions().values()).flat_map(Graph::nodes);
     let each = nodes.map(|(_, node)| match node.ty.dtype {
-        DType::F32 => options.precision.unwrap_or(DType::F32),
+        DType::F32 => precision.unwrap_or(DType::F32),
         dtype => dtype,
     });
     let each = each.map(|dtype| match dtype {

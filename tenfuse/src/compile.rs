@@ -1,6 +1,7 @@
 //! Driving a graph through the passes and a target.
 
-use tenfuse_ir::{Claim, Graph, Result, Target, error};
+use tenfuse_backend_cuda::Precompiled;
+use tenfuse_ir::{Claim, ErrorKind, Graph, Result, Target, ensure, error};
 use tenfuse_passes::{Lowered, Pipeline, lower, update_in_place};
 use tenfuse_runtime::Machine;
 
@@ -13,16 +14,27 @@ use crate::{CompileOptions, targets, weights};
 /// A [deferred](Graph::is_deferred) graph is compiled by the calls that need it: once for each value
 /// of the inputs that decide its structure.
 pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
+    let mut options = options.for_graph(graph);
+    match compile_as_given(graph, &options) {
+        // Saved kernels may have been all that made `auto` choose a GPU, and then not have fitted.
+        Err(error) if error.kind() == ErrorKind::Device && options.precompiled.take().is_some() => {
+            compile_as_given(graph, &options)
+        }
+        result => result,
+    }
+}
+
+fn compile_as_given(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let mut pipeline = options.pipeline(graph)?;
     let target = targets::select(options)?;
     if graph.is_deferred() {
         let device = target.map(|target| target.load(&[])).transpose()?;
         let variants =
             Variants::new(graph, options, device.as_ref().map_or("interp", |d| d.name()));
-        return Ok(Module::new(graph, Engine::Deferred(variants.into()), Vec::new()));
+        return Ok(Module::new(graph, options, Engine::Deferred(variants.into()), Vec::new()));
     }
     let Some(target) = target else {
-        return Ok(Module::new(graph, Engine::Interpreter(graph.clone()), Vec::new()));
+        return Ok(Module::new(graph, options, Engine::Interpreter(graph.clone()), Vec::new()));
     };
     // The graphs go before packing starts, so that the weights which passes made can be freed.
     let mut lowered = {
@@ -35,7 +47,17 @@ pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
         update_in_place(&mut lowered.program, &options.updates);
     }
     let machine = pipeline.timed("compile and pack", || load(lowered, &*target, options))?;
-    Ok(Module::new(graph, Engine::Machine(machine), pipeline.times().into()))
+    Ok(Module::new(graph, options, Engine::Machine(machine), pipeline.times().into()))
+}
+
+/// The machine code to save with a graph, if the options are for a GPU.
+pub(crate) fn precompile(graph: &Graph, options: &CompileOptions) -> Result<Option<Precompiled>> {
+    let mut pipeline = options.pipeline(graph)?;
+    let target = targets::select_for_saving(options)?.filter(|_| !graph.is_deferred());
+    let Some(target) = target else { return Ok(None) };
+    let simplified = simplify(&mut pipeline, graph, options)?;
+    let legal = pipeline.legalize(&simplified, &target)?;
+    target.precompile(&lower(&pipeline.fuse(&legal), &target).program.kernels).map(Some)
 }
 
 /// Prints one stage of compiling a graph.
@@ -44,6 +66,7 @@ pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
 /// own: `clif` and `asm` for the CPU, `cuda`, `ptx` and `resources` for a GPU, which need not be
 /// present.
 pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<String> {
+    let options = &options.for_graph(graph);
     let mut pipeline = options.pipeline(graph)?;
     graph.require_specialized()?;
     if stage == "graph" {
@@ -76,6 +99,12 @@ pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<Stri
 fn simplify(pipeline: &mut Pipeline, graph: &Graph, options: &CompileOptions) -> Result<Graph> {
     options.custom_passes.iter().try_fold(pipeline.simplify(graph)?, |graph, pass| {
         let rewritten = pipeline.timed("custom pass", || graph.map_functions(&**pass))?;
+        let ports = |graph: &Graph| (graph.input_ports(), graph.output_ports());
+        ensure!(
+            ports(&rewritten) == ports(&graph),
+            Input,
+            "a custom pass changed the inputs or outputs"
+        );
         rewritten.verify().map(|()| rewritten)
     })
 }

@@ -17,6 +17,7 @@ mod check;
 #[doc(hidden)]
 pub mod cli;
 mod compile;
+pub mod extend;
 pub mod files;
 mod grad;
 mod load;
@@ -26,6 +27,8 @@ mod profile;
 mod save;
 mod state;
 mod targets;
+#[doc(hidden)]
+pub mod tfx;
 mod train;
 mod variants;
 mod weights;
@@ -34,11 +37,11 @@ pub use check::{Comparison, Divergence, check};
 pub use compile::{compile, emit};
 pub use grad::{GradOptions, grad, grad_with};
 pub use half::{bf16, f16};
-pub use load::{external_files, load, load_onnx_bytes};
+pub use load::{external_files, load, load_bytes, load_onnx_bytes};
 pub use module::{Module, Outputs};
 pub use options::CompileOptions;
 pub use profile::{HardwareCounters, Profile, ProfileOptions, Row, RowKind};
-pub use save::save;
+pub use save::{save, save_to_bytes, save_with};
 pub use state::State;
 pub use targets::{TargetInfo, targets};
 pub use tenfuse_ir::{

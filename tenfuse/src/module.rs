@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
@@ -12,8 +13,9 @@ use tenfuse_ir::{
 };
 use tenfuse_runtime::{Machine, Request};
 
+use crate::options::Choice;
 use crate::variants::Variants;
-use crate::{Profile, ProfileOptions, State};
+use crate::{CompileOptions, Profile, ProfileOptions, State};
 
 /// A compiled model. Any number of threads may call it at once.
 ///
@@ -23,6 +25,9 @@ pub struct Module(Arc<Compiled>);
 
 struct Compiled {
     engine: Engine,
+    /// What to save. Weights that are mapped from a file take no memory here.
+    graph: Graph,
+    options: CompileOptions,
     inputs: Vec<Port>,
     outputs: Arc<[Port]>,
     defaults: Vec<Option<Tensor>>,
@@ -41,12 +46,15 @@ pub(crate) enum Engine {
 impl Module {
     pub(crate) fn new(
         graph: &Graph,
+        options: &CompileOptions,
         engine: Engine,
         compile_times: Vec<(&'static str, Duration)>,
     ) -> Self {
         let inputs = graph.inputs();
         Self(Arc::new(Compiled {
             engine,
+            graph: graph.clone(),
+            options: options.clone(),
             inputs: graph.input_ports(),
             outputs: graph.output_ports().into(),
             defaults: inputs.iter().map(|input| input.default.clone()).collect(),
@@ -132,6 +140,24 @@ impl Module {
             ))
         });
         State::new(self.clone(), pairs.collect::<Result<_>>()?)
+    }
+
+    /// Writes a `.tfx` file, as [`save_with`](crate::save_with) does with the module's graph and
+    /// options. The kernels of a module on a GPU go in it.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        crate::save_with(&self.0.graph, path, &self.saved_options())
+    }
+
+    /// What [`Module::save`] writes, for [`load_bytes`](crate::load_bytes) to open.
+    pub fn save_to_bytes(&self) -> Result<Vec<u8>> {
+        crate::save::to_bytes(&self.0.graph, &self.saved_options())
+    }
+
+    fn saved_options(&self) -> CompileOptions {
+        match self.0.options.target {
+            Choice::Named(_) => self.0.options.clone().target(self.device()),
+            Choice::Custom(_) => self.0.options.clone(),
+        }
     }
 
     pub(crate) fn machine(&self) -> Option<&Machine> {

@@ -3,23 +3,57 @@
 use std::fmt;
 use std::sync::Arc;
 
+use tenfuse_backend_cuda::Precompiled;
 use tenfuse_ir::{DType, Graph, Result, Target};
 use tenfuse_passes::{Pipeline, Precision};
 
+use crate::tfx::Extras;
+
 /// How to compile. The defaults are the best target present, every core, and every optimisation.
+///
+/// A graph from a `.tfx` file has defaults of its own for the options that affect results: its
+/// precision with the nodes kept in f32, its optimisation level with the passes left out, and TF32.
 #[derive(Clone)]
 pub struct CompileOptions {
     pub(crate) target: Choice,
     pub(crate) threads: Option<usize>,
     pub(crate) arch: Option<String>,
-    pub(crate) tf32: bool,
-    pub(crate) precision: Option<DType>,
-    pub(crate) kept_in_f32: Vec<String>,
-    pub(crate) opt_level: u8,
-    pub(crate) disabled_passes: Vec<String>,
+    pub(crate) numerics: Numerics,
+    pub(crate) precompiled: Option<Arc<Precompiled>>,
     pub(crate) custom_passes: Vec<Arc<CustomPass>>,
     /// The names of outputs, each with an input that it should overwrite when it is carried.
     pub(crate) updates: Vec<(String, String)>,
+}
+
+/// The options that affect results, as far as they have been given.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Numerics {
+    pub tf32: Option<bool>,
+    pub precision: Option<DType>,
+    pub kept_in_f32: Vec<String>,
+    pub opt_level: Option<u8>,
+    pub disabled_passes: Vec<String>,
+}
+
+impl Numerics {
+    /// These options, with those that were not given taken from `saved`.
+    fn or(&self, saved: &Self) -> Self {
+        let joined = |own: &[String], saved: &[String], is_replaced: bool| {
+            let more = saved.iter().filter(|name| !is_replaced && !own.contains(name));
+            own.iter().chain(more).cloned().collect()
+        };
+        Self {
+            tf32: self.tf32.or(saved.tf32),
+            precision: self.precision.or(saved.precision),
+            kept_in_f32: joined(&self.kept_in_f32, &saved.kept_in_f32, self.precision.is_some()),
+            opt_level: self.opt_level.or(saved.opt_level),
+            disabled_passes: joined(
+                &self.disabled_passes,
+                &saved.disabled_passes,
+                self.opt_level.is_some(),
+            ),
+        }
+    }
 }
 
 type CustomPass = dyn Fn(&Graph) -> Result<Graph> + Send + Sync;
@@ -36,11 +70,8 @@ impl Default for CompileOptions {
             target: Choice::Named("auto".into()),
             threads: None,
             arch: None,
-            tf32: false,
-            precision: None,
-            kept_in_f32: Vec::new(),
-            opt_level: Pipeline::HIGHEST_LEVEL,
-            disabled_passes: Vec::new(),
+            numerics: Numerics::default(),
+            precompiled: None,
             custom_passes: Vec::new(),
             updates: Vec::new(),
         }
@@ -59,8 +90,7 @@ impl CompileOptions {
         Self { target: Choice::Named(name.into()), ..self }
     }
 
-    /// Compiles for a target from another crate.
-    #[doc(hidden)]
+    /// Compiles for a target from another crate: see [`extend`](crate::extend).
     #[must_use]
     pub fn custom_target(self, target: Arc<dyn Target>) -> Self {
         Self { target: Choice::Custom(target), ..self }
@@ -82,35 +112,38 @@ impl CompileOptions {
     /// Lets a GPU round the operands of f32 contractions to TF32, which keeps 10 bits of each
     /// fraction, in order to use its tensor cores. The CPU ignores it.
     #[must_use]
-    pub fn tf32(self, tf32: bool) -> Self {
-        Self { tf32, ..self }
+    pub fn tf32(mut self, tf32: bool) -> Self {
+        self.numerics.tf32 = Some(tf32);
+        self
     }
 
     /// Mixes f32 with [`DType::F16`] or [`DType::BF16`]. A GPU gives its contractions half operands,
     /// and the CPU stores its weights in half. Inputs and outputs keep their types, and what leads
-    /// to a sine or cosine stays in f32. The interpreter ignores it.
+    /// to a sine or cosine stays in f32. The interpreter ignores it. [`DType::F32`] mixes nothing.
     #[must_use]
-    pub fn precision(self, half: DType) -> Self {
-        Self { precision: Some(half), ..self }
+    pub fn precision(mut self, half: DType) -> Self {
+        self.numerics.precision = Some(half);
+        self
     }
 
     /// Exempts a source node or a weight from [`CompileOptions::precision`]. Compiling fails if the
     /// model has none of this name.
     #[must_use]
     pub fn keep_f32(mut self, name: &str) -> Self {
-        self.kept_in_f32.push(name.into());
+        self.numerics.kept_in_f32.push(name.into());
         self
     }
 
     /// Sets the optimisation level: 0 for no optional rewrites and no fusion, 1 adds fusion and
     /// exact simplifications, 2 recognises composites, and 3 also folds scales into weights.
     #[must_use]
-    pub fn opt_level(self, opt_level: u8) -> Self {
-        Self { opt_level, ..self }
+    pub fn opt_level(mut self, opt_level: u8) -> Self {
+        self.numerics.opt_level = Some(opt_level);
+        self
     }
 
-    /// Runs a pass from another crate on each function, after the simplifying passes.
-    #[doc(hidden)]
+    /// Runs a pass from another crate on each function, after the simplifying passes: see
+    /// [`extend`](crate::extend). The interpreter runs no passes.
     #[must_use]
     pub fn custom_pass(
         mut self,
@@ -123,16 +156,26 @@ impl CompileOptions {
     /// Leaves a pass out, to find a faulty one. An unknown name fails with a list of the passes.
     #[must_use]
     pub fn disable_pass(mut self, name: &str) -> Self {
-        self.disabled_passes.push(name.into());
+        self.numerics.disabled_passes.push(name.into());
         self
+    }
+
+    /// These options, completed by what the graph's file held.
+    pub(crate) fn for_graph(&self, graph: &Graph) -> Self {
+        let Some(saved) = graph.attachment::<Extras>() else { return self.clone() };
+        let numerics = self.numerics.or(&saved.numerics);
+        Self { numerics, precompiled: saved.precompiled.clone(), ..self.clone() }
     }
 
     /// The passes that these options choose for a graph.
     pub(crate) fn pipeline(&self, graph: &Graph) -> Result<Pipeline> {
+        let Numerics { precision, kept_in_f32, opt_level, disabled_passes, .. } =
+            self.for_graph(graph).numerics;
         // A deferred graph has no nodes yet, so each variant checks the names.
-        let kept = if graph.is_deferred() { &[] } else { &self.kept_in_f32[..] };
-        let precision = Precision::new(graph, self.precision, kept)?;
-        Ok(Pipeline::new(self.opt_level, &self.disabled_passes)?.with_precision(precision))
+        let kept = if graph.is_deferred() { &[] } else { &kept_in_f32[..] };
+        let precision = Precision::new(graph, precision.filter(|&x| x != DType::F32), kept)?;
+        let level = opt_level.unwrap_or(Pipeline::HIGHEST_LEVEL);
+        Ok(Pipeline::new(level, &disabled_passes)?.with_precision(precision))
     }
 }
 
@@ -146,11 +189,7 @@ impl fmt::Debug for CompileOptions {
             .field("target", &target)
             .field("threads", &self.threads)
             .field("arch", &self.arch)
-            .field("tf32", &self.tf32)
-            .field("precision", &self.precision)
-            .field("kept_in_f32", &self.kept_in_f32)
-            .field("opt_level", &self.opt_level)
-            .field("disabled_passes", &self.disabled_passes)
+            .field("numerics", &self.numerics)
             .finish()
     }
 }

@@ -88,6 +88,20 @@ pub(crate) fn select_for_stage(
     choose(options, Some(stage))
 }
 
+/// The CUDA target that a saved model's kernels are for, which needs no device. There is one if
+/// the options name it, or leave the target open and name an architecture.
+pub(crate) fn select_for_saving(options: &CompileOptions) -> Result<Option<CudaTarget>> {
+    let Choice::Named(name) = &options.target else { return Ok(None) };
+    let arch: Option<Arch> = options.arch.as_deref().map(str::parse).transpose()?;
+    let ordinal = match (Kind::parse(name)?, arch) {
+        (Kind::Cuda(ordinal), _) => ordinal,
+        (Kind::Auto, Some(_)) => 0,
+        _ => return Ok(None),
+    };
+    let tf32 = options.numerics.tf32.unwrap_or(false);
+    Ok(Some(CudaTarget::for_listing(ordinal, arch, tf32, options.precompiled.clone())))
+}
+
 fn choose(options: &CompileOptions, stage: Option<&str>) -> Result<Option<Arc<dyn Target>>> {
     if let Some(threads) = options.threads {
         let sane = (1..=MOST_THREADS).contains(&threads);
@@ -102,14 +116,15 @@ fn choose(options: &CompileOptions, stage: Option<&str>) -> Result<Option<Arc<dy
             (kind, _) => kind,
         },
     };
+    let (tf32, earlier) = (options.numerics.tf32.unwrap_or(false), options.precompiled.clone());
     Ok(Some(match (kind, stage) {
         (Kind::Interpreter, _) => return Ok(None),
         (Kind::Cpu, _) => Arc::new(CpuTarget::new(options.threads)?),
-        (Kind::Cuda(ordinal), None) => Arc::new(CudaTarget::new(ordinal, arch, options.tf32)?),
+        (Kind::Cuda(ordinal), None) => Arc::new(CudaTarget::new(ordinal, arch, tf32, earlier)?),
         (Kind::Cuda(ordinal), Some(_)) => {
-            Arc::new(CudaTarget::for_listing(ordinal, arch, options.tf32))
+            Arc::new(CudaTarget::for_listing(ordinal, arch, tf32, earlier))
         }
-        (Kind::Auto, _) => match CudaTarget::new(0, arch, options.tf32) {
+        (Kind::Auto, _) => match CudaTarget::new(0, arch, tf32, earlier) {
             Ok(target) => Arc::new(target),
             Err(error) if error.kind() == ErrorKind::Input => return Err(error),
             Err(_) => Arc::new(CpuTarget::new(options.threads)?),

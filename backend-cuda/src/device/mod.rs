@@ -47,7 +47,7 @@ impl CudaDevice {
         let context = Context::retain(gpu)?;
         let _current = context.enter()?;
         let (mut modules, mut homes) = (Vec::new(), Vec::new());
-        for Cubin { image, functions } in cubins {
+        for Cubin { image, functions, .. } in cubins {
             // The driver reads the image as an ELF file, in place.
             let mut aligned = tenfuse_ir::HostBuffer::zeroed(image.len())?;
             aligned.as_mut().copy_from_slice(image);

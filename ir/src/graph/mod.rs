@@ -14,6 +14,7 @@ mod random;
 mod sugar;
 mod verify;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Index;
 use std::sync::Arc;
@@ -80,6 +81,7 @@ pub struct Graph {
     inherited: Vec<Arc<str>>,
     functions: Arc<BTreeMap<Arc<str>, Graph>>,
     deferred: Option<Arc<Deferred>>,
+    attachment: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Graph {
@@ -139,6 +141,19 @@ impl Graph {
     #[doc(hidden)]
     pub fn with_output(&self, value: Value) -> Self {
         Self { outputs: vec![Output { name: value.to_string(), value }], ..self.clone() }
+    }
+
+    /// The same graph, with what its file held besides. No graph that is built from it has that.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn attach(self, attachment: impl Any + Send + Sync) -> Self {
+        Self { attachment: Some(Arc::new(attachment)), ..self }
+    }
+
+    /// What [`Graph::attach`] was given, if it has this type.
+    #[doc(hidden)]
+    pub fn attachment<T: Any>(&self) -> Option<&T> {
+        self.attachment.as_deref()?.downcast_ref()
     }
 
     /// A value's shape.

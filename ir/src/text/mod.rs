@@ -17,7 +17,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use rustc_hash::FxHashMap;
 
 use self::arguments::Arguments;
-pub use self::print::external_tensors;
+pub use self::print::{exact, external_tensors};
 use self::syntax::{Definition, Parser, Statement};
 use crate::{Builder, Condition, Error, Graph, Origin, Result, Tensor, Value, error};
 
@@ -103,6 +103,7 @@ fn section(
     weights: Weights<'_>,
 ) -> Parsed<(Option<Header>, Span)> {
     let (mut scope, mut inputs) = (Scope::default(), None::<Span>);
+    let mut stated = None::<Origin>;
     while let Some((statement, span)) = parser.statement()? {
         match statement {
             Statement::Define(definition) => {
@@ -110,6 +111,8 @@ fn section(
                     let message = format!("%{} is defined twice", definition.name);
                     return Err(Fault::new(&span, message));
                 }
+                let own = || Origin::new(&definition.name, definition.op);
+                b.set_origin(stated.clone().unwrap_or_else(own));
                 let value = define(b, &scope, &definition, &span, weights)?;
                 if let ("input", [ty]) = (definition.op, &definition.types[..]) {
                     inputs.get_or_insert(ty.span.clone()).end = ty.span.end;
@@ -118,10 +121,12 @@ fn section(
             }
             Statement::Guard { left, relation, right, complaint } => {
                 let condition = Condition { left: left.size()?, relation, right: right.size()? };
-                b.set_origin(Origin::new(&condition.to_string(), "guard"));
+                let own = || Origin::new(&condition.to_string(), "guard");
+                b.set_origin(stated.clone().unwrap_or_else(own));
                 let complaint = complaint.as_deref().unwrap_or("the guard does not hold");
                 b.require(condition, complaint).map_err(Fault::at(&span))?;
             }
+            Statement::Source(origin) => stated = Some(origin),
             Statement::Output { name, value } => {
                 b.output(&name, value.value(&scope)?).map_err(Fault::at(&span))?;
             }
@@ -142,7 +147,6 @@ fn define(
     span: &Span,
     weights: Weights<'_>,
 ) -> Parsed<Value> {
-    b.set_origin(Origin::new(&definition.name, definition.op));
     let mut arguments = Arguments::new(definition, span);
     let declared: Vec<_> = definition.types.iter().map(|ty| ty.resolve()).collect::<Parsed<_>>()?;
     let value = match (definition.op, &declared[..]) {

@@ -1,5 +1,6 @@
 //! Printing a graph.
 
+use std::cell::Cell;
 use std::fmt;
 
 use cranelift_entity::SecondaryMap;
@@ -7,19 +8,45 @@ use rustc_hash::FxHashSet;
 
 use super::VERSION;
 use crate::graph::{Control, ConvSpec, Lookup, WindowSpec};
-use crate::{Composite, Graph, Node, Op, Size, Tensor, Value, list};
+use crate::{Composite, Graph, Node, Op, Origin, Size, Tensor, Value, list};
 
 /// Tensors with more elements are printed by name only.
 const MOST_INLINE: usize = 16;
 
+/// Who the text is for.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Readable,
+    /// See [`exact`].
+    Exact,
+}
+
+impl Form {
+    fn is_external(self, tensor: &Tensor) -> bool {
+        // Every NaN is printed alike.
+        let has_nan = || tensor.scalars().any(|x| x.to_f64().is_nan());
+        tensor.len() > MOST_INLINE || (self == Self::Exact && has_nan())
+    }
+}
+
+/// Text that loses nothing, and its external tensors. It has `source` lines, and numbers all its
+/// values, so that no two tensors have the same name.
+pub fn exact(graph: &Graph) -> (String, Vec<(String, Tensor)>) {
+    (fmt::from_fn(|f| whole(graph, Form::Exact, f)).to_string(), external(graph, Form::Exact))
+}
+
 /// The tensors that the text of a graph only names, under the names that parsing it asks for.
 pub fn external_tensors(root: &Graph) -> Vec<(String, Tensor)> {
+    external(root, Form::Readable)
+}
+
+fn external(root: &Graph, form: Form) -> Vec<(String, Tensor)> {
     let functions = root.functions().iter().map(|(name, graph)| (Some(&**name), graph));
     let mut external = Vec::new();
     for (function, graph) in [(None, root)].into_iter().chain(functions) {
-        let names = names(graph);
+        let names = names(graph, form);
         external.extend(in_order(graph).filter_map(|(value, node)| {
-            let tensor = data(graph, node).filter(|tensor| tensor.len() > MOST_INLINE)?;
+            let tensor = data(graph, node).filter(|tensor| form.is_external(tensor))?;
             Some((external_name(function, &names[value]), tensor.clone()))
         }));
     }
@@ -34,32 +61,48 @@ pub(super) fn external_name(function: Option<&str>, value: &str) -> String {
 /// The text form. The alternate form, `{:#}`, adds each node's origin as a comment.
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A formatter's error has no message. This text has one, and does not parse.
-        if let Err(refusal) = self.require_specialized() {
-            return writeln!(f, "{refusal}");
-        }
-        writeln!(f, "tfir {VERSION}")?;
-        body(self, f)?;
-        for (name, function) in self.functions() {
-            let sizes = bracketed(function.inherited().iter().map(|symbol| Size::symbol(symbol)));
-            writeln!(f, "\nfunction {} {sizes}", Name(name))?;
-            body(function, f)?;
-        }
-        Ok(())
+        whole(self, Form::Readable, f)
     }
 }
 
-fn body(graph: &Graph, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    let (names, guards) = (names(graph), graph.staged_guards());
+fn whole(graph: &Graph, form: Form, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    // A formatter's error has no message. This text has one, and does not parse.
+    if let Err(refusal) = graph.require_specialized() {
+        return writeln!(f, "{refusal}");
+    }
+    writeln!(f, "tfir {VERSION}")?;
+    body(graph, form, f)?;
+    for (name, function) in graph.functions() {
+        let sizes = bracketed(function.inherited().iter().map(|symbol| Size::symbol(symbol)));
+        writeln!(f, "\nfunction {} {sizes}", Name(name))?;
+        body(function, form, f)?;
+    }
+    Ok(())
+}
+
+fn body(graph: &Graph, form: Form, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let (names, guards) = (names(graph, form), graph.staged_guards());
+    let stated = Cell::new(None::<Origin>);
+    let state = |f: &mut fmt::Formatter<'_>, origin: &Origin| {
+        if form == Form::Readable || stated.replace(Some(origin.clone())).as_ref() == Some(origin) {
+            return Ok(());
+        }
+        let sources = origin.sources().iter().map(|x| format!("{:?} = {:?}", x.name, x.op));
+        writeln!(f, "source {}", list(sources))
+    };
     // The guards precede the nodes that imply them, so that parsing keeps their order.
     let guards_after = |f: &mut fmt::Formatter<'_>, stage: Option<Value>| {
         let mut guards = guards.get(&stage).into_iter().flatten();
-        guards.try_for_each(|guard| writeln!(f, "guard {}, {:?}", guard.condition, guard.complaint))
+        guards.try_for_each(|guard| {
+            state(f, &guard.origin)?;
+            writeln!(f, "guard {}, {:?}", guard.condition, guard.complaint)
+        })
     };
     let line = |f: &mut fmt::Formatter<'_>, (value, node): (Value, &Node)| {
+        state(f, &node.origin)?;
         let mut arguments: Vec<String> =
             node.inputs.iter().map(|&input| format!("%{}", Name(&names[input]))).collect();
-        arguments.extend(data(graph, node).map(contents));
+        arguments.extend(data(graph, node).map(|tensor| contents(tensor, form)));
         // The default of an input has a shape of its own if the input's is symbolic.
         let fixed = data(graph, node).filter(|tensor| tensor.ty() != node.ty);
         arguments.extend(fixed.map(|tensor| format!("shape={}", bracketed(tensor.shape()))));
@@ -111,10 +154,11 @@ fn in_order(graph: &Graph) -> impl Iterator<Item = (Value, &Node)> {
 }
 
 /// A different name for each value: its own if it has one that is free, and otherwise a number.
-fn names(graph: &Graph) -> SecondaryMap<Value, String> {
+fn names(graph: &Graph, form: Form) -> SecondaryMap<Value, String> {
     let (mut names, mut taken) = (SecondaryMap::new(), FxHashSet::default());
     for (position, (value, node)) in in_order(graph).enumerate() {
         let own = own_name(graph, node)
+            .filter(|_| form == Form::Readable)
             .filter(|name| !name.chars().all(|c| c.is_ascii_digit()) && taken.insert(*name));
         names[value] = own.map_or_else(|| position.to_string(), str::to_owned);
     }
@@ -137,11 +181,11 @@ fn data<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a Tensor> {
     }
 }
 
-fn contents(tensor: &Tensor) -> String {
+fn contents(tensor: &Tensor, form: Form) -> String {
     match tensor.shape() {
+        _ if form.is_external(tensor) => "external".into(),
         [] => list(tensor.scalars()),
-        _ if tensor.len() <= MOST_INLINE => bracketed(tensor.scalars()),
-        _ => "external".into(),
+        _ => bracketed(tensor.scalars()),
     }
 }
 

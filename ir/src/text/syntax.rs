@@ -3,7 +3,7 @@
 use super::expression::{Expr, Form, Type};
 use super::token::{Lexer, Token};
 use super::{Fault, Parsed, Span, VERSION};
-use crate::Relation;
+use crate::{Origin, Relation};
 
 /// Expressions are parsed by recursion, so their nesting is limited.
 const DEEPEST: usize = 64;
@@ -20,6 +20,8 @@ pub(super) enum Statement<'a> {
         name: String,
         value: Expr<'a>,
     },
+    /// Where the nodes and guards that follow came from.
+    Source(Origin),
     /// The start of a function, which runs to the next one.
     Function {
         name: String,
@@ -76,8 +78,13 @@ impl<'a> Parser<'a> {
             Token::Value(name) => self.definition(name)?,
             Token::Word("guard") => self.guard()?,
             Token::Word("output") => self.output()?,
+            Token::Word("source") => self.source()?,
             Token::Word("function") => self.function()?,
-            _ => return Err(self.expected("`%name = ...`, `guard`, `output` or `function`")),
+            _ => {
+                return Err(
+                    self.expected("`%name = ...`, `guard`, `source`, `output` or `function`")
+                );
+            }
         };
         self.end_of_line()?;
         Ok(Some((statement, start..self.end)))
@@ -124,6 +131,19 @@ impl<'a> Parser<'a> {
         let right = self.expression()?;
         let complaint = if self.accept(",")? { Some(self.expression()?.text()?) } else { None };
         Ok(Statement::Guard { left, relation, right, complaint })
+    }
+
+    fn source(&mut self) -> Parsed<Statement<'a>> {
+        self.advance()?;
+        let mut sources = Vec::new();
+        let mut more = self.token != Token::End;
+        while more {
+            let name = self.factor()?.text()?;
+            self.expect("=")?;
+            sources.push(Origin::new(&name, &self.factor()?.text()?));
+            more = self.accept(",")?;
+        }
+        Ok(Statement::Source(Origin::merge(&sources)))
     }
 
     fn function(&mut self) -> Parsed<Statement<'a>> {

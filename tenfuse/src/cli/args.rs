@@ -71,20 +71,20 @@ pub enum Command {
         #[command(flatten)]
         call: Call,
     },
-    /// Print a stage of compiling a model
+    /// Write a model as a .tfx file, or print a stage of compiling it
     Compile {
         #[command(flatten)]
         model: Model,
         /// The stage
         #[arg(long, value_name = "STAGE", value_parser = STAGES)]
-        emit: String,
-        /// Write to a file; a graph's large weights go in a .safetensors file beside it
-        #[arg(short, long, value_name = "PATH")]
+        emit: Option<String>,
+        /// The .tfx file, or a file for the stage; a graph's large weights go beside it
+        #[arg(short, long, value_name = "PATH", required_unless_present = "emit")]
         output: Option<PathBuf>,
     },
     /// Write a model with its gradients as further outputs, named d{OUTPUT}_d{NAME}
     Grad {
-        /// An .onnx file, text IR (.tfir), or hf:OWNER/REPO/PATH
+        /// An .onnx or .tfx file, text IR (.tfir), or hf:OWNER/REPO/PATH
         #[arg(value_name = "MODEL")]
         model: PathBuf,
         /// The output to differentiate; it is summed unless it is a scalar
@@ -96,12 +96,17 @@ pub enum Command {
         /// Add an input of this name that weighs each element of the output
         #[arg(long, value_name = "NAME")]
         cotangent: Option<String>,
-        /// A .tfir file; large weights go in a .safetensors file beside it
+        /// A .tfx file, or a .tfir file with its large weights in a .safetensors file beside it
         #[arg(short, long, value_name = "PATH")]
         output: PathBuf,
     },
     /// List the targets, and what an unavailable one needs
     Targets,
+    /// Print a script that makes a shell complete commands and options
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -116,7 +121,7 @@ pub enum Format {
 /// A model and how to compile it.
 #[derive(Args)]
 pub struct Model {
-    /// An .onnx file, text IR (.tfir), or hf:OWNER/REPO/PATH
+    /// An .onnx or .tfx file, text IR (.tfir), or hf:OWNER/REPO/PATH
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     /// auto, cpu, cuda, cuda:N or interp
@@ -129,17 +134,17 @@ pub struct Model {
     #[arg(long, value_name = "SM", value_parser = arch)]
     arch: Option<String>,
     /// Let a GPU round the operands of f32 contractions to TF32
-    #[arg(long)]
-    tf32: bool,
-    /// Mixed precision: f16 or bf16. Inputs and outputs keep their types
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    tf32: Option<bool>,
+    /// Mixed precision: f16 or bf16, or f32 for none. Inputs and outputs keep their types
     #[arg(long, value_name = "P", value_parser = precision)]
     precision: Option<DType>,
     /// Keep a node or a weight in f32 under --precision; may be repeated
     #[arg(long, value_name = "NAME", requires = "precision")]
     keep_f32: Vec<String>,
-    /// 0: no optional rewrites and no fusion; 3: everything
-    #[arg(short = 'O', value_name = "N", default_value_t = 3, value_parser = value_parser!(u8).range(0..=3))]
-    opt_level: u8,
+    /// 0: no optional rewrites and no fusion; 3: everything [default: a .tfx file's own, or 3]
+    #[arg(short = 'O', value_name = "N", value_parser = value_parser!(u8).range(0..=3))]
+    opt_level: Option<u8>,
     /// Leave out a pass, to find a faulty one
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Pipeline::pass_names()))]
     disable_pass: Vec<String>,
@@ -176,8 +181,10 @@ impl Call {
 
 impl Model {
     pub fn options(&self) -> CompileOptions {
-        let options = CompileOptions::new().target(&self.target).opt_level(self.opt_level);
-        let options = self.arch.iter().fold(options.tf32(self.tf32), |all, arch| all.arch(arch));
+        let options = CompileOptions::new().target(&self.target);
+        let options = self.opt_level.into_iter().fold(options, CompileOptions::opt_level);
+        let options = self.tf32.into_iter().fold(options, CompileOptions::tf32);
+        let options = self.arch.iter().fold(options, |all, arch| all.arch(arch));
         let options = self.threads.into_iter().fold(options, CompileOptions::threads);
         let options = self.precision.into_iter().fold(options, CompileOptions::precision);
         let options = self.keep_f32.iter().fold(options, |options, name| options.keep_f32(name));
@@ -202,8 +209,8 @@ fn target(text: &str) -> Result<String, String> {
 }
 
 fn precision(text: &str) -> Result<DType, String> {
-    let half = [DType::F16, DType::BF16].into_iter().find(|half| half.name() == text);
-    half.ok_or("expected f16 or bf16".into())
+    let half = [DType::F16, DType::BF16, DType::F32].into_iter().find(|half| half.name() == text);
+    half.ok_or("expected f16, bf16 or f32".into())
 }
 
 fn arch(text: &str) -> crate::Result<String> {

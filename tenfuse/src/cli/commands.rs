@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use crate::{GradOptions, Graph, HardwareCounters, Module, ProfileOptions, files};
 use anyhow::{Context, Result, bail, ensure};
+use clap::CommandFactory;
 
-use super::args::{Call, Command, Format, Model};
+use super::args::{Call, Cli, Command, Format, Model};
 use super::inputs::{self, Inputs};
 use super::inspect::inspect;
 
@@ -20,13 +21,22 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
         Command::Profile { call, format, counters } => profile(&call, format, counters, out),
         Command::Check { call } => check(&call, out),
         Command::Inspect { call } => inspect(&open(&call.model.path)?, &call, out),
-        Command::Compile { model, emit, output } => {
+        Command::Compile { model, emit: None, output } => {
+            save(&model, &output.expect("the grammar requires it"))
+        }
+        Command::Compile { model, emit: Some(emit), output } => {
             print_stage(&model, &emit, output.as_deref(), out)
         }
         Command::Grad { model, of, wrt, cotangent, output } => {
             let options = cotangent.iter().fold(GradOptions::new(), |all, x| all.cotangent(x));
             ensure_other(&model, &output)?;
             Ok(crate::save(&crate::grad_with(&open(&model)?, &of, &wrt, &options)?, output)?)
+        }
+        Command::Completions { shell } => {
+            // The generator panics if it cannot write.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tenfuse", &mut script);
+            Ok(out.write_all(&script)?)
         }
         Command::Targets => crate::targets().iter().try_for_each(|target| {
             let state = if target.available { "available" } else { "unavailable" };
@@ -154,6 +164,16 @@ fn peak_rss_mib() -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
     Some(kib.parse::<f64>().ok()? / 1024.0)
+}
+
+fn save(model: &Model, path: &Path) -> Result<()> {
+    crate::save::require_tfx(path)?;
+    let (graph, options) = (open(&model.path)?, model.options());
+    // Kernels for a GPU are compiled as they are saved, and the GPU need not be here.
+    if crate::targets::select_for_saving(&options)?.is_some() {
+        return Ok(crate::save_with(&graph, path, &options)?);
+    }
+    Ok(compile(&graph, model)?.save(path)?)
 }
 
 fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Write) -> Result<()> {

@@ -118,3 +118,11 @@ fn targets_lists_the_cpu_as_available() {
     let out = tenfuse(&["targets"]).out;
     assert!(out.starts_with("cpu     available") && out.contains("\ncuda"), "{out}");
 }
+
+#[test]
+fn completions_know_the_commands_and_options() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = tenfuse(&["completions", shell]).out;
+        assert!(script.contains("inspect") && script.contains("keep-f32"), "{shell}");
+    }
+}

@@ -13,6 +13,7 @@ mod nn;
 mod precision;
 mod profile;
 mod stages;
+mod tfx;
 
 use tenfuse::{CompileOptions, Graph};
 

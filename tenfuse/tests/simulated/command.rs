@@ -8,17 +8,17 @@ use std::process::Command;
 
 use crate::ENCODER;
 
-const SCALE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/scale.tfir");
+pub const SCALE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/scale.tfir");
 const RUN: [&str; 6] = ["run", SCALE, "--dim", "n=5", "--target", "cuda"];
 
-fn tenfuse(arguments: &[&str]) -> Command {
+pub fn tenfuse(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tenfuse"));
     command.args(arguments).env("CUDA_SIM_ARCH", "sm_80");
     command
 }
 
 /// What a command prints, which must succeed without a warning.
-fn output(command: &mut Command) -> String {
+pub fn output(command: &mut Command) -> String {
     let done = command.output().unwrap();
     let complaint = String::from_utf8_lossy(&done.stderr);
     let quiet = complaint.lines().all(|line| line.starts_with("no inputs given"));

@@ -201,7 +201,7 @@ fn a_profile_times_launches_with_events() {
 #[test]
 fn copies_stay_on_the_device_and_may_be_empty() {
     let _simulator = Simulator::take();
-    let device = CudaTarget::new(0, None, false).unwrap().load(&[]).unwrap();
+    let device = CudaTarget::new(0, None, false, None).unwrap().load(&[]).unwrap();
     let [from, to, empty] = [5, 5, 0].map(|bytes| device.allocate(bytes).unwrap());
     let (mut queue, mut read) = (device.queue().unwrap(), [0; 3]);
     // SAFETY: every range lies within its allocation.

@@ -1,0 +1,39 @@
+//! What another crate needs in order to add a pass or a target.
+//!
+//! A pass is a function from a [`Graph`](crate::Graph) to one with the same inputs and outputs,
+//! usually written with [`rewrite`], and given to
+//! [`CompileOptions::custom_pass`](crate::CompileOptions::custom_pass). A target implements
+//! [`Target`], [`Device`] and [`Queue`], and is given to
+//! [`CompileOptions::custom_target`](crate::CompileOptions::custom_target).
+//!
+//! ```
+//! use tenfuse::extend::{BinaryOp, Op, rewrite};
+//!
+//! // Adds, where the model multiplies by 2.
+//! let options = tenfuse::CompileOptions::new().custom_pass(|graph| {
+//!     rewrite(graph, |b, site| match (&site.node.op, site.inputs) {
+//!         (Op::Binary(BinaryOp::Mul), &[x, y]) if b.splat(y).is_some_and(|y| y.to_f64() == 2.0) => {
+//!             b.binary(BinaryOp::Add, x, x).map(Some)
+//!         }
+//!         _ => Ok(None),
+//!     })
+//! });
+//! # let graph = tenfuse::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/scale.tfir"))?;
+//! assert!(tenfuse::emit(&graph, "optimized", &options)?.contains("add %x, %x"));
+//! # Ok::<(), tenfuse::Error>(())
+//! ```
+//!
+//! # What may change
+//!
+//! A compatible release may add trait methods that have defaults, and new kinds of [`Claim`], which
+//! a target declines unless it knows them. The IR grows too, by variants of its enums and fields of
+//! a kernel's structs. So give each `match` a wildcard arm, in which a pass leaves the node alone and
+//! a target returns an error, and read a kernel's fields without building or unpacking it whole.
+
+pub use tenfuse_ir::graph::{Control, ConvSpec, Input, Lookup, Output, Span, WindowSpec};
+pub use tenfuse_ir::{
+    Address, Atom, BinaryOp, Builder, Claim, CompareOp, Composite, Condition, Device, Fault, Guard,
+    HostBuffer, Launch, Memory, Node, Op, Origin, PackJob, Queue, Real, ReduceOp, Relation, Source,
+    Target, Term, UnaryOp, Value, kernel,
+};
+pub use tenfuse_passes::{Site, rewrite};
