@@ -14,7 +14,11 @@ use clap::Parser;
 #[derive(Parser)]
 enum Task {
     /// Check formatting, lints and docs, and run every test
-    Test,
+    Test {
+        /// Also run the Ray example, and package the crates
+        #[arg(long)]
+        full: bool,
+    },
     /// Check and test only the Python package
     Python,
     /// Build, install and test an unoptimised wheel
@@ -31,7 +35,7 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
-        Task::Test => test::run(),
+        Task::Test { full } => test::run(full),
         Task::Python => python::lint().and_then(|()| python::test()),
         Task::Wheel => python::wheel(),
         Task::CudaSim { command } => sim::run(&command),

@@ -54,6 +54,13 @@ pub fn test() -> Result<()> {
     shell::run(tool("pytest", &["--quiet"]).env("PYTHONPATH", assemble()?))
 }
 
+/// Runs the Ray example on the package that [`test()`] built. It starts a private instance.
+pub fn ray() -> Result<()> {
+    let mut pip = tool("pip", &["install", "--quiet", "--disable-pip-version-check"]);
+    shell::run(pip.args(PACKAGES).arg("ray[data]==2.61.0"))?;
+    shell::run(tool("python", &["examples/ray_embed.py"]).env("PYTHONPATH", assemble()?))
+}
+
 /// Builds the wheel as `pip install .` does but unoptimised, installs it, and tests that copy.
 pub fn wheel() -> Result<()> {
     install()?;

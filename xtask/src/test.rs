@@ -9,7 +9,7 @@ use crate::{python, sim};
 /// says `test = false`, so that a plain `cargo test` leaves it out and no test has to skip itself.
 const SIMULATED: [&str; 2] = ["--test", "simulated"];
 
-pub fn run() -> Result<()> {
+pub fn run(full: bool) -> Result<()> {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !succeeds(&mut cargo(&[subcommand, "--version"])) {
             shell::run(&mut command("rustup", &["component", "add", component]))?;
@@ -33,6 +33,11 @@ pub fn run() -> Result<()> {
     };
     shell::run(&mut test())?;
     python::test()?;
+    if full {
+        python::ray()?;
+        let mut package = cargo(&["package", "--allow-dirty"]);
+        shell::run(package.args(everything))?;
+    }
     python::wheel()?;
 
     let simulator = sim::prepare()?;
