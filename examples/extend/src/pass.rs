@@ -6,7 +6,7 @@ use tenfuse::{Graph, Result};
 /// Multiplies by the reciprocal of a constant divisor, which may round differently.
 ///
 /// ```text
-/// %y = div %x, 4      =>      %y = mul %x, 0.25
+/// %y = div %x, 5      =>      %y = mul %x, 0.2
 /// ```
 pub fn reciprocals(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |b, site| {
