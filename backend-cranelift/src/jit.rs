@@ -11,9 +11,6 @@ use tenfuse_runtime_cpu::KernelFn;
 use crate::lower::signature;
 use crate::machine::Machine;
 
-/// A function starts on a cache line, so that its speed does not depend on its neighbours.
-const ALIGNMENT: u64 = 64;
-
 /// Owns machine code, and frees it when dropped. The mutex only makes it `Sync`.
 pub struct Code(Mutex<Option<JITModule>>);
 
@@ -35,7 +32,7 @@ impl Code {
             let define = |function: &CompiledCode| {
                 let id = module.declare_anonymous_function(&signature).map_err(failed)?;
                 let bytes = function.code_buffer();
-                module.define_function_bytes(id, ALIGNMENT, bytes, &[]).map_err(failed)?;
+                module.define_function_bytes(id, Machine::ALIGNMENT, bytes, &[]).map_err(failed)?;
                 Ok::<_, Error>(id)
             };
             ids.push(function.as_ref().map(define).transpose()?);

@@ -7,12 +7,13 @@
 //! 2. `schedule` orders the loops of what remains and picks the axis to vectorise.
 //! 3. `lower` writes Cranelift IR. The code refers to nothing outside itself, so it needs no
 //!    relocations and can be placed anywhere.
-//! 4. `jit` makes it executable.
+//! 4. `jit` makes it executable, or `object` puts it in an object file.
 
 mod epilogue;
 mod jit;
 mod lower;
 mod machine;
+mod object;
 mod pack;
 mod plan;
 mod regroup;
@@ -20,4 +21,5 @@ mod schedule;
 mod target;
 mod walk;
 
+pub use object::{Contents, Object};
 pub use target::CpuTarget;

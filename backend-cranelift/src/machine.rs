@@ -5,7 +5,15 @@ use cranelift_codegen::ir::Function;
 use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
 use cranelift_codegen::{CompiledCode, Context};
-use tenfuse_ir::{Result, ensure, error};
+use tenfuse_ir::{Result, ensure, error, list};
+
+/// The levels of x86-64, each with the features that it adds to the one before. The first level
+/// lacks the rounding instructions that kernels need.
+const LEVELS: [(&str, &[&str]); 3] = [
+    ("x86-64-v2", &["sse3", "ssse3", "sse41", "sse42", "popcnt", "cmpxchg16b"]),
+    ("x86-64-v3", &["avx", "avx2", "fma", "bmi1", "bmi2", "lzcnt"]),
+    ("x86-64-v4", &["avx512f", "avx512dq", "avx512vl"]),
+];
 
 /// A processor to compile for.
 #[derive(Clone)]
@@ -16,6 +24,9 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// A function starts on a cache line, so that its speed does not depend on its neighbours.
+    pub const ALIGNMENT: u64 = 64;
+
     /// The processor that this process runs on.
     pub fn host() -> Result<Self> {
         let builder = cranelift_native::builder();
@@ -30,6 +41,29 @@ impl Machine {
         builder.enable("has_avx").map_err(|why| error!(Internal, "{why}"))?;
         builder.enable("has_avx2").map_err(|why| error!(Internal, "{why}"))?;
         Self::new(builder)
+    }
+
+    /// This system with a level of x86-64, such as `x86-64-v3`.
+    pub fn level(name: &str) -> Result<Self> {
+        let names = list(LEVELS.map(|(name, _)| name));
+        let level = LEVELS.iter().position(|(level, _)| *level == name);
+        let level = level.ok_or_else(|| {
+            error!(Input, "cannot compile for '{name}'; choose {names} or native")
+        })?;
+        ensure!(cfg!(target_arch = "x86_64"), Device, "only an x86-64 machine compiles for {name}");
+        let builder = cranelift_native::builder_with_options(false);
+        let mut builder =
+            builder.map_err(|why| error!(Device, "cannot compile for {name}: {why}"))?;
+        for feature in LEVELS[..=level].iter().flat_map(|(_, features)| *features) {
+            builder.enable(&format!("has_{feature}")).map_err(|why| error!(Internal, "{why}"))?;
+        }
+        Self::new(builder)
+    }
+
+    /// The optional features that its code may use.
+    pub fn features(&self) -> Vec<String> {
+        let enabled = self.isa.isa_flags().into_iter().filter(|flag| flag.as_bool() == Some(true));
+        enabled.filter_map(|flag| Some(flag.name.strip_prefix("has_")?.into())).collect()
     }
 
     fn new(builder: isa::Builder) -> Result<Self> {

@@ -40,6 +40,7 @@ mod device;
 mod epilogue;
 mod error;
 mod format;
+pub mod image;
 mod launch;
 mod matmul;
 mod operand;

@@ -22,8 +22,6 @@ use crate::error::require;
 const SPINS: u32 = 2000;
 /// How long an idle worker stays awake. It bridges the serial steps between a model's forks.
 const AWAKE: Duration = Duration::from_micros(500);
-/// Far above any machine's core count; it keeps a mistaken count from exhausting memory.
-const MAX_THREADS: usize = 4096;
 
 type Body<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
@@ -146,9 +144,15 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// Far above any machine's core count; it keeps a mistaken count from exhausting memory.
+    pub const MAX_THREADS: usize = 4096;
+
     /// Starts `threads - 1` workers; the thread that calls [`run`](Self::run) is the last one.
     pub fn new(threads: usize) -> Result<Self, Error> {
-        require((1..=MAX_THREADS).contains(&threads), "the thread count must be from 1 to 4096")?;
+        require(
+            (1..=Self::MAX_THREADS).contains(&threads),
+            "the thread count must be from 1 to 4096",
+        )?;
         let queues = (0..threads).map(|_| Queue::default()).collect();
         let mut pool = Self {
             shared: Arc::new(Shared { queues, stop: AtomicBool::new(false) }),

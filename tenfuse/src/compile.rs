@@ -36,13 +36,7 @@ fn compile_as_given(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let Some(target) = target else {
         return Ok(Module::new(graph, options, Engine::Interpreter(graph.clone()), Vec::new()));
     };
-    // The graphs go before packing starts, so that the weights which passes made can be freed.
-    let mut lowered = {
-        let simplified = simplify(&mut pipeline, graph, options)?;
-        let legal = pipeline.legalize(&simplified, &*target)?;
-        let plan = pipeline.fuse(&legal);
-        pipeline.timed("lower", || lower(&plan, &*target))
-    };
+    let mut lowered = lower_for(&mut pipeline, graph, &*target, options)?;
     if target.claims(Claim::InPlace) {
         update_in_place(&mut lowered.program, &options.updates);
     }
@@ -96,6 +90,26 @@ pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<Stri
     })
 }
 
+/// Runs every pass. The graphs are gone on return, so that packing can free the weights they made.
+pub(crate) fn lower_for(
+    pipeline: &mut Pipeline,
+    graph: &Graph,
+    target: &dyn Target,
+    options: &CompileOptions,
+) -> Result<Lowered> {
+    let simplified = simplify(pipeline, graph, options)?;
+    let legal = pipeline.legalize(&simplified, target)?;
+    let plan = pipeline.fuse(&legal);
+    Ok(pipeline.timed("lower", || lower(&plan, target)))
+}
+
+/// A pool of our own honours the thread limit, and leaves no threads behind to hinder a fork.
+pub(crate) fn thread_pool(options: &CompileOptions) -> Result<rayon::ThreadPool> {
+    let threads = targets::threads(options)?;
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+    pool.map_err(|cause| error!(Device, "cannot start {threads} threads: {cause}"))
+}
+
 fn simplify(pipeline: &mut Pipeline, graph: &Graph, options: &CompileOptions) -> Result<Graph> {
     options.custom_passes.iter().try_fold(pipeline.simplify(graph)?, |graph, pass| {
         let rewritten = pipeline.timed("custom pass", || graph.map_functions(&**pass))?;
@@ -113,10 +127,7 @@ fn simplify(pipeline: &mut Pipeline, graph: &Graph, options: &CompileOptions) ->
 fn load(lowered: Lowered, target: &dyn Target, options: &CompileOptions) -> Result<Machine> {
     let Lowered { program, constants, .. } = lowered;
     program.verify()?;
-    // A pool of our own honours the thread limit, and leaves no threads behind to hinder a fork.
-    let threads = options.threads.unwrap_or_else(targets::cores);
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-    let pool = pool.map_err(|cause| error!(Device, "cannot start {threads} threads: {cause}"))?;
+    let pool = thread_pool(options)?;
     let (device, constants) =
         pool.join(|| target.load(&program.kernels), || weights::prepare(constants, target));
     // SAFETY: the program is what `lower` made.

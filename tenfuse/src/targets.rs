@@ -47,6 +47,14 @@ pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// The threads that the options ask for.
+pub(crate) fn threads(options: &CompileOptions) -> Result<usize> {
+    let threads = options.threads.unwrap_or_else(cores);
+    let sane = (1..=MOST_THREADS).contains(&threads);
+    ensure!(sane, Input, "the thread count must be from 1 to {MOST_THREADS}, not {threads}");
+    Ok(threads)
+}
+
 /// A target's name, understood.
 enum Kind {
     Auto,
@@ -103,10 +111,7 @@ pub(crate) fn select_for_saving(options: &CompileOptions) -> Result<Option<CudaT
 }
 
 fn choose(options: &CompileOptions, stage: Option<&str>) -> Result<Option<Arc<dyn Target>>> {
-    if let Some(threads) = options.threads {
-        let sane = (1..=MOST_THREADS).contains(&threads);
-        ensure!(sane, Input, "the thread count must be from 1 to {MOST_THREADS}, not {threads}");
-    }
+    options.threads.map(|_| threads(options)).transpose()?;
     let arch: Option<Arch> = options.arch.as_deref().map(str::parse).transpose()?;
     let kind = match &options.target {
         Choice::Custom(target) => return Ok(Some(target.clone())),

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use serde::{Deserialize, Serialize};
 use tenfuse_ir::kernel::{self, Operand};
 use tenfuse_ir::{Result, Size};
 
@@ -17,7 +18,7 @@ const NARROW_TILE: usize = 4 * LINE;
 const FAR_ROWS: usize = 1024;
 
 /// A buffer indexed like the result of a contraction, as [`Rows`] is.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RowsPlan {
     /// The buffer argument.
     pub buffer: usize,
@@ -30,7 +31,7 @@ pub struct RowsPlan {
 }
 
 /// The part of an epilogue that runs in registers, as [`Epilogue`] describes it.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct EpiloguePlan {
     /// One value for each column; its strides are 0.
     pub bias: Option<RowsPlan>,
@@ -45,7 +46,7 @@ pub struct EpiloguePlan {
 }
 
 /// An attention kernel.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AttentionPlan {
     /// The extents of the kernel's axes.
     pub domain: Vec<Size>,

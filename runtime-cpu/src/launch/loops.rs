@@ -1,5 +1,6 @@
 //! Dividing the rows of a generated kernel among threads.
 
+use serde::{Deserialize, Serialize};
 use tenfuse_ir::{Result, Size};
 
 use super::Call;
@@ -16,7 +17,7 @@ const TASKS_PER_THREAD: usize = 4;
 const SHORTEST_STRETCH: usize = 256;
 
 /// A parallel axis.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LoopAxis {
     /// Its length.
     pub extent: Size,
@@ -25,7 +26,7 @@ pub struct LoopAxis {
 }
 
 /// The shape of a generated loop nest.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LoopsPlan {
     /// The parallel axes, outermost first.
     pub axes: Vec<LoopAxis>,

@@ -6,6 +6,7 @@ mod loops;
 use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
 
+use serde::{Deserialize, Serialize};
 use tenfuse_ir::kernel::{Conv, MatMul};
 use tenfuse_ir::{Address, Launch, Result, Size, error};
 
@@ -67,7 +68,7 @@ impl Arguments {
 }
 
 /// What to do to launch a kernel, apart from its generated function.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Plan {
     /// Divide the domain and call the function on each part.
     Loops(LoopsPlan),

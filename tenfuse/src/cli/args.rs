@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use tenfuse_passes::Pipeline;
 
-const STAGES: [&str; 11] = [
+const STAGES: [&str; 12] = [
     "graph",
     "optimized",
     "fused",
@@ -19,6 +19,7 @@ const STAGES: [&str; 11] = [
     "cuda",
     "ptx",
     "resources",
+    "object",
 ];
 
 /// A tensor compiler for the CPU and NVIDIA GPUs.
@@ -80,7 +81,10 @@ pub enum Command {
         emit: Option<String>,
         /// The .tfx file, or a file for the stage; a graph's large weights go beside it
         #[arg(short, long, value_name = "PATH", required_unless_present = "emit")]
+        #[arg(required_if_eq("emit", "object"))]
         output: Option<PathBuf>,
+        #[command(flatten)]
+        object: Object,
     },
     /// Write a model with its gradients as further outputs, named d{OUTPUT}_d{NAME}
     Grad {
@@ -151,6 +155,17 @@ pub struct Model {
     /// Print the time of each compiler pass to standard error
     #[arg(long)]
     pub time_passes: bool,
+}
+
+/// The choices that only an object file has.
+#[derive(Args)]
+pub struct Object {
+    /// With --emit object: export tenfuse_object_NAME [default: the stem of the output]
+    #[arg(long, value_name = "NAME")]
+    pub name: Option<String>,
+    /// With --emit object: the least processor to run on [default: x86-64-v3 if this one has it]
+    #[arg(long, value_name = "CPU", value_parser = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "native"])]
+    pub cpu: Option<String>,
 }
 
 /// A model and what to call it with.

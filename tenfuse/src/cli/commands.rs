@@ -4,11 +4,11 @@ use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::{GradOptions, Graph, HardwareCounters, Module, ProfileOptions, files};
+use crate::{GradOptions, Graph, HardwareCounters, Module, ObjectOptions, ProfileOptions, files};
 use anyhow::{Context, Result, bail, ensure};
 use clap::CommandFactory;
 
-use super::args::{Call, Cli, Command, Format, Model};
+use super::args::{Call, Cli, Command, Format, Model, Object};
 use super::inputs::{self, Inputs};
 use super::inspect::inspect;
 
@@ -21,10 +21,17 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
         Command::Profile { call, format, counters } => profile(&call, format, counters, out),
         Command::Check { call } => check(&call, out),
         Command::Inspect { call } => inspect(&open(&call.model.path)?, &call, out),
-        Command::Compile { model, emit: None, output } => {
+        Command::Compile { model, emit: Some(emit), output, object } if emit == "object" => {
+            write_object(&model, &output.expect("the grammar requires it"), &object)
+        }
+        Command::Compile { object, .. } if object.name.is_some() || object.cpu.is_some() => {
+            let kind = clap::error::ErrorKind::ArgumentConflict;
+            Cli::command().error(kind, "--name and --cpu need --emit object").exit()
+        }
+        Command::Compile { model, emit: None, output, .. } => {
             save(&model, &output.expect("the grammar requires it"))
         }
-        Command::Compile { model, emit: Some(emit), output } => {
+        Command::Compile { model, emit: Some(emit), output, .. } => {
             print_stage(&model, &emit, output.as_deref(), out)
         }
         Command::Grad { model, of, wrt, cotangent, output } => {
@@ -190,6 +197,13 @@ fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Wr
         _ => return Ok(files::write_bytes(path, text.as_bytes())?),
     }
     Ok(crate::save::save_text(&graph, path)?)
+}
+
+fn write_object(model: &Model, path: &Path, object: &Object) -> Result<()> {
+    let options = ObjectOptions::new().compile_options(&model.options());
+    let options = object.name.iter().fold(options, |options, name| options.name(name));
+    let options = object.cpu.iter().fold(options, |options, cpu| options.cpu(cpu));
+    Ok(crate::write_object(&open(&model.path)?, path, &options)?)
 }
 
 fn ensure_other(model: &Path, output: &Path) -> Result<()> {

@@ -1,0 +1,94 @@
+//! The tensors of an object, as the machine reads them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tenfuse_ir::{HostBuffer, Result, Tensor};
+use tenfuse_runtime_cpu::image::Stored;
+
+/// How much is copied before its source is released: one huge page.
+const CHUNK: usize = 2 << 20;
+
+/// The bytes of every tensor, of which the first may have moved.
+pub struct Weights {
+    all: &'static [u8],
+    moved: Arc<HostBuffer>,
+}
+
+struct Slice(Arc<HostBuffer>, Range<usize>);
+
+impl AsRef<[u8]> for Slice {
+    fn as_ref(&self) -> &[u8] {
+        &(*self.0).as_ref()[self.1.clone()]
+    }
+}
+
+impl Weights {
+    /// Moves the first `moving` bytes to memory that can have huge pages, which a file seldom gets.
+    pub fn new(all: &'static [u8], moving: usize) -> Result<Self> {
+        let mut moved = HostBuffer::zeroed(moving)?;
+        let source = &all[..moving];
+        let releasable = moving >= CHUNK && is_file_backed(source);
+        for (to, from) in moved.as_mut().chunks_mut(CHUNK).zip(source.chunks(CHUNK)) {
+            to.copy_from_slice(from);
+            if releasable {
+                // SAFETY: the bytes lie in a file, and neither the loader nor we write to them.
+                unsafe { release(from) };
+            }
+        }
+        Ok(Self { all, moved: Arc::new(moved) })
+    }
+
+    pub fn tensor(&self, Stored { dtype, shape, offset }: &Stored) -> Result<Tensor> {
+        let range = *offset..offset + Tensor::bytes_needed(*dtype, shape)?;
+        match range.end <= self.moved.len() {
+            true => Tensor::from_owner(*dtype, shape, Slice(self.moved.clone(), range)),
+            false => Tensor::from_owner(*dtype, shape, &self.all[range]),
+        }
+    }
+}
+
+/// Whether the bytes lie in one read-only mapping of a file. Some loaders copy a program to anonymous
+/// memory, where releasing a page would zero it.
+fn is_file_backed(bytes: &[u8]) -> bool {
+    let wanted = bytes.as_ptr_range();
+    let holds = |line: &str| {
+        let mut fields = line.split_whitespace();
+        let (start, end) = fields.next()?.split_once('-')?;
+        let [start, end] = [start, end].map(|text| usize::from_str_radix(text, 16).ok());
+        let within = start? <= wanted.start.addr() && wanted.end.addr() <= end?;
+        let (permissions, inode) = (fields.next()?, fields.nth(2)?);
+        Some(within && !permissions.contains('w') && inode != "0")
+    };
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    String::from_utf8_lossy(&maps).lines().any(|line| holds(line) == Some(true))
+}
+
+/// Takes the whole pages within `bytes` out of the resident set. It is only a hint, and may fail.
+///
+/// # Safety
+/// The bytes must be an unchanged part of a mapped file, so that a later read finds them again.
+unsafe fn release(bytes: &[u8]) {
+    // SAFETY: it only reads a setting.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let pages = bytes.get(bytes.as_ptr().align_offset(page)..).unwrap_or_default();
+    let (start, len) = (pages.as_ptr().cast_mut().cast(), pages.len() / page * page);
+    // SAFETY: the caller's promise.
+    unsafe { libc::madvise(start, len, libc::MADV_DONTNEED) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn moving_weights_leaves_their_source_readable() {
+        static IN_FILE: [u8; 2 * CHUNK] = [7; _];
+        let anonymous = vec![7; 2 * CHUNK].leak();
+        assert_eq!(is_file_backed(&IN_FILE), cfg!(target_os = "linux"));
+        for source in [&IN_FILE, &*anonymous] {
+            let weights = Weights::new(source, source.len()).unwrap();
+            assert!((*weights.moved).as_ref().iter().chain(source).all(|&byte| byte == 7));
+        }
+    }
+}
