@@ -1,6 +1,8 @@
 //! Project chores: `cargo xtask --help`.
 
 mod bundle;
+mod c;
+mod dist;
 mod python;
 mod shell;
 mod sim;
@@ -23,6 +25,14 @@ enum Task {
     Python,
     /// Build, install and test an unoptimised wheel
     Wheel,
+    /// Test only object files and the C library
+    C,
+    /// Put the binary, the C library, its header and the wheel in target/dist
+    Dist {
+        /// Build unoptimised, to try the packaging quickly
+        #[arg(long)]
+        dev: bool,
+    },
     /// Run a command with a simulated GPU (see docs/cuda-sim.md)
     CudaSim {
         /// The command and its arguments
@@ -38,6 +48,8 @@ fn main() -> anyhow::Result<()> {
         Task::Test { full } => test::run(full),
         Task::Python => python::lint().and_then(|()| python::test()),
         Task::Wheel => python::wheel(),
+        Task::C => c::test(),
+        Task::Dist { dev } => dist::run(dev),
         Task::CudaSim { command } => sim::run(&command),
         Task::GpuBundle => bundle::run(),
     }

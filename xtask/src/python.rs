@@ -63,22 +63,28 @@ pub fn ray() -> Result<()> {
 
 /// Builds the wheel as `pip install .` does but unoptimised, installs it, and tests that copy.
 pub fn wheel() -> Result<()> {
-    install()?;
     let folder = shell::target().join("python-wheel");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
     let (built, site) = (folder.join("built"), folder.join("site"));
-    let mut build = tool("maturin", &["build", "--locked", "--profile", "dev", "--strip"]);
-    // One package alone gets other features than the workspace, so its dependencies are built again.
-    for package in ["cranelift-codegen", "regalloc2", "tenfuse-runtime-cpu"] {
-        build.arg("--config").arg(format!("profile.dev.package.{package}.opt-level=0"));
-    }
-    shell::run(build.args(["--compatibility", "linux", "--out"]).arg(&built))?;
+    build_wheel(true, &built)?;
     let mut pip = tool("pip", &["install", "--quiet", "--no-index", "--no-deps", "tenfuse"]);
     shell::run(pip.arg("--find-links").arg(built).arg("--target").arg(&site))?;
     shell::run(command(site.join("bin/tenfuse"), &["targets"]).env("PYTHONPATH", &site))?;
     shell::run(tool("pytest", &["--quiet", "python/tests/test_session.py"]).env("PYTHONPATH", site))
+}
+
+/// Builds the wheel into a folder, unoptimised if `dev`.
+pub fn build_wheel(dev: bool, folder: &Path) -> Result<()> {
+    install()?;
+    let profile = if dev { "dev" } else { "release" };
+    let mut build = tool("maturin", &["build", "--locked", "--profile", profile, "--strip"]);
+    // One package alone gets other features than the workspace, so its dependencies are built again.
+    for package in ["cranelift-codegen", "regalloc2", "tenfuse-runtime-cpu"] {
+        build.arg("--config").arg(format!("profile.dev.package.{package}.opt-level=0"));
+    }
+    shell::run(build.args(["--compatibility", "linux", "--out"]).arg(folder))
 }
 
 /// Puts the Python source beside the extension module, and returns the folder to import from.

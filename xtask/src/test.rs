@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::shell::{self, cargo, command, succeeds};
-use crate::{python, sim};
+use crate::{c, python, sim};
 
 /// Tests that need NVRTC or a device go in a test binary of this name, in any crate. Its manifest
 /// says `test = false`, so that a plain `cargo test` leaves it out and no test has to skip itself.
@@ -32,6 +32,7 @@ pub fn run(full: bool) -> Result<()> {
         test
     };
     shell::run(&mut test())?;
+    c::test()?;
     python::test()?;
     if full {
         python::ray()?;
