@@ -49,9 +49,8 @@ pub(crate) fn precompile(graph: &Graph, options: &CompileOptions) -> Result<Opti
     let mut pipeline = options.pipeline(graph)?;
     let target = targets::select_for_saving(options)?.filter(|_| !graph.is_deferred());
     let Some(target) = target else { return Ok(None) };
-    let simplified = simplify(&mut pipeline, graph, options)?;
-    let legal = pipeline.legalize(&simplified, &target)?;
-    target.precompile(&lower(&pipeline.fuse(&legal), &target).program.kernels).map(Some)
+    let lowered = lower_for(&mut pipeline, graph, &target, options)?;
+    target.precompile(&lowered.program.kernels).map(Some)
 }
 
 /// Prints one stage of compiling a graph.
