@@ -8,20 +8,22 @@ use crate::python;
 use crate::shell::{self, cargo};
 
 pub fn run(dev: bool) -> Result<()> {
-    let (profile, built) = if dev { ("dev", "debug") } else { ("release", "release") };
-    // Built alone, the library gets none of the features that the compiler asks of shared crates.
-    for package in ["tenfuse", "tenfuse-rt"] {
+    let mut files = vec![shell::root().join("runtime-c/include/tenfuse.h")];
+    for (package, optimised, name) in
+        [("tenfuse", "release", "tenfuse"), ("tenfuse-rt", "c-library", "libtenfuse_rt.a")]
+    {
+        let (profile, built) = if dev { ("dev", "debug") } else { (optimised, optimised) };
         shell::run(&mut cargo(&["build", "--locked", "--profile", profile, "--package", package]))?;
+        files.push(shell::target().join(built).join(name));
     }
-    let (folder, built) = (shell::target().join("dist"), shell::target().join(built));
+    let folder = shell::target().join("dist");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
     fs::create_dir_all(&folder)?;
-    let include = shell::root().join("runtime-c/include");
-    for (from, name) in [(&built, "tenfuse"), (&built, "libtenfuse_rt.a"), (&include, "tenfuse.h")]
-    {
-        fs::copy(from.join(name), folder.join(name)).with_context(|| format!("copying {name}"))?;
+    for file in files {
+        let copy = folder.join(file.file_name().unwrap_or_default());
+        fs::copy(&file, copy).with_context(|| format!("copying {}", file.display()))?;
     }
     python::build_wheel(dev, &folder)?;
     println!("{}", folder.display());
