@@ -10,6 +10,7 @@ mod gradients;
 mod hub;
 mod module;
 mod nn;
+mod object;
 mod precision;
 mod profile;
 mod stages;
