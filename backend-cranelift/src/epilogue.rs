@@ -15,6 +15,10 @@ pub fn split(mut kernel: Kernel) -> (EpiloguePlan, Option<Kernel>) {
     let (Some((mut value, _)), None) = (anchors.next(), anchors.next()) else {
         return (plan, Some(kernel));
     };
+    if kernel.body[value].dtype != DType::F32 {
+        plan.touched = touched(&kernel, &[]);
+        return (plan, Some(kernel));
+    }
     let mut absorbed = Vec::new();
     while let Some(user) = only_user(&kernel, value) {
         let Expr::Binary(op, a, b) = kernel.body[user].expr else { break };
@@ -36,14 +40,19 @@ pub fn split(mut kernel: Kernel) -> (EpiloguePlan, Option<Kernel>) {
     if plan.store.is_some() {
         return (plan, None);
     }
+    plan.touched = touched(&kernel, &absorbed);
+    (plan, Some(kernel))
+}
+
+/// The rows that a kernel stores, and those that it loads other than into `absorbed`.
+fn touched(kernel: &Kernel, absorbed: &[Reg]) -> Vec<RowsPlan> {
     let loads = kernel.body.iter().filter_map(|(reg, inst)| match &inst.expr {
         Expr::Load { buffer, index, .. } if !absorbed.contains(&reg) => Some((*buffer, index)),
         _ => None,
     });
     let accesses = kernel.stores.iter().map(|store| (store.buffer, &store.index)).chain(loads);
-    let by_rows = accesses.filter_map(|(buffer, index)| rows(&kernel, buffer, index));
-    plan.touched = by_rows.filter(|rows| rows.row_stride != 0).collect();
-    (plan, Some(kernel))
+    let by_rows = accesses.filter_map(|(buffer, index)| rows(kernel, buffer, index));
+    by_rows.filter(|rows| rows.row_stride != 0).collect()
 }
 
 fn only_user(kernel: &Kernel, value: Reg) -> Option<Reg> {

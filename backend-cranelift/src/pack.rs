@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use tenfuse_ir::kernel::{Anchor, Kernel, Operand};
+use tenfuse_ir::kernel::{Anchor, Coding, Kernel, Operand};
 use tenfuse_ir::{DType, HostBuffer, PackJob, Result, Size, Tensor, ensure, error};
 use tenfuse_runtime_cpu::{Filter, Isa, PackPlan, Tensor4};
 
@@ -18,6 +18,10 @@ struct Weights {
 
 enum Kind {
     Matrix,
+    /// 8-bit integers, and whether they are signed.
+    Integers(bool),
+    /// Pairs of 4-bit codes.
+    Codes,
     Filter(Filter),
 }
 
@@ -27,7 +31,20 @@ impl Weights {
         let last = &kernel.axes.last()?.extent;
         let (operand, kind, shape): (&Operand, _, _) = match kernel.anchor.as_ref()? {
             Anchor::MatMul(matmul) => {
-                (&matmul.b, Kind::Matrix, vec![count(&matmul.depth)?, count(last)?])
+                let depth = count(&matmul.depth)?;
+                let (operand, kind, rows) = match matmul.coding.as_deref() {
+                    None => (&matmul.b, Kind::Matrix, depth),
+                    Some(Coding::Integers { signed, .. }) => {
+                        (&matmul.b, Kind::Integers(signed[1]), depth)
+                    }
+                    Some(Coding::Blocks { block, scale, zero }) => {
+                        match [scale].into_iter().chain(zero).find(|of| of.buffer == buffer) {
+                            Some(parameter) => (parameter, Kind::Matrix, depth / block),
+                            None => (&matmul.b, Kind::Codes, depth / 2),
+                        }
+                    }
+                };
+                (operand, kind, vec![rows, count(last)?])
             }
             Anchor::Conv(conv) => {
                 let filter = Filter::of(conv, last, |size| count(size).ok_or(())).ok()?;
@@ -73,8 +90,11 @@ impl AsRef<[u8]> for Slice {
 /// Packs the weights of each job. Those in a half type are rearranged as f32, and the plan then
 /// finds that they are exact in the narrower type.
 pub fn pack(jobs: &[PackJob<'_>], isa: Isa) -> Result<Vec<Tensor>> {
-    let wide: Result<Vec<_>> = jobs.par_iter().map(|job| job.tensor.cast(DType::F32)).collect();
-    let wide = wide?;
+    let widen = |job: &PackJob<'_>| match job.tensor.dtype() {
+        DType::U8 | DType::I8 => Ok(job.tensor.clone()),
+        _ => job.tensor.cast(DType::F32),
+    };
+    let wide: Vec<Tensor> = jobs.par_iter().map(widen).collect::<Result<_>>()?;
     let plans = jobs.par_iter().zip(&wide).map(|(job, tensor)| plan(job, tensor, isa));
     let plans: Vec<PackPlan> = plans.collect::<Result<_>>()?;
     let (mut ranges, mut parts, mut end) = (Vec::new(), Vec::new(), 0);
@@ -98,14 +118,19 @@ pub fn pack(jobs: &[PackJob<'_>], isa: Isa) -> Result<Vec<Tensor>> {
 fn plan(job: &PackJob<'_>, tensor: &Tensor, isa: Isa) -> Result<PackPlan> {
     let weights = Weights::of(job.kernel, job.buffer);
     let weights = weights.ok_or_else(|| error!(Internal, "b{} cannot be packed", job.buffer))?;
-    let fits = weights.lies_within(tensor.len());
+    let has_bytes = matches!(weights.kind, Kind::Integers(_) | Kind::Codes);
+    let fits = weights.lies_within(tensor.len()) && has_bytes == (tensor.dtype() != DType::F32);
     ensure!(fits, Internal, "{} does not hold the weights of its kernel", job.tensor.ty());
     let Weights { kind, offset, strides: by, shape } = weights;
-    let data = tensor.bytes().as_ptr().cast::<f32>().wrapping_offset(offset as isize);
-    // SAFETY: every element is within the f32 tensor, which outlives the plan in `pack`.
+    let bytes =
+        tensor.bytes().as_ptr().wrapping_offset(offset as isize * tensor.dtype().bytes() as isize);
+    let (data, size) = (bytes.cast::<f32>(), [shape[0], shape[1]]);
+    // SAFETY: every element is within the tensor, which outlives the plan in `pack`.
     Ok(unsafe {
         match kind {
-            Kind::Matrix => PackPlan::matmul(isa, [shape[0], shape[1]], data, [by[0], by[1]]),
+            Kind::Matrix => PackPlan::matmul(isa, size, data, [by[0], by[1]]),
+            Kind::Integers(signed) => PackPlan::integers(isa, size, bytes, [by[0], by[1]], signed),
+            Kind::Codes => PackPlan::codes(isa, size, bytes, [by[0], by[1]]),
             Kind::Filter(filter) => {
                 let source = Tensor4 { data, strides: [by[0], by[1], by[2], by[3]] };
                 PackPlan::conv(isa, &filter, source)

@@ -31,7 +31,8 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     let single = |operand: &Operand| {
         buffer(operand).dtype == DType::F32 || buffer(operand).access == Access::Packed
     };
-    let claimed = anchor.operands().into_iter().all(single);
+    let is_coded = matches!(anchor, Anchor::MatMul(matmul) if matmul.coding.is_some());
+    let claimed = is_coded || anchor.operands().into_iter().all(single);
     ensure!(claimed, Internal, "the cpu target runs {} only on f32", anchor.name());
 
     let domain: Vec<Size> = kernel.axes.iter().map(|axis| axis.extent.clone()).collect();

@@ -80,6 +80,8 @@ impl Target for CpuTarget {
             claim,
             Claim::InPlace
                 | Claim::MatMul(DType::F32)
+                | Claim::IntegerMatMul
+                | Claim::BlockMatMul
                 | Claim::Conv(DType::F32)
                 | Claim::Attention { dtype: DType::F32, .. }
         )
@@ -90,6 +92,10 @@ impl Target for CpuTarget {
     }
 
     fn widens_weights(&self) -> bool {
+        true
+    }
+
+    fn reduces_rows_serially(&self) -> bool {
         true
     }
 

@@ -9,6 +9,10 @@ use crate::{DType, Result, Tensor, bail};
 pub enum Claim {
     /// A [`crate::kernel::MatMul`] on operands of this type.
     MatMul(DType),
+    /// A [`crate::kernel::MatMul`] with [`crate::kernel::Coding::Integers`].
+    IntegerMatMul,
+    /// A [`crate::kernel::MatMul`] with [`crate::kernel::Coding::Blocks`].
+    BlockMatMul,
     /// A [`crate::kernel::Conv`] on operands of this type.
     Conv(DType),
     /// A [`crate::kernel::Attention`].
@@ -74,6 +78,11 @@ pub trait Target: Send + Sync {
     /// Whether the weights that it packs for an f32 contraction may be given in a half type, which
     /// it then keeps them in.
     fn widens_weights(&self) -> bool {
+        false
+    }
+
+    /// Whether each row of a reduction runs on one thread, so that a long one is best split up.
+    fn reduces_rows_serially(&self) -> bool {
         false
     }
 

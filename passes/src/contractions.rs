@@ -16,7 +16,7 @@ use crate::views::{divided_axes, positions, pull_to_base};
 pub(crate) fn shape_contractions(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |b, site| {
         let result = match site.node.op {
-            Op::Dot => merge_rows(b, site.inputs)?,
+            Op::Dot => merge_rows(b, site.inputs)?.map(|tall| b.add(Op::Dot, &tall)).transpose()?,
             Op::Composite(Composite::Attention { .. }) => split_heads(b, site)?,
             _ => None,
         };
@@ -24,7 +24,8 @@ pub(crate) fn shape_contractions(graph: &Graph) -> Result<Graph> {
     })
 }
 
-fn merge_rows(b: &mut Builder, inputs: &[Value]) -> Result<Option<Value>> {
+/// The operands of a batch of products as two matrices, if the batch shares its right operand.
+pub(crate) fn merge_rows(b: &mut Builder, inputs: &[Value]) -> Result<Option<[Value; 2]>> {
     let shared = b.unbroadcast(inputs[1]);
     let (left, batch) = (b.shape(inputs[0]).to_vec(), b[shared].ty.rank() - 2);
     let matrix = b.shape(inputs[1])[batch..].to_vec();
@@ -33,8 +34,7 @@ fn merge_rows(b: &mut Builder, inputs: &[Value]) -> Result<Option<Value>> {
         return Ok(None);
     }
     let rows = b.reshape(inputs[0], &[left[..=batch].iter().product(), matrix[0].clone()])?;
-    let shared = b.reshape(shared, &matrix)?;
-    b.add(Op::Dot, &[rows, shared]).map(Some)
+    Ok(Some([rows, b.reshape(shared, &matrix)?]))
 }
 
 fn split_heads(b: &mut Builder, site: &Site<'_>) -> Result<Option<Value>> {

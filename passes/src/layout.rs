@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 
 use cranelift_entity::SecondaryMap;
+use tenfuse_ir::Composite::{BlockDot, IntegerDot};
 use tenfuse_ir::{Graph, Op, Size, Value};
 
 use crate::fuse::{Kind, Plan, is_given, is_opaque};
@@ -52,7 +53,7 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
     let operands = graph.nodes().flat_map(|(_, node)| {
         let (wishing, order) = match node.op {
             Op::Conv(_) => (1, Some(CHANNELS_LAST.to_vec())),
-            Op::Dot => (1, None),
+            Op::Dot | Op::Composite(IntegerDot | BlockDot(_)) => (1, None),
             _ => (if is_opaque(&node.op) { node.inputs.len() } else { 0 }, None),
         };
         node.inputs[..wishing].iter().map(move |&input| (input, order.clone(), false))
@@ -68,7 +69,7 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
         // A contraction writes rows of its last axis, and is slow at anything else.
         let contracts = plan.groups[home].kind == Kind::Epilogue;
         wishes[base] = wish.filter(|wish| match graph[base].op {
-            Op::Composite(_) => wish.last() == Some(&(wish.len() - 1)),
+            Op::Composite(_) if !contracts => wish.last() == Some(&(wish.len() - 1)),
             _ => is_output || !contracts,
         });
     }

@@ -7,6 +7,7 @@ use tenfuse_ir::{
 };
 
 use crate::pattern::Pattern;
+use crate::quantized::{has_fixed_blocks, has_steady_zeros};
 use crate::rewrite::rewrite;
 use crate::widened::widen_constant;
 
@@ -37,6 +38,12 @@ fn claim(graph: &Graph, value: Value, dtype: DType) -> Option<Claim> {
         Op::Composite(Composite::Attention { .. }) => {
             Some(Claim::attention(dtype, width(0), width(2)))
         }
+        Op::Composite(Composite::IntegerDot) if dtype == DType::I32 => {
+            has_steady_zeros(graph, &node.inputs).then_some(Claim::IntegerMatMul)
+        }
+        &Op::Composite(Composite::BlockDot(block)) if dtype == DType::F32 => {
+            has_fixed_blocks(graph, block, &node.inputs).then_some(Claim::BlockMatMul)
+        }
         _ => None,
     }
 }
@@ -58,6 +65,9 @@ fn is_legal(graph: &Graph, value: Value, target: &dyn Target) -> bool {
     let has_empty_operand = node.inputs.iter().any(|&input| is_empty(graph, input));
     match &node.op {
         Op::Conv(spec) if spec.strides.len() != 2 => false,
+        Op::Composite(Composite::IntegerDot | Composite::BlockDot(_)) => {
+            !has_empty_operand && is_claimed(graph, value, node.ty.dtype, target)
+        }
         Op::Dot | Op::Conv(_) | Op::Composite(_) => {
             let mut types = node.inputs.iter().map(|&input| graph.dtype(input));
             // Only an attention has a fourth operand: its mask, which is added in the wide type.

@@ -15,6 +15,8 @@ mod memory;
 mod pattern;
 mod pipeline;
 mod precision;
+mod quantized;
+mod reductions;
 mod rewrite;
 mod simplify;
 pub mod training;

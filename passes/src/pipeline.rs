@@ -8,6 +8,8 @@ use crate::contractions::shape_contractions;
 use crate::fuse::{Plans, fuse};
 use crate::legalize::legalize;
 use crate::precision::{Precision, mix_precision};
+use crate::quantized::recognize_quantized;
+use crate::reductions::split_reductions;
 use crate::simplify::{
     algebra, common_subexpressions, dead_code, equal_sizes, fold_constants, fold_scales, freeze,
     recognize, recognize_attention, simplify_inference,
@@ -24,6 +26,7 @@ const DCE: Pass = ("dce", 1, dead_code);
 const SIMPLIFY: &[Pass] = &[
     ("simplify-inference", 1, simplify_inference),
     ("equal-sizes", 1, equal_sizes),
+    ("quantized", 1, recognize_quantized),
     ALGEBRA,
     FOLD,
     ALGEBRA,
@@ -36,6 +39,7 @@ const SIMPLIFY: &[Pass] = &[
 ];
 /// Legalising leaves casts of weights to fold, and views to merge.
 const TIDY: &[Pass] = &[("shape-contractions", 1, shape_contractions), ALGEBRA, FOLD, CSE];
+const SPLIT: &[Pass] = &[("split-reductions", 2, split_reductions)];
 const FUSE: (&str, u8) = ("fuse", 1);
 
 /// Which passes run, and how long each has taken.
@@ -72,7 +76,7 @@ impl Pipeline {
     /// The passes that can be disabled, in order of first use.
     pub fn pass_names() -> Vec<&'static str> {
         let mut names = Vec::new();
-        for name in SIMPLIFY.iter().chain(TIDY).map(|pass| pass.0).chain([FUSE.0]) {
+        for name in SIMPLIFY.iter().chain(SPLIT).chain(TIDY).map(|pass| pass.0).chain([FUSE.0]) {
             if !names.contains(&name) {
                 names.push(name);
             }
@@ -107,7 +111,8 @@ impl Pipeline {
         let mixed = mixed.transpose()?;
         let graph = mixed.as_ref().unwrap_or(graph);
         let legal = self.timed("legalize", || graph.map_functions(|f| legalize(f, target)))?;
-        self.apply(TIDY, legal)
+        let split = self.apply(if target.reduces_rows_serially() { SPLIT } else { &[] }, legal)?;
+        self.apply(TIDY, split)
     }
 
     /// Groups the nodes of a legalised graph into kernels.

@@ -20,6 +20,14 @@ pub(crate) fn widened_constant(graph: &Graph, value: Value) -> Option<&Tensor> {
     }
 }
 
+/// The tensor behind a constant, which may be widened.
+pub(crate) fn held(graph: &Graph, value: Value) -> Option<&Tensor> {
+    match &graph[value].op {
+        Op::Constant(tensor) => Some(tensor),
+        _ => widened_constant(graph, value),
+    }
+}
+
 /// Applies `convert` beneath the views of `value` that `passes` accepts, and those views on top.
 pub(crate) fn beneath_views(
     b: &mut Builder,

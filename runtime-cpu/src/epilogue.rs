@@ -46,7 +46,7 @@ pub(crate) struct Position {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Tile {
-    /// The element at (`row`, `column`).
+    /// The element at (`row`, `column`). Those of an integer product are i32.
     pub data: *const f32,
     /// The distance between rows of `data`, in elements.
     pub stride: i64,

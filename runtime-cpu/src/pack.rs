@@ -1,12 +1,13 @@
 //! Packing constant weights ahead of the calls that use them.
 //!
-//! A packed buffer is a [`Header`], then each matrix in [`Panels`].
+//! A packed buffer of floats is a [`Header`], then each matrix in [`Panels`].
 
 use std::ops::Range;
 
 use crate::context::Unchecked;
 use crate::error::require;
 use crate::format::Format;
+use crate::integer::pack::{Bytes, IntegerPlan};
 use crate::panels::{Panels, STAGE};
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::view::{View, copy};
@@ -82,18 +83,15 @@ impl Packed {
 /// How to rearrange constant weights for a routine. Packing takes two steps so that the caller can
 /// put all weights in one allocation, and fill it on many threads.
 ///
-/// Weights that are all exact in bf16 or f16 are packed so, which halves the bytes and changes no
+/// Floats that are all exact in bf16 or f16 are packed so, which halves the bytes and changes no
 /// result.
 #[derive(Debug)]
-pub struct PackPlan {
-    isa: Isa,
-    header: Header,
-    /// Indexed [column of all matrices, channel, y, x]. A plain matrix has one tap.
-    source: Tensor4,
-    kernel: [usize; 2],
-    /// The columns of one matrix, by part.
-    columns: Split,
-    bytes: usize,
+pub struct PackPlan(Kind);
+
+#[derive(Debug)]
+enum Kind {
+    Floats(FloatPlan),
+    Integers(IntegerPlan),
 }
 
 // SAFETY: the plan only reads its source, which its maker promised to keep unchanged.
@@ -113,10 +111,10 @@ impl PackPlan {
         strides: [isize; 2],
     ) -> Result<Self, Error> {
         let source = Tensor4 { data, strides: [strides[1], strides[0], 0, 0] };
-        let plain = Self::new(isa, [1, k, n], source, [1, 1], Format::F32)?;
+        let plain = FloatPlan::new(isa, [1, k, n], source, [1, 1], Format::F32)?;
         // SAFETY: the caller's promise.
         let format = unsafe { Format::narrowest(source, [n, k, 1, 1]) };
-        Self::new(isa, plain.header.sizes, source, [1, 1], format)
+        FloatPlan::new(isa, plain.header.sizes, source, [1, 1], format).map(Self::floats)
     }
 
     /// Plans the weights of a convolution.
@@ -125,16 +123,102 @@ impl PackPlan {
     /// The source must stay readable and unchanged while the plan is in use.
     pub unsafe fn conv(isa: Isa, filter: &Filter, weights: Tensor4) -> Result<Self, Error> {
         filter.check()?;
-        let plain = Self::filter(isa, filter, weights, Format::F32)?;
+        let plain = FloatPlan::filter(isa, filter, weights, Format::F32)?;
         if filter.is_depthwise() {
-            return Ok(plain);
+            return Ok(Self::floats(plain));
         }
         let [height, width] = filter.kernel;
         let sizes = [filter.out_channels, filter.group_inputs(), height, width];
         // SAFETY: the caller's promise.
-        Self::filter(isa, filter, weights, unsafe { Format::narrowest(weights, sizes) })
+        let format = unsafe { Format::narrowest(weights, sizes) };
+        FloatPlan::filter(isa, filter, weights, format).map(Self::floats)
     }
 
+    /// As [`matmul`](Self::matmul), for the right operand of an [`IntegerMatmul`](crate::IntegerMatmul).
+    ///
+    /// # Safety
+    /// The source must stay readable and unchanged while the plan is in use.
+    pub unsafe fn integers(
+        isa: Isa,
+        size: [usize; 2],
+        data: *const u8,
+        strides: [isize; 2],
+        signed: bool,
+    ) -> Result<Self, Error> {
+        IntegerPlan::new(isa, size, Bytes { data, strides, signed }).map(Kind::Integers).map(Self)
+    }
+
+    /// Plans the `[k / 2, n]` bytes of a [`BlockMatmul`](crate::BlockMatmul)'s codes. Those of a
+    /// column must be adjacent, and columns must lie a multiple of four bytes apart.
+    ///
+    /// # Safety
+    /// The source must stay readable and unchanged while the plan is in use.
+    pub unsafe fn codes(
+        isa: Isa,
+        [pairs, n]: [usize; 2],
+        data: *const u8,
+        strides: [isize; 2],
+    ) -> Result<Self, Error> {
+        let has_words = pairs.is_multiple_of(4) && strides[0] == 1 && strides[1] % 4 == 0;
+        require(has_words, "4-bit codes must lie in whole words along their columns")?;
+        // Words of codes move as floats do.
+        let source = Tensor4 { data: data.cast(), strides: [strides[1] / 4, 1, 0, 0] };
+        FloatPlan::new(isa, [1, pairs / 4, n], source, [1, 1], Format::F32).map(Self::floats)
+    }
+
+    fn floats(plan: FloatPlan) -> Self {
+        Self(Kind::Floats(plan))
+    }
+
+    /// The size of the packed buffer, a multiple of 64.
+    pub fn bytes(&self) -> usize {
+        match &self.0 {
+            Kind::Floats(plan) => plan.bytes(),
+            Kind::Integers(plan) => plan.bytes(),
+        }
+    }
+
+    /// The number of parts, at least 1. They may be filled in any order, or at the same time.
+    pub fn parts(&self) -> usize {
+        match &self.0 {
+            Kind::Floats(plan) => plan.parts(),
+            Kind::Integers(plan) => plan.parts(),
+        }
+    }
+
+    /// Fills one part of the packed buffer.
+    ///
+    /// # Safety
+    /// `part` is below `parts()`. `buffer` is the start of the whole buffer: `bytes()` bytes,
+    /// aligned to 64 and zeroed before the first part is filled.
+    pub unsafe fn fill(&self, part: usize, buffer: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.0 {
+                Kind::Floats(plan) => plan.fill(part, buffer),
+                Kind::Integers(plan) => plan.fill(part, buffer),
+            }
+        }
+    }
+}
+
+/// The [`PackPlan`] of weights that take a word or half a word each.
+#[derive(Debug)]
+pub(crate) struct FloatPlan {
+    isa: Isa,
+    header: Header,
+    /// Indexed [column of all matrices, channel, y, x]. A plain matrix has one tap.
+    source: Tensor4,
+    kernel: [usize; 2],
+    /// The columns of one matrix, by part.
+    columns: Split,
+    bytes: usize,
+}
+
+// SAFETY: as for `PackPlan`.
+unsafe impl Sync for FloatPlan {}
+
+impl FloatPlan {
     pub(crate) fn filter(
         isa: Isa,
         filter: &Filter,
@@ -169,21 +253,15 @@ impl PackPlan {
         })
     }
 
-    /// The size of the packed buffer, a multiple of 64.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// The number of parts, at least 1. They may be filled in any order, or at the same time.
     pub fn parts(&self) -> usize {
         self.header.sizes[0] * self.columns.count()
     }
 
-    /// Fills one part of the packed buffer.
-    ///
-    /// # Safety
-    /// `part` is below `parts()`. `buffer` is the start of the whole buffer: `bytes()` bytes,
-    /// aligned to 64 and zeroed before the first part is filled.
+    /// As [`PackPlan::fill`].
     pub unsafe fn fill(&self, part: usize, buffer: *mut u8) {
         let packed = Packed::new(self.isa, self.header, buffer);
         let (matrix, columns) =

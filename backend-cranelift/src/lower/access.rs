@@ -186,7 +186,7 @@ impl Lowering<'_> {
     }
 
     /// The anchor's result, from the tile.
-    pub fn anchor(&mut self) -> Lanes {
+    pub fn anchor(&mut self, dtype: DType) -> Lanes {
         let [data, stride, row, column] = [
             offset_of!(Tile, data),
             offset_of!(Tile, stride),
@@ -197,8 +197,8 @@ impl Lowering<'_> {
         let down = self.b.sub(self.positions[1], row);
         let down = self.b.mul(down, stride);
         let origin = self.b.sub(down, column);
-        let at = self.along_lanes(data, DType::F32, origin);
-        self.b.read(DType::F32, at, self.width, READ_ONLY)
+        let at = self.along_lanes(data, dtype, origin);
+        self.b.read(dtype, at, self.width, READ_ONLY)
     }
 
     /// The address of element `origin + position` of an array, for the first lane.

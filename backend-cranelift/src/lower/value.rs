@@ -86,7 +86,7 @@ impl Lowering<'_> {
                     b.widen_half(half, bits)
                 })
             }
-            Expr::Anchor => self.anchor(),
+            Expr::Anchor => self.anchor(dtype),
             Expr::Reduce(..) => unreachable!("{reg} is held from its stage on"),
         }
     }

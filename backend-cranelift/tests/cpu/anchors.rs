@@ -99,7 +99,8 @@ fn matrix_products() {
                 &[inner * &rows * k, rows * k, k.into(), 1.into()],
             );
             let b = operand(case, k * n, &[0, 0, 1, k].map(Size::from));
-            case.kernel.anchor = Some(Anchor::MatMul(MatMul { a, b, depth: k.into() }));
+            case.kernel.anchor =
+                Some(Anchor::MatMul(MatMul { a, b, depth: k.into(), coding: None }));
             finish(case, steps, 2 * batch * m * n, n);
         });
     }

@@ -6,8 +6,10 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use super::{Builder, Op, Value};
-use crate::BinaryOp::{Add, Div, Max, Min, Mul, Sub};
-use crate::{CompareOp, Condition, Real, ReduceOp, Result, Size, UnaryOp, bail, ensure, list};
+use crate::BinaryOp::{Add, Div, Max, Min, Mul, Rem, Sub};
+use crate::{
+    CompareOp, Condition, DType, Real, ReduceOp, Result, Size, UnaryOp, bail, ensure, list,
+};
 
 /// A named operation. Variances are biased, and a `scale` or `bias` broadcasts unless it is said
 /// to be per channel: a vector along axis 1.
@@ -44,6 +46,13 @@ pub enum Composite {
         /// Whether weights that are NaN, as in a row masked wholly with -inf, count as 0.
         zero_nan: bool,
     },
+    /// `(a, b, a_zero, b_zero)`: the i32 product `(a - a_zero) (b - b_zero)`. Each zero point has
+    /// the type and shape of its operand.
+    IntegerDot,
+    /// `(x, codes, scale, zero?)`: the product of `x`, which is `[m, k]`, and `(code - zero) * scale`.
+    /// The u8 `codes` are `[k / 2, n]` and hold two rows each, the first in the low four bits. The
+    /// others have a row for each block of this many rows, and `zero` is 8 if it is left out.
+    BlockDot(usize),
     /// `x`. In training mode, this share of the elements is dropped.
     Dropout(Real),
     /// `x`, which gradients treat as a constant.
@@ -81,6 +90,8 @@ impl Composite {
             Self::RmsNormalize(..) => "rms_normalize",
             Self::L2Normalize(..) => "l2_normalize",
             Self::Attention { .. } => "attention",
+            Self::IntegerDot => "integer_dot",
+            Self::BlockDot(_) => "block_dot",
             Self::Dropout(_) => "dropout",
             Self::StopGradient => "stop_gradient",
             Self::BatchNorm { .. } => "batch_norm",
@@ -99,7 +110,7 @@ impl Composite {
             self,
             Self::Relu | Self::Clip | Self::FirstMax(_) | Self::Dropout(_) | Self::StopGradient
         );
-        if is_exact {
+        if is_exact || matches!(self, Self::IntegerDot | Self::BlockDot(_)) {
             return self.decompose(b, inputs);
         }
         ensure!(dtype.is_float(), Model, "{} does not apply to {dtype}", self.name());
@@ -174,6 +185,14 @@ impl Composite {
                 }
                 b.add(Op::Dot, &[weights, value])
             }
+            (Self::IntegerDot, &[x, y, x_zero, y_zero]) => {
+                let factors = [centred(b, x, x_zero)?, centred(b, y, y_zero)?];
+                b.add(Op::Dot, &factors)
+            }
+            (&Self::BlockDot(block), &[x, codes, scale, ref zero @ ..]) if zero.len() <= 1 => {
+                let weights = decoded(b, block, [codes, scale], zero.first().copied())?;
+                b.add(Op::Dot, &[x, weights])
+            }
             (Self::Dropout(Real(ratio)), &[x]) => {
                 ensure!((0.0..=1.0).contains(ratio), Model, "cannot drop a share of {ratio}");
                 Ok(x)
@@ -218,6 +237,46 @@ impl Composite {
             }
         }
     }
+}
+
+/// 8-bit integers less their zero points, as i32.
+fn centred(b: &mut Builder, x: Value, zero: Value) -> Result<Value> {
+    let (ty, other) = (&b[x].ty, &b[zero].ty);
+    let fits = matches!(ty.dtype, DType::U8 | DType::I8) && ty == other;
+    ensure!(fits, Model, "{ty} and {other} are not 8-bit integers and their zero points");
+    let (x, zero) = (b.cast(x, DType::I32)?, b.cast(zero, DType::I32)?);
+    b.binary(Sub, x, zero)
+}
+
+/// The weights of a [`Composite::BlockDot`].
+fn decoded(
+    b: &mut Builder,
+    block: usize,
+    [codes, scale]: [Value; 2],
+    zero: Option<Value>,
+) -> Result<Value> {
+    let [blocks, n] = b.shape(scale).to_vec().try_into().unwrap_or_default();
+    let pairs = [&blocks * (block / 2), n.clone()];
+    let fits = block > 0
+        && block.is_multiple_of(2)
+        && (b.dtype(codes), b.shape(codes)) == (DType::U8, &pairs)
+        && (b.dtype(scale), b[scale].ty.rank()) == (DType::F32, 2)
+        && zero.is_none_or(|zero| b[zero].ty == b[scale].ty);
+    let types = list([codes, scale].into_iter().chain(zero).map(|value| &b[value].ty));
+    ensure!(fits, Model, "({types}) are not 4-bit weights in blocks of {block}");
+    let by_block = |rows: usize| [blocks.clone(), rows.into(), n.clone()];
+    let codes = b.reshape(codes, &[pairs[0].clone(), Size::ONE, n.clone()])?;
+    let halves = [b.binary_with(Rem, codes, 16.0)?, b.binary_with(Div, codes, 16.0)?];
+    let codes = b.concat(&halves, 1)?;
+    let codes = b.reshape(codes, &by_block(block))?;
+    let (codes, scale) = (b.cast(codes, DType::F32)?, b.reshape(scale, &by_block(1))?);
+    let zero = match zero {
+        Some(zero) => b.reshape(zero, &by_block(1))?,
+        None => b.number(scale, 8.0),
+    };
+    let steps = b.binary(Sub, codes, zero)?;
+    let weights = b.binary(Mul, steps, scale)?;
+    b.reshape(weights, &[&blocks * block, n.clone()])
 }
 
 /// `x * (1 + function(argument)) / 2`.

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Real, Size};
 
-/// A contraction. All operands have one type, except that a mask may be f32 among halves. Half
-/// types accumulate in f32.
+/// A contraction. All operands have one type, except that a mask may be f32 among halves and that
+/// a [`Coding`] has its own rules. Half types accumulate in f32.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Anchor {
     /// A batched matrix product.
@@ -37,6 +37,42 @@ pub struct MatMul {
     pub b: Operand,
     /// The length of the sum.
     pub depth: Size,
+    /// How the operands stand for the factors, if they are quantised.
+    pub coding: Option<Box<Coding>>,
+}
+
+/// The quantisation of a matrix product's operands.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Coding {
+    /// As in [`crate::Composite::IntegerDot`]. The result is i32.
+    Integers {
+        /// Whether `a` and `b` are i8 rather than u8.
+        signed: [bool; 2],
+        /// Their zero points, which do not change along the depth.
+        zeros: [Operand; 2],
+    },
+    /// As in [`crate::Composite::BlockDot`], with the codes as `b`. All but `a` are constants, and
+    /// the codes of a column are adjacent.
+    Blocks {
+        /// The length of a block, a multiple of 8.
+        block: usize,
+        /// `[depth / block, n]`.
+        scale: Operand,
+        /// `[depth / block, n]`.
+        zero: Option<Operand>,
+    },
+}
+
+impl MatMul {
+    /// The operands, in the order of their fields.
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
+        let further = match self.coding.as_deref() {
+            None => [None, None],
+            Some(Coding::Integers { zeros, .. }) => zeros.each_ref().map(Some),
+            Some(Coding::Blocks { scale, zero, .. }) => [Some(scale), zero.as_ref()],
+        };
+        [&self.a, &self.b].into_iter().chain(further.into_iter().flatten())
+    }
 }
 
 /// A convolution, over the domain `[batch, output height, output width, output channels]`.
@@ -99,7 +135,7 @@ impl Anchor {
     /// The operands, in the order of their fields.
     pub fn operands(&self) -> Vec<&Operand> {
         match self {
-            Self::MatMul(matmul) => vec![&matmul.a, &matmul.b],
+            Self::MatMul(matmul) => matmul.operands().collect(),
             Self::Conv(conv) => vec![&conv.input, &conv.weights],
             Self::Attention(Attention { query, key, value, mask, .. }) => {
                 [query, key, value].into_iter().chain(mask).collect()
@@ -109,7 +145,17 @@ impl Anchor {
 
     pub(super) fn update_sizes(&mut self, update: &mut dyn FnMut(&mut Size)) {
         let (sizes, operands): (Vec<&mut Size>, Vec<&mut Operand>) = match self {
-            Self::MatMul(MatMul { a, b, depth }) => (vec![depth], vec![a, b]),
+            Self::MatMul(MatMul { a, b, depth, coding }) => {
+                let mut operands = vec![a, b];
+                match coding.as_deref_mut() {
+                    None => {}
+                    Some(Coding::Integers { zeros, .. }) => operands.extend(zeros),
+                    Some(Coding::Blocks { scale, zero, .. }) => {
+                        operands.extend([scale].into_iter().chain(zero));
+                    }
+                }
+                (vec![depth], operands)
+            }
             Self::Conv(Conv { input, weights, image, channels, window, padding, .. }) => {
                 let sizes = image.iter_mut().chain([channels]).chain(window).chain(padding);
                 (sizes.collect(), vec![input, weights])

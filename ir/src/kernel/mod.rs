@@ -22,7 +22,7 @@ use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-pub use self::anchor::{Anchor, Attention, Conv, MatMul, Operand};
+pub use self::anchor::{Anchor, Attention, Coding, Conv, MatMul, Operand};
 use crate::{Atom, BinaryOp, CompareOp, DType, ReduceOp, Scalar, Size, UnaryOp};
 
 /// The result of an instruction.

@@ -102,7 +102,8 @@ impl Kernel {
                     op.binary().accepts(dtype) && of(a) == dtype && self.reduced_axes() != 0
                 }
                 Expr::Anchor => self.anchor.as_ref().is_some_and(|anchor| {
-                    self.buffers[anchor.operands()[0].buffer].dtype.computed() == dtype
+                    let of = self.buffers[anchor.operands()[0].buffer].dtype;
+                    dtype == if of.bytes() == 1 { DType::I32 } else { of.computed() }
                 }),
             }
     }

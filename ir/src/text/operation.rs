@@ -171,6 +171,8 @@ impl Attributes<'_, '_, '_> {
             "layer_norm" => Composite::LayerNorm(self.axes()?, self.epsilon()?),
             "rms_norm" => Composite::RmsNorm(self.axes()?, self.epsilon()?),
             "instance_norm" => Composite::InstanceNorm(self.epsilon()?),
+            "integer_dot" => Composite::IntegerDot,
+            "block_dot" => Composite::BlockDot(self.arguments.required("block")?.count()?),
             "group_norm" => {
                 Composite::GroupNorm(self.arguments.required("groups")?.count()?, self.epsilon()?)
             }

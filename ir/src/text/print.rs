@@ -283,6 +283,8 @@ fn composite_attributes(composite: &Composite) -> Vec<String> {
         BatchNorm { epsilon, momentum } => {
             vec![format!("epsilon={epsilon}"), format!("momentum={momentum}")]
         }
+        IntegerDot => Vec::new(),
+        BlockDot(block) => vec![format!("block={block}")],
         InstanceNorm(epsilon) => vec![format!("epsilon={epsilon}")],
         GroupNorm(groups, epsilon) => {
             vec![format!("groups={groups}"), format!("epsilon={epsilon}")]

@@ -1,6 +1,6 @@
 //! The operators of ONNX Runtime's own domain that published transformers use.
 
-use tenfuse_ir::BinaryOp::Add;
+use tenfuse_ir::BinaryOp::{Add, Div, Rem};
 use tenfuse_ir::UnaryOp::Sigmoid;
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{
@@ -101,6 +101,11 @@ fn matmul_n_bits(b: &mut Builder, n: &mut Call) -> Result<Value> {
     n.int("accuracy_level")?;
     unused(n, &[("weight_prepacked", 0)])?;
     let (blocks, dtype) = (depth.div_ceil(block), b.dtype(x));
+    if bits == 4 && block.is_multiple_of(2) && dtype.computed() == DType::F32 {
+        let weights = ([packed, scales], n.optional(3));
+        let product = block_product(b, x, weights, [depth, columns, block])?;
+        return plus(b, product, n.optional(5));
+    }
     let unpacked = |b: &mut Builder, packed, len: usize| {
         let digits = Digits { radix: 1 << bits, count: 8 / bits };
         let rows = b.reshape(packed, &[columns.into(), len.div_ceil(digits.count).into()])?;
@@ -127,6 +132,46 @@ fn matmul_n_bits(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let weights = b.transpose(weights)?;
     let product = b.matmul(x, weights)?;
     plus(b, product, n.optional(5))
+}
+
+/// Multiplies by 4-bit weights, given as codes, scales and zero points with a row for each column.
+fn block_product(
+    b: &mut Builder,
+    x: Value,
+    ([codes, scales], zero): ([Value; 2], Option<Value>),
+    [depth, columns, block]: [usize; 3],
+) -> Result<Value> {
+    let (mut shape, dtype, blocks) = (b.shape(x).to_vec(), b.dtype(x), depth.div_ceil(block));
+    ensure!(shape.pop().is_some(), Model, "cannot multiply a rank-0 tensor");
+    let x = b.conform(x, &[&shape[..], &[depth.into()]].concat(), "the input is not K wide")?;
+    let rows = b.reshape(x, &[shape.iter().product(), depth.into()])?;
+    let mut rows = b.cast(rows, DType::F32)?;
+    if depth < blocks * block {
+        rows = pad_axis(b, rows, 1, (Size::ZERO, (blocks * block - depth).into()), 0.0)?;
+    }
+    let by_column = |b: &mut Builder, x, len: usize| b.reshape(x, &[columns.into(), len.into()]);
+    let zero = match zero {
+        // Unlike a broadcast, these steps are no larger than their operands, and so they fold.
+        Some(pairs) if b.dtype(pairs) == DType::U8 => {
+            let pairs = b.reshape(pairs, &[columns, blocks.div_ceil(2), 1].map(Size::from))?;
+            let halves = [b.binary_with(Rem, pairs, 16.0)?, b.binary_with(Div, pairs, 16.0)?];
+            let zero = b.concat(&halves, 2)?;
+            let zero = by_column(b, zero, blocks.next_multiple_of(2))?;
+            Some(b.slice(zero, 1, Span::new(0, blocks))?)
+        }
+        zero => zero,
+    };
+    let codes = by_column(b, codes, blocks * block / 2)?;
+    let mut operands = vec![rows, b.transpose(codes)?];
+    for parameter in [scales].into_iter().chain(zero) {
+        let parameter = by_column(b, parameter, blocks)?;
+        let parameter = b.cast(parameter, DType::F32)?;
+        operands.push(b.transpose(parameter)?);
+    }
+    let product = b.composite(Composite::BlockDot(block), &operands)?;
+    shape.push(columns.into());
+    let product = b.reshape(product, &shape)?;
+    b.cast(product, dtype)
 }
 
 /// Rotates by the rows of the tables at `[batch, length]` positions.

@@ -67,6 +67,7 @@ impl Sweep<'_> {
             }
             Composite::L2Normalize(..)
             | Composite::Attention { .. }
+            | Composite::BlockDot(_)
             | Composite::BatchNorm { .. }
             | Composite::LayerNorm(..)
             | Composite::RmsNorm(..)

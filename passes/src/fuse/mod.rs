@@ -22,6 +22,7 @@ use cranelift_entity::packed_option::PackedOption;
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
+use tenfuse_ir::Composite::{BlockDot, IntegerDot};
 use tenfuse_ir::kernel::Axis;
 use tenfuse_ir::{Graph, Op, Size, Value};
 
@@ -166,7 +167,9 @@ impl Fuser<'_> {
             _ if node.op.is_view() => self.states[value] = self.through_view(value),
             // Loading a half widens it anyway.
             _ if widened_constant(self.plan.graph, value).is_some() => {}
-            Op::Dot | Op::Conv(_) => self.start(value, Kind::Epilogue),
+            Op::Dot | Op::Conv(_) | Op::Composite(IntegerDot | BlockDot(_)) => {
+                self.start(value, Kind::Epilogue);
+            }
             Op::Concat(_) if !self.inlines_concat(value) => self.start(value, Kind::Alone),
             Op::Measure(_) | Op::Control(..) => {
                 self.start(value, Kind::Alone);
@@ -176,7 +179,10 @@ impl Fuser<'_> {
             _ if is_opaque(&node.op) => self.start(value, Kind::Alone),
             Op::Reduce(..) => {
                 if !self.try_join(value) {
-                    self.start(value, Kind::Reduction);
+                    match self.twin(value).filter(|link| self.may_join(value, link).is_ok()) {
+                        Some(link) => self.join(value, link),
+                        None => self.start(value, Kind::Reduction),
+                    }
                 }
             }
             _ => self.place_pointwise(value),

@@ -19,6 +19,8 @@ const ROUTINE: u32 = 8;
 const INLINED_ONCE: u32 = 40;
 /// The same when it is computed again for each reader: about the cost of a store and a load.
 const INLINED_AGAIN: u32 = 2;
+/// How far back a reduction looks for another of the same rows.
+const RECENT_GROUPS: usize = 4;
 /// The most parts of an inlined concat, each of which is a conditional load.
 const MOST_PARTS: usize = 4;
 
@@ -136,6 +138,22 @@ impl Fuser<'_> {
         let read = Some(leader).filter(|_| fits).map(|leader| self.read_whole(leader))?;
         let shares = self.read_whole(value).iter().any(|operand| read.contains(operand));
         shares.then(|| Link { group: id, coords: positions(shape), per_row: false })
+    }
+
+    /// A recent group that starts by reducing the same rows of the same value, as when both a
+    /// minimum and a maximum are wanted. Joining it saves reading those twice.
+    pub(super) fn twin(&self, value: Value) -> Option<Link> {
+        let graph = self.plan.graph;
+        let mut recent = self.plan.groups.iter().rev().take(RECENT_GROUPS).filter(|_| self.enabled);
+        recent.find_map(|(id, group)| {
+            let (leader, coords) = &group.members[0];
+            let is_twin = group.kind == Kind::Reduction
+                && group.members.len() < LARGEST_GROUP
+                && matches!(graph[*leader].op, Op::Reduce(..))
+                && graph[*leader].inputs == graph[value].inputs
+                && graph[*leader].ty == graph[value].ty;
+            is_twin.then(|| Link { group: id, coords: coords.clone(), per_row: false })
+        })
     }
 
     /// The values in memory that an elementwise node reads at its own coordinates.

@@ -1,15 +1,15 @@
 //! Describing dot, conv and attention to the target, in terms of strided buffers.
 
 use cranelift_entity::packed_option::ReservedValue;
-use tenfuse_ir::kernel::{Access, Anchor, Attention, Conv, Kernel, MatMul, Operand};
+use tenfuse_ir::kernel::{Access, Anchor, Attention, Coding, Conv, Kernel, MatMul, Operand};
 use tenfuse_ir::program::{BufferId, Storage};
-use tenfuse_ir::{Atom, Composite, Graph, Op, Size, Tensor, Value};
+use tenfuse_ir::{Atom, Composite, Op, Size, Value};
 
 use super::body::Draft;
 use super::{Lowering, Packing};
 use crate::layout::{CHANNELS_LAST, row_major};
 use crate::views::{address, positions, pull_to_base};
-use crate::widened::widened_constant;
+use crate::widened::held;
 
 /// A convolution with more input channels than this is worth a transposing copy first.
 const FEW_CHANNELS: i64 = 4;
@@ -29,7 +29,20 @@ impl Lowering<'_> {
             shape[shape.len() - from_end].clone()
         };
         Some(match &graph[leader].op {
-            Op::Dot => Anchor::MatMul(MatMul { a: operand(0)?, b: operand(1)?, depth: size(0, 1) }),
+            op @ (Op::Dot | Op::Composite(Composite::IntegerDot | Composite::BlockDot(_))) => {
+                let (a, b) = (operand(0)?, operand(1)?);
+                let coding = match *op {
+                    Op::Dot => None,
+                    Op::Composite(Composite::BlockDot(block)) => {
+                        Some(Coding::Blocks { block, scale: operand(2)?, zero: operand(3) })
+                    }
+                    _ => Some(Coding::Integers {
+                        signed: [0, 1].map(|position| graph.dtype(inputs[position]).is_signed()),
+                        zeros: [operand(2)?, operand(3)?],
+                    }),
+                };
+                Anchor::MatMul(MatMul { a, b, depth: size(0, 1), coding: coding.map(Box::new) })
+            }
             &Op::Composite(Composite::Attention { scale, zero_nan }) => {
                 Anchor::Attention(Attention {
                     query: operand(0)?,
@@ -132,14 +145,6 @@ impl Lowering<'_> {
             });
             arguments[buffer] = self.constant(ty, tensor, dtype, packing);
         }
-    }
-}
-
-/// The tensor behind a constant, which may be widened.
-fn held(graph: &Graph, value: Value) -> Option<&Tensor> {
-    match &graph[value].op {
-        Op::Constant(tensor) => Some(tensor),
-        _ => widened_constant(graph, value),
     }
 }
 

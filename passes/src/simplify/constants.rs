@@ -1,5 +1,6 @@
 //! Doing at compile time what does not depend on the inputs.
 
+use tenfuse_ir::Composite::{BlockDot, IntegerDot};
 use tenfuse_ir::{DType, Graph, Op, Result, Size, Tensor, Value, interp};
 
 use crate::pattern::Pattern;
@@ -77,7 +78,9 @@ fn elements_held(graph: &Graph, value: Value) -> Option<usize> {
 
 fn work_per_element(graph: &Graph, op: &Op, inputs: &[Value]) -> usize {
     let work = match op {
-        Op::Dot => graph.shape(inputs[0]).last().cloned().unwrap_or_default(),
+        Op::Dot | Op::Composite(IntegerDot | BlockDot(_)) => {
+            graph.shape(inputs[0]).last().cloned().unwrap_or_default()
+        }
         Op::Conv(_) => graph.shape(inputs[1])[1..].iter().product(),
         _ => Size::ZERO,
     };

@@ -11,10 +11,10 @@ use crate::epilogue::Position;
 use crate::error::require;
 use crate::format::Format;
 use crate::matmul::driver::{Left, Products, Right};
-use crate::pack::Packed;
+use crate::pack::{FloatPlan, Packed};
 use crate::split::{Split, useful_tasks, volume};
 use crate::view::{View, copy};
-use crate::{Context, Epilogue, Error, Isa, PackPlan, Pool, Tensor4, Weights};
+use crate::{Context, Epilogue, Error, Isa, Pool, Tensor4, Weights};
 
 /// What is known of a convolution before its input is. Pairs are (vertical, horizontal).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -187,7 +187,7 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
 
     // Shared scratch holds what Winograd's method transforms, the weights and the input, if needed.
     let plan = match op.weights {
-        Weights::Strided(weights) => Some(PackPlan::filter(isa, &filter, weights, Format::F32)?),
+        Weights::Strided(weights) => Some(FloatPlan::filter(isa, &filter, weights, Format::F32)?),
         Weights::Packed(_) => None,
     };
     let tile = winograd::choose(&filter, op.images, op.output_size);

@@ -3,13 +3,14 @@
 use std::ffi::c_void;
 
 use serde::{Deserialize, Serialize};
-use tenfuse_ir::kernel::{self, Operand};
+use tenfuse_ir::kernel::{self, Coding, Operand};
 use tenfuse_ir::{Result, Size};
 
 use super::{Arguments, Call, KernelFn, Workspace};
 use crate::simd::{LINE, prefetch};
 use crate::{
-    Attention, Conv, Epilogue, Error, Filter, Matmul, Matrices, Rows, Sink, Tensor4, Tile, Weights,
+    Attention, BlockMatmul, Conv, Epilogue, Error, Filter, IntegerMatmul, Integers, Matmul,
+    Matrices, Rows, Sink, Tensor4, Tile, Weights,
 };
 
 /// The hardware does not prefetch rows of at most this many floats ...
@@ -197,13 +198,18 @@ impl Workspace {
     pub(super) unsafe fn matmul(
         &mut self,
         domain: &[Size],
-        kernel::MatMul { a, b, depth }: &kernel::MatMul,
+        anchor: &kernel::MatMul,
         packed: bool,
         epilogue: &EpiloguePlan,
         call: &Call<'_>,
     ) -> Result<()> {
-        if !self.evaluate(domain, [a, b], call)? {
+        let kernel::MatMul { a, b, depth, coding } = anchor;
+        if !self.evaluate(domain, anchor.operands(), call)? {
             return Ok(());
+        }
+        if let Some(coding) = coding {
+            // SAFETY: the caller's promise.
+            return unsafe { self.coded_matmul(anchor, coding, packed, epilogue, call) };
         }
         let (batch, within) = self.extents.split_at(domain.len() - 2);
         let (of_a, of_b) = self.strides.split_at(domain.len());
@@ -219,6 +225,48 @@ impl Workspace {
             // SAFETY: the descriptors address what the kernel does, which the caller vouches for.
             unsafe { crate::matmul(&mut self.context, &op, epilogue) }
         })
+    }
+
+    /// The rest of [`Self::matmul`] for quantised operands, whose strides have been evaluated.
+    unsafe fn coded_matmul(
+        &mut self,
+        kernel::MatMul { a, b, depth, .. }: &kernel::MatMul,
+        coding: &Coding,
+        packed: bool,
+        epilogue: &EpiloguePlan,
+        call: &Call<'_>,
+    ) -> Result<()> {
+        let rank = self.extents.len();
+        let (batch, within) = self.extents.split_at(rank - 2);
+        let (m, n, k) = (within[0], within[1], call.count(depth)?);
+        let strides = |position: usize| &self.strides[position * rank..][..rank];
+        let address = |operand: &Operand| call.launch.buffers[operand.buffer] as *const u8;
+        match coding {
+            Coding::Integers { signed, zeros } => {
+                let integers = |operand: &Operand, position: usize| -> Result<_> {
+                    let data = address(operand).wrapping_offset(call.signed(&operand.offset)?);
+                    Ok(Integers { data, strides: strides(position), signed: signed[position % 2] })
+                };
+                let (a, zeros) =
+                    (integers(a, 0)?, [integers(&zeros[0], 2)?, integers(&zeros[1], 3)?]);
+                let b = if packed { call.packed(b) } else { Weights::Strided(integers(b, 1)?) };
+                let op = IntegerMatmul { batch, m, n, k, a, b, zeros };
+                call.with_epilogue(epilogue, |epilogue| {
+                    // SAFETY: the descriptors address what the kernel does.
+                    unsafe { crate::integer_matmul(&mut self.context, &op, epilogue.sink) }
+                })
+            }
+            Coding::Blocks { block, scale, zero } => {
+                let (codes, scales, zeros) =
+                    (address(b), address(scale), zero.as_ref().map(address));
+                let (a, block) = (call.matrices(a, strides(0))?, *block);
+                let op = BlockMatmul { m, n, k, a, block, codes, scales, zeros };
+                call.with_epilogue(epilogue, |epilogue| {
+                    // SAFETY: as above, and the target packs every constant of such a product.
+                    unsafe { crate::block_matmul(&mut self.context, &op, epilogue) }
+                })
+            }
+        }
     }
 
     pub(super) unsafe fn conv(

@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::block::Block;
+use super::coded::{CODES_PER_WORD, Coded};
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::format::Format;
@@ -47,6 +48,7 @@ pub(crate) enum Left<'a> {
 pub(crate) enum Right<'a> {
     Strided(&'a dyn Fn(usize) -> View),
     Packed(&'a dyn Fn(usize) -> Panels),
+    Coded(&'a Coded),
 }
 
 /// Products of equal size. The functions take the index of a product; all products have the same
@@ -95,13 +97,14 @@ impl Plan {
             Right::Strided(right) if one_strip && right(0).column_stride == 1 => {
                 (false, if n > 8 * isa.lanes() { 16 } else { DEPTH }, 2048)
             }
-            Right::Strided(_) => (true, COPIED_DEPTH, 512),
+            Right::Strided(_) | Right::Coded(_) => (true, COPIED_DEPTH, 512),
             Right::Packed(_) if copies_left => (false, 2 * COPIED_DEPTH, 512),
             // So few rows stay in cache at any depth, and whole panels are one stream from memory.
             Right::Packed(_) if m <= 32 => (false, 2 * DEPTH, 512),
             Right::Packed(_) => (false, DEPTH, 512),
         };
-        let depths = Split::at_most(k, 1, depth);
+        let step = if matches!(of.right, Right::Coded(_)) { CODES_PER_WORD } else { 1 };
+        let depths = Split::at_most(k, step, depth);
         let unit = if m <= 2 { 8 * isa.lanes() } else { isa.panel() };
         let fitting =
             if one_strip && !packs_right { width } else { BLOCK / depths.longest().max(1) };
@@ -246,6 +249,12 @@ impl Products<'_> {
                             next = Some(right(product_after).skip(row, column / isa.panel()));
                         }
                         right(product).skip(depths.start, part.start / isa.panel())
+                    }
+                    Right::Coded(coded) => {
+                        let panels = Panels::dense(isa, right_copy, depth, Format::F32);
+                        // SAFETY: the block lies within the operand, and the plan made room for it.
+                        unsafe { coded.decode(isa, depths.clone(), part.clone(), panels) };
+                        panels
                     }
                     Right::Strided(right) if plan.packs_right => {
                         let from = right(product).skip(depths.start, part.start);

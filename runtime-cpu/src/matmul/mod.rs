@@ -1,6 +1,7 @@
 //! Batched matrix products.
 
 pub(crate) mod block;
+pub(crate) mod coded;
 pub(crate) mod driver;
 
 use self::driver::{Left, Products, Right};

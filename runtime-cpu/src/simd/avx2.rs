@@ -158,6 +158,21 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn high_halves(self) -> Self {
+        // SAFETY: `self` exists.
+        Self(unsafe { _mm256_castsi256_ps(_mm256_srli_epi32::<16>(_mm256_castps_si256(self.0))) })
+    }
+
+    #[inline(always)]
+    fn masked_integers(self, mask: u16) -> Self {
+        // SAFETY: `self` exists.
+        unsafe {
+            let mask = _mm256_set1_epi32(mask.into());
+            Self(_mm256_cvtepi32_ps(_mm256_and_si256(_mm256_castps_si256(self.0), mask)))
+        }
+    }
+
+    #[inline(always)]
     fn sum(self) -> f32 {
         // SAFETY: `self` exists.
         unsafe {

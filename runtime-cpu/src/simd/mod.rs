@@ -68,6 +68,11 @@ impl Isa {
         self.0
     }
 
+    /// Whether one instruction adds four products of bytes to a sum.
+    pub(crate) fn has_dot_products(self) -> bool {
+        false
+    }
+
     /// The floats in a vector.
     pub(crate) fn lanes(self) -> usize {
         match self.0 {
@@ -108,6 +113,14 @@ macro_rules! vectorised {
 }
 pub(crate) use vectorised;
 
+/// As [`vectorised!`], for plain loops that the compiler is to vectorise.
+macro_rules! with_instructions {
+    ($isa:expr, $body:expr) => {
+        $crate::simd::vectorised!($isa, _Vector => $body)
+    };
+}
+pub(crate) use with_instructions;
+
 /// A register of floats.
 ///
 /// # Safety
@@ -140,6 +153,10 @@ pub(crate) trait Vector:
     fn fraction_to_exponent(self) -> Self;
     /// Widens the bf16 values in the low and in the high half of each lane.
     fn widen_bf16(self) -> [Self; 2];
+    /// Shifts the bits of each lane down by 16.
+    fn high_halves(self) -> Self;
+    /// The integer that the bits of each lane under `mask` make.
+    fn masked_integers(self, mask: u16) -> Self;
     /// The sum of the lanes.
     fn sum(self) -> f32;
 

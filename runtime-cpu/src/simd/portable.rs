@@ -134,6 +134,16 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn high_halves(self) -> Self {
+        self.map_bits(|bits| bits >> 16)
+    }
+
+    #[inline(always)]
+    fn masked_integers(self, mask: u16) -> Self {
+        self.zip(self, |x, _| f32::from(x.to_bits() as u16 & mask))
+    }
+
+    #[inline(always)]
     fn sum(self) -> f32 {
         (self.0[0] + self.0[2]) + (self.0[1] + self.0[3])
     }

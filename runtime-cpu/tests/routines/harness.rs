@@ -42,6 +42,10 @@ impl Contexts {
         )
     }
 
+    pub fn all(&mut self) -> impl Iterator<Item = &mut Context> {
+        self.0.iter_mut().flatten()
+    }
+
     /// Checks that `run` gives the expected values, with the same bits at every thread count.
     pub fn check(
         &mut self,
@@ -122,6 +126,11 @@ impl Finisher {
             calls: random.one_in(2),
             out: result(random),
         }
+    }
+
+    /// Hands the result unchanged to a function.
+    pub fn plain(random: &mut Random, sizes: [usize; 3]) -> Self {
+        Self { bias: None, residual: None, clamp: None, calls: true, ..Self::new(random, sizes) }
     }
 
     /// Applies the epilogue to the expected sums.

@@ -7,3 +7,4 @@ mod harness;
 mod matmul;
 mod memory;
 mod pool;
+mod quantized;

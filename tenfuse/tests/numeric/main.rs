@@ -11,6 +11,7 @@ mod gradients;
 mod harness;
 mod movement;
 mod precision;
+mod quantized;
 mod random;
 mod reductions;
 mod rewrites;

@@ -118,3 +118,18 @@ fn scans_and_sorts() {
         agrees(&text, ["n", "m"], &[[7, 33], [0, 2]]);
     }
 }
+
+#[test]
+fn whole_tensors_in_two_steps() {
+    for (dtype, shape) in
+        [("f32", "n, 3, 70"), ("f16", "n, n, 2"), ("f32", "131080"), ("i32", "2, 140000")]
+    {
+        let axes = Vec::from_iter(0..shape.split(',').count());
+        let mut text = format!("%x = input : {dtype}[{shape}]");
+        for op in ["sum", "min", "max"] {
+            text += &format!("\n%{op} = reduce %x, {op}, {axes:?}\noutput %{op}");
+        }
+        let calls: &[_] = if shape.contains('n') { &[[0], [1], [9]] } else { &[[0]] };
+        agrees(&text, ["n"], calls);
+    }
+}

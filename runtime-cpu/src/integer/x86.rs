@@ -1,0 +1,85 @@
+//! Products of bytes on x86-64.
+
+use std::arch::x86_64::*;
+
+use super::tile::{Dot, Form, Strip};
+use super::{Method, method};
+
+/// Defines the methods for one width of vector.
+macro_rules! methods {
+    (
+        $name:ident, $words:ty, $features:literal, $vnni:literal,
+        [$splat:ident, $add:ident, $left:ident, $right:ident, $bytes:ident, $halves:ident, $quads:ident]
+    ) => {
+        pub(super) mod $name {
+            use super::*;
+
+            /// Exact for any weights: both operands are widened to 16 bits.
+            pub const WIDE: Method = method!(Wide, $features);
+            /// Takes a third fewer instructions, but saturates if a pair of weights is large.
+            pub const SMALL: Method = method!(Small, $features);
+            /// One instruction, which is exact.
+            pub const VNNI: Method = method!(Vnni, $vnni);
+
+            struct Wide;
+            struct Small;
+            struct Vnni;
+
+            impl Dot for Wide {
+                type Words = $words;
+                const FORM: Form = Form::Wide;
+
+                #[inline(always)]
+                unsafe fn add(sums: $words, left: [u32; 2], right: $words) -> $words {
+                    // SAFETY: the trait's contract.
+                    unsafe {
+                        let even = $halves($splat(left[0] as i32), $right::<8>($left::<8>(right)));
+                        let odd = $halves($splat(left[1] as i32), $right::<8>(right));
+                        $add(sums, $add(even, odd))
+                    }
+                }
+            }
+
+            impl Dot for Small {
+                type Words = $words;
+                const FORM: Form = Form::Unsigned;
+
+                #[inline(always)]
+                unsafe fn add(sums: $words, left: [u32; 2], right: $words) -> $words {
+                    // SAFETY: the trait's contract.
+                    unsafe {
+                        let pairs = $bytes($splat(left[0] as i32), right);
+                        $add(sums, $halves(pairs, $splat(0x0001_0001)))
+                    }
+                }
+            }
+
+            impl Dot for Vnni {
+                type Words = $words;
+                const FORM: Form = Form::Unsigned;
+
+                #[inline(always)]
+                unsafe fn add(sums: $words, left: [u32; 2], right: $words) -> $words {
+                    // SAFETY: the trait's contract.
+                    unsafe { $quads(sums, $splat(left[0] as i32), right) }
+                }
+            }
+        }
+    };
+}
+
+methods!(
+    avx2,
+    __m256i,
+    "avx2",
+    "avx2,avxvnni",
+    [
+        _mm256_set1_epi32,
+        _mm256_add_epi32,
+        _mm256_slli_epi16,
+        _mm256_srai_epi16,
+        _mm256_maddubs_epi16,
+        _mm256_madd_epi16,
+        _mm256_dpbusd_avx_epi32
+    ]
+);
