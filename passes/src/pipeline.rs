@@ -110,9 +110,12 @@ impl Pipeline {
         });
         let mixed = mixed.transpose()?;
         let graph = mixed.as_ref().unwrap_or(graph);
+        // This comes before composites are inlined, so that a normalisation stays one kernel.
+        let split = target.reduces_rows_serially().then(|| self.apply(SPLIT, graph.clone()));
+        let split = split.transpose()?;
+        let graph = split.as_ref().unwrap_or(graph);
         let legal = self.timed("legalize", || graph.map_functions(|f| legalize(f, target)))?;
-        let split = self.apply(if target.reduces_rows_serially() { SPLIT } else { &[] }, legal)?;
-        self.apply(TIDY, split)
+        self.apply(TIDY, legal)
     }
 
     /// Groups the nodes of a legalised graph into kernels.
