@@ -111,7 +111,7 @@ tenfuse_status tenfuse_options_set_memory_limit(tenfuse_options *options, size_t
 /* How deeply functions, branches and loop bodies may nest. The default is 1000. */
 tenfuse_status tenfuse_options_set_depth_limit(tenfuse_options *options, size_t depth);
 /* Unless `shared` is 0, all weights are read where they lie in the program's file, so that models
- * and processes share them. By default those of contractions move to huge pages, which is faster. */
+ * and processes share them. By default those of contractions move to huge pages, for speed. */
 tenfuse_status tenfuse_options_set_shared_weights(tenfuse_options *options, int32_t shared);
 /* Like each free function, it accepts null. */
 void tenfuse_options_free(tenfuse_options *options);

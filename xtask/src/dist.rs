@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 
 use crate::python;
-use crate::shell::{self, cargo};
+use crate::shell::{self, cargo, command};
 
 pub fn run(dev: bool) -> Result<()> {
     let mut files = vec![shell::root().join("runtime-c/include/tenfuse.h")];
@@ -24,6 +24,11 @@ pub fn run(dev: bool) -> Result<()> {
     for file in files {
         let copy = folder.join(file.file_name().unwrap_or_default());
         fs::copy(&file, copy).with_context(|| format!("copying {}", file.display()))?;
+    }
+    if !dev {
+        // Linking it whole leaves a few symbols of Rust's own, which any other Rust library has too.
+        let mut weaken = command("objcopy", &["-w", "-W", "rust_eh_personality", "-W", "_R*"]);
+        shell::run(weaken.arg(folder.join("libtenfuse_rt.a")))?;
     }
     python::build_wheel(dev, &folder)?;
     println!("{}", folder.display());
