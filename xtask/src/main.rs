@@ -1,5 +1,6 @@
 //! Project chores: `cargo xtask --help`.
 
+mod bench;
 mod bundle;
 mod c;
 mod dist;
@@ -33,6 +34,8 @@ enum Task {
         #[arg(long)]
         dev: bool,
     },
+    /// Race ONNX Runtime, OpenVINO and PyTorch (see docs/performance.md)
+    Bench(bench::Options),
     /// Run a command with a simulated GPU (see docs/cuda-sim.md)
     CudaSim {
         /// The command and its arguments
@@ -50,6 +53,7 @@ fn main() -> anyhow::Result<()> {
         Task::Wheel => python::wheel(),
         Task::C => c::test(),
         Task::Dist { dev } => dist::run(dev),
+        Task::Bench(options) => bench::run(&options),
         Task::CudaSim { command } => sim::run(&command),
         Task::GpuBundle => bundle::run(),
     }

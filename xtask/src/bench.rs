@@ -1,0 +1,49 @@
+//! The comparison with other engines.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{self, command};
+
+/// What to race.
+#[derive(clap::Args)]
+pub struct Options {
+    /// Only these models, or MODEL:CASE; the other workloads are then left out
+    cases: Vec<String>,
+    /// How many turns each engine takes on each case
+    #[arg(long, default_value_t = 21)]
+    turns: usize,
+}
+
+/// Installs the peers and this checkout, builds the models, races, and writes a report.
+pub fn run(options: &Options) -> Result<()> {
+    let home = shell::target().join("bench");
+    let zoo = std::env::var_os("TENFUSE_ZOO").map_or(home.join("zoo"), PathBuf::from);
+    let python = |arguments: &[&str]| -> Command {
+        let mut python = command(home.join("venv/bin/python"), arguments);
+        python.env("TENFUSE_ZOO", &zoo).env("ORT_DISABLE_TELEMETRY", "1");
+        python
+    };
+    if !home.join("venv/bin/pip").exists() {
+        shell::run(command("python3", &["-m", "venv"]).arg(home.join("venv")))?;
+    }
+    let install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check"];
+    shell::run(python(&install).args(["--requirement", "bench/requirements.txt"]))?;
+    shell::run(python(&install).args(["--force-reinstall", "--no-deps", "."]))?;
+    let models = options.cases.iter().filter_map(|case| case.split(':').next());
+    shell::run(python(&["bench/zoo.py"]).args(models))?;
+
+    let turns = options.turns.to_string();
+    let (all, one) = (home.join("all-threads.json"), home.join("one-thread.json"));
+    for (out, threads) in [(&all, &[][..]), (&one, &["--threads", "1"])] {
+        let mut race = python(&["bench/race.py", "--turns", &turns]);
+        shell::run(race.args(threads).args(&options.cases).arg("--out").arg(out))?;
+    }
+    shell::run(python(&["bench/report.py"]).args([all, one]).arg(home.join("speed.svg")))?;
+    if options.cases.is_empty() {
+        shell::run(&mut python(&["bench/workloads.py"]))?;
+    }
+    Ok(())
+}
