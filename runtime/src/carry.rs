@@ -1,6 +1,6 @@
 //! Outputs that stay on the device, to be the next call's inputs.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::program::Append;
 use tenfuse_ir::{Address, Result, Tensor};
 
@@ -79,6 +79,33 @@ impl Carried {
     /// Forgets the values.
     pub fn clear(&mut self) {
         self.links.iter_mut().for_each(|link| link.held = None);
+    }
+
+    /// Replaces the values for the inputs at these positions, which are carried and of the right
+    /// types. If it fails, nothing has changed.
+    ///
+    /// # Safety
+    /// `machine` must be the one that these values are for.
+    pub unsafe fn upload(&mut self, machine: &Machine, values: &[(usize, &Tensor)]) -> Result<()> {
+        let mut fresh = FxHashMap::default();
+        for &(input, tensor) in values {
+            let region = Region::new(&*machine.device, tensor.bytes().len())?;
+            machine.with_worker(|worker| {
+                // SAFETY: the region was just given that many bytes.
+                unsafe { worker.queue.write(region.address(), tensor.bytes()) }?;
+                worker.queue.finish().map(drop)
+            })?;
+            tensor.release_pages();
+            fresh.insert(input, (region, tensor.shape()));
+        }
+        for link in &mut self.links {
+            if let Some((region, shape)) = fresh.remove(&link.input) {
+                let capacity = link.axis.map_or(0, |axis| shape[axis]);
+                (link.current, link.held) =
+                    (region, Some(Extent { shape: shape.into(), capacity }));
+            }
+        }
+        Ok(())
     }
 
     /// A copy, on the host, of the value for the input at this position.

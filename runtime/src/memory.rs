@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use tenfuse_ir::{Address, HostBuffer, Memory, Result};
+use tenfuse_ir::{Address, Device, HostBuffer, Memory, Result};
 
 use crate::context::Context;
 
@@ -24,6 +24,11 @@ pub(crate) struct Region {
 }
 
 impl Region {
+    /// Memory that belongs to no call.
+    pub fn new(device: &dyn Device, capacity: usize) -> Result<Self> {
+        Ok(Self { memory: Some(device.allocate(capacity)?), capacity, charged: 0 })
+    }
+
     pub fn address(&self) -> Address {
         self.memory.as_ref().map_or(0, |memory| memory.address())
     }

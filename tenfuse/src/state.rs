@@ -110,6 +110,21 @@ impl State {
         value.ok_or_else(|| error!(Input, "no value is being carried for input '{input}'"))
     }
 
+    /// Gives carried inputs values, which must have their types. If it fails, nothing has changed.
+    pub(crate) fn set(&mut self, values: &[(String, Tensor)]) -> Result<()> {
+        let values = values.iter().map(|(name, x)| Ok((self.module.input_position(name)?, x)));
+        let values: Vec<(usize, &Tensor)> = values.collect::<Result<_>>()?;
+        match (&mut self.values, self.module.machine()) {
+            // SAFETY: the values are for this module's machine.
+            (Values::Device(carried), Some(machine)) => {
+                unsafe { carried.upload(machine, &values) }?
+            }
+            (Values::Host(held), _) => values.iter().for_each(|&(n, x)| held[n] = Some(x.clone())),
+            (Values::Device(_), None) => {}
+        }
+        Ok(())
+    }
+
     /// Forgets the carried values, so that the next call must give them again.
     pub fn reset(&mut self) {
         match &mut self.values {

@@ -44,6 +44,10 @@ pub fn run(full: bool) -> Result<()> {
     let simulator = sim::prepare()?;
     shell::run(test().args(SIMULATED).envs(simulator.clone()))?;
     // Each kernel costs a run of NVRTC and one of g++, so there are fewer random graphs.
-    let on_cuda = [("TENFUSE_TEST_TARGETS", "cuda"), ("TENFUSE_TEST_SEEDS", "0..30")];
+    let on_cuda = [
+        ("TENFUSE_TEST_TARGETS", "cuda"),
+        ("TENFUSE_TEST_SEEDS", "0..30"),
+        ("TENFUSE_TEST_GRADIENT_SEEDS", "0..2"),
+    ];
     shell::run(test().args(["--test", "numeric"]).envs(simulator).envs(on_cuda))
 }

@@ -65,6 +65,10 @@ impl Sweep<'_> {
             Composite::Standardize(axes, epsilon) | Composite::RmsNormalize(axes, epsilon) => {
                 self.normalization(composite, axes, *epsilon, [x, y], g)
             }
+            // The rows that a select discards are typically those that see no key, and are NaN.
+            &Composite::Attention { scale, .. } if g.masked => {
+                self.decomposed(&Composite::Attention { scale, zero_nan: true }, inputs, g)
+            }
             Composite::L2Normalize(..)
             | Composite::Attention { .. }
             | Composite::BlockDot(_)

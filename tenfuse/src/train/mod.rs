@@ -48,8 +48,6 @@ pub struct Trainer {
     /// How many of those are parameters, and how many are weights of either kind.
     parameters: usize,
     weights: usize,
-    /// Their values, while those have yet to reach the device.
-    pending: Vec<(String, Tensor)>,
     steps: u64,
     seed: u64,
 }
@@ -69,15 +67,16 @@ impl Trainer {
         let mut compile = options.compile.clone();
         compile.updates.clone_from(&pairs);
         let module = crate::compile(&step.graph, &compile)?;
+        let mut state = module.carry(&pairs)?;
+        state.set(&step.state)?;
         Ok(Self {
-            state: module.carry(&pairs)?,
+            state,
             module,
             graph: graph.clone(),
             optimizer,
             held: step.state.iter().map(|(name, tensor)| Port::new(name, tensor.ty())).collect(),
             parameters: step.parameters,
             weights: step.weights,
-            pending: step.state,
             steps: 0,
             seed: options.seed,
         })
@@ -95,7 +94,7 @@ impl Trainer {
         options: &StepOptions,
     ) -> Result<Outputs> {
         let outputs = self.state.run_with(&self.arguments(inputs, options)?, &options.run)?;
-        self.advance();
+        self.steps += 1;
         Ok(outputs)
     }
 
@@ -103,7 +102,7 @@ impl Trainer {
     pub fn profile(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<(Outputs, Profile)> {
         let arguments = self.arguments(inputs, &StepOptions::new())?;
         let profiled = self.state.profile(&arguments, ProfileOptions::new())?;
-        self.advance();
+        self.steps += 1;
         Ok(profiled)
     }
 
@@ -114,7 +113,7 @@ impl Trainer {
     ) -> Result<Vec<(String, Tensor)>> {
         let rate = options.learning_rate.unwrap_or(self.optimizer.learning_rate());
         check_amount("learning rate", rate)?;
-        let mut arguments = self.pending.clone();
+        let mut arguments = Vec::new();
         for (name, tensor) in inputs {
             let (name, known) =
                 (name.as_ref(), self.graph.inputs().iter().map(|x| x.name.as_str()));
@@ -132,11 +131,6 @@ impl Trainer {
             arguments.push((Graph::DRAW.into(), Scalar::from_bits(DType::I64, draw).into()));
         }
         Ok(arguments)
-    }
-
-    fn advance(&mut self) {
-        self.pending.clear();
-        self.steps = self.steps.saturating_add(1);
     }
 
     /// How many steps it has taken.
@@ -160,9 +154,6 @@ impl Trainer {
     }
 
     fn values(&self, count: usize) -> Result<Vec<(String, Tensor)>> {
-        if let Some(pending) = self.pending.get(..count) {
-            return Ok(pending.to_vec());
-        }
         let value = |port: &Port| Ok((port.name.clone(), self.state.get(&port.name)?));
         self.held[..count].iter().map(value).collect()
     }
@@ -184,8 +175,9 @@ impl Trainer {
     /// that follow give the very bits that they would have given without the break.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let Checkpoint { steps, seed, state } = Checkpoint::read(path.as_ref(), &self.held)?;
-        ensure!(steps < u64::MAX, Input, "the checkpoint has taken too many steps");
-        (self.steps, self.seed, self.pending) = (steps, seed, state);
+        ensure!(i64::try_from(steps).is_ok(), Input, "the checkpoint has taken too many steps");
+        self.state.set(&state)?;
+        (self.steps, self.seed) = (steps, seed);
         Ok(())
     }
 }

@@ -310,10 +310,12 @@ fn normalisations() {
 fn attention_with_a_row_that_is_wholly_masked() {
     let inputs = "%q = input : f64[n, 2, 3]\n%k = input : f64[n, m, 3]\n%v = input : f64[n, m, 2]
                   %bias = input : f64[n, 2, m]\n%rows = constant [-inf, 0] : f64[2, 1]
-                  %mask = add %bias, %rows";
+                  %mask = add %bias, %rows\n%blind = lt %rows, 0
+                  %raw = attention %q, %k, %v, %mask, scale=0.5";
     let lines = [
         "attention %q, %k, %v, %bias, scale=0.5",
         "attention %q, %k, %v, %mask, scale=0.5, zero_nan=true",
+        "select %blind, 0, %raw",
         "attention %k, %k, %k, scale=0.25",
     ];
     operations(inputs, &lines, ["n", "m"], &[[2, 3], [1, 1]]);

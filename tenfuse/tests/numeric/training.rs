@@ -227,9 +227,9 @@ fn updates_need_no_second_copy_of_the_state() {
     );
     let x = vec![("x".to_string(), Rng(0).tensor(DType::F32, &[1 << 14]))];
     for mut trainer in trainers(&text, Adam::new(0.1), &TrainOptions::new()).into_iter().skip(1) {
-        let peaks = [(); 2].map(|()| trainer.profile(&x).unwrap().1.peak_bytes);
-        // The first step copies the parameter and its two slots to where they then stay.
-        assert!(peaks[0] - peaks[1] >= 3 << 16, "{peaks:?}");
+        // There is room for the gradient, but not for a new parameter or either of its slots.
+        let peak = trainer.profile(&x).unwrap().1.peak_bytes;
+        assert!(peak < 5 << 15, "{peak}");
     }
 }
 
