@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Graph, Input, Node, Op, Output, Value};
 use crate::{Atom, Condition, Guard, Origin, Result, Size, Tensor, TensorType, bail, ensure};
@@ -21,6 +21,8 @@ pub struct Builder {
     named: usize,
     /// The symbols that get their values from data.
     measured: FxHashSet<Arc<str>>,
+    input_names: FxHashSet<String>,
+    output_values: FxHashMap<String, Value>,
 }
 
 impl Deref for Builder {
@@ -41,7 +43,9 @@ impl From<Graph> for Builder {
         }
         let guarded = graph.guards.iter().map(|guard| guard.condition.clone()).collect();
         let graph = Graph { attachment: None, ..graph };
-        Self { graph, guarded, symbols, measured, ..Self::default() }
+        let input_names = graph.inputs.iter().map(|input| input.name.clone()).collect();
+        let output_values = graph.outputs.iter().map(|x| (x.name.clone(), x.value)).collect();
+        Self { graph, guarded, symbols, measured, input_names, output_values, ..Self::default() }
     }
 }
 
@@ -119,12 +123,12 @@ impl Builder {
             |atom: &Atom| matches!(atom, Atom::Symbol(s) if self.measured.contains(s));
         let late = ty.shape.iter().any(|size| size.any(&mut |atom| is_measured(atom)));
         ensure!(!late, Model, "input '{name}' cannot have a size that depends on data");
-        let inputs = &self.graph.inputs;
-        ensure!(inputs.iter().all(|input| input.name != name), Model, "two inputs are '{name}'");
+        ensure!(!self.input_names.contains(name), Model, "two inputs are '{name}'");
         let negative = ty.shape.iter().any(|size| size.as_const().is_some_and(|size| size < 0));
         ensure!(!negative && ty.rank() <= Graph::MOST_AXES, Model, "input '{name}' cannot be {ty}");
         self.symbols.extend(ty.shape.iter().filter_map(Size::as_symbol).cloned());
-        let value = self.push(Op::Input(inputs.len()), &[], ty);
+        self.input_names.insert(name.into());
+        let value = self.push(Op::Input(self.inputs.len()), &[], ty);
         self.graph.inputs.push(Input { name: name.into(), value, default });
         Ok(value)
     }
@@ -133,15 +137,19 @@ impl Builder {
     pub fn output(&mut self, name: &str, value: Value) -> Result<()> {
         self.check_operands(&[value])?;
         ensure!(!self[value].op.is_barrier(), Model, "output '{name}' has no value");
-        match self.graph.outputs.iter().find(|output| output.name == name) {
-            Some(output) => ensure!(output.value == value, Model, "two outputs are '{name}'"),
-            None => self.graph.outputs.push(Output { name: name.into(), value }),
+        match self.output_values.get(name) {
+            Some(&earlier) => ensure!(earlier == value, Model, "two outputs are '{name}'"),
+            None => {
+                self.output_values.insert(name.into(), value);
+                self.graph.outputs.push(Output { name: name.into(), value });
+            }
         }
         Ok(())
     }
 
     /// Removes the outputs, and gives them.
     pub fn take_outputs(&mut self) -> Vec<Output> {
+        self.output_values.clear();
         std::mem::take(&mut self.graph.outputs)
     }
 

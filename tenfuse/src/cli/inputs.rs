@@ -120,7 +120,7 @@ fn generate(graph: &Graph, sizes: &Bindings) -> Result<Inputs> {
     let required = graph.inputs().iter().filter(|input| input.default.is_none());
     let inputs = required.map(|input| {
         let (dtype, shape) = (graph.dtype(input.value), sizes.shape(graph.shape(input.value))?);
-        let rows = rows_indexed(graph, input.value, sizes);
+        let rows = if dtype.is_float() { None } else { rows_indexed(graph, input.value, sizes) };
         let count = Tensor::bytes_needed(dtype, &shape)? / dtype.bytes();
         let elements = (0..count).map(|_| match rows {
             _ if dtype.is_float() => Scalar::from_f64(dtype, uniform() * 2.0 - 1.0),
