@@ -8,6 +8,7 @@ use std::cmp::Reverse;
 
 use cranelift_entity::SecondaryMap;
 use tenfuse_ir::Composite::{BlockDot, IntegerDot};
+use tenfuse_ir::graph::Lookup;
 use tenfuse_ir::{Graph, Op, Size, Value};
 
 use crate::fuse::{Kind, Plan, is_given, is_opaque};
@@ -38,7 +39,8 @@ pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
             (op, _) if is_given(op) || is_opaque(op) => row_major(rank),
             (_, Some(order)) => order.clone(),
             (Op::Conv(_), _) => CHANNELS_LAST.into(),
-            (Op::Dot | Op::Composite(_) | Op::Gather(_), _) => row_major(rank),
+            (Op::Dot | Op::Composite(_), _) => row_major(rank),
+            (op @ Op::Gather(_), _) if !resamples(op, rank) => row_major(rank),
             _ => inherited(plan, &orders, value).unwrap_or_else(|| row_major(rank)),
         };
     }
@@ -102,11 +104,21 @@ fn inherited(plan: &Plan<'_>, orders: &SecondaryMap<Value, Order>, member: Value
             }
         } else if op.is_view() || matches!(op, Op::Pad(_)) {
             pending.push((graph[value].inputs[0], pull(graph, value, &coords)));
+        } else if resamples(op, coords.len()) {
+            pending.push((graph[value].inputs[0], coords));
         } else if op.is_elementwise() {
             pending.extend(operands(value).map(|input| (input, coords.clone())));
         }
     }
     None
+}
+
+/// Whether this is a gather whose result has the axes of its data, as in resizing an image.
+fn resamples(op: &Op, rank: usize) -> bool {
+    let Op::Gather(lookups) = op else { return false };
+    let stays =
+        |(axis, lookup): (usize, &Lookup)| [Lookup::Indexed, Lookup::Along(axis)].contains(lookup);
+    lookups.len() == rank && lookups.iter().enumerate().all(stays)
 }
 
 /// The axes of `shape` by falling stride in `index`, unless it is constant along one of them.

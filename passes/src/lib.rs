@@ -7,6 +7,7 @@
 
 mod autodiff;
 mod contractions;
+mod convolutions;
 mod fuse;
 mod layout;
 mod legalize;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use tenfuse_ir::{Graph, Result, Target, ensure, list};
 
 use crate::contractions::shape_contractions;
+use crate::convolutions::{flatten_volumes, gather_weights};
 use crate::fuse::{Plans, fuse};
 use crate::legalize::legalize;
 use crate::precision::{Precision, mix_precision};
@@ -34,7 +35,9 @@ const SIMPLIFY: &[Pass] = &[
     ("recognize", 2, recognize),
     ("attention", 2, recognize_attention),
     ("fold-scales", 3, fold_scales),
+    ("flatten-volumes", 1, flatten_volumes),
     FOLD,
+    ("gather-weights", 1, gather_weights),
     DCE,
 ];
 /// Legalising leaves casts of weights to fold, and views to merge.

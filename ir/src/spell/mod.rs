@@ -7,6 +7,7 @@ pub mod formula;
 pub mod pad;
 mod parts;
 pub mod resize;
+mod transposed;
 pub mod window;
 
 pub use self::einsum::einsum;

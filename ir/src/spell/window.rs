@@ -1,10 +1,10 @@
 //! Convolution and pooling, which slide a window over the axes after the batch and the channels.
 
 use super::pad::pad_or_crop;
-use super::{rank, reversed, widened, without_axes};
+use super::{rank, widened, without_axes};
 use crate::BinaryOp::{Add, Div};
-use crate::graph::{ConvSpec, WindowSpec};
-use crate::{Builder, Composite, Condition, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
+use crate::graph::{ConvSpec, Span, WindowSpec};
+use crate::{Builder, Composite, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
 
 /// The amounts before and after each image axis.
 pub type Padding = Vec<(Size, Size)>;
@@ -120,43 +120,31 @@ impl Geometry {
         b.add(Op::Conv(ConvSpec { padding: self.padding(), strides, dilations, groups }), &operands)
     }
 
-    /// A convolution, by the mirrored weights, of the image with zeros between its elements.
-    ///
-    /// The result grows by `extra` at the end of each axis. A `wanted` size decides the padding.
+    /// A transposed convolution, whose result grows by `extra` at the end of each axis. A `wanted`
+    /// size decides the padding.
     pub fn conv_transpose(
         &self,
         b: &mut Builder,
-        [x, weights]: [Value; 2],
+        operands: [Value; 2],
         groups: usize,
         extra: &[i64],
         wanted: Option<&[i64]>,
     ) -> Result<Value> {
-        let edges = self.axes().map(|axis| {
+        let spans = self.axes().map(|axis| {
             let (size, stride) = (&self.image[axis], self.strides[axis]);
-            let reach = self.span(axis) - 1;
-            let full = (size - 1) * stride + &reach + 1 + extra[axis];
+            let full = (size - 1) * stride + self.span(axis) + extra[axis];
             let (before, after) = match wanted {
                 // A shape that is larger than the full result grows at the end.
                 Some(wanted) if (&full + 1).at_most(wanted[axis]) => {
-                    (Size::ZERO, full - wanted[axis])
+                    (Size::ZERO, &full - wanted[axis])
                 }
-                Some(wanted) => self.halves(full - wanted[axis]),
-                None if self.is_same() => self.halves(full - size * stride),
+                Some(wanted) => self.halves(&full - wanted[axis]),
+                None if self.is_same() => self.halves(&full - size * stride),
                 None => self.pads[axis].clone(),
             };
-            // Spreading leaves `stride - 1` zeros after the last element.
-            (&reach - before, reach - after + extra[axis] - (stride - 1))
+            Span::new(&before, full - &before - after)
         });
-        let edges: Padding = edges.collect();
-
-        let x = spread(b, x, &self.strides)?;
-        let cuts: Padding = edges.iter().map(|(a, b)| (a.minimum(0), b.minimum(0))).collect();
-        let x = pad_image(b, x, &cuts, Scalar::from_int(b.dtype(x), 0))?;
-        let padding = edges.iter().map(|(a, b)| (a.maximum(0), b.maximum(0))).collect();
-        let weights = mirrored(b, weights, groups)?;
-        let (strides, dilations) = (vec![1; self.image.len()], self.dilations.clone());
-        let spec = ConvSpec { padding, strides, dilations, groups };
-        b.add(Op::Conv(spec), &[x, weights])
+        self.transposed(b, operands, groups, &spans.collect::<Vec<_>>())
     }
 
     /// The windows, and the maximum of each, which keeps the [`Geometry::window_axes`].
@@ -206,34 +194,12 @@ pub fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result<Value
     b.binary(Add, x, bias)
 }
 
-fn pad_image(b: &mut Builder, x: Value, padding: &[(Size, Size)], fill: Scalar) -> Result<Value> {
+pub(super) fn pad_image(
+    b: &mut Builder,
+    x: Value,
+    padding: &[(Size, Size)],
+    fill: Scalar,
+) -> Result<Value> {
     let (fill, none) = (b.scalar(fill), (Size::ZERO, Size::ZERO));
     pad_or_crop(b, x, fill, &[&[none.clone(), none], padding].concat())
-}
-
-/// Follows each element of an image with `stride - 1` zeros along each axis.
-fn spread(b: &mut Builder, x: Value, strides: &[usize]) -> Result<Value> {
-    let (mut split, mut joined) = (b.shape(x)[..2].to_vec(), b.shape(x)[..2].to_vec());
-    let mut gaps = Padding::new();
-    for (size, &stride) in b.shape(x)[2..].iter().zip(strides) {
-        split.extend([size.clone(), Size::ONE]);
-        gaps.extend([(Size::ZERO, Size::ZERO), (Size::ZERO, (stride - 1).into())]);
-        joined.push(size * stride);
-    }
-    let x = b.reshape(x, &split)?;
-    let x = pad_image(b, x, &gaps, Scalar::from_int(b.dtype(x), 0))?;
-    b.reshape(x, &joined)
-}
-
-/// Swaps the inputs and outputs within each group of weights, and reverses the window.
-pub fn mirrored(b: &mut Builder, weights: Value, groups: usize) -> Result<Value> {
-    let shape = b.shape(weights).to_vec();
-    let divisible = Condition::equal(shape[0].modulo(groups), 0);
-    b.require(divisible, "the input channels leave a remainder over the groups")?;
-    let inputs = shape[0].floor_div(groups);
-    let weights = b.reshape(weights, &[&[groups.into(), inputs.clone()], &shape[1..]].concat())?;
-    let order: Vec<usize> = [0, 2, 1].into_iter().chain(3..=shape.len()).collect();
-    let weights = b.permute(weights, &order)?;
-    let weights = b.reshape(weights, &[&[&shape[1] * groups, inputs], &shape[2..]].concat())?;
-    (2..shape.len()).try_fold(weights, |weights, axis| reversed(b, weights, axis))
 }

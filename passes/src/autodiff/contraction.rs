@@ -1,12 +1,10 @@
 //! The derivatives of products and convolutions, which are products and convolutions again.
 
 use tenfuse_ir::graph::{ConvSpec, Span};
-use tenfuse_ir::spell::pad::pad_or_crop;
 use tenfuse_ir::spell::widened;
-use tenfuse_ir::spell::window::{AutoPad, Geometry, mirrored};
+use tenfuse_ir::spell::window::{AutoPad, Geometry};
 use tenfuse_ir::{BinaryOp, Builder, Op, ReduceOp, Result, Scalar, Size, Value};
 
-use super::movement::placed;
 use super::sweep::{Cotangent, Sweep};
 
 impl Sweep<'_> {
@@ -49,53 +47,15 @@ impl Sweep<'_> {
         })?;
         self.pass(x, |s| {
             let weights = s.recall(weights)?;
-            dense(of_image(s.b, &geometry, spec.groups, [weights, g.value])?)
+            let spans = spec.padding.iter().zip(&geometry.image);
+            let spans: Vec<Span> = spans.map(|((before, _), len)| Span::new(before, len)).collect();
+            dense(geometry.transposed(s.b, [g.value, weights], spec.groups, &spans)?)
         })
     }
 }
 
 fn dense(value: Value) -> Result<Cotangent> {
     Ok(Cotangent { value, masked: false })
-}
-
-/// The cotangent, spread out by the strides, convolved with the mirrored weights.
-fn of_image(
-    b: &mut Builder,
-    geometry: &Geometry,
-    groups: usize,
-    [weights, g]: [Value; 2],
-) -> Result<Value> {
-    let Geometry { image, strides, dilations, pads, .. } = geometry;
-    let (axes, none) = (0..image.len(), (Size::ZERO, Size::ZERO));
-    let weights = mirrored(b, weights, groups)?;
-    let convolve = |b: &mut Builder, g: Value, padding| {
-        let (strides, dilations) = (vec![1; image.len()], dilations.clone());
-        b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[g, weights])
-    };
-    let spread = |b: &mut Builder, g: Value| {
-        axes.clone().try_fold(g, |g, axis| {
-            let (len, stride) = (b.shape(g)[axis + 2].clone(), strides[axis]);
-            let reach = (&len - 1) * stride + 1;
-            placed(b, g, axis + 2, &Span { start: Size::ZERO, step: stride as i64, len }, &reach)
-        })
-    };
-    // A window of one element mixes no positions, so the zeros can go in afterwards.
-    let pointwise = geometry.window.iter().all(|size| *size == 1);
-    let g = if pointwise { convolve(b, g, vec![none.clone(); image.len()])? } else { g };
-    let g = spread(b, g)?;
-    let mut edges = vec![none.clone(), none];
-    for axis in axes.clone() {
-        let before = &pads[axis].0;
-        let after = &image[axis] + before - &b.shape(g)[axis + 2];
-        edges.push((geometry.span(axis) - 1 - before, after));
-    }
-    let zero = b.number(g, 0.0);
-    let by_padding = edges.iter().all(|(a, b)| a.is_nonnegative() && b.is_nonnegative());
-    if !pointwise && by_padding {
-        return convolve(b, g, edges[2..].to_vec());
-    }
-    let g = pad_or_crop(b, g, zero, &edges)?;
-    if pointwise { Ok(g) } else { convolve(b, g, vec![Default::default(); image.len()]) }
 }
 
 /// For each group, `[outputs, positions]` of the cotangent times `[positions, window, channels]`

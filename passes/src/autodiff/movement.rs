@@ -232,7 +232,7 @@ pub(super) fn added_at(
 }
 
 /// The transpose of a slice: an axis of `size` with `x` at the positions of the span, else zeros.
-pub(super) fn placed(
+fn placed(
     b: &mut Builder,
     mut x: Value,
     axis: usize,

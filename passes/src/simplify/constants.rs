@@ -88,7 +88,7 @@ fn work_per_element(graph: &Graph, op: &Op, inputs: &[Value]) -> usize {
 }
 
 /// The elements of a view of a constant, widened or not, or of an iota.
-fn materialize(graph: &Graph, value: Value) -> Option<Tensor> {
+pub(crate) fn materialize(graph: &Graph, value: Value) -> Option<Tensor> {
     let limit = elements_held(graph, value)?.saturating_mul(4).max(1 << 26);
     let chain = std::iter::successors(Some(value), |&view| graph[view].inputs.first().copied());
     let chain: Vec<Value> = chain.collect();

@@ -11,7 +11,7 @@ mod sharing;
 
 pub(crate) use self::algebra::algebra;
 pub(crate) use self::attention::recognize_attention;
-pub(crate) use self::constants::{fold_constants, freeze};
+pub(crate) use self::constants::{fold_constants, freeze, materialize};
 pub(crate) use self::equal_sizes::equal_sizes;
 pub(crate) use self::inference::simplify_inference;
 pub(crate) use self::recognize::recognize;

@@ -254,6 +254,8 @@ const CONTRACTIONS: [(&str, &[&str]); 3] = [
             "conv %x, %w, before=[1, 3], after=[2, 0], strides=[2, 3]",
             "conv %x, %g, dilations=[2, 1], groups=2",
             "conv %x, %d, before=[1, 1], after=[1, 1], groups=4",
+            "conv %x, %g, before=[2, 1], strides=[2, 2], groups=2",
+            "conv %x, %w, before=[1, 1], after=[1, 0], strides=[2, 1]",
             "conv %x, %p, before=[1, 0], strides=[2, 2]",
         ],
     ),

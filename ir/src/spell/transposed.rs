@@ -1,0 +1,184 @@
+//! Transposed convolution, which is also the gradient of a convolution's image.
+
+use super::reversed;
+use super::window::{Geometry, Padding, pad_image};
+use crate::graph::{ConvSpec, Span};
+use crate::{Builder, Condition, Op, Result, Scalar, Size, Value};
+
+/// The most convolutions that one is split into.
+const MOST_PHASES: usize = 16;
+
+impl Geometry {
+    /// Adds `[channels, outputs / groups, window..]` times each element of `x` to the result, at its
+    /// position times the stride. Gives these spans of that, with zeros wherever nothing is added.
+    pub fn transposed(
+        &self,
+        b: &mut Builder,
+        [x, weights]: [Value; 2],
+        groups: usize,
+        spans: &[Span],
+    ) -> Result<Value> {
+        let filter = b.shape(weights).to_vec();
+        let divisible = Condition::equal(filter[0].modulo(groups), 0);
+        b.require(divisible, "the input channels leave a remainder over the groups")?;
+        let window: Option<Vec<usize>> = self.window.iter().map(Size::as_usize).collect();
+        let phases = self.strides.iter().try_fold(1, |count: usize, &by| count.checked_mul(by));
+        // A depthwise filter would lose its own routine, and a short one would gain only zeros.
+        let has_phases = |window: &Vec<usize>| {
+            self.strides.iter().any(|&stride| stride > 1)
+                && self.dilations.iter().all(|&dilation| dilation == 1)
+                && window.iter().zip(&self.strides).all(|(size, stride)| size >= stride)
+                && (groups == 1 || filter[0] != groups as i64)
+                && (self.divides(window) || phases.is_some_and(|count| count <= MOST_PHASES))
+                && spans.iter().all(|span| span.start.is_nonnegative())
+        };
+        match window.filter(has_phases) {
+            Some(window) => self.by_phases(b, [x, weights], groups, &window, spans),
+            None => self.by_spreading(b, [x, weights], groups, spans),
+        }
+    }
+
+    fn divides(&self, window: &[usize]) -> bool {
+        window.iter().zip(&self.strides).all(|(size, &stride)| size.is_multiple_of(stride))
+    }
+
+    /// A convolution, by the mirrored weights, of the image with zeros between its elements.
+    fn by_spreading(
+        &self,
+        b: &mut Builder,
+        [x, weights]: [Value; 2],
+        groups: usize,
+        spans: &[Span],
+    ) -> Result<Value> {
+        let (rank, zero) = (spans.len(), Scalar::from_int(b.dtype(x), 0));
+        let edges = spans.iter().enumerate().map(|(axis, Span { start, len, .. })| {
+            let spread = &b.shape(x)[axis + 2] * self.strides[axis];
+            (self.span(axis) - 1 - start, start + len - spread)
+        });
+        let edges: Padding = edges.collect();
+        let weights = mirrored(b, weights, groups)?;
+        let convolve = |b: &mut Builder, x: Value, padding: Padding| {
+            let (strides, dilations) = (vec![1; rank], self.dilations.clone());
+            b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[x, weights])
+        };
+        // A window of one element mixes no positions, so the zeros can go in afterwards.
+        if self.window.iter().all(|size| *size == 1) {
+            let y = convolve(b, x, vec![Default::default(); rank])?;
+            let y = spread(b, y, &self.strides)?;
+            return pad_image(b, y, &edges, zero);
+        }
+        let x = spread(b, x, &self.strides)?;
+        let cuts: Padding = edges.iter().map(|(a, b)| (a.minimum(0), b.minimum(0))).collect();
+        let x = pad_image(b, x, &cuts, zero)?;
+        convolve(b, x, edges.iter().map(|(a, b)| (a.maximum(0), b.maximum(0))).collect())
+    }
+
+    /// The positions with one remainder over the stride see only every `stride`th weight. So each
+    /// such *phase* is a small convolution of the image as it is, and no zeros are multiplied. The
+    /// phases are computed as channels, and then interleaved.
+    fn by_phases(
+        &self,
+        b: &mut Builder,
+        [x, weights]: [Value; 2],
+        groups: usize,
+        window: &[usize],
+        spans: &[Span],
+    ) -> Result<Value> {
+        let (rank, outputs) = (spans.len(), b.shape(weights)[1].clone());
+        let strides: Vec<Size> = self.strides.iter().map(|&stride| stride.into()).collect();
+        // Whole strides before a span's start are not computed, as far as padding can skip them.
+        let (mut edges, mut wanted) = (Padding::new(), Vec::new());
+        for (axis, Span { start, len, .. }) in spans.iter().enumerate() {
+            let skipped =
+                start.floor_div(&strides[axis]).minimum(window[axis] / self.strides[axis] - 1);
+            let after = (start + len).ceil_div(&strides[axis]) - &b.shape(x)[axis + 2];
+            wanted.push(Span::new(start - &skipped * &strides[axis], len));
+            edges.push((skipped, after.maximum(0)));
+        }
+        let convolve = |b: &mut Builder, weights: Value| {
+            let taps = b.shape(weights)[2..].iter().zip(&edges);
+            let padding = taps.map(|(taps, (skipped, after))| (taps - 1 - skipped, after.clone()));
+            let (padding, strides, dilations) = (padding.collect(), vec![1; rank], vec![1; rank]);
+            b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[x, weights])
+        };
+        let y = if self.divides(window) {
+            let weights = stacked_phases(b, weights, groups, &strides)?;
+            convolve(b, weights)?
+        } else {
+            // Zeros to even the phases out would spread infinities, so each is computed alone.
+            let phases = (0..self.strides.iter().product()).map(|mut phase: usize| {
+                let mut own = weights;
+                for (axis, &stride) in self.strides.iter().enumerate().rev() {
+                    let len = (window[axis] - phase % stride).div_ceil(stride).into();
+                    let taps = Span { start: (phase % stride).into(), step: stride as i64, len };
+                    (own, phase) = (b.slice(own, axis + 2, taps)?, phase / stride);
+                }
+                let own = mirrored(b, own, groups)?;
+                let y = convolve(b, own)?;
+                let mut shape = b.shape(y).to_vec();
+                shape.splice(1..2, [groups.into(), outputs.clone()]);
+                b.reshape(y, &shape)
+            });
+            let phases: Vec<Value> = phases.collect::<Result<_>>()?;
+            b.concat(&phases, 2)?
+        };
+
+        let (batch, image) = (b.shape(y)[0].clone(), b.shape(y)[b[y].ty.rank() - rank..].to_vec());
+        let lead = [batch.clone(), groups.into()];
+        let y =
+            b.reshape(y, &[&lead, &strides[..], std::slice::from_ref(&outputs), &image].concat())?;
+        let pairs = (0..rank).flat_map(|axis| [3 + rank + axis, 2 + axis]);
+        let y = b.permute(y, &[0, 1, 2 + rank].into_iter().chain(pairs).collect::<Vec<_>>())?;
+        let longer = image.iter().zip(&strides).map(|(size, stride)| size * stride);
+        let y =
+            b.reshape(y, &[batch, outputs * groups].into_iter().chain(longer).collect::<Vec<_>>())?;
+        wanted.into_iter().zip(2..).try_fold(y, |y, (span, axis)| b.slice(y, axis, span))
+    }
+}
+
+/// The weights of all phases, as `[groups * phases * outputs, inputs, taps..]`.
+fn stacked_phases(
+    b: &mut Builder,
+    weights: Value,
+    groups: usize,
+    strides: &[Size],
+) -> Result<Value> {
+    let filter = b.shape(weights).to_vec();
+    let mut split = vec![groups.into(), filter[0].floor_div(groups), filter[1].clone()];
+    let mut joined = vec![&filter[1] * strides.iter().product::<Size>() * groups, split[1].clone()];
+    for (size, stride) in filter[2..].iter().zip(strides) {
+        split.extend([size.floor_div(stride), stride.clone()]);
+        joined.push(size.floor_div(stride));
+    }
+    let weights = b.reshape(weights, &split)?;
+    let [taps, phases] = [3, 4].map(|first| (first..split.len()).step_by(2));
+    let weights = taps.clone().try_fold(weights, |weights, axis| reversed(b, weights, axis))?;
+    let order: Vec<usize> = [0].into_iter().chain(phases).chain([2, 1]).chain(taps).collect();
+    let weights = b.permute(weights, &order)?;
+    b.reshape(weights, &joined)
+}
+
+/// Follows each element of an image with `stride - 1` zeros along each axis.
+fn spread(b: &mut Builder, x: Value, strides: &[usize]) -> Result<Value> {
+    let (mut split, mut joined) = (b.shape(x)[..2].to_vec(), b.shape(x)[..2].to_vec());
+    let mut gaps = Padding::new();
+    for (size, &stride) in b.shape(x)[2..].iter().zip(strides) {
+        split.extend([size.clone(), Size::ONE]);
+        gaps.extend([(Size::ZERO, Size::ZERO), (Size::ZERO, (stride - 1).into())]);
+        joined.push(size * stride);
+    }
+    let x = b.reshape(x, &split)?;
+    let x = pad_image(b, x, &gaps, Scalar::from_int(b.dtype(x), 0))?;
+    b.reshape(x, &joined)
+}
+
+/// Swaps the inputs and outputs within each group of weights, and reverses the window.
+fn mirrored(b: &mut Builder, weights: Value, groups: usize) -> Result<Value> {
+    let shape = b.shape(weights).to_vec();
+    let inputs = shape[0].floor_div(groups);
+    let weights = b.reshape(weights, &[&[groups.into(), inputs.clone()], &shape[1..]].concat())?;
+    let order: Vec<usize> = [0, 2, 1].into_iter().chain(3..=shape.len()).collect();
+    let weights = b.permute(weights, &order)?;
+    let weights = b.reshape(weights, &[&[&shape[1] * groups, inputs], &shape[2..]].concat())?;
+    (2..shape.len()).try_fold(weights, |weights, axis| reversed(b, weights, axis))
+}
