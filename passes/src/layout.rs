@@ -75,6 +75,24 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
             _ => is_output || !contracts,
         });
     }
+    // A transposing gather is slow, so the step before a resampling lies as its result will.
+    for (value, node) in graph.nodes().rev() {
+        let Some(order) = wishes[value].clone() else { continue };
+        let is_inlined = |operand: Value| plan.home[operand].is_none();
+        if resamples(&node.op, order.len()) {
+            let data = node.inputs[0];
+            if plan.home[data]
+                .expand()
+                .is_some_and(|home| plan.groups[home].kind == Kind::Pointwise)
+            {
+                wishes[data].get_or_insert(order);
+            }
+        } else if node.op.is_elementwise() {
+            for &operand in node.inputs.iter().filter(|&&operand| is_inlined(operand)) {
+                wishes[operand].get_or_insert_with(|| order.clone());
+            }
+        }
+    }
     wishes
 }
 

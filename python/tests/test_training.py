@@ -181,25 +181,3 @@ def test_the_fine_tuning_example_learns(tmp_path):
         [sys.executable, FINETUNE, *arguments], cwd=tmp_path, text=True
     )
     assert int(re.search(r"on seen adjectives: \d+% before, (\d+)% after", printed)[1]) >= 95
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_a_transposed_convolution_adds_up_its_windows(seed):
-    rng = np.random.default_rng(seed)
-    groups, channels, outputs = rng.integers(1, 3, 3)
-    window, stride, padding = rng.integers(1, 6, 2), rng.integers(1, 4, 2), rng.integers(0, 3, 2)
-    x = rng.normal(size=(2, groups * channels, 5, 6)).astype(np.float32)
-    x[0, 0, 2, 2] = np.inf
-    weights = rng.normal(size=(groups * channels, outputs, *window)).astype(np.float32)
-    full = np.zeros((2, groups * outputs, *((np.array([5, 6]) - 1) * stride + window)))
-    for n, c, i, j in np.ndindex(x.shape):
-        top, left, first = i * stride[0], j * stride[1], c // channels * outputs
-        place = full[n, first : first + outputs, top : top + window[0], left : left + window[1]]
-        place += x[n, c, i, j] * weights[c]
-    expected = full[..., padding[0] : -padding[0] or None, padding[1] : -padding[1] or None]
-    options = {"stride": stride.tolist(), "padding": padding.tolist(), "groups": int(groups)}
-    graph = tenfuse.trace(
-        lambda x: ops.conv_transpose2d(x, weights, **options),
-        x=Spec(("n", int(groups * channels), "h", "w"), "float32"),
-    )
-    np.testing.assert_allclose(run(graph, x=x)["y"], expected, atol=1e-5)

@@ -130,7 +130,8 @@ impl Method {
         if self.mode != Mode::Nearest && !stretches.is_empty() {
             x = b.cast(x, if dtype == DType::F64 { dtype } else { DType::F32 })?;
         }
-        for stretch in &stretches {
+        // The last axis goes first, so that the largest step moves whole rows.
+        for stretch in stretches.iter().rev() {
             let coordinates = self.coordinates(b, stretch)?;
             x = match self.mode {
                 Mode::Nearest => self.nearest(b, x, stretch, coordinates)?,
