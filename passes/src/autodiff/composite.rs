@@ -71,6 +71,7 @@ impl Sweep<'_> {
             }
             Composite::L2Normalize(..)
             | Composite::Attention { .. }
+            | Composite::IntegerDot
             | Composite::BlockDot(_)
             | Composite::BatchNorm { .. }
             | Composite::LayerNorm(..)
