@@ -346,6 +346,8 @@ def test_a_transposed_convolution_adds_up_its_windows(seed):
     options = {"stride": stride.tolist(), "padding": padding.tolist(), "groups": int(groups)}
     graph = tenfuse.trace(
         lambda x: ops.conv_transpose2d(x, weights, **options),
-        x=Spec(("n", int(groups * channels), "h", "w"), "float32"),
+        x=tenfuse.Spec(("n", int(groups * channels), "h", "w"), "float32"),
     )
-    np.testing.assert_allclose(tenfuse.compile(graph, "cpu").run({"x": x})["y"], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        tenfuse.compile(graph, "cpu").run({"x": x})["y"], expected, atol=1e-5
+    )
