@@ -115,8 +115,8 @@ impl State {
         let values = values.iter().map(|(name, x)| Ok((self.module.input_position(name)?, x)));
         let values: Vec<(usize, &Tensor)> = values.collect::<Result<_>>()?;
         match (&mut self.values, self.module.machine()) {
-            // SAFETY: the values are for this module's machine.
             (Values::Device(carried), Some(machine)) => {
+                // SAFETY: the values are for this module's machine.
                 unsafe { carried.upload(machine, &values) }?
             }
             (Values::Host(held), _) => values.iter().for_each(|&(n, x)| held[n] = Some(x.clone())),

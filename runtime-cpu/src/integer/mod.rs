@@ -127,8 +127,8 @@ pub unsafe fn integer_matmul(
         return Ok(());
     }
     let (packed, large) = match op.b {
-        // SAFETY: the caller's promise.
         Weights::Packed(buffer) => {
+            // SAFETY: the caller's promise.
             unsafe { pack::open(buffer, isa, [k, n]) }.map(|(quads, large)| (Some(quads), large))?
         }
         Weights::Strided(_) => (None, true),
