@@ -31,7 +31,7 @@ impl CpuTarget {
         ensure!(threads != Some(0), Input, "the number of threads must be at least 1");
         let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
         let pool = Pool::new(threads.unwrap_or_else(cores))?;
-        Ok(Self { machine: Machine::host()?, isa: Isa::best(), pool: Some(Arc::new(pool)) })
+        Ok(Self { machine: Machine::host()?, isa: Isa::chosen()?, pool: Some(Arc::new(pool)) })
     }
 
     /// A target for x86-64 with AVX2 and FMA, whose [`Target::emit`] prints the same on every
@@ -46,7 +46,7 @@ impl CpuTarget {
         let avx2 = Isa::available().find(|isa| isa.name() == "avx2");
         let cpu = cpu.unwrap_or(if avx2.is_some() { "x86-64-v3" } else { "native" });
         if cpu == "native" {
-            return Ok(Self { machine: Machine::host()?, isa: Isa::best(), pool: None });
+            return Ok(Self { machine: Machine::host()?, isa: Isa::chosen()?, pool: None });
         }
         let machine = Machine::level(cpu)?;
         let isa = if machine.fma { avx2 } else { Some(Isa::PORTABLE) };

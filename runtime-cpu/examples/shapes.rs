@@ -309,7 +309,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("{:10.3} us", thousand * 1e3);
     }
     let mut bench =
-        Bench { context: Context::new(pool, Isa::best()), weights: Slab::of(BEYOND_CACHE / 2) };
+        Bench { context: Context::new(pool, Isa::chosen()?), weights: Slab::of(BEYOND_CACHE / 2) };
     for &(_, sizes, right) in MATMULS.iter().filter(|case| announce("matmul", case.0)) {
         bench.matmul(sizes, right)?;
     }

@@ -12,7 +12,7 @@ use crate::view::{View, copy};
 /// as streams, and enough to write several cache lines of each panel.
 const BAND: usize = 16;
 /// Floats in the stack buffer through which weights pass when they need a second step.
-pub(crate) const STAGE: usize = 256 * 2 * MAX_LANES;
+pub(crate) const STAGE: usize = 128 * 2 * MAX_LANES;
 
 /// A matrix in panels. Strides count 32-bit words.
 #[derive(Clone, Copy)]

@@ -35,6 +35,8 @@ pub fn run(full: bool) -> Result<()> {
     c::test()?;
     python::test()?;
     if full {
+        let wide = ["test", "--locked", "-p", "tenfuse-runtime-cpu", "--features", "wide-portable"];
+        shell::run(&mut cargo(&wide))?;
         python::ray()?;
         let mut package = cargo(&["package", "--allow-dirty"]);
         shell::run(package.args(everything))?;

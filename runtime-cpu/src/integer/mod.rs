@@ -3,6 +3,8 @@
 //! The tile multiplies the bytes as they are. The zero points `p` and `q` come in afterwards, as
 //! `Σ(a - p)(b - q) = Σab - pΣb - qΣ(a - p)`, in arithmetic that wraps as the definition's does.
 
+#[cfg(target_arch = "aarch64")]
+mod neon;
 pub(crate) mod pack;
 mod tile;
 #[cfg(target_arch = "x86_64")]
@@ -94,14 +96,14 @@ use method;
 impl Method {
     /// The fastest exact method, given whether any pair of weights may be large.
     fn choose(isa: Isa, large: bool) -> Self {
-        match (isa.kind(), isa.has_dot_products(), large) {
+        match (isa.kind(), large) {
             #[cfg(target_arch = "x86_64")]
-            (Kind::Avx2, true, _) => x86::avx2::VNNI,
+            (Kind::Avx512, _) => x86::avx512::choose(isa.has_dot_products(), large),
             #[cfg(target_arch = "x86_64")]
-            (Kind::Avx2, false, true) => x86::avx2::WIDE,
-            #[cfg(target_arch = "x86_64")]
-            (Kind::Avx2, false, false) => x86::avx2::SMALL,
-            (Kind::Portable, ..) => method!(Plain<4>),
+            (Kind::Avx2, _) => x86::avx2::choose(isa.has_dot_products(), large),
+            #[cfg(target_arch = "aarch64")]
+            (Kind::Neon, _) => neon::choose(isa.has_dot_products()),
+            (Kind::Portable, _) => method!(Plain),
         }
     }
 }
@@ -193,7 +195,7 @@ impl Job<'_> {
         let rows = self.rows.longest();
         let left = volume([rows, spread(self.row_words())]);
         let right = if self.packed.is_some() { 0 } else { right };
-        [left, right, self.band() * self.width, self.width, 2 * rows]
+        [left, right, self.band() * self.width, self.columns.longest(), 2 * rows]
             .map(|words| words.next_multiple_of(LINE))
     }
 
@@ -213,19 +215,21 @@ impl Job<'_> {
         let strips = rows.len().div_ceil(ROWS);
         // SAFETY: the task lies within the operands, and each array within its part of the scratch.
         unsafe {
+            let q = slice::from_raw_parts_mut(q.cast::<i32>(), columns.len());
+            for (q, column) in q.iter_mut().zip(columns.clone()) {
+                *q = zero_point(q_from, [0, column], true);
+            }
+            let is_symmetric = q.iter().all(|&q| q == 0);
             let by_row = slice::from_raw_parts_mut(by_row.cast::<[i32; 2]>(), rows.len());
             for (index, row) in rows.clone().enumerate() {
                 let to = slice::from_raw_parts_mut(left.add(index * stride), self.row_words());
                 form.fill(a, row, op.k, to);
                 let p = zero_point(p_from, [row, 0], form == Form::Signed);
-                by_row[index] = [p, form.sum(to).wrapping_sub(p.wrapping_mul(op.k as i32))];
+                let sum = if is_symmetric { 0 } else { form.sum(to) };
+                by_row[index] = [p, sum.wrapping_sub(p.wrapping_mul(op.k as i32))];
             }
-            for part in chunks(columns, self.width) {
-                let q = slice::from_raw_parts_mut(q.cast::<i32>(), part.len());
-                for (q, column) in q.iter_mut().zip(part.clone()) {
-                    *q = zero_point(q_from, [0, column], true);
-                }
-                let q = if q.iter().all(|&q| q == 0) { &[] } else { &*q };
+            for part in chunks(columns.clone(), self.width) {
+                let q = if is_symmetric { &[] } else { &q[part.start - columns.start..] };
                 let right = self.block(product, part.clone(), right.cast());
                 let column_sums = slice::from_raw_parts(right.column_sums, part.len());
                 // Each strip fetches its share of the next block, which follows in memory.

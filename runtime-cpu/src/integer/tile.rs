@@ -1,7 +1,7 @@
 //! The register tile of an integer product, over each instruction set's way to multiply bytes.
 
 use super::pack::{Bytes, Quads};
-use crate::simd::{opaque, prefetch};
+use crate::simd::{opaque, portable, prefetch};
 
 /// The most rows in a tile. Integer sums need few accumulators, and the products need registers.
 pub(crate) const ROWS: usize = 4;
@@ -10,6 +10,7 @@ pub(crate) const ROWS: usize = 4;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Form {
     /// A word of unsigned bytes.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     Unsigned,
     /// A word of signed bytes.
     Signed,
@@ -74,10 +75,10 @@ pub(crate) trait Dot {
 }
 
 /// Plain Rust, with as many lanes as the vector of floats.
-pub(crate) struct Plain<const LANES: usize>;
+pub(crate) struct Plain;
 
-impl<const LANES: usize> Dot for Plain<LANES> {
-    type Words = [i32; LANES];
+impl Dot for Plain {
+    type Words = [i32; portable::LANES];
     const FORM: Form = Form::Signed;
 
     #[inline(always)]

@@ -14,15 +14,20 @@ macro_rules! methods {
         pub(super) mod $name {
             use super::*;
 
-            /// Exact for any weights: both operands are widened to 16 bits.
-            pub const WIDE: Method = method!(Wide, $features);
-            /// Takes a third fewer instructions, but saturates if a pair of weights is large.
-            pub const SMALL: Method = method!(Small, $features);
-            /// One instruction, which is exact.
-            pub const VNNI: Method = method!(Vnni, $vnni);
+            /// The fastest exact method.
+            pub fn choose(has_vnni: bool, large: bool) -> Method {
+                match (has_vnni, large) {
+                    (true, _) => method!(Vnni, $vnni),
+                    (false, true) => method!(Wide, $features),
+                    (false, false) => method!(Small, $features),
+                }
+            }
 
+            /// Exact for any weights: both operands are widened to 16 bits.
             struct Wide;
+            /// Takes a third fewer instructions, but saturates if a pair of weights is large.
             struct Small;
+            /// One instruction, which is exact.
             struct Vnni;
 
             impl Dot for Wide {
@@ -81,5 +86,21 @@ methods!(
         _mm256_maddubs_epi16,
         _mm256_madd_epi16,
         _mm256_dpbusd_avx_epi32
+    ]
+);
+
+methods!(
+    avx512,
+    __m512i,
+    "avx512f,avx512bw",
+    "avx512f,avx512bw,avx512vnni",
+    [
+        _mm512_set1_epi32,
+        _mm512_add_epi32,
+        _mm512_slli_epi16,
+        _mm512_srai_epi16,
+        _mm512_maddubs_epi16,
+        _mm512_madd_epi16,
+        _mm512_dpbusd_epi32
     ]
 );

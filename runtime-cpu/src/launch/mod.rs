@@ -13,7 +13,7 @@ use tenfuse_ir::{Address, Launch, Result, Size, error};
 pub use self::anchors::{AttentionPlan, EpiloguePlan, RowsPlan};
 pub use self::loops::{Bounds, LoopAxis, LoopsPlan};
 use crate::routines::{self, RoutineFn};
-use crate::{Context, Error};
+use crate::{Context, Error, Isa};
 
 /// A generated function. Its first argument is an [`Arguments`]. Its second is the [`Bounds`] of
 /// a kernel without an anchor, or the [`Tile`](crate::Tile) of an epilogue.
@@ -43,12 +43,12 @@ impl Arguments {
     /// How many bytes [`Arguments::zeros`] points to.
     pub const ZEROS: usize = 128;
 
-    fn new(launch: &Launch<'_>) -> Self {
+    fn new(launch: &Launch<'_>, isa: Isa) -> Self {
         static ZEROS: [u8; Arguments::ZEROS] = [0; _];
         Self {
             buffers: launch.buffers.as_ptr(),
             sizes: launch.sizes.as_ptr(),
-            routines: routines::table().as_ptr(),
+            routines: routines::table(isa).as_ptr(),
             zeros: ZEROS.as_ptr(),
             report: Self::report,
             fault: Mutex::new(None),
@@ -129,7 +129,7 @@ impl Workspace {
         kernel: &Loaded,
         launch: &Launch<'_>,
     ) -> Result<Option<(u32, i64)>> {
-        let arguments = Arguments::new(launch);
+        let arguments = Arguments::new(launch, self.context.isa());
         let call = Call { launch, arguments: &arguments, function: kernel.function };
         // SAFETY: the caller's promises are all that these need.
         unsafe {

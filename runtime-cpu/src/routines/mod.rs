@@ -8,6 +8,8 @@ mod float;
 
 use tenfuse_ir::{BinaryOp, DType, UnaryOp};
 
+use crate::simd::{Isa, Kind};
+
 /// Computes `count` elements of `out` from those of `a` and, for a function of two operands, `b`.
 /// `out` overlaps neither, and all are aligned to their type.
 pub type RoutineFn = unsafe extern "C" fn(out: *mut u8, a: *const u8, b: *const u8, count: usize);
@@ -49,13 +51,17 @@ macro_rules! routines {
             }};
         }
 
-        /// The fastest functions for this processor, by [`Routine::index`].
-        pub(crate) fn table() -> &'static [RoutineFn] {
-            #[cfg(target_arch = "x86_64")]
-            if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
-                return table!(true, #[target_feature(enable = "avx2,fma")]);
+        /// The functions for an instruction set, by [`Routine::index`].
+        pub(crate) fn table(isa: Isa) -> &'static [RoutineFn] {
+            match isa.kind() {
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx512 => table!(true, #[target_feature(enable = "avx512f")]),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx2 => table!(true, #[target_feature(enable = "avx2,fma")]),
+                #[cfg(target_arch = "aarch64")]
+                Kind::Neon => table!(true, #[inline(never)]),
+                Kind::Portable => table!(false, #[inline(never)]),
             }
-            table!(cfg!(target_arch = "aarch64"), #[inline(never)])
         }
     };
 }

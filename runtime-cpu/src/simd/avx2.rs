@@ -1,11 +1,10 @@
 //! Eight lanes with AVX2, FMA and F16C.
 
 use std::arch::x86_64::*;
-use std::ops::{Add, Div, Mul, Sub};
 
 use half::f16;
 
-use super::Vector;
+use super::{Vector, operators};
 
 pub(super) fn is_supported() -> bool {
     is_x86_feature_detected!("avx2")
@@ -22,23 +21,8 @@ pub(crate) fn enter<R>(body: impl FnOnce() -> R) -> R {
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256);
 
-macro_rules! operator {
-    ($name:ident, $method:ident, $intrinsic:ident) => {
-        impl $name for Avx2 {
-            type Output = Self;
-
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                // SAFETY: `self` exists.
-                Self(unsafe { $intrinsic(self.0, other.0) })
-            }
-        }
-    };
-}
-operator!(Add, add, _mm256_add_ps);
-operator!(Sub, sub, _mm256_sub_ps);
-operator!(Mul, mul, _mm256_mul_ps);
-operator!(Div, div, _mm256_div_ps);
+operators!(Avx2: Add::add = _mm256_add_ps, Sub::sub = _mm256_sub_ps);
+operators!(Avx2: Mul::mul = _mm256_mul_ps, Div::div = _mm256_div_ps);
 
 impl Vector for Avx2 {
     const LANES: usize = 8;

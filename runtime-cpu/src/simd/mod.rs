@@ -7,14 +7,23 @@
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+mod isa;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod portable;
+mod trial;
 
 use std::ops::{Add, Div, Mul, Sub};
 
 use half::f16;
 
+pub use self::isa::Isa;
+pub(crate) use self::isa::Kind;
+
 /// The most lanes that any [`Vector`] has, for sizing buffers on the stack.
-pub(crate) const MAX_LANES: usize = 8;
+pub(crate) const MAX_LANES: usize = 16;
 /// The floats in a cache line.
 pub(crate) const LINE: usize = 16;
 
@@ -24,89 +33,26 @@ pub(crate) fn spread(floats: usize) -> usize {
     floats.next_multiple_of(LINE) | LINE
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Kind {
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    Portable,
-}
-
-/// An instruction set that this processor supports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Isa(Kind);
-
-impl Isa {
-    /// Plain Rust, which runs everywhere.
-    pub const PORTABLE: Self = Self(Kind::Portable);
-
-    /// Every instruction set that this processor supports, fastest first.
-    pub fn available() -> impl Iterator<Item = Self> {
-        [
-            #[cfg(target_arch = "x86_64")]
-            avx2::is_supported().then_some(Self(Kind::Avx2)),
-            Some(Self::PORTABLE),
-        ]
-        .into_iter()
-        .flatten()
-    }
-
-    /// The fastest instruction set that this processor supports.
-    pub fn best() -> Self {
-        Self::available().next().unwrap_or(Self::PORTABLE)
-    }
-
-    /// A short lower-case name, such as `avx2` or `portable`.
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => "avx2",
-            Kind::Portable => "portable",
-        }
-    }
-
-    pub(crate) fn kind(self) -> Kind {
-        self.0
-    }
-
-    /// Whether one instruction adds four products of bytes to a sum.
-    pub(crate) fn has_dot_products(self) -> bool {
-        false
-    }
-
-    /// The floats in a vector.
-    pub(crate) fn lanes(self) -> usize {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => avx2::Avx2::LANES,
-            Kind::Portable => portable::Portable::LANES,
-        }
-    }
-
-    /// The columns in a panel of packed weights: two vectors.
-    pub(crate) fn panel(self) -> usize {
-        2 * self.lanes()
-    }
-}
-
 /// `vectorised!(isa, V => body)` evaluates `body` with `V` as the vector type of `isa`. It must
 /// stand in an `unsafe` block; an [`Isa`] is itself the proof that its instructions exist.
 macro_rules! vectorised {
+    (@$module:ident::$name:ident, $vector:ident => $body:expr) => {{
+        type $vector = $crate::simd::$module::$name;
+        $crate::simd::$module::enter(
+            #[inline(always)]
+            || $body,
+        )
+    }};
     ($isa:expr, $vector:ident => $body:expr) => {
         match $isa.kind() {
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Kind::Avx2 => {
-                type $vector = $crate::simd::avx2::Avx2;
-                $crate::simd::avx2::enter(
-                    #[inline(always)]
-                    || $body,
-                )
-            }
+            $crate::simd::Kind::Avx512 => $crate::simd::vectorised!(@avx512::Avx512, $vector => $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Kind::Avx2 => $crate::simd::vectorised!(@avx2::Avx2, $vector => $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Kind::Neon => $crate::simd::vectorised!(@neon::Neon, $vector => $body),
             $crate::simd::Kind::Portable => {
-                type $vector = $crate::simd::portable::Portable;
-                $crate::simd::portable::enter(
-                    #[inline(always)]
-                    || $body,
-                )
+                $crate::simd::vectorised!(@portable::Portable, $vector => $body)
             }
         }
     };
@@ -120,6 +66,24 @@ macro_rules! with_instructions {
     };
 }
 pub(crate) use with_instructions;
+
+/// Implements the arithmetic operators of a vector type by these intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operators {
+    ($vector:ident: $($name:ident::$method:ident = $intrinsic:ident),+) => {$(
+        impl std::ops::$name for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: `self` exists.
+                Self(unsafe { $intrinsic(self.0, other.0) })
+            }
+        }
+    )+};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use operators;
 
 /// A register of floats.
 ///
@@ -198,7 +162,12 @@ pub(crate) fn prefetch<T>(address: *const T) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 

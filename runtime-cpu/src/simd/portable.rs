@@ -1,4 +1,4 @@
-//! Four lanes in plain Rust, which the compiler maps to the target's baseline vectors.
+//! Vectors in plain Rust, which the compiler maps to the target's baseline vectors.
 
 use std::ops::{Add, Div, Mul, Sub};
 use std::{array, ptr};
@@ -7,6 +7,9 @@ use half::f16;
 
 use super::Vector;
 
+/// The feature lets any machine test the kernels at the width of AVX-512.
+pub(crate) const LANES: usize = if cfg!(feature = "wide-portable") { 16 } else { 4 };
+
 /// Runs `body` out of line, so that this kernel does not bloat the code that chooses a kernel.
 #[inline(never)]
 pub(crate) fn enter<R>(body: impl FnOnce() -> R) -> R {
@@ -14,13 +17,18 @@ pub(crate) fn enter<R>(body: impl FnOnce() -> R) -> R {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Portable([f32; 4]);
+pub(crate) struct Portable([f32; LANES]);
 
 impl Portable {
     #[inline(always)]
-    fn zip(self, other: Self, f: impl Fn(f32, f32) -> f32) -> Self {
-        let (Self([a, b, c, d]), Self([w, x, y, z])) = (self, other);
-        Self([f(a, w), f(b, x), f(c, y), f(d, z)])
+    fn zip(mut self, other: Self, f: impl Fn(f32, f32) -> f32) -> Self {
+        // A `while` loop gives the compiler far less to inline than an iterator would.
+        let mut lane = 0;
+        while lane < LANES {
+            self.0[lane] = f(self.0[lane], other.0[lane]);
+            lane += 1;
+        }
+        self
     }
 
     #[inline(always)]
@@ -47,17 +55,17 @@ operator!(Mul, mul);
 operator!(Div, div);
 
 impl Vector for Portable {
-    const LANES: usize = 4;
+    const LANES: usize = LANES;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
-        Self([value; 4])
+        Self([value; LANES])
     }
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: the trait's contract.
-        Self(unsafe { from.cast::<[f32; 4]>().read_unaligned() })
+        Self(unsafe { from.cast::<[f32; LANES]>().read_unaligned() })
     }
 
     #[inline(never)]
@@ -70,20 +78,20 @@ impl Vector for Portable {
     #[inline(always)]
     unsafe fn load_f16(from: *const f16) -> Self {
         // SAFETY: the trait's contract.
-        let halves = unsafe { from.cast::<[u16; 4]>().read_unaligned() };
+        let halves = unsafe { from.cast::<[u16; LANES]>().read_unaligned() };
         let widen = |bits: u16| {
             let (sign, placed) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff) << 13);
             // Multiplying by 2^112 moves the bias, and makes subnormal halves normal.
             let finite = (f32::from_bits(placed) * f32::from_bits((127 + 112) << 23)).to_bits();
             f32::from_bits(sign | if placed >= 0x7c00 << 13 { placed | 0xff << 23 } else { finite })
         };
-        Self([widen(halves[0]), widen(halves[1]), widen(halves[2]), widen(halves[3])])
+        Self(halves.map(widen))
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         // SAFETY: the trait's contract.
-        unsafe { to.cast::<[f32; 4]>().write_unaligned(self.0) }
+        unsafe { to.cast::<[f32; LANES]>().write_unaligned(self.0) }
     }
 
     #[inline(never)]
@@ -96,8 +104,9 @@ impl Vector for Portable {
     unsafe fn transpose(from: *const f32, from_stride: isize, to: *mut f32, to_stride: isize) {
         // SAFETY: the trait's contract; all offsets lie within the two squares.
         unsafe {
-            let rows = [0, 1, 2, 3].map(|i| Self::load(from.offset(i * from_stride)));
-            for j in 0..4 {
+            let rows: [_; LANES] =
+                array::from_fn(|i| Self::load(from.offset(i as isize * from_stride)));
+            for j in 0..LANES {
                 Self(rows.map(|row| row.0[j])).store(to.offset(j as isize * to_stride));
             }
         }
@@ -105,12 +114,8 @@ impl Vector for Portable {
 
     #[inline(always)]
     fn mul_add(self, factor: Self, term: Self) -> Self {
-        // Elsewhere `f32::mul_add` may be a call into the C library.
-        if cfg!(target_arch = "aarch64") {
-            Self(array::from_fn(|i| self.0[i].mul_add(factor.0[i], term.0[i])))
-        } else {
-            self * factor + term
-        }
+        // `f32::mul_add` may be a call into the C library.
+        self * factor + term
     }
 
     #[inline(always)]
@@ -145,6 +150,6 @@ impl Vector for Portable {
 
     #[inline(always)]
     fn sum(self) -> f32 {
-        (self.0[0] + self.0[2]) + (self.0[1] + self.0[3])
+        self.0.into_iter().sum()
     }
 }
