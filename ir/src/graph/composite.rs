@@ -8,7 +8,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use super::{Builder, Op, Value};
 use crate::BinaryOp::{Add, Div, Max, Min, Mul, Rem, Sub};
 use crate::{
-    CompareOp, Condition, DType, Real, ReduceOp, Result, Size, UnaryOp, bail, ensure, list,
+    CompareOp, Condition, DType, Real, ReduceOp, Result, Size, Tensor, UnaryOp, bail, ensure, list,
 };
 
 /// A named operation. Variances are biased, and a `scale` or `bias` broadcasts unless it is said
@@ -266,8 +266,10 @@ fn decoded(
     ensure!(fits, Model, "({types}) are not 4-bit weights in blocks of {block}");
     let by_block = |rows: usize| [blocks.clone(), rows.into(), n.clone()];
     let codes = b.reshape(codes, &[pairs[0].clone(), Size::ONE, n.clone()])?;
-    let halves = [b.binary_with(Rem, codes, 16.0)?, b.binary_with(Div, codes, 16.0)?];
-    let codes = b.concat(&halves, 1)?;
+    // Broadcasting keeps large weights from being folded to eight times their size.
+    let places = b.add(Op::Constant(Tensor::new(&[2, 1], vec![1u8, 16])?), &[])?;
+    let codes = b.binary(Div, codes, places)?;
+    let codes = b.binary_with(Rem, codes, 16.0)?;
     let codes = b.reshape(codes, &by_block(block))?;
     let (codes, scale) = (b.cast(codes, DType::F32)?, b.reshape(scale, &by_block(1))?);
     let zero = match zero {
