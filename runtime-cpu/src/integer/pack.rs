@@ -2,9 +2,10 @@
 //!
 //! Weights are signed: unsigned ones are lowered by 128, as their zero points are. A word holds four
 //! terms of one column, and a panel is rows of such words, two vectors wide. A packed buffer is a
-//! [`Header`], the sum of each column, and then the panels.
+//! [`Header`], the sum of each column, the panels, and their [`Quads::merges`].
 
 use std::ops::Range;
+use std::slice;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::require;
@@ -16,6 +17,10 @@ const MAGIC: u32 = u32::from_le_bytes(*b"tfi1");
 const HEADER_BYTES: usize = 64;
 /// Where the header records that some pair of weights is large.
 const LARGE_FLAG: usize = HEADER_BYTES - 1;
+/// The largest sum of weights whose product with an unsigned byte fits in 16 bits.
+const MOST_REACH: i16 = 128;
+/// The columns in the narrowest panel.
+const NARROWEST: usize = 8;
 /// The columns in a part: enough for a row-major source to be read in long runs.
 const PART_COLUMNS: usize = 256;
 
@@ -61,6 +66,9 @@ impl Bytes {
 pub(crate) struct Quads {
     pub data: *const u8,
     pub column_sums: *const i32,
+    /// For each row of a panel, and one more, whether its products with unsigned bytes can be added
+    /// to the next row's in 16 bits. Only weights that were packed ahead have these flags.
+    pub merges: *const bool,
     /// The words in a column.
     pub words: usize,
 }
@@ -73,13 +81,39 @@ impl Quads {
 
     /// Weights of that size at `start`, which is aligned to 64 bytes.
     pub fn at(start: *const u8, words: usize, columns: usize) -> Self {
-        Self { data: start.wrapping_add(Self::bytes(0, columns)), column_sums: start.cast(), words }
+        let [data, end] = [0, words].map(|words| start.wrapping_add(Self::bytes(words, columns)));
+        Self { data, column_sums: start.cast(), merges: end.cast(), words }
+    }
+
+    /// The flags that lie before those of the panel that starts at `column`.
+    #[inline(always)]
+    fn flags_before(words: usize, column: usize) -> usize {
+        column / NARROWEST * (words + 1)
     }
 
     /// The part from `column` on, which starts a panel.
+    #[inline(always)]
     pub fn skip(self, column: usize) -> Self {
         let data = self.data.wrapping_add(4 * self.words * column);
-        Self { data, column_sums: self.column_sums.wrapping_add(column), ..self }
+        let merges = self.merges.wrapping_add(Self::flags_before(self.words, column));
+        Self { data, column_sums: self.column_sums.wrapping_add(column), merges, ..self }
+    }
+
+    /// Sets the flags of the first panel, which is filled and `panel` columns wide.
+    unsafe fn mark_merges(self, panel: usize) {
+        // SAFETY: the caller passes a panel.
+        let pairs = unsafe { slice::from_raw_parts(self.data.cast(), 2 * panel * self.words) };
+        let rows = pairs.chunks_exact(2 * panel);
+        for (word, (row, next)) in rows.clone().zip(rows.skip(1)).enumerate() {
+            // Twice the larger of the positive weights' sum and the negative weights' sum.
+            let reach = |(&x, &y): (&i16, &i16)| {
+                let [a, b, c, d] = [x << 8 >> 8, x >> 8, y << 8 >> 8, y >> 8];
+                a.abs() + b.abs() + c.abs() + d.abs() + (a + b + c + d).abs()
+            };
+            let merges = row.iter().zip(next).map(reach).fold(0, i16::max) <= 2 * MOST_REACH;
+            // SAFETY: the panel has a flag for each row.
+            unsafe { self.merges.cast_mut().add(word).write(merges) };
+        }
     }
 
     /// Fills the panels with some columns of `from`, padded with zeros. Returns whether any pair of
@@ -91,7 +125,7 @@ impl Quads {
         let (panel, mut largest) = (isa.panel(), 0);
         let padded = columns.len().next_multiple_of(panel);
         // SAFETY: the caller's promise.
-        let sums = unsafe { std::slice::from_raw_parts_mut(self.column_sums.cast_mut(), padded) };
+        let sums = unsafe { slice::from_raw_parts_mut(self.column_sums.cast_mut(), padded) };
         sums.fill(0);
         for (word, rows) in chunks(0..depth, 4).enumerate() {
             for (part, sums) in chunks(columns.clone(), panel).zip(sums.chunks_exact_mut(panel)) {
@@ -102,7 +136,7 @@ impl Quads {
                 }
                 let to = self.skip(part.start - columns.start).data.cast::<u32>().cast_mut();
                 // SAFETY: this is one row of one panel.
-                let to = unsafe { std::slice::from_raw_parts_mut(to.add(word * panel), panel) };
+                let to = unsafe { slice::from_raw_parts_mut(to.add(word * panel), panel) };
                 for (column, (to, sum)) in (0..2 * MAX_LANES).zip(to.iter_mut().zip(sums)) {
                     let quad = [0, 1, 2, 3].map(|row| stage[row][column]);
                     let [a, b, c, d] = quad.map(|byte| i16::from(byte as i8));
@@ -112,7 +146,7 @@ impl Quads {
                 }
             }
         }
-        largest > 128
+        largest > MOST_REACH
     }
 }
 
@@ -178,7 +212,8 @@ impl IntegerPlan {
 
     pub fn bytes(&self) -> usize {
         let (words, columns) = self.header.padded();
-        HEADER_BYTES + Quads::bytes(words, columns).next_multiple_of(64)
+        let flags = Quads::flags_before(words, columns);
+        HEADER_BYTES + (Quads::bytes(words, columns) + flags).next_multiple_of(64)
     }
 
     pub fn parts(&self) -> usize {
@@ -194,8 +229,11 @@ impl IntegerPlan {
             if part == 0 {
                 buffer.cast::<Header>().write(self.header);
             }
-            if to.fill(self.isa, self.source, self.header.size[0], columns) {
+            if to.fill(self.isa, self.source, self.header.size[0], columns.clone()) {
                 AtomicBool::from_ptr(buffer.add(LARGE_FLAG).cast()).store(true, Ordering::Relaxed);
+            } else {
+                let panel = self.isa.panel();
+                (0..columns.len()).step_by(panel).for_each(|at| to.skip(at).mark_merges(panel));
             }
         }
     }

@@ -68,10 +68,23 @@ pub(crate) trait Dot {
     /// A vector of words.
     type Words: Copy;
     const FORM: Form;
+    /// Whether [`Dot::add_merged`] is any faster than adding twice.
+    const MERGES: bool = false;
 
     /// Adds to each sum the product of the four terms in `left`, and the four signed bytes in that
     /// sum's word of `right`. The second word of `left` counts only in [`Form::Wide`].
     unsafe fn add(sums: Self::Words, left: [u32; 2], right: Self::Words) -> Self::Words;
+
+    /// Adds the products of two words of bytes and two rows of weights, which [`Quads::merges`].
+    #[inline(always)]
+    unsafe fn add_merged(
+        sums: Self::Words,
+        left: [u32; 2],
+        right: [Self::Words; 2],
+    ) -> Self::Words {
+        // SAFETY: the trait's contract.
+        unsafe { Self::add(Self::add(sums, [left[0]; 2], right[0]), [left[1]; 2], right[1]) }
+    }
 }
 
 /// Plain Rust, with as many lanes as the vector of floats.
@@ -135,8 +148,28 @@ impl Strip {
             let rows: [_; R] = std::array::from_fn(|r| self.left.add(r * self.left_stride));
             for column in (0..self.columns).step_by(2 * lanes) {
                 let mut sums: [[D::Words; 2]; R] = std::mem::zeroed();
-                let mut word = 0;
+                let (mut word, merges) = (0, self.right.skip(column).merges);
                 while word < words {
+                    if D::MERGES && *merges.add(word) {
+                        loop {
+                            prefetch(ahead);
+                            prefetch(ahead.wrapping_add(step));
+                            let weights = right.cast::<[[D::Words; 2]; 2]>().read_unaligned();
+                            for r in 0..R {
+                                let left = [*rows[r].add(word), *rows[r].add(word + 1)];
+                                for w in 0..2 {
+                                    let both = [weights[0][w], weights[1][w]];
+                                    sums[r][w] = D::add_merged(sums[r][w], left, both);
+                                }
+                            }
+                            (right, ahead) = (right.add(2), ahead.wrapping_add(2 * step));
+                            word = opaque(word as isize + 2) as usize;
+                            if !*merges.add(word) {
+                                break;
+                            }
+                        }
+                        continue;
+                    }
                     prefetch(ahead);
                     let weights = right.read_unaligned();
                     for r in 0..R {

@@ -9,7 +9,7 @@ use super::{Method, method};
 macro_rules! methods {
     (
         $name:ident, $words:ty, $features:literal, $vnni:literal,
-        [$splat:ident, $add:ident, $left:ident, $right:ident, $bytes:ident, $halves:ident, $quads:ident]
+        [$splat:ident, $add:ident, $add16:ident, $left:ident, $right:ident, $bytes:ident, $halves:ident, $quads:ident]
     ) => {
         pub(super) mod $name {
             use super::*;
@@ -48,6 +48,17 @@ macro_rules! methods {
             impl Dot for Small {
                 type Words = $words;
                 const FORM: Form = Form::Unsigned;
+                const MERGES: bool = true;
+
+                #[inline(always)]
+                unsafe fn add_merged(sums: $words, left: [u32; 2], right: [$words; 2]) -> $words {
+                    // SAFETY: the trait's contract.
+                    unsafe {
+                        let first = $bytes($splat(left[0] as i32), right[0]);
+                        let second = $bytes($splat(left[1] as i32), right[1]);
+                        $add(sums, $halves($add16(first, second), $splat(0x0001_0001)))
+                    }
+                }
 
                 #[inline(always)]
                 unsafe fn add(sums: $words, left: [u32; 2], right: $words) -> $words {
@@ -81,6 +92,7 @@ methods!(
     [
         _mm256_set1_epi32,
         _mm256_add_epi32,
+        _mm256_add_epi16,
         _mm256_slli_epi16,
         _mm256_srai_epi16,
         _mm256_maddubs_epi16,
@@ -97,6 +109,7 @@ methods!(
     [
         _mm512_set1_epi32,
         _mm512_add_epi32,
+        _mm512_add_epi16,
         _mm512_slli_epi16,
         _mm512_srai_epi16,
         _mm512_maddubs_epi16,

@@ -27,7 +27,7 @@ pub(super) fn agrees(isa: Isa) -> bool {
     // Small weights and large ones may take different instructions.
     let same_integers = |mask| integers(isa, mask).ok() == integers(Isa::PORTABLE, mask).ok();
     floats.as_flattened().iter().zip(portable.as_flattened()).all(same)
-        && [0x3f, 0xff].into_iter().all(same_integers)
+        && [0x1f, 0x3f, 0xff].into_iter().all(same_integers)
 }
 
 fn floats(isa: Isa) -> Vec<Row> {

@@ -36,8 +36,15 @@ impl Bytes {
     }
 }
 
-/// Weights of any size, those at and just past what 16-bit pairs can hold, and the extremes.
-const WEIGHTS: [&[u8]; 5] = [&[], &[64, 192, 3], &[65, 64], &[127, 128], &[0, 255]];
+/// Weights of any size, those at and just past what 16 bits can hold of two or four, and extremes.
+const WEIGHTS: [&[u8]; 8] =
+    [&[], &[32, 224], &[32, 33], &RARELY_LARGE, &[64, 192, 3], &[65, 64], &[127, 128], &[0, 255]];
+
+const RARELY_LARGE: [u8; 200] = {
+    let mut weights = [32; _];
+    weights[0] = 64;
+    weights
+};
 
 fn check_integers(contexts: &mut Contexts, random: &mut Random, [count, m, n, k]: [usize; 4]) {
     let (signed, packs) = ([random.one_in(3), !random.one_in(3)], !random.one_in(3));
