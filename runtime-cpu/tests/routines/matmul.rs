@@ -156,7 +156,9 @@ fn inconsistent_descriptors_are_errors() {
     };
     assert!(error(Isa::PORTABLE, &[], 3).contains("other sizes"));
     assert!(error(Isa::PORTABLE, &[1], 4).contains("each batch axis"));
-    for isa in Isa::available().filter(|&isa| isa != Isa::PORTABLE) {
+    // Sets of one width share their panels.
+    let has_other_width = |&isa: &Isa| plan(isa, &b).bytes() != plan(Isa::PORTABLE, &b).bytes();
+    for isa in Isa::available().filter(has_other_width) {
         assert!(error(isa, &[], 4).contains("another instruction set"));
     }
 }
