@@ -1,6 +1,6 @@
 //! How each kernel is launched, and what is left to generate for it.
 
-use tenfuse_ir::kernel::{Access, Anchor, Kernel, Operand};
+use tenfuse_ir::kernel::{Access, Anchor, Coding, Kernel, Operand};
 use tenfuse_ir::{Atom, DType, Result, Size, ensure};
 use tenfuse_runtime_cpu::{AttentionPlan, Plan};
 
@@ -31,8 +31,9 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     let single = |operand: &Operand| {
         buffer(operand).dtype == DType::F32 || buffer(operand).access == Access::Packed
     };
-    let is_coded = matches!(anchor, Anchor::MatMul(matmul) if matmul.coding.is_some());
-    let claimed = is_coded || anchor.operands().into_iter().all(single);
+    let is_integer = matches!(anchor, Anchor::MatMul(matmul)
+        if matches!(matmul.coding.as_deref(), Some(Coding::Integers { .. })));
+    let claimed = is_integer || anchor.operands().into_iter().all(single);
     ensure!(claimed, Internal, "the cpu target runs {} only on f32", anchor.name());
 
     let domain: Vec<Size> = kernel.axes.iter().map(|axis| axis.extent.clone()).collect();

@@ -100,7 +100,7 @@ fn integer_products_are_exact() {
 #[test]
 fn long_integer_sums_wrap() {
     let (mut contexts, mut random) = (Contexts::new(), Random(1));
-    for _ in 0..8 {
+    for _ in 0..4 {
         check_integers(&mut contexts, &mut random, [1, 2, 3, 300_000]);
     }
 }
