@@ -4,7 +4,7 @@ use tenfuse_ir::{Composite, Real, Result};
 
 use super::elementwise::functions;
 use super::promote::widened;
-use super::{Axes, clip, exp, expm1, gt, log1p, sigmoid, tanh, r#where};
+use super::{Axes, exp, expm1, ge, gt, le, log1p, sigmoid, tanh, r#where};
 use crate::step::{build, node, step};
 use crate::var::Var;
 
@@ -15,8 +15,8 @@ fn composite(composite: Composite, x: &Var) -> Result<Var> {
 functions! {
     /// `max(x, 0)`.
     relu(x) = composite(Composite::Relu, x);
-    /// `x`, clipped to `0..=6`.
-    relu6(x) = Ok(clip(x, 0, 6));
+    /// `x`, clipped to `0..=6`. Unlike that of `clip`, its gradient is 0 at the bounds.
+    relu6(x) = Ok(r#where(ge(x, 6), 6, relu(x)));
     /// `x * (1 + erf(x / sqrt(2))) / 2`.
     gelu(x) = composite(Composite::Gelu, x);
     /// The tanh formula for GELU, which differs from it by up to 4.7e-4.
@@ -33,8 +33,10 @@ functions! {
     logsigmoid(x) = Ok(-softplus(-x));
     /// `x * tanh(softplus(x))`.
     mish(x) = widened(x, |x| x * tanh(softplus(x)));
-    /// `x / 6 + 1 / 2`, clipped to `0..=1`.
-    hardsigmoid(x) = widened(x, |x| clip(x * (1.0 / 6.0) + 0.5, 0, 1));
+    /// `x / 6 + 1 / 2`, clipped to `0..=1`. Its gradient is 0 at the bounds.
+    hardsigmoid(x) = widened(x, |x| {
+        r#where(le(x, -3), 0, r#where(ge(x, 3), 1, x * (1.0 / 6.0) + 0.5))
+    });
     /// `x * hardsigmoid(x)`.
     hardswish(x) = widened(x, |x| x * hardsigmoid(x));
 }

@@ -1,7 +1,9 @@
 //! Elementwise arithmetic, comparisons and casts.
 
 use tenfuse_ir::BinaryOp::{Add, And, Div, Or, Pow, Rem, Sub, Xor};
-use tenfuse_ir::{BinaryOp, Builder, CompareOp, DType, Result, Scalar, UnaryOp, Value, ensure};
+use tenfuse_ir::{
+    BinaryOp, Builder, CompareOp, Composite, DType, Result, Scalar, UnaryOp, Value, ensure,
+};
 
 use super::formula::formula;
 use super::{combined, widened};
@@ -88,8 +90,9 @@ pub(super) fn sign(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let minus_one = b.binary(Sub, zero, one)?;
     let (negative, positive) =
         (b.compare(CompareOp::Lt, x, zero)?, b.compare(CompareOp::Lt, zero, x)?);
-    // Zero and NaN are their own signs.
-    let rest = b.select(negative, minus_one, x)?;
+    // Zero and NaN are their own signs, but the slope is 0 there too.
+    let own = b.composite(Composite::StopGradient, &[x])?;
+    let rest = b.select(negative, minus_one, own)?;
     b.select(positive, one, rest)
 }
 

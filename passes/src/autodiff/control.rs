@@ -20,6 +20,16 @@ struct Request {
     function: Arc<str>,
     inputs: Vec<usize>,
     outputs: Vec<usize>,
+    /// Whether any of the cotangents is masked.
+    masked: bool,
+}
+
+/// A function from `(inputs.., cotangents..)` to gradients.
+#[derive(Clone)]
+struct Pullback {
+    name: Arc<str>,
+    /// Whether each gradient is masked.
+    masked: Vec<bool>,
 }
 
 /// A graph's functions, and those that its gradient needs.
@@ -27,7 +37,7 @@ pub(super) struct Library {
     given: BTreeMap<Arc<str>, Graph>,
     /// A function has its name here before its body, so that it can call itself.
     made: BTreeMap<Arc<str>, Graph>,
-    pullbacks: FxHashMap<Request, Arc<str>>,
+    pullbacks: FxHashMap<Request, Pullback>,
 }
 
 impl Library {
@@ -41,8 +51,10 @@ impl Library {
 
     fn reserve(&mut self, function: &str, role: &str) -> Arc<str> {
         let mut name: Arc<str> = format!("{function}_{role}").into();
+        let mut number = 1;
         while self.given.contains_key(&name) || self.made.contains_key(&name) {
-            name = format!("{function}_{role}{}", self.made.len() + name.len()).into();
+            number += 1;
+            name = format!("{function}_{role}{number}").into();
         }
         self.made.insert(name.clone(), Graph::default());
         name
@@ -57,13 +69,14 @@ impl Library {
         Ok(name)
     }
 
-    /// The function from `(inputs.., cotangents..)` to the gradients.
-    fn pullback(&mut self, request: Request) -> Result<Arc<str>> {
-        if let Some(name) = self.pullbacks.get(&request) {
-            return Ok(name.clone());
+    fn pullback(&mut self, request: Request) -> Result<Pullback> {
+        if let Some(known) = self.pullbacks.get(&request) {
+            return Ok(known.clone());
         }
         let name = self.reserve(&request.function, "pullback");
-        self.pullbacks.insert(request.clone(), name.clone());
+        // A function that calls itself has to assume the worst of its own gradients.
+        let masked = vec![true; request.inputs.len()];
+        self.pullbacks.insert(request.clone(), Pullback { name: name.clone(), masked });
         let mut f = Builder::from(self.given[&request.function].clone());
         let outputs = f.take_outputs();
         let mut seeds = Vec::new();
@@ -71,11 +84,15 @@ impl Library {
             let (value, label) = (outputs[position].value, format!("d{}", f.inputs().len()));
             let (ty, label) = (f[value].ty.clone(), unused_input_name(&f, label));
             f.set_origin(f[value].origin.clone());
-            seeds.push((value, input_like(&mut f, &label, &ty)?));
+            let seed = input_like(&mut f, &label, &ty)?;
+            seeds.push((value, Cotangent { value: seed, masked: request.masked }));
         }
         let sources: Vec<Value> = request.inputs.iter().map(|&n| f.inputs()[n].value).collect();
         let gradients = backward(&mut f, self, &seeds, &sources)?;
-        self.finish(name, f, &gradients)
+        let (values, masked): (Vec<_>, _) = gradients.iter().map(|g| (g.value, g.masked)).unzip();
+        let pullback = Pullback { name: self.finish(name, f, &values)?, masked };
+        self.pullbacks.insert(request, pullback.clone());
+        Ok(pullback)
     }
 }
 
@@ -150,12 +167,13 @@ impl Sweep<'_> {
         control: &Control,
         operands: &[Value],
     ) -> Result<()> {
-        let mut seeds = BTreeMap::new();
+        let (mut seeds, mut masked) = (BTreeMap::new(), false);
         for (position, g) in self.results.remove(&node).unwrap_or_default() {
             let total = match seeds.get(&position) {
-                Some(&earlier) => self.b.binary(BinaryOp::Add, earlier, g)?,
-                None => g,
+                Some(&earlier) => self.b.binary(BinaryOp::Add, earlier, g.value)?,
+                None => g.value,
             };
+            masked |= g.masked;
             seeds.insert(position, total);
         }
         let arguments = &operands[control.conditions()..];
@@ -164,6 +182,8 @@ impl Sweep<'_> {
         if inputs.is_empty() {
             return Ok(());
         }
+        // A loop that never runs is a choice not taken.
+        let mut masks = vec![matches!(control, Control::Loop { .. }); arguments.len()];
         let gradients = if let Control::Loop { body, carried } = control {
             // What starts as a constant may come to depend on the others.
             inputs.extend((0..*carried).filter(|&n| self.b.dtype(arguments[n]).is_float()));
@@ -174,16 +194,18 @@ impl Sweep<'_> {
             let mut pullbacks = FxHashMap::default();
             for function in control.functions() {
                 let (inputs, outputs) = (inputs.clone(), seeds.keys().copied().collect());
-                let request = Request { function: function.clone(), inputs, outputs };
-                pullbacks.insert(function, self.library.pullback(request)?);
+                let request = Request { function: function.clone(), inputs, outputs, masked };
+                let pullback = self.library.pullback(request)?;
+                masks.iter_mut().zip(pullback.masked).for_each(|(any, own)| *any |= own);
+                pullbacks.insert(function, pullback.name);
             }
             let operands: Vec<Value> =
                 operands.iter().copied().chain(seeds.into_values()).collect();
             let results = types(self.b, &picked(arguments, &inputs));
             self.b.control(control.map(|name| pullbacks[name].clone()), &operands, results)?
         };
-        inputs.iter().zip(gradients).try_for_each(|(&position, value)| {
-            self.pass(arguments[position], |_| Ok(Cotangent { value, masked: false }))
+        inputs.iter().zip(gradients).zip(masks).try_for_each(|((&position, value), masked)| {
+            self.pass(arguments[position], |_| Ok(Cotangent { value, masked }))
         })
     }
 
@@ -221,8 +243,10 @@ impl Sweep<'_> {
         }
         let (stacked, stacks): (Vec<usize>, Vec<Value>) = seeds.range(carried..).unzip();
         let outputs = flowing.iter().chain(&stacked).map(|position| position + 1).collect();
-        let request = Request { function: body.clone(), inputs: wanted.into(), outputs };
-        let pullback = self.library.pullback(request)?;
+        // A later iteration may have discarded what an earlier one computed.
+        let request =
+            Request { function: body.clone(), inputs: wanted.into(), outputs, masked: true };
+        let pullback = self.library.pullback(request)?.name;
 
         // The body of the backward loop: `(count, gradients.., kept.., fixed.., stacks..)`.
         let mut f = function_within(self.b);

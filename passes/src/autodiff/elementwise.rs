@@ -3,7 +3,7 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use tenfuse_ir::spell::formula::formula;
-use tenfuse_ir::{BinaryOp, Result, UnaryOp, Value};
+use tenfuse_ir::{BinaryOp, Op, ReduceOp, Result, UnaryOp, Value};
 
 use super::sweep::{Cotangent, Sweep};
 use super::zeros_like;
@@ -19,12 +19,15 @@ impl Sweep<'_> {
             Sqrt | Exp | Expm1 | Tanh | Sigmoid => y,
             Abs | Log | Log1p | Sin | Cos | Erf => x,
         };
+        let is_norm = op == Sqrt && self.is_sum_of_squares(x);
         self.chain(x, g, |s| {
             let saved = s.saved([from])?;
             formula(s.b, saved, |[v]| {
                 let (one, result) = (v.like(1.0), || if from == y { v } else { v.map(op) });
                 match op {
                     Abs => v.like(0.0).unless(v.above(0.0), 1.0).unless(v.below(0.0), -1.0),
+                    // A norm has a kink at 0, where PyTorch gives 0.
+                    Sqrt if is_norm => (v.like(0.5) / v).unless(v.equals(0.0), 0.0),
                     Sqrt => v.like(0.5) / v,
                     Exp => v,
                     Expm1 => result() + 1.0,
@@ -39,6 +42,14 @@ impl Sweep<'_> {
                 }
             })
         })
+    }
+
+    fn is_sum_of_squares(&self, value: Value) -> bool {
+        let sum = &self.b[value];
+        matches!(sum.op, Op::Reduce(ReduceOp::Sum, _)) && {
+            let term = &self.b[sum.inputs[0]];
+            term.op == Op::Binary(BinaryOp::Mul) && term.inputs[0] == term.inputs[1]
+        }
     }
 
     pub(super) fn binary(

@@ -81,7 +81,9 @@ pub fn differentiate(
 
     let sources = sources(&b, wrt)?;
     let mut library = Library::new(b.functions().clone());
+    let seed = sweep::Cotangent { value: seed, masked: false };
     let gradients = sweep::backward(&mut b, &mut library, &[(output, seed)], &sources)?;
+    let gradients = gradients.into_iter().map(|gradient| gradient.value);
     library.define_in(&mut b)?;
     Ok(Differentiated { builder: b, gradients: sources.into_iter().zip(gradients).collect() })
 }

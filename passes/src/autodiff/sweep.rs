@@ -13,8 +13,8 @@ use super::zeros_like;
 #[derive(Clone, Copy)]
 pub(super) struct Cotangent {
     pub value: Value,
-    /// Whether a `select` has zeroed some elements. The derivatives that it meets there belong to a
-    /// choice not taken, and may be infinite or NaN.
+    /// Whether a `select` or a branch has zeroed some elements. The derivatives that it meets there
+    /// belong to a choice not taken, and may be infinite or NaN.
     pub masked: bool,
 }
 
@@ -46,7 +46,7 @@ pub(super) struct Sweep<'a> {
     flows: SecondaryMap<Value, Flow>,
     cotangents: FxHashMap<Value, Cotangent>,
     /// The cotangents of the results of each control node.
-    pub results: FxHashMap<Value, Vec<(usize, Value)>>,
+    pub results: FxHashMap<Value, Vec<(usize, Cotangent)>>,
     /// What stands for each forward value in the backward pass.
     recalled: FxHashMap<Value, Value>,
     /// The last node so far that ends a kernel, and how many nodes have been searched for one.
@@ -59,9 +59,9 @@ pub(super) struct Sweep<'a> {
 pub(super) fn backward(
     b: &mut Builder,
     library: &mut Library,
-    seeds: &[(Value, Value)],
+    seeds: &[(Value, Cotangent)],
     sources: &[Value],
-) -> Result<Vec<Value>> {
+) -> Result<Vec<Cotangent>> {
     let (flows, cotangents, results, recalled, last_heavy, cuts) = Default::default();
     let mut sweep = Sweep { b, library, flows, cotangents, results, recalled, last_heavy, cuts };
     for &source in sources.iter().filter(|&&source| sweep.b.dtype(source).is_float()) {
@@ -69,7 +69,7 @@ pub(super) fn backward(
     }
     let nodes = sweep.trace_from(0);
     for &(value, seed) in seeds {
-        sweep.pass(value, |_| Ok(Cotangent { value: seed, masked: false }))?;
+        sweep.pass(value, |_| Ok(seed))?;
     }
     sweep.reverse(nodes)?;
     sources.iter().map(|&source| sweep.gradient(source)).collect()
@@ -171,7 +171,7 @@ impl Sweep<'_> {
             Op::Conv(spec) => self.conv(spec, [x, inputs[1]], g),
             Op::Composite(composite) => self.composite(composite, inputs, y, g),
             Op::Result(position) => {
-                self.results.entry(x).or_default().push((*position, g.value));
+                self.results.entry(x).or_default().push((*position, g));
                 Ok(())
             }
             // These have no operands or no float result, and so are handed no cotangent.
@@ -210,9 +210,9 @@ impl Sweep<'_> {
     }
 
     /// The gradient with respect to a source: zeros, unless that would hide a path that was cut.
-    fn gradient(&mut self, source: Value) -> Result<Value> {
-        if let Some(found) = self.cotangents.get(&source) {
-            return Ok(found.value);
+    fn gradient(&mut self, source: Value) -> Result<Cotangent> {
+        if let Some(&found) = self.cotangents.get(&source) {
+            return Ok(found);
         }
         if self.needs(source) && !self.cuts.is_empty() {
             let mut follows = SecondaryMap::<Value, bool>::new();
@@ -226,7 +226,7 @@ impl Sweep<'_> {
             }
         }
         self.b.set_origin(self.b[source].origin.clone());
-        zeros_like(self.b, source)
+        Ok(Cotangent { value: zeros_like(self.b, source)?, masked: true })
     }
 
     /// Whether a value needs a cotangent.
