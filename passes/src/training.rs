@@ -65,22 +65,28 @@ pub fn running_statistics(graph: &Graph) -> Vec<Weight> {
     distinct.map(|(name, tensor)| (name.clone(), tensor.clone())).collect()
 }
 
+/// The weight that an operand of a batch norm stands for.
+fn beneath(graph: &Graph, mut value: Value) -> Option<(&Arc<str>, &Tensor)> {
+    loop {
+        let node = &graph[value];
+        value = match &node.op {
+            Op::Weight(name, tensor, _) => return Some((name, tensor)),
+            Op::Cast(_) | Op::Reshape(_) => node.inputs[0],
+            Op::Slice(_) if node.ty.count() == graph[node.inputs[0]].ty.count() => node.inputs[0],
+            // A model that was exported in training mode always prefers the batch's statistic.
+            Op::Select if graph.splat(node.inputs[0]).is_some_and(|on| on.bits() != 0) => {
+                node.inputs[2]
+            }
+            _ => return None,
+        };
+    }
+}
+
 /// The running mean and variance, if this is a batch norm and both are weights.
 fn statistics_of(graph: &Graph, value: Value) -> Option<[(&Arc<str>, &Tensor); 2]> {
-    let beneath = |mut value: Value| loop {
-        let node = &graph[value];
-        match &node.op {
-            Op::Weight(name, tensor, _) => break Some((name, tensor)),
-            Op::Cast(_) | Op::Reshape(_) => value = node.inputs[0],
-            Op::Slice(_) if node.ty.count() == graph[node.inputs[0]].ty.count() => {
-                value = node.inputs[0];
-            }
-            _ => break None,
-        }
-    };
     match (&graph[value].op, &graph[value].inputs[..]) {
         (Op::Composite(Composite::BatchNorm { .. }), &[_, _, _, mean, variance]) => {
-            Some([beneath(mean)?, beneath(variance)?])
+            Some([beneath(graph, mean)?, beneath(graph, variance)?])
         }
         _ => None,
     }
@@ -200,6 +206,7 @@ impl Mode {
                     dropout(b, inputs[0], ratio, state[0], self.streams)
                 }
                 (Op::Composite(layer), Some(weights)) => {
+                    self.check_apart(function, &node.inputs[1..3])?;
                     let slots = weights.map(|(name, _)| {
                         1 + self.statistics.iter().take_while(|(own, _)| own != name).count()
                     });
@@ -210,6 +217,19 @@ impl Mode {
             copies.push(copy.map_err(|error| error.at(&node.origin))?);
         }
         Ok(function.outputs().iter().map(|output| copy_of(&copies, output.value)).collect())
+    }
+
+    /// Refuses a scale or bias that the updates of a running statistic would overwrite.
+    fn check_apart(&self, function: &Graph, affine: &[Value]) -> Result<()> {
+        for (name, _) in affine.iter().filter_map(|&value| beneath(function, value)) {
+            ensure!(
+                self.statistics.iter().all(|(own, _)| own != name),
+                Model,
+                "weight '{name}' is both a running statistic and a batch norm's scale or bias; \
+                 exporters merge equal weights, so export the model in training mode"
+            );
+        }
+        Ok(())
     }
 
     fn control(

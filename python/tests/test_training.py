@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import tenfuse
@@ -19,6 +20,14 @@ ROWS = Spec(("n", 3), "float32")
 
 def run(graph, **inputs):
     return tenfuse.compile(graph, "cpu").run(inputs)
+
+
+def imported(text):
+    return tenfuse.load(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17]> {text}'))
+
+
+def slopes(graph, x):
+    return run(tenfuse.grad(graph, "y", "x"), x=np.array(x, np.float32))["dy_dx"].tolist()
 
 
 def test_a_gradient_can_be_differentiated_again():
@@ -88,6 +97,88 @@ def test_a_checkpoint_region_gives_the_same_gradient_in_less_memory():
     assert least < most / 2
     for name, expected in plain.items():
         np.testing.assert_allclose(again[name], expected, atol=1e-4 * abs(expected).max())
+
+
+def test_a_region_can_be_differentiated_many_times():
+    inputs = {name: np.array(2, np.float32) for name in "abcde"}
+    graph = tenfuse.trace(
+        lambda a, b, c, d, e: ops.checkpoint(lambda: a * b * c * d * e),
+        **dict.fromkeys(inputs, Spec((), "float32")),
+    )
+    for name in inputs:
+        graph = tenfuse.grad(graph, "y", name)
+    assert list(run(graph, **inputs).values()) == [32, 16, 16, 16, 16, 16]
+
+
+def once(body, start):
+    return ops.while_loop(lambda i, z: i < 1, lambda i, z: (i + 1, body(z)), (0, start))[1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ops.where(x > 0, ops.checkpoint(ops.sqrt, x), 0),
+        lambda x: ops.checkpoint(lambda root: ops.where(x > 0, root, 0), ops.sqrt(x)),
+        lambda x: ops.cond(x[0] > 0, lambda root: root, lambda _: ops.relu(x) / 4, (ops.sqrt(x),)),
+        lambda x: ops.where(x > 0, once(ops.sqrt, x), 0),
+        lambda x: once(lambda root: ops.where(x > 0, root, 0), ops.sqrt(x)),
+    ],
+)
+def test_a_choice_not_taken_contributes_nothing_across_regions(function):
+    assert slopes(tenfuse.trace(function, x=Spec((3,), "float32")), [-1, 0, 4]) == [0, 0, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (ops.relu6, [0, 1, 6], [0, 1, 0]),
+        (ops.hardsigmoid, [-3, 0, 3], [0, 1 / 6, 0]),
+        (ops.hardswish, [-3, 0, 3], [0, 0.5, 1]),
+    ],
+)
+def test_bounded_activations_are_flat_from_their_bounds_on(function, x, expected):
+    assert slopes(tenfuse.trace(function, x=Spec((3,), "float32")), x) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("operator", ["Sign", "ReduceL2"])
+def test_imported_kinks_at_zero(operator):
+    graph = imported(f"g (float[2] x) => (float[m] y) {{ y = {operator}(x) }}")
+    assert slopes(graph, [0, 0]) == [0, 0]
+
+
+def test_a_model_exported_in_training_mode_keeps_its_running_statistics():
+    graph = imported("""
+        g (float[n, 1] x) => (float[n, 1] y)
+        <float[1] scale = {1}, float[1] bias = {0}, float[1] mean = {0}, float[1] var = {1}> {
+            y, m, v = BatchNormalization<training_mode=1, momentum=0.5>(x, scale, bias, mean, var)
+        }""")
+    trainer = tenfuse.Trainer(graph, tenfuse.optim.SGD(lr=1), target="cpu")
+    assert [port.name for port in trainer.parameters] == ["scale", "bias"]
+    y = trainer.step({"x": np.array([[2], [6]], np.float32)})["y"]
+    np.testing.assert_allclose(y, [[-1], [1]], atol=1e-5)
+    weights = {name: value.item() for name, value in trainer.weights().items()}
+    assert weights == pytest.approx({"scale": 1, "bias": -2, "mean": 2, "var": 4.5})
+
+
+def test_a_running_statistic_that_is_also_a_bias_is_refused():
+    graph = imported("""
+        g (float[n, 1] x) => (float[n, 1] y)
+        <float[1] scale = {2}, float[1] zero = {0}, float[1] var = {1}> {
+            y = BatchNormalization(x, scale, zero, zero, var)
+        }""")
+    with pytest.raises(tenfuse.ModelError, match="'zero' is both a running statistic"):
+        tenfuse.Trainer(graph, tenfuse.optim.SGD())
+
+
+def test_weights_that_nothing_reads_are_not_trained():
+    graph = imported("""
+        g (float[1, 1, 2] x) => (float[1, 1, 4] y)
+        <float[3] scales = {1, 1, 2}, float[1] unused = {1}, float[1] gain = {2}> {
+            wide = Resize(x, "", scales)
+            y = Mul(wide, gain)
+        }""")
+    trainer = tenfuse.Trainer(graph, tenfuse.optim.AdamW(), target="cpu")
+    assert [port.name for port in trainer.parameters] == ["gain"]
 
 
 def test_a_module_trains_and_takes_its_weights_back(tmp_path):

@@ -3,8 +3,8 @@
 use tenfuse_ir::BinaryOp::{Add, Div, Mul, Pow, Sub};
 use tenfuse_ir::graph::WindowSpec;
 use tenfuse_ir::{
-    Builder, CompareOp, Composite, DType, Op, Real, ReduceOp, Result, Size, UnaryOp, Value, bail,
-    ensure,
+    Builder, CompareOp, Composite, DType, Op, Real, ReduceOp, Result, Scalar, Size, UnaryOp, Value,
+    bail, ensure,
 };
 
 use super::formula::formula;
@@ -110,7 +110,10 @@ pub(super) fn batch(b: &mut Builder, n: &mut Call) -> Result<Value> {
                 (old.cast(wide) * momentum + new * (1.0 - momentum)).cast(dtype)
             })?;
             n.give(index - 2, running);
-            operands[index] = moment;
+            // A choice that is never taken tells a trainer which weight holds the running statistic.
+            let always = b.scalar(Scalar::from_int(DType::Bool, 1));
+            let stored = b.cast(operands[index], wide)?;
+            operands[index] = b.select(always, moment, stored)?;
         }
     }
     let layer = Composite::BatchNorm { epsilon: epsilon(n)?, momentum: Real(1.0 - momentum) };

@@ -111,6 +111,10 @@ fn choose(graph: &Graph, options: &TrainOptions) -> Result<(Weights, Weights)> {
     let is_frozen = |name: &str| options.frozen.iter().any(|pattern| matches(pattern, name));
     let kept: FxHashSet<_> = running_statistics(graph).into_iter().map(|(name, _)| name).collect();
     let trainable = trainable_weights(graph);
+    // A file may hold weights that no node reads, or that only decided a shape.
+    let read = freeze_except(graph, &|_| true)?.weights()?;
+    let read: FxHashSet<_> = read.into_iter().map(|(name, _)| name).collect();
+    all.retain(|(name, _)| read.contains(name));
     all.retain(|(name, tensor)| {
         let wanted = options.parameters.as_ref().map_or(trainable.contains(name), |patterns| {
             patterns.iter().any(|pattern| matches(pattern, name))
