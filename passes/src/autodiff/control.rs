@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::spell::formula::formula;
-use tenfuse_ir::{BinaryOp, Builder, DType, Graph, Op, Result, Size, TensorType, Value};
+use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Graph, Op, Result, Size, TensorType, Value};
 
 use super::sweep::{Cotangent, Sweep, backward};
 use super::{input_like, loosened, zeros_like};
@@ -47,6 +47,26 @@ impl Library {
 
     pub fn define_in(self, b: &mut Builder) -> Result<()> {
         self.made.into_iter().try_for_each(|(name, function)| b.define(&name, function))
+    }
+
+    /// Whether a control node's functions, or any that those run, have a cast between such types
+    /// that `stop_gradient` does not excuse.
+    pub fn casts(&self, control: &Control, between: fn(DType, DType) -> bool) -> bool {
+        let (mut pending, mut seen) = (control.functions(), FxHashSet::default());
+        while let Some(name) = pending.pop() {
+            let Some(function) = self.given.get(name).filter(|_| seen.insert(name)) else {
+                continue;
+            };
+            for (_, node) in function.nodes() {
+                match (&node.op, node.inputs.first().map(|&x| &function[x])) {
+                    (Op::Control(inner, _), _) => pending.extend(inner.functions()),
+                    (_, Some(x)) if x.op == Op::Composite(Composite::StopGradient) => {}
+                    (&Op::Cast(to), Some(x)) if between(x.ty.dtype, to) => return true,
+                    _ => {}
+                }
+            }
+        }
+        false
     }
 
     fn reserve(&mut self, function: &str, role: &str) -> Arc<str> {

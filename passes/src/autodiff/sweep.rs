@@ -3,6 +3,7 @@
 use cranelift_entity::{EntityRef, SecondaryMap};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use tenfuse_ir::graph::Control;
 use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Node, Op, Result, UnaryOp, Value, bail};
 
@@ -103,6 +104,9 @@ impl Sweep<'_> {
             Op::Control(..) if from_floats || self.choices(operands).next().is_some() => {
                 Flow::Float
             }
+            Op::Result(_) if ty.dtype.is_integer() && self.converts(inputs[0]) => {
+                Flow::Converted(value)
+            }
             Op::Compare(_) if from_floats || inherited.is_some() => Flow::Chosen(value),
             Op::Cast(_) if from_floats && ty.dtype.is_integer() => Flow::Converted(value),
             // A float that is made from such integers gets a cotangent, so that it can be refused.
@@ -114,6 +118,28 @@ impl Sweep<'_> {
             _ if from_floats => Flow::Chosen(value),
             _ => inherited.unwrap_or_default(),
         }
+    }
+
+    /// Whether a control node may convert floats that need cotangents to integers.
+    fn converts(&self, node: Value) -> bool {
+        let Op::Control(control, _) = &self.b[node].op else { return false };
+        self.needs(node)
+            && self.library.casts(control, |from, to| from.is_float() && to.is_integer())
+    }
+
+    /// Notes the integers that a control node takes, and refuses those that it may convert back.
+    fn cut_at(&mut self, control: &Control, operands: &[Value]) -> Result<()> {
+        let restores = |from: DType, to: DType| from.is_integer() && to.is_float();
+        for &operand in operands.iter().filter(|&&operand| self.b.dtype(operand).is_integer()) {
+            if let Flow::Converted(node) = self.flows[operand]
+                && self.library.casts(control, restores)
+            {
+                return self.refuse(node);
+            }
+        }
+        let cuts: Vec<Value> = self.choices(operands).collect();
+        self.cuts.extend(cuts);
+        Ok(())
     }
 
     /// The nodes that made the integers among some values from floats that need cotangents.
@@ -133,9 +159,8 @@ impl Sweep<'_> {
                 self.b.set_origin(node.origin.clone());
                 let done = match (&node.op, self.cotangents.remove(&value)) {
                     (Op::Control(control, _), _) => {
-                        let cuts: Vec<Value> = self.choices(&node.inputs).collect();
-                        self.cuts.extend(cuts);
-                        self.control(value, control, &node.inputs)
+                        let cut = self.cut_at(control, &node.inputs);
+                        cut.and_then(|()| self.control(value, control, &node.inputs))
                     }
                     (_, Some(g)) => self.rule(value, &node, g),
                     (_, None) => Ok(()),

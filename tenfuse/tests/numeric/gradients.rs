@@ -507,3 +507,19 @@ fn what_has_no_derivative_is_named() {
     assert!(fault("z", "x").contains("no output 'z'"));
     assert!(tenfuse::grad(&graph(text), "fixed", &["x"]).is_ok());
 }
+
+#[test]
+fn a_path_through_integers_is_refused_across_a_call_too() {
+    let inside = |from: &str, to: &str| {
+        format!("output %y\nfunction half\n%x = input : {from}[n]\n%y = cast %x, {to}\noutput %y")
+    };
+    let outward = "%called = call %x, half : i8[n]\n%whole = result %called, 0
+                   %back = cast %whole, f32\n%y = add %back, %x";
+    let inward = "%whole = cast %x, i8\n%called = call %whole, half : f32[n]
+                  %back = result %called, 0\n%y = add %back, %x";
+    for (outer, inner) in [(outward, inside("f32", "i8")), (inward, inside("i8", "f32"))] {
+        let graph = graph(&format!("%x = input : f32[n]\n{outer}\n{inner}"));
+        let fault = tenfuse::grad(&graph, "y", &["x"]).unwrap_err().to_string();
+        assert!(fault.contains("'whole'") && fault.contains("no derivative"), "{fault}");
+    }
+}
