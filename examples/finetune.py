@@ -3,7 +3,7 @@
     pip install . huggingface_hub tqdm
     python examples/finetune.py
 
-The sentences are generated, and the test ones use adjectives that training never shows.
+The sentences are generated. Half of the test ones use adjectives that training never shows.
 """
 
 from __future__ import annotations
