@@ -47,9 +47,18 @@ impl Sweep<'_> {
         })?;
         self.pass(x, |s| {
             let weights = s.recall(weights)?;
-            let spans = spec.padding.iter().zip(&geometry.image);
-            let spans: Vec<Span> = spans.map(|((before, _), len)| Span::new(before, len)).collect();
-            dense(geometry.transposed(s.b, [g.value, weights], spec.groups, &spans)?)
+            // No convolution gives an empty image, but one may take it if its padding holds a window.
+            let spans = spec.padding.iter().enumerate().map(|(axis, (before, after))| {
+                let (len, is_filled) =
+                    (&geometry.image[axis], (before + after + 1).at_most(geometry.span(axis)));
+                Span::new(before, if is_filled { len.clone() } else { len.maximum(1) })
+            });
+            let spans: Vec<Span> = spans.collect();
+            let mut image = geometry.transposed(s.b, [g.value, weights], spec.groups, &spans)?;
+            for (len, axis) in geometry.image.iter().zip(2..) {
+                image = s.b.slice(image, axis, Span::new(0, len))?;
+            }
+            dense(image)
         })
     }
 }

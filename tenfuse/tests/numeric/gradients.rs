@@ -290,6 +290,12 @@ fn products_and_convolutions() {
 }
 
 #[test]
+fn a_convolution_of_nothing_but_padding() {
+    let inputs = "%x = input : f64[1, 2, n]\n%w = input : f64[1, 2, 2]";
+    operations(inputs, &["conv %x, %w, before=[1], after=[1]"], ["n"], &[[0], [2]]);
+}
+
+#[test]
 fn normalisations() {
     let inputs = "%x = input : f64[n, 4, m]\n%s = input : f64[4]\n%b = input : f64[4]
                   %v = exp %s\n%t = input : f64[m]";
