@@ -11,8 +11,8 @@ use tenfuse_runtime_cpu::{EpiloguePlan, RowsPlan};
 /// remains is a plain store.
 pub fn split(mut kernel: Kernel) -> (EpiloguePlan, Option<Kernel>) {
     let mut plan = EpiloguePlan::default();
-    let mut anchors = kernel.body.iter().filter(|(_, inst)| inst.expr == Expr::Anchor);
-    let (Some((mut value, _)), None) = (anchors.next(), anchors.next()) else {
+    let anchors = kernel.body.keys().filter(|&reg| kernel.body[reg].expr == Expr::Anchor);
+    let [mut value] = anchors.collect::<Vec<_>>()[..] else {
         return (plan, Some(kernel));
     };
     if kernel.body[value].dtype != DType::F32 {

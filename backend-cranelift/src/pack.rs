@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use tenfuse_ir::kernel::{Anchor, Coding, Kernel, Operand};
-use tenfuse_ir::{DType, HostBuffer, PackJob, Result, Size, Tensor, ensure, error};
+use tenfuse_ir::{DType, HostBuffer, PackJob, Result, Size, Tensor, ensure, error, unlisted};
 use tenfuse_runtime_cpu::{Filter, Isa, PackPlan, Tensor4};
 
 /// Weights that can be packed, with every size known.
@@ -26,6 +26,7 @@ enum Kind {
 }
 
 impl Weights {
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn of(kernel: &Kernel, buffer: usize) -> Option<Self> {
         let count = |size: &Size| size.as_usize();
         let last = &kernel.axes.last()?.extent;
@@ -43,6 +44,7 @@ impl Weights {
                             None => (&matmul.b, Kind::Codes, depth / 2),
                         }
                     }
+                    other => unlisted(other),
                 };
                 (operand, kind, vec![rows, count(last)?])
             }
@@ -53,6 +55,7 @@ impl Weights {
                 (&conv.weights, Kind::Filter(filter), shape)
             }
             Anchor::Attention(_) => return None,
+            other => unlisted(other),
         };
         let (batch, strides) = operand.strides.split_at(operand.strides.len() - shape.len());
         let shared = batch.iter().all(|stride| *stride == 0);

@@ -1,7 +1,7 @@
 //! How each kernel is launched, and what is left to generate for it.
 
 use tenfuse_ir::kernel::{Access, Anchor, Coding, Kernel, Operand};
-use tenfuse_ir::{Atom, DType, Result, Size, ensure};
+use tenfuse_ir::{Atom, DType, Result, Size, ensure, unlisted};
 use tenfuse_runtime_cpu::{AttentionPlan, Plan};
 
 use crate::epilogue;
@@ -22,6 +22,7 @@ pub fn plan(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     Ok((plan, schedule))
 }
 
+#[deny(clippy::wildcard_enum_match_arm)]
 fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     let Some(anchor) = &kernel.anchor else {
         let schedule = Schedule::of_loops(kernel);
@@ -57,16 +58,14 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
         }
         Anchor::Attention(attention) => {
             let store = &kernel.stores[0];
-            let out = Operand {
-                buffer: store.buffer,
-                offset: store.index.substitute(&mut |atom| {
-                    matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO)
-                }),
-                strides: (0..=last as u32).filter_map(|axis| store.index.stride(axis)).collect(),
-            };
+            let at_start =
+                &mut |atom: &Atom| matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO);
+            let strides = (0..=last as u32).filter_map(|axis| store.index.stride(axis)).collect();
+            let out = Operand::new(store.buffer, store.index.substitute(at_start), strides);
             ensure!(single(&out), Internal, "the cpu target stores attention only as f32");
             let plan = AttentionPlan { domain, anchor: attention.clone(), out };
             (Plan::Attention(Box::new(plan)), None)
         }
+        other => unlisted(other),
     })
 }

@@ -12,12 +12,14 @@ use tenfuse_ir::{Atom, Size};
 /// ```
 pub fn regroup(kernel: &Kernel, groups: &[Vec<usize>]) -> Kernel {
     let extent = |axis: usize| &kernel.axes[axis].extent;
-    let merged = |group: &Vec<usize>| Axis {
-        extent: group.iter().map(|&axis| extent(axis)).product(),
-        reduced: group.first().is_some_and(|&axis| kernel.axes[axis].reduced),
+    let merged = |group: &Vec<usize>| {
+        Axis::new(
+            group.iter().map(|&axis| extent(axis)).product(),
+            group.first().is_some_and(|&axis| kernel.axes[axis].reduced),
+        )
     };
-    let mut result =
-        Kernel { anchor: None, axes: groups.iter().map(merged).collect(), ..kernel.clone() };
+    let mut result = kernel.clone();
+    (result.anchor, result.axes) = (None, groups.iter().map(merged).collect());
     let positions: Vec<Size> = (0..groups.len()).map(|axis| result.position(axis)).collect();
     let moving = |group: &Vec<usize>| group.iter().copied().filter(|&a| *extent(a) != 1).collect();
     let groups: Vec<Vec<usize>> = groups.iter().map(moving).collect();

@@ -1,7 +1,7 @@
 //! The order of a kernel's loops, and the axis that its vectors run along: the *lane axis*.
 
 use cranelift_codegen::entity::SecondaryMap;
-use tenfuse_ir::kernel::{Dependence, Expr, Kernel, Reg, StoreMode};
+use tenfuse_ir::kernel::{Dependence, Expr, Kernel, PerReg, Reg, StoreMode};
 use tenfuse_ir::{BinaryOp, DType, Size};
 use tenfuse_runtime_cpu::{LoopAxis, LoopsPlan, Routine};
 
@@ -45,7 +45,7 @@ pub struct Schedule {
     pub lane: usize,
     /// Whether vectors pay. They do not when most values have 64 bits.
     pub vectorised: bool,
-    pub dependences: SecondaryMap<Reg, Dependence>,
+    pub dependences: PerReg<Dependence>,
     /// Whether a value differs from lane to lane.
     pub varies: SecondaryMap<Reg, bool>,
     /// How many outer axes take their range from the caller.
@@ -101,7 +101,7 @@ impl Schedule {
         let (mut narrow, mut wide) = (0, 0);
         let mut count =
             |dtype: DType| *(if dtype.bytes() == 8 { &mut wide } else { &mut narrow }) += 1;
-        for (reg, inst) in &kernel.body {
+        for (reg, inst) in kernel.body.iter() {
             // Each column has a total of its own, even of an operand that all columns share.
             let by_column = columns && dependences[reg].stage > 0;
             varies[reg] = by_column || dependences[reg].axes >> lane & 1 == 1;
@@ -205,7 +205,7 @@ impl Schedule {
 /// The accesses of the innermost loops.
 fn inner_accesses<'a>(
     kernel: &'a Kernel,
-    dependences: &SecondaryMap<Reg, Dependence>,
+    dependences: &PerReg<Dependence>,
 ) -> Vec<(&'a Size, bool)> {
     let reduced = kernel.reduced_axes();
     let inner =

@@ -20,6 +20,7 @@ named_enum! {
 
 /// A statement about two sizes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Condition {
     /// The first size.
     pub left: Size,
@@ -31,6 +32,7 @@ pub struct Condition {
 
 /// A condition that a call must meet. It stays when the node that needed it is optimised away.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Guard {
     /// What must hold.
     pub condition: Condition,
@@ -51,6 +53,7 @@ impl Relation {
     }
 
     /// Words for the relation's failure, to go between the two sizes.
+    #[doc(hidden)]
     pub fn denial(self) -> &'static str {
         match self {
             Self::Equal => "is not",

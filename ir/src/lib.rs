@@ -31,7 +31,7 @@ pub use guard::{Condition, Guard, Relation};
 pub use host::HostBuffer;
 pub use limits::{CancelToken, RunOptions};
 pub use mapped::{map_file, release as release_pages};
-pub use names::list;
+pub use names::{list, unlisted};
 pub use origin::{Origin, Source};
 pub use scalar::{BinaryOp, CompareOp, Real, ReduceOp, Scalar, UnaryOp};
 pub use signature::{Bindings, Port, check_collected, index_out_of_range};

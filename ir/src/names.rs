@@ -1,6 +1,6 @@
 //! Enums whose variants have one spelling, shared by printers and parsers.
 
-/// Declares a fieldless enum with `ALL`, `name`, `from_name` and `Display`.
+/// Declares a fieldless enum that can grow, with `ALL`, `name`, `from_name` and `Display`.
 macro_rules! named_enum {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal,)+ }) => {
         $(#[$meta])*
@@ -8,6 +8,7 @@ macro_rules! named_enum {
             Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord,
             serde::Serialize, serde::Deserialize,
         )]
+        #[non_exhaustive]
         pub enum $name {
             $(#[doc = concat!("`", $text, "`.")] $(#[$doc])* $variant,)+
         }
@@ -35,6 +36,13 @@ macro_rules! named_enum {
     };
 }
 pub(crate) use named_enum;
+
+/// The last arm of a `match` that lists every variant of an enum that can grow. Put
+/// `#[deny(clippy::wildcard_enum_match_arm)]` on its function, and a new variant cannot get here.
+#[track_caller]
+pub fn unlisted(variant: impl std::fmt::Debug) -> ! {
+    unreachable!("a match leaves out {variant:?}")
+}
 
 /// Joins items with commas.
 pub fn list<T: std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// A node of the model that the user gave.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Source {
     /// Its name, or that of its first result if it has none.
     pub name: Arc<str>,

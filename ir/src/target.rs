@@ -117,7 +117,12 @@ impl Memory for crate::HostBuffer {
 
 /// A machine with compiled kernels loaded. Dropping it frees their code; its queues and memory
 /// are dropped first.
-pub trait Device: Send + Sync {
+///
+/// # Safety
+/// If it [is the host](Device::is_host), tenfuse reads and writes its addresses directly. Each
+/// allocation must then be that many bytes of host memory, which nothing else uses until it is
+/// dropped. A launch must write every element that the kernel stores, and no other memory.
+pub unsafe trait Device: Send + Sync {
     /// What to call it in profiles, such as `cuda:0`.
     fn name(&self) -> &str;
 

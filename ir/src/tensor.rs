@@ -11,13 +11,18 @@ use smallvec::SmallVec;
 use crate::{DType, HostBuffer, Result, Scalar, TensorType, ensure, error};
 
 /// A Rust number type that a tensor can hold. Bool tensors have their own methods.
-pub trait Element: bytemuck::Pod {
+pub trait Element: Copy + Send + Sync + sealed::Number {
     /// The matching element type.
     const DTYPE: DType;
 }
 
+mod sealed {
+    pub trait Number: bytemuck::Pod {}
+}
+
 macro_rules! elements {
     ($($rust:ty => $dtype:ident),+) => {
+        $(impl sealed::Number for $rust {})+
         $(impl Element for $rust { const DTYPE: DType = DType::$dtype; })+
     };
 }
@@ -45,7 +50,7 @@ impl<T: Element> AsRef<[u8]> for Owner<T> {
 
 impl Tensor {
     /// Takes the elements in row-major order.
-    pub fn new<T: Element + Send>(shape: &[usize], elements: Vec<T>) -> Result<Self> {
+    pub fn new<T: Element>(shape: &[usize], elements: Vec<T>) -> Result<Self> {
         Self::from_owner(T::DTYPE, shape, Owner(elements))
     }
 
@@ -80,6 +85,7 @@ impl Tensor {
     }
 
     /// The bytes that a tensor of this type and shape takes, or an error if they overflow.
+    #[doc(hidden)]
     pub fn bytes_needed(dtype: DType, shape: &[usize]) -> Result<usize> {
         // Zeros are left out so that the strides of an empty tensor cannot overflow either.
         let span = shape.iter().try_fold(dtype.bytes(), |n, &size| n.checked_mul(size.max(1)));

@@ -9,7 +9,6 @@ use crate::names::{list, named_enum};
 
 named_enum! {
     /// The type of a tensor's elements.
-    #[non_exhaustive]
     DType {
         /// One byte; any value but 0 is true.
         Bool = "bool",
@@ -60,6 +59,7 @@ impl DType {
     }
 
     /// The type that arithmetic on this type is carried out in: f32 for the half types.
+    #[doc(hidden)]
     pub fn computed(self) -> Self {
         if self.is_half() { Self::F32 } else { self }
     }

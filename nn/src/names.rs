@@ -84,7 +84,7 @@ impl Names {
     pub fn import(&mut self, graph: &Graph) -> String {
         let nodes = [graph].into_iter().chain(graph.functions().values()).flat_map(Graph::nodes);
         let weights = nodes.filter_map(|(_, node)| match &node.op {
-            Op::Weight(name, tensor, _) => Some((name, tensor)),
+            Op::Weight { name, tensor, .. } => Some((name, tensor)),
             _ => None,
         });
         let weights: Vec<_> = weights.collect();
@@ -131,7 +131,7 @@ impl Names {
         let names = parameters.iter().map(|(name, parameter)| (&self.used[parameter].0, name));
         let names: FxHashMap<_, _> = names.collect();
         let rename = |op: &mut Op| {
-            if let Op::Weight(name, ..) = op
+            if let Op::Weight { name, .. } = op
                 && let Some(settled) = names.get(name)
             {
                 *name = settled.as_str().into();

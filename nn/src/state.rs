@@ -66,7 +66,7 @@ impl Scope {
         if let Some(&value) = self.weights.get(&name) {
             return Ok(value);
         }
-        let value = self.builder.add(Op::Weight(name.clone(), tensor, trainable), &[])?;
+        let value = self.builder.add(Op::weight(name.clone(), tensor, trainable), &[])?;
         self.weights.insert(name, value);
         Ok(value)
     }

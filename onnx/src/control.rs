@@ -58,7 +58,7 @@ fn constant_chain(b: &Builder, value: Value) -> Option<Vec<Value>> {
     loop {
         let node = &b[*chain.last()?];
         match node.op {
-            Op::Constant(_) | Op::Weight(..) | Op::Sizes(_) | Op::Iota(_) => return Some(chain),
+            Op::Constant(_) | Op::Weight { .. } | Op::Sizes(_) | Op::Iota(_) => return Some(chain),
             _ if node.op.is_view() || matches!(node.op, Op::Cast(_)) => chain.push(node.inputs[0]),
             _ => return None,
         }

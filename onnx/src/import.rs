@@ -258,10 +258,8 @@ impl<'a> Importer<'a> {
             let Some(tensor) = initializers.remove(name.as_str()) else { continue };
             let op = match tensor.dtype().is_float() {
                 // Exporters also store the numbers in formulas as initializers.
-                true if tensor.shape().is_empty() => {
-                    Op::Weight(name.as_str().into(), tensor, false)
-                }
-                true => Op::Weight(name.as_str().into(), tensor, true),
+                true if tensor.shape().is_empty() => Op::weight(name.as_str(), tensor, false),
+                true => Op::weight(name.as_str(), tensor, true),
                 false => Op::Constant(tensor),
             };
             self.builder.set_origin(Origin::new(name, "Initializer"));

@@ -24,7 +24,7 @@ pub(crate) fn flatten_volumes(graph: &Graph) -> Result<Graph> {
         let (groups, channels, size) = (Size::from(spec.groups), &filter[1], &filter[2]);
         let x = pad_axis(b, site.inputs[0], 2, spec.padding[0].clone(), 0.0)?;
         let (stride, dilation) = (spec.strides[0], spec.dilations[0]);
-        let planes = WindowSpec { axis: 2, size: size.clone(), stride, dilation };
+        let planes = WindowSpec::new(2, size.clone(), stride, dilation);
         let x = b.add(Op::Window(planes), &[x])?;
         let x =
             b.reshape(x, &[n, &groups, channels, d, &image[3], &image[4], size].map(Size::clone))?;
@@ -33,12 +33,12 @@ pub(crate) fn flatten_volumes(graph: &Graph) -> Result<Graph> {
         let x = b.reshape(x, &[n * d, groups * &joined, image[3].clone(), image[4].clone()])?;
         let k = b.permute(site.inputs[1], &[0, 2, 1, 3, 4])?;
         let k = b.reshape(k, &[o, &joined, &filter[3], &filter[4]].map(Size::clone))?;
-        let flat = ConvSpec {
-            padding: spec.padding[1..].into(),
-            strides: spec.strides[1..].into(),
-            dilations: spec.dilations[1..].into(),
-            groups: spec.groups,
-        };
+        let flat = ConvSpec::new(
+            spec.padding[1..].into(),
+            spec.strides[1..].into(),
+            spec.dilations[1..].into(),
+            spec.groups,
+        );
         let y = b.add(Op::Conv(flat), &[x, k])?;
         let y = b.reshape(y, &[n, d, o, h, w].map(Size::clone))?;
         b.permute(y, &[0, 2, 1, 3, 4]).map(Some)

@@ -159,7 +159,7 @@ fn spell_conv(b: &mut Builder, spec: &ConvSpec, inputs: &[Value], shape: &[Size]
     let mut x = b.add(Op::Pad(padding), &[inputs[0], zero])?;
     for (axis, size) in window.iter().enumerate() {
         let (stride, dilation) = (spec.strides[axis], spec.dilations[axis]);
-        let window = WindowSpec { axis: axis + 2, size: size.clone(), stride, dilation };
+        let window = WindowSpec::new(axis + 2, size.clone(), stride, dilation);
         x = b.add(Op::Window(window), &[x])?;
     }
     let leading = [shape[0].clone(), groups.clone(), Size::ONE, filter[1].clone()];

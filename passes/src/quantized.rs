@@ -147,7 +147,7 @@ fn integer_conv(
     let mut x = b.add(Op::Pad(padding), &[x, zero])?;
     for (axis, size) in filter[2..].iter().enumerate() {
         let (stride, dilation) = (spec.strides[axis], spec.dilations[axis]);
-        let window = WindowSpec { axis: axis + 2, size: size.clone(), stride, dilation };
+        let window = WindowSpec::new(axis + 2, size.clone(), stride, dilation);
         x = b.add(Op::Window(window), &[x])?;
     }
     let order: Vec<usize> = [0].into_iter().chain(2..rank).chain([1]).collect();

@@ -21,7 +21,7 @@ type Weight = (Arc<str>, Tensor);
 pub fn freeze_except(graph: &Graph, keep: &dyn Fn(&str) -> bool) -> Result<Graph> {
     graph.map_functions(|function| {
         rewrite(function, |b, site| match &site.node.op {
-            Op::Weight(name, tensor, _) if !keep(name) => {
+            Op::Weight { name, tensor, .. } if !keep(name) => {
                 b.add(Op::Constant(tensor.clone()), &[]).map(Some)
             }
             _ => Ok(None),
@@ -39,7 +39,7 @@ pub fn weights_to_inputs(graph: &Graph, weights: &[Weight]) -> Result<Graph> {
         inputs.insert(name, b.input(name, tensor.ty(), None)?);
     }
     rewrite_into(b, &graph, |_, site| match &site.node.op {
-        Op::Weight(name, ..) => Ok(inputs.get(name).copied()),
+        Op::Weight { name, .. } => Ok(inputs.get(name).copied()),
         _ => Ok(None),
     })
 }
@@ -48,8 +48,8 @@ pub fn weights_to_inputs(graph: &Graph, weights: &[Weight]) -> Result<Graph> {
 pub fn replace_weights(graph: &Graph, values: &FxHashMap<&str, &Tensor>) -> Result<Graph> {
     graph.map_functions(|function| {
         rewrite(function, |b, site| match &site.node.op {
-            Op::Weight(name, _, trainable) if let Some(&tensor) = values.get(&**name) => {
-                b.add(Op::Weight(name.clone(), tensor.clone(), *trainable), &[]).map(Some)
+            Op::Weight { name, trainable, .. } if let Some(&tensor) = values.get(&**name) => {
+                b.add(Op::weight(name.clone(), tensor.clone(), *trainable), &[]).map(Some)
             }
             _ => Ok(None),
         })
@@ -70,7 +70,7 @@ fn beneath(graph: &Graph, mut value: Value) -> Option<(&Arc<str>, &Tensor)> {
     loop {
         let node = &graph[value];
         value = match &node.op {
-            Op::Weight(name, tensor, _) => return Some((name, tensor)),
+            Op::Weight { name, tensor, .. } => return Some((name, tensor)),
             Op::Cast(_) | Op::Reshape(_) => node.inputs[0],
             Op::Slice(_) if node.ty.count() == graph[node.inputs[0]].ty.count() => node.inputs[0],
             // A model that was exported in training mode always prefers the batch's statistic.
@@ -141,7 +141,7 @@ impl Mode {
         let mut b = Builder::like(graph)?;
         let mut state = vec![b.draw()?];
         for (name, tensor) in &self.statistics {
-            state.push(b.add(Op::Weight(name.clone(), tensor.clone(), false), &[])?);
+            state.push(b.add(Op::weight(name.clone(), tensor.clone(), false), &[])?);
         }
         let outputs = self.copy(&mut b, graph, 0, &mut state)?;
         for (output, value) in graph.outputs().iter().zip(outputs) {

@@ -36,7 +36,8 @@ impl CpuDevice {
     }
 }
 
-impl Device for CpuDevice {
+// SAFETY: each allocation is a `HostBuffer`, and whoever made the device vouched for its kernels.
+unsafe impl Device for CpuDevice {
     fn name(&self) -> &str {
         "cpu"
     }

@@ -6,7 +6,7 @@
 
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::program::{BufferId, Dense, Function, Storage};
-use tenfuse_ir::{Address, Result, check_collected};
+use tenfuse_ir::{Address, Result, check_collected, unlisted};
 
 use crate::context::Context;
 use crate::frame::{Argument, Frame};
@@ -33,6 +33,7 @@ impl Invoke<'_> {
     }
 
     /// Starts. Returns the function to enter, unless it is a loop that never runs.
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub fn begin(&self, cx: &mut Context<'_>, frame: &mut Frame) -> Result<Option<usize>> {
         let (conditions, arguments) = self.operands.split_at(self.control.conditions());
         frame.passed.clear();
@@ -45,6 +46,7 @@ impl Invoke<'_> {
             Control::Call(function) => return Ok(Some(function)),
             Control::If(then, otherwise) => return Ok(Some(if taken { then } else { otherwise })),
             Control::Loop { body, carried } => (body, carried),
+            ref other => unlisted(other),
         };
         for &stack in &self.results[carried..] {
             let ty = &self.caller.buffers[stack].ty;

@@ -1,7 +1,7 @@
 //! Operations that run on the host for every target.
 
 use tenfuse_ir::program::Routine;
-use tenfuse_ir::{DType, ReduceOp, Scalar};
+use tenfuse_ir::{DType, ReduceOp, Scalar, unlisted};
 
 /// Runs a routine on row-major operands, the first of type `dtype`. `output` has exactly the size
 /// of the result, whose shape is given.
@@ -98,6 +98,7 @@ fn write(bytes: &mut [u8], place: usize, element: Scalar) {
     bytes[place * width..][..width].copy_from_slice(&element.bits().to_le_bytes()[..width]);
 }
 
+#[deny(clippy::wildcard_enum_match_arm)]
 fn combine(op: ReduceOp, total: Scalar, element: Scalar) -> Scalar {
     if let (Some(a), Some(b)) = (total.to_int(), element.to_int()) {
         let result = match op {
@@ -105,6 +106,7 @@ fn combine(op: ReduceOp, total: Scalar, element: Scalar) -> Scalar {
             ReduceOp::Prod => a.wrapping_mul(b),
             ReduceOp::Max => a.max(b),
             ReduceOp::Min => a.min(b),
+            other => unlisted(other),
         };
         return Scalar::from_int(total.dtype(), result);
     }
@@ -115,6 +117,7 @@ fn combine(op: ReduceOp, total: Scalar, element: Scalar) -> Scalar {
         _ if a.is_nan() || b.is_nan() => f64::NAN,
         ReduceOp::Max => a.max(b),
         ReduceOp::Min => a.min(b),
+        other => unlisted(other),
     };
     Scalar::from_f64(total.dtype(), result)
 }

@@ -25,10 +25,13 @@
 //!
 //! # What may change
 //!
-//! A compatible release may add trait methods that have defaults, and new kinds of [`Claim`], which
-//! a target declines unless it knows them. The IR grows too, by variants of its enums and fields of
-//! a kernel's structs. So give each `match` a wildcard arm, in which a pass leaves the node alone and
-//! a target returns an error, and read a kernel's fields without building or unpacking it whole.
+//! A compatible release may add trait methods that have defaults, variants of enums, and fields of
+//! structs. The compiler makes you allow for that. In a wildcard arm, a pass should leave the node
+//! alone and a target should return an error. A variant never gains fields, unless it is marked
+//! `non_exhaustive` itself.
+//!
+//! A new field changes what a kernel means only for a target that accepts a new kind of [`Claim`],
+//! so decline those that you do not know. Which nodes and kernels a model turns into is not stable.
 
 pub use tenfuse_ir::graph::{Control, ConvSpec, Input, Lookup, Output, Span, WindowSpec};
 pub use tenfuse_ir::{

@@ -6,7 +6,7 @@ use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{InstBuilder, MemFlagsData, Value};
 use tenfuse_ir::kernel::{Reg, Store, StoreMode};
-use tenfuse_ir::{Atom, DType, Size};
+use tenfuse_ir::{Atom, DType, Size, unlisted};
 use tenfuse_runtime_cpu::{Arguments, Tile};
 
 use super::builder::{MUTABLE, READ_ONLY};
@@ -36,6 +36,7 @@ impl Lowering<'_> {
         terms.collect()
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn atom(&mut self, atom: &Atom, lane: usize) -> Value {
         match atom {
             Atom::Param { index, .. } => {
@@ -68,6 +69,7 @@ impl Lowering<'_> {
             Atom::Symbol(_) | Atom::Broadcast(_) | Atom::Overflow => {
                 unreachable!("a verified kernel has no {atom:?}")
             }
+            other => unlisted(other),
         }
     }
 

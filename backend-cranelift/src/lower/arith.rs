@@ -6,7 +6,7 @@
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::types::{F32, F32X4, F64, I8, I32, I32X4, I64};
 use cranelift_codegen::ir::{Endianness, InstBuilder, MemFlagsData, Type, Value};
-use tenfuse_ir::{BinaryOp, CompareOp, DType, Scalar, UnaryOp};
+use tenfuse_ir::{BinaryOp, CompareOp, DType, Scalar, UnaryOp, unlisted};
 
 use super::builder::Builder;
 
@@ -91,6 +91,7 @@ impl Builder {
     }
 
     /// Any operation that no routine computes. Integer divisions take no vectors.
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub fn binary(&mut self, op: BinaryOp, dtype: DType, a: Value, b: Value) -> Value {
         if dtype.is_float() {
             return match op {
@@ -108,7 +109,9 @@ impl Builder {
                     let nan = self.like(a, u64::MAX);
                     self.ins().select(unordered, nan, extreme)
                 }
-                _ => unreachable!("a routine computes {op}"),
+                BinaryOp::Rem | BinaryOp::Pow => unreachable!("a routine computes {op}"),
+                BinaryOp::And | BinaryOp::Or | BinaryOp::Xor => unreachable!("floats have no {op}"),
+                other => unlisted(other),
             };
         }
         let wide = match op {
@@ -126,6 +129,7 @@ impl Builder {
             BinaryOp::Mul => self.ins().imul(a, b),
             BinaryOp::Div | BinaryOp::Rem => self.divide(op, dtype, a, b),
             BinaryOp::Pow => unreachable!("a routine computes {op}"),
+            other => unlisted(other),
         };
         self.wrap(dtype, wide)
     }
@@ -159,12 +163,14 @@ impl Builder {
     }
 
     /// Compares operands of type `dtype`.
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub fn compare(&mut self, op: CompareOp, dtype: DType, a: Value, b: Value) -> Value {
         let (float, signed) = match op {
             CompareOp::Eq => (FloatCC::Equal, IntCC::Equal),
             CompareOp::Ne => (FloatCC::NotEqual, IntCC::NotEqual),
             CompareOp::Lt => (FloatCC::LessThan, IntCC::SignedLessThan),
             CompareOp::Le => (FloatCC::LessThanOrEqual, IntCC::SignedLessThanOrEqual),
+            other => unlisted(other),
         };
         if dtype.is_float() {
             return self.ins().fcmp(float, a, b);

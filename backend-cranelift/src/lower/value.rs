@@ -6,7 +6,7 @@ use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{InstBuilder, Value};
 use tenfuse_ir::kernel::{Expr, Reg};
-use tenfuse_ir::{BinaryOp, DType, Size};
+use tenfuse_ir::{BinaryOp, DType, Size, unlisted};
 use tenfuse_runtime_cpu::{Arguments, Routine};
 
 use super::builder::{MUTABLE, READ_ONLY};
@@ -46,6 +46,7 @@ impl Lowering<'_> {
         (self.value(reg), self.dtype(reg))
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn compute(&mut self, reg: Reg) -> Lanes {
         if let Some(routine) = self.schedule.routine(reg) {
             return Lanes::One(self.call_once(reg, routine));
@@ -88,6 +89,7 @@ impl Lowering<'_> {
             }
             Expr::Anchor => self.anchor(dtype),
             Expr::Reduce(..) => unreachable!("{reg} is held from its stage on"),
+            ref other => unlisted(other),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Contractions and their epilogues.
 
+use tenfuse_ir::graph::ConvSpec;
 use tenfuse_ir::kernel::{Anchor, Attention, Conv, Expr, MatMul, Operand, Reg, StoreMode};
 use tenfuse_ir::{BinaryOp, DType, Real, Size, Target, UnaryOp};
 
@@ -7,7 +8,7 @@ use crate::build::{Case, both};
 use crate::harness::{TARGETS, check, check_packed};
 
 fn operand(case: &mut Case, count: usize, strides: &[Size]) -> Operand {
-    Operand { buffer: case.input(DType::F32, count + 3), offset: 3.into(), strides: strides.into() }
+    Operand::new(case.input(DType::F32, count + 3), 3.into(), strides.into())
 }
 
 /// The index of a dense tensor whose axes are those of the domain, in this order.
@@ -99,8 +100,7 @@ fn matrix_products() {
                 &[inner * &rows * k, rows * k, k.into(), 1.into()],
             );
             let b = operand(case, k * n, &[0, 0, 1, k].map(Size::from));
-            case.kernel.anchor =
-                Some(Anchor::MatMul(MatMul { a, b, depth: k.into(), coding: None }));
+            case.kernel.anchor = Some(Anchor::MatMul(MatMul::new(a, b, k.into(), None)));
             finish(case, steps, 2 * batch * m * n, n);
         });
     }
@@ -118,17 +118,15 @@ fn convolutions() {
             }
             let strides =
                 [&height * &width * channels, &width * channels, channels.into(), 1.into()];
-            case.kernel.anchor = Some(Anchor::Conv(Conv {
-                input: operand(case, 2 * 5 * 4 * channels, &strides),
-                weights: operand(case, filters * depth * 9, &[depth * 9, 9, 3, 1].map(Size::from)),
-                image: [height, width],
-                channels: channels.into(),
-                window: [3.into(), 3.into()],
-                padding: [Size::ONE, Size::ONE],
-                strides: [stride; 2],
-                dilations: [1; 2],
-                groups,
-            }));
+            let operands = [
+                operand(case, 2 * 5 * 4 * channels, &strides),
+                operand(case, filters * depth * 9, &[depth * 9, 9, 3, 1].map(Size::from)),
+            ];
+            let spec =
+                ConvSpec::new(vec![(Size::ONE, Size::ONE); 2], vec![stride; 2], vec![1; 2], groups);
+            let window = [3.into(), 3.into()];
+            let conv = Conv::new(operands, [height, width], channels.into(), window, &spec);
+            case.kernel.anchor = Some(Anchor::Conv(conv));
             finish(case, steps, 2 * 5usize.div_ceil(stride) * (4 / stride) * filters, filters);
         });
     }
@@ -142,16 +140,14 @@ fn attention() {
             for extent in [heads.into(), length, 6.into()] {
                 case.axis(extent);
             }
-            case.kernel.anchor = Some(Anchor::Attention(Attention {
-                query: operand(case, heads * queries * 4, &[4, heads * 4, 1].map(Size::from)),
-                key: operand(case, heads * 7 * 4, &[&keys * 4, 1.into(), keys.clone()]),
-                value: operand(case, 7 * 6, &[0, 6, 1].map(Size::from)),
-                mask: masked.then(|| operand(case, 7, &[0, 0, 1].map(Size::from))),
-                keys,
-                depth: 4.into(),
-                scale: Real(0.5),
-                zero_nan: false,
-            }));
+            let operands = [
+                operand(case, heads * queries * 4, &[4, heads * 4, 1].map(Size::from)),
+                operand(case, heads * 7 * 4, &[&keys * 4, 1.into(), keys.clone()]),
+                operand(case, 7 * 6, &[0, 6, 1].map(Size::from)),
+            ];
+            let mask = masked.then(|| operand(case, 7, &[0, 0, 1].map(Size::from)));
+            let attention = Attention::new(operands, mask, keys, 4.into(), Real(0.5), false);
+            case.kernel.anchor = Some(Anchor::Attention(attention));
             let value = case.inst(DType::F32, Expr::Anchor);
             case.write(heads * queries * 6 + 2, dense(case, [1, 0, 2]) + 2, value);
         });

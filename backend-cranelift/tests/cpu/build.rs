@@ -54,17 +54,17 @@ impl Case {
 
     /// Adds a parallel axis, and returns the position along it.
     pub fn axis(&mut self, extent: impl Into<Size>) -> Size {
-        self.kernel.axes.push(Axis { extent: extent.into(), reduced: false });
+        self.kernel.axes.push(Axis::new(extent.into(), false));
         self.kernel.position(self.kernel.axes.len() - 1)
     }
 
     pub fn reduced(&mut self, extent: impl Into<Size>) -> Size {
-        self.kernel.axes.push(Axis { extent: extent.into(), reduced: true });
+        self.kernel.axes.push(Axis::new(extent.into(), true));
         self.kernel.position(self.kernel.axes.len() - 1)
     }
 
     fn buffer(&mut self, dtype: DType, access: Access, values: Vec<Scalar>) -> usize {
-        self.kernel.buffers.push(Buffer { dtype, access });
+        self.kernel.buffers.push(Buffer::new(dtype, access));
         self.buffers.push(values);
         self.buffers.len() - 1
     }
@@ -78,7 +78,7 @@ impl Case {
     }
 
     pub fn inst(&mut self, dtype: DType, expr: Expr) -> Reg {
-        self.kernel.body.push(Inst { dtype, expr })
+        self.kernel.body.push(Inst::new(dtype, expr))
     }
 
     pub fn load(&mut self, buffer: usize, index: impl Into<Size>, when: Option<Reg>) -> Reg {
@@ -129,7 +129,7 @@ impl Case {
     /// Stores to a new buffer of `count` elements, which start out seeded.
     pub fn store(&mut self, dtype: DType, count: usize, index: Size, value: Reg, mode: StoreMode) {
         let buffer = self.buffer(dtype, Access::Write, noise(dtype, count, 99));
-        self.kernel.stores.push(Store { buffer, index, value, mode });
+        self.kernel.stores.push(Store::new(buffer, index, value, mode));
     }
 
     pub fn write(&mut self, count: usize, index: impl Into<Size>, value: Reg) {

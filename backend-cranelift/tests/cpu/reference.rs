@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 
 use tenfuse_ir::kernel::{Anchor, Dependence, Expr, Operand, Reg, StoreMode};
-use tenfuse_ir::{Atom, BinaryOp, CompareOp, DType, ReduceOp, Scalar, Size, UnaryOp};
+use tenfuse_ir::{Atom, BinaryOp, CompareOp, DType, ReduceOp, Scalar, Size, UnaryOp, unlisted};
 
 use crate::build::Case;
 
@@ -68,6 +68,7 @@ impl Row<'_> {
         size.evaluate(&leaf).unwrap()
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn value(&self, reg: Reg, at: &[i64]) -> Scalar {
         let inst = &self.case.kernel.body[reg];
         let of = |reg: &Reg| self.value(*reg, at);
@@ -99,6 +100,7 @@ impl Row<'_> {
             Expr::Narrow(half, a) => of(a).cast(*half).cast(inst.dtype),
             Expr::Reduce(op, a) => self.total(reg, *op, *a),
             Expr::Anchor => Scalar::from_f64(inst.dtype, self.anchor(at)),
+            other => unlisted(other),
         }
     }
 
@@ -114,6 +116,7 @@ impl Row<'_> {
         total
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn anchor(&self, at: &[i64]) -> f64 {
         let size = |size: &Size| self.index(size, at);
         let get = |operand: &Operand, outer: &[i64], inner: [i64; 2]| {
@@ -154,10 +157,12 @@ impl Row<'_> {
                 keys().map(|key| weight(key) * get(&op.value, batch, [key, j])).sum::<f64>()
                     / keys().map(weight).sum::<f64>()
             }
+            other => unlisted(other),
         }
     }
 }
 
+#[deny(clippy::wildcard_enum_match_arm)]
 pub fn real_unary(op: UnaryOp, x: f64) -> f64 {
     match op {
         UnaryOp::Neg => -x,
@@ -176,6 +181,7 @@ pub fn real_unary(op: UnaryOp, x: f64) -> f64 {
         UnaryOp::Ceil => x.ceil(),
         UnaryOp::Round => x.round_ties_even(),
         UnaryOp::Not => panic!("not of a float"),
+        other => unlisted(other),
     }
 }
 
@@ -192,6 +198,7 @@ fn unary(op: UnaryOp, a: Scalar) -> Scalar {
     Scalar::from_int(a.dtype(), result)
 }
 
+#[deny(clippy::wildcard_enum_match_arm)]
 fn binary(op: BinaryOp, a: Scalar, b: Scalar) -> Scalar {
     if let Some((x, y)) = a.to_int().zip(b.to_int()) {
         let result = match op {
@@ -211,6 +218,7 @@ fn binary(op: BinaryOp, a: Scalar, b: Scalar) -> Scalar {
             BinaryOp::And => x & y,
             BinaryOp::Or => x | y,
             BinaryOp::Xor => x ^ y,
+            other => unlisted(other),
         };
         return Scalar::from_int(a.dtype(), result);
     }
@@ -224,11 +232,14 @@ fn binary(op: BinaryOp, a: Scalar, b: Scalar) -> Scalar {
         BinaryOp::Pow => x.powf(y),
         _ if x.is_nan() || y.is_nan() => f64::NAN,
         BinaryOp::Max => x.max(y),
-        _ => x.min(y),
+        BinaryOp::Min => x.min(y),
+        BinaryOp::And | BinaryOp::Or | BinaryOp::Xor => unreachable!("floats have no {op}"),
+        other => unlisted(other),
     };
     Scalar::from_f64(a.dtype(), result)
 }
 
+#[deny(clippy::wildcard_enum_match_arm)]
 fn compare(op: CompareOp, a: Scalar, b: Scalar) -> bool {
     let exact = a.to_int().map(|x| Some(x).cmp(&b.to_int()));
     let Some(order) = exact.or(a.to_f64().partial_cmp(&b.to_f64())) else {
@@ -239,5 +250,6 @@ fn compare(op: CompareOp, a: Scalar, b: Scalar) -> bool {
         CompareOp::Ne => order.is_ne(),
         CompareOp::Lt => order.is_lt(),
         CompareOp::Le => order.is_le(),
+        other => unlisted(other),
     }
 }

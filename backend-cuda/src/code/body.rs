@@ -2,7 +2,7 @@
 
 use cranelift_entity::EntitySet;
 use tenfuse_ir::kernel::{Expr, Kernel, Reg, Store, StoreMode};
-use tenfuse_ir::{Atom, BinaryOp, DType, ReduceOp, Size};
+use tenfuse_ir::{Atom, BinaryOp, DType, ReduceOp, Size, unlisted};
 
 use super::scalar::{binary, cast, compare, from_memory, literal, to_memory, unary, value_type};
 use super::{Code, Parameter, put};
@@ -59,6 +59,7 @@ impl Scope {
     }
 
     /// Computes a store's value and writes it.
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub fn store(&mut self, code: &mut Code, store: &Store) {
         self.compute(code, store.value);
         let (index, value) = (self.index(code, &store.index), store.value.to_string());
@@ -71,9 +72,11 @@ impl Scope {
                 code.require(ATOMICS);
                 combine(code, op, dtype, &format!("&b{buffer}[{index}]"), &value);
             }
+            other => unlisted(other),
         }
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn expression(&self, code: &mut Code, reg: Reg) -> String {
         let kernel = code.kernel;
         let (dtype, at) = (kernel.body[reg].dtype, &self.positions);
@@ -114,6 +117,7 @@ impl Scope {
             Expr::Cast(a) => cast(kernel.body[*a].dtype, dtype, &a.to_string()),
             Expr::Narrow(half, a) => from_memory(*half, &to_memory(*half, &a.to_string())),
             Expr::Reduce(..) | Expr::Anchor => unreachable!("the schedule binds {reg} first"),
+            other => unlisted(other),
         }
     }
 }
@@ -128,7 +132,7 @@ impl Code<'_> {
         for (name, position) in scope.positions.iter().zip(positions) {
             put!(self, "const i64 {name} = {position};");
         }
-        for (reg, inst) in &kernel.body {
+        for (reg, inst) in kernel.body.iter() {
             match inst.expr {
                 Expr::Anchor => scope.bind(self, reg, anchor),
                 _ => scope.compute(self, reg),

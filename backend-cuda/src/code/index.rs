@@ -1,6 +1,6 @@
 //! Index expressions in C, with multiplication in place of division.
 
-use tenfuse_ir::{Atom, Size};
+use tenfuse_ir::{Atom, Size, unlisted};
 
 use super::{Code, Parameter, put};
 
@@ -105,6 +105,7 @@ impl Code<'_> {
         format!("magic{at}, shift{at}")
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn atom(&mut self, atom: &Atom, positions: &[String]) -> String {
         match atom {
             Atom::Param { index, .. } => format!("s{index}"),
@@ -124,6 +125,7 @@ impl Code<'_> {
             Atom::Symbol(_) | Atom::Broadcast(_) | Atom::Overflow => {
                 unreachable!("a verified kernel has no {atom:?}")
             }
+            other => unlisted(other),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Types, constants and operations on single elements, in C. Operands are names or calls.
 
-use tenfuse_ir::{BinaryOp, CompareOp, DType, Scalar, UnaryOp};
+use tenfuse_ir::{BinaryOp, CompareOp, DType, Scalar, UnaryOp, unlisted};
 
 use super::index::integer;
 
@@ -82,12 +82,14 @@ pub(crate) fn binary(op: BinaryOp, dtype: DType, a: &str, b: &str) -> String {
     }
 }
 
+#[deny(clippy::wildcard_enum_match_arm)]
 pub(super) fn compare(op: CompareOp, a: &str, b: &str) -> String {
     let symbol = match op {
         CompareOp::Eq => "==",
         CompareOp::Ne => "!=",
         CompareOp::Lt => "<",
         CompareOp::Le => "<=",
+        other => unlisted(other),
     };
     format!("{a} {symbol} {b}")
 }

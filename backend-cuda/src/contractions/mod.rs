@@ -12,7 +12,7 @@ mod tiling;
 mod view;
 
 use tenfuse_ir::kernel::{Anchor, Kernel};
-use tenfuse_ir::{Claim, DType, Result, ensure};
+use tenfuse_ir::{Claim, DType, Result, ensure, unlisted};
 
 pub(crate) use self::pack::{pack, packs};
 use self::product::Product;
@@ -34,6 +34,7 @@ pub(crate) fn claims(_config: Config, claim: Claim) -> bool {
 }
 
 /// Writes the functions of a kernel with an anchor. Their names start with `name`.
+#[deny(clippy::wildcard_enum_match_arm)]
 pub(crate) fn generate(
     config: Config,
     name: &str,
@@ -48,6 +49,7 @@ pub(crate) fn generate(
         Anchor::Conv(conv) if depthwise::suits(conv) => depthwise::generate(name, kernel, conv),
         Anchor::Conv(conv) => schedule::generate(machine, name, Product::conv(kernel, conv)),
         Anchor::Attention(attention) => attention::generate(machine, name, kernel, attention)?,
+        other => unlisted(other),
     };
     // Every allocation is aligned, so no function has a variant for a buffer that is not.
     let planner = Box::new(move |call: &Call| {

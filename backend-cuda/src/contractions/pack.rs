@@ -4,7 +4,7 @@
 //! A depthwise filter instead has its channels last, as its input does.
 
 use tenfuse_ir::kernel::{Access, Anchor, Kernel, Operand};
-use tenfuse_ir::{PackJob, Result, Size, Tensor, error};
+use tenfuse_ir::{PackJob, Result, Size, Tensor, error, unlisted};
 
 use super::depthwise;
 use crate::arch::Config;
@@ -29,6 +29,7 @@ struct Layout<'a> {
 
 impl<'a> Layout<'a> {
     /// There is none if the shape of the weights is not constant, or they differ within a batch.
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn of(kernel: &'a Kernel) -> Option<Self> {
         let anchor = kernel.anchor.as_ref()?;
         let source = anchor.operands()[1];
@@ -53,6 +54,7 @@ impl<'a> Layout<'a> {
                 }
             }
             Anchor::Attention(_) => return None,
+            other => unlisted(other),
         };
         let axes = axes.into_iter().zip(&source.strides);
         let axes =
@@ -111,6 +113,6 @@ pub(super) fn packed(kernel: &Kernel) -> Option<Operand> {
     let layout = Layout::of(kernel)?;
     let buffer = layout.source.buffer;
     let strides = layout.axes.iter().map(|axis| axis.to.into()).collect();
-    let operand = Operand { buffer, offset: Size::ZERO, strides };
+    let operand = Operand::new(buffer, Size::ZERO, strides);
     (kernel.buffers[buffer].access == Access::Packed).then_some(operand)
 }

@@ -42,7 +42,8 @@ impl<'a> Product<'a> {
         // The group is a further axis in front, which steps over its share of another.
         let grouped = |operand: &Operand, axis: usize, share: &Size| {
             let step = if conv.groups > 1 { &operand.strides[axis] * share } else { Size::ZERO };
-            Operand { strides: [&[step], &operand.strides[..]].concat(), ..operand.clone() }
+            let strides = [&[step], &operand.strides[..]].concat();
+            Operand::new(operand.buffer, operand.offset.clone(), strides)
         };
         let by_taps = |operand, positions: [&str; 5], fastest, lines| View {
             operand,

@@ -94,7 +94,8 @@ fn entry(function: Function, module: sys::CUmodule) -> Result<Entry> {
     Ok(Entry { handle, name, parameters, threads, shared })
 }
 
-impl Device for CudaDevice {
+// SAFETY: it is not the host.
+unsafe impl Device for CudaDevice {
     fn name(&self) -> &str {
         &self.name
     }

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cranelift_entity::SecondaryMap;
-use tenfuse_ir::kernel::{Dependence, Expr, Kernel, Reg, StoreMode};
+use tenfuse_ir::kernel::{Dependence, Expr, Kernel, PerReg, Reg, StoreMode};
 use tenfuse_ir::{Atom, Result, Size, ensure};
 
 use crate::code::{Code, put};
@@ -48,7 +47,7 @@ impl Lanes {
     /// Lanes of one width, if some launch could use them.
     pub fn at(
         kernel: &Kernel,
-        regs: &SecondaryMap<Reg, Dependence>,
+        regs: &PerReg<Dependence>,
         width: usize,
         ragged: bool,
     ) -> Option<Self> {
@@ -149,7 +148,7 @@ impl Lanes {
 
 /// The lanes that fill a vector of the widest type among the accesses that span the most axes.
 /// Those carry the traffic, where the others, such as a bias, come from the cache.
-fn natural_width(kernel: &Kernel, regs: &SecondaryMap<Reg, Dependence>) -> usize {
+fn natural_width(kernel: &Kernel, regs: &PerReg<Dependence>) -> usize {
     let loads = kernel.body.values().filter_map(|inst| match &inst.expr {
         Expr::Load { buffer, index, .. } => Some((*buffer, index)),
         _ => None,

@@ -4,8 +4,7 @@
 //! a warp and a warp, to a block. When rows are too few to fill the device, each is cut into
 //! *parts*, with a team in a different block for each.
 
-use cranelift_entity::SecondaryMap;
-use tenfuse_ir::kernel::{Dependence, Expr, Kernel, Reg};
+use tenfuse_ir::kernel::{Dependence, Expr, Kernel, PerReg, Reg};
 use tenfuse_ir::{Atom, Size};
 
 use crate::plan::{Step, ceil_div};
@@ -60,7 +59,7 @@ impl Direction {
 }
 
 /// How far an index moves in one step along an axis, when every size argument is largish.
-fn typical_stride(index: &Size, axis: usize, regs: &SecondaryMap<Reg, Dependence>) -> i64 {
+fn typical_stride(index: &Size, axis: usize, regs: &PerReg<Dependence>) -> i64 {
     let at = |position: i64| {
         index.evaluate(&|atom| match atom {
             Atom::Param { .. } => Some(64),

@@ -7,7 +7,7 @@
 //! same bits on every run.
 
 use cranelift_entity::SecondaryMap;
-use tenfuse_ir::kernel::{Dependence, Expr, Kernel, Reg, Store};
+use tenfuse_ir::kernel::{Dependence, Expr, Kernel, PerReg, Reg, Store};
 use tenfuse_ir::{ReduceOp, Size, error};
 
 use super::lanes::Lanes;
@@ -49,7 +49,7 @@ enum Form {
 /// A kernel, taken apart into passes.
 struct Reduction<'a> {
     kernel: &'a Kernel,
-    regs: SecondaryMap<Reg, Dependence>,
+    regs: PerReg<Dependence>,
     passes: Vec<Pass<'a>>,
     /// The stores that happen once for each row.
     row_stores: Vec<&'a Store>,
@@ -264,7 +264,7 @@ impl<'a> Reduction<'a> {
     /// Computes what is the same along the row and needs no more than `stage` passes.
     fn row_values(&self, code: &mut Code, scope: &mut Scope, stage: usize) {
         for reg in self.kernel.body.keys() {
-            let Dependence { axes, stage: needs } = self.regs[reg];
+            let Dependence { axes, stage: needs, .. } = self.regs[reg];
             if axes & self.kernel.reduced_axes() == 0 && needs as usize <= stage {
                 scope.compute(code, reg);
             }

@@ -39,7 +39,8 @@ fn lacks(what: impl std::fmt::Debug) -> Error {
 #[derive(Clone)]
 struct Loaded(Arc<[Kernel]>);
 
-impl Device for Loaded {
+// SAFETY: each allocation is a `HostBuffer`, and a launch makes the kernel's stores and no others.
+unsafe impl Device for Loaded {
     fn name(&self) -> &str {
         "wide"
     }

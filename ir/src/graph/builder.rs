@@ -56,6 +56,7 @@ impl Builder {
     }
 
     /// Starts a function that inherits these symbols from its caller.
+    #[doc(hidden)]
     pub fn inheriting(symbols: impl IntoIterator<Item = Arc<str>>) -> Self {
         let mut b = Self::new();
         b.graph.inherited = symbols.into_iter().collect();
@@ -79,6 +80,7 @@ impl Builder {
     }
 
     /// The symbols that have values so far, sorted.
+    #[doc(hidden)]
     pub fn symbols(&self) -> Vec<Arc<str>> {
         let mut symbols: Vec<_> = self.symbols.iter().cloned().collect();
         symbols.sort_unstable();
@@ -86,6 +88,7 @@ impl Builder {
     }
 
     /// A name that no symbol has, and that this method has not given before.
+    #[doc(hidden)]
     pub fn fresh_symbol(&mut self) -> Arc<str> {
         loop {
             self.named += 1;
@@ -97,6 +100,7 @@ impl Builder {
     }
 
     /// Adds a function for control nodes to run, and with it any that it has defined.
+    #[doc(hidden)]
     pub fn define(&mut self, name: &str, mut function: Graph) -> Result<()> {
         function.require_specialized()?;
         let nested = Arc::unwrap_or_clone(std::mem::take(&mut function.functions));
@@ -148,6 +152,7 @@ impl Builder {
     }
 
     /// Removes the outputs, and gives them.
+    #[doc(hidden)]
     pub fn take_outputs(&mut self) -> Vec<Output> {
         self.output_values.clear();
         std::mem::take(&mut self.graph.outputs)
@@ -180,11 +185,13 @@ impl Builder {
     }
 
     /// Whether this very condition has been required.
+    #[doc(hidden)]
     pub fn requires(&self, condition: &Condition) -> bool {
         self.guarded.contains(condition)
     }
 
     /// Adds a guard, unless it is already there or always holds. One that never does is an error.
+    #[doc(hidden)]
     pub fn guard(&mut self, guard: Guard) -> Result<()> {
         if self.guarded.contains(&guard.condition) {
             return Ok(());
@@ -212,6 +219,7 @@ impl Builder {
     }
 
     /// Gives a graph to [`Builder::define`] in another, which may be where its callees are.
+    #[doc(hidden)]
     pub fn finish_function(self) -> Result<Graph> {
         for Input { name, value, .. } in &self.graph.inputs {
             let checked = self.shape(*value).iter().try_for_each(|size| self.check_size(size));

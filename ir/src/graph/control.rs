@@ -15,6 +15,7 @@ use crate::{Atom, Condition, DType, Guard, Result, Size, TensorType, ensure, err
 
 /// A way to run functions, which are named by `F`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Control<F = Arc<str>> {
     /// `(arguments..)`: runs a function once. It may call itself.
     Call(F),
@@ -52,6 +53,7 @@ impl<F> Control<F> {
     }
 
     /// The same with its functions named otherwise.
+    #[doc(hidden)]
     pub fn map<G>(&self, rename: impl Fn(&F) -> G) -> Control<G> {
         match self {
             Self::Call(function) => Control::Call(rename(function)),
@@ -61,12 +63,14 @@ impl<F> Control<F> {
     }
 
     /// How many operands come before the functions' arguments: 1 if there is a condition.
+    #[doc(hidden)]
     pub fn conditions(&self) -> usize {
         usize::from(!matches!(self, Self::Call(_)))
     }
 
     /// Whether a function with these inputs and outputs fits these operands and results, in all
     /// that does not depend on sizes.
+    #[doc(hidden)]
     pub fn fits(&self, outer: [&[&TensorType]; 2], inner: [&[&TensorType]; 2]) -> bool {
         let kinds = |types: &[&TensorType]| -> Vec<(DType, usize)> {
             types.iter().map(|ty| (ty.dtype, ty.rank())).collect()
@@ -87,6 +91,7 @@ impl<F> Control<F> {
 
 impl Op {
     /// The symbols that it gives values to, unless something earlier has.
+    #[doc(hidden)]
     pub fn binds(&self) -> Vec<&Arc<str>> {
         match self {
             Self::Measure(symbols) => symbols.iter().collect(),
@@ -221,6 +226,7 @@ impl Builder {
 
     /// Adds a control node, and gives its results. In their types, a symbol that has no value yet
     /// takes it from the result, and every other size is checked.
+    #[doc(hidden)]
     pub fn control(
         &mut self,
         control: Control,

@@ -136,6 +136,7 @@ impl Graph {
     }
 
     /// Refuses a deferred graph. Whatever reads the nodes of a user's graph starts with this.
+    #[doc(hidden)]
     pub fn require_specialized(&self) -> Result<()> {
         let keys = list(self.keys());
         ensure!(

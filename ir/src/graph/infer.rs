@@ -34,7 +34,7 @@ impl Builder {
                 ensure!(fits && *limits == scalars, Model, "cannot suppress ({})", list(&types));
                 retyped(scores, DType::I64)
             }
-            (Op::Constant(tensor) | Op::Weight(_, tensor, _), []) => tensor.ty(),
+            (Op::Constant(tensor) | Op::Weight { tensor, .. }, []) => tensor.ty(),
             (Op::Sizes(sizes), []) => TensorType::new(DType::I64, [sizes.len()]),
             (Op::Iota(len), []) => TensorType::new(DType::I64, self.sizes([len])?),
             (Op::Unary(op), [x]) if op.accepts(x.dtype) => x.clone(),

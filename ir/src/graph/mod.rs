@@ -20,7 +20,6 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
-use smallvec::SmallVec;
 
 pub use self::builder::Builder;
 pub use self::composite::Composite;
@@ -42,7 +41,7 @@ pub struct Node {
     /// What it does.
     pub op: Op,
     /// Its operands.
-    pub inputs: SmallVec<[Value; 3]>,
+    pub inputs: Vec<Value>,
     /// The type of its result.
     pub ty: TensorType,
     /// The source nodes that it stands for.
@@ -131,7 +130,9 @@ impl Graph {
         let mut seen = rustc_hash::FxHashSet::default();
         let nodes = [self].into_iter().chain(self.functions.values()).flat_map(Self::nodes);
         let weights = nodes.filter_map(|(_, node)| match &node.op {
-            Op::Weight(name, x, _) if seen.insert(name) => Some((name.clone(), x.clone())),
+            Op::Weight { name, tensor: x, .. } if seen.insert(name) => {
+                Some((name.clone(), x.clone()))
+            }
             _ => None,
         });
         Ok(weights.collect())
@@ -178,6 +179,7 @@ impl Graph {
     }
 
     /// Whether an output or a barrier depends on each value.
+    #[doc(hidden)]
     pub fn live(&self) -> SecondaryMap<Value, bool> {
         let mut live = SecondaryMap::with_capacity(self.nodes.len());
         self.outputs.iter().for_each(|output| live[output.value] = true);

@@ -13,9 +13,16 @@ pub enum Op {
     Input(usize),
     /// A fixed tensor.
     Constant(Tensor),
-    /// A named parameter, which has a gradient, and whether training changes it unless told
-    /// otherwise. Compiling makes it a constant.
-    Weight(Arc<str>, Tensor, bool),
+    /// A named parameter, which has a gradient. Compiling makes it a constant.
+    #[non_exhaustive]
+    Weight {
+        /// Its name.
+        name: Arc<str>,
+        /// Its value.
+        tensor: Tensor,
+        /// Whether training changes it, unless told otherwise.
+        trainable: bool,
+    },
     /// The values of sizes, as an i64 vector.
     Sizes(Vec<Size>),
     /// The i64 vector `0, 1, ..` of this length.
@@ -98,6 +105,7 @@ pub enum Op {
 
 /// The positions `start + i * step` for `i` in `0..len`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Span {
     /// The first position.
     pub start: Size,
@@ -112,10 +120,17 @@ impl Span {
     pub fn new(start: impl Into<Size>, len: impl Into<Size>) -> Self {
         Self { start: start.into(), step: 1, len: len.into() }
     }
+
+    /// As many positions, this far apart.
+    #[must_use]
+    pub fn step_by(self, step: i64) -> Self {
+        Self { step, ..self }
+    }
 }
 
 /// Element `j` of window `i` is position `i * stride + j * dilation` of the axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct WindowSpec {
     /// The axis.
     pub axis: usize,
@@ -127,8 +142,16 @@ pub struct WindowSpec {
     pub dilation: usize,
 }
 
+impl WindowSpec {
+    /// Takes the fields in order.
+    pub fn new(axis: usize, size: Size, stride: usize, dilation: usize) -> Self {
+        Self { axis, size, stride, dilation }
+    }
+}
+
 /// Where the position along one axis of a gather's or scatter's data comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Lookup {
     /// The next index operand.
     Indexed,
@@ -138,6 +161,7 @@ pub enum Lookup {
 
 /// The geometry of a convolution, with one entry for each image axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct ConvSpec {
     /// The zeros before and after.
     pub padding: Vec<(Size, Size)>,
@@ -149,13 +173,30 @@ pub struct ConvSpec {
     pub groups: usize,
 }
 
+impl ConvSpec {
+    /// Takes the fields in order.
+    pub fn new(
+        padding: Vec<(Size, Size)>,
+        strides: Vec<usize>,
+        dilations: Vec<usize>,
+        groups: usize,
+    ) -> Self {
+        Self { padding, strides, dilations, groups }
+    }
+}
+
 impl Op {
+    /// Makes an [`Op::Weight`].
+    pub fn weight(name: impl Into<Arc<str>>, tensor: Tensor, trainable: bool) -> Self {
+        Self::Weight { name: name.into(), tensor, trainable }
+    }
+
     /// The operation's name in text forms.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Input(_) => "input",
             Self::Constant(_) => "constant",
-            Self::Weight(..) => "weight",
+            Self::Weight { .. } => "weight",
             Self::Sizes(_) => "sizes",
             Self::Iota(_) => "iota",
             Self::Unary(op) => op.name(),
@@ -208,6 +249,7 @@ impl Op {
     }
 
     /// The sizes among its attributes.
+    #[doc(hidden)]
     pub fn sizes_mut(&mut self) -> Vec<&mut Size> {
         match self {
             Self::Sizes(sizes) | Self::Reshape(sizes) | Self::Broadcast(sizes) => {

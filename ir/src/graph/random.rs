@@ -24,6 +24,7 @@ impl Graph {
 
 impl Builder {
     /// The input [`Graph::DRAW`], which is added on first use.
+    #[doc(hidden)]
     pub fn draw(&mut self) -> Result<Value> {
         let first = Scalar::from_int(DType::I64, 0);
         match self.inputs().iter().find(|input| input.name == Graph::DRAW) {
@@ -33,6 +34,7 @@ impl Builder {
     }
 
     /// A draw of its own for each value of the rank-0 i64 `index`, such as a loop's counter.
+    #[doc(hidden)]
     pub fn subdraw(&mut self, draw: Value, index: Value) -> Result<Value> {
         let key = self.key(draw)?;
         let key = self.cast(key, DType::I64)?;
@@ -43,6 +45,7 @@ impl Builder {
     /// and by their row-major positions. Give each use in a graph its own stream.
     ///
     /// They are multiples of 2 to the minus the type's precision, so a half type has few of them.
+    #[doc(hidden)]
     pub fn uniform(
         &mut self,
         draw: Value,

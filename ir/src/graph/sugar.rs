@@ -80,6 +80,7 @@ impl Builder {
     }
 
     /// Adds a node after broadcasting its operands to one shape.
+    #[doc(hidden)]
     pub fn broadcasting(&mut self, op: Op, inputs: &[Value]) -> Result<Value> {
         let mut shape = Vec::new();
         for &input in inputs {
@@ -92,6 +93,7 @@ impl Builder {
     }
 
     /// The shape that two shapes broadcast to.
+    #[doc(hidden)]
     pub fn broadcast_shapes(&mut self, a: &[Size], b: &[Size]) -> Result<Vec<Size>> {
         let rank = a.len().max(b.len());
         let pairs = with_rank(a, rank).into_iter().zip(with_rank(b, rank));
@@ -144,6 +146,7 @@ impl Builder {
     }
 
     /// Lays the elements of `x` along one of `rank` axes; the others have size 1.
+    #[doc(hidden)]
     pub fn along(&mut self, x: Value, axis: usize, rank: usize) -> Result<Value> {
         ensure!(axis < rank, Model, "a tensor of rank {rank} has no axis {axis}");
         let mut shape = vec![Size::ONE; rank];

@@ -76,7 +76,7 @@ impl Interpreter<'_> {
                     &operands,
                     &mut bindings,
                 )?,
-                Op::Constant(tensor) | Op::Weight(_, tensor, _) => vec![tensor.clone()],
+                Op::Constant(tensor) | Op::Weight { tensor, .. } => vec![tensor.clone()],
                 _ => {
                     let bytes = bindings.count(&node.ty.bytes()).map_err(located)?;
                     self.options.check_memory(before.saturating_add(bytes)).map_err(located)?;
@@ -111,7 +111,8 @@ impl<'a> Held<'a> {
     }
 
     fn bytes_of(&self, value: Value) -> usize {
-        let given = matches!(self.graph[value].op, Op::Input(_) | Op::Constant(_) | Op::Weight(..));
+        let given =
+            matches!(self.graph[value].op, Op::Input(_) | Op::Constant(_) | Op::Weight { .. });
         self.tensors[value].iter().filter(|_| !given).map(|tensor| tensor.bytes().len()).sum()
     }
 
@@ -165,7 +166,7 @@ fn compute(
     }
     let integer = |value: i64| Scalar::from_int(DType::I64, value.into());
     match (op, operands) {
-        (Op::Constant(tensor) | Op::Weight(_, tensor, _), []) => Ok(tensor.clone()),
+        (Op::Constant(tensor) | Op::Weight { tensor, .. }, []) => Ok(tensor.clone()),
         (Op::Sizes(sizes), []) => {
             Tensor::new(shape, sizes.iter().map(constant).collect::<Result<_>>()?)
         }

@@ -7,6 +7,7 @@ use crate::{Real, Size};
 /// A contraction. All operands have one type, except that a mask may be f32 among halves and that
 /// a [`Coding`] has its own rules. Half types accumulate in f32.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Anchor {
     /// A batched matrix product.
     MatMul(MatMul),
@@ -19,6 +20,7 @@ pub enum Anchor {
 /// A strided view of a buffer. A stride may be 0, which broadcasts, or negative. Along an axis
 /// whose extent is the constant 1 it is 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Operand {
     /// The buffer argument, which no other operand or load shares.
     pub buffer: usize,
@@ -30,6 +32,7 @@ pub struct Operand {
 
 /// A matrix product, over the domain `[batch.., m, n]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct MatMul {
     /// `[batch.., m, depth]`.
     pub a: Operand,
@@ -43,6 +46,7 @@ pub struct MatMul {
 
 /// The quantisation of a matrix product's operands.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Coding {
     /// As in [`crate::Composite::IntegerDot`]. The result is i32.
     Integers {
@@ -77,6 +81,7 @@ impl MatMul {
 
 /// A convolution, over the domain `[batch, output height, output width, output channels]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Conv {
     /// `[batch, height, width, channels]`. Positions outside it read as 0.
     pub input: Operand,
@@ -103,6 +108,7 @@ pub struct Conv {
 /// It has no epilogue: the body is one [`super::Expr::Anchor`], and the index of the one store
 /// has a fixed stride along every axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Attention {
     /// `[batch.., queries, depth]`.
     pub query: Operand,

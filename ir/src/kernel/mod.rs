@@ -15,23 +15,21 @@
 //!   does not they are arbitrary, and computing them must not trap.
 
 mod anchor;
+mod new;
 mod print;
+mod regs;
 mod verify;
 
-use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 pub use self::anchor::{Anchor, Attention, Coding, Conv, MatMul, Operand};
+pub use self::regs::{PerReg, Reg};
 use crate::{Atom, BinaryOp, CompareOp, DType, ReduceOp, Scalar, Size, UnaryOp};
-
-/// The result of an instruction.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Reg(u32);
-entity_impl!(Reg, "r");
 
 /// A unit of work that a target compiles once and launches at any sizes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Kernel {
     /// The number of size arguments, which expressions name by [`Atom::Param`].
     pub params: usize,
@@ -43,7 +41,7 @@ pub struct Kernel {
     /// A contraction whose result the body reads. It fixes what the axes are; none is reduced.
     pub anchor: Option<Anchor>,
     /// Instructions, each after its operands.
-    pub body: PrimaryMap<Reg, Inst>,
+    pub body: PerReg<Inst>,
     /// What the kernel writes.
     pub stores: Vec<Store>,
     /// Whether a buffer that it reads may be one that it writes. Each point then reads only the
@@ -53,6 +51,7 @@ pub struct Kernel {
 
 /// A buffer argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Buffer {
     /// The type of its elements in memory.
     pub dtype: DType,
@@ -62,6 +61,7 @@ pub struct Buffer {
 
 /// How a kernel uses a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Access {
     /// It is only read.
     Read,
@@ -73,6 +73,7 @@ pub enum Access {
 
 /// An axis of the domain.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Axis {
     /// Its length, in terms of the size arguments.
     pub extent: Size,
@@ -82,6 +83,7 @@ pub struct Axis {
 
 /// An instruction of the body.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Inst {
     /// The type of the result; never a half type.
     pub dtype: DType,
@@ -91,6 +93,7 @@ pub struct Inst {
 
 /// What an instruction computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Expr {
     /// A constant.
     Const(Scalar),
@@ -143,6 +146,7 @@ pub enum Expr {
 
 /// A write to a buffer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Store {
     /// The buffer argument.
     pub buffer: usize,
@@ -156,6 +160,7 @@ pub struct Store {
 
 /// How a store treats what is in memory. A kernel that scatters has no reduced axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum StoreMode {
     /// No other row writes this element.
     Unique,
@@ -167,6 +172,7 @@ pub enum StoreMode {
 
 /// What an instruction's value changes with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Dependence {
     /// Bit `i` is set if it changes along axis `i`.
     pub axes: u64,
@@ -182,7 +188,7 @@ impl Dependence {
     }
 
     /// What an index expression changes with, given that of each instruction.
-    pub fn of_index(index: &Size, regs: &SecondaryMap<Reg, Dependence>) -> Self {
+    pub fn of_index(index: &Size, regs: &PerReg<Dependence>) -> Self {
         let mut all = Self::default();
         index.visit(&mut |atom| match atom {
             Atom::Axis { index, .. } => all.axes |= 1 << index,
@@ -195,6 +201,7 @@ impl Dependence {
 
 impl Expr {
     /// The index expressions in it.
+    #[doc(hidden)]
     pub fn sizes(&self) -> SmallVec<[&Size; 2]> {
         match self {
             Self::Index(size)
@@ -206,6 +213,7 @@ impl Expr {
     }
 
     /// The instructions that it reads, those named in its index expressions included.
+    #[doc(hidden)]
     pub fn operands(&self) -> SmallVec<[Reg; 3]> {
         let mut regs: SmallVec<[Reg; 3]> = match *self {
             Self::Const(_) | Self::Index(_) | Self::Within { .. } | Self::Anchor => SmallVec::new(),
@@ -233,6 +241,7 @@ impl Kernel {
     pub const MOST_AXES: usize = 64;
 
     /// The position along an axis.
+    #[doc(hidden)]
     pub fn position(&self, axis: usize) -> Size {
         Size::axis(axis as u32, self.axes[axis].extent.clone())
     }
@@ -244,9 +253,9 @@ impl Kernel {
     }
 
     /// What each instruction's value changes with.
-    pub fn dependences(&self) -> SecondaryMap<Reg, Dependence> {
-        let mut regs = SecondaryMap::<Reg, Dependence>::new();
-        for (reg, inst) in &self.body {
+    pub fn dependences(&self) -> PerReg<Dependence> {
+        let mut regs = PerReg::default();
+        for inst in self.body.values() {
             let mut all = Dependence::default();
             for size in inst.expr.sizes() {
                 all = all.union(Dependence::of_index(size, &regs));
@@ -260,12 +269,13 @@ impl Kernel {
                 }
                 _ => {}
             }
-            regs[reg] = all;
+            regs.push(all);
         }
         regs
     }
 
     /// Rewrites every expression: extents, the anchor's sizes, and indices.
+    #[doc(hidden)]
     pub fn map_sizes(&mut self, map: &mut dyn FnMut(&Size) -> Size) {
         let mut update = |size: &mut Size| *size = map(size);
         self.axes.iter_mut().for_each(|axis| update(&mut axis.extent));

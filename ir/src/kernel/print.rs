@@ -81,7 +81,7 @@ impl fmt::Display for Kernel {
         if let Some(anchor) = &self.anchor {
             writeln!(f, "  {anchor}")?;
         }
-        for (reg, inst) in &self.body {
+        for (reg, inst) in self.body.iter() {
             writeln!(f, "  {reg}: {} = {}", inst.dtype, inst.expr)?;
         }
         for store in &self.stores {

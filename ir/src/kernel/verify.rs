@@ -15,7 +15,7 @@ impl Kernel {
             size.clone()
         });
         ensure!(stray.is_none(), Internal, "{stray:?} uses what the kernel does not define");
-        for (reg, inst) in &self.body {
+        for (reg, inst) in self.body.iter() {
             let ordered = inst.expr.operands().iter().all(|&operand| operand < reg);
             ensure!(ordered, Internal, "{reg} comes before an operand");
             ensure!(self.is_well_typed(inst), Internal, "{reg} = {} is ill-typed", inst.expr);

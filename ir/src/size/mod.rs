@@ -25,6 +25,7 @@ pub struct Size {
 
 /// A product of atoms and a coefficient.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Term {
     /// Sorted, with repeats for powers.
     pub factors: Vec<Atom>,
@@ -34,6 +35,7 @@ pub struct Term {
 
 /// A part of a [`Size`] that polynomial arithmetic cannot look into.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Atom {
     /// A named size of a graph. It is never negative.
     Symbol(Arc<str>),
@@ -93,11 +95,13 @@ impl Atom {
     }
 
     /// Whether `test` holds for this atom or one inside it.
+    #[doc(hidden)]
     pub fn any(&self, test: &mut dyn FnMut(&Atom) -> bool) -> bool {
         test(self) || self.operands().any(|operand| operand.any(test))
     }
 
     /// Whether this is a position within a kernel's loops, as opposed to a size.
+    #[doc(hidden)]
     pub fn is_position(&self) -> bool {
         matches!(self, Self::Axis { .. } | Self::Checked { .. })
     }
@@ -183,13 +187,11 @@ impl Size {
     }
 
     /// The terms, without the constant one.
-    #[doc(hidden)]
     pub fn terms(&self) -> &[Term] {
         self.terms.as_deref().unwrap_or_default()
     }
 
     /// The constant term.
-    #[doc(hidden)]
     pub fn offset(&self) -> i64 {
         self.constant
     }
@@ -201,7 +203,6 @@ impl Size {
     }
 
     /// Calls `visit` on every atom, nested ones included.
-    #[doc(hidden)]
     pub fn visit(&self, visit: &mut dyn FnMut(&Atom)) {
         self.any(&mut |atom| {
             visit(atom);
@@ -216,7 +217,6 @@ impl Size {
     }
 
     /// How much this grows per step along an axis, if that is the same at every position.
-    #[doc(hidden)]
     pub fn stride(&self, axis: u32) -> Option<Size> {
         let is_axis = |atom: &Atom| matches!(atom, Atom::Axis { index, .. } if *index == axis);
         let mut stride = Vec::new();
@@ -234,7 +234,6 @@ impl Size {
 
     /// Computes the value from those of symbols, parameters and positions, which `leaf` gives.
     /// There is none if `leaf` has none or the arithmetic overflows.
-    #[doc(hidden)]
     pub fn evaluate(&self, leaf: &dyn Fn(&Atom) -> Option<i64>) -> Option<i64> {
         self.terms().iter().try_fold(self.constant, |sum, term| {
             let mut product = term.coefficient;
@@ -265,6 +264,7 @@ impl Size {
     }
 
     /// Whether arithmetic overflowed on the way to this size.
+    #[doc(hidden)]
     pub fn overflowed(&self) -> bool {
         self.any(&mut |atom| *atom == Atom::Overflow)
     }

@@ -148,6 +148,7 @@ impl Size {
     }
 
     /// 1 if this is less than `other`, and otherwise 0.
+    #[doc(hidden)]
     #[must_use]
     pub fn less(&self, other: impl Into<Size>) -> Size {
         let other = other.into();
@@ -159,6 +160,7 @@ impl Size {
     }
 
     /// The size that two sizes broadcast to, provided that they are equal or one is 1.
+    #[doc(hidden)]
     #[must_use]
     pub fn broadcast(&self, other: &Size) -> Size {
         match (self.as_const(), other.as_const()) {

@@ -41,7 +41,7 @@ pub(super) fn declare(
         "input" => b.input(&name, ty.clone(), Some(tensor)),
         "weight" => {
             let trainable = arguments.keyed("trainable").map_or(Ok(true), Expr::flag)?;
-            b.add(Op::Weight(name.into(), tensor, trainable), &[])
+            b.add(Op::weight(name, tensor, trainable), &[])
         }
         _ => b.add(Op::Constant(tensor), &[]),
     }

@@ -168,7 +168,7 @@ fn names(graph: &Graph, form: Form) -> SecondaryMap<Value, String> {
 fn own_name<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a str> {
     match &node.op {
         Op::Input(position) => Some(&graph.inputs()[*position].name),
-        Op::Weight(name, ..) => Some(name),
+        Op::Weight { name, .. } => Some(name),
         _ => None,
     }
 }
@@ -176,7 +176,7 @@ fn own_name<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a str> {
 fn data<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a Tensor> {
     match &node.op {
         Op::Input(position) => graph.inputs()[*position].default.as_ref(),
-        Op::Constant(tensor) | Op::Weight(_, tensor, _) => Some(tensor),
+        Op::Constant(tensor) | Op::Weight { tensor, .. } => Some(tensor),
         _ => None,
     }
 }
@@ -217,8 +217,8 @@ fn lookups(lookups: &[Lookup]) -> String {
 
 fn attributes(op: &Op) -> Vec<String> {
     match op {
-        Op::Weight(_, _, false) => vec!["trainable=false".into()],
-        Op::Input(_) | Op::Constant(_) | Op::Weight(..) | Op::Dot | Op::Suppress => vec![],
+        Op::Weight { trainable: false, .. } => vec!["trainable=false".into()],
+        Op::Input(_) | Op::Constant(_) | Op::Weight { .. } | Op::Dot | Op::Suppress => vec![],
         Op::Measure(symbols) => vec![bracketed(symbols.iter().map(|symbol| Size::symbol(symbol)))],
         Op::Result(position) => vec![position.to_string()],
         Op::Control(Control::Loop { body, carried }, _) => {

@@ -41,7 +41,7 @@ fn awkward_names_and_late_inputs_round_trip() {
     let first = b.add(Op::Constant(large(0.0)), &[]).unwrap();
     for (index, name) in ["", "0", "a b", "q\"\\\n\u{301}#", "w"].into_iter().enumerate() {
         let x = b.input(name, TensorType::new(DType::F32, [name]), Some(large(1.0))).unwrap();
-        b.add(Op::Weight(name.into(), large(index as f32), index % 2 == 0), &[]).unwrap();
+        b.add(Op::weight(name, large(index as f32), index % 2 == 0), &[]).unwrap();
         let sum = b.binary(tenfuse_ir::BinaryOp::Add, x, first).unwrap();
         b.output(name, sum).unwrap();
     }

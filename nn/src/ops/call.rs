@@ -109,7 +109,7 @@ impl Copier<'_> {
 
     fn rename(&self, op: &mut Op) {
         match op {
-            Op::Weight(name, ..) => *name = join(&self.weights, name).into(),
+            Op::Weight { name, .. } => *name = join(&self.weights, name).into(),
             Op::Control(control, _) => *control = control.map(|f| join(&self.functions, f).into()),
             _ => {}
         }
@@ -136,7 +136,7 @@ impl Copier<'_> {
         self.rename(&mut op);
         op.sizes_mut().into_iter().for_each(|size| *size = self.size(size));
         match op {
-            Op::Weight(name, tensor, trainable) => {
+            Op::Weight { name, tensor, trainable, .. } => {
                 self.trace.scope().weight(name, tensor, trainable)
             }
             Op::Control(control, results) => self.control(node, control, &results, operands),

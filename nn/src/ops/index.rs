@@ -71,7 +71,7 @@ fn span(size: &Size, [start, end]: [&Option<Size>; 2], step: i64) -> Result<Span
         let start = start.map_or(size - 1, |start| start.minimum(size - 1));
         (start.clone(), start - end.map_or((-1).into(), |end| end.maximum(-1)))
     };
-    Ok(Span { start, step, len: distance.maximum(0).ceil_div(step.abs()) })
+    Ok(Span::new(start, distance.maximum(0).ceil_div(step.abs())).step_by(step))
 }
 
 /// `x[subscript]`, as in NumPy. A position out of range fails the call.

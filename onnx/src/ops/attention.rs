@@ -274,7 +274,7 @@ pub(super) fn rotate(
     };
     let (cos, sin) = (table(cos)?, table(sin)?);
     let (step, second) = if interleaved { (2, Size::ONE) } else { (1, half.clone()) };
-    let mut part = |start| b.slice(x, 3, Span { start, step, len: half.clone() });
+    let mut part = |start| b.slice(x, 3, Span::new(start, half.clone()).step_by(step));
     let (operands, mut parts) = ([part(Size::ZERO)?, part(second)?, cos, sin], Vec::new());
     for is_first in [true, false] {
         parts.push(formula(b, operands, |terms| {

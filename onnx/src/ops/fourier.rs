@@ -98,7 +98,7 @@ fn multiply(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
         return formula(b, [x, y], |[x, y]| x * y);
     }
     let [real, imaginary] = [0, 1].map(|part| b.slice(x, last, Span::new(part, 1)));
-    let swapped = b.slice(y, other, Span { step: -1, ..Span::new(1, 2) })?;
+    let swapped = b.slice(y, other, Span::new(1, 2).step_by(-1))?;
     let part = b.add(Op::Iota(2.into()), &[])?;
     formula(b, [real?, imaginary?, y, swapped, part], |[real, imaginary, y, swapped, part]| {
         real * y + imaginary * swapped.unless(part.equals(0.0), -swapped)

@@ -199,7 +199,7 @@ pub(super) fn local_response(b: &mut Builder, n: &mut Call) -> Result<Value> {
         padding[1] = (((size - 1) / 2).into(), (size / 2).into());
         let (squares, zero) = (b.binary(Mul, x, x)?, b.number(x, 0.0));
         let padded = pad_or_crop(b, squares, zero, &padding)?;
-        let spec = WindowSpec { axis: 1, size: size.into(), stride: 1, dilation: 1 };
+        let spec = WindowSpec::new(1, size.into(), 1, 1);
         let windows = b.add(Op::Window(spec), &[padded])?;
         let sums = b.reduce(ReduceOp::Sum, windows, &[rank])?;
         let sums = without_axes(b, sums, &[rank])?;

@@ -114,7 +114,7 @@ pub(super) fn dropout(b: &mut Builder, n: &mut Call) -> Result<Value> {
             n.give(1, b.full(&shape, Scalar::from_int(mask, 1))?);
         }
         let known = match &b[ratio].op {
-            Op::Weight(_, tensor, _) => tensor.scalars().next(),
+            Op::Weight { tensor, .. } => tensor.scalars().next(),
             _ => b.splat(ratio),
         };
         return b.composite(Composite::Dropout(Real(known.map_or(stated, Scalar::to_f64))), &[x]);

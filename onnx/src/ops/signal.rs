@@ -99,7 +99,7 @@ pub(super) fn stft(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (size, stride) = (len.clone(), positive("frame_step", step)?);
     let transform = Transform { len, inverse: false, one_sided: n.flag("onesided", true)? };
     widened(b, x, |b, x| {
-        let spec = WindowSpec { axis: 1, size: size.clone(), stride, dilation: 1 };
+        let spec = WindowSpec::new(1, size.clone(), stride, 1);
         let mut frames = b.add(Op::Window(spec), &[x])?;
         if let Some(window) = window {
             let window = b.conform(window, &[size], "the window is not as long as a frame")?;

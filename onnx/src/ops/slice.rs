@@ -75,7 +75,7 @@ fn slice_by_data(b: &mut Builder, n: &mut Call, mut x: Value) -> Result<Value> {
         let sizes = measure_all(b, &parts)?;
         x = match fixed_step {
             Some(step) => {
-                b.slice(x, axis, Span { start: sizes[0].clone(), step, len: sizes[1].clone() })?
+                b.slice(x, axis, Span::new(sizes[0].clone(), sizes[1].clone()).step_by(step))?
             }
             None => {
                 b.require(Condition::at_most(1, &sizes[2]), "a step is 0")?;
@@ -148,7 +148,7 @@ fn span(folder: &Folder, size: &Size, start: &Size, end: &Size, step: i64) -> Sp
         let start = nonnegative(position(start)).minimum(size - 1);
         (start.clone(), start - position(end).maximum(-1))
     };
-    Span { start, step, len: nonnegative(distance).ceil_div(step.abs()) }
+    Span::new(start, nonnegative(distance).ceil_div(step.abs())).step_by(step)
 }
 
 pub(super) fn split(b: &mut Builder, n: &mut Call) -> Result<Value> {

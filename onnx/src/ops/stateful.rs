@@ -39,7 +39,7 @@ pub(super) fn causal_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
     widened(b, joined, |b, joined| {
         // With no new element the filter would not fit, so it runs over one zero that is dropped.
         let padding = vec![(Size::ZERO, length.less(1))];
-        let spec = ConvSpec { padding, strides: vec![1], dilations: vec![dilation], groups };
+        let spec = ConvSpec::new(padding, vec![1], vec![dilation], groups);
         let weights = b.cast(weights, b.dtype(joined))?;
         let y = b.add(Op::Conv(spec), &[joined, weights])?;
         let y = b.slice(y, 2, Span::new(0, &length))?;

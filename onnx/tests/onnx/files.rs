@@ -35,7 +35,9 @@ fn weights_are_views_of_the_model() {
     let range = bytes.as_ptr_range();
     let graph = tenfuse_onnx::from_bytes(bytes).unwrap();
     let (_, first) = graph.nodes().next().unwrap();
-    assert!(matches!(&first.op, Op::Weight(_, w, _) if range.contains(&w.bytes().as_ptr())));
+    assert!(
+        matches!(&first.op, Op::Weight { tensor: w, .. } if range.contains(&w.bytes().as_ptr()))
+    );
 }
 
 #[test]

@@ -233,6 +233,6 @@ fn products() {
 fn a_plain_gemm_is_a_product_with_a_view_of_its_weight() {
     let graph = graph(13, "x: f32[n, 3]; w = 1 : f32[2, 3]; y = Gemm(x, w) transB=1 alpha=1.0");
     let ops: Vec<&Op> = graph.nodes().map(|(_, node)| &node.op).collect();
-    assert!(matches!(ops[..], [Op::Input(0), Op::Weight(..), Op::Permute(_), Op::Dot]));
+    assert!(matches!(ops[..], [Op::Input(0), Op::Weight { .. }, Op::Permute(_), Op::Dot]));
     assert_eq!(graph[graph.outputs()[0].value].origin.to_string(), "node 'y' (Gemm)");
 }

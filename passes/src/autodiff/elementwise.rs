@@ -3,12 +3,13 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use tenfuse_ir::spell::formula::formula;
-use tenfuse_ir::{BinaryOp, Op, ReduceOp, Result, UnaryOp, Value};
+use tenfuse_ir::{BinaryOp, Op, ReduceOp, Result, UnaryOp, Value, unlisted};
 
 use super::sweep::{Cotangent, Sweep};
 use super::zeros_like;
 
 impl Sweep<'_> {
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) fn unary(&mut self, op: UnaryOp, x: Value, y: Value, g: Cotangent) -> Result<()> {
         use UnaryOp::*;
         let from = match op {
@@ -18,6 +19,7 @@ impl Sweep<'_> {
             Tanh | Sigmoid | Expm1 if self.b.dtype(x).is_half() => x,
             Sqrt | Exp | Expm1 | Tanh | Sigmoid => y,
             Abs | Log | Log1p | Sin | Cos | Erf => x,
+            other => unlisted(other),
         };
         let is_norm = op == Sqrt && self.is_sum_of_squares(x);
         self.chain(x, g, |s| {
@@ -39,6 +41,7 @@ impl Sweep<'_> {
                     Erf => (-(v * v)).map(Exp) * FRAC_2_SQRT_PI,
                     Sigmoid => result() * (one - result()),
                     Neg | Floor | Ceil | Round | Not => v.like(0.0),
+                    other => unlisted(other),
                 }
             })
         })
@@ -52,6 +55,7 @@ impl Sweep<'_> {
         }
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) fn binary(
         &mut self,
         op: BinaryOp,
@@ -106,6 +110,7 @@ impl Sweep<'_> {
                 })
             }),
             And | Or | Xor => Ok(()),
+            other => unlisted(other),
         }
     }
 

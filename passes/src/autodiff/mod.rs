@@ -91,7 +91,7 @@ pub fn differentiate(
 /// The value of each input or weight. A weight that no output depends on is still there.
 fn sources(b: &Builder, names: &[&str]) -> Result<Vec<Value>> {
     let weights = b.nodes().filter_map(|(value, node)| match &node.op {
-        Op::Weight(name, ..) => Some((&**name, value)),
+        Op::Weight { name, .. } => Some((&**name, value)),
         _ => None,
     });
     let inputs = b.inputs().iter().map(|input| (input.name.as_str(), input.value));

@@ -4,7 +4,9 @@ use tenfuse_ir::graph::{Lookup, Span, WindowSpec};
 use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::spell::pad::pad_axis;
 use tenfuse_ir::spell::{along_axis, combined, reversed, without_axes};
-use tenfuse_ir::{BinaryOp, Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value};
+use tenfuse_ir::{
+    BinaryOp, Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value, unlisted,
+};
 
 use super::reduction::{Zeros, product_of_others};
 use super::sweep::{Cotangent, Sweep};
@@ -45,7 +47,7 @@ impl Sweep<'_> {
     }
 
     pub(super) fn window(&mut self, spec: &WindowSpec, x: Value, g: Cotangent) -> Result<()> {
-        let WindowSpec { axis, ref size, stride, dilation } = *spec;
+        let WindowSpec { axis, ref size, stride, dilation, .. } = *spec;
         let (shape, last) = (self.b.shape(x).to_vec(), self.b[x].ty.rank());
         let count = self.b.shape(g.value)[axis].clone();
         self.pass(x, |s| {
@@ -62,8 +64,7 @@ impl Sweep<'_> {
                     let shifted = (0..size).map(|offset| {
                         let part = b.slice(wide, last, Span::new(offset, 1))?;
                         let part = without_axes(b, part, &[last])?;
-                        let (start, len) = ((offset * dilation).into(), count.clone());
-                        let span = Span { start, step: stride as i64, len };
+                        let span = Span::new(offset * dilation, &count).step_by(stride as i64);
                         placed(b, part, axis, &span, &shape[axis])
                     });
                     let shifted: Vec<Value> = shifted.collect::<Result<_>>()?;
@@ -126,6 +127,7 @@ impl Sweep<'_> {
         })
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) fn scatter(
         &mut self,
         lookups: &[Lookup],
@@ -190,6 +192,7 @@ impl Sweep<'_> {
                     product_of_others(s.b, &new, &all)
                 })
             }
+            other => unlisted(other),
         }
     }
 
@@ -236,7 +239,7 @@ fn placed(
     b: &mut Builder,
     mut x: Value,
     axis: usize,
-    Span { start, step, len }: &Span,
+    Span { start, step, len, .. }: &Span,
     size: &Size,
 ) -> Result<Value> {
     if *start == 0 && *step == 1 && (len == size || b.requires(&Condition::equal(size, len))) {

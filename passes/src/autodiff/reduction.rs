@@ -2,12 +2,13 @@
 
 use tenfuse_ir::spell::formula::{Term, formula};
 use tenfuse_ir::spell::{along_axis, reversed};
-use tenfuse_ir::{Builder, Op, ReduceOp, Result, Value};
+use tenfuse_ir::{Builder, Op, ReduceOp, Result, Value, unlisted};
 
 use super::movement::added_at;
 use super::sweep::{Cotangent, Sweep};
 
 impl Sweep<'_> {
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) fn reduce(
         &mut self,
         op: ReduceOp,
@@ -34,9 +35,11 @@ impl Sweep<'_> {
                 let all = own.combine(&own, |op, [part, _]| s.b.reduce(op, part, axes))?;
                 product_of_others(s.b, &own, &all)
             }),
+            other => unlisted(other),
         }
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) fn scan(
         &mut self,
         op: ReduceOp,
@@ -62,6 +65,7 @@ impl Sweep<'_> {
                     let [x] = s.saved([x])?;
                     running_product(s.b, x, wide, axis)?
                 }
+                other => unlisted(other),
             };
             Ok(g.with(value))
         })

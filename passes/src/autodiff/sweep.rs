@@ -202,7 +202,7 @@ impl Sweep<'_> {
             // These have no operands or no float result, and so are handed no cotangent.
             Op::Input(_)
             | Op::Constant(_)
-            | Op::Weight(..)
+            | Op::Weight { .. }
             | Op::Sizes(_)
             | Op::Iota(_)
             | Op::Compare(_)
@@ -412,5 +412,5 @@ impl Sweep<'_> {
 
 /// Whether a node takes no memory of a call's own.
 fn is_fixed(op: &Op) -> bool {
-    matches!(op, Op::Constant(_) | Op::Weight(..) | Op::Sizes(_) | Op::Iota(_))
+    matches!(op, Op::Constant(_) | Op::Weight { .. } | Op::Sizes(_) | Op::Iota(_))
 }

@@ -10,7 +10,7 @@ use crate::rewrite::rewrite_into;
 fn all_weights(graph: &Graph) -> impl Iterator<Item = (&Arc<str>, &Tensor)> {
     let graphs = [graph].into_iter().chain(graph.functions().values());
     graphs.flat_map(Graph::nodes).filter_map(|(_, node)| match &node.op {
-        Op::Weight(name, tensor, _) => Some((name, tensor)),
+        Op::Weight { name, tensor, .. } => Some((name, tensor)),
         _ => None,
     })
 }
@@ -19,7 +19,7 @@ fn all_weights(graph: &Graph) -> impl Iterator<Item = (&Arc<str>, &Tensor)> {
 pub fn trainable_weights(graph: &Graph) -> FxHashSet<&Arc<str>> {
     let graphs = [graph].into_iter().chain(graph.functions().values());
     let names = graphs.flat_map(Graph::nodes).filter_map(|(_, node)| match &node.op {
-        Op::Weight(name, _, true) => Some(name),
+        Op::Weight { name, trainable: true, .. } => Some(name),
         _ => None,
     });
     names.collect()
@@ -52,14 +52,14 @@ pub fn lift_weights(graph: &Graph, chosen: &[(Arc<str>, Tensor)]) -> Result<Grap
         for (name, tensor) in &distinct {
             b.set_origin(Origin::new(name, "Weight"));
             if is_outermost {
-                let weight = Op::Weight(name.clone(), tensor.clone(), trainable.contains(name));
+                let weight = Op::weight(name.clone(), tensor.clone(), trainable.contains(name));
                 nodes.insert(name, b.add(weight, &[])?);
             } else if nested.contains(name) {
                 nodes.insert(name, b.input(&format!("weight {name}"), tensor.ty(), None)?);
             }
         }
         rewrite_into(b, function, |b, site| match &site.node.op {
-            Op::Weight(name, ..) => Ok(nodes.get(name).copied()),
+            Op::Weight { name, .. } => Ok(nodes.get(name).copied()),
             Op::Control(..) => {
                 let weights = passed.iter().map(|(name, _)| nodes[name]);
                 let operands: Vec<Value> = site.inputs.iter().copied().chain(weights).collect();

@@ -151,7 +151,7 @@ fn fuse_function(graph: &Graph, enabled: bool) -> Plan<'_> {
 
 /// Whether a node's value is in memory from the start.
 pub(crate) fn is_given(op: &Op) -> bool {
-    matches!(op, Op::Input(_) | Op::Constant(_) | Op::Weight(..))
+    matches!(op, Op::Input(_) | Op::Constant(_) | Op::Weight { .. })
 }
 
 /// Whether a node runs outside any kernel, and so takes and gives row-major tensors.
@@ -237,7 +237,7 @@ impl Fuser<'_> {
         self.turns += 1;
         let group = self.plan.groups.push(Group {
             kind: if kind == Kind::Reduction { Kind::Pointwise } else { kind },
-            axes: shape.into_iter().map(|extent| Axis { extent, reduced: false }).collect(),
+            axes: shape.into_iter().map(|extent| Axis::new(extent, false)).collect(),
             members: Vec::new(),
             reduced: Vec::new(),
             turn: self.turns,

@@ -41,19 +41,12 @@ impl Lowering<'_> {
                         zeros: [operand(2)?, operand(3)?],
                     }),
                 };
-                Anchor::MatMul(MatMul { a, b, depth: size(0, 1), coding: coding.map(Box::new) })
+                Anchor::MatMul(MatMul::new(a, b, size(0, 1), coding))
             }
             &Op::Composite(Composite::Attention { scale, zero_nan }) => {
-                Anchor::Attention(Attention {
-                    query: operand(0)?,
-                    key: operand(1)?,
-                    value: operand(2)?,
-                    mask: operand(3),
-                    keys: size(1, 2),
-                    depth: size(0, 1),
-                    scale,
-                    zero_nan,
-                })
+                let (operands, mask) = ([operand(0)?, operand(1)?, operand(2)?], operand(3));
+                let (keys, depth) = (size(1, 2), size(0, 1));
+                Anchor::Attention(Attention::new(operands, mask, keys, depth, scale, zero_nan))
             }
             Op::Conv(spec) => {
                 let weights = operand(1)?;
@@ -61,17 +54,8 @@ impl Lowering<'_> {
                 let view = self.strided(inputs[0]).filter(|view| few || view.strides[1] == 1);
                 let mut input = self.operand(draft, inputs[0], view, &CHANNELS_LAST);
                 input.strides[1..].rotate_left(1);
-                Anchor::Conv(Conv {
-                    input,
-                    weights,
-                    image: [size(0, 2), size(0, 1)],
-                    channels: size(0, 3),
-                    window: [size(1, 2), size(1, 1)],
-                    padding: [0, 1].map(|axis| spec.padding[axis].0.clone()),
-                    strides: [0, 1].map(|axis| spec.strides[axis]),
-                    dilations: [0, 1].map(|axis| spec.dilations[axis]),
-                    groups: spec.groups,
-                })
+                let [image, window] = [0, 1].map(|position| [size(position, 2), size(position, 1)]);
+                Anchor::Conv(Conv::new([input, weights], image, size(0, 3), window, spec))
             }
             _ => return None,
         })
@@ -98,11 +82,7 @@ impl Lowering<'_> {
                 BufferId::reserved_value()
             }
         };
-        Operand {
-            buffer: draft.anchor_argument(buffer, self.plan.graph.dtype(value)),
-            offset,
-            strides,
-        }
+        Operand::new(draft.anchor_argument(buffer, self.plan.graph.dtype(value)), offset, strides)
     }
 
     /// A value as a strided view of what lies beneath it, if it is one.

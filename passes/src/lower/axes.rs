@@ -37,7 +37,7 @@ pub(super) fn arrange(kernel: &mut Kernel) {
         let innermost = run[run.len() - 1];
         let extent: Size = run.iter().map(|&axis| &kernel.axes[axis].extent).product();
         positions[innermost] = Size::axis(axes.len() as u32, extent.clone());
-        axes.push(Axis { extent, reduced: kernel.axes[innermost].reduced });
+        axes.push(Axis::new(extent, kernel.axes[innermost].reduced));
     }
     replace_axes(kernel, axes, &positions);
 }
@@ -59,7 +59,7 @@ fn split(kernel: &mut Kernel) -> bool {
     let Some((axis, outer, inner)) = found else { return false };
     let mut axes = kernel.axes.clone();
     axes[axis].extent = outer;
-    axes.insert(axis + 1, Axis { extent: inner.clone(), reduced: axes[axis].reduced });
+    axes.insert(axis + 1, Axis::new(inner.clone(), axes[axis].reduced));
     let mut positions: Vec<Size> =
         axes.iter().zip(0..).map(|(axis, index)| Size::axis(index, axis.extent.clone())).collect();
     let within = positions.remove(axis + 1);

@@ -34,7 +34,7 @@ pub(super) struct Draft {
 impl Draft {
     pub fn new(axes: Vec<Axis>, group: Option<GroupId>) -> Self {
         Self {
-            kernel: Kernel { axes, ..Kernel::default() },
+            kernel: Kernel::over(axes),
             arguments: Vec::new(),
             nodes: Vec::new(),
             checks: Vec::new(),
@@ -49,16 +49,13 @@ impl Draft {
 
     /// A kernel with a point for each element of `shape`.
     pub fn over(shape: &[Size]) -> Self {
-        Self::new(
-            shape.iter().map(|size| Axis { extent: size.clone(), reduced: false }).collect(),
-            None,
-        )
+        Self::new(shape.iter().map(|size| Axis::new(size.clone(), false)).collect(), None)
     }
 
     /// Adds an argument for an operand of the anchor.
     pub fn anchor_argument(&mut self, buffer: BufferId, dtype: DType) -> usize {
         self.arguments.push(buffer);
-        self.kernel.buffers.push(Buffer { dtype, access: Access::Read });
+        self.kernel.buffers.push(Buffer::new(dtype, Access::Read));
         self.shared_from = self.arguments.len();
         self.shared_from - 1
     }
@@ -68,18 +65,18 @@ impl Draft {
             (self.shared_from..self.arguments.len()).find(|&a| self.arguments[a] == place.buffer);
         found.unwrap_or_else(|| {
             self.arguments.push(place.buffer);
-            self.kernel.buffers.push(Buffer { dtype: place.ty.dtype, access });
+            self.kernel.buffers.push(Buffer::new(place.ty.dtype, access));
             self.arguments.len() - 1
         })
     }
 
     pub fn store(&mut self, place: &Place, coords: &[Size], value: Reg, mode: StoreMode) {
         let buffer = self.argument(place, Access::Write);
-        self.kernel.stores.push(Store { buffer, index: place.address(coords), value, mode });
+        self.kernel.stores.push(Store::new(buffer, place.address(coords), value, mode));
     }
 
     fn inst(&mut self, dtype: DType, expr: Expr) -> Reg {
-        let inst = Inst { dtype, expr };
+        let inst = Inst::new(dtype, expr);
         *self.known.entry(inst.clone()).or_insert_with(|| self.kernel.body.push(inst))
     }
 

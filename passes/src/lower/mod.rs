@@ -100,7 +100,7 @@ impl Lowering<'_> {
         let node = &self.plan.graph[value];
         let buffer = self.buffers[value].unwrap_or_else(|| match &node.op {
             Op::Input(position) => self.buffer(&node.ty, Storage::Input(*position)),
-            Op::Constant(tensor) | Op::Weight(_, tensor, _) => {
+            Op::Constant(tensor) | Op::Weight { tensor, .. } => {
                 self.constant(&node.ty, tensor, tensor.dtype(), None)
             }
             Op::Result(position) => self.returned[&node.inputs[0]][*position],

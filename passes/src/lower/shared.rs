@@ -50,7 +50,8 @@ impl Shared {
     pub fn constant(&mut self, tensor: &Tensor, dtype: DType, packing: Option<Packing>) -> usize {
         let use_of = packing.as_ref().map(|Packing { kernel, buffer }| {
             let (axes, anchor) = (kernel.axes.clone(), kernel.anchor.clone());
-            let mut geometry = Kernel { axes, anchor, ..Kernel::default() };
+            let mut geometry = Kernel::over(axes);
+            geometry.anchor = anchor;
             geometry.map_sizes(&mut |size| size.as_const().unwrap_or(-1).into());
             (*buffer, geometry)
         });

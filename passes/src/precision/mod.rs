@@ -48,7 +48,9 @@ impl Precision {
         let Some(half) = half else { return Ok(None) };
         ensure!(half.is_half(), Input, "the precision must be f16 or bf16, not {half}");
         let address = |node: &Node| match &node.op {
-            Op::Constant(tensor) | Op::Weight(_, tensor, _) => Some(tensor.bytes().as_ptr().addr()),
+            Op::Constant(tensor) | Op::Weight { tensor, .. } => {
+                Some(tensor.bytes().as_ptr().addr())
+            }
             _ => None,
         };
         let (mut kept, mut readers) = (chosen, Vec::new());
@@ -71,7 +73,7 @@ impl Precision {
 }
 
 fn names(node: &Node) -> impl Iterator<Item = &Arc<str>> {
-    let own = if let Op::Weight(name, ..) = &node.op { Some(name) } else { None };
+    let own = if let Op::Weight { name, .. } = &node.op { Some(name) } else { None };
     node.origin.sources().iter().map(|source| &source.name).chain(own)
 }
 

@@ -1,6 +1,8 @@
 //! Identities that hold for every value, NaN, infinity and the sign of zero included.
 
-use tenfuse_ir::{BinaryOp, Builder, DType, Graph, Op, Result, Scalar, Size, UnaryOp, Value};
+use tenfuse_ir::{
+    BinaryOp, Builder, DType, Graph, Op, Result, Scalar, Size, UnaryOp, Value, unlisted,
+};
 
 use crate::pattern::Pattern;
 use crate::rewrite::rewrite;
@@ -98,6 +100,7 @@ fn commutes(op: BinaryOp) -> bool {
 }
 
 /// Whether `x op number` is `x`.
+#[deny(clippy::wildcard_enum_match_arm)]
 fn is_neutral(op: BinaryOp, number: Scalar) -> bool {
     let is = |value: f64| number == Scalar::from_f64(number.dtype(), value);
     match op {
@@ -106,6 +109,7 @@ fn is_neutral(op: BinaryOp, number: Scalar) -> bool {
         BinaryOp::Mul | BinaryOp::Div | BinaryOp::Pow => is(1.0),
         BinaryOp::And => number.dtype() == DType::Bool && is(1.0),
         BinaryOp::Rem | BinaryOp::Max | BinaryOp::Min => false,
+        other => unlisted(other),
     }
 }
 

@@ -15,7 +15,7 @@ const MOST_WORK: usize = 1 << 26;
 /// Turns every named weight into a constant, which may then be folded and packed.
 pub(crate) fn freeze(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |b, site| match &site.node.op {
-        Op::Weight(_, tensor, _) => b.add(Op::Constant(tensor.clone()), &[]).map(Some),
+        Op::Weight { tensor, .. } => b.add(Op::Constant(tensor.clone()), &[]).map(Some),
         _ => Ok(None),
     })
 }
@@ -40,9 +40,11 @@ pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
         let Some(count) = ty.count().as_usize() else { return Ok(None) };
         let held: Option<usize> = site.inputs.iter().map(|&input| elements_held(b, input)).sum();
         let worthwhile = match op {
-            Op::Constant(_) | Op::Weight(..) | Op::Iota(_) | Op::Measure(_) | Op::Control(..) => {
-                false
-            }
+            Op::Constant(_)
+            | Op::Weight { .. }
+            | Op::Iota(_)
+            | Op::Measure(_)
+            | Op::Control(..) => false,
             Op::Sizes(sizes) => sizes.iter().all(|size| size.as_const().is_some()),
             Op::Reshape(_) => matches!(b[site.inputs[0]].op, Op::Constant(_)),
             _ if op.is_view() => count == 1 && held.is_some_and(|held| held <= FREE_ELEMENTS),

@@ -1,7 +1,7 @@
 //! Using what the guards establish to give equal sizes one spelling.
 
 use rustc_hash::FxHashMap;
-use tenfuse_ir::{Atom, Builder, Condition, Graph, Op, Relation, Result, Size, Value};
+use tenfuse_ir::{Atom, Builder, Condition, Graph, Op, Relation, Result, Size, Value, unlisted};
 
 /// Replaces a size by a simpler one that it equals on every call that passes the guards. That
 /// takes run-time broadcasts out of the kernels, and lets patterns match.
@@ -21,7 +21,8 @@ pub(crate) fn equal_sizes(graph: &Graph) -> Result<Graph> {
     Ok(respell(graph, &facts).unwrap_or_else(|_| graph.clone()))
 }
 
-fn fact(Condition { left, relation, right }: &Condition) -> Option<(Atom, Size)> {
+#[deny(clippy::wildcard_enum_match_arm)]
+fn fact(Condition { left, relation, right, .. }: &Condition) -> Option<(Atom, Size)> {
     match relation {
         Relation::AtMost => Some((left.minimum(right).as_atom()?.clone(), left.clone()))
             .filter(|(atom, _)| matches!(atom, Atom::Min(..)) && right.as_const().is_some()),
@@ -30,6 +31,7 @@ fn fact(Condition { left, relation, right }: &Condition) -> Option<(Atom, Size)>
             atom.operands().any(|operand| operand == other).then(|| (atom.clone(), other.clone()))
         }),
         Relation::Broadcasts => None,
+        other => unlisted(other),
     }
 }
 

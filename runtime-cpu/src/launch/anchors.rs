@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use serde::{Deserialize, Serialize};
 use tenfuse_ir::kernel::{self, Coding, Operand};
-use tenfuse_ir::{Result, Size};
+use tenfuse_ir::{Result, Size, unlisted};
 
 use super::{Arguments, Call, KernelFn, Workspace};
 use crate::simd::{LINE, prefetch};
@@ -203,7 +203,7 @@ impl Workspace {
         epilogue: &EpiloguePlan,
         call: &Call<'_>,
     ) -> Result<()> {
-        let kernel::MatMul { a, b, depth, coding } = anchor;
+        let kernel::MatMul { a, b, depth, coding, .. } = anchor;
         if !self.evaluate(domain, anchor.operands(), call)? {
             return Ok(());
         }
@@ -228,6 +228,7 @@ impl Workspace {
     }
 
     /// The rest of [`Self::matmul`] for quantised operands, whose strides have been evaluated.
+    #[deny(clippy::wildcard_enum_match_arm)]
     unsafe fn coded_matmul(
         &mut self,
         kernel::MatMul { a, b, depth, .. }: &kernel::MatMul,
@@ -266,6 +267,7 @@ impl Workspace {
                     unsafe { crate::block_matmul(&mut self.context, &op, epilogue) }
                 })
             }
+            other => unlisted(other),
         }
     }
 

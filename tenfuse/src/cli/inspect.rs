@@ -6,7 +6,7 @@ use std::io::Write;
 use crate::{Graph, Port, Size};
 use anyhow::Result;
 use tenfuse_ir::program::{Action, Function, Program};
-use tenfuse_ir::{Atom, Bindings, Condition, Op, Relation, list};
+use tenfuse_ir::{Atom, Bindings, Op, Relation, list};
 use tenfuse_passes::lower;
 
 use super::args::Call;
@@ -31,13 +31,14 @@ fn describe(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
 
     let nodes = || [graph].into_iter().chain(graph.functions().values()).flat_map(Graph::nodes);
     let operations = nodes()
-        .filter(|(_, node)| !matches!(node.op, Op::Input(_) | Op::Constant(_) | Op::Weight(..)));
+        .filter(|(_, node)| !matches!(node.op, Op::Input(_) | Op::Constant(_) | Op::Weight { .. }));
     let sources: HashSet<_> = operations.flat_map(|(_, node)| node.origin.sources()).collect();
     let mut operators = BTreeMap::<&str, usize>::new();
     sources.iter().for_each(|source| *operators.entry(&source.op).or_default() += 1);
     writeln!(out, "operators\n  {}", list(operators.iter().map(|(op, n)| format!("{op} {n}"))))?;
 
-    let weights: Vec<_> = nodes().filter(|(_, node)| matches!(node.op, Op::Weight(..))).collect();
+    let weights: Vec<_> =
+        nodes().filter(|(_, node)| matches!(node.op, Op::Weight { .. })).collect();
     let total = |of: fn(&crate::TensorType) -> Size| {
         weights.iter().map(|(_, node)| of(&node.ty)).sum::<Size>().as_usize().unwrap_or(0)
     };
@@ -105,8 +106,9 @@ fn print_sizes(out: &mut dyn Write, graph: &Graph) -> Result<()> {
         })
     };
     others.retain(|&condition| {
-        let (left, right) = (limited(&condition.left), limited(&condition.right));
-        Condition { left, right, ..condition.clone() }.decide().is_none()
+        let mut within = condition.clone();
+        (within.left, within.right) = (limited(&condition.left), limited(&condition.right));
+        within.decide().is_none()
     });
     others.iter().try_for_each(|condition| Ok(writeln!(out, "  requires {condition}")?))
 }

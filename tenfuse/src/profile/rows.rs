@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use tenfuse_ir::kernel::{Anchor, Expr, Kernel};
 use tenfuse_ir::program::{Action, Call, Function, Instr, Storage};
-use tenfuse_ir::{Bindings, Port, Result, Size, TensorType};
+use tenfuse_ir::{Bindings, Port, Result, Size, TensorType, unlisted};
 use tenfuse_runtime::{Machine, Trace};
 
 use super::{Row, RowKind};
@@ -133,11 +133,12 @@ fn operations(kernel: &Kernel) -> Size {
         _ => Size::ZERO,
     });
     let (all, rows) = (points(u64::MAX), || points((1 << (kernel.axes.len() - 1)) - 1));
-    let multiply_adds = match &kernel.anchor {
-        None => Size::ZERO,
-        Some(Anchor::MatMul(matmul)) => all * &matmul.depth,
-        Some(Anchor::Conv(c)) => all * c.channels.floor_div(c.groups) * &c.window[0] * &c.window[1],
-        Some(Anchor::Attention(attention)) => (rows() * &attention.depth + all) * &attention.keys,
-    };
+    #[deny(clippy::wildcard_enum_match_arm)]
+    let multiply_adds = kernel.anchor.as_ref().map_or(Size::ZERO, |anchor| match anchor {
+        Anchor::MatMul(matmul) => all * &matmul.depth,
+        Anchor::Conv(c) => all * c.channels.floor_div(c.groups) * &c.window[0] * &c.window[1],
+        Anchor::Attention(attention) => (rows() * &attention.depth + all) * &attention.keys,
+        other => unlisted(other),
+    });
     body.sum::<Size>() + multiply_adds * 2
 }

@@ -18,7 +18,7 @@ fn run(graph: &Graph, shape: &[usize], x: Vec<f32>) -> Vec<f32> {
 
 fn weights(graph: &Graph) -> Vec<String> {
     let names = graph.nodes().filter_map(|(_, node)| match &node.op {
-        tenfuse_ir::Op::Weight(name, ..) => Some(name.to_string()),
+        tenfuse_ir::Op::Weight { name, .. } => Some(name.to_string()),
         _ => None,
     });
     names.collect()

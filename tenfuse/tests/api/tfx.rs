@@ -107,7 +107,7 @@ fn odd_names_and_the_bits_of_a_nan_survive() {
     let mut b = Builder::new();
     for (name, bits) in [("7", 0xffc0_1234), ("", 0x7f80_0001), ("f::\"w\"\n", 0x8000_0000)] {
         let tensor = Tensor::new(&[], vec![f32::from_bits(bits)]).unwrap();
-        let weight = b.add(Op::Weight(name.into(), tensor, name.is_empty()), &[]).unwrap();
+        let weight = b.add(Op::weight(name, tensor, name.is_empty()), &[]).unwrap();
         b.output(name, weight).unwrap();
     }
     let graph = b.finish().unwrap();

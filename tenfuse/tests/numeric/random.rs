@@ -142,8 +142,8 @@ impl Generator {
             }
             6 => {
                 let span = match rng.below(4) {
-                    0 => Span { start: &size - 1, step: -1, len: size },
-                    1 => Span { start: Size::ZERO, step: 2, len: size.ceil_div(2) },
+                    0 => Span::new(&size - 1, size).step_by(-1),
+                    1 => Span::new(Size::ZERO, size.ceil_div(2)).step_by(2),
                     2 => Span::new(0, size.minimum(3)),
                     _ => Span::new(1, (size - 1).maximum(0)),
                 };
@@ -154,8 +154,7 @@ impl Generator {
                 padding[axis] = ((1 + rng.below(2)).into(), (1 + rng.below(2)).into());
                 let fill = b.number(x.value, 0.5);
                 let padded = b.add(Op::Pad(padding), &[x.value, fill])?;
-                let window =
-                    WindowSpec { axis, size: 2.into(), stride: 1 + rng.below(2), dilation: 1 };
+                let window = WindowSpec::new(axis, 2.into(), 1 + rng.below(2), 1);
                 if choice == 7 { Ok(padded) } else { b.add(Op::Window(window), &[padded]) }
             }
         }
@@ -236,12 +235,12 @@ impl Generator {
                 let filter = [outputs, channels / groups].into_iter().chain(vec![window; rank - 2]);
                 let weights =
                     self.fresh(self.float, &filter.map(Size::from).collect::<Vec<_>>())?;
-                let spec = ConvSpec {
-                    padding: vec![((window / 2).into(), self.rng.below(2).into()); rank - 2],
-                    strides: vec![self.rng.pick(&[1, 1, 2]); rank - 2],
-                    dilations: vec![1; rank - 2],
+                let spec = ConvSpec::new(
+                    vec![((window / 2).into(), self.rng.below(2).into()); rank - 2],
+                    vec![self.rng.pick(&[1, 1, 2]); rank - 2],
+                    vec![1; rank - 2],
                     groups,
-                };
+                );
                 self.b.add(Op::Conv(spec), &[x.value, weights])?
             }
             (2, _) if rank >= 2 => {
