@@ -70,7 +70,8 @@ impl CpuTarget {
     }
 }
 
-impl Target for CpuTarget {
+// SAFETY: the code is compiled from the kernels, and the same instruction set packs and runs.
+unsafe impl Target for CpuTarget {
     fn name(&self) -> &str {
         "cpu"
     }

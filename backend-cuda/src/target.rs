@@ -97,7 +97,8 @@ impl CudaTarget {
     }
 }
 
-impl Target for CudaTarget {
+// SAFETY: the code is compiled from the kernels, or is saved code that has the same source.
+unsafe impl Target for CudaTarget {
     fn name(&self) -> &str {
         "cuda"
     }

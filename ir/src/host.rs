@@ -27,7 +27,7 @@ enum Backing {
 
 // SAFETY: the buffer owns its bytes alone, like a `Vec<u8>`.
 unsafe impl Send for HostBuffer {}
-// SAFETY: as above; shared references only read.
+// SAFETY: a shared reference only reads, or gives a raw pointer, whose user answers for races.
 unsafe impl Sync for HostBuffer {}
 
 impl HostBuffer {

@@ -60,7 +60,12 @@ impl<'a> PackJob<'a> {
 ///
 /// A target must compile every kernel without an anchor. It gets anchors only if it claims them;
 /// otherwise contractions reach it as plain reductions.
-pub trait Target: Send + Sync {
+///
+/// # Safety
+/// tenfuse launches kernels with the buffers that they need, and trusts them to stay inside. So
+/// [`Target::load`] must give a device for these very kernels, and [`Target::pack`] all the bytes
+/// that they will read.
+pub unsafe trait Target: Send + Sync {
     /// The name that selects it, such as `cpu`.
     fn name(&self) -> &str;
 
@@ -119,9 +124,9 @@ impl Memory for crate::HostBuffer {
 /// are dropped first.
 ///
 /// # Safety
-/// If it [is the host](Device::is_host), tenfuse reads and writes its addresses directly. Each
-/// allocation must then be that many bytes of host memory, which nothing else uses until it is
-/// dropped. A launch must write every element that the kernel stores, and no other memory.
+/// If it [is the host](Device::is_host), which must not change, tenfuse reads and writes its
+/// addresses directly. Each allocation must then be that many initialised bytes of host memory, which
+/// do not move and which nothing else uses. A launch must write nothing but the kernel's stores.
 pub unsafe trait Device: Send + Sync {
     /// What to call it in profiles, such as `cuda:0`.
     fn name(&self) -> &str;
@@ -130,7 +135,7 @@ pub unsafe trait Device: Send + Sync {
     /// tensors need no copies.
     fn is_host(&self) -> bool;
 
-    /// Allocates uninitialised memory. `bytes` may be 0.
+    /// Allocates memory with any contents. `bytes` may be 0.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
     /// Opens a queue. Each running call has one to itself, and the VM reuses them.

@@ -1,6 +1,6 @@
 //! What another crate needs in order to add a pass or a target.
 //!
-//! A pass is a function from a [`Graph`](crate::Graph) to one with the same inputs and outputs,
+//! A pass is a function from a [`Graph`] to one with the same inputs and outputs,
 //! usually written with [`rewrite`], and given to
 //! [`CompileOptions::custom_pass`](crate::CompileOptions::custom_pass). A target implements
 //! [`Target`], [`Device`] and [`Queue`], and is given to
@@ -39,4 +39,19 @@ pub use tenfuse_ir::{
     HostBuffer, Launch, Memory, Node, Op, Origin, PackJob, Queue, Real, ReduceOp, Relation, Source,
     Target, Term, UnaryOp, Value, kernel,
 };
-pub use tenfuse_passes::{Site, rewrite};
+pub use tenfuse_passes::Site;
+
+use crate::{Graph, Result};
+
+/// Copies the live nodes of `graph`, except where `rule` gives a value of the same type instead.
+pub fn rewrite(
+    graph: &Graph,
+    mut rule: impl FnMut(&mut Builder, &Site<'_>) -> Result<Option<Value>>,
+) -> Result<Graph> {
+    // Our own passes copy a node on trust. But a rule could swap the builder for one without the
+    // guards that keep kernels within their buffers, so here each node is checked again.
+    tenfuse_passes::rewrite(graph, |b, site| match rule(b, site)? {
+        None => b.add(site.node.op.clone(), site.inputs).map(Some),
+        replaced => Ok(replaced),
+    })
+}

@@ -13,7 +13,8 @@ use tenfuse::{DType, Error, ErrorKind, Result, Size};
 /// The target. It claims no contraction, so those reach it as reductions.
 pub struct Wide;
 
-impl Target for Wide {
+// SAFETY: the device evaluates the kernels that `load` is given, and nothing is packed.
+unsafe impl Target for Wide {
     fn name(&self) -> &str {
         "wide"
     }

@@ -3,6 +3,7 @@
 mod cli;
 mod cuda;
 mod cuda_contractions;
+mod extend;
 mod files;
 mod fusion;
 mod gradients;
