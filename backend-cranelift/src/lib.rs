@@ -23,3 +23,4 @@ mod walk;
 
 pub use object::{Contents, Object};
 pub use target::CpuTarget;
+pub use tenfuse_runtime_cpu::image::Stamp;

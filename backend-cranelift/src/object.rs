@@ -24,6 +24,8 @@ const SHF_X86_64_LARGE: u32 = 0x1000_0000;
 
 /// A model, apart from its compiled kernels.
 pub struct Contents {
+    /// The version that can run it.
+    pub stamp: Stamp,
     /// The bytecode.
     pub program: Program,
     /// Its constants, each with whether the target that makes the object has packed it.
@@ -66,7 +68,8 @@ impl Object {
             packed_bytes,
         };
         let manifest = postcard::to_allocvec(&manifest).map_err(failed)?;
-        let descriptor = define_descriptor(&mut module, symbol, manifest, functions)?;
+        let descriptor =
+            define_descriptor(&mut module, symbol, &contents.stamp, manifest, functions)?;
 
         let product = module.finish();
         let descriptor = product.data_symbol(descriptor);
@@ -120,13 +123,14 @@ fn define_functions(
 fn define_descriptor(
     module: &mut ObjectModule,
     symbol: &str,
+    stamp: &Stamp,
     manifest: Vec<u8>,
     functions: DataId,
 ) -> Result<DataId> {
     let mut bytes = vec![0; size_of::<Descriptor>()];
     for (offset, field) in [
-        (offset_of!(Descriptor, stamp.magic), &Stamp::CURRENT.magic[..]),
-        (offset_of!(Descriptor, stamp.version), &Stamp::CURRENT.version),
+        (offset_of!(Descriptor, stamp.magic), &stamp.magic[..]),
+        (offset_of!(Descriptor, stamp.version), &stamp.version),
         (offset_of!(Descriptor, manifest_len), &manifest.len().to_ne_bytes()),
     ] {
         bytes[offset..][..field.len()].copy_from_slice(field);

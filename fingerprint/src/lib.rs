@@ -1,12 +1,17 @@
-//! Fingerprints the source. An object file depends on this crate's calling conventions and packed
-//! formats, which may differ between two checkouts that have one version number.
+//! The build script of the crates that an object file depends on (internal).
+//!
+//! Their bytecode, calling conventions and packed formats may differ between two checkouts that have
+//! one version number. Each crate hashes only itself, since it may be built far from the others.
+
+#![forbid(unsafe_code)]
 
 use std::path::Path;
 use std::{fs, io};
 
-fn main() -> io::Result<()> {
+/// Sets `TENFUSE_FINGERPRINT` to 12 hexadecimal digits that depend on the crate's `src` folder.
+pub fn emit() -> io::Result<()> {
     println!("cargo::rerun-if-changed=src");
-    println!("cargo::rustc-env=TENFUSE_FINGERPRINT={:016x}", hash(Path::new("src"))?);
+    println!("cargo::rustc-env=TENFUSE_FINGERPRINT={:012x}", hash(Path::new("src"))? >> 16);
     Ok(())
 }
 

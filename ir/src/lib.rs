@@ -39,3 +39,6 @@ pub use size::{Atom, Size, Term};
 pub use target::{Address, Claim, Device, Fault, Launch, Memory, PackJob, Queue, Target};
 pub use tensor::{Element, Tensor};
 pub use types::{DType, TensorType};
+
+/// A hash of this crate's source.
+pub const FINGERPRINT: &str = env!("TENFUSE_FINGERPRINT");

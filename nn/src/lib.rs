@@ -6,6 +6,8 @@
 //! [`ops::zeros`] needs no handle to it. A failed operation gives a [`Var`] that passes its error on,
 //! and [`trace`] returns the first one. That is what lets operators be overloaded without panics.
 
+#![forbid(unsafe_code)]
+
 #[doc(hidden)]
 pub mod bridge;
 pub mod layers;

@@ -10,6 +10,7 @@ use tenfuse_ir::{Result, bail, ensure, error};
 use crate::proto;
 
 /// The contents of a file, which are read from disk only when they are touched.
+#[expect(unsafe_code, reason = "the only way to map a file")]
 pub(crate) fn map(path: &Path) -> Result<Bytes> {
     let unreadable = |error| error!(Io, "cannot read the file: {error}");
     // Opening a pipe would wait for a writer.

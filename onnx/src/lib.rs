@@ -6,6 +6,8 @@
 //!
 //! This crate is internal: use `tenfuse`, which re-exports what is stable.
 
+#![deny(unsafe_code)]
+
 mod call;
 mod control;
 mod external;

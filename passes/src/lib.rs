@@ -5,6 +5,8 @@
 //!
 //! This crate is internal: use `tenfuse`.
 
+#![forbid(unsafe_code)]
+
 mod autodiff;
 mod contractions;
 mod convolutions;

@@ -3,10 +3,10 @@
 use std::ffi::c_char;
 
 use tenfuse_runtime_cpu::Pool;
-use tenfuse_runtime_cpu::image::{Descriptor, Stamp};
+use tenfuse_runtime_cpu::image::Descriptor;
 
 use crate::call::Call;
-use crate::load::load;
+use crate::load::{STAMP, load};
 use crate::model::{Handle, Model, Options};
 use crate::pointer::{check_size, create, exclusive, free, shared, store, text};
 use crate::status::{Status, guard, last_error, require};
@@ -14,7 +14,6 @@ use crate::types::{PortView, TensorView};
 
 #[unsafe(no_mangle)]
 pub extern "C" fn tenfuse_version() -> *const c_char {
-    static STAMP: Stamp = Stamp::CURRENT;
     STAMP.version.as_ptr().cast()
 }
 

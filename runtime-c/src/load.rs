@@ -6,13 +6,16 @@ use std::sync::Arc;
 
 use tenfuse_ir::{Error, Tensor, list};
 use tenfuse_runtime::Machine;
-use tenfuse_runtime_cpu::image::{Descriptor, Manifest, Stamp, VERSION};
+use tenfuse_runtime_cpu::image::{Descriptor, Manifest, Stamp};
 use tenfuse_runtime_cpu::{CpuDevice, Isa, Loaded, Pool};
 
 use crate::model::Options;
 use crate::status::{Result, failure, require};
 use crate::weights::Weights;
 use crate::{features, pointer};
+
+/// What an object must start with.
+pub static STAMP: Stamp = Stamp::current(tenfuse_runtime::FINGERPRINT);
 
 /// Returns the machine, and the default of each input.
 ///
@@ -59,12 +62,13 @@ pub unsafe fn load(
 }
 
 fn check_stamp(stamp: &Stamp) -> Result<()> {
-    require!(stamp.magic == Stamp::CURRENT.magic, Object, "this is not an object of tenfuse");
+    require!(stamp.magic == STAMP.magic, Object, "this is not an object of tenfuse");
     require!(
-        *stamp == Stamp::CURRENT,
+        *stamp == STAMP,
         Version,
-        "the object is from tenfuse {}, and libtenfuse_rt.a from {VERSION}; use one version for both",
-        String::from_utf8_lossy(&stamp.version).trim_end_matches('\0')
+        "the object is from tenfuse {}, and libtenfuse_rt.a from {}; use one version for both",
+        stamp.text(),
+        STAMP.text()
     );
     Ok(())
 }

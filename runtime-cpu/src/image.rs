@@ -8,9 +8,6 @@ use tenfuse_ir::program::Program;
 
 use crate::{KernelFn, Plan};
 
-/// The version of the package, and a fingerprint of this crate's source.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("TENFUSE_FINGERPRINT"));
-
 /// Each tensor starts at a multiple of this, as it does in memory that the runtime allocates.
 pub const ALIGNMENT: usize = 64;
 
@@ -20,17 +17,31 @@ pub const ALIGNMENT: usize = 64;
 pub struct Stamp {
     /// Marks an object of tenfuse.
     pub magic: [u8; 8],
-    /// The [`VERSION`] that wrote it, padded with zeros.
+    /// The version that wrote it, padded with zeros.
     pub version: [u8; 56],
 }
 
 impl Stamp {
-    /// The stamp of this version.
-    pub const CURRENT: Self = {
-        let mut version = [0; 56];
-        version.split_at_mut(VERSION.len()).0.copy_from_slice(VERSION.as_bytes());
+    /// The stamp of this version: its number, and a fingerprint of the source of each crate that
+    /// runs an object. That of the VM is given, since this crate does not know it.
+    pub const fn current(vm: &str) -> Self {
+        let own = concat!(env!("CARGO_PKG_VERSION"), "+", env!("TENFUSE_FINGERPRINT"));
+        let parts = [own, tenfuse_ir::FINGERPRINT, vm];
+        let (mut version, mut part) = ([0; 56], 0);
+        // The last byte stays zero, for C.
+        let mut rest = version.split_at_mut(55).0;
+        while part < parts.len() {
+            let (filled, after) = rest.split_at_mut(parts[part].len());
+            filled.copy_from_slice(parts[part].as_bytes());
+            (rest, part) = (after, part + 1);
+        }
         Self { magic: *b"tenfuse\0", version }
-    };
+    }
+
+    /// The version, as text.
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.version).trim_end_matches('\0').into()
+    }
 }
 
 /// Where the parts of a model are. The linker fills in the pointers.

@@ -19,3 +19,6 @@ mod worker;
 pub use carry::Carried;
 pub use machine::{Machine, Request};
 pub use trace::{Collector, Event, Trace};
+
+/// A hash of this crate's source.
+pub const FINGERPRINT: &str = env!("TENFUSE_FINGERPRINT");

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use tenfuse_backend_cranelift::{Contents, CpuTarget};
+use tenfuse_backend_cranelift::{Contents, CpuTarget, Stamp};
 use tenfuse_ir::{Graph, Port, Result, ensure};
 use tenfuse_passes::Lowered;
 
@@ -77,7 +77,8 @@ pub fn write_object(graph: &Graph, path: impl AsRef<Path>, options: &ObjectOptio
     let object = compile::thread_pool(&options.compile)?.install(|| {
         let packed: Vec<_> = constants.iter().map(|constant| constant.packing.is_some()).collect();
         let constants = weights::prepare(constants, &target)?.into_iter().zip(packed).collect();
-        target.object(&symbol, Contents { program, constants, defaults })
+        let stamp = Stamp::current(tenfuse_runtime::FINGERPRINT);
+        target.object(&symbol, Contents { stamp, program, constants, defaults })
     })?;
 
     let object = Draft::new(path, |file| object.write(file))?;

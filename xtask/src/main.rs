@@ -1,9 +1,12 @@
 //! Project chores: `cargo xtask --help`.
 
+#![forbid(unsafe_code)]
+
 mod bench;
 mod bundle;
 mod c;
 mod dist;
+mod layers;
 mod python;
 mod shell;
 mod sim;

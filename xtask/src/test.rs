@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::shell::{self, cargo, command, succeeds};
-use crate::{c, python, sim};
+use crate::{c, layers, python, sim};
 
 /// Tests that need NVRTC or a device go in a test binary of this name, in any crate. Its manifest
 /// says `test = false`, so that a plain `cargo test` leaves it out and no test has to skip itself.
@@ -16,6 +16,7 @@ pub fn run(full: bool) -> Result<()> {
         }
     }
     shell::run(&mut cargo(&["fmt", "--all", "--check"]))?;
+    layers::check()?;
     python::lint()?;
     let everything = ["--workspace", "--locked"];
     shell::run(

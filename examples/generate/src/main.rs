@@ -4,6 +4,8 @@
 //! cargo run --release -p generate -- model.onnx tokenizer.json "Once upon a time"
 //! ```
 
+#![forbid(unsafe_code)]
+
 use std::io::Write;
 use std::path::PathBuf;
 

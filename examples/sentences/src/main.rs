@@ -4,6 +4,8 @@
 //! cargo run --release -p sentences -- FOLDER "A cat sleeps" "A kitten naps" "Stocks fell"
 //! ```
 
+#![forbid(unsafe_code)]
+
 mod encoder;
 
 use std::path::PathBuf;

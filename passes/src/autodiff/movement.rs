@@ -144,30 +144,29 @@ impl Sweep<'_> {
             b.add(Op::Scatter(lookups.into(), op), &[&[into, what], &indices[..]].concat())
         };
         let picked = g.with(gather(self.b, g.value)?);
+        let Some(op) = op else {
+            self.pass(data, |s| {
+                let zeros = zeros_like(s.b, updates)?;
+                Ok(g.with(scatter(s.b, None, [g.value, zeros])?))
+            })?;
+            // Of the updates that go to one place, only the last has any effect.
+            return self.pass(updates, |s| {
+                let (places, ty) = (s.b.shape(data).to_vec(), s.b[updates].ty.clone());
+                let none = s.b.full(&places, Scalar::from_int(DType::I64, -1))?;
+                let turns = s.b.add(Op::Iota(ty.count()), &[])?;
+                let turns = s.b.reshape(turns, &ty.shape)?;
+                let last = scatter(s.b, Some(ReduceOp::Max), [none, turns])?;
+                let operands = [picked.value, turns, gather(s.b, last)?];
+                let kept = formula(s.b, operands, |[g, own, last]| g.unless(own.below(last), 0.0))?;
+                Ok(g.with(kept))
+            });
+        };
         match op {
-            Some(ReduceOp::Sum) => {
+            ReduceOp::Sum => {
                 self.pass(data, |_| Ok(g))?;
                 self.pass(updates, |_| Ok(picked))
             }
-            None => {
-                self.pass(data, |s| {
-                    let zeros = zeros_like(s.b, updates)?;
-                    Ok(g.with(scatter(s.b, None, [g.value, zeros])?))
-                })?;
-                // Of the updates that go to one place, only the last has any effect.
-                self.pass(updates, |s| {
-                    let (places, ty) = (s.b.shape(data).to_vec(), s.b[updates].ty.clone());
-                    let none = s.b.full(&places, Scalar::from_int(DType::I64, -1))?;
-                    let turns = s.b.add(Op::Iota(ty.count()), &[])?;
-                    let turns = s.b.reshape(turns, &ty.shape)?;
-                    let last = scatter(s.b, Some(ReduceOp::Max), [none, turns])?;
-                    let operands = [picked.value, turns, gather(s.b, last)?];
-                    let kept =
-                        formula(s.b, operands, |[g, own, last]| g.unless(own.below(last), 0.0))?;
-                    Ok(g.with(kept))
-                })
-            }
-            Some(ReduceOp::Max | ReduceOp::Min) => {
+            ReduceOp::Max | ReduceOp::Min => {
                 let [old, new, y] = self.saved([data, updates, y])?;
                 let (dtype, best) = (self.b.dtype(y), gather(self.b, y)?);
                 let wins = |b: &mut Builder, pair| {
@@ -182,7 +181,7 @@ impl Sweep<'_> {
                     s.b.binary(BinaryOp::Div, wins[1], ties)
                 })
             }
-            Some(ReduceOp::Prod) => {
+            ReduceOp::Prod => {
                 let [old, new] = self.saved([data, updates])?;
                 let (old, new) = (Zeros::of(self.b, old)?, Zeros::of(self.b, new)?);
                 let all = old.combine(&new, |op, pair| scatter(self.b, Some(op), pair))?;

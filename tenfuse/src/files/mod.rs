@@ -54,8 +54,7 @@ pub(crate) fn draft_tensors(path: &Path, tensors: &[(&str, &Tensor)]) -> Result<
 }
 
 /// Writes bytes. If it fails, an existing file is untouched.
-#[doc(hidden)]
-pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
+pub(crate) fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
     Draft::new(path, |file| file.write_all(bytes).map_err(io_error))?.commit()
 }
 
