@@ -106,9 +106,7 @@ impl Scope {
                 guarded(when, format!("tf_check({index}, {extent}, fault, tag, {check})"))
             }
             Expr::Unary(op, a) => unary(*op, dtype, &a.to_string()),
-            // Fused into one user and rounded for another, a product would have two values, and
-            // `exp(x * scale - max(x * scale))` could overflow.
-            Expr::Binary(BinaryOp::Mul, a, b) if dtype.is_float() && is_shared(kernel, reg) => {
+            Expr::Binary(BinaryOp::Mul, a, b) if dtype.is_float() && must_round(kernel, reg) => {
                 format!("__{}mul_rn({a}, {b})", if dtype == DType::F64 { 'd' } else { 'f' })
             }
             Expr::Binary(op, a, b) => binary(*op, dtype, &a.to_string(), &b.to_string()),
@@ -143,9 +141,14 @@ impl Code<'_> {
     }
 }
 
-fn is_shared(kernel: &Kernel, reg: Reg) -> bool {
-    let users = kernel.body.values().filter(|inst| inst.expr.operands().contains(&reg));
-    users.count() > 1
+/// Whether a product must not fuse into an addition. Fused into one user and rounded for another, it
+/// would have two values, and `exp(x * scale - max(x * scale))` could overflow. The other user may be
+/// in another kernel, which computes the product too, so none fuses into a subtraction.
+fn must_round(kernel: &Kernel, reg: Reg) -> bool {
+    let mut users = kernel.body.values().filter(|inst| inst.expr.operands().contains(&reg));
+    let subtracts =
+        users.next().is_some_and(|user| matches!(user.expr, Expr::Binary(BinaryOp::Sub, ..)));
+    subtracts || users.next().is_some()
 }
 
 /// Combines `value` into the element at `address`, atomically.

@@ -33,7 +33,7 @@ functions! {
     cuMemAlloc_v2 cuMemFree_v2 cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventElapsedTime
-    cuStreamBeginCapture_v2 cuStreamEndCapture
+    cuGraphCreate cuGraphAddKernelNode_v2
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUDA_KERNEL_NODE_PARAMS as Node};
 use smallvec::SmallVec;
 use tenfuse_ir::kernel::{Expr, Kernel};
 use tenfuse_ir::{Address, Launch, Result, Size, ensure};
@@ -129,6 +129,25 @@ impl Planned<'_> {
         fault: Address,
         scratch: Address,
     ) -> Result<()> {
+        self.describe(fault, scratch, |node| {
+            let Node { func, gridDimX: x, gridDimY: y, gridDimZ: z, blockDimX: threads, .. } =
+                *node;
+            let (shared, all, extra) = (node.sharedMemBytes, node.kernelParams, node.extra);
+            // SAFETY: the driver copies the arguments before it returns. The caller vouches for
+            // the memory that they point to.
+            unsafe {
+                call!(cuLaunchKernel(func, x, y, z, threads, 1, 1, shared, stream, all, extra))
+            }
+        })
+    }
+
+    /// Gives each step to `take`, with a pointer to each of its arguments, which are 8 bytes wide.
+    pub fn describe(
+        &self,
+        fault: Address,
+        scratch: Address,
+        mut take: impl FnMut(&Node) -> Result<()>,
+    ) -> Result<()> {
         for (entry, launch, step) in &self.steps {
             // A divisor that overflows is larger than any index.
             let divider =
@@ -146,15 +165,22 @@ impl Planned<'_> {
             let mut values: SmallVec<[u64; 32]> = values.collect();
             let mut pointers: SmallVec<[*mut c_void; 32]> =
                 values.iter_mut().map(|value| ptr::from_mut(value).cast()).collect();
-            let ([x, y, z], all) = (step.grid.map(|blocks| blocks as u32), pointers.as_mut_ptr());
-            let (function, threads, shared, extra) =
-                (entry.handle, step.threads, step.shared, ptr::null_mut());
-            // SAFETY: every parameter is 8 bytes wide, and the driver copies them before it returns.
-            // The caller vouches for the memory that they point to.
-            let launched = unsafe {
-                call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, all, extra))
+            let [x, y, z] = step.grid.map(|blocks| blocks as u32);
+            let node = Node {
+                func: entry.handle,
+                gridDimX: x,
+                gridDimY: y,
+                gridDimZ: z,
+                blockDimX: step.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: step.shared,
+                kernelParams: pointers.as_mut_ptr(),
+                extra: ptr::null_mut(),
+                kern: ptr::null_mut(),
+                ctx: ptr::null_mut(),
             };
-            launched.map_err(|error| error.at(&entry.name))?;
+            take(&node).map_err(|error| error.at(&entry.name))?;
         }
         Ok(())
     }

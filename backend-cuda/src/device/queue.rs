@@ -14,7 +14,7 @@ use super::Library;
 use super::context::Owned;
 use super::driver::{call, found};
 use super::launch::Run;
-use super::replay::{Graph, History, Seen, capture};
+use super::replay::{Graph, History, Seen, record};
 
 /// A single launch is no faster as a graph.
 const LEAST_REPLAYED: usize = 2;
@@ -86,10 +86,10 @@ impl CudaQueue {
         let _current = library.context.enter()?;
         let mut short = Seen::Once;
         let seen = if run.len() < LEAST_REPLAYED { &mut short } else { self.history.note(run) };
-        // SAFETY: a graph is launched only for the very launches that it was captured from, for
+        // SAFETY: a graph is launched only for the very launches that it was recorded from, for
         // which `launch` had the caller's word, and only while scratch memory has not moved.
         let replay = |graph: &Graph| unsafe { call!(cuGraphLaunch(graph.handle, stream)) };
-        if let Seen::Captured(_, graph) = seen {
+        if let Seen::Recorded(_, graph) = seen {
             return replay(graph);
         }
         let (planned, fault) = (run.plan(&library)?, self.fault.handle);
@@ -100,15 +100,14 @@ impl CudaQueue {
             return issue(self.grow_scratch(planned.scratch)?);
         }
         if let Seen::Again = seen {
-            // A capture fails if, say, another library synchronises the device meanwhile.
-            // SAFETY: the stream is this queue's own.
-            *seen = match unsafe { capture(&library.context, stream, || issue(scratch)) } {
-                Ok(graph) => Seen::Captured(run.clone(), graph),
+            // The launches work without a graph, which takes memory of its own.
+            *seen = match record(&library.context, &planned, fault, scratch) {
+                Ok(graph) => Seen::Recorded(run.clone(), graph),
                 Err(_) => Seen::Refused,
             };
         }
         match seen {
-            Seen::Captured(_, graph) => replay(graph),
+            Seen::Recorded(_, graph) => replay(graph),
             _ => issue(scratch),
         }
     }

@@ -1,18 +1,19 @@
 //! Remembering recent runs of launches, so that one that repeats is replayed as a CUDA graph.
 
 use std::hash::BuildHasher;
+use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUstreamCaptureMode};
+use cudarc::driver::sys;
 use rustc_hash::FxBuildHasher;
-use tenfuse_ir::Result;
+use tenfuse_ir::{Address, Result};
 
 use super::context::{Context, Owned};
 use super::driver::{call, found};
-use super::launch::Run;
+use super::launch::{Planned, Run};
 
 /// The runs that a queue remembers. Runs that were seen once count too, so a cycle of shapes that
-/// is too long to keep is never captured at all.
+/// is too long to keep is never recorded at all.
 const MOST_RUNS: usize = 64;
 
 /// An instantiated graph.
@@ -22,11 +23,11 @@ pub(super) type Graph = Owned<sys::CUgraphExec>;
 pub(super) enum Seen<G> {
     /// It is new, or has been forgotten.
     Once,
-    /// It has come again, and is worth capturing.
+    /// It has come again, and is worth a graph.
     Again,
     /// It can be replayed.
-    Captured(Run, G),
-    /// The driver would not capture it.
+    Recorded(Run, G),
+    /// The driver could not make a graph of it.
     Refused,
 }
 
@@ -44,7 +45,7 @@ impl<G> History<G> {
         let known = self.0.iter().rposition(|(known, _)| *known == hash);
         let seen = match known.map(|at| self.0.remove(at).1) {
             Some(Seen::Once) => Seen::Again,
-            Some(Seen::Captured(other, _)) if other != *run => Seen::Once,
+            Some(Seen::Recorded(other, _)) if other != *run => Seen::Once,
             Some(seen) => seen,
             None => Seen::Once,
         };
@@ -58,32 +59,35 @@ impl<G> History<G> {
 
     /// Drops the graphs, for when memory that they use has moved.
     pub fn drop_graphs(&mut self) {
-        self.0.retain(|(_, seen)| !matches!(seen, Seen::Captured(..)));
+        self.0.retain(|(_, seen)| !matches!(seen, Seen::Recorded(..)));
     }
 }
 
-/// Makes a graph of what `issue` launches, without running it.
+/// Makes a graph in which each step waits for the one before.
 ///
-/// # Safety
-/// `stream` must belong to `context`, and no other thread may use it.
-pub(super) unsafe fn capture(
+/// Capturing a stream would be shorter. But while any stream graphs, synchronising the device is an
+/// error, also for other threads and libraries.
+pub(super) fn record(
     context: &Arc<Context>,
-    stream: sys::CUstream,
-    issue: impl FnOnce() -> Result<()>,
+    planned: &Planned<'_>,
+    fault: Address,
+    scratch: Address,
 ) -> Result<Graph> {
-    // The default mode would make allocations in other threads fail meanwhile.
-    let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-    // SAFETY: the capture begins and ends in this thread, even after an error. Each object is
-    // paired with the function that destroys it, and the instance does not need its template.
+    let (_current, mut last) = (context.enter()?, None);
+    // SAFETY: each object is paired with the function that destroys it. The driver copies a node's
+    // arguments, and the instance does not need its template. Nothing runs yet.
     unsafe {
-        let _current = context.enter()?;
-        call!(cuStreamBeginCapture_v2(stream, mode))?;
-        let (issued, mut ended) = (issue(), std::ptr::null_mut());
-        call!(cuStreamEndCapture(stream, &mut ended))?;
-        let instantiate = |graph| call!(cuGraphInstantiateWithFlags(graph, ended, 0));
-        let graph = issued.and_then(|()| context.own(instantiate, found::cuGraphExecDestroy));
-        call!(cuGraphDestroy(ended))?;
-        graph
+        let template = context.own(|at| call!(cuGraphCreate(at, 0)), found::cuGraphDestroy)?;
+        let graph = template.handle;
+        planned.describe(fault, scratch, |node| {
+            let (after, mut added) =
+                (last.as_ref().map_or(ptr::null(), ptr::from_ref), ptr::null_mut());
+            call!(cuGraphAddKernelNode_v2(&mut added, graph, after, last.iter().len(), node))?;
+            last = Some(added);
+            Ok(())
+        })?;
+        context
+            .own(|at| call!(cuGraphInstantiateWithFlags(at, graph, 0)), found::cuGraphExecDestroy)
     }
 }
 
@@ -93,23 +97,23 @@ mod tests {
 
     use super::*;
 
-    /// Runs a launch of each size, and counts the captures and the replays.
+    /// Runs a launch of each size, and counts the graphs and the replays.
     fn play(history: &mut History<()>, sizes: impl Iterator<Item = i64>) -> (usize, usize) {
-        let (mut captures, mut replays) = (0, 0);
+        let (mut graphs, mut replays) = (0, 0);
         for size in sizes {
             let mut run = Run::default();
             run.push(Launch::new(0, &[256], &[size], 0));
             match history.note(&run) {
-                seen @ Seen::Again => (*seen, captures) = (Seen::Captured(run, ()), captures + 1),
-                Seen::Captured(..) => replays += 1,
+                seen @ Seen::Again => (*seen, graphs) = (Seen::Recorded(run, ()), graphs + 1),
+                Seen::Recorded(..) => replays += 1,
                 Seen::Once | Seen::Refused => {}
             }
         }
-        (captures, replays)
+        (graphs, replays)
     }
 
     #[test]
-    fn each_repeated_run_is_captured_once() {
+    fn each_repeated_run_is_recorded_once() {
         let mut history = History::new();
         assert_eq!(play(&mut history, (0..3).cycle().take(30)), (3, 24));
         history.drop_graphs();
@@ -117,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn a_long_cycle_is_never_captured_and_takes_bounded_room() {
+    fn a_long_cycle_is_never_recorded_and_takes_bounded_room() {
         let mut history = History::new();
         assert_eq!(play(&mut history, (0..=MOST_RUNS as i64).cycle().take(1000)), (0, 0));
         assert_eq!(history.0.len(), MOST_RUNS);

@@ -95,7 +95,6 @@ exports! {
     }
 
     fn cuCtxSynchronize() {
-        let why = "the context is synchronised while one of its streams is capturing";
-        state::current()?.forbid(Code::CaptureUnsupported, why, |_| true)
+        state::current().map(drop)
     }
 }

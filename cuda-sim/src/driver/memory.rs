@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::Out;
 use super::state::{self, Handle, State};
-use super::stream::LEGACY;
+use super::stream::{LEGACY, on};
 use super::work::{Place, Work, submit};
 use crate::allocation::{Allocation, POISON};
-use crate::error::{Code, Result, require};
+use crate::error::{Result, require};
 use crate::gpu;
 
 impl State {
@@ -34,24 +34,6 @@ impl State {
     }
 }
 
-/// The state, for allocating or freeing in the order of a stream.
-fn ordered(stream: Handle) -> Result<state::Guard> {
-    let mut state = state::current()?;
-    if let Some(capture) = state.capture_of(stream)? {
-        return Err(
-            capture.invalidate(Code::NotSupported, "graphs that allocate are not simulated")
-        );
-    }
-    Ok(state)
-}
-
-/// The state, for a call that may wait for the device.
-fn blocking() -> Result<state::Guard> {
-    let mut state = state::current()?;
-    state.may_block()?;
-    Ok(state)
-}
-
 fn copy(to: Place, from: Place, bytes: usize, stream: Handle) -> Result {
     submit(stream, &[Work::Copy { to, from, bytes }])
 }
@@ -68,42 +50,40 @@ exports! {
     }
 
     fn cuMemAlloc_v2(address: Out<usize>, bytes: usize) {
-        address.set(blocking()?.allocate(bytes)?)
+        address.set(state::current()?.allocate(bytes)?)
     }
 
     fn cuMemAllocAsync(address: Out<usize>, bytes: usize, stream: Handle) {
-        address.set(ordered(stream)?.allocate(bytes)?)
+        address.set(on(stream)?.allocate(bytes)?)
     }
 
     fn cuMemFree_v2(address: usize) {
-        blocking()?.free(address)
+        state::current()?.free(address)
     }
 
     fn cuMemFreeAsync(address: usize, stream: Handle) {
-        ordered(stream)?.free(address)
+        on(stream)?.free(address)
     }
 
     fn cuMemHostAlloc(address: Out<usize>, bytes: usize, _flags: u32) {
         require!(bytes > 0, InvalidValue, "an allocation cannot be empty");
         let mut memory = vec![u128::from_ne_bytes([POISON; 16]); bytes.div_ceil(16)];
         let start = memory.as_mut_ptr() as usize;
-        blocking()?.pinned.insert(start, memory);
+        state::current()?.pinned.insert(start, memory);
         address.set(start)
     }
 
     fn cuMemFreeHost(address: usize) {
-        let freed = blocking()?.pinned.remove(&address);
+        let freed = state::current()?.pinned.remove(&address);
         require!(freed.is_some(), InvalidValue, "{address:#x} is not page-locked memory");
         Ok(())
     }
 
     fn cuMemcpyHtoD_v2(to: usize, from: usize, bytes: usize) {
-        drop(blocking()?);
         copy(Place::Device(to), Place::Host(from), bytes, LEGACY)
     }
 
     fn cuMemcpyDtoH_v2(to: usize, from: usize, bytes: usize) {
-        drop(blocking()?);
         copy(Place::Host(to), Place::Device(from), bytes, LEGACY)
     }
 

@@ -1,7 +1,7 @@
 //! The driver's functions.
 //!
-//! Work runs at once, on the calling thread, unless its stream is capturing. As on a GPU, a kernel's
-//! fault is returned by the calls after its launch, and by all of them.
+//! Work runs at once, on the calling thread. As on a GPU, a kernel's fault is returned by the calls
+//! after its launch, and by all of them.
 
 /// Exports functions of the driver. Their bodies return a [`Result`].
 macro_rules! exports {
@@ -13,8 +13,8 @@ macro_rules! exports {
     )*};
 }
 
-mod capture;
 mod context;
+mod graph;
 mod memory;
 mod module;
 mod state;

@@ -50,6 +50,27 @@ unsafe fn read_arguments(parameters: &[Parameter], values: *const *const u8) -> 
     parameters.iter().enumerate().map(read).collect()
 }
 
+/// Checks a launch, and copies its arguments.
+///
+/// # Safety
+/// `values` is null, or has a pointer to a value for each parameter.
+pub unsafe fn launch(
+    function: Handle,
+    shape: Shape,
+    values: *const *const u8,
+    extra: *const u8,
+) -> Result<Work> {
+    let arguments = with_kernel(function, |kernel| {
+        kernel.check(&shape)?;
+        let parameters = &kernel.reference()?.parameters;
+        require!(extra.is_null(), NotSupported, "packed arguments are not simulated");
+        require!(parameters.is_empty() || !values.is_null(), InvalidValue, "no arguments");
+        // SAFETY: by the caller's promise.
+        Ok(unsafe { read_arguments(parameters, values) })
+    })?;
+    Ok(Work::Launch { function, shape, arguments })
+}
+
 exports! {
     fn cuModuleLoadData(module: Out<Handle>, cubin: *const u8) {
         require!(!cubin.is_null(), InvalidValue, "the image is null");
@@ -113,14 +134,7 @@ exports! {
             block: [block_x, block_y, block_z],
             dynamic_shared: dynamic_shared as usize,
         };
-        let arguments = with_kernel(function, |kernel| {
-            kernel.check(&shape)?;
-            let parameters = &kernel.reference()?.parameters;
-            require!(extra.is_null(), NotSupported, "packed arguments are not simulated");
-            require!(parameters.is_empty() || !values.is_null(), InvalidValue, "no arguments");
-            // SAFETY: the caller passes a value for each parameter.
-            Ok(unsafe { read_arguments(parameters, values) })
-        })?;
-        submit(stream, &[Work::Launch { function, shape, arguments }])
+        // SAFETY: the caller passes a value for each parameter.
+        submit(stream, &[unsafe { launch(function, shape, values, extra) }?])
     }
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
-use super::capture::Capture;
+use super::graph::Graph;
 use super::module::Module;
-use super::stream::{Event, Stream};
+use super::stream::Event;
 use super::work::Work;
 use crate::allocation::{Allocation, is_device_address};
 use crate::error::{Code, Result, require};
@@ -24,6 +24,11 @@ thread_local! {
     pub static CURRENT: Cell<Handle> = const { Cell::new(0) };
 }
 
+pub fn fresh_handle() -> Handle {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    NEXT.fetch_add(16, Ordering::Relaxed)
+}
+
 /// The live objects of one kind.
 pub struct Table<T>(pub BTreeMap<Handle, T>);
 
@@ -35,8 +40,7 @@ impl<T> Default for Table<T> {
 
 impl<T> Table<T> {
     pub fn add(&mut self, value: T) -> Handle {
-        static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
-        let handle = NEXT.fetch_add(16, Ordering::Relaxed);
+        let handle = fresh_handle();
         self.0.insert(handle, value);
         handle
     }
@@ -70,10 +74,9 @@ pub struct State {
     pub pinned: BTreeMap<usize, Vec<u128>>,
     pub modules: Table<Module>,
     pub kernels: Table<Arc<Kernel>>,
-    pub streams: Table<Stream>,
+    pub streams: Table<()>,
     pub events: Table<Event>,
-    pub captures: Table<Capture>,
-    pub graphs: Table<Arc<[Work]>>,
+    pub graphs: Table<Graph>,
     pub executables: Table<Arc<[Work]>>,
 }
 

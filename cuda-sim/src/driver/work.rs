@@ -28,12 +28,9 @@ pub enum Work {
     Launch { function: Handle, shape: Shape, arguments: Vec<Argument> },
 }
 
-/// Runs operations, or records them if the stream is capturing.
+/// Runs operations.
 pub fn submit(stream: Handle, operations: &[Work]) -> Result {
-    if let Some(capture) = state::current()?.capture_of(stream)? {
-        capture.record(stream, operations);
-        return Ok(());
-    }
+    drop(super::stream::on(stream)?);
     for work in operations {
         let mut state = state::lock();
         if state.fault.is_some() {

@@ -137,7 +137,7 @@ pub fn assert_says(output: &Output, phrases: &[&str]) {
     }
 }
 
-/// Runs `body` in its own process, since faults and captures affect every thread of one.
+/// Runs `body` in its own process, since a fault affects every thread of one.
 pub fn isolated(phrases: &[&str], body: impl FnOnce(Gpu)) {
     assert_says(&spawn(&[], body), phrases);
 }

@@ -74,3 +74,18 @@ fn without_nvrtc_only_what_needs_it_fails() {
         assert!(auto.err.lines().all(|line| line.starts_with("no inputs given")), "{}", auto.err);
     }
 }
+
+#[test]
+fn a_product_that_two_kernels_compute_is_rounded_alike_in_both() {
+    let source = kernels(
+        "%x = input : f32[n, m]
+         %scaled = mul %x, 0.3
+         %rows = reduce %scaled, max, [1]
+         %columns = reduce %scaled, max, [0]
+         %most = min %rows, %columns
+         %y = sub %scaled, %most
+         output %y",
+    );
+    let last = source.rsplit("__global__").next().unwrap();
+    assert!(last.contains("__fmul_rn"), "{last}");
+}
