@@ -74,7 +74,7 @@ class Trainer:
         seed: int = 0,
         target: str = "auto",
         threads: int | None = None,
-        opt_level: int = 3,
+        opt_level: int | None = None,
     ) -> None:
         if not isinstance(optimizer, (SGD, Adam)):
             raise InputError(f"the optimizer must be one of tenfuse.optim, not {kind(optimizer)}")

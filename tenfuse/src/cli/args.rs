@@ -236,3 +236,40 @@ fn tensor_archive(text: &str) -> Result<PathBuf, String> {
     let known = [".npz", ".safetensors"].iter().any(|end| text.to_ascii_lowercase().ends_with(end));
     known.then(|| text.into()).ok_or("expected a name that ends in .npz or .safetensors".into())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use clap::{Arg, CommandFactory};
+    use tenfuse_ir::list;
+
+    fn spelling(arg: &Arg) -> String {
+        let short = arg.get_short().filter(|_| arg.get_long().is_some());
+        let values = arg.get_possible_values();
+        let defaults = arg.get_default_values().iter().map(|value| value.to_string_lossy());
+        let notes = [
+            ("also -", list(short)),
+            ("one of ", list(values.iter().map(|value| value.get_name()))),
+            ("default ", list(defaults)),
+            ("", list(arg.is_required_set().then_some("required"))),
+        ];
+        let notes = notes.iter().filter(|(_, text)| !text.is_empty());
+        notes.fold(arg.to_string(), |all, (label, text)| format!("{all}; {label}{text}"))
+    }
+
+    /// A release may add commands, optional flags and values. Any other change breaks scripts.
+    #[test]
+    fn the_flags_are_the_listed_ones() {
+        let (mut cli, mut flags) = (super::Cli::command(), BTreeMap::<_, Vec<_>>::new());
+        cli.build();
+        for command in cli.get_subcommands() {
+            for arg in command.get_arguments() {
+                flags.entry(spelling(arg)).or_default().push(command.get_name());
+            }
+        }
+        let lines =
+            flags.iter().map(|(flag, commands)| format!("{flag}\n    {}\n", list(commands)));
+        insta::assert_snapshot!("flags", lines.collect::<String>());
+    }
+}
