@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -32,7 +33,14 @@ impl Port {
 
 /// The value of each symbolic size in one call.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Bindings(Vec<Binding>);
+pub struct Bindings {
+    all: Vec<Binding>,
+    /// The position of each symbol after the first [`SEARCHED`].
+    later: FxHashMap<Arc<str>, usize>,
+}
+
+/// Most models have so few symbols that a search is quicker than a hash.
+const SEARCHED: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Binding {
@@ -45,11 +53,12 @@ struct Binding {
 impl Bindings {
     /// Forgets every value, and takes those of `symbols` from the caller's bindings.
     pub fn inherit(&mut self, caller: &Bindings, symbols: &[Arc<str>]) -> Result<()> {
-        self.0.clear();
+        self.all.clear();
+        self.later.clear();
         for symbol in symbols {
             let found = caller.find(symbol);
             let found = found.ok_or_else(|| error!(Model, "the caller has no size {symbol}"))?;
-            self.0.push(Binding { source: None, ..found.clone() });
+            self.push(Binding { source: None, ..found.clone() });
         }
         Ok(())
     }
@@ -103,7 +112,7 @@ impl Bindings {
         for (axis, (size, &value)) in ty.shape.iter().zip(shape).enumerate() {
             if let Some(symbol) = size.as_symbol().filter(|symbol| self.find(symbol).is_none()) {
                 let (symbol, source) = (symbol.clone(), input.map(|input| (input, axis)));
-                self.0.push(Binding { symbol, value: value as i64, source });
+                self.push(Binding { symbol, value: value as i64, source });
             }
         }
     }
@@ -137,14 +146,26 @@ impl Bindings {
 
     /// Gives a value to a symbol that no input's shape fixes.
     pub fn set(&mut self, symbol: &Arc<str>, value: i64) {
-        match self.0.iter_mut().find(|binding| binding.symbol == *symbol) {
-            Some(binding) => binding.value = value,
-            None => self.0.push(Binding { symbol: symbol.clone(), value, source: None }),
+        match self.position(symbol) {
+            Some(position) => self.all[position].value = value,
+            None => self.push(Binding { symbol: symbol.clone(), value, source: None }),
         }
     }
 
+    fn push(&mut self, binding: Binding) {
+        if self.all.len() >= SEARCHED {
+            self.later.entry(binding.symbol.clone()).or_insert(self.all.len());
+        }
+        self.all.push(binding);
+    }
+
+    fn position(&self, symbol: &str) -> Option<usize> {
+        let early = self.all.iter().take(SEARCHED).position(|binding| *binding.symbol == *symbol);
+        early.or_else(|| self.later.get(symbol).copied())
+    }
+
     fn find(&self, symbol: &str) -> Option<&Binding> {
-        self.0.iter().find(|binding| *binding.symbol == *symbol)
+        self.position(symbol).map(|position| &self.all[position])
     }
 
     /// The value of a size in this call.
@@ -182,7 +203,7 @@ impl Bindings {
 
     /// A clause that says where the symbols in `sizes` got their values.
     fn explain(&self, sizes: &[&Size], ports: &[Port]) -> String {
-        let used = self.0.iter().filter(|binding| {
+        let used = self.all.iter().filter(|binding| {
             let is_it = |atom: &Atom| matches!(atom, Atom::Symbol(name) if *name == binding.symbol);
             sizes.iter().any(|size| size.any(&mut |atom| is_it(atom)))
         });

@@ -12,8 +12,8 @@ use crate::precision::{Precision, mix_precision};
 use crate::quantized::recognize_quantized;
 use crate::reductions::split_reductions;
 use crate::simplify::{
-    algebra, common_subexpressions, dead_code, equal_sizes, fold_constants, fold_scales, freeze,
-    recognize, recognize_attention, simplify_inference,
+    algebra, common_subexpressions, cut_views, dead_code, equal_sizes, fold_constants, fold_scales,
+    freeze, recognize, recognize_attention, simplify_inference,
 };
 
 type Pass = (&'static str, u8, fn(&Graph) -> Result<Graph>);
@@ -102,7 +102,7 @@ impl Pipeline {
 
     /// Freezes the weights and applies the rewrites that hold for every target.
     pub fn simplify(&mut self, graph: &Graph) -> Result<Graph> {
-        let frozen = self.timed("freeze", || graph.map_functions(freeze))?;
+        let frozen = self.timed("freeze", || graph.map_functions(|f| cut_views(freeze(f)?)))?;
         self.apply(SIMPLIFY, frozen)
     }
 

@@ -61,6 +61,17 @@ pub(crate) fn is_invertible(op: &Op) -> bool {
     matches!(op, Op::Reshape(_) | Op::Permute(_))
 }
 
+/// Whether a node is a reshape that splits or joins axes, unless it follows one that it merges with.
+pub(crate) fn regroups(graph: &Graph, value: Value) -> bool {
+    let (node, is_reshape) = (&graph[value], |op: &Op| matches!(op, Op::Reshape(_)));
+    let sizes = |value: Value| graph.shape(value).iter().filter(|size| **size != 1);
+    let joins = |operand: Value| !sizes(value).eq(sizes(operand));
+    let follows = |operand: Value| {
+        is_reshape(&graph[operand].op) && { !sizes(operand).eq(sizes(graph[operand].inputs[0])) }
+    };
+    is_reshape(&node.op) && joins(node.inputs[0]) && !follows(node.inputs[0])
+}
+
 /// The inverse of [`pull`], for a view that provably has one.
 pub(crate) fn push(graph: &Graph, view: Value, coords: &[Size]) -> Option<Coords> {
     let node = &graph[view];

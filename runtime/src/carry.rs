@@ -1,7 +1,6 @@
 //! Outputs that stay on the device, to be the next call's inputs.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::program::Append;
 use tenfuse_ir::{Address, Result, Tensor};
 
 use crate::Machine;
@@ -15,6 +14,8 @@ use crate::memory::Region;
 /// device itself can fail the call; if one does, the values are forgotten.
 pub struct Carried {
     pub(crate) links: Vec<Link>,
+    /// The position of the link that feeds each input.
+    feeders: FxHashMap<usize, usize>,
 }
 
 /// One output, and the input that it feeds.
@@ -60,20 +61,25 @@ impl Carried {
     /// which have the same element type and rank; no position comes twice.
     pub fn new(machine: &Machine, pairs: &[(usize, usize)]) -> Self {
         let updates: FxHashSet<_> = machine.program.main().updates.iter().collect();
+        let appends = machine.program.main().appends.iter();
+        let axes: FxHashMap<_, _> = appends.map(|x| ((x.output, x.input), x.axis)).collect();
         let links = pairs.iter().map(|&(output, input)| {
-            let extends = |append: &&Append| (append.output, append.input) == (output, input);
-            let axis =
-                machine.program.main().appends.iter().find(extends).map(|append| append.axis);
+            let axis = axes.get(&(output, input)).copied();
             let (held, current, next, spare) = Default::default();
             let overwrites = updates.contains(&(output, input));
             Link { output, input, axis, overwrites, held, current, next, in_place: false, spare }
         });
-        Self { links: links.collect() }
+        let feeders = pairs.iter().map(|&(_, input)| input).zip(0..).collect();
+        Self { links: links.collect(), feeders }
+    }
+
+    fn feeder(&self, input: usize) -> Option<&Link> {
+        self.feeders.get(&input).map(|&link| &self.links[link])
     }
 
     /// Whether there is a value for the input at this position.
     pub fn holds(&self, input: usize) -> bool {
-        self.links.iter().any(|link| link.input == input && link.held.is_some())
+        self.feeder(input).is_some_and(|link| link.held.is_some())
     }
 
     /// Forgets the values.
@@ -113,7 +119,7 @@ impl Carried {
     /// # Safety
     /// `machine` must be the one that made the value.
     pub unsafe fn download(&self, machine: &Machine, input: usize) -> Result<Option<Tensor>> {
-        let link = self.links.iter().find(|link| link.input == input);
+        let link = self.feeder(input);
         let Some((link, Extent { shape, capacity })) =
             link.and_then(|l| Some((l, l.held.as_ref()?)))
         else {

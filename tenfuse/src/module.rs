@@ -28,10 +28,9 @@ struct Compiled {
     /// What to save. Weights that are mapped from a file take no memory here.
     graph: Graph,
     options: CompileOptions,
-    inputs: Vec<Port>,
-    outputs: Arc<[Port]>,
+    inputs: Ports,
+    outputs: Arc<Ports>,
     defaults: Vec<Option<Tensor>>,
-    positions: FxHashMap<String, usize>,
     compile_times: Vec<(&'static str, Duration)>,
     /// How many calls have left out the input [`Graph::DRAW`].
     draws: AtomicI64,
@@ -55,10 +54,9 @@ impl Module {
             engine,
             graph: graph.clone(),
             options: options.clone(),
-            inputs: graph.input_ports(),
-            outputs: graph.output_ports().into(),
+            inputs: Ports::new("input", graph.input_ports()),
+            outputs: Ports::new("output", graph.output_ports()).into(),
             defaults: inputs.iter().map(|input| input.default.clone()).collect(),
-            positions: inputs.iter().map(|input| input.name.clone()).zip(0..).collect(),
             compile_times,
             draws: AtomicI64::new(0),
         }))
@@ -66,12 +64,12 @@ impl Module {
 
     /// The inputs.
     pub fn inputs(&self) -> &[Port] {
-        &self.0.inputs
+        &self.0.inputs.all
     }
 
     /// The outputs.
     pub fn outputs(&self) -> &[Port] {
-        &self.0.outputs
+        &self.0.outputs.all
     }
 
     /// The device that it runs on, such as `cpu` or `cuda:0`.
@@ -134,10 +132,7 @@ impl Module {
     /// device. Each pair is the name of an output and that of the input that it feeds.
     pub fn carry(&self, pairs: &[(impl AsRef<str>, impl AsRef<str>)]) -> Result<State> {
         let pairs = pairs.iter().map(|(output, input)| {
-            Ok((
-                position(self.outputs(), "output", output.as_ref())?,
-                self.input_position(input.as_ref())?,
-            ))
+            Ok((self.0.outputs.position(output.as_ref())?, self.input_position(input.as_ref())?))
         });
         State::new(self.clone(), pairs.collect::<Result<_>>()?)
     }
@@ -193,10 +188,7 @@ impl Module {
     }
 
     pub(crate) fn input_position(&self, name: &str) -> Result<usize> {
-        self.0
-            .positions
-            .get(name)
-            .map_or_else(|| position(self.inputs(), "input", name), |&n| Ok(n))
+        self.0.inputs.position(name)
     }
 
     /// The inputs in the model's order. Those not given have their defaults, unless they are held.
@@ -231,13 +223,26 @@ impl Module {
     }
 }
 
-fn position(ports: &[Port], kind: &str, name: &str) -> Result<usize> {
-    let Some(position) = ports.iter().position(|port| port.name == name) else {
-        let names = list(ports.iter().map(|port| format!("'{}'", port.name)));
-        let names = if names.is_empty() { "none" } else { &names };
-        bail!(Input, "the model has no {kind} '{name}'; it has {names}");
-    };
-    Ok(position)
+/// The inputs or the outputs, which can be found by name.
+struct Ports {
+    kind: &'static str,
+    all: Vec<Port>,
+    positions: FxHashMap<String, usize>,
+}
+
+impl Ports {
+    fn new(kind: &'static str, all: Vec<Port>) -> Self {
+        Self { kind, positions: all.iter().map(|port| port.name.clone()).zip(0..).collect(), all }
+    }
+
+    fn position(&self, name: &str) -> Result<usize> {
+        let Some(&position) = self.positions.get(name) else {
+            let names = list(self.all.iter().map(|port| format!("'{}'", port.name)));
+            let names = if names.is_empty() { "none" } else { &names };
+            bail!(Input, "the model has no {} '{name}'; it has {names}", self.kind);
+        };
+        Ok(position)
+    }
 }
 
 impl fmt::Debug for Module {
@@ -253,20 +258,20 @@ impl fmt::Debug for Module {
 /// The results of one call. Those that a [`State`] carries are not among them.
 #[derive(Clone)]
 pub struct Outputs {
-    ports: Arc<[Port]>,
+    ports: Arc<Ports>,
     pub(crate) tensors: Vec<Option<Tensor>>,
 }
 
 impl Outputs {
     /// The output with this name.
     pub fn get(&self, name: &str) -> Result<&Tensor> {
-        let tensor = self.tensors[position(&self.ports, "output", name)?].as_ref();
+        let tensor = self.tensors[self.ports.position(name)?].as_ref();
         tensor.ok_or_else(|| error!(Input, "output '{name}' is carried: ask the state for it"))
     }
 
     /// Each output with its name, in the model's order.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        let named = self.ports.iter().zip(&self.tensors);
+        let named = self.ports.all.iter().zip(&self.tensors);
         named.filter_map(|(port, tensor)| Some((port.name.as_str(), tensor.as_ref()?)))
     }
 }

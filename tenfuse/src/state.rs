@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::fmt;
 
+use rustc_hash::FxHashSet;
 use tenfuse_ir::{Result, RunOptions, Tensor, ensure, error};
 use tenfuse_runtime::{Carried, Request};
 
@@ -29,10 +30,11 @@ enum Values {
 
 impl State {
     pub(crate) fn new(module: Module, pairs: Vec<(usize, usize)>) -> Result<Self> {
-        for (position, &(output, input)) in pairs.iter().enumerate() {
+        let (mut sources, mut sinks) = (FxHashSet::default(), FxHashSet::default());
+        for &(output, input) in &pairs {
             let (from, to) = (&module.outputs()[output], &module.inputs()[input]);
             let (source, sink) = (&from.name, &to.name);
-            let repeated = pairs[..position].iter().any(|&(o, i)| o == output || i == input);
+            let repeated = !sources.insert(output) || !sinks.insert(input);
             ensure!(!repeated, Input, "output '{source}' or input '{sink}' is carried twice");
             let mut sizes = from.ty.shape.iter().zip(&to.ty.shape);
             let fits = (from.ty.dtype, from.ty.rank()) == (to.ty.dtype, to.ty.rank())

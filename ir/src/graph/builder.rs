@@ -234,12 +234,13 @@ impl Builder {
         inputs: &[Value],
         build: impl FnOnce(&mut Builder, &[Value]) -> Result<Value>,
     ) -> Result<TensorType> {
-        let mut scratch = Self { symbols: self.symbols.clone(), ..Self::default() };
+        let mut scratch = Self { symbols: std::mem::take(&mut self.symbols), ..Self::default() };
         scratch.set_origin(self.origin.clone());
         let stand_in = |&input: &Value| scratch.push(Op::Input(0), &[], self[input].ty.clone());
         let inputs: Vec<Value> = inputs.iter().map(stand_in).collect();
-        let result = build(&mut scratch, &inputs)?;
-        let ty = scratch[result].ty.clone();
+        let result = build(&mut scratch, &inputs);
+        self.symbols = std::mem::take(&mut scratch.symbols);
+        let ty = scratch[result?].ty.clone();
         scratch.graph.guards.into_iter().try_for_each(|guard| self.guard(guard))?;
         Ok(ty)
     }

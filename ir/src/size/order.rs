@@ -142,9 +142,25 @@ impl Size {
             if largest { b } else { a }
         } else if b.at_most(&a) {
             if largest { a } else { b }
+        } else if let Some(flat) = a.clamped_again(&b, largest).or(b.clamped_again(&a, largest)) {
+            flat
         } else {
             if largest { Atom::Max(a, b) } else { Atom::Min(a, b) }.into()
         }
+    }
+
+    /// `max(max(x, c) + k, limit)` as `max(x + k, max(c + k, limit))`, and likewise for minima, so
+    /// that a chain of slices does not nest.
+    fn clamped_again(&self, limit: &Size, largest: bool) -> Option<Size> {
+        limit.as_const()?;
+        let [Term { coefficient: 1, factors, .. }] = self.terms() else { return None };
+        let (([Atom::Max(a, b)], true) | ([Atom::Min(a, b)], false)) = (&factors[..], largest)
+        else {
+            return None;
+        };
+        let (x, c) = if b.as_const().is_some() { (a, b) } else { a.as_const().map(|_| (b, a))? };
+        let limit = (c + self.constant).extreme(limit.clone(), largest);
+        Some((x + self.constant).extreme(limit, largest)).filter(|size| !size.overflowed())
     }
 
     /// 1 if this is less than `other`, and otherwise 0.

@@ -15,7 +15,7 @@ mod weights;
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::{
     Atom, Builder, Composite, Error, Graph, Op, Result, Scalar, Size, TensorType, Value, bail,
     ensure, error, list,
@@ -27,7 +27,8 @@ pub use self::weights::trainable_weights;
 use crate::contractions::shape_contractions;
 use crate::rewrite::rewrite;
 use crate::simplify::{
-    algebra, common_subexpressions, dead_code, equal_sizes, recognize, recognize_attention,
+    algebra, common_subexpressions, cut_views, dead_code, equal_sizes, recognize,
+    recognize_attention,
 };
 
 /// A graph that has been given gradients, and is still open to more nodes.
@@ -53,10 +54,11 @@ pub fn differentiate(
     cotangent: Option<&str>,
 ) -> Result<Differentiated> {
     let known = graph.weights()?;
-    let is_input = |name: &str| graph.inputs().iter().any(|input| input.name == name);
+    let by_name: FxHashMap<&str, _> = known.iter().map(|weight| (&*weight.0, weight)).collect();
+    let inputs: FxHashSet<&str> = graph.inputs().iter().map(|input| input.name.as_str()).collect();
     let mut lifted = Vec::new();
-    for &name in wrt.iter().filter(|name| !is_input(name)) {
-        let Some(weight) = known.iter().find(|(own, _)| **own == *name) else {
+    for &name in wrt.iter().filter(|&name| !inputs.contains(name)) {
+        let Some(&weight) = by_name.get(name) else {
             let inputs = graph.inputs().iter().map(|input| input.name.as_str());
             let names = inputs.chain(known.iter().map(|(name, _)| &**name));
             return Err(no_such("input or weight", name, names));
@@ -106,7 +108,8 @@ fn sources(b: &Builder, names: &[&str]) -> Result<Vec<Value>> {
 /// Finds the composites, whose rules are stable, and gives contractions the shapes in which their
 /// gradients are single products.
 fn prepare(graph: &Graph) -> Result<Graph> {
-    let passes: [fn(&Graph) -> Result<Graph>; 8] = [
+    let passes: [fn(&Graph) -> Result<Graph>; 9] = [
+        |graph| cut_views(graph.clone()),
         split_layers,
         equal_sizes,
         algebra,

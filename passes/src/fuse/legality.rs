@@ -8,6 +8,9 @@ use tenfuse_ir::{Op, Size, Value};
 use super::{Fuser, GroupId, Kind, Link, Refusal, State};
 use crate::views::push;
 
+/// The most atoms in the coordinates of a link. Each reshape on its way may double them.
+const MOST_ATOMS: usize = 128;
+
 impl Fuser<'_> {
     /// The operands that a node reads at its own coordinates, or for a reduction along its rows.
     fn aligned_operands(&self, value: Value) -> &[Value] {
@@ -49,11 +52,15 @@ impl Fuser<'_> {
     pub(super) fn through_view(&self, view: Value) -> State {
         let operand = &self.states[self.plan.graph[view].inputs[0]];
         let link = operand.link.as_ref().and_then(|link| {
-            let pushed = push(self.plan.graph, view, &link.coords);
+            let pushed = push(self.plan.graph, view, &link.coords).filter(|coords| {
+                let mut atoms = 0;
+                coords.iter().for_each(|coord| coord.visit(&mut |_| atoms += 1));
+                atoms <= MOST_ATOMS
+            });
             pushed.map(|coords| Link { coords, ..*link }).or_else(|| self.along_rows(view, link))
         });
         let needs = if link.is_some() { operand.needs.clone() } else { self.needs(view, None) };
-        State { link, needs, cost: operand.cost }
+        State { link, needs, cost: operand.cost, regroupings: self.regroupings(view) }
     }
 
     /// The link of a broadcast that repeats one value per row back over the reduced axes.

@@ -81,6 +81,8 @@ struct State {
     needs: SmallVec<[GroupId; 2]>,
     /// The work per element of computing it from memory. It is 0 unless the value is inlined.
     cost: u32,
+    /// The most reshapes that regroup axes on any path from memory to it.
+    regroupings: u32,
 }
 
 /// Why a node did not join the group of one of its operands.
@@ -205,7 +207,8 @@ impl Fuser<'_> {
             .candidates(value)
             .into_iter()
             .find(|link| !self.needs(value, Some(link)).contains(&link.group));
-        self.states[value] = State { needs: self.needs(value, link.as_ref()), link, cost };
+        let (needs, regroupings) = (self.needs(value, link.as_ref()), self.regroupings(value));
+        self.states[value] = State { needs, link, cost, regroupings };
     }
 
     /// Joins the latest group of an operand that is both legal and profitable.

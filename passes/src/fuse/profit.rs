@@ -7,7 +7,7 @@ use tenfuse_ir::{Atom, BinaryOp, Graph, Op, Size, UnaryOp, Value};
 use super::{Fuser, Kind, Link, Refusal, is_opaque};
 use crate::pattern::Pattern;
 use crate::rewrite::distinct;
-use crate::views::{is_invertible, positions};
+use crate::views::{is_invertible, positions, regroups};
 
 /// The most members of a group.
 const LARGEST_GROUP: usize = 64;
@@ -19,6 +19,8 @@ const ROUTINE: u32 = 8;
 const INLINED_ONCE: u32 = 40;
 /// The same when it is computed again for each reader: about the cost of a store and a load.
 const INLINED_AGAIN: u32 = 2;
+/// The most reshapes that regroup axes beneath an inlined value. Each may double its indices.
+const MOST_REGROUPINGS: u32 = 3;
 /// How far back a reduction looks for another of the same rows.
 const RECENT_GROUPS: usize = 4;
 /// The most parts of an inlined concat, each of which is a conditional load.
@@ -35,6 +37,8 @@ pub(super) struct Demand {
     escapes: bool,
     /// Whether a reader is anything but elementwise.
     moved: bool,
+    /// Whether a reader is a reduction.
+    reduced: bool,
 }
 
 impl Demand {
@@ -70,6 +74,7 @@ pub(super) fn demands(graph: &Graph) -> SecondaryMap<Value, Demand> {
                 _ => 1,
             };
             demand.escapes |= !matches!(node.op, Op::Reduce(..)) && (!passes_on || own.escapes);
+            demand.reduced |= matches!(node.op, Op::Reduce(..));
             demand.moved |= !node.op.is_elementwise();
             demand.in_memory |= match node.op {
                 Op::Dot | Op::Conv(_) | Op::Composite(_) => true,
@@ -102,6 +107,12 @@ impl Fuser<'_> {
         own_cost(&node.op) + u32::from(nested) + operands
     }
 
+    pub(super) fn regroupings(&self, value: Value) -> u32 {
+        let operands = self.plan.graph[value].inputs.iter();
+        let beneath = operands.map(|&input| self.states[input].regroupings).max();
+        beneath.unwrap_or(0) + u32::from(regroups(self.plan.graph, value))
+    }
+
     pub(super) fn may_inline(&self, value: Value, cost: u32) -> bool {
         let (node, demand) = (&self.plan.graph[value], &self.demand[value]);
         if !self.enabled {
@@ -113,7 +124,9 @@ impl Fuser<'_> {
         }
         // Back ends hoist a single element out of their loops.
         let once = demand.reads == 1 || node.ty.count() == 1;
-        !demand.in_memory && cost <= if once { INLINED_ONCE } else { INLINED_AGAIN }
+        // What a reduction reads may be too large for memory, so it is inlined regardless.
+        let is_simple = self.regroupings(value) <= MOST_REGROUPINGS || demand.reduced;
+        !demand.in_memory && is_simple && cost <= if once { INLINED_ONCE } else { INLINED_AGAIN }
     }
 
     /// Equal parts are told apart by a quotient, so the choice of part leaves the inner loop.

@@ -2,6 +2,7 @@
 
 mod algebra;
 mod attention;
+mod chains;
 mod constants;
 mod equal_sizes;
 mod inference;
@@ -11,6 +12,7 @@ mod sharing;
 
 pub(crate) use self::algebra::algebra;
 pub(crate) use self::attention::recognize_attention;
+pub(crate) use self::chains::cut_views;
 pub(crate) use self::constants::{fold_constants, freeze, materialize};
 pub(crate) use self::equal_sizes::equal_sizes;
 pub(crate) use self::inference::simplify_inference;

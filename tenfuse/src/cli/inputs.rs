@@ -2,6 +2,7 @@
 
 use crate::{Graph, Scalar, Tensor, files};
 use anyhow::{Result, bail, ensure};
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::{Key, Lookup};
 use tenfuse_ir::{Bindings, Op, Value, list};
 
@@ -56,7 +57,7 @@ pub fn read(graph: &Graph, call: &Call) -> Result<Option<Inputs>> {
     for (name, path) in &call.input {
         inputs.push((name.clone(), files::read_tensor(path)?));
     }
-    for port in graph.input_ports() {
+    for port in graph.input_ports().into_iter().filter(|_| !call.dim.is_empty()) {
         let given = inputs.iter().filter(|(name, _)| *name == port.name);
         for (size, found) in given.flat_map(|(_, tensor)| port.ty.shape.iter().zip(tensor.shape()))
         {
@@ -71,11 +72,9 @@ pub fn read(graph: &Graph, call: &Call) -> Result<Option<Inputs>> {
 
 /// The symbolic sizes, in order of appearance.
 pub fn symbols(graph: &Graph) -> Vec<std::sync::Arc<str>> {
-    let mut symbols = Vec::new();
-    for size in graph.inputs().iter().flat_map(|input| graph.shape(input.value)) {
-        symbols.extend(size.as_symbol().filter(|symbol| !symbols.contains(*symbol)).cloned());
-    }
-    symbols
+    let mut seen = FxHashSet::default();
+    let sizes = graph.inputs().iter().flat_map(|input| graph.shape(input.value));
+    sizes.filter_map(crate::Size::as_symbol).filter(|&name| seen.insert(name)).cloned().collect()
 }
 
 /// The symbolic sizes with their values, if there are any.
@@ -91,12 +90,12 @@ pub fn describe(graph: &Graph, sizes: &Bindings) -> Result<Option<String>> {
 pub fn guess_sizes(graph: &Graph, call: &Call) -> Result<Bindings> {
     let ports = graph.input_ports();
     let guards = graph.staged_guards().remove(&None).unwrap_or_default();
+    let shapes = ports.iter().map(|port| &port.ty.shape).filter(|shape| shape.len() > 1);
+    let leading: FxHashSet<_> = shapes.filter_map(|shape| shape[0].as_symbol()).collect();
     let with = |guess: i64| {
         let mut sizes = Bindings::default();
         for symbol in symbols(graph) {
-            let leads = ports
-                .iter()
-                .any(|port| port.ty.rank() > 1 && port.ty.shape[0].as_symbol() == Some(&symbol));
+            let leads = leading.contains(&symbol);
             let chosen = call.dim.iter().rfind(|(name, _)| *name == *symbol);
             let chosen = chosen.map(|&(_, size)| i64::try_from(size).unwrap_or(i64::MAX));
             sizes.set(&symbol, chosen.unwrap_or(if leads { 1 } else { guess }));
@@ -117,10 +116,11 @@ fn generate(graph: &Graph, sizes: &Bindings) -> Result<Inputs> {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (state >> 11) as f64 / (1u64 << 53) as f64
     };
+    let tables = rows_indexed(graph, sizes);
     let required = graph.inputs().iter().filter(|input| input.default.is_none());
     let inputs = required.map(|input| {
         let (dtype, shape) = (graph.dtype(input.value), sizes.shape(graph.shape(input.value))?);
-        let rows = if dtype.is_float() { None } else { rows_indexed(graph, input.value, sizes) };
+        let rows = tables.get(&input.value).copied();
         let count = Tensor::bytes_needed(dtype, &shape)? / dtype.bytes();
         let elements = (0..count).map(|_| match rows {
             _ if dtype.is_float() => Scalar::from_f64(dtype, uniform() * 2.0 - 1.0),
@@ -133,21 +133,23 @@ fn generate(graph: &Graph, sizes: &Bindings) -> Result<Inputs> {
     inputs.collect()
 }
 
-/// The length of the shortest axis that an input indexes.
-fn rows_indexed(graph: &Graph, input: Value, sizes: &Bindings) -> Option<usize> {
+/// The length of the shortest axis that each input indexes.
+fn rows_indexed(graph: &Graph, sizes: &Bindings) -> FxHashMap<Value, usize> {
     let source = |mut value: Value| {
         while graph[value].op.is_view() || matches!(graph[value].op, Op::Cast(_)) {
             value = graph[value].inputs[0];
         }
         value
     };
-    let extents = graph.nodes().filter_map(|(_, node)| {
-        let (Op::Gather(lookups) | Op::Scatter(lookups, _)) = &node.op else { return None };
+    let mut shortest = FxHashMap::<Value, usize>::default();
+    for (_, node) in graph.nodes() {
+        let (Op::Gather(lookups) | Op::Scatter(lookups, _)) = &node.op else { continue };
         let axes = lookups.iter().zip(graph.shape(node.inputs[0])).rev();
         let indexed = axes.filter(|(lookup, _)| **lookup == Lookup::Indexed);
-        let own =
-            indexed.zip(node.inputs.iter().rev()).filter(|&(_, &index)| source(index) == input);
-        own.filter_map(|((_, extent), _)| sizes.count(extent).ok()).min()
-    });
-    extents.min()
+        for ((_, extent), &index) in indexed.zip(node.inputs.iter().rev()) {
+            let Ok(rows) = sizes.count(extent) else { continue };
+            shortest.entry(source(index)).and_modify(|old| *old = rows.min(*old)).or_insert(rows);
+        }
+    }
+    shortest
 }
