@@ -127,8 +127,10 @@ impl Method {
         });
         let dtype = b.dtype(x);
         let mut x = repeat(b, x, &factors, Repeated::EachElement)?;
-        if self.mode != Mode::Nearest && !stretches.is_empty() {
-            x = b.cast(x, if dtype == DType::F64 { dtype } else { DType::F32 })?;
+        let blends = self.mode != Mode::Nearest && !stretches.is_empty();
+        if blends {
+            let fits = dtype == DType::F32 || dtype.bytes() < 4;
+            x = b.cast(x, if fits { DType::F32 } else { DType::F64 })?;
         }
         // The last axis goes first, so that the largest step moves whole rows.
         for stretch in stretches.iter().rev() {
@@ -146,6 +148,10 @@ impl Method {
                 let outside = b.number(x, self.extrapolation);
                 x = b.select(inside, x, outside)?;
             }
+        }
+        // Weights add up to 1 only nearly, so truncating would darken even a flat image.
+        if blends && dtype.is_integer() {
+            x = b.unary(UnaryOp::Round, x)?;
         }
         b.cast(x, dtype)
     }
@@ -239,7 +245,8 @@ impl Method {
                 let weight = self.mode.weight(distance, self.cubic);
                 let weight =
                     if self.exclude_outside { weight.unless(!inside, 0.0) } else { weight };
-                (weight / weight.reduce(ReduceOp::Sum, &[1])).cast(dtype)
+                let weight = weight.cast(dtype);
+                weight / weight.reduce(ReduceOp::Sum, &[1])
             })?;
         let shape = [b.shape(weights), &vec![Size::ONE; rank(b, x) - axis - 1]].concat();
         let (samples, weights) = (stretch.sample(b, x, neighbours)?, b.reshape(weights, &shape)?);
@@ -255,6 +262,7 @@ impl Method {
         stretch: &Stretch,
         at: Value,
     ) -> Result<Value> {
+        let at = b.cast(at, b.dtype(x))?;
         let floor = b.unary(UnaryOp::Floor, at)?;
         let fraction = b.binary(Sub, at, floor)?;
         let a = self.cubic;
@@ -282,10 +290,9 @@ impl Method {
             weights.push(weight);
         }
         let total = self.exclude_outside.then(|| combined(b, Add, &weights)).transpose()?;
-        let (dtype, rank, mut terms) = (b.dtype(x), rank(b, x), Vec::new());
+        let (rank, mut terms) = (rank(b, x), Vec::new());
         for (neighbour, weight) in neighbours.into_iter().zip(weights) {
             let weight = total.map_or(Ok(weight), |total| b.binary(Div, weight, total))?;
-            let weight = b.cast(weight, dtype)?;
             let weight = b.along(weight, stretch.axis, rank)?;
             let samples = stretch.sample(b, x, neighbour)?;
             terms.push(b.binary(Mul, samples, weight)?);
@@ -310,7 +317,7 @@ impl Stretch {
     /// Whether each coordinate lies within the source.
     fn contains(&self, b: &mut Builder, coordinates: Value) -> Result<Value> {
         let (first, last) =
-            (b.number(coordinates, 0.0), b.size_value(&(&self.from - 1), DType::F32)?);
+            (b.number(coordinates, 0.0), b.size_value(&(&self.from - 1), b.dtype(coordinates))?);
         let after = b.compare(CompareOp::Le, first, coordinates)?;
         let before = b.compare(CompareOp::Le, coordinates, last)?;
         b.binary(And, after, before)

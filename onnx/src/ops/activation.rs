@@ -1,7 +1,7 @@
 //! Activation functions.
 
 use tenfuse_ir::BinaryOp::{Add, Div, Max, Min, Mul};
-use tenfuse_ir::{Builder, CompareOp, Composite, DType, Result, UnaryOp, Value};
+use tenfuse_ir::{Builder, CompareOp, Composite, DType, Result, Scalar, UnaryOp, Value};
 
 use super::formula::formula;
 use super::{Importer, scaled, single, widened};
@@ -18,11 +18,11 @@ pub(super) fn gelu(b: &mut Builder, n: &mut Call) -> Result<Value> {
 
 pub(super) fn clip(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
-    let mut bound = |name, index| match n.opset {
-        ..11 => Ok(n.optional_float(name)?.map(|bound| b.number(x, bound.into()))),
+    let mut bound = |name, default, index| match n.opset {
+        ..11 => Ok(Some(b.number(x, n.float(name, default)?))),
         _ => n.optional(index).map(|bound| single(b, bound)).transpose(),
     };
-    match (bound("min", 1)?, bound("max", 2)?) {
+    match (bound("min", f32::MIN, 1)?, bound("max", f32::MAX, 2)?) {
         (Some(low), Some(high)) => b.composite(Composite::Clip, &[x, low, high]),
         (Some(low), None) => b.binary(Max, x, low),
         (None, Some(high)) => b.binary(Min, x, high),
@@ -149,9 +149,16 @@ pub(super) fn shrink(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (x, bias, limit) = (n.operand(0)?, n.float("bias", 0.0)?, n.float("lambd", 0.5)?);
     let dtype = b.dtype(x);
     let wide = if dtype.is_float() { dtype.computed() } else { DType::F64 };
-    formula(b, [x], |[x]| {
-        let x = x.cast(wide);
-        x.like(0.0).unless(x.above(limit), x - bias).unless(x.below(-limit), x + bias).cast(dtype)
+    // A whole bias leaves integers exact, even those that f64 would round.
+    let shifted = if dtype.is_integer() && bias.fract() == 0.0 { dtype } else { wide };
+    let bias = b.scalar(match shifted.is_float() {
+        true => Scalar::from_f64(shifted, bias),
+        false => Scalar::from_int(shifted, bias as i128),
+    });
+    formula(b, [x, bias], |[x, bias]| {
+        let (real, x) = (x.cast(wide), x.cast(shifted));
+        let high = x.like(0.0).unless(real.above(limit), x - bias);
+        high.unless(real.below(-limit), x + bias).cast(dtype)
     })
 }
 

@@ -58,7 +58,13 @@ pub(super) fn pow(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let dtype = b.dtype(base);
     let common = match b.dtype(exponent) {
         other if other == dtype => dtype,
-        _ if dtype.is_float() => dtype.computed(),
+        other if dtype.is_float() => {
+            // Rounding an exponent would cost many digits, and could make an odd one even.
+            let is_exact = |x: Scalar| x.cast(DType::F32).to_f64() == x.to_f64();
+            let fits =
+                other.bytes() < 4 || other == DType::F32 || b.splat(exponent).is_some_and(is_exact);
+            if fits { dtype.computed() } else { DType::F64 }
+        }
         other if other.is_float() => DType::F64,
         _ => DType::I64,
     };
@@ -81,7 +87,14 @@ pub(super) fn modulo(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let nonzero = b.compare(CompareOp::Ne, rest, zero)?;
     let wrong = b.binary(And, opposed, nonzero)?;
     let moved = b.binary(Add, rest, divisor)?;
-    b.select(wrong, moved, rest)
+    let result = b.select(wrong, moved, rest)?;
+    if !b.dtype(x).is_float() {
+        return Ok(result);
+    }
+    // A zero takes the divisor's sign too. Adding 0 makes either zero positive.
+    formula(b, [result, divisor_negative], |[result, negative]| {
+        (result + 0.0).unless(negative, -(-result + 0.0))
+    })
 }
 
 pub(super) fn sign(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -94,6 +107,14 @@ pub(super) fn sign(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let own = b.composite(Composite::StopGradient, &[x])?;
     let rest = b.select(negative, minus_one, own)?;
     b.select(positive, one, rest)
+}
+
+/// Before opset 13 it takes integers too.
+pub(super) fn erf(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let x = n.operand(0)?;
+    let dtype = b.dtype(x);
+    let real = if dtype.is_integer() { DType::F64 } else { dtype };
+    formula(b, [x], |[x]| x.cast(real).map(UnaryOp::Erf).cast(dtype))
 }
 
 pub(super) fn tan(b: &mut Builder, n: &mut Call) -> Result<Value> {

@@ -206,8 +206,8 @@ fn gather_blocks(b: &mut Builder, n: &mut Call) -> Result<Value> {
 fn matmul(b: &mut Builder, n: &mut Call) -> Result<Value> {
     unused(n, &[("transBatchA", 0), ("transBatchB", 0)])?;
     let (x, y) = (transposed_if(b, n, "transA", 0)?, transposed_if(b, n, "transB", 1)?);
-    let product = b.matmul(x, y)?;
-    scaled(b, product, n.float("alpha", 1.0)?)
+    let product = super::linear::scaled_product(b, [x, y], n.float("alpha", 1.0)?)?;
+    b.cast(product, b.dtype(x))
 }
 
 fn activate(b: &mut Builder, n: &mut Call, x: Value, parameters: &[f32]) -> Result<Value> {

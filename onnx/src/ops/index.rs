@@ -95,10 +95,11 @@ fn scatter(
     lookups: Vec<Lookup>,
     indices: &[Value],
 ) -> Result<Value> {
+    let is_bool = b.dtype(x) == DType::Bool;
     let reductions = [
         ("none", None),
-        ("add", Some(ReduceOp::Sum)),
-        ("mul", Some(ReduceOp::Prod)),
+        ("add", Some(if is_bool { ReduceOp::Max } else { ReduceOp::Sum })),
+        ("mul", Some(if is_bool { ReduceOp::Min } else { ReduceOp::Prod })),
         ("max", Some(ReduceOp::Max)),
         ("min", Some(ReduceOp::Min)),
     ];

@@ -1,7 +1,7 @@
 //! Matrix products.
 
 use tenfuse_ir::BinaryOp::Add;
-use tenfuse_ir::{Builder, Op, Result, Size, Value, ensure, spell};
+use tenfuse_ir::{Builder, Op, Result, Scalar, Size, Value, ensure, spell};
 
 use super::index::{along_axis, as_indices};
 use super::{dimensions, rank, scaled};
@@ -9,6 +9,17 @@ use crate::call::{Call, required};
 
 pub(super) fn matmul(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.matmul(n.operand(0)?, n.operand(1)?)
+}
+
+/// A product times a factor. It is left in f32 if it has a half type, which may hold neither the
+/// factor nor the product that the factor brings back into range.
+pub(super) fn scaled_product(b: &mut Builder, operands: [Value; 2], factor: f64) -> Result<Value> {
+    let [left, right] = operands.map(|x| match factor == 1.0 {
+        true => Ok(x),
+        false => b.cast(x, b.dtype(x).computed()),
+    });
+    let product = b.matmul(left?, right?)?;
+    scaled(b, product, factor)
 }
 
 pub(super) fn gemm(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -20,15 +31,23 @@ pub(super) fn gemm(b: &mut Builder, n: &mut Call) -> Result<Value> {
     };
     let (left, right) = (matrix(0, "transA")?, matrix(1, "transB")?);
     let (alpha, beta) = (n.float("alpha", 1.0)?, n.float("beta", 1.0)?);
-    let representable = b.dtype(left).is_float() || (alpha.fract() == 0.0 && beta.fract() == 0.0);
-    ensure!(representable, Unsupported, "integers cannot be scaled by {alpha} and {beta}");
-    let product = b.matmul(left, right)?;
-    let product = scaled(b, product, alpha)?;
+    let dtype = b.dtype(left);
+    let holds = |factor: f64| Scalar::from_f64(dtype, factor).to_f64() == factor;
+    let representable = dtype.is_float() || (holds(alpha) && holds(beta));
+    ensure!(representable, Unsupported, "{dtype} cannot be scaled by {alpha} and {beta}");
+    let mut result = scaled_product(b, [left, right], alpha)?;
     // As in BLAS, a beta of 0 leaves the addend unread.
-    let Some(addend) = n.optional(2).filter(|_| beta != 0.0) else { return Ok(product) };
-    let (addend, shape) = (scaled(b, addend, beta)?, b.shape(product).to_vec());
-    let addend = b.broadcast_to(addend, &shape)?;
-    b.binary(Add, product, addend)
+    if let Some(addend) = n.optional(2).filter(|_| beta != 0.0) {
+        ensure!(b.dtype(addend) == dtype, Model, "cannot add {} to {dtype}", b[addend].ty);
+        if beta != 1.0 {
+            result = b.cast(result, dtype.computed())?;
+        }
+        let (addend, shape) = (b.cast(addend, b.dtype(result))?, b.shape(result).to_vec());
+        let addend = scaled(b, addend, beta)?;
+        let addend = b.broadcast_to(addend, &shape)?;
+        result = b.binary(Add, result, addend)?;
+    }
+    b.cast(result, dtype)
 }
 
 /// Multiplies each row by the matrices of all the groups, and picks among the products.

@@ -121,7 +121,7 @@ fn find(operator: &str) -> Option<Importer> {
         "Einsum" => linear::einsum,
         "Elu" => activation::elu,
         "Equal" => |b, n| compare(b, n, CompareOp::Eq),
-        "Erf" => |b, n| unary(b, n, UnaryOp::Erf),
+        "Erf" => arithmetic::erf,
         "Exp" => |b, n| unary(b, n, UnaryOp::Exp),
         "Expand" => shape::expand,
         "Expm1" => |b, n| unary(b, n, UnaryOp::Expm1),

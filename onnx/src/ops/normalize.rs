@@ -90,12 +90,17 @@ fn per_channel(b: &mut Builder, x: Value, operand: Value) -> Result<Value> {
 }
 
 pub(super) fn batch(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    ensure!(n.flag("spatial", true)?, Unsupported, "statistics per element are not supported");
     let momentum = n.float("momentum", 0.9)?;
     let mut operands: [Value; 5] = n.operands()?;
     let shape = b.shape(operands[0]).to_vec();
-    if let [len] = &shape[..] {
-        operands[0] = b.reshape(operands[0], &[len.clone(), Size::ONE])?;
+    // Without `spatial`, each element of a sample is a channel.
+    if let [len, rest @ ..] = &shape[..]
+        && (!n.flag("spatial", true)? || rest.is_empty())
+    {
+        operands[0] = b.reshape(operands[0], &[len.clone(), rest.iter().product()])?;
+        for operand in &mut operands[1..] {
+            *operand = b.reshape(*operand, &[b[*operand].ty.count()])?;
+        }
     }
     for index in 1..operands.len() {
         operands[index] = per_channel(b, operands[0], operands[index])?;

@@ -4,9 +4,10 @@ use tenfuse_ir::BinaryOp::{Add, Mul, Sub};
 pub(super) use tenfuse_ir::spell::position_where;
 use tenfuse_ir::spell::{self, reversed};
 use tenfuse_ir::{
-    Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, UnaryOp, Value, bail,
+    Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Size, UnaryOp, Value, bail,
 };
 
+use super::formula::formula;
 use super::pad::pad_axis;
 use super::shape::without_axes;
 use super::{rank, widened};
@@ -49,7 +50,24 @@ pub(super) fn plain(b: &mut Builder, n: &mut Call, op: ReduceOp) -> Result<Value
 }
 
 pub(super) fn mean(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    reduction(b, n, 18, Builder::mean)
+    reduction(b, n, 18, |b, x, axes| {
+        if b.dtype(x).is_integer() { whole_mean(b, x, axes) } else { b.mean(x, axes) }
+    })
+}
+
+/// The mean of integers, rounded toward zero. Each is divided before the sum, which therefore
+/// cannot overflow.
+fn whole_mean(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+    let dtype = b.dtype(x);
+    let wide = if dtype.is_signed() { DType::I64 } else { DType::U64 };
+    let count = &axes.iter().map(|&axis| &b.shape(x)[axis]).product::<Size>();
+    formula(b, [x], |[x]| {
+        let x = x.cast(wide);
+        let [whole, rest] = [x / count, x % count].map(|part| part.reduce(ReduceOp::Sum, axes));
+        let (mean, rest) = (whole + rest / count, rest % count);
+        let mean = mean.unless(mean.above(0.0) & rest.below(0.0), mean - 1.0);
+        mean.unless(mean.below(0.0) & rest.above(0.0), mean + 1.0).cast(dtype)
+    })
 }
 
 pub(super) fn sum_of_magnitudes(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {

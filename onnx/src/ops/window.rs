@@ -102,25 +102,26 @@ pub(super) fn max_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (windows, max) = geometry.maxima(b, x, &padding)?;
     let column_major = n.flag("storage_order", false)?;
     if n.wants(1) {
-        let positions = flat_positions(b, x, column_major)?;
+        let shape = b.shape(x).to_vec();
+        let positions = b.add(Op::Iota(shape.iter().product()), &[])?;
+        let positions = b.reshape(positions, &shape)?;
         let positions =
             geometry.windows(b, positions, &padding, ReduceOp::Min.identity(DType::I64))?;
         let first = position_where(b, windows, max, positions, ReduceOp::Min, &axes)?;
+        let first = if column_major { by_columns(b, first, &shape[2..])? } else { first };
         n.give(1, without_axes(b, first, &axes)?);
     }
     without_axes(b, max, &axes)
 }
 
-/// The serial number of each element of `x`, whose image axes may count in reverse order.
-fn flat_positions(b: &mut Builder, x: Value, column_major: bool) -> Result<Value> {
-    let mut order: Vec<usize> = (0..rank(b, x)).collect();
-    if column_major {
-        order[2..].reverse();
-    }
-    let shape: Vec<Size> = order.iter().map(|&axis| b.shape(x)[axis].clone()).collect();
-    let positions = b.add(Op::Iota(shape.iter().product()), &[])?;
-    let positions = b.reshape(positions, &shape)?;
-    b.permute(positions, &order)
+/// Converts row-major positions to those in which the image's axes count in reverse order.
+fn by_columns(b: &mut Builder, positions: Value, image: &[Size]) -> Result<Value> {
+    let count = |sizes: &[Size]| sizes.iter().product::<Size>();
+    formula(b, [positions], |[at]| {
+        image.iter().enumerate().fold(at - at % &count(image), |sum, (axis, size)| {
+            sum + at / &count(&image[axis + 1..]) % size * &count(&image[..axis])
+        })
+    })
 }
 
 pub(super) fn average_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {

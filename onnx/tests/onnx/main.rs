@@ -2,6 +2,7 @@
 
 mod attention;
 mod control;
+mod corners;
 mod dynamic;
 mod elementary;
 mod files;
