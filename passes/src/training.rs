@@ -29,6 +29,37 @@ pub fn freeze_except(graph: &Graph, keep: &dyn Fn(&str) -> bool) -> Result<Graph
     })
 }
 
+/// Turns inputs into weights, if their defaults are floats of a fixed shape that are `chosen`.
+pub fn defaults_to_weights(graph: &Graph, chosen: &dyn Fn(&str, &Tensor) -> bool) -> Result<Graph> {
+    let weights = graph.inputs().iter().filter_map(|input| {
+        let (ty, default) = (&graph[input.value].ty, input.default.as_ref()?);
+        let fits = ty.dtype.is_float() && *ty == default.ty() && chosen(&input.name, default);
+        fits.then(|| (input.value, Op::weight(input.name.as_str(), default.clone(), true)))
+    });
+    let mut weights: FxHashMap<Value, Op> = weights.collect();
+    if weights.is_empty() {
+        return Ok(graph.clone());
+    }
+    graph.require_specialized()?;
+    // Each node makes one, so values keep their numbers.
+    let mut b = Builder::new();
+    for (value, node) in graph.nodes() {
+        b.set_origin(node.origin.clone());
+        match (weights.remove(&value), &node.op) {
+            (Some(weight), _) => b.add(weight, &[])?,
+            (None, &Op::Input(position)) => {
+                let input = &graph.inputs()[position];
+                b.input(&input.name, node.ty.clone(), input.default.clone())?
+            }
+            (None, _) => b.copy(node, &node.inputs),
+        };
+    }
+    graph.guards().iter().try_for_each(|guard| b.guard(guard.clone()))?;
+    graph.functions().iter().try_for_each(|(name, function)| b.define(name, function.clone()))?;
+    graph.outputs().iter().try_for_each(|output| b.output(&output.name, output.value))?;
+    b.finish()
+}
+
 /// Turns weights into further inputs, in this order, with their names.
 pub fn weights_to_inputs(graph: &Graph, weights: &[Weight]) -> Result<Graph> {
     let graph = lift_weights(graph, weights)?;

@@ -12,6 +12,6 @@ pub mod window;
 
 pub use self::einsum::einsum;
 pub use self::parts::{
-    Repeated, along_axis, combined, coordinates, position_where, positions_where, rank, repeat,
-    reversed, stack, top_k, widened, with_size, without_axes,
+    Repeated, along_axis, combined, coordinates, never_from_end, position_where, positions_where,
+    rank, repeat, reversed, stack, top_k, widened, with_size, without_axes,
 };

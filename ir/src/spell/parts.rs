@@ -1,7 +1,9 @@
 //! Small steps that many operations share.
 
+use super::formula::formula;
 use crate::BinaryOp::{Div, Or, Rem};
 use crate::graph::{Lookup, Span};
+use crate::signature::REFUSED;
 use crate::{
     BinaryOp, Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value,
     ensure,
@@ -93,6 +95,14 @@ pub fn along_axis(axis: usize, rank: usize) -> Vec<Lookup> {
     (0..rank)
         .map(|other| if other == axis { Lookup::Indexed } else { Lookup::Along(other) })
         .collect()
+}
+
+/// i64 indices of which a negative one fails the call, and does not count from the end.
+pub fn never_from_end(b: &mut Builder, indices: Value) -> Result<Value> {
+    formula(b, [indices], |[at]| {
+        let is_near = at.below(0.0) & at.at_least((REFUSED.start - REFUSED.end) as f64);
+        at.unless(is_near, at + REFUSED.end as f64)
+    })
 }
 
 /// Among the `positions` at which `x` is `best`, the one that `choose` reduces to.

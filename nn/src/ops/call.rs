@@ -76,6 +76,15 @@ impl Copier<'_> {
         for input in graph.inputs() {
             let (name, wanted) = (&input.name, &graph[input.value].ty);
             let var = given.iter().find(|(own, _)| own == name).map(|(_, var)| var.clone());
+            // A default that is left alone serves as a weight, as an ONNX initializer would.
+            if let (None, Some(default)) = (&var, &input.default)
+                && wanted.dtype.is_float()
+                && *wanted == default.ty()
+            {
+                let (name, trainable) = (join(&self.weights, name).into(), wanted.rank() > 0);
+                arguments.push(self.trace.scope().weight(name, default.clone(), trainable)?);
+                continue;
+            }
             let var = var.or_else(|| input.default.as_ref().map(Var::from));
             let var = var.ok_or_else(|| error!(Model, "input '{name}' is missing"))?;
             let ty = var.ty()?;

@@ -1,14 +1,17 @@
 //! Losses. Half types are computed in f32.
 
-use tenfuse_ir::{DType, Result, Size, ensure};
+use tenfuse_ir::{DType, Result, Size, ensure, spell};
 
 use super::{
     abs, cast, clip_min, eq, gather, index_select, log, log_softmax, lt, mean, ne, reshape,
-    softplus, square, squeeze, sum, unsqueeze, r#where,
+    softplus, square, squeeze, stop_gradient, sum, unsqueeze, r#where,
 };
 use crate::options::options;
 use crate::step::{build, step};
 use crate::var::Var;
+
+/// What keeps the gradient of [`binary_cross_entropy`] finite.
+const LEAST_VARIANCE: f64 = 1e-12;
 
 /// How the losses of the elements combine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,6 +73,8 @@ pub fn l1_loss(input: impl Into<Var>, target: impl Into<Var>, reduction: Reducti
 }
 
 /// The cross entropy of probabilities, whose logarithms count as at least -100.
+///
+/// As in PyTorch, the gradient is `(p - y) / max(p * (1 - p), 1e-12)`.
 #[track_caller]
 pub fn binary_cross_entropy(
     input: impl Into<Var>,
@@ -78,7 +83,13 @@ pub fn binary_cross_entropy(
 ) -> Var {
     // The logarithm never sees a 0, which would make the gradient NaN.
     let floored = |p: &Var| r#where(eq(p, 0), -100, clip_min(log(r#where(eq(p, 0), 1, p)), -100));
-    let loss = |p: &Var, y: &Var| (y - 1) * floored(&(1 - p)) - y * floored(p);
+    let loss = |p: &Var, y: &Var| {
+        // At the ends the slope comes from a term whose value is 0.
+        let (fixed, at_end) = (stop_gradient(p), lt(p * (1 - p), LEAST_VARIANCE));
+        let slope = r#where(&at_end, (p - &fixed) * (&fixed - y) / LEAST_VARIANCE, 0);
+        let p = &r#where(at_end, fixed, p);
+        (y - 1) * floored(&(1 - p)) - y * floored(p) + slope
+    };
     pointwise("binary_cross_entropy", [input.into(), target.into()], reduction, &loss)
 }
 
@@ -145,8 +156,8 @@ pub fn cross_entropy(
         shape.remove(axis as usize);
         let target = cast(fitted(target, &shape)?, DType::I64);
         let counts = ne(&target, options.ignore_index);
-        // A negative class must fail the call, and not count from the end.
-        let class = r#where(&counts, r#where(lt(&target, 0), &target - &classes, &target), 0);
+        let class = r#where(&counts, &target, 0);
+        let class = build([&class], |b, [class]| spell::never_from_end(b, class))?;
         let losses = squeeze(gather(&weighted, axis, unsqueeze(&class, axis)), axis);
         let losses = r#where(&counts, smoothed(losses), 0);
         if reduction != Reduction::Mean {

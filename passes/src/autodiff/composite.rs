@@ -6,10 +6,13 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI};
 use tenfuse_ir::ReduceOp::{Min, Sum};
 use tenfuse_ir::UnaryOp::{Erf, Exp, Sigmoid, Sqrt};
 use tenfuse_ir::spell::formula::formula;
-use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Op, Real, Result, Size, Value, bail};
+use tenfuse_ir::{
+    BinaryOp, Builder, Composite, DType, Op, Real, Result, Scalar, Size, Value, bail,
+};
 
 use super::movement::unbroadcast;
 use super::sweep::{Cotangent, Sweep};
+use crate::pattern::Pattern;
 
 /// Beyond this, the derivative of either GELU is exactly 0 or 1 even in f64.
 const GELU_SATURATES: f64 = 40.0;
@@ -118,9 +121,10 @@ impl Sweep<'_> {
         let dtype = if count.at_most(i64::from(i32::MAX)) { DType::I32 } else { DType::I64 };
         self.pass(x, |s| {
             let at = s.b.add(Op::Iota(count.clone()), &[])?;
-            let operands = [s.recall(x)?, s.recall(y)?, s.b.reshape(at, &window)?, g.value];
-            let value = formula(s.b, operands, |[x, y, at, g]| {
-                let (at, is_best) = (at.cast(dtype), x.equals(y) | !x.equals(x));
+            let (at, real) = (s.b.reshape(at, &window)?, unpadded(s.b, x)?);
+            let operands = [s.recall(x)?, s.recall(y)?, at, real, g.value];
+            let value = formula(s.b, operands, |[x, y, at, real, g]| {
+                let (at, is_best) = (at.cast(dtype), (x.equals(y) | !x.equals(x)) & real);
                 let first = at.like(&count).unless(is_best, at).reduce(Min, axes);
                 g.like(0.0).unless(at.equals(first), g)
             })?;
@@ -161,6 +165,22 @@ impl Sweep<'_> {
             Ok(g.with(formula(s.b, operands, |[g, y, along, scale]| (g - y * along) * scale)?))
         })
     }
+}
+
+/// Whether each element of `x` is other than a pool's padding, which ties with an element of -inf.
+fn unpadded(b: &mut Builder, x: Value) -> Result<Value> {
+    let [no, yes] = [0, 1].map(|truth| Scalar::from_int(DType::Bool, truth));
+    let pad = b[b.base(x)].clone();
+    let is_lowest = |fill: Value| b.float(fill) == Some(f64::NEG_INFINITY);
+    if !matches!(pad.op, Op::Pad(_)) || !is_lowest(pad.inputs[1]) {
+        return Ok(b.scalar(yes));
+    }
+    let chain = std::iter::successors(Some(x), |&view| b[view].inputs.first().copied());
+    let views: Vec<Op> = chain.map(|view| b[view].op.clone()).take_while(Op::is_view).collect();
+    let shape = b.shape(pad.inputs[0]).to_vec();
+    let operands = [b.full(&shape, yes)?, b.scalar(no)];
+    let padded = b.add(pad.op, &operands)?;
+    views.into_iter().rev().try_fold(padded, |value, view| b.add(view, &[value]))
 }
 
 /// Sums a cotangent back over the axes along which an operand was broadcast to it.

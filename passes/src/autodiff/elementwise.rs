@@ -3,7 +3,7 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use tenfuse_ir::spell::formula::formula;
-use tenfuse_ir::{BinaryOp, Op, ReduceOp, Result, UnaryOp, Value, unlisted};
+use tenfuse_ir::{BinaryOp, DType, Op, ReduceOp, Result, Size, UnaryOp, Value, unlisted};
 
 use super::sweep::{Cotangent, Sweep};
 use super::zeros_like;
@@ -47,6 +47,19 @@ impl Sweep<'_> {
         })
     }
 
+    /// A divisor, or 1 if its dividend is a sum of no elements, as in the mean of an empty axis. No
+    /// element gets that cotangent, but an infinity in it would make the next derivative NaN.
+    fn unless_nothing_is_summed(&mut self, dividend: Value, divisor: Value) -> Result<Value> {
+        let sum = &self.b[dividend];
+        let Op::Reduce(ReduceOp::Sum, axes) = &sum.op else { return Ok(divisor) };
+        let count: Size = axes.iter().map(|&axis| &self.b.shape(sum.inputs[0])[axis]).product();
+        if Size::ONE.at_most(&count) {
+            return Ok(divisor);
+        }
+        let (any, one) = (self.b.size_value(&count, DType::Bool)?, self.b.number(divisor, 1.0));
+        self.b.select(any, divisor, one)
+    }
+
     fn is_sum_of_squares(&self, value: Value) -> bool {
         let sum = &self.b[value];
         matches!(sum.op, Op::Reduce(ReduceOp::Sum, _)) && {
@@ -83,8 +96,9 @@ impl Sweep<'_> {
             }
             Div => {
                 self.chain(a, g, |s| {
-                    let saved = s.saved([b])?;
-                    formula(s.b, saved, |[b]| b.like(1.0) / b)
+                    let [b] = s.saved([b])?;
+                    let b = s.unless_nothing_is_summed(a, b)?;
+                    formula(s.b, [b], |[b]| b.like(1.0) / b)
                 })?;
                 self.chain(b, g, |s| {
                     let saved = s.saved([b, y])?;

@@ -61,7 +61,8 @@ impl Trainer {
         options: &TrainOptions,
     ) -> Result<Self> {
         let optimizer = optimizer.into();
-        let step = step::build(graph, loss, &optimizer, options)?;
+        let graph = step::adopt_defaults(graph, options)?;
+        let step = step::build(&graph, loss, &optimizer, options)?;
         let pairs: Vec<_> =
             step.state.iter().map(|(name, _)| (step::next(name), name.clone())).collect();
         let mut compile = options.compile.clone();
@@ -72,7 +73,7 @@ impl Trainer {
         Ok(Self {
             state,
             module,
-            graph: graph.clone(),
+            graph,
             optimizer,
             held: step.state.iter().map(|(name, tensor)| Port::new(name, tensor.ty())).collect(),
             parameters: step.parameters,

@@ -9,7 +9,8 @@ use tenfuse_ir::{
     UnaryOp, Value, ensure,
 };
 use tenfuse_passes::training::{
-    freeze_except, running_statistics, trainable_weights, training_mode, weights_to_inputs,
+    defaults_to_weights, freeze_except, running_statistics, trainable_weights, training_mode,
+    weights_to_inputs,
 };
 use tenfuse_passes::{Differentiated, differentiate, no_such};
 
@@ -97,14 +98,29 @@ pub(super) fn build(
 
 type Weights = Vec<(Arc<str>, Tensor)>;
 
+fn matches(pattern: &str, name: &str) -> bool {
+    pattern == name || pattern.strip_suffix('*').is_some_and(|start| name.starts_with(start))
+}
+
+/// Makes weights of the inputs whose defaults are to be trained, as when an ONNX file lists its
+/// initializers as inputs.
+pub(super) fn adopt_defaults(graph: &Graph, options: &TrainOptions) -> Result<Graph> {
+    defaults_to_weights(graph, &|name, default| {
+        let is_among = |patterns: &[String]| patterns.iter().any(|pattern| matches(pattern, name));
+        let wanted = options.parameters.as_deref().map_or(!default.shape().is_empty(), is_among);
+        wanted && !is_among(&options.frozen)
+    })
+}
+
 /// The parameters, and the running statistics that will be updated.
 fn choose(graph: &Graph, options: &TrainOptions) -> Result<(Weights, Weights)> {
-    let matches = |pattern: &String, name: &str| {
-        pattern == name || pattern.strip_suffix('*').is_some_and(|start| name.starts_with(start))
-    };
     let mut all = graph.weights()?;
+    let optional = graph.inputs().iter().filter(|input| input.default.is_some());
+    let stays = |pattern: &String| {
+        options.frozen.contains(pattern) && optional.clone().any(|x| matches(pattern, &x.name))
+    };
     for pattern in options.parameters.iter().flatten().chain(&options.frozen) {
-        if !all.iter().any(|(name, _)| matches(pattern, name)) {
+        if !all.iter().any(|(name, _)| matches(pattern, name)) && !stays(pattern) {
             return Err(no_such("weight", pattern, all.iter().map(|(name, _)| &**name)));
         }
     }

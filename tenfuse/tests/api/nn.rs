@@ -175,3 +175,35 @@ fn l2_normalize_is_one_kernel_on_both_back_ends() {
         }
     }
 }
+
+#[test]
+fn a_probability_that_is_wholly_wrong_still_has_a_gradient() {
+    let target = Tensor::new(&[5], vec![1.0f32, 0.0, 0.0, 1.0, 1.0]).unwrap();
+    let graph = trace([("x", floats(shape![5]))], |[x]| {
+        ops::binary_cross_entropy(x, &target, ops::Reduction::Sum)
+    });
+    let module = tenfuse::compile(&tenfuse::grad(&graph.unwrap(), "y", &["x"]).unwrap(), &cpu());
+    let x = Tensor::new(&[5], vec![0.0f32, 1.0, 0.0, 1.0, 0.25]).unwrap();
+    let outputs = module.unwrap().run(&[("x", x)]).unwrap();
+    let values = |name| outputs.get(name).unwrap().values::<f32>().unwrap().to_vec();
+    assert!((values("y")[0] - 200.0 - 4f32.ln()).abs() < 1e-4);
+    for (got, wanted) in values("dy_dx").into_iter().zip([-1e12f32, 1e12, 0.0, 0.0, -4.0]) {
+        assert!((got - wanted).abs() <= 1e-6 * wanted.abs(), "{got} is not {wanted}");
+    }
+}
+
+#[test]
+fn a_class_out_of_range_is_reported_as_it_was_given() {
+    let inputs = [("x", floats(shape![1, 4])), ("class", Spec::new(shape![1], DType::I64))];
+    let graph = trace(inputs, |[x, class]| ops::cross_entropy(x, class, &Default::default()));
+    for options in [cpu(), CompileOptions::new().target("interp")] {
+        let module = tenfuse::compile(graph.as_ref().unwrap(), &options).unwrap();
+        for class in [-1, -4, -5, 4, i64::MIN] {
+            let x = Tensor::new(&[1, 4], vec![0.0f32; 4]).unwrap();
+            let error = module.run(&[("x", x), ("class", Tensor::new(&[1], vec![class]).unwrap())]);
+            let (error, expected) =
+                (error.unwrap_err().to_string(), format!("index {class} is out"));
+            assert!(error.contains(&expected), "{error}");
+        }
+    }
+}

@@ -431,6 +431,24 @@ fn kinks_follow_pytorch() {
 }
 
 #[test]
+fn padding_takes_no_share_of_a_pool() {
+    let text = "%x = input : f64[n]\n%padded = pad %x, -inf, before=[1], after=[1]
+                %windows = window %padded, 0, 2\n%y = first_max %windows, [1]\noutput %y";
+    assert_eq!(gradients(text, &[("x", &[f64::NEG_INFINITY; 3])]), [[2.0, 1.0, 1.0]]);
+}
+
+#[test]
+fn the_mean_of_an_empty_axis_has_a_second_derivative_of_zero() {
+    let mean = graph("%x = input : f64[2, n]\n%y = mean %x, [1]\noutput %y");
+    let first = tenfuse::grad_with(&mean, "y", &["x"], &GradOptions::new().cotangent("v")).unwrap();
+    let subject = subject(tenfuse::grad(&first, "dy_dx", &["v"]).unwrap());
+    for (n, expected) in [(0, 0.0), (4, 1.0)] {
+        let outputs = subject.check(&Rng(0).inputs(&subject.graph, &[("n", n)])).unwrap();
+        assert_eq!(numbers(outputs.get("ddy_dx_dv").unwrap()), [expected; 2]);
+    }
+}
+
+#[test]
 fn a_choice_not_taken_contributes_nothing() {
     let text = "%x = input : f64[n]\n%root = sqrt %x\n%big = exp %x\n%both = mul %root, %big
                 %low = gt %x, 0\n%high = lt %x, 1\n%within = and %low, %high

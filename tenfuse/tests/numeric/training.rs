@@ -234,6 +234,26 @@ fn updates_need_no_second_copy_of_the_state() {
 }
 
 #[test]
+fn an_input_with_a_default_is_trained_unless_it_is_frozen() {
+    let text =
+        "%w = input [1, 2] : f64[2]\n%x = input [3, 4] : f64[2]\n%loss = mul %w, %x\noutput %loss";
+    for options in [TrainOptions::new().frozen(&["x"]), TrainOptions::new().parameters(&["w"])] {
+        for mut trainer in trainers(text, Sgd::new(1.0), &options) {
+            trainer.step(&Inputs::new()).unwrap();
+            trainer.step(&vector(&[1.0, 1.0])).unwrap();
+            assert_eq!(weight(&trainer, "w"), [-3.0, -3.0]);
+            assert_eq!(numbers(&trainer.graph().unwrap().weights().unwrap()[0].1), [-3.0, -3.0]);
+        }
+    }
+    let called =
+        tenfuse::trace([("unused", tenfuse::Spec::new(tenfuse::shape![1], DType::F64))], |[_]| {
+            tenfuse::ops::call(&graph(text), &[]).unwrap().remove(0).1
+        });
+    let trainer = Trainer::new(&called.unwrap(), "y", Sgd::new(1.0), &TrainOptions::new());
+    assert_eq!(trainer.unwrap().parameters().len(), 2);
+}
+
+#[test]
 fn bad_settings_are_named() {
     let fault = |optimizer: Optimizer, options: TrainOptions| {
         Trainer::new(&graph(BOWL), "loss", optimizer, &options).unwrap_err().to_string()
