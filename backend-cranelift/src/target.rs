@@ -34,6 +34,12 @@ impl CpuTarget {
         Ok(Self { machine: Machine::host()?, isa: Isa::chosen()?, pool: Some(Arc::new(pool)) })
     }
 
+    /// The same target with the routines of another instruction set.
+    #[must_use]
+    pub fn with_isa(self, isa: Isa) -> Self {
+        Self { isa, ..self }
+    }
+
     /// A target for x86-64 with AVX2 and FMA, whose [`Target::emit`] prints the same on every
     /// machine. It cannot load kernels.
     pub fn x86_64_avx2() -> Result<Self> {

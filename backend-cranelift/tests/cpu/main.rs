@@ -5,7 +5,6 @@ mod build;
 mod device;
 mod harness;
 mod indexing;
-mod maths;
 mod operations;
 mod random;
 mod reductions;

@@ -248,3 +248,10 @@ fn overflow_is_remembered() {
     assert!(huge.overflowed() && (&huge + 1).overflowed() && huge.minimum(3).overflowed());
     assert!((Size::from(i64::MIN) - 1).overflowed());
 }
+
+#[test]
+fn repeated_clamps_do_not_nest() {
+    let n = Size::symbol("n");
+    assert_eq!((0..50).fold(n.clone(), |size, _| (size - 1).maximum(0)), (&n - 50).maximum(0));
+    assert_eq!((0..50).fold(n.clone(), |size, _| (size + 1).minimum(99)), (&n + 50).minimum(99));
+}

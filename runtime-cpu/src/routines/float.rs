@@ -191,34 +191,3 @@ pub(super) fn pow<const FMA: bool>(x: f32, y: f32) -> f32 {
     let result = if (x < 0.0) & x.is_finite() & !whole { f32::NAN } else { result };
     if (y == 0.0) | (x == 1.0) { 1.0 } else { result }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The back end's tests measure the accuracy of whichever variant this processor runs.
-    #[test]
-    fn variants_with_and_without_fma_agree() {
-        fn all<const FMA: bool>(x: f32) -> [f32; 10] {
-            let angle = x % LARGEST_ANGLE;
-            [
-                exp::<FMA>(x),
-                expm1::<FMA>(x),
-                tanh::<FMA>(x),
-                sigmoid::<FMA>(x),
-                erf::<FMA>(x),
-                log::<FMA>(x),
-                log1p::<FMA>(x),
-                sine::<FMA, false>(angle),
-                sine::<FMA, true>(angle),
-                pow::<FMA>(1.7, x),
-            ]
-        }
-        for x in (0..=u32::MAX).step_by(40_009).map(f32::from_bits) {
-            for (fused, plain) in all::<true>(x).into_iter().zip(all::<false>(x)) {
-                let close = fused.to_bits().abs_diff(plain.to_bits()) <= 8;
-                assert!(close || (fused.is_nan() && plain.is_nan()), "{fused} or {plain} at {x}");
-            }
-        }
-    }
-}

@@ -1,8 +1,10 @@
 //! Tests of the public API, the command line, and the shape of what the compiler makes.
 
+mod accuracy;
 mod cli;
 mod cuda;
 mod cuda_contractions;
+mod depth;
 mod extend;
 mod files;
 mod fusion;

@@ -118,3 +118,33 @@ fn an_impossible_allocation_is_an_error_and_leaves_the_module_usable() {
     }
     subject.check(&Rng(1).inputs(&subject.graph, &[("n", 3)])).unwrap();
 }
+
+/// Each link would double the length of the indices, if nothing cut the chain.
+#[test]
+fn a_long_chain_of_reshapes_and_transposes() {
+    for between in ["recall", "neg"] {
+        let links = (0..40).map(|i| {
+            let (shape, next) = (["[10, 21]", "[14, 15]", "[6, 35]"][i % 3], i + 1);
+            format!("%r{i} = reshape %v{i}, {shape}\n%t{i} = transpose %r{i}\n%v{next} = {between} %t{i}\n")
+        });
+        let links: String = links.collect();
+        for first in ["abs", "exp"] {
+            let start = format!("%x = input : f32[6, 35]\n%v0 = {first} %x\n");
+            agrees(&format!("{start}{links}output %v40\noutput %v0"), [], &[[]]);
+        }
+    }
+}
+
+#[test]
+fn many_sizes_keep_their_own_values() {
+    let names = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l"];
+    let text = names.map(|n| format!("%{n} = input : f32[{n}]\n%y{n} = neg %{n}\noutput %y{n}\n"));
+    let subject = crate::harness::Subject::new(crate::harness::graph(&text.concat()), &[3]);
+    for first in [1, 5] {
+        let inputs = names.iter().zip(first..).map(|(name, len)| {
+            (name.to_string(), tenfuse::Tensor::new(&[len], vec![1.0f32; len]).unwrap())
+        });
+        let outputs = subject.check(&inputs.collect()).unwrap();
+        assert!(outputs.iter().map(|(_, y)| y.len()).eq(first..first + names.len()));
+    }
+}
