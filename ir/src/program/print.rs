@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Action, Dense, Function, Instr, Program, Routine, Storage};
-use crate::list;
+use crate::{Size, list};
 
 impl fmt::Display for Routine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -60,7 +60,9 @@ impl Function {
             Action::Evaluate(regs) => {
                 regs.iter().try_for_each(|&reg| writeln!(f, "{reg} = {}", self.sizes[reg]))
             }
-            Action::Measure(buffer, symbols) => writeln!(f, "{} = measure {buffer}", list(symbols)),
+            Action::Measure(buffer, symbols) => {
+                writeln!(f, "{} = measure {buffer}", list(symbols.iter().map(|x| Size::symbol(x))))
+            }
             Action::Reserve(_, slots) => slots.iter().try_for_each(|slot| {
                 let buffers = slot.iter().map(|(buffer, bytes)| format!("{buffer}: {bytes}"));
                 writeln!(f, "reserve {}", list(buffers))

@@ -46,8 +46,10 @@ impl Plan<'_> {
     }
 }
 
+/// A string in which Graphviz finds no escape and no HTML entity.
 fn quoted(text: &str) -> String {
-    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " "))
+    let escaped = text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
+    format!("\"{}\"", escaped.replace(char::is_control, " "))
 }
 
 impl Plans<'_> {

@@ -11,6 +11,7 @@ use clap::CommandFactory;
 use super::args::{Call, Cli, Command, Format, Model, Object};
 use super::inputs::{self, Inputs};
 use super::inspect::inspect;
+use super::printable;
 
 const WARM_UP: Duration = Duration::from_millis(40);
 
@@ -83,7 +84,9 @@ fn run(call: &Call, output: Option<&Path>, out: &mut dyn Write) -> Result<()> {
     if let Some(path) = output {
         files::write_tensors(path, outputs.iter())?;
     }
-    outputs.iter().try_for_each(|(name, tensor)| Ok(writeln!(out, "{name}: {tensor:?}")?))
+    outputs
+        .iter()
+        .try_for_each(|(name, tensor)| Ok(writeln!(out, "{}: {tensor:?}", printable(name))?))
 }
 
 fn profile(call: &Call, format: Format, counters: bool, out: &mut dyn Write) -> Result<()> {
@@ -114,7 +117,7 @@ fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
     let graph = open(&call.model.path)?;
     let comparison = crate::check(&graph, &inputs::gather(&graph, call)?, &call.model.options())?;
     for (name, error) in &comparison.errors {
-        writeln!(out, "{name}: relative error {error:.1e}")?;
+        writeln!(out, "{}: relative error {error:.1e}", printable(name))?;
     }
     if let Some(divergence) = comparison.divergence {
         bail!("{divergence}; try -O 0, then --disable-pass, to find the cause");

@@ -79,9 +79,13 @@ pub fn symbols(graph: &Graph) -> Vec<std::sync::Arc<str>> {
 
 /// The symbolic sizes with their values, if there are any.
 pub fn describe(graph: &Graph, sizes: &Bindings) -> Result<Option<String>> {
-    let each = symbols(graph)
-        .into_iter()
-        .map(|symbol| Ok(format!("{symbol}={}", sizes.evaluate(&crate::Size::symbol(&symbol))?)));
+    let each = symbols(graph).into_iter().map(|symbol| {
+        Ok(format!(
+            "{}={}",
+            super::printable(&symbol),
+            sizes.evaluate(&crate::Size::symbol(&symbol))?
+        ))
+    });
     let each: Vec<String> = each.collect::<Result<_>>()?;
     Ok((!each.is_empty()).then(|| list(each)))
 }

@@ -61,7 +61,7 @@ fn print_ports(out: &mut dyn Write, title: &str, ports: &[Port]) -> Result<()> {
     writeln!(out, "{title}")?;
     ports.iter().try_for_each(|port| {
         let note = if port.optional { " (optional)" } else { "" };
-        Ok(writeln!(out, "  {}: {}{note}", port.name, port.ty)?)
+        Ok(writeln!(out, "  {}: {}{note}", super::printable(&port.name), port.ty)?)
     })
 }
 
@@ -82,7 +82,9 @@ fn print_sizes(out: &mut dyn Write, graph: &Graph) -> Result<()> {
             _ => None,
         };
         match linear {
-            Some((symbol, 1)) => limits[symbol].0 = limits[symbol].0.max(-slack.offset()),
+            Some((symbol, 1)) => {
+                limits[symbol].0 = limits[symbol].0.max(slack.offset().saturating_neg())
+            }
             Some((symbol, -1)) => {
                 limits[symbol].1 = Some(limits[symbol].1.unwrap_or(i64::MAX).min(slack.offset()));
             }
@@ -93,7 +95,8 @@ fn print_sizes(out: &mut dyn Write, graph: &Graph) -> Result<()> {
     for (symbol, (least, most)) in symbols.iter().zip(&limits) {
         writeln!(
             out,
-            "  {symbol}: {least} {}",
+            "  {}: {least} {}",
+            super::printable(symbol),
             most.map_or("or more".into(), |n| format!("to {n}"))
         )?;
     }

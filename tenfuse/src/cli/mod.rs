@@ -24,11 +24,19 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         Err(error) if is_broken_pipe(&error) => 0,
         Err(error) => {
             let _ = out.flush();
-            let message = format!("{error:#}");
+            let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
+            let message = lines.join("\n");
             let _ = writeln!(io::stderr(), "error: {}", message.trim_start_matches("error: "));
             1
         }
     }
+}
+
+/// Text from a model, with nothing in it that a terminal would act on.
+fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() })
+        .collect()
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {

@@ -128,7 +128,8 @@ fn cell(text: &str) -> String {
     let is_word = text.starts_with(|c: char| c.is_alphabetic() || c == '/' || c == '_');
     let is_truth = ["true", "false"].iter().any(|word| text.eq_ignore_ascii_case(word));
     let mark = if text.is_empty() || is_word && !is_truth { "" } else { "'" };
-    format!("\"{mark}{}\"", text.replace('"', "\"\""))
+    // Many readers end a cell, or the file, at a NUL.
+    format!("\"{mark}{}\"", text.replace('"', "\"\"").replace('\0', "\\0"))
 }
 
 /// The first few items, with nothing in them that a terminal would act on.
