@@ -1,91 +1,75 @@
-//! What bounds one call.
-
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+//! What a model or a tensor file may ask for. `docs/limits.md` states the same for users.
+//!
+//! Each limit is far above real use. They keep a small file from taking the stack, the memory or
+//! hours.
 
 use crate::{Result, ensure};
 
-/// Stops running calls from another thread. Clones share their state.
-#[derive(Clone, Debug, Default)]
-pub struct CancelToken(Arc<AtomicBool>);
+/// The axes of a tensor.
+pub const AXES: usize = 24;
+/// The bytes of a tensor, with its empty axes counted as 1 so that its strides fit too. Sums of
+/// many such sizes still fit in 64 bits.
+pub const TENSOR_BYTES: u64 = 1 << 56;
+/// The entries of an ONNX operand that lists sizes or axes.
+pub const LIST_ENTRIES: usize = 1 << 16;
 
-impl CancelToken {
-    /// Makes a token that is not cancelled.
-    pub fn new() -> Self {
-        Self::default()
-    }
+/// The names and functions in a size, once it is multiplied out.
+pub const SIZE_PARTS: usize = 10_000;
+/// How deeply `div`, `mod`, `min`, `max` and `broadcast` nest in a size.
+pub const SIZE_DEPTH: usize = 100;
+/// How deeply brackets and signs nest in text IR. Each level of a size can print as two.
+pub const TEXT_DEPTH: usize = 256;
+/// How deeply protobuf messages nest. The number is prost's, and a subgraph takes three levels.
+pub const MESSAGE_DEPTH: usize = 100;
+/// How deeply ONNX functions and subgraphs nest, counted together.
+pub const FUNCTION_DEPTH: usize = 64;
+/// How deeply ONNX loops nest. A body is imported again whenever a carried size turns out to
+/// change, which takes time that is exponential in the depth.
+pub const LOOP_DEPTH: usize = 8;
 
-    /// Makes every call that has this token fail, once its current kernel ends.
-    pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
+/// The nodes of a graph, and of an ONNX model whose functions are inlined and maps unrolled.
+pub const NODES: usize = volume(1 << 24, 1 << 14) as usize;
+/// The bytes of the tensors that one text fills with a value, or with random numbers.
+pub const GENERATED_BYTES: u64 = volume(16 << 30, 1 << 16);
+/// The bytes that the compressed arrays of an `.npz` archive come to.
+pub const NPZ_BYTES: u64 = volume(64 << 30, 1 << 22);
+/// The bytes that the compressed sections of a `.tfx` file come to. Weights are not among them.
+pub const TFX_BYTES: u64 = volume(2 << 30, 1 << 22);
 
-    /// Whether it has been cancelled.
-    pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
+/// The [work](crate::interp::work) of all that one import folds, and the multiply-adds of one node
+/// that the pass folds.
+pub const FOLDING_WORK: usize = volume(1 << 26, 1 << 18) as usize;
+/// The elements that the pass may make in all, beyond [`FOLDING_GROWTH`].
+pub const FOLDED_ELEMENTS: usize = 1 << 28;
+/// The elements that the pass may make for each one of a graph's constants.
+pub const FOLDING_GROWTH: usize = 16;
+
+/// A fuzzer would take honest work near a limit for a hang, so its builds have a lower one.
+const fn volume(limit: u64, when_fuzzing: u64) -> u64 {
+    if cfg!(fuzzing) { when_fuzzing } else { limit }
 }
 
-/// The limits of one call. By default only the depth of nested calls is limited.
-#[derive(Clone, Debug)]
-pub struct RunOptions {
-    cancel: Option<CancelToken>,
-    memory_limit: usize,
-    depth_limit: usize,
+/// Refuses a rank above [`AXES`].
+pub fn check_axes(rank: usize) -> Result<()> {
+    ensure!(rank <= AXES, Unsupported, "{rank} axes are over the limit of {AXES}");
+    Ok(())
 }
 
-impl Default for RunOptions {
-    fn default() -> Self {
-        Self { cancel: None, memory_limit: usize::MAX, depth_limit: 1000 }
-    }
+/// Refuses a count above [`NODES`].
+pub fn check_nodes(count: usize) -> Result<()> {
+    ensure!(count <= NODES, Unsupported, "the model expands to over the limit of {NODES} nodes");
+    Ok(())
 }
 
-impl RunOptions {
-    /// The defaults.
-    pub fn new() -> Self {
-        Self::default()
-    }
+/// Refuses a length above [`LIST_ENTRIES`].
+pub fn check_list(len: usize) -> Result<()> {
+    let fits = len <= LIST_ENTRIES;
+    ensure!(fits, Unsupported, "a list of {len} sizes is over the limit of {LIST_ENTRIES}");
+    Ok(())
+}
 
-    /// Lets a token stop the call.
-    #[must_use]
-    pub fn cancel_token(self, token: &CancelToken) -> Self {
-        Self { cancel: Some(token.clone()), ..self }
-    }
-
-    /// Fails the call before its intermediate values and outputs take more than this many bytes.
-    /// Weights, inputs on the host and the scratch space of kernels are not counted.
-    #[must_use]
-    pub fn memory_limit(self, bytes: usize) -> Self {
-        Self { memory_limit: bytes, ..self }
-    }
-
-    /// Limits how deeply functions, branches and loop bodies may nest. The default is 1,000.
-    #[must_use]
-    pub fn depth_limit(self, depth: usize) -> Self {
-        Self { depth_limit: depth, ..self }
-    }
-
-    /// Fails if the call has been cancelled.
-    #[doc(hidden)]
-    pub fn check_cancel(&self) -> Result<()> {
-        let cancelled = self.cancel.as_ref().is_some_and(CancelToken::is_cancelled);
-        ensure!(!cancelled, Cancelled, "the call was cancelled");
-        Ok(())
-    }
-
-    /// Fails if the call may not hold this many bytes.
-    #[doc(hidden)]
-    pub fn check_memory(&self, bytes: usize) -> Result<()> {
-        let limit = self.memory_limit;
-        ensure!(bytes <= limit, Memory, "{bytes} bytes of memory are over the limit of {limit}");
-        Ok(())
-    }
-
-    /// Fails if the call may not nest this deeply.
-    #[doc(hidden)]
-    pub fn check_depth(&self, depth: usize) -> Result<()> {
-        let limit = self.depth_limit;
-        ensure!(depth <= limit, Input, "calls are nested deeper than the limit of {limit}");
-        Ok(())
-    }
+/// The bytes of a tensor whose empty axes count as 1, unless they are above [`TENSOR_BYTES`].
+pub(crate) fn span(element: usize, shape: impl IntoIterator<Item = usize>) -> Option<usize> {
+    let span = shape.into_iter().try_fold(element, |n, size| n.checked_mul(size.max(1)));
+    span.filter(|&bytes| bytes as u64 <= TENSOR_BYTES)
 }

@@ -8,7 +8,8 @@ use bytes::Bytes;
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
-use crate::{DType, HostBuffer, Result, Scalar, TensorType, ensure, error};
+use crate::types::too_large;
+use crate::{DType, HostBuffer, Result, Scalar, TensorType, ensure, error, limits};
 
 /// A Rust number type that a tensor can hold. Bool tensors have their own methods.
 pub trait Element: Copy + Send + Sync + sealed::Number {
@@ -84,13 +85,12 @@ impl Tensor {
         Self::from_owner(dtype, shape, buffer)
     }
 
-    /// The bytes that a tensor of this type and shape takes, or an error if they overflow.
+    /// The bytes that a tensor of this type and shape takes, or an error if it is beyond the limits.
     #[doc(hidden)]
     pub fn bytes_needed(dtype: DType, shape: &[usize]) -> Result<usize> {
-        // Zeros are left out so that the strides of an empty tensor cannot overflow either.
-        let span = shape.iter().try_fold(dtype.bytes(), |n, &size| n.checked_mul(size.max(1)));
-        let span = span.filter(|&bytes| isize::try_from(bytes).is_ok());
-        let span = span.ok_or_else(|| error!(Memory, "{dtype}{shape:?} is too large"))?;
+        limits::check_axes(shape.len())?;
+        let span = limits::span(dtype.bytes(), shape.iter().copied());
+        let span = span.ok_or_else(|| too_large(format_args!("{dtype}{shape:?}")))?;
         Ok(if shape.contains(&0) { 0 } else { span })
     }
 
@@ -129,7 +129,13 @@ impl Tensor {
         ensure!(self.dtype == T::DTYPE, Input, "the tensor holds {}, not {}", self.dtype, T::DTYPE);
         Ok(match bytemuck::try_cast_slice(&self.data) {
             Ok(values) => Cow::Borrowed(values),
-            Err(_) => Cow::Owned(bytemuck::pod_collect_to_vec(&self.data)),
+            Err(_) => {
+                let refusal =
+                    |()| error!(Memory, "cannot allocate {} bytes of memory", self.data.len());
+                let mut values = bytemuck::try_zeroed_vec(self.len()).map_err(refusal)?;
+                bytemuck::cast_slice_mut(&mut values).copy_from_slice(&self.data);
+                Cow::Owned(values)
+            }
         })
     }
 

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Size;
 use crate::names::{list, named_enum};
+use crate::{Error, Result, Size, error, limits};
 
 named_enum! {
     /// The type of a tensor's elements.
@@ -100,6 +100,20 @@ impl TensorType {
     pub fn static_shape(&self) -> Option<Vec<usize>> {
         self.shape.iter().map(Size::as_usize).collect()
     }
+
+    /// Refuses a type that is beyond the [`limits`] whatever its symbols are.
+    pub(crate) fn check_limits(&self) -> Result<()> {
+        limits::check_axes(self.rank())?;
+        let fixed = self.shape.iter().filter_map(Size::as_usize);
+        limits::span(self.dtype.bytes(), fixed).ok_or_else(|| too_large(self))?;
+        self.shape.iter().try_for_each(Size::check_limits)?;
+        self.bytes().check_limits()
+    }
+}
+
+/// The refusal of a tensor of this type.
+pub(crate) fn too_large(ty: impl fmt::Display) -> Error {
+    error!(Memory, "{ty} is too large: the limit is 2^{} bytes", limits::TENSOR_BYTES.ilog2())
 }
 
 impl fmt::Display for TensorType {

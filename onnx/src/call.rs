@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use tenfuse_ir::{Builder, Result, Size, Tensor, Value, bail, ensure, error, list};
+use tenfuse_ir::{Builder, Result, Size, Tensor, Value, bail, ensure, error, limits, list};
 
 use crate::external::ExternalData;
 use crate::fold::{Entry, Folder, Known};
@@ -249,6 +249,7 @@ impl<'a, 'm> Call<'a, 'm> {
             return Ok(None);
         }
         let tensor = self.constant(b, index)?;
+        limits::check_list(tensor.len())?;
         let integers: Option<_> = tensor.scalars().map(|x| x.to_int()?.try_into().ok()).collect();
         ensure!(integers.is_some(), Model, "operand '{}' must be integers", self.node.input[index]);
         Ok(integers)
@@ -388,6 +389,7 @@ pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
 
 /// Different axes, in the order given.
 pub(crate) fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
+    limits::check_axes(rank)?;
     let mut axes = Vec::new();
     for &each in given {
         let axis = axis(each, rank)?;

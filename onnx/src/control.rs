@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Control;
+use tenfuse_ir::limits::{self, LOOP_DEPTH};
 use tenfuse_ir::{
     Atom, BinaryOp, Builder, CompareOp, Condition, DType, Op, Result, Scalar, Size, TensorType,
     Value, bail, ensure, error,
@@ -15,10 +16,6 @@ use crate::import::{Importer, Named};
 use crate::item::{Form, Item, Sequence, truth};
 use crate::keys::{self, Want};
 use crate::{ops, order, proto};
-
-/// A loop's body is imported again whenever a carried size turns out to change, so nested loops take
-/// time that is exponential in their depth.
-const DEEPEST_LOOPS: usize = 8;
 
 /// A function under construction, while another has the importer's attention.
 struct Part {
@@ -114,9 +111,10 @@ impl<'a> Importer<'a> {
 
     fn captures(&self, named: Named<'a>) -> Result<Captures<'a>> {
         let mut passed = Vec::from_iter(self.folder.draw);
+        let mut seen = FxHashSet::from_iter(self.folder.draw);
         for (_, item) in &named {
             item.map(&mut |value| {
-                if constant_chain(&self.builder, value).is_none() && !passed.contains(&value) {
+                if seen.insert(value) && constant_chain(&self.builder, value).is_none() {
                     passed.push(value);
                 }
                 Ok(value)
@@ -284,6 +282,7 @@ impl<'a> Importer<'a> {
         };
         let mut results = vec![Vec::new(); body.output.len()];
         for position in 0..len {
+            let before = self.spent;
             let arguments = operands.iter().map(|operand| match operand {
                 Item::Sequence(Sequence::Listed(_, all)) if all.len() == len => {
                     Ok(Item::Tensor(all[position]))
@@ -295,6 +294,8 @@ impl<'a> Importer<'a> {
             for (all, item) in results.iter_mut().zip(given) {
                 all.push(item.tensor()?);
             }
+            // The other positions take as many nodes, so there is no need to make them to find out.
+            limits::check_nodes(before + (self.spent - before) * (len - position))?;
         }
         let listed = |all: Vec<Value>| Sequence::Listed(self.builder.dtype(all[0]), all);
         Ok(results.into_iter().map(listed).map(Item::Sequence).collect())
@@ -413,9 +414,9 @@ impl<'a> Importer<'a> {
         body: Body<'a, '_>,
     ) -> Result<Vec<Item>> {
         ensure!(
-            self.loops < DEEPEST_LOOPS,
+            self.loops < LOOP_DEPTH,
             Unsupported,
-            "loops nest more than {DEEPEST_LOOPS} deep"
+            "loops nest deeper than the limit of {LOOP_DEPTH}"
         );
         let (captures, b) = (self.captures(named)?, &mut self.builder);
         let zero = b.scalar(Scalar::from_int(DType::I64, 0));

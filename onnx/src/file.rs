@@ -5,6 +5,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use prost::Message;
+use tenfuse_ir::limits::MESSAGE_DEPTH;
 use tenfuse_ir::{Result, bail, ensure, error};
 
 use crate::proto;
@@ -37,7 +38,9 @@ pub(crate) fn decode<M: Message + Default>(bytes: Bytes, what: &str) -> Result<M
     // Fields are written in order, and the first of a model or a tensor is field 1 or 2.
     let (len, starts_well) = (bytes.len(), matches!(bytes[0] >> 3, 1 | 2));
     M::decode(bytes).map_err(|error| {
-        if starts_well && error.to_string().contains("buffer underflow") {
+        if error.to_string().contains("recursion limit") {
+            error!(Unsupported, "protobuf messages nest deeper than the limit of {MESSAGE_DEPTH}")
+        } else if starts_well && error.to_string().contains("buffer underflow") {
             error!(Model, "the file is truncated after {len} bytes; download or copy it again")
         } else {
             error!(Model, "this is not an ONNX {what}, or it is damaged or truncated ({error})")

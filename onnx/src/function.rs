@@ -1,16 +1,12 @@
 //! Functions that the model defines. Each use is imported in place, in a scope of its own.
 
 use rustc_hash::FxHashMap;
+use tenfuse_ir::limits::{self, FUNCTION_DEPTH};
 use tenfuse_ir::{Result, bail, ensure, error};
 
 use crate::import::{self, Importer};
 use crate::item::Item;
 use crate::proto::{Attribute, Function, Model, Node};
-
-/// A few functions that each use the next twice would otherwise exhaust the memory.
-const MOST_NODES: usize = 2_000_000;
-/// Each level of functions and subgraphs takes room on the stack.
-const DEEPEST: usize = 64;
 
 /// A function's domain, name and overload.
 type Key<'a> = (&'a str, &'a str, &'a str);
@@ -58,8 +54,13 @@ impl<'a> Functions<'a> {
         measured: &mut Measured<'a>,
         operators: &mut Vec<&'a Node>,
     ) -> Result<Extent> {
-        let too_deep = || error!(Unsupported, "functions and subgraphs nest over {DEEPEST} deep");
-        if depth > DEEPEST {
+        let too_deep = || {
+            error!(
+                Unsupported,
+                "functions and subgraphs nest deeper than the limit of {FUNCTION_DEPTH}"
+            )
+        };
+        if depth > FUNCTION_DEPTH {
             return Err(too_deep());
         }
         let mut total = Extent::default();
@@ -78,12 +79,11 @@ impl<'a> Functions<'a> {
             for graph in node.attribute.iter().filter_map(|attribute| attribute.g.as_deref()) {
                 parts.push(self.measure(&graph.node, depth + 1, measured, operators)?);
             }
-            total.nodes += 1 + parts.iter().map(|part| part.nodes).sum::<usize>();
+            total.nodes += node.bulk() + parts.iter().map(|part| part.nodes).sum::<usize>();
             total.depth = parts.iter().map(|part| part.depth + 1).fold(total.depth, usize::max);
-            let fits = total.nodes <= MOST_NODES;
-            ensure!(fits, Unsupported, "the model expands to more than {MOST_NODES} nodes");
+            limits::check_nodes(total.nodes)?;
         }
-        if total.depth > DEEPEST { Err(too_deep()) } else { Ok(total) }
+        if total.depth > FUNCTION_DEPTH { Err(too_deep()) } else { Ok(total) }
     }
 }
 
@@ -105,6 +105,7 @@ impl<'a> Importer<'a> {
     pub(crate) fn inline(&mut self, node: &'a Node, function: &'a Function) -> Result<Vec<Item>> {
         let (takes, given) = (function.input.len(), node.input.len());
         ensure!(given <= takes, Model, "the function takes {takes} operands but is given {given}");
+        self.spend(function.bulk())?;
         let mut passed = self.attributes(node);
         let defaults = function.attribute_proto.iter().map(|default| (&*default.name, default));
         for &(name, _) in &passed {

@@ -4,9 +4,11 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Key;
-use tenfuse_ir::{Builder, Error, Graph, Op, Origin, Port, Result, Tensor, ensure, error, list};
+use tenfuse_ir::{
+    Builder, Error, Graph, Op, Origin, Port, Result, Tensor, ensure, error, limits, list,
+};
 
 use crate::call::Call;
 use crate::control::is_control;
@@ -35,6 +37,8 @@ pub(crate) struct Importer<'a> {
     pub opset: i64,
     /// How many loops enclose the node being imported.
     pub loops: usize,
+    /// How many nodes have been made so far, in every function and every attempt at one.
+    pub spent: usize,
     /// The attributes of the model's function that is being imported.
     pub passed: Attributes<'a>,
     pub functions: Functions<'a>,
@@ -89,8 +93,18 @@ pub(crate) fn model(
     })?;
     let ((builder, values, names, passed), folder) =
         (Default::default(), Folder::new(assumed.clone()));
-    let mut importer =
-        Importer { builder, folder, values, names, opset, loops: 0, passed, functions, external };
+    let mut importer = Importer {
+        builder,
+        folder,
+        values,
+        names,
+        opset,
+        loops: 0,
+        spent: 0,
+        passed,
+        functions,
+        external,
+    };
     let mut initializers = importer.initializers(graph)?;
     importer.inputs(graph, &mut initializers, model.ir_version >= FIRST_WITH_DEFAULTS)?;
     // A deferred graph has the same inputs as each of its variants, whichever of those draw.
@@ -161,6 +175,12 @@ fn check_operators(nodes: &[&proto::Node]) -> Result<()> {
 }
 
 impl<'a> Importer<'a> {
+    /// Counts nodes towards the limit.
+    pub fn spend(&mut self, nodes: usize) -> Result<()> {
+        self.spent += nodes;
+        limits::check_nodes(self.spent)
+    }
+
     fn initializers(&mut self, graph: &'a proto::Graph) -> Result<FxHashMap<&'a str, Tensor>> {
         let mut initializers: FxHashMap<&str, Tensor> = FxHashMap::default();
         for initializer @ proto::Tensor { name, .. } in &graph.initializer {
@@ -230,12 +250,13 @@ impl<'a> Importer<'a> {
         arguments: Vec<Item>,
         captured: Named<'a>,
     ) -> Result<Vec<Item>> {
+        self.spend(graph.bulk())?;
         let initializers = self.initializers(graph)?;
         let names = graph.input.iter().map(|input| input.name.as_str());
         let names: Vec<&str> = names.filter(|name| !initializers.contains_key(name)).collect();
         let (takes, given) = (names.len(), arguments.len());
         ensure!(takes == given, Model, "a subgraph takes {takes} inputs but is given {given}");
-        let own = order::captured(graph);
+        let own = FxHashSet::from_iter(order::captured(graph));
         let scope = captured
             .into_iter()
             .filter(|(name, _)| own.contains(name))
@@ -275,11 +296,15 @@ impl<'a> Importer<'a> {
 
     /// Adds nodes. They may name `optional` values that are not in scope, which are then absent.
     pub fn nodes(&mut self, nodes: &'a [proto::Node], optional: &[String]) -> Result<()> {
-        let is_given =
-            |name: &str| self.values.contains_key(name) || optional.iter().any(|own| own == name);
+        let optional: FxHashSet<&str> = optional.iter().map(String::as_str).collect();
+        let is_given = |name: &str| self.values.contains_key(name) || optional.contains(name);
         for node in order::sorted(nodes, is_given)? {
             self.builder.set_origin(origin(node));
+            let (spent, made) = (self.spent, self.builder.nodes().len());
             self.node(node).map_err(|error| error.at(origin(node)))?;
+            // Those of a function or a subgraph have been counted already.
+            let own = (self.builder.nodes().len() - made).saturating_sub(self.spent - spent);
+            self.spend(own.max(node.bulk()))?;
         }
         Ok(())
     }
@@ -319,6 +344,7 @@ impl<'a> Importer<'a> {
         };
         for (name, item) in node.output.iter().zip(results) {
             if let Some(item) = item {
+                self.spend(item.bulk())?;
                 let item = item.map(&mut |value| self.folder.simplify(&mut self.builder, value))?;
                 self.values.insert(name, item);
             }

@@ -1,7 +1,7 @@
 //! The types of a graph's inputs, and the symbols that their dimension names become.
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::{Port, Result, Size, Tensor, TensorType, bail};
+use tenfuse_ir::{Port, Result, Size, Tensor, TensorType, bail, limits};
 
 use crate::proto::{Dimension, ValueInfo};
 use crate::tensor;
@@ -23,6 +23,7 @@ impl<'a> Dimensions<'a> {
         let declared = input.ty.as_ref().and_then(|ty| ty.tensor_type.as_ref());
         match (declared, declared_shape(input), default) {
             (Some(declared), Some(shape), _) => {
+                limits::check_axes(shape.len())?;
                 let sizes = shape.iter().enumerate();
                 let sizes = sizes.map(|(axis, dimension)| self.size(dimension, &input.name, axis));
                 Ok(TensorType::new(tensor::dtype(declared.elem_type.into())?, sizes))

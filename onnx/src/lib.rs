@@ -8,6 +8,7 @@
 
 #![deny(unsafe_code)]
 
+mod bulk;
 mod call;
 mod control;
 mod external;

@@ -1,6 +1,6 @@
 //! Tensors and element types.
 
-use tenfuse_ir::{DType, Element, Result, Scalar, Tensor, bail, ensure, error};
+use tenfuse_ir::{DType, Element, Result, Scalar, Tensor, bail, ensure, error, limits};
 
 use crate::external::ExternalData;
 use crate::proto;
@@ -41,6 +41,7 @@ pub(crate) fn nibble_holder(code: i64) -> Option<DType> {
 }
 
 fn shape(tensor: &proto::Tensor) -> Result<Vec<usize>> {
+    limits::check_axes(tensor.dims.len())?;
     let shape: Result<_, _> = tensor.dims.iter().map(|&size| size.try_into()).collect();
     shape.map_err(|_| error!(Model, "{:?} is not a shape", tensor.dims))
 }

@@ -1,6 +1,6 @@
 //! Giving contractions the shapes in which their operands need no copy.
 
-use tenfuse_ir::{Builder, Composite, Graph, Op, Result, Size, Value};
+use tenfuse_ir::{Builder, Composite, Graph, Op, Result, Size, Value, limits};
 
 use crate::pattern::Pattern;
 use crate::rewrite::{Site, rewrite};
@@ -44,7 +44,7 @@ fn split_heads(b: &mut Builder, site: &Site<'_>) -> Result<Option<Value>> {
         let heads = shape[..shape.len() - 2].get(axis)?.exact_div(&repeats)?;
         Some((axis, [heads, repeats]))
     });
-    let Some((axis, sizes)) = split.filter(|_| shape.len() < Graph::MOST_AXES) else {
+    let Some((axis, sizes)) = split.filter(|_| shape.len() < limits::AXES) else {
         return Ok(None);
     };
     let inputs = site.inputs.iter().map(|&input| {

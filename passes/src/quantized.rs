@@ -2,7 +2,7 @@
 
 use tenfuse_ir::graph::{ConvSpec, WindowSpec};
 use tenfuse_ir::{
-    BinaryOp, Builder, Composite, DType, Graph, Op, Result, Scalar, Size, Tensor, Value,
+    BinaryOp, Builder, Composite, DType, Graph, Op, Result, Scalar, Size, Tensor, Value, limits,
 };
 
 use crate::contractions::merge_rows;
@@ -138,7 +138,7 @@ fn integer_conv(
         return Ok(None);
     };
     let (zero, rank, filter) = (b.base(zero), shape.len(), b.shape(inputs[1]).to_vec());
-    if spec.groups != 1 || b[zero].ty.count() != 1 || 2 * rank - 2 > Graph::MOST_AXES {
+    if spec.groups != 1 || b[zero].ty.count() != 1 || 2 * rank - 2 > limits::AXES {
         return Ok(None);
     }
     // Padding with the zero point adds nothing to a sum.

@@ -1,6 +1,6 @@
 //! Splitting reductions that would run on one thread.
 
-use tenfuse_ir::{Builder, Graph, Op, ReduceOp, Result, Size, Value};
+use tenfuse_ir::{Builder, Graph, Op, ReduceOp, Result, Size, Value, limits};
 
 use crate::rewrite::rewrite;
 
@@ -53,5 +53,5 @@ fn rows(shape: &[Size]) -> Option<(Vec<Size>, usize)> {
     let part = parts.rfind(|&part| size.is_multiple_of(part))?;
     let cut = [size / part, part].map(Size::from);
     let shape = [&shape[..first], &cut, &shape[first + 1..]].concat();
-    (shape.len() <= Graph::MOST_AXES).then_some((shape, first + 1))
+    (shape.len() <= limits::AXES).then_some((shape, first + 1))
 }

@@ -57,8 +57,9 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
 fn load_text(path: &Path) -> Result<Graph> {
     let source = std::fs::read_to_string(path);
     let source = source.map_err(|cause| error!(Io, "{}: {cause}", path.display()))?;
-    let beside = path.with_extension("safetensors");
-    let weights = if beside.exists() { files::read_tensors(&beside)? } else { Vec::new() };
+    let beside = ["safetensors", "SAFETENSORS"].map(|extension| path.with_extension(extension));
+    let beside = beside.into_iter().find(|path| path.exists());
+    let weights = beside.map_or(Ok(Vec::new()), files::read_tensors)?;
     let weights: rustc_hash::FxHashMap<_, _> = weights.into_iter().collect();
     text::parse(&source, &path.display().to_string(), &mut |name| weights.get(name).cloned())
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Graph, Input, Node, Op, Output, Value};
-use crate::{Atom, Condition, Guard, Origin, Result, Size, Tensor, TensorType, bail, ensure};
+use crate::{
+    Atom, Condition, Guard, Origin, Result, Size, Tensor, TensorType, bail, ensure, limits,
+};
 
 /// A graph under construction. It dereferences to the graph so far.
 ///
@@ -128,8 +130,9 @@ impl Builder {
         let late = ty.shape.iter().any(|size| size.any(&mut |atom| is_measured(atom)));
         ensure!(!late, Model, "input '{name}' cannot have a size that depends on data");
         ensure!(!self.input_names.contains(name), Model, "two inputs are '{name}'");
+        ty.check_limits().map_err(|error| error.at(format_args!("input '{name}'")))?;
         let negative = ty.shape.iter().any(|size| size.as_const().is_some_and(|size| size < 0));
-        ensure!(!negative && ty.rank() <= Graph::MOST_AXES, Model, "input '{name}' cannot be {ty}");
+        ensure!(!negative, Model, "input '{name}' cannot be {ty}");
         self.symbols.extend(ty.shape.iter().filter_map(Size::as_symbol).cloned());
         self.input_names.insert(name.into());
         let value = self.push(Op::Input(self.inputs.len()), &[], ty);
@@ -163,12 +166,11 @@ impl Builder {
     /// Sizes that must match have to be the same expression: [`Builder::conform`] makes them so.
     pub fn add(&mut self, mut op: Op, inputs: &[Value]) -> Result<Value> {
         self.check_operands(inputs)?;
+        limits::check_nodes(self.graph.nodes.len() + 1)?;
         op.sizes_mut().into_iter().try_for_each(|size| self.check_size(size))?;
         let ty = self.infer(&op, inputs)?;
         self.check_bound(&op)?;
-        let (rank, most) = (ty.rank(), Graph::MOST_AXES);
-        ensure!(rank <= most, Unsupported, "the result has {rank} axes, and the limit is {most}");
-        ensure!(!ty.bytes().overflowed(), Memory, "the result, {ty}, is too large");
+        ty.check_limits()?;
         Ok(self.push(op, inputs, ty))
     }
 
@@ -197,6 +199,8 @@ impl Builder {
             return Ok(());
         }
         let Condition { left, relation, right } = &guard.condition;
+        // Two sizes that have overflowed would pass for equal.
+        left.check_limits().and_then(|()| right.check_limits())?;
         match guard.condition.decide() {
             Some(true) => {}
             Some(false) => {
@@ -254,9 +258,9 @@ impl Builder {
     fn check_bound(&mut self, op: &Op) -> Result<()> {
         match op {
             Op::Measure(symbols) => {
-                symbols.iter().enumerate().try_for_each(|(position, symbol)| {
-                    let taken =
-                        self.symbols.contains(symbol) || symbols[..position].contains(symbol);
+                let mut seen = FxHashSet::default();
+                symbols.iter().try_for_each(|symbol| {
+                    let taken = self.symbols.contains(symbol) || !seen.insert(symbol);
                     ensure!(!taken, Model, "the size {symbol} has a value already");
                     Ok(())
                 })
@@ -281,7 +285,7 @@ impl Builder {
     }
 
     fn check_size(&self, size: &Size) -> Result<()> {
-        ensure!(!size.overflowed(), Memory, "a size is too large for 64 bits");
+        size.check_limits()?;
         let unbound = size.any(&mut |atom| match atom {
             Atom::Symbol(name) => !self.symbols.contains(name),
             _ => atom.is_position() || matches!(atom, Atom::Param { .. }),

@@ -201,7 +201,7 @@ impl Builder {
     /// unless they are known already, and their number must be a constant.
     pub fn measure(&mut self, value: Value) -> Result<Vec<Size>> {
         let ty = &self[value].ty;
-        let count = ty.count().as_usize().filter(|&count| count <= 4 * Graph::MOST_AXES);
+        let count = ty.count().as_usize().filter(|&count| count <= 4 * crate::limits::AXES);
         let count = count.filter(|_| ty.dtype.is_integer());
         let count = count.ok_or_else(|| error!(Unsupported, "{ty} cannot describe sizes"))?;
         let known = match &self[value].op {

@@ -45,6 +45,7 @@ impl Builder {
             (Op::Cast(dtype), [x]) => retyped(x, *dtype),
             (Op::Reshape(shape), [x]) => {
                 let result = like(x, self.sizes(shape)?);
+                result.check_limits()?;
                 let condition = Condition::equal(x.count(), result.count());
                 self.require(condition, "reshaping changes the number of elements")?;
                 result

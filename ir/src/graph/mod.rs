@@ -84,9 +84,6 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// The most axes that a value may have.
-    pub const MOST_AXES: usize = 24;
-
     /// The nodes, each after its operands.
     pub fn nodes(&self) -> impl DoubleEndedIterator<Item = (Value, &Node)> + ExactSizeIterator {
         self.nodes.iter()

@@ -12,10 +12,12 @@ mod lookup;
 mod movement;
 mod number;
 mod suppress;
+mod work;
 
 use cranelift_entity::SecondaryMap;
 
 use self::number::Number;
+pub use self::work::{products, work};
 use crate::{
     Bindings, Builder, Composite, DType, Error, ErrorKind, Graph, Node, Op, Origin, Result,
     RunOptions, Scalar, Size, Tensor, TensorType, Value, bail, error,

@@ -3,10 +3,14 @@
 //! The rules assume a positive divisor. A divisor is 0 only in the indices of an empty tensor,
 //! which nothing evaluates, or where a guard refuses the call first.
 
+use rustc_hash::FxHashSet;
+
 use super::{Atom, Size, Term};
 
 /// Long division by a sum can lengthen its remainder; this stops it on contrived operands.
 const MOST_STEPS: usize = 64;
+/// Each common factor that is tried takes two long divisions.
+const MOST_FACTORS: usize = 32;
 
 fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
@@ -155,8 +159,11 @@ impl Size {
             Atom::Axis { extent, .. } | Atom::Mod(_, extent) => Some(extent.clone()),
             _ => None,
         }));
-        candidates.into_iter().find_map(|factor| {
-            if factor == 1 || factor == *divisor || !factor.is_nonnegative() {
+        let mut tried = FxHashSet::default();
+        candidates
+            .retain(|factor| *factor != 1 && factor != divisor && tried.insert(factor.clone()));
+        candidates.into_iter().take(MOST_FACTORS).find_map(|factor| {
+            if !factor.is_nonnegative() {
                 return None;
             }
             divisor.exact_div(&factor)?;

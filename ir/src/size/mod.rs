@@ -13,9 +13,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::limits::{SIZE_DEPTH, SIZE_PARTS};
+use crate::{Result, ensure};
+
 /// An integer expression. Cloning is cheap.
 ///
-/// Arithmetic never wraps: a result that overflows is a size that cannot be evaluated.
+/// Arithmetic never wraps. A result that overflows 64 bits, or whose expression would have
+/// thousands of parts, is a size that cannot be evaluated.
 #[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Size {
     /// Sorted by [`Term::key`], with distinct factors and no zero coefficient; never empty.
@@ -70,7 +74,7 @@ pub enum Atom {
     Max(Size, Size),
     /// The size that several broadcast to: the first that is not 1, or else 1.
     Broadcast(Arc<[Size]>),
-    /// The result of arithmetic that overflowed.
+    /// The result of arithmetic that overflowed 64 bits, [`SIZE_PARTS`] or [`SIZE_DEPTH`].
     Overflow,
 }
 
@@ -104,6 +108,17 @@ impl Atom {
     #[doc(hidden)]
     pub fn is_position(&self) -> bool {
         matches!(self, Self::Axis { .. } | Self::Checked { .. })
+    }
+
+    /// How many atoms this is made of, itself included.
+    fn parts(&self) -> usize {
+        1 + self.operands().map(Size::parts).sum::<usize>()
+    }
+
+    /// How deeply atoms nest within this one.
+    fn depth(&self) -> usize {
+        let within = |size: &Size| size.atoms().map(Self::depth).max().unwrap_or(0);
+        self.operands().map(|size| 1 + within(size)).max().unwrap_or(0)
     }
 
     fn evaluate(&self, leaf: &dyn Fn(&Atom) -> Option<i64>) -> Option<i64> {
@@ -257,16 +272,32 @@ impl Size {
     #[doc(hidden)]
     #[must_use]
     pub fn substitute(&self, with: &mut dyn FnMut(&Atom) -> Option<Size>) -> Size {
-        self.terms().iter().fold(self.constant.into(), |sum: Size, term| {
+        let terms = self.terms().iter().map(|term| {
             let coefficient = Size::from(term.coefficient);
-            sum + term.factors.iter().fold(coefficient, |all, atom| all * atom.substitute(with))
-        })
+            term.factors.iter().fold(coefficient, |all, atom| all * atom.substitute(with))
+        });
+        terms.sum::<Size>() + self.constant
     }
 
     /// Whether arithmetic overflowed on the way to this size.
     #[doc(hidden)]
     pub fn overflowed(&self) -> bool {
         self.any(&mut |atom| *atom == Atom::Overflow)
+    }
+
+    /// Refuses a size that has overflowed.
+    pub(crate) fn check_limits(&self) -> Result<()> {
+        ensure!(
+            !self.overflowed(),
+            Memory,
+            "a size is too large for 64 bits, or its expression is over the limit of {SIZE_PARTS} \
+             parts or {SIZE_DEPTH} levels"
+        );
+        Ok(())
+    }
+
+    fn parts(&self) -> usize {
+        self.atoms().map(Atom::parts).sum()
     }
 
     fn atoms(&self) -> impl Iterator<Item = &Atom> {
@@ -294,7 +325,8 @@ impl Size {
             }
         }
         merged.retain(|term| term.coefficient != 0);
-        Some(Self { terms: (!merged.is_empty()).then(|| merged.into()), constant })
+        let sum = Self { terms: (!merged.is_empty()).then(|| merged.into()), constant };
+        (sum.parts() <= SIZE_PARTS).then_some(sum)
     }
 
     fn checked_add(&self, other: &Self) -> Option<Self> {
@@ -311,6 +343,10 @@ impl Size {
             (Some(1), _) => return Some(other.clone()),
             (_, Some(1)) => return Some(self.clone()),
             _ => {}
+        }
+        let repeated = |a: &Self, b: &Self| a.parts() * b.monomials().count();
+        if repeated(self, other) + repeated(other, self) > SIZE_PARTS {
+            return None;
         }
         let mut terms = Vec::new();
         for (a, x) in self.monomials() {
@@ -332,6 +368,8 @@ impl Size {
 
 impl From<Atom> for Size {
     fn from(atom: Atom) -> Self {
+        let fits = atom.parts() <= SIZE_PARTS && atom.depth() <= SIZE_DEPTH;
+        let atom = if fits { atom } else { Atom::Overflow };
         Self { terms: Some(Arc::new([Term { factors: vec![atom], coefficient: 1 }])), constant: 0 }
     }
 }
@@ -407,7 +445,16 @@ operators!(Size, &Size);
 
 impl<T: Into<Size>> Sum<T> for Size {
     fn sum<I: Iterator<Item = T>>(sizes: I) -> Self {
-        sizes.fold(Self::ZERO, |sum, size| sum + size)
+        // Sorting once keeps a long sum from taking quadratic time.
+        let (mut constant, mut terms) = (Self::ZERO, Vec::new());
+        for size in sizes.map(Into::into) {
+            constant = constant + size.constant;
+            terms.extend_from_slice(size.terms());
+            if terms.len() > 2 * SIZE_PARTS {
+                terms = Self::from_terms(terms, 0).terms().to_vec();
+            }
+        }
+        Self::from_terms(terms, 0) + constant
     }
 }
 

@@ -1,9 +1,13 @@
 //! Proving one size no larger than another, and the operations that rest on that.
 
+use std::cell::Cell;
+
 use super::{Atom, Size, Term};
 
 /// How many atoms a proof may replace by their bounds before it gives up.
 const PROOF_DEPTH: u32 = 8;
+/// How many parts of sizes a proof may look at before it gives up, since each step branches.
+const PROOF_PARTS: usize = 1 << 14;
 
 type Interval = (i128, i128);
 
@@ -61,7 +65,7 @@ impl Size {
 
     /// Whether this is provably at least 0.
     pub fn is_nonnegative(&self) -> bool {
-        self.prove_nonnegative(PROOF_DEPTH)
+        self.prove_nonnegative(PROOF_DEPTH, &Cell::new(PROOF_PARTS))
     }
 
     /// Whether this is provably no larger than `other`.
@@ -71,9 +75,10 @@ impl Size {
     }
 
     /// Replaces one atom at a time by whichever of its bounds makes the whole smaller.
-    fn prove_nonnegative(&self, depth: u32) -> bool {
+    fn prove_nonnegative(&self, depth: u32, left: &Cell<usize>) -> bool {
         let (low, high) = self.interval();
-        if low >= 0 || high < 0 || depth == 0 {
+        left.set(left.get().saturating_sub(self.parts()));
+        if low >= 0 || high < 0 || depth == 0 || left.get() == 0 {
             return low >= 0;
         }
         // Compound atoms sort last and go first: their bounds mention the simpler ones.
@@ -82,8 +87,8 @@ impl Size {
             return false;
         }
         let Some((weight, rest)) = self.split_linear(atom) else { return false };
-        let proves = |size: Size| size.prove_nonnegative(depth - 1);
-        let with = |bound: &Size| proves(&rest + &weight * bound);
+        let proves = |size: Size| size.prove_nonnegative(depth - 1, left);
+        let with = |bound: &Size| left.get() > 0 && proves(&rest + &weight * bound);
         let rising = proves(weight.clone());
         if !rising && !proves(-&weight) {
             return false;

@@ -4,16 +4,32 @@ use std::f64::consts::TAU;
 
 use super::arguments::Arguments;
 use super::expression::{Expr, Form};
+use super::print::external_name;
 use super::syntax::Definition;
 use super::{Fault, Parsed};
-use crate::{Builder, DType, Op, Scalar, Tensor, TensorType, Value};
+use crate::limits::GENERATED_BYTES;
+use crate::{Builder, DType, Op, Scalar, Tensor, TensorType, Value, error};
+
+/// Where the tensors come from whose elements the text does not list.
+pub(super) struct Supply<'a> {
+    weights: &'a mut dyn FnMut(&str) -> Option<Tensor>,
+    /// The function that is being read, unless that is the outermost graph.
+    pub function: Option<String>,
+    generated_bytes: u64,
+}
+
+impl<'a> Supply<'a> {
+    pub fn new(weights: &'a mut dyn FnMut(&str) -> Option<Tensor>) -> Self {
+        Self { weights, function: None, generated_bytes: 0 }
+    }
+}
 
 pub(super) fn declare(
     b: &mut Builder,
     definition: &Definition,
     arguments: &mut Arguments,
     ty: &TensorType,
-    weights: &mut dyn FnMut(&str) -> Option<Tensor>,
+    supply: &mut Supply,
 ) -> Parsed<Value> {
     let renamed = if definition.op == "constant" { None } else { arguments.keyed("name") };
     let name = renamed.map_or_else(|| Ok(definition.name.clone()), Expr::text)?;
@@ -33,9 +49,9 @@ pub(super) fn declare(
         })?,
     };
     let tensor = if contents.is_word("external") {
-        external(contents, &definition.name, weights, TensorType::new(ty.dtype, shape))?
+        external(contents, &definition.name, supply, TensorType::new(ty.dtype, shape))?
     } else {
-        tensor(contents, ty.dtype, &shape)?
+        tensor(contents, ty.dtype, &shape, supply)?
     };
     match definition.op {
         "input" => b.input(&name, ty.clone(), Some(tensor)),
@@ -48,13 +64,8 @@ pub(super) fn declare(
     .map_err(located)
 }
 
-fn external(
-    contents: &Expr,
-    name: &str,
-    weights: &mut dyn FnMut(&str) -> Option<Tensor>,
-    ty: TensorType,
-) -> Parsed<Tensor> {
-    let complaint = match weights(name) {
+fn external(contents: &Expr, name: &str, supply: &mut Supply, ty: TensorType) -> Parsed<Tensor> {
+    let complaint = match (supply.weights)(&external_name(supply.function.as_deref(), name)) {
         Some(tensor) if tensor.ty() == ty => return Ok(tensor),
         Some(tensor) => format!("the external tensor '{name}' is {}, not {ty}", tensor.ty()),
         None => format!("the file of weights is missing, or has no tensor '{name}'"),
@@ -62,10 +73,20 @@ fn external(
     Err(Fault::new(&contents.span, complaint))
 }
 
-fn tensor(contents: &Expr, dtype: DType, shape: &[usize]) -> Parsed<Tensor> {
+fn tensor(contents: &Expr, dtype: DType, shape: &[usize], supply: &mut Supply) -> Parsed<Tensor> {
     let located = Fault::at(&contents.span);
-    let count = Tensor::bytes_needed(dtype, shape).map_err(&located)? / dtype.bytes();
-    let generated = |element: &mut dyn FnMut() -> Scalar| {
+    let bytes = Tensor::bytes_needed(dtype, shape).map_err(&located)?;
+    let count = bytes / dtype.bytes();
+    let mut generated = |element: &mut dyn FnMut() -> Scalar| {
+        // A single element is how any scalar is printed.
+        supply.generated_bytes += if count > 1 { bytes as u64 } else { 0 };
+        if supply.generated_bytes > GENERATED_BYTES {
+            return Err(located(error!(
+                Unsupported,
+                "the text generates over the limit of {GENERATED_BYTES} bytes of tensors; \
+                 broadcast a smaller one, or make it `external`"
+            )));
+        }
         Tensor::from_scalars(dtype, shape, (0..count).map(|_| element())).map_err(&located)
     };
     match &contents.form {

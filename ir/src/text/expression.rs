@@ -3,9 +3,6 @@
 use super::{Fault, Parsed, Scope, Span};
 use crate::{DType, Scalar, Size, TensorType, Value, list};
 
-/// Multiplying sums out can take exponential space, so a size's terms are limited.
-const MOST_TERMS: usize = 1024;
-
 pub(super) struct Expr<'a> {
     pub form: Form<'a>,
     pub span: Span,
@@ -31,7 +28,8 @@ pub(super) struct Type<'a> {
 impl Type<'_> {
     pub fn resolve(&self) -> Parsed<TensorType> {
         let shape: Vec<Size> = self.shape.iter().map(Expr::size).collect::<Parsed<_>>()?;
-        Ok(TensorType::new(self.dtype.one_of(DType::ALL)?, shape))
+        let ty = TensorType::new(self.dtype.one_of(DType::ALL)?, shape);
+        ty.check_limits().map(|()| ty).map_err(Fault::at(&self.span))
     }
 }
 
@@ -123,10 +121,22 @@ impl<'a> Expr<'a> {
     }
 
     pub fn size(&self) -> Parsed<Size> {
+        let size = self.arithmetic()?;
+        size.check_limits().map(|()| size).map_err(Fault::at(&self.span))
+    }
+
+    fn arithmetic(&self) -> Parsed<Size> {
         if let Some(constant) = self.literal::<i64>() {
             return Ok(constant.into());
         }
-        let all = |parts: &[Expr]| parts.iter().map(Expr::size).collect::<Parsed<Vec<Size>>>();
+        let all = |parts: &[Expr]| {
+            // A plain loop takes less of the stack than `collect` does in a debug build.
+            let mut sizes = Vec::new();
+            for part in parts {
+                sizes.push(part.size()?);
+            }
+            Ok(sizes)
+        };
         match &self.form {
             Form::Word(name) if !name.starts_with(|c: char| c.is_ascii_digit() || c == '.') => {
                 Ok(Size::symbol(name))
@@ -134,14 +144,7 @@ impl<'a> Expr<'a> {
             Form::Quoted(name) => Ok(Size::symbol(name)),
             Form::Negated(inner) => Ok(-inner.size()?),
             Form::Sum(terms) => Ok(all(terms)?.into_iter().sum()),
-            Form::Product(factors) => {
-                all(factors)?.iter().try_fold(Size::ONE, |product, factor| {
-                    if product.terms().len().max(1) * factor.terms().len() > MOST_TERMS {
-                        return Err(Fault::new(&self.span, "this size has too many terms"));
-                    }
-                    Ok(product * factor)
-                })
-            }
+            Form::Product(factors) => Ok(all(factors)?.into_iter().product()),
             Form::Call(function, operands) => match (*function, &all(operands)?[..]) {
                 ("div" | "mod", [_, b]) if b.as_const().is_some_and(|b| b < 1) => {
                     Err(operands[1].expected("a positive divisor"))

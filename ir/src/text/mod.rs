@@ -17,6 +17,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use rustc_hash::FxHashMap;
 
 use self::arguments::Arguments;
+use self::data::Supply;
 pub use self::print::{exact, external_tensors};
 use self::syntax::{Definition, Parser, Statement};
 use crate::{Builder, Condition, Error, Graph, Origin, Result, Tensor, Value, error};
@@ -33,7 +34,7 @@ pub fn parse(
     weights: &mut dyn FnMut(&str) -> Option<Tensor>,
 ) -> Result<Graph> {
     let source = source.strip_prefix('\u{feff}').unwrap_or(source);
-    read(source, weights).map_err(|Fault { error, span }| {
+    read(source, &mut Supply::new(weights)).map_err(|Fault { error, span }| {
         let marked = AnnotationKind::Primary.span(span);
         let snippet = Snippet::source(source).path(file_name).annotation(marked);
         // Whoever shows the error says that it is one.
@@ -68,17 +69,15 @@ impl Fault {
 /// The values defined so far.
 type Scope = FxHashMap<String, Value>;
 
-type Weights<'a> = &'a mut dyn FnMut(&str) -> Option<Tensor>;
-
-fn read(source: &str, weights: Weights<'_>) -> Parsed<Graph> {
+fn read(source: &str, supply: &mut Supply) -> Parsed<Graph> {
     let mut parser = Parser::new(source)?;
     let mut root = Builder::new();
-    let (mut next, inputs) = section(&mut parser, &mut root, weights)?;
+    let (mut next, inputs) = section(&mut parser, &mut root, supply)?;
     let mut blamed = inputs;
     while let Some(Header { name, inherited, span }) = next {
         let mut b = Builder::inheriting(inherited);
-        let mut own = |value: &str| weights(&print::external_name(Some(&name), value));
-        next = section(&mut parser, &mut b, &mut own)?.0;
+        supply.function = Some(name.clone());
+        next = section(&mut parser, &mut b, supply)?.0;
         b.finish_function()
             .and_then(|graph| root.define(&name, graph))
             .map_err(Fault::at(&span))?;
@@ -100,7 +99,7 @@ struct Header {
 fn section(
     parser: &mut Parser,
     b: &mut Builder,
-    weights: Weights<'_>,
+    supply: &mut Supply,
 ) -> Parsed<(Option<Header>, Span)> {
     let (mut scope, mut inputs) = (Scope::default(), None::<Span>);
     let mut stated = None::<Origin>;
@@ -113,7 +112,7 @@ fn section(
                 }
                 let own = || Origin::new(&definition.name, definition.op);
                 b.set_origin(stated.clone().unwrap_or_else(own));
-                let value = define(b, &scope, &definition, &span, weights)?;
+                let value = define(b, &scope, &definition, &span, supply)?;
                 if let ("input", [ty]) = (definition.op, &definition.types[..]) {
                     inputs.get_or_insert(ty.span.clone()).end = ty.span.end;
                 }
@@ -145,13 +144,13 @@ fn define(
     scope: &Scope,
     definition: &Definition,
     span: &Span,
-    weights: Weights<'_>,
+    supply: &mut Supply,
 ) -> Parsed<Value> {
     let mut arguments = Arguments::new(definition, span);
     let declared: Vec<_> = definition.types.iter().map(|ty| ty.resolve()).collect::<Parsed<_>>()?;
     let value = match (definition.op, &declared[..]) {
         ("input" | "weight" | "constant", [ty]) => {
-            data::declare(b, definition, &mut arguments, ty, weights)?
+            data::declare(b, definition, &mut arguments, ty, supply)?
         }
         (op @ ("input" | "weight" | "constant"), _) => {
             return Err(Fault::new(span, format!("this {op} needs a type, such as `: f32[2, 3]`")));

@@ -44,7 +44,7 @@ fn external(root: &Graph, form: Form) -> Vec<(String, Tensor)> {
     let functions = root.functions().iter().map(|(name, graph)| (Some(&**name), graph));
     let mut external = Vec::new();
     for (function, graph) in [(None, root)].into_iter().chain(functions) {
-        let names = names(graph, form);
+        let names = names(root, function, form);
         external.extend(in_order(graph).filter_map(|(value, node)| {
             let tensor = data(graph, node).filter(|tensor| form.is_external(tensor))?;
             Some((external_name(function, &names[value]), tensor.clone()))
@@ -71,17 +71,28 @@ fn whole(graph: &Graph, form: Form, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         return writeln!(f, "{refusal}");
     }
     writeln!(f, "tfir {VERSION}")?;
-    body(graph, form, f)?;
+    body(graph, None, form, f)?;
     for (name, function) in graph.functions() {
         let sizes = bracketed(function.inherited().iter().map(|symbol| Size::symbol(symbol)));
         writeln!(f, "\nfunction {} {sizes}", Name(name))?;
-        body(function, form, f)?;
+        body(graph, Some(name), form, f)?;
     }
     Ok(())
 }
 
-fn body(graph: &Graph, form: Form, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    let (names, guards) = (names(graph, form), graph.staged_guards());
+/// The function with this name, or else the outermost graph.
+fn part<'a>(root: &'a Graph, function: Option<&str>) -> &'a Graph {
+    function.map_or(root, |name| &root.functions()[name])
+}
+
+fn body(
+    root: &Graph,
+    function: Option<&str>,
+    form: Form,
+    f: &mut fmt::Formatter<'_>,
+) -> fmt::Result {
+    let graph = part(root, function);
+    let (names, guards) = (names(root, function, form), graph.staged_guards());
     let stated = Cell::new(None::<Origin>);
     let state = |f: &mut fmt::Formatter<'_>, origin: &Origin| {
         if form == Form::Readable || stated.replace(Some(origin.clone())).as_ref() == Some(origin) {
@@ -154,11 +165,19 @@ fn in_order(graph: &Graph) -> impl Iterator<Item = (Value, &Node)> {
 }
 
 /// A different name for each value: its own if it has one that is free, and otherwise a number.
-fn names(graph: &Graph, form: Form) -> SecondaryMap<Value, String> {
+fn names(root: &Graph, function: Option<&str>, form: Form) -> SecondaryMap<Value, String> {
+    let graph = part(root, function);
+    // In the file of weights, a name must not pass for another function's, or for the file's notes.
+    let is_reserved = |name: &str| {
+        let (external, own) = (external_name(function, name), function.map(str::len));
+        let mut colons = external.match_indices(':').map(|(at, _)| at);
+        external == "__metadata__"
+            || colons.any(|at| Some(at) > own && root.functions().contains_key(&external[..at]))
+    };
     let (mut names, mut taken) = (SecondaryMap::new(), FxHashSet::default());
     for (position, (value, node)) in in_order(graph).enumerate() {
         let own = own_name(graph, node)
-            .filter(|_| form == Form::Readable)
+            .filter(|name| form == Form::Readable && !is_reserved(name))
             .filter(|name| !name.chars().all(|c| c.is_ascii_digit()) && taken.insert(*name));
         names[value] = own.map_or_else(|| position.to_string(), str::to_owned);
     }

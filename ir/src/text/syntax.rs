@@ -3,10 +3,8 @@
 use super::expression::{Expr, Form, Type};
 use super::token::{Lexer, Token};
 use super::{Fault, Parsed, Span, VERSION};
+use crate::limits::TEXT_DEPTH;
 use crate::{Origin, Relation};
-
-/// Expressions are parsed by recursion, so their nesting is limited.
-const DEEPEST: usize = 64;
 
 pub(super) enum Statement<'a> {
     Define(Definition<'a>),
@@ -189,8 +187,9 @@ impl<'a> Parser<'a> {
     fn factor(&mut self) -> Parsed<Expr<'a>> {
         let start = self.span.start;
         self.depth += 1;
-        if self.depth > DEEPEST {
-            return Err(Fault::new(&self.span, "this is nested too deeply"));
+        if self.depth > TEXT_DEPTH {
+            let message = format!("this is nested deeper than the limit of {TEXT_DEPTH}");
+            return Err(Fault::new(&self.span, message));
         }
         let form = match self.token.clone() {
             Token::Value(name) => self.advance().map(|()| Form::Value(name))?,

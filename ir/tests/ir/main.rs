@@ -1,6 +1,7 @@
 //! Tests of the sizes, the text form and the interpreter.
 
 mod interp;
+mod limits;
 mod size;
 mod tensor;
 mod text;

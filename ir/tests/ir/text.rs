@@ -159,7 +159,7 @@ fn each_mistake_is_named_and_placed() {
         ("%y = constant [1, 2] : i8[3]", 15, "3 elements, not 2"),
         ("%y = constant 128 : i8[]", 15, "an element of type i8"),
         ("%y = constant 0 : f32[n]", 15, "data needs a fixed shape"),
-        ("%y = constant 0 : f32[1000000, 1000000, 1000]", 15, "cannot allocate"),
+        ("%y = constant 0 : f32[1000000, 1000000, 1000]", 15, "generates over the limit"),
         ("%y = weight external : f32[2]", 13, "no tensor 'y'"),
         ("%y = weight normal(1) : f32[2]", 13, "normal(seed, std)"),
         ("%\"y = relu %x", 2, "this quote is never closed"),
@@ -167,8 +167,8 @@ fn each_mistake_is_named_and_placed() {
         ("%y = relu é", 11, "unexpected character 'é'"),
         ("guard 2 <= 1, \"no\"", 1, "no: 2 exceeds the limit of 1"),
         ("return %x", 1, "expected `%name = ...`"),
-        (&nested, 75, "nested too deeply"),
-        (&multiplied, 11, "too many terms"),
+        (&nested, 267, "deeper than the limit of 256"),
+        (&multiplied, 11, "limit of 10000 parts"),
     ] {
         let error = parse(&format!("%x = input : f32[n, 4]\n{line}\n")).unwrap_err().to_string();
         let place = format!("test.tfir:3:{column}\n");

@@ -2,7 +2,9 @@
 //! by entry, and the rest is measured when the model runs.
 
 use tenfuse_ir::graph::Span;
-use tenfuse_ir::{BinaryOp, Builder, DType, Graph, Op, Result, Size, UnaryOp, Value, error};
+use tenfuse_ir::{
+    BinaryOp, Builder, DType, Graph, Op, Result, Size, UnaryOp, Value, error, limits,
+};
 
 use super::{Folder, Ratio, SMALL};
 
@@ -59,6 +61,7 @@ impl Folder {
         let (mut entries, mut pending) = (Vec::new(), vec![value]);
         while let Some(next) = pending.pop() {
             if let Some(known) = self.known(b, next)? {
+                limits::check_list(b[next].ty.count().as_usize().unwrap_or(usize::MAX))?;
                 let ratios = known
                     .ratios()
                     .ok_or_else(|| error!(Model, "an operand cannot describe sizes"))?;

@@ -8,18 +8,22 @@ mod measure;
 mod ratio;
 mod symbolic;
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::{Builder, DType, Graph, Op, Result, Scalar, Size, Tensor, Value, interp};
+use tenfuse_ir::{Builder, DType, Graph, Op, Result, Scalar, Size, Tensor, Value, interp, limits};
 
 pub(crate) use self::measure::{BEYOND, Entry, measure_all, whole};
 pub(crate) use self::ratio::Ratio;
 use crate::keys::{Assumed, Want};
 
 /// The most elements of a tensor that could be about shapes: two pads for each axis.
-pub(crate) const SMALL: usize = 2 * Graph::MOST_AXES;
+pub(crate) const SMALL: usize = 2 * limits::AXES;
+
+/// The work of a node that computes a shape, which counts towards no limit.
+const FREE_WORK: usize = 4 * SMALL;
 
 /// The elements of a value.
 #[derive(Clone)]
@@ -58,6 +62,8 @@ pub(crate) struct Folder {
     /// The sizes that values which depend on data have been measured as.
     measured: FxHashMap<Value, Vec<Size>>,
     assumed: Assumed,
+    /// The work that has gone into folding, in all the functions of this import.
+    work: Rc<Cell<usize>>,
     /// The symbols in the shapes of the model's inputs.
     pub input_symbols: Rc<[Arc<str>]>,
     /// What the import failed for want of, if that is why it failed.
@@ -73,7 +79,8 @@ impl Folder {
 
     /// Starts on a function within this one.
     pub fn inner(&self) -> Self {
-        Self { input_symbols: self.input_symbols.clone(), ..Self::new(self.assumed.clone()) }
+        let (input_symbols, work) = (self.input_symbols.clone(), self.work.clone());
+        Self { input_symbols, work, ..Self::new(self.assumed.clone()) }
     }
 
     pub fn draw(&mut self, b: &mut Builder) -> Result<Value> {
@@ -149,6 +156,16 @@ impl Folder {
         self.efforts[value.as_u32() as usize]
     }
 
+    /// Takes on this much work, unless it would pass the limit.
+    fn affords(&self, work: usize) -> bool {
+        let total = self.work.get().saturating_add(if work <= FREE_WORK { 0 } else { work });
+        let fits = total <= limits::FOLDING_WORK;
+        if fits {
+            self.work.set(total);
+        }
+        fits
+    }
+
     /// Computes a node whose operands have been tried.
     fn compute(&self, b: &mut Builder, value: Value) -> Result<Option<Known>> {
         let node = &b[value];
@@ -160,6 +177,10 @@ impl Folder {
         });
         let is_static = node.op.clone().sizes_mut().iter().all(|size| size.as_const().is_some());
         if let Some(constants) = constants.collect::<Option<Vec<_>>>().filter(|_| is_static) {
+            let count = node.ty.count().as_usize().unwrap_or(usize::MAX);
+            if !self.affords(interp::work(b, &node.op, &node.inputs, count)) {
+                return Ok(None);
+            }
             return Ok(Some(Known::Constant(interp::evaluate(&node.op, &node.ty, &constants)?)));
         }
 

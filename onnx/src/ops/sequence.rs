@@ -62,6 +62,8 @@ fn optional(b: &mut Builder, n: &mut Call) -> Result<Item> {
     // An empty optional takes its type from whatever it meets.
     n.ignore_type("type")?;
     let inner = n.optional_item(0).map(Box::new);
+    let is_nested = matches!(inner.as_deref(), Some(Item::Optional(..)));
+    ensure!(!is_nested, Model, "an optional cannot hold another");
     Ok(Item::Optional(truth(b, inner.is_some()), inner))
 }
 

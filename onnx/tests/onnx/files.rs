@@ -57,6 +57,17 @@ fn external_data_must_be_there_in_full() {
 }
 
 #[test]
+fn paths_may_have_spaces_accents_and_capitals() {
+    let root = tempdir().unwrap();
+    let folder = root.path().join("mes modèles");
+    let path = folder.join("Modèle 1.ONNX");
+    fs::rename(write_model(&folder, "données 1/poids é.BIN"), &path).unwrap();
+    fs::create_dir(folder.join("données 1")).unwrap();
+    fs::write(folder.join("données 1/poids é.BIN"), [9, 1, 2]).unwrap();
+    check_run(&load(&path).unwrap(), &[], "[-1, -2] : i8[2]");
+}
+
+#[test]
 fn external_data_may_not_leave_the_folder() {
     let root = tempdir().unwrap();
     let neighbour = root.path().join("w.bin");

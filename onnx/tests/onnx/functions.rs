@@ -53,8 +53,8 @@ fn a_function_has_its_own_opset_and_scope() {
 #[test]
 fn expansion_is_limited() {
     for (count, body, message) in [
-        (40, "c = NEXT(a); y = NEXT(c)", "expands to more than"),
-        (100, "y = NEXT(a)", "nest over 64 deep"),
+        (40, "c = NEXT(a); y = NEXT(c)", "over the limit of 16777216 nodes"),
+        (100, "y = NEXT(a)", "deeper than the limit of 64"),
     ] {
         let link =
             |k| function(&format!("F{k}"), 17, &body.replace("NEXT", &format!("own.F{}", k + 1)));

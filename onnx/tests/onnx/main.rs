@@ -8,6 +8,7 @@ mod elementary;
 mod files;
 mod functions;
 mod keys;
+mod limits;
 mod microsoft;
 mod model;
 mod operators;

@@ -8,7 +8,11 @@
 //!
 //! The outputs are the results whose names start with `y`.
 
+use std::hash::BuildHasher;
+use std::path::Path;
+
 use prost::Message;
+use rustc_hash::FxBuildHasher;
 use tenfuse_ir::{DType, Graph, Result, Tensor, interp, list, text};
 use tenfuse_onnx::proto::{self, Attribute};
 
@@ -115,7 +119,13 @@ pub fn model(opset: i64, statements: &str) -> proto::Model {
 }
 
 pub fn import(model: &proto::Model) -> Result<Graph> {
-    let graph = tenfuse_onnx::from_bytes(model.encode_to_vec())?;
+    let bytes = model.encode_to_vec();
+    // `cargo xtask fuzz-parsers` starts from these models.
+    if let Some(folder) = std::env::var_os("TENFUSE_TEST_KEEP_MODELS") {
+        let name = format!("{:x}.onnx", FxBuildHasher.hash_one(&bytes));
+        std::fs::write(Path::new(&folder).join(name), &bytes).unwrap();
+    }
+    let graph = tenfuse_onnx::from_bytes(bytes)?;
     graph.verify().unwrap();
     Ok(graph)
 }

@@ -1,7 +1,7 @@
 //! Doing at compile time what does not depend on the inputs.
 
-use tenfuse_ir::Composite::{BlockDot, IntegerDot};
-use tenfuse_ir::{DType, Graph, Op, Result, Size, Tensor, Value, interp};
+use tenfuse_ir::limits::{FOLDED_ELEMENTS, FOLDING_GROWTH, FOLDING_WORK};
+use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value, interp};
 
 use crate::pattern::Pattern;
 use crate::rewrite::rewrite;
@@ -9,8 +9,6 @@ use crate::widened::{is_table, widen_constant, widened_constant};
 
 /// A result may be this long even if its operands are shorter.
 const FREE_ELEMENTS: usize = 1 << 16;
-/// The most multiply-adds that folding a contraction may take.
-const MOST_WORK: usize = 1 << 26;
 
 /// Turns every named weight into a constant, which may then be folded and packed.
 pub(crate) fn freeze(graph: &Graph) -> Result<Graph> {
@@ -30,6 +28,15 @@ pub(crate) fn freeze(graph: &Graph) -> Result<Graph> {
 /// a = constant [1, 4]; b = sqrt a; y = mul x, b   =>   b = constant [1, 2]; y = mul x, b
 /// ```
 pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
+    let constants = graph.nodes().map(|(_, node)| match &node.op {
+        Op::Constant(tensor) => tensor.len().saturating_mul(FOLDING_GROWTH),
+        _ => 0,
+    });
+    fold_within(graph, constants.fold(FOLDED_ELEMENTS, usize::saturating_add))
+}
+
+/// Folds until the results, which all live until the pass ends, come to `room` elements.
+fn fold_within(graph: &Graph, mut room: usize) -> Result<Graph> {
     rewrite(graph, |b, site| {
         let (op, ty) = (&site.node.op, &site.node.ty);
         if *op == Op::Cast(DType::F32)
@@ -52,7 +59,8 @@ pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
                 let limit = held.max(FREE_ELEMENTS);
                 let sizes = site.inputs.iter().map(|&input| b[input].ty.count().as_usize());
                 sizes.chain([Some(count)]).all(|size| size.is_some_and(|size| size <= limit))
-                    && work_per_element(b, op, site.inputs).saturating_mul(count) <= MOST_WORK
+                    && interp::products(b, op, site.inputs, count) <= FOLDING_WORK
+                    && count <= room
             }),
         };
         // A node that fails, such as a gather out of range, is left to fail when it runs.
@@ -64,7 +72,9 @@ pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
             sources.for_each(Tensor::release_pages);
             result
         });
-        folded.flatten().map(|tensor| b.add(Op::Constant(tensor), &[])).transpose()
+        let Some(tensor) = folded.flatten() else { return Ok(None) };
+        room = room.saturating_sub(if op.is_view() { 0 } else { count });
+        b.add(Op::Constant(tensor), &[]).map(Some)
     })
 }
 
@@ -78,17 +88,6 @@ fn elements_held(graph: &Graph, value: Value) -> Option<usize> {
     }
 }
 
-fn work_per_element(graph: &Graph, op: &Op, inputs: &[Value]) -> usize {
-    let work = match op {
-        Op::Dot | Op::Composite(IntegerDot | BlockDot(_)) => {
-            graph.shape(inputs[0]).last().cloned().unwrap_or_default()
-        }
-        Op::Conv(_) => graph.shape(inputs[1])[1..].iter().product(),
-        _ => Size::ZERO,
-    };
-    work.as_usize().unwrap_or(usize::MAX)
-}
-
 /// The elements of a view of a constant, widened or not, or of an iota.
 pub(crate) fn materialize(graph: &Graph, value: Value) -> Option<Tensor> {
     let limit = elements_held(graph, value)?.saturating_mul(4).max(1 << 26);
@@ -100,4 +99,36 @@ pub(crate) fn materialize(graph: &Graph, value: Value) -> Option<Tensor> {
         interp::evaluate(&node.op, &node.ty, operand.as_ref().as_slice()).ok().map(Some)
     });
     evaluated.flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The operations that the outputs still need after folding.
+    fn left(statements: &str, room: usize) -> Vec<&'static str> {
+        let graph =
+            tenfuse_ir::text::parse(&format!("tfir 1\n{statements}"), "test", &mut |_| None);
+        let graph = fold_within(&graph.unwrap(), room).unwrap();
+        let live = graph.live();
+        let needed = graph.nodes().filter(|&(value, node)| live[value] && !node.inputs.is_empty());
+        needed.map(|(_, node)| node.op.name()).collect()
+    }
+
+    #[test]
+    fn folding_stops_when_its_results_fill_the_room() {
+        let chain = "%a = constant 1 : f32[100]\n%b = exp %a\n%c = neg %b\n%d = abs %c\noutput %d";
+        assert_eq!(left(chain, 300), [""; 0]);
+        assert_eq!(left(chain, 299), ["abs"]);
+    }
+
+    #[test]
+    fn a_small_result_of_much_work_is_not_folded() {
+        let column =
+            "%a = constant 1 : f32[60000, 1]\n%y = attention %a, %a, %a, scale=1\noutput %y";
+        assert_eq!(left(column, usize::MAX), ["attention"]);
+        let padded = "%a = constant 1 : f32[1, 1, 1]
+            %y = conv %a, %a, after=[2000000000], strides=[2000000000]\noutput %y";
+        assert_eq!(left(padded, usize::MAX), ["conv"]);
+    }
 }

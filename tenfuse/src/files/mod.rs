@@ -28,7 +28,7 @@ pub fn read_tensor(path: impl AsRef<Path>) -> Result<Tensor> {
         return tenfuse_onnx::read_tensor(path.as_ref());
     }
     in_file(path.as_ref(), |path| match extension(path).as_str() {
-        "npy" => numpy::read_array(File::open(path).map_err(io_error)?),
+        "npy" => numpy::read_file(File::open(path).map_err(io_error)?),
         _ => bail!(Input, "a single tensor must be in an .npy or .pb file"),
     })
 }
@@ -42,6 +42,10 @@ pub fn write_tensors<'a>(
 }
 
 pub(crate) fn draft_tensors(path: &Path, tensors: &[(&str, &Tensor)]) -> Result<Draft> {
+    let mut seen = rustc_hash::FxHashSet::default();
+    if let Some((name, _)) = tensors.iter().find(|(name, _)| !seen.insert(name)) {
+        bail!(Input, "{}: two tensors are '{name}'", path.display());
+    }
     match extension(path).as_str() {
         "npz" => Draft::new(path, |file| numpy::write_archive(file, tensors)),
         "safetensors" => Draft::new(path, |file| safetensors::write(file, tensors)),

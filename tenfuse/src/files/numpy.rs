@@ -1,8 +1,9 @@
 //! NumPy's `.npy` arrays and `.npz` archives.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Seek, Write};
+use std::io::{BufReader, Read, Seek, Take, Write};
 
+use tenfuse_ir::limits::NPZ_BYTES;
 use tenfuse_ir::{DType, Op, Result, Tensor, TensorType, bail, ensure, error, interp};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
@@ -27,7 +28,12 @@ fn code(dtype: DType) -> String {
 fn read_header(file: &mut impl Read) -> Option<String> {
     let (mut start, mut len) = ([0; 8], [0; 4]);
     file.read_exact(&mut start).ok().filter(|()| start.starts_with(MAGIC))?;
-    file.read_exact(&mut len[..if start[6] == 1 { 2 } else { 4 }]).ok()?;
+    let width = match start[MAGIC.len()] {
+        1 => 2,
+        2 | 3 => 4,
+        _ => return None,
+    };
+    file.read_exact(&mut len[..width]).ok()?;
     let mut header = vec![0; u16::try_from(u32::from_le_bytes(len)).ok()?.into()];
     file.read_exact(&mut header).ok()?;
     Some(String::from_utf8_lossy(&header).replace('"', "'").replace(' ', ""))
@@ -48,7 +54,13 @@ fn parse_header(header: &str) -> Option<(&str, bool, Vec<usize>)> {
     ))
 }
 
-pub(super) fn read_array(mut file: impl Read) -> Result<Tensor> {
+pub(super) fn read_file(file: File) -> Result<Tensor> {
+    let metadata = file.metadata().map_err(io_error)?;
+    read_array(file.take(if metadata.is_file() { metadata.len() } else { u64::MAX }))
+}
+
+/// Reads an array, which must take no more than the reader's limit.
+fn read_array(mut file: Take<impl Read>) -> Result<Tensor> {
     let header = read_header(&mut file);
     let Some((descr, fortran, shape)) = header.as_deref().and_then(parse_header) else {
         bail!(Input, "not a valid .npy array");
@@ -56,6 +68,13 @@ pub(super) fn read_array(mut file: impl Read) -> Result<Tensor> {
     let spelled = descr.trim_start_matches(['<', '>', '|', '=']);
     let dtype = DType::ALL.iter().copied().find(|&dtype| code(dtype) == spelled);
     let dtype = dtype.ok_or_else(|| error!(Unsupported, "the array has NumPy type '{descr}'"))?;
+    let (needed, held) = (Tensor::bytes_needed(dtype, &shape)?, file.limit());
+    let whole = needed as u64 <= held;
+    ensure!(
+        whole,
+        Input,
+        "the array is truncated: {dtype}{shape:?} needs {needed} bytes but has {held}"
+    );
     let mut stored = shape.clone();
     if fortran {
         stored.reverse();
@@ -69,8 +88,10 @@ pub(super) fn read_array(mut file: impl Read) -> Result<Tensor> {
         Ok(())
     })?;
     // Reading to the end is what makes an archive verify its checksum.
-    let extra =
-        file.read(&mut [0]).map_err(|cause| error!(Input, "the array is damaged: {cause}"))?;
+    let extra = file
+        .into_inner()
+        .read(&mut [0])
+        .map_err(|cause| error!(Input, "the array is damaged: {cause}"))?;
     ensure!(extra == 0, Input, "there is more data than {} holds", tensor.ty());
     if !fortran {
         return Ok(tensor);
@@ -81,12 +102,31 @@ pub(super) fn read_array(mut file: impl Read) -> Result<Tensor> {
 
 pub(super) fn read_archive(file: File) -> Result<Vec<(String, Tensor)>> {
     let invalid = |cause| error!(Input, "not a valid .npz archive: {cause}");
+    let len = file.metadata().map_err(io_error)?.len();
     let mut archive = ZipArchive::new(BufReader::new(file)).map_err(invalid)?;
-    let arrays = (0..archive.len()).map(|position| {
+    let (mut members, mut stored, mut inflated) = (Vec::new(), 0_u64, 0_u64);
+    for position in 0..archive.len() {
+        let entry = archive.by_index_raw(position).map_err(invalid)?;
+        let is_stored = entry.compression() == CompressionMethod::Stored;
+        stored = stored.saturating_add(entry.compressed_size());
+        inflated = inflated.saturating_add(if is_stored { 0 } else { entry.size() });
+        // Zipping a folder lists the folder too.
+        members.extend((!entry.is_dir()).then_some(position));
+    }
+    ensure!(stored <= len, Input, "not a valid .npz archive: its members overlap or are cut off");
+    ensure!(
+        inflated <= NPZ_BYTES,
+        Unsupported,
+        "the arrays decompress to {inflated} bytes, over the limit of {NPZ_BYTES}; save them \
+         without compression"
+    );
+    let arrays = members.into_iter().map(|position| {
         let entry = archive.by_index(position).map_err(invalid)?;
         let name = entry.name().map_err(invalid)?;
         let name = name.strip_suffix(".npy").unwrap_or(&name).to_string();
-        let tensor = read_array(entry).map_err(|error| error.at(format_args!("'{name}'")))?;
+        let size = entry.size();
+        let tensor =
+            read_array(entry.take(size)).map_err(|error| error.at(format_args!("'{name}'")))?;
         Ok((name, tensor))
     });
     arrays.collect()
@@ -108,6 +148,9 @@ pub(super) fn write_archive(file: impl Write + Seek, tensors: &[(&str, &Tensor)]
     let mut archive = ZipWriter::new(file);
     let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
     for (name, tensor) in tensors {
+        // NumPy would read a name only as far as a NUL.
+        let fits = !name.contains('\0') && u16::try_from(name.len() + ".npy".len()).is_ok();
+        ensure!(fits, Input, "an .npz archive cannot hold the name {name:?}; use .safetensors");
         let large = tensor.bytes().len() >= 1 << 31;
         archive.start_file(format!("{name}.npy"), options.large_file(large)).map_err(failed)?;
         archive.write_all(&header(tensor)).map_err(io_error)?;

@@ -1,11 +1,12 @@
 //! The safetensors format.
 
+use std::cmp::Reverse;
 use std::io::Write;
 
 use bytes::Bytes;
-use safetensors::tensor::TensorView;
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
-use tenfuse_ir::{DType, Error, Result, Tensor, error};
+use tenfuse_ir::{DType, Error, Result, Tensor, ensure, error};
 
 const TYPES: [(DType, Dtype); 13] = [
     (DType::Bool, Dtype::BOOL),
@@ -40,14 +41,26 @@ pub(super) fn read(file: Vec<u8>) -> Result<Vec<(String, Tensor)>> {
     tensors.collect()
 }
 
+/// The library's own writer would first gather the whole file in memory.
 pub(super) fn write(file: &mut impl Write, tensors: &[(&str, &Tensor)]) -> Result<()> {
-    let views = tensors.iter().map(|&(name, tensor)| {
+    // With the widest elements first, every tensor is aligned.
+    let mut tensors = tensors.to_vec();
+    tensors.sort_by_key(|&(name, tensor)| (Reverse(tensor.dtype().bytes()), name));
+    let (mut listed, mut end) = (Vec::new(), 0);
+    for &(name, tensor) in &tensors {
+        ensure!(name != "__metadata__", Input, "safetensors reserves the name '{name}'; use .npz");
         let known = TYPES.iter().find(|(ours, _)| *ours == tensor.dtype());
-        let (_, dtype) =
+        let &(_, dtype) =
             known.ok_or_else(|| error!(Unsupported, "'{name}' has type {}", tensor.dtype()))?;
-        Ok((name, TensorView::new(*dtype, tensor.shape().into(), tensor.bytes()).map_err(invalid)?))
-    });
-    let bytes =
-        safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None).map_err(invalid)?;
-    file.write_all(&bytes).map_err(super::io_error)
+        let data_offsets = (end, end + tensor.bytes().len());
+        listed
+            .push((name.into(), TensorInfo { dtype, shape: tensor.shape().into(), data_offsets }));
+        end = data_offsets.1;
+    }
+    let header = serde_json::to_vec(&Metadata::new(None, listed).map_err(invalid)?);
+    let mut header = header.map_err(|cause| invalid(cause.into()))?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    let len = (header.len() as u64).to_le_bytes();
+    let mut parts = [&len[..], &header].into_iter().chain(tensors.iter().map(|(_, x)| x.bytes()));
+    parts.try_for_each(|part| file.write_all(part)).map_err(super::io_error)
 }

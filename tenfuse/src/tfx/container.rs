@@ -6,7 +6,8 @@ use bytes::{Buf, BufMut, Bytes};
 use flate2::Compression;
 use flate2::read::{ZlibDecoder, ZlibEncoder};
 use rustc_hash::FxHashMap;
-use tenfuse_ir::{Result, Tensor, bail, ensure, error, release_pages};
+use tenfuse_ir::limits::TFX_BYTES;
+use tenfuse_ir::{HostBuffer, Result, Tensor, bail, ensure, error, release_pages};
 
 use crate::files::io_error;
 
@@ -30,6 +31,8 @@ pub(crate) struct Contents {
     sections: Vec<Section>,
     /// The sections that have each length, encoding and checksum.
     alike: FxHashMap<(usize, u32, u32), Vec<usize>>,
+    /// What the compressed sections come to.
+    inflated: u64,
 }
 
 struct Section {
@@ -60,14 +63,23 @@ impl Contents {
 
     /// Stores bytes so that they take little room.
     pub(super) fn compressed(&mut self, bytes: &[u8]) -> Result<usize> {
-        Ok(self.add(compress(bytes)?, ZLIB))
+        let bytes = self.compress(bytes)?;
+        Ok(self.add(bytes, ZLIB))
     }
 
     /// Adds the last section, which says what the others are.
     pub(super) fn finish(mut self, manifest: &[u8]) -> Result<Self> {
-        let bytes = compress(manifest)?;
+        let bytes = self.compress(manifest)?;
         self.sections.push(Section { checksum: checksum(&bytes), bytes, encoding: ZLIB });
         Ok(self)
+    }
+
+    fn compress(&mut self, bytes: &[u8]) -> Result<Bytes> {
+        self.inflated += bytes.len() as u64;
+        check_inflated(self.inflated, TFX_BYTES)?;
+        let mut packed = Vec::new();
+        ZlibEncoder::new(bytes, Compression::fast()).read_to_end(&mut packed).map_err(io_error)?;
+        Ok(packed.into())
     }
 
     fn add(&mut self, bytes: Bytes, encoding: u32) -> usize {
@@ -124,10 +136,24 @@ impl Contents {
     }
 }
 
-fn compress(bytes: &[u8]) -> Result<Bytes> {
-    let mut packed = Vec::new();
-    ZlibEncoder::new(bytes, Compression::fast()).read_to_end(&mut packed).map_err(io_error)?;
-    Ok(packed.into())
+fn check_inflated(bytes: u64, limit: u64) -> Result<()> {
+    ensure!(
+        bytes <= limit,
+        Unsupported,
+        "the graph's text and kernels come to over the limit of {limit} bytes"
+    );
+    Ok(())
+}
+
+/// How long a zlib stream is when decompressed, or a length above `most`. This takes no memory.
+fn inflated_len(bytes: &[u8], most: u64) -> io::Result<u64> {
+    io::copy(&mut ZlibDecoder::new(bytes).take(most + 1), &mut io::sink())
+}
+
+fn inflate(bytes: &[u8], len: u64) -> Result<Bytes> {
+    let mut plain = HostBuffer::zeroed(len as usize)?;
+    ZlibDecoder::new(bytes).read_exact(plain.as_mut()).map_err(io_error)?;
+    Ok(Bytes::from_owner(plain))
 }
 
 fn front_checksum(header: &[u8], table: &[u8]) -> u32 {
@@ -145,7 +171,11 @@ fn checksum(bytes: &[u8]) -> u32 {
 
 /// Checks every byte of a file, and gives its sections, decompressed.
 pub(super) fn open(file: &Bytes) -> Result<Vec<Bytes>> {
-    let mut table = table(file)?;
+    open_within(file, TFX_BYTES)
+}
+
+fn open_within(file: &Bytes, limit: u64) -> Result<Vec<Bytes>> {
+    let (mut table, mut inflated) = (table(file)?, 0);
     let (mut sections, mut end) = (Vec::new(), HEADER + table.len());
     while table.has_remaining() {
         let number = sections.len();
@@ -165,10 +195,11 @@ pub(super) fn open(file: &Bytes) -> Result<Vec<Bytes>> {
         sections.push(match encoding {
             PLAIN => bytes,
             ZLIB => {
-                let mut plain = Vec::new();
-                let read = ZlibDecoder::new(&bytes[..]).read_to_end(&mut plain);
-                read.map_err(|cause| error!(Model, "section {number} is damaged: {cause}"))?;
-                plain.into()
+                let len = inflated_len(&bytes, limit - inflated)
+                    .map_err(|cause| error!(Model, "section {number} is damaged: {cause}"))?;
+                inflated += len;
+                check_inflated(inflated, limit)?;
+                inflate(&bytes, len)?
             }
             _ => bail!(Unsupported, "section {number} has encoding {encoding}; update tenfuse"),
         });
@@ -209,6 +240,20 @@ fn table(file: &[u8]) -> Result<&[u8]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_compressed_sections_share_one_limit() {
+        let mut contents = Contents::default();
+        contents.compressed(&[7; 600]).unwrap();
+        contents.plain(vec![7; 5000].into());
+        let file = contents.finish(&[8; 400]).unwrap().to_bytes().unwrap().into();
+        assert_eq!(open_within(&file, 1000).unwrap()[2], [8; 400][..]);
+        let error = open_within(&file, 999).unwrap_err().to_string();
+        assert!(error.contains("limit of 999 bytes"), "{error}");
+
+        let full = Contents { inflated: TFX_BYTES, ..Contents::default() };
+        assert!(full.finish(b"{}").is_err_and(|error| error.to_string().contains("limit of")));
+    }
 
     #[test]
     fn only_equal_bytes_share_a_section() {

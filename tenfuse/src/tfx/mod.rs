@@ -15,7 +15,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use serde_json::{Map, Value, json};
 use tenfuse_backend_cuda::{Precompiled, Program};
-use tenfuse_ir::{DType, Error, Graph, Result, Tensor, bail, error, text};
+use tenfuse_ir::{DType, Error, Graph, Result, Tensor, bail, error, limits, text};
 
 use self::container::Contents;
 pub use self::container::MAGIC;
@@ -130,8 +130,11 @@ impl Sections {
     }
 
     fn kernels(&self, cuda: &Value) -> Option<Precompiled> {
+        // Programs are copied, and a manifest could name the same sections for any number.
+        let mut room = limits::TFX_BYTES;
         let programs = cuda["programs"].as_array()?.iter().map(|program| {
             let (source, cubin) = (self.text(&program["source"])?, self.get(&program["cubin"])?);
+            room = room.checked_sub((source.len() + cubin.len()) as u64)?;
             Some(Program { source: source.into(), cubin: cubin.to_vec() })
         });
         let arch = cuda["arch"].as_str()?.parse().ok()?;

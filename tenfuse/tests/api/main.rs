@@ -12,6 +12,7 @@ mod gradients;
 #[cfg(feature = "hub")]
 mod hub;
 mod module;
+mod names;
 mod nn;
 mod object;
 mod precision;
