@@ -7,6 +7,7 @@ mod bundle;
 mod c;
 mod dist;
 mod layers;
+mod parsers;
 mod python;
 mod shell;
 mod sim;
@@ -37,6 +38,12 @@ enum Task {
         #[arg(long)]
         dev: bool,
     },
+    /// Fuzz the readers of ONNX, text IR, .tfx and tensor files
+    FuzzParsers {
+        /// How long to fuzz each of the four
+        #[arg(long, default_value_t = 600)]
+        seconds: u64,
+    },
     /// Race ONNX Runtime, OpenVINO and PyTorch (see docs/performance.md)
     Bench(bench::Options),
     /// Run a command with a simulated GPU (see docs/cuda-sim.md)
@@ -56,6 +63,7 @@ fn main() -> anyhow::Result<()> {
         Task::Wheel => python::wheel(),
         Task::C => c::test(),
         Task::Dist { dev } => dist::run(dev),
+        Task::FuzzParsers { seconds } => parsers::run(seconds),
         Task::Bench(options) => bench::run(&options),
         Task::CudaSim { command } => sim::run(&command),
         Task::GpuBundle => bundle::run(),

@@ -38,6 +38,11 @@ fn install() -> Result<()> {
     shell::run(tool("pip", &["install", "--quiet", "--disable-pip-version-check"]).args(PACKAGES))
 }
 
+/// Python with the packages that the tests use.
+pub fn interpreter(arguments: &[&str]) -> Result<Command> {
+    install().map(|()| tool("python", arguments))
+}
+
 /// Runs ruff and mypy.
 pub fn lint() -> Result<()> {
     install()?;
