@@ -22,6 +22,7 @@ pub fn test() -> Result<()> {
     }
     fs::create_dir_all(folder())?;
     example()?;
+    manual()?;
     interface()?;
     same_bits_as_the_jit()?;
     unfit_objects_are_refused()
@@ -87,6 +88,20 @@ fn example() -> Result<()> {
     shell::run(cxx.args(["-L.", "-lencoder", "-Wl,-rpath,$ORIGIN"]))?;
     ensure!(printed("example-shared", &[])? == text, "the shared library gives other results");
     Ok(())
+}
+
+/// The fragment in the docs gives the shape that it says.
+fn manual() -> Result<()> {
+    let page = fs::read_to_string(shell::root().join("docs/deploy.md"))?;
+    let block = page.split("```").find_map(|block| block.strip_prefix("c\n"));
+    let (run, end) = block.and_then(|it| it.rsplit_once("\n\n")).context("the page has no C")?;
+    let source = folder().join("manual.c");
+    let start = "#include <stdio.h>\n#include \"encoder.h\"\nint main(void) {";
+    let is_right = "y.rank == 3 && y.shape[1] == 3 && y.shape[2] == 128";
+    fs::write(&source, format!("{start}\n{run}\nif (!({is_right})) return 1;\n{end}}}\n"))?;
+    let mut cc = build("cc", "-std=c99", &source.to_string_lossy(), "manual");
+    link(cc.args(["-pie", "encoder.o"]))?;
+    printed("manual", &[]).map(drop)
 }
 
 fn interface() -> Result<()> {

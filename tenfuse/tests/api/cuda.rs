@@ -78,14 +78,13 @@ fn without_nvrtc_only_what_needs_it_fails() {
 #[test]
 fn a_product_that_two_kernels_compute_is_rounded_alike_in_both() {
     let source = kernels(
-        "%x = input : f32[n, m]
+        "%x = input : f32[n, n]
          %scaled = mul %x, 0.3
          %rows = reduce %scaled, max, [1]
-         %columns = reduce %scaled, max, [0]
-         %most = min %rows, %columns
+         %most = reduce %rows, max, [0]
          %y = sub %scaled, %most
          output %y",
     );
     let last = source.rsplit("__global__").next().unwrap();
-    assert!(last.contains("__fmul_rn"), "{last}");
+    assert!(last.contains("_pointwise") && last.contains("__fmul_rn"), "{last}");
 }
