@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx.backend.test.case.node import collect_testcases
+
 import onnx
 from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
 
 
 def variants(model: onnx.ModelProto, inputs: Any) -> Iterator[onnx.ModelProto]:
