@@ -1,8 +1,10 @@
 //! Making a graph, one checked node at a time.
 
 use std::ops::Deref;
+use std::ptr;
 use std::sync::Arc;
 
+use cranelift_entity::EntityRef;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Graph, Input, Node, Op, Output, Value};
@@ -23,6 +25,7 @@ pub struct Builder {
     named: usize,
     /// The symbols that get their values from data.
     measured: FxHashSet<Arc<str>>,
+    /// These two cover the first inputs and outputs, and catch up when they are needed.
     input_names: FxHashSet<String>,
     output_values: FxHashMap<String, Value>,
 }
@@ -45,9 +48,7 @@ impl From<Graph> for Builder {
         }
         let guarded = graph.guards.iter().map(|guard| guard.condition.clone()).collect();
         let graph = Graph { attachment: None, ..graph };
-        let input_names = graph.inputs.iter().map(|input| input.name.clone()).collect();
-        let output_values = graph.outputs.iter().map(|x| (x.name.clone(), x.value)).collect();
-        Self { graph, guarded, symbols, measured, input_names, output_values, ..Self::default() }
+        Self { graph, guarded, symbols, measured, ..Self::default() }
     }
 }
 
@@ -71,9 +72,16 @@ impl Builder {
     pub fn like(graph: &Graph) -> Result<Self> {
         graph.require_specialized()?;
         let mut b = Self::inheriting(graph.inherited.iter().cloned());
-        for Input { name, value, default } in &graph.inputs {
-            b.set_origin(graph[*value].origin.clone());
-            b.input(name, graph[*value].ty.clone(), default.clone())?;
+        (b.graph.nodes, b.graph.inputs) = (graph.nodes.rewound(), graph.inputs.rewound());
+        b.graph.outputs = graph.outputs.rewound();
+        for input in graph.inputs() {
+            let node = &graph[input.value];
+            b.set_origin(node.origin.clone());
+            b.symbols.extend(node.ty.shape.iter().filter_map(Size::as_symbol).cloned());
+            let value = b.copy(node, &[]);
+            if !b.graph.inputs.follow(|_| value == input.value) {
+                b.graph.inputs.push(Input { value, ..input.clone() });
+            }
         }
         b.guarded.extend(graph.guards.iter().map(|guard| guard.condition.clone()));
         b.graph.guards.clone_from(&graph.guards);
@@ -129,12 +137,13 @@ impl Builder {
             |atom: &Atom| matches!(atom, Atom::Symbol(s) if self.measured.contains(s));
         let late = ty.shape.iter().any(|size| size.any(&mut |atom| is_measured(atom)));
         ensure!(!late, Model, "input '{name}' cannot have a size that depends on data");
+        let unlisted = &self.graph.inputs[self.input_names.len()..];
+        self.input_names.extend(unlisted.iter().map(|input| input.name.clone()));
         ensure!(!self.input_names.contains(name), Model, "two inputs are '{name}'");
         ty.check_limits().map_err(|error| error.at(format_args!("input '{name}'")))?;
         let negative = ty.shape.iter().any(|size| size.as_const().is_some_and(|size| size < 0));
         ensure!(!negative, Model, "input '{name}' cannot be {ty}");
         self.symbols.extend(ty.shape.iter().filter_map(Size::as_symbol).cloned());
-        self.input_names.insert(name.into());
         let value = self.push(Op::Input(self.inputs.len()), &[], ty);
         self.graph.inputs.push(Input { name: name.into(), value, default });
         Ok(value)
@@ -144,12 +153,14 @@ impl Builder {
     pub fn output(&mut self, name: &str, value: Value) -> Result<()> {
         self.check_operands(&[value])?;
         ensure!(!self[value].op.is_barrier(), Model, "output '{name}' has no value");
+        if self.graph.outputs.follow(|next| next.value == value && next.name == name) {
+            return Ok(());
+        }
+        let unlisted = &self.graph.outputs[self.output_values.len()..];
+        self.output_values.extend(unlisted.iter().map(|x| (x.name.clone(), x.value)));
         match self.output_values.get(name) {
             Some(&earlier) => ensure!(earlier == value, Model, "two outputs are '{name}'"),
-            None => {
-                self.output_values.insert(name.into(), value);
-                self.graph.outputs.push(Output { name: name.into(), value });
-            }
+            None => self.graph.outputs.push(Output { name: name.into(), value }),
         }
         Ok(())
     }
@@ -158,7 +169,7 @@ impl Builder {
     #[doc(hidden)]
     pub fn take_outputs(&mut self) -> Vec<Output> {
         self.output_values.clear();
-        std::mem::take(&mut self.graph.outputs)
+        std::mem::take(&mut self.graph.outputs).to_vec()
     }
 
     /// Adds a node, inferring its type and guarding the sizes that it relies on.
@@ -178,6 +189,12 @@ impl Builder {
     /// that it had there. This skips inference, which is most of the cost of a pass.
     #[doc(hidden)]
     pub fn copy(&mut self, node: &Node, inputs: &[Value]) -> Value {
+        let same =
+            node.inputs[..] == *inputs && ptr::eq(node.origin.sources(), self.origin.sources());
+        if self.graph.nodes.follow(|next| same && ptr::eq(next, node)) {
+            self.bind(&node.op);
+            return Value::new(self.graph.nodes.len() - 1);
+        }
         self.push(node.op.clone(), inputs, node.ty.clone())
     }
 
@@ -224,8 +241,10 @@ impl Builder {
 
     /// Gives a graph to [`Builder::define`] in another, which may be where its callees are.
     #[doc(hidden)]
-    pub fn finish_function(self) -> Result<Graph> {
-        for Input { name, value, .. } in &self.graph.inputs {
+    pub fn finish_function(mut self) -> Result<Graph> {
+        self.graph.nodes.part();
+        self.graph.outputs.part();
+        for Input { name, value, .. } in self.inputs() {
             let checked = self.shape(*value).iter().try_for_each(|size| self.check_size(size));
             checked.map_err(|error| error.at(format_args!("input '{name}'")))?;
         }
@@ -251,7 +270,8 @@ impl Builder {
 
     pub(super) fn push(&mut self, op: Op, inputs: &[Value], ty: TensorType) -> Value {
         self.bind(&op);
-        self.graph.nodes.push(Node { op, inputs: inputs.into(), ty, origin: self.origin.clone() })
+        self.graph.nodes.push(Node { op, inputs: inputs.into(), ty, origin: self.origin.clone() });
+        Value::new(self.graph.nodes.len() - 1)
     }
 
     /// Checks the symbols that a barrier binds, and the sizes that it spells with them.
@@ -279,7 +299,7 @@ impl Builder {
     }
 
     fn check_operands(&self, values: &[Value]) -> Result<()> {
-        let known = values.iter().all(|&value| self.graph.nodes.is_valid(value));
+        let known = values.iter().all(|&value| value.index() < self.graph.nodes.len());
         ensure!(known, Model, "an operand belongs to another graph");
         Ok(())
     }

@@ -11,6 +11,7 @@ mod deferred;
 mod infer;
 mod op;
 mod random;
+mod shared;
 mod sugar;
 mod verify;
 
@@ -19,7 +20,7 @@ use std::collections::BTreeMap;
 use std::ops::Index;
 use std::sync::Arc;
 
-use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
+use cranelift_entity::{EntityRef, SecondaryMap, entity_impl};
 
 pub use self::builder::Builder;
 pub use self::composite::Composite;
@@ -27,6 +28,7 @@ pub use self::control::Control;
 use self::deferred::Deferred;
 pub use self::deferred::{Given, Key};
 pub use self::op::{ConvSpec, Lookup, Op, Span, WindowSpec};
+use self::shared::Shared;
 use crate::{DType, Guard, Origin, Port, Scalar, Size, Tensor, TensorType};
 
 /// A node, and the tensor that it gives.
@@ -73,9 +75,9 @@ pub struct Output {
 /// A function from tensors to tensors.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
-    nodes: PrimaryMap<Value, Node>,
-    inputs: Vec<Input>,
-    outputs: Vec<Output>,
+    nodes: Shared<Node>,
+    inputs: Shared<Input>,
+    outputs: Shared<Output>,
     guards: Vec<Guard>,
     inherited: Vec<Arc<str>>,
     functions: Arc<BTreeMap<Arc<str>, Graph>>,
@@ -86,7 +88,7 @@ pub struct Graph {
 impl Graph {
     /// The nodes, each after its operands.
     pub fn nodes(&self) -> impl DoubleEndedIterator<Item = (Value, &Node)> + ExactSizeIterator {
-        self.nodes.iter()
+        self.nodes.iter().enumerate().map(|(position, node)| (Value::new(position), node))
     }
 
     /// The inputs.
@@ -138,7 +140,7 @@ impl Graph {
     /// The same graph with one value as its only output.
     #[doc(hidden)]
     pub fn with_output(&self, value: Value) -> Self {
-        Self { outputs: vec![Output { name: value.to_string(), value }], ..self.clone() }
+        Self { outputs: vec![Output { name: value.to_string(), value }].into(), ..self.clone() }
     }
 
     /// The same graph, with what its file held besides. No graph that is built from it has that.
@@ -194,6 +196,6 @@ impl Index<Value> for Graph {
     type Output = Node;
 
     fn index(&self, value: Value) -> &Node {
-        &self.nodes[value]
+        &self.nodes[value.index()]
     }
 }

@@ -1,7 +1,8 @@
 //! Computing nothing twice, and nothing needlessly.
 
-use rustc_hash::FxHashMap;
-use tenfuse_ir::{Graph, Result};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
+use tenfuse_ir::{Graph, Result, Value};
 
 use crate::rewrite::rewrite;
 
@@ -11,12 +12,12 @@ use crate::rewrite::rewrite;
 /// a = exp x; b = exp x; y = add a, b   =>   a = exp x; y = add a, a
 /// ```
 pub(crate) fn common_subexpressions(graph: &Graph) -> Result<Graph> {
-    let mut seen = FxHashMap::default();
+    let mut seen = FxHashMap::with_capacity_and_hasher(graph.nodes().len(), FxBuildHasher);
     rewrite(graph, |b, site| {
         if site.node.op.is_barrier() {
             return Ok(None);
         }
-        let entry = seen.entry((&graph[site.value].op, site.inputs.to_vec()));
+        let entry = seen.entry((&graph[site.value].op, SmallVec::<[Value; 4]>::from(site.inputs)));
         Ok(Some(*entry.or_insert_with(|| b.copy(site.node, site.inputs))))
     })
 }
