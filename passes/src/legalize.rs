@@ -93,6 +93,9 @@ fn step(graph: &Graph, target: &dyn Target) -> Result<Graph> {
             _ if is_empty(graph, site.value) => b.full(&ty.shape, zero),
             Op::Reduce(op, _) if has_empty_operand => b.full(&ty.shape, op.identity(ty.dtype)),
             Op::Reduce(..) => Ok(inputs[0]),
+            Op::Conv(_) if has_empty_operand && !is_empty(b, inputs[1]) => {
+                convolve_padding(b, inputs[1], &ty.shape)
+            }
             Op::Dot | Op::Conv(_) if has_empty_operand => b.full(&ty.shape, zero),
             Op::Conv(spec) if spec.strides.len() < 2 && claimed(ty.dtype) => {
                 let result = with_unit_height(b, spec, inputs)?;
@@ -112,6 +115,14 @@ fn step(graph: &Graph, target: &dyn Target) -> Result<Graph> {
         }
         .map(Some)
     })
+}
+
+/// A convolution of nothing but padding: 0, or NaN for a filter with a weight that is not finite.
+fn convolve_padding(b: &mut Builder, weights: Value, shape: &[Size]) -> Result<Value> {
+    let terms = b.binary_with(BinaryOp::Mul, weights, 0.0)?;
+    let sums = b.reduce(ReduceOp::Sum, terms, &Vec::from_iter(1..shape.len()))?;
+    let sums = b.along(sums, 1, shape.len())?;
+    b.broadcast_to(sums, shape)
 }
 
 /// Casts to f32 beneath any broadcast, so that a weight is converted once and not once per batch.

@@ -56,9 +56,11 @@ pub(crate) fn has_steady_zeros(graph: &Graph, inputs: &[Value]) -> bool {
 /// Whether a [`Composite::BlockDot`] has what a [`tenfuse_ir::kernel::Coding::Blocks`] promises.
 pub(crate) fn has_fixed_blocks(graph: &Graph, block: usize, inputs: &[Value]) -> bool {
     let has_words = |[down, across]: [i64; 2]| down == 1 && across % 4 == 0;
+    // A target scales the sum of a block, which an infinite scale would not turn into NaN.
+    let is_finite = |matrix: Matrix<'_>| matrix.tensor.scalars().all(|x| x.to_f64().is_finite());
     block.is_multiple_of(BLOCK_UNIT)
         && Matrix::of(graph, inputs[1]).is_some_and(|codes| has_words(codes.strides))
-        && inputs[2..].iter().all(|&parameter| Matrix::of(graph, parameter).is_some())
+        && inputs[2..].iter().all(|&parameter| Matrix::of(graph, parameter).is_some_and(is_finite))
 }
 
 fn is_steady(graph: &Graph, value: Value, axis: usize) -> bool {

@@ -12,8 +12,7 @@
 //! - **No access outside the operands**, and no assumption about their alignment: weights come
 //!   straight from a mapped file.
 //! - **No allocation** once a context's scratch has grown.
-//! - **NaN and infinities go where the definition puts them.** The one freedom is whether a
-//!   convolution multiplies its padding by a weight that is not finite.
+//! - **NaN and infinities go where the definition puts them.**
 //!
 //! # Design
 //!

@@ -55,8 +55,8 @@ pub enum Coding {
         /// Their zero points, which do not change along the depth.
         zeros: [Operand; 2],
     },
-    /// As in [`crate::Composite::BlockDot`], with the codes as `b`. All but `a` are constants, and
-    /// the codes of a column are adjacent.
+    /// As in [`crate::Composite::BlockDot`], with the codes as `b`. All but `a` are finite constants,
+    /// and the codes of a column are adjacent.
     Blocks {
         /// The length of a block, a multiple of 8.
         block: usize,

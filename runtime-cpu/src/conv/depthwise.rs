@@ -130,9 +130,9 @@ impl Patch<'_> {
             input: corner,
             pixel_step: op.input.strides[1 + axis] * filter.strides[axis] as isize,
             tap_steps: [0, 1].map(|a| op.input.strides[1 + a] * filter.dilations[a] as isize),
-            taps: [taps[0].len(), taps[1].len()],
-            weights: self.weights.skip(taps[0].start * filter.kernel[1] + taps[1].start, 0),
-            kernel_width: filter.kernel[1],
+            taps,
+            weights: self.weights,
+            kernel: filter.kernel,
         };
         let ([ys, xs], width) = (&self.pixels, op.output_size[1]);
         let finish = self.finish.down((first[0] - ys.start) * width + first[1] - xs.start);
@@ -152,9 +152,35 @@ struct Window {
     input: *const f32,
     pixel_step: isize,
     tap_steps: [isize; 2],
-    taps: [usize; 2],
+    taps: [Range<usize>; 2],
     weights: Panels,
-    kernel_width: usize,
+    kernel: [usize; 2],
+}
+
+impl Window {
+    /// What the other taps add, which multiply padding: 0, or NaN for a weight that is not finite.
+    #[inline(always)]
+    unsafe fn padding<V: Vector, const W: usize>(&self, weights: Panels) -> [V; W] {
+        let ([height, width], [ys, xs]) = (self.kernel, &self.taps);
+        // SAFETY: the caller passes the weights of every tap, padded to whole panels.
+        unsafe {
+            let zero = V::splat(0.0);
+            let mut sums = [zero; W];
+            if ys.len() == height && xs.len() == width {
+                return sums;
+            }
+            for y in 0..height {
+                let inside = if ys.contains(&y) { xs.clone() } else { 0..0 };
+                for x in (0..inside.start).chain(inside.end..width) {
+                    for (w, sum) in sums.iter_mut().enumerate() {
+                        let weight = weights.skip(y * width + x, 0).vector(w * V::LANES, V::LANES);
+                        *sum = V::load(weight).mul_add(zero, *sum);
+                    }
+                }
+            }
+            sums
+        }
+    }
 }
 
 impl Terms for Window {
@@ -169,14 +195,15 @@ impl Terms for Window {
             |r: usize| self.input.wrapping_offset(r as isize * self.pixel_step + column as isize);
         let pixels: [_; R] = std::array::from_fn(|r| opaque_address(pixel(r)));
         let mut line = 0;
-        let mut line_weights =
-            Panels { data: self.weights.vector(column, V::LANES), ..self.weights };
+        let all_weights = Panels { data: self.weights.vector(column, V::LANES), ..self.weights };
+        let ([ys, xs], width) = (&self.taps, self.kernel[1]);
+        let mut line_weights = all_weights.skip(ys.start * width + xs.start, 0);
         // SAFETY: the taps are inside the input, and the weights are padded to whole panels.
         unsafe {
-            let mut sums = [[V::splat(0.0); W]; R];
-            for _ in 0..self.taps[0] {
+            let mut sums = [self.padding::<V, W>(all_weights); R];
+            for _ in 0..ys.len() {
                 let (mut tap, mut weights) = (line, line_weights);
-                for _ in 0..self.taps[1] {
+                for _ in 0..xs.len() {
                     for w in 0..W {
                         let weight = V::load(weights.vector(w * V::LANES, V::LANES));
                         for r in 0..R {
@@ -187,7 +214,7 @@ impl Terms for Window {
                     (tap, weights) = (opaque(tap + self.tap_steps[1]), weights.skip(1, 0));
                 }
                 line += self.tap_steps[0];
-                line_weights = line_weights.skip(self.kernel_width, 0);
+                line_weights = line_weights.skip(width, 0);
             }
             sums
         }

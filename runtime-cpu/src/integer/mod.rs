@@ -170,9 +170,12 @@ struct Job<'a> {
     width: usize,
 }
 
-/// The zero point at one place, as a signed or an unsigned byte.
+/// The zero point at one place, as a signed or an unsigned byte. A sum of no terms has none.
 #[inline(always)]
-unsafe fn zero_point(of: Bytes, [row, column]: [usize; 2], signed: bool) -> i32 {
+unsafe fn zero_point(of: Bytes, [row, column]: [usize; 2], terms: usize, signed: bool) -> i32 {
+    if terms == 0 {
+        return 0;
+    }
     // SAFETY: the caller passes an element.
     let byte = unsafe { *of.at(row, column) } ^ of.flip(signed);
     if signed { (byte as i8).into() } else { byte.into() }
@@ -217,14 +220,14 @@ impl Job<'_> {
         unsafe {
             let q = slice::from_raw_parts_mut(q.cast::<i32>(), columns.len());
             for (q, column) in q.iter_mut().zip(columns.clone()) {
-                *q = zero_point(q_from, [0, column], true);
+                *q = zero_point(q_from, [0, column], op.k, true);
             }
             let is_symmetric = q.iter().all(|&q| q == 0);
             let by_row = slice::from_raw_parts_mut(by_row.cast::<[i32; 2]>(), rows.len());
             for (index, row) in rows.clone().enumerate() {
                 let to = slice::from_raw_parts_mut(left.add(index * stride), self.row_words());
                 form.fill(a, row, op.k, to);
-                let p = zero_point(p_from, [row, 0], form == Form::Signed);
+                let p = zero_point(p_from, [row, 0], op.k, form == Form::Signed);
                 let sum = if is_symmetric { 0 } else { form.sum(to) };
                 by_row[index] = [p, sum.wrapping_sub(p.wrapping_mul(op.k as i32))];
             }

@@ -189,12 +189,12 @@ impl Output<'_> {
             for tap in 0..TAPS {
                 let y = op.coordinate(0, self.corner.y + y, tap / 3) as usize;
                 let x = op.coordinate(1, self.corner.x + x, tap % 3) as usize;
-                if y < op.input_size[0] && x < op.input_size[1] {
-                    let pixel = op.input.at([self.corner.image, y, x, 0]);
-                    for channel in 0..channels {
-                        let weight: V = self.weights.load(tap * channels + channel, column);
-                        sum = weight.scale_add(pixel.add(channel).read_unaligned(), sum);
-                    }
+                let is_inside = y < op.input_size[0] && x < op.input_size[1];
+                let pixel = is_inside.then(|| op.input.at([self.corner.image, y, x, 0]));
+                for channel in 0..channels {
+                    let weight: V = self.weights.load(tap * channels + channel, column);
+                    let input = pixel.map_or(0.0, |pixel| pixel.add(channel).read_unaligned());
+                    sum = weight.scale_add(input, sum);
                 }
             }
             sum
