@@ -138,6 +138,12 @@ pub unsafe trait Device: Send + Sync {
     /// Allocates memory with any contents. `bytes` may be 0.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
+    /// Whether each buffer is to have a new allocation of its exact size, and no place in an arena.
+    /// That is slow, and lets a device that checks its accesses see every overrun.
+    fn isolates_buffers(&self) -> bool {
+        false
+    }
+
     /// Opens a queue. Each running call has one to itself, and the VM reuses them.
     fn queue(&self) -> Result<Box<dyn Queue>>;
 }

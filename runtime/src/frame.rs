@@ -105,6 +105,11 @@ impl Frame {
     }
 
     pub fn reserve(&mut self, cx: &mut Context<'_>, arena: usize, slots: &[Slot]) -> Result<()> {
+        if cx.device.isolates_buffers() {
+            let mut buffers = slots.iter().flatten();
+            return buffers
+                .try_for_each(|&(id, size)| self.allocate(cx, id, self.bytes(size)?).map(drop));
+        }
         let mut total: usize = 0;
         for slot in slots {
             let mut largest = 0;

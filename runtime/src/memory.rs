@@ -36,7 +36,10 @@ impl Region {
     /// The address of at least `bytes` bytes. Their contents are lost if it has to grow.
     pub fn reserve(&mut self, cx: &mut Context<'_>, bytes: usize) -> Result<Address> {
         self.charge(cx, bytes)?;
-        if self.memory.is_none() || bytes > self.capacity {
+        if cx.device.isolates_buffers() {
+            let fresh = cx.device.allocate(bytes)?;
+            self.replace(cx, Some((fresh, bytes)))?;
+        } else if self.memory.is_none() || bytes > self.capacity {
             let roomy = if self.memory.is_some() { with_headroom(bytes) } else { bytes };
             self.replace(cx, None)?;
             let attempt = |bytes| Ok((cx.device.allocate(bytes)?, bytes));

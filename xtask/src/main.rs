@@ -6,6 +6,7 @@ mod bench;
 mod bundle;
 mod c;
 mod dist;
+mod fuzz;
 mod layers;
 mod parsers;
 mod python;
@@ -46,6 +47,15 @@ enum Task {
     },
     /// Race ONNX Runtime, OpenVINO and PyTorch (see docs/performance.md)
     Bench(bench::Options),
+    /// Check random graphs against the interpreter (see docs/testing.md)
+    Fuzz {
+        /// Check CUDA in the simulator, and not the CPU
+        #[arg(long)]
+        sim: bool,
+        /// Further options, which `cargo xtask fuzz -- --help` lists
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Run a command with a simulated GPU (see docs/cuda-sim.md)
     CudaSim {
         /// The command and its arguments
@@ -65,6 +75,7 @@ fn main() -> anyhow::Result<()> {
         Task::Dist { dev } => dist::run(dev),
         Task::FuzzParsers { seconds } => parsers::run(seconds),
         Task::Bench(options) => bench::run(&options),
+        Task::Fuzz { sim, arguments } => fuzz::run(sim, &arguments),
         Task::CudaSim { command } => sim::run(&command),
         Task::GpuBundle => bundle::run(),
     }

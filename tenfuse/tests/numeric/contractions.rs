@@ -2,7 +2,7 @@
 
 use tenfuse::{CompileOptions, DType};
 
-use crate::harness::{Rng, Subject, agrees, graph, targets, tensor};
+use crate::harness::{Draw, Rng, Subject, agrees, graph, targets, tensor};
 
 #[test]
 fn dense_layers_with_each_kind_of_epilogue() {

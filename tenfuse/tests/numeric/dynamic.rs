@@ -2,7 +2,7 @@
 
 use tenfuse::{CancelToken, DType, ErrorKind, ProfileOptions, RowKind, RunOptions, Tensor};
 
-use crate::harness::{Inputs, Rng, Subject, agrees, graph, tensor};
+use crate::harness::{Draw, Inputs, Rng, Subject, agrees, graph, tensor};
 
 fn named<const N: usize>(inputs: [(&str, Tensor); N]) -> Inputs {
     inputs.map(|(name, tensor)| (name.to_string(), tensor)).into()

@@ -3,8 +3,7 @@
 use tenfuse::{CompileOptions, DType, GradOptions, Graph, Module, Scalar, Tensor};
 use tenfuse_ir::{BinaryOp, Builder, ReduceOp};
 
-use crate::harness::{Inputs, Rng, Subject, graph, targets, tensor};
-use crate::random::{differentiable, seeds};
+use crate::harness::{Draw, Inputs, Rng, Subject, graph, seeds, targets, tensor};
 
 const STEP: f64 = 1e-5;
 
@@ -24,7 +23,7 @@ fn float_inputs(graph: &Graph) -> Vec<String> {
 /// Floats in -2..2 that are almost surely distinct, and so lie on no kink.
 fn spread(rng: &mut Rng, like: &Tensor) -> Tensor {
     let values: Vec<f64> =
-        (0..like.len()).map(|_| rng.next() as f64 / 2f64.powi(62) - 2.0).collect();
+        (0..like.len()).map(|_| rng.bits() as f64 / 2f64.powi(62) - 2.0).collect();
     tensor(like.dtype(), like.shape(), &values)
 }
 
@@ -381,7 +380,8 @@ fn random_graphs() {
     let (mut calls, mut accepted) = (0, 0);
     for seed in seeds("TENFUSE_TEST_GRADIENT_SEEDS", "0..40") {
         let checked = std::panic::catch_unwind(|| {
-            let (graph, mut rng) = (differentiable(seed, DType::F64), Rng(seed));
+            let (graph, mut rng) =
+                (tenfuse_fuzz::differentiable(seed, DType::F64).unwrap(), Rng(seed));
             let (forward, subject) = (interpreted(&graph), Subject::new(twice(&graph), &[3]));
             let oracle = interpreted(&subject.graph);
             [(3, 2, 3), (2, 1, 1), (0, 2, 1)].map(|(n, m, n_or_1)| {

@@ -1,36 +1,22 @@
 //! Seeded inputs, and comparing a target with the interpreter.
 
 use tenfuse::{CompileOptions, DType, Graph, Module, Outputs, Scalar, Tensor};
+pub use tenfuse_fuzz::Rng;
 use tenfuse_ir::Bindings;
 
 pub type Inputs = Vec<(String, Tensor)>;
 
-/// SplitMix64.
-pub struct Rng(pub u64);
-
-impl Rng {
-    pub fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
-    }
-
-    pub fn below(&mut self, limit: usize) -> usize {
-        (self.next() % limit as u64) as usize
-    }
-
-    pub fn chance(&mut self, one_in: usize) -> bool {
-        self.below(one_in) == 0
-    }
-
-    pub fn pick<T: Clone>(&mut self, items: &[T]) -> T {
-        items[self.below(items.len())].clone()
-    }
-
+/// Seeded tensors.
+pub trait Draw {
     /// Floats are multiples of 1/16 in -2..2, which every float type holds exactly. Integers are in
     /// -4..4, or 0..8 if unsigned.
-    pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Tensor {
+    fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Tensor;
+    /// A tensor for each input of a graph, at these sizes.
+    fn inputs(&mut self, graph: &Graph, sizes: &[(&str, i64)]) -> Inputs;
+}
+
+impl Draw for Rng {
+    fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Tensor {
         let elements = (0..shape.iter().product()).map(|_| match dtype {
             DType::Bool => self.below(2) as f64,
             _ if dtype.is_float() => self.below(64) as f64 / 16.0 - 2.0,
@@ -40,8 +26,7 @@ impl Rng {
         Tensor::from_scalars(dtype, shape, elements.map(|x| Scalar::from_f64(dtype, x))).unwrap()
     }
 
-    /// A tensor for each input of a graph, at these sizes.
-    pub fn inputs(&mut self, graph: &Graph, sizes: &[(&str, i64)]) -> Inputs {
+    fn inputs(&mut self, graph: &Graph, sizes: &[(&str, i64)]) -> Inputs {
         let mut bindings = Bindings::default();
         sizes.iter().for_each(|&(name, value)| bindings.set(&name.into(), value));
         // Sizes that make a length negative are refused by the call, as they should be.
@@ -57,6 +42,13 @@ impl Rng {
 pub fn targets() -> Vec<String> {
     let listed = std::env::var("TENFUSE_TEST_TARGETS").unwrap_or_else(|_| "cpu".into());
     listed.split(',').map(String::from).collect()
+}
+
+/// The seeds to try: these, unless the environment names others.
+pub fn seeds(variable: &str, usual: &str) -> std::ops::Range<u64> {
+    let seeds = std::env::var(variable).unwrap_or_else(|_| usual.into());
+    let (first, end) = seeds.split_once("..").expect("seeds are given as FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 /// A graph compiled for the interpreter, and for each target at some optimisation levels.

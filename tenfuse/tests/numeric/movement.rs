@@ -2,7 +2,7 @@
 
 use tenfuse::{DType, ErrorKind};
 
-use crate::harness::{Rng, Subject, agrees, graph, tensor};
+use crate::harness::{Draw, Rng, Subject, agrees, graph, tensor};
 
 #[test]
 fn views_of_every_element_size() {

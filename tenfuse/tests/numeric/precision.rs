@@ -3,7 +3,7 @@
 use tenfuse::ops::{self, TimestepOptions};
 use tenfuse::{CompileOptions, DType, Graph, Outputs, Spec, Tensor};
 
-use crate::harness::{Inputs, Rng, agrees, graph, targets, tensor};
+use crate::harness::{Draw, Inputs, Rng, agrees, graph, targets, tensor};
 
 const HALVES: [(DType, f64); 2] = [(DType::F16, 4e-3), (DType::BF16, 3e-2)];
 

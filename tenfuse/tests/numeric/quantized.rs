@@ -2,7 +2,7 @@
 
 use tenfuse::{CompileOptions, DType, Scalar, Tensor};
 
-use crate::harness::{Rng, Subject, graph};
+use crate::harness::{Draw, Rng, Subject, graph};
 
 /// A constant of whole numbers from `low` up to `low + count`.
 fn constant(rng: &mut Rng, dtype: &str, shape: &[usize], low: i64, count: usize) -> String {
@@ -19,7 +19,7 @@ fn check(text: &str, op: &str, expected: bool) {
         let mut inputs = rng.inputs(&subject.graph, &[("n", n)]);
         for (_, tensor) in inputs.iter_mut().filter(|(_, tensor)| tensor.dtype() != DType::F32) {
             let bytes =
-                (0..tensor.len()).map(|_| Scalar::from_bits(tensor.dtype(), rng.next() % 256));
+                (0..tensor.len()).map(|_| Scalar::from_bits(tensor.dtype(), rng.bits() % 256));
             *tensor = Tensor::from_scalars(tensor.dtype(), tensor.shape(), bytes).unwrap();
         }
         subject.check(&inputs).unwrap();

@@ -2,7 +2,7 @@
 
 use tenfuse::DType;
 
-use crate::harness::{Rng, Subject, agrees, graph, tensor};
+use crate::harness::{Draw, Rng, Subject, agrees, graph, tensor};
 
 /// As [`agrees`], for the optimised graph alone, since it is the fused kernels that matter.
 fn fused<const N: usize>(text: &str, symbols: [&str; N], calls: &[[i64; N]]) {

@@ -3,7 +3,7 @@
 use tenfuse::optim::{Adam, Optimizer, Sgd};
 use tenfuse::{CompileOptions, DType, Scalar, StepOptions, Tensor, TrainOptions, Trainer};
 
-use crate::harness::{Inputs, Rng, graph, targets, tensor};
+use crate::harness::{Draw, Inputs, Rng, graph, targets, tensor};
 
 fn numbers(tensor: &Tensor) -> Vec<f64> {
     tensor.scalars().map(Scalar::to_f64).collect()

@@ -1,0 +1,115 @@
+//! Products of quantised operands as importers spell them, with [near misses](super::slips).
+
+use tenfuse_ir::BinaryOp::{Mul, Sub};
+use tenfuse_ir::{DType, Op, Result, Scalar, Size, Tensor, Value};
+
+use super::Generator;
+
+impl Generator {
+    fn byte_type(&mut self) -> DType {
+        if self.slips() { DType::I16 } else { self.rng.pick(&[DType::U8, DType::I8]) }
+    }
+
+    /// Codes as i32, less a zero point that may change along `axis`.
+    fn centred(&mut self, codes: Value, axis: usize) -> Result<Value> {
+        let wide = self.b.cast(codes, DType::I32)?;
+        let axis = if self.slips() { self.axis(codes)? } else { axis };
+        let zero = match self.rng.below(4) {
+            0 => return self.near(wide),
+            1 => self.per_channel(codes, axis)?,
+            _ => {
+                let dtype = if self.slips() { self.byte_type() } else { self.b.dtype(codes) };
+                self.fresh(dtype, &[])?
+            }
+        };
+        let zero = self.b.cast(zero, DType::I32)?;
+        self.near_binary(Sub, wide, zero)
+    }
+
+    pub(super) fn integer_product(&mut self, x: Value) -> Result<Value> {
+        let x = self.with_rank(x, self.b.shape(x).len().max(2))?;
+        let is_conv = self.rng.chance(3);
+        let x = if is_conv { self.image(x)? } else { x };
+        let x = if self.b.dtype(x).is_float() { self.b.binary_with(Mul, x, 90.0)? } else { x };
+        let [left, right] = [self.byte_type(), self.byte_type()];
+        let (codes, shape) = (self.b.cast(x, left)?, self.shape(x));
+        let (product, axis) = if is_conv {
+            let (conv, filter) = self.geometry(codes)?;
+            let weights = self.weights(right, &filter)?;
+            let factors = [self.centred(codes, 0)?, self.centred(weights, 0)?];
+            (self.b.add(conv, &factors)?, 1)
+        } else {
+            let (last, width) = (shape.len() - 1, self.size());
+            let batch = if self.rng.chance(5) { &shape[..last - 1] } else { &[] };
+            let weights = self.weights(right, &[batch, &[shape[last].clone(), width]].concat())?;
+            let (rows, columns) =
+                (self.centred(codes, last - 1)?, self.centred(weights, batch.len() + 1)?);
+            (self.b.matmul(rows, columns)?, last)
+        };
+        if self.rng.chance(3) {
+            return Ok(product);
+        }
+        let real = self.b.cast(product, DType::F32)?;
+        let real = self.b.binary_with(Mul, real, 1e-4)?;
+        self.epilogue(real, axis)
+    }
+
+    /// A constant of 4-bit codes, of which one may need five bits.
+    fn nibbles(&mut self, dtype: DType, shape: [usize; 2]) -> Result<Value> {
+        let (count, low) = (shape[0] * shape[1], if dtype.is_signed() { -8 } else { 0 });
+        let stray = self.slips().then(|| self.rng.below(count.max(1)));
+        let codes = (0..count).map(|at| if stray == Some(at) { 16 } else { self.rng.below(16) });
+        let codes = codes.map(|code| Scalar::from_int(dtype, code as i128 + low));
+        self.b.add(Op::Constant(Tensor::from_scalars(dtype, &shape, codes)?), &[])
+    }
+
+    /// Repeats each position along `axis` to make a block, and keeps `depth` of them.
+    fn in_blocks(&mut self, x: Value, axis: usize, block: usize, depth: usize) -> Result<Value> {
+        // Tiling the scales, where they should be interleaved, is the near miss.
+        let (mut shape, inner) = (self.shape(x), axis + usize::from(!self.slips()));
+        let mut split = shape.clone();
+        split.insert(inner, Size::ONE);
+        let x = self.b.reshape(x, &split)?;
+        split[inner] = block.into();
+        shape[axis] = &shape[axis] * block;
+        let repeated = self.b.broadcast_to(x, &split)?;
+        let repeated = self.b.reshape(repeated, &shape)?;
+        self.stepped(repeated, axis, Size::ZERO, 1, depth.into())
+    }
+
+    pub(super) fn block_product(&mut self, x: Value) -> Result<Value> {
+        let block = if self.slips() { 4 } else { self.rng.pick(&[8, 8, 16, 32]) };
+        let mut shape = self.shape(x);
+        let x = match shape.last().and_then(Size::as_usize).filter(|&depth| depth > block) {
+            Some(_) => self.b.cast(x, DType::F32)?,
+            None => {
+                let depth = block * (1 + self.rng.below(3)) + self.rng.pick(&[0, 0, 0, 3]);
+                shape = vec![self.size(), depth.into()];
+                self.fresh(DType::F32, &shape)?
+            }
+        };
+        let (depth, width) = (shape[shape.len() - 1].as_usize().unwrap_or(0), self.extent());
+        let (axis, dtype) = (self.rng.below(2), self.rng.pick(&[DType::U8, DType::I8]));
+        let stored = |rows: usize| if axis == 0 { [rows, width] } else { [width, rows] };
+        let (codes, blocks) = (self.nibbles(dtype, stored(depth))?, stored(depth.div_ceil(block)));
+        let mut steps = self.b.cast(codes, DType::I32)?;
+        if !self.rng.chance(3) {
+            let zero = if self.rng.chance(2) {
+                let zero = self.nibbles(dtype, blocks)?;
+                self.in_blocks(zero, axis, block, depth)?
+            } else {
+                self.b.number(codes, self.rng.pick(&[8.0, 8.0, 0.0, 3.0]))
+            };
+            let zero = self.b.cast(zero, DType::I32)?;
+            steps = self.near_binary(Sub, steps, zero)?;
+        }
+        let scale = self.constant(DType::F32, &blocks)?;
+        let (steps, scale) =
+            (self.b.cast(steps, DType::F32)?, self.in_blocks(scale, axis, block, depth)?);
+        let weights = self.near_binary(Mul, steps, scale)?;
+        let weights = self.b.permute(weights, &[axis, 1 - axis])?;
+        let product = self.b.matmul(x, weights)?;
+        let product = self.epilogue(product, shape.len() - 1)?;
+        self.b.binary_with(Mul, product, 0.0625)
+    }
+}
