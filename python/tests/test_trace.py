@@ -135,7 +135,7 @@ def test_gradients_stop_where_they_are_told_to() -> None:
 def test_gradients_are_finite_at_the_edges() -> None:
     def function(x: Var) -> Var:
         logits = ops.binary_cross_entropy_with_logits(x, ops.ones_like(x), reduction="sum")
-        edges = x.norm() + x.std() + ops.binary_cross_entropy(x, ops.ones_like(x))
+        edges = x.norm() + x.std() + ops.binary_cross_entropy(x, ops.zeros_like(x))
         return logits + edges + ops.elu(x + 1000).sum()
 
     graph = tenfuse.grad(tenfuse.trace(function, x=ROWS), of="y", wrt=["x"])
