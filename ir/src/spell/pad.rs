@@ -19,12 +19,15 @@ pub enum Mode {
 /// Removes elements where an amount is negative, and then repeats some where it is positive.
 pub fn pad_from_within(
     b: &mut Builder,
-    x: Value,
+    mut x: Value,
     padding: &[(Size, Size)],
     mode: Mode,
 ) -> Result<Value> {
-    let mut x = crop(b, x, padding)?;
+    // One axis at a time, since a size that is cropped and not yet extended is a long expression.
     for (axis, (before, after)) in padding.iter().enumerate() {
+        let mut own = vec![(Size::ZERO, Size::ZERO); axis];
+        own.push((before.clone(), after.clone()));
+        x = crop(b, x, &own)?;
         x = extend(b, x, axis, &before.maximum(0), &after.maximum(0), mode)?;
     }
     Ok(x)

@@ -1,6 +1,6 @@
 //! Types, values and attributes that the standard's own tests leave out.
 
-use crate::model::{check, check_each, check_refused, graph, model, run};
+use crate::model::{check, check_each, check_refused, check_run, graph, model, run};
 
 #[test]
 fn old_opsets() {
@@ -91,4 +91,13 @@ fn the_first_of_equal_maxima_is_the_same_in_either_storage_order() {
          y, y2 = MaxPool(x) kernel_shape=[2,3] storage_order=1",
         "[7, 9] : f32[1, 2, 1, 1]; [2, 11] : i64[1, 2, 1, 1]",
     );
+}
+
+#[test]
+fn four_axes_are_padded_from_within_by_amounts_from_data() {
+    for mode in ["edge", "reflect", "wrap"] {
+        let text = format!("x: i32[1, 3, 4, 5]; p: i64[8]; y = Pad(x, p) mode={mode}");
+        let inputs = ["7 : i32[1, 3, 4, 5]", "[0, -1, 1, 1, 0, 0, 1, 1]"];
+        check_run(&graph(19, &text), &inputs, "7 : i32[1, 2, 6, 7]");
+    }
 }
