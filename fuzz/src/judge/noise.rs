@@ -16,6 +16,8 @@ use crate::Rng;
 const FUNCTION: f64 = 3.0;
 /// The error of Winograd's method, in those units of the largest input times the sum of the weights.
 const WINOGRAD: f64 = 4.0;
+/// An attention weight below this may count as 0.
+const LEAST_WEIGHT: f64 = f32::MIN_POSITIVE as f64;
 
 /// `single` is f32, or under mixed precision the half type that any f32 value may pass through.
 pub fn disturb(graph: &Graph, single: DType, mut rng: Rng) -> Result<Graph> {
@@ -23,7 +25,7 @@ pub fn disturb(graph: &Graph, single: DType, mut rng: Rng) -> Result<Graph> {
     graph.map_functions(|function| {
         let mut copy = Disturber { b: Builder::like(function)?, rng: &mut rng, rounding, single };
         let inputs: Vec<Value> = copy.b.inputs().iter().map(|input| input.value).collect();
-        let outputs = copy.graph(function, &inputs, true)?;
+        let outputs = copy.graph(function, &inputs, None)?;
         for (output, value) in function.outputs().iter().zip(outputs) {
             let narrow = copy.b.cast(value, function.dtype(output.value))?;
             copy.b.output(&output.name, narrow)?;
@@ -41,11 +43,20 @@ struct Disturber<'a> {
 }
 
 impl Disturber<'_> {
-    /// A cast in a model always rounds. The one that ends a composite is like any other result.
-    fn graph(&mut self, graph: &Graph, inputs: &[Value], is_model: bool) -> Result<Vec<Value>> {
+    /// Copies a function, or the decomposition of a composite of the type `within`. A cast in a model
+    /// always rounds, but the one that ends a composite is like any other result.
+    fn graph(
+        &mut self,
+        graph: &Graph,
+        inputs: &[Value],
+        within: Option<DType>,
+    ) -> Result<Vec<Value>> {
         let (live, mut copies) = (graph.live(), std::collections::HashMap::new());
         for (value, node) in graph.nodes().filter(|&(value, _)| live[value]) {
             let mut operands: Vec<Value> = node.inputs.iter().map(|input| copies[input]).collect();
+            if node.op == Op::Dot && node.ty.dtype.is_float() && self.rng.chance(2) {
+                operands[0] = self.as_weights(operands[0], within.unwrap_or(DType::F64))?;
+            }
             let copy = match &node.op {
                 Op::Input(position) => inputs[*position],
                 Op::Composite(composite) => self.composite(graph, node, composite, &operands)?,
@@ -55,7 +66,9 @@ impl Disturber<'_> {
                     }
                     self.b.copy(node, &operands)
                 }
-                Op::Cast(dtype) if dtype.is_half() && !is_model && !self.rounds() => operands[0],
+                Op::Cast(dtype) if dtype.is_half() && within.is_some() && !self.rounds() => {
+                    operands[0]
+                }
                 Op::Cast(_) | Op::Constant(_) | Op::Weight { .. } | Op::Result(_) => {
                     self.b.copy(node, &operands)
                 }
@@ -95,13 +108,22 @@ impl Disturber<'_> {
         let inputs: Vec<Value> = inputs.collect::<Result<_>>()?;
         let result = composite.expand(&mut b, &inputs)?;
         b.output("y", result)?;
-        let result = self.graph(&b.finish()?, operands, false)?[0];
+        let result = self.graph(&b.finish()?, operands, Some(self.coarsest(node)))?[0];
         if !matches!(composite, Composite::Attention { .. }) || !self.coarsest(node).is_half() {
             return Ok(result);
         }
         // Tensor cores round the weights to the half type.
         let largest = self.largest(operands[2])?;
         self.jitter(result, largest, epsilon(self.coarsest(node)))
+    }
+
+    /// What attention may make of its weights: it rounds them to its type, and drops the tiniest.
+    fn as_weights(&mut self, x: Value, dtype: DType) -> Result<Value> {
+        let rounded = self.b.cast(x, dtype)?;
+        let rounded = self.b.cast(rounded, DType::F64)?;
+        let (size, least) = (self.b.unary(UnaryOp::Abs, x)?, self.b.number(x, LEAST_WEIGHT));
+        let (is_tiny, zero) = (self.b.compare(CompareOp::Lt, size, least)?, self.b.number(x, 0.0));
+        self.b.select(is_tiny, zero, rounded)
     }
 
     /// An operation on floats of this type, with its error.
