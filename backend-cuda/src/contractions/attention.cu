@@ -1,7 +1,8 @@
 // Attention with an online softmax: the scores never reach global memory.
 //
 // The lines of `query` and `key` are queries and keys. Those of `value` are its columns, and its
-// depth is the keys. `score` scales the product of a query and a key, and adds their mask.
+// depth is the keys. `score` scales the product of a query and a key, and adds their mask. It is
+// given the row's total, for `tf_screen`.
 
 #define TF_MINUS_INFINITY __uint_as_float(0xff800000u)
 
@@ -20,12 +21,19 @@ TF_INLINE float tf_base(float most) { return most == TF_MINUS_INFINITY ? 0.0f : 
 // NaN if a score is NaN or +inf. Either way all the weights of a softmax are NaN.
 struct tf_normalizer {
   float factor;
-  bool zero;
 
   TF_INLINE tf_normalizer(float total, bool zero_nan)
-      : factor(zero_nan && total == 0 ? 0.0f : 1 / total), zero(zero_nan && total != total) {}
-  TF_INLINE float operator()(float value) const { return zero ? 0.0f : value * factor; }
+      : factor(zero_nan && !(total > 0) ? 0.0f : 1 / total) {}
+  TF_INLINE float operator()(float value) const { return value * factor; }
 };
+
+// Where NaN weights count as 0, a score of NaN or +inf spoils only the total. The row's sums then
+// stay finite if its values are, so that 0 times them is what weights of 0 give.
+TF_INLINE float tf_screen(float score, float& total) {
+  if (score < -TF_MINUS_INFINITY) return score;
+  total = __uint_as_float(0x7fffffffu);
+  return TF_MINUS_INFINITY;
+}
 
 // Combines `count` records of {most, total, values..} at one column.
 TF_INLINE tf_partial tf_merge(const float* records, int count, int pitch, int column) {
@@ -104,7 +112,7 @@ TF_INLINE void tf_attend_tiled(const Q& query, const K& key, const V& value, Sco
       for (int j = 0; j < scores.N; ++j) {
         const int column = scores.column(j);
         float& x = scores.sums[i][j];
-        x = column < count ? score(x, at, first + column) : TF_MINUS_INFINITY;
+        x = column < count ? score(x, at, first + column, total[i]) : TF_MINUS_INFINITY;
         highest = fmaxf(highest, x);
       }
       #pragma unroll
@@ -197,7 +205,7 @@ TF_INLINE void tf_attend_single(const Q& query, const K& key, const V& value, Sc
         product += __shfl_xor_sync(~0u, product, distance);
       }
       const i64 at = first + u * TEAMS + team;
-      scores[u] = at < last ? score(product, row, at) : TF_MINUS_INFINITY;
+      scores[u] = at < last ? score(product, row, at, total) : TF_MINUS_INFINITY;
       highest = fmaxf(highest, scores[u]);
     }
     const float base = tf_base(highest), decay = __expf(most - base);

@@ -105,13 +105,18 @@ impl<'a> Heads<'a> {
             view.declare(code, name);
         }
         let scale = literal(Scalar::from_f64(DType::F32, self.attention.scale.0));
-        code.line("const auto score = [=](float product, i64 row, i64 column) {");
-        if let Some(mask) = &self.attention.mask {
+        code.line("const auto score = [=](float product, i64 row, i64 column, float& total) {");
+        let score = if let Some(mask) = &self.attention.mask {
             let at = index(code, mask, self.batch_names().chain(["row", "column"]));
-            put!(code, "return fmaf(product, {scale}, tf_widen(b{}[{at}]));", mask.buffer);
+            format!("fmaf(product, {scale}, tf_widen(b{}[{at}]))", mask.buffer)
         } else {
             // Fused into the subtraction of the maximum, the product would not cancel it.
-            put!(code, "return __fmul_rn(product, {scale});");
+            format!("__fmul_rn(product, {scale})")
+        };
+        if self.attention.zero_nan {
+            put!(code, "return tf_screen({score}, total);");
+        } else {
+            put!(code, "return {score};");
         }
         code.line("};");
     }

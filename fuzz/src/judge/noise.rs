@@ -182,7 +182,15 @@ impl Disturber<'_> {
         let growth =
             if unit <= f64::EPSILON { terms } else { self.b.unary(UnaryOp::Sqrt, terms)? };
         let size = self.b.binary(Mul, total, growth)?;
-        let jittered = self.jitter(exact, size, unit / 2.0)?;
+        let mut jittered = self.jitter(exact, size, unit / 2.0)?;
+        if self.rng.chance(4) {
+            // Terms that cancel often leave exactly 0, which noise would never hit.
+            let (left, error) =
+                (self.b.unary(UnaryOp::Abs, exact)?, self.b.binary_with(Mul, size, unit / 2.0)?);
+            let (cancels, zero) =
+                (self.b.compare(CompareOp::Lt, left, error)?, self.b.number(exact, 0.0));
+            jittered = self.b.select(cancels, zero, jittered)?;
+        }
         self.either_zero(jittered)
     }
 

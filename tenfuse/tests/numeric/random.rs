@@ -71,3 +71,20 @@ fn an_infinite_scale_of_four_bit_weights_meets_each_weight() {
          %scale = constant [inf, 1.0] : f32[1, 2]\n%y = block_dot %x, %codes, %scale, block=8\noutput %y",
     );
 }
+
+#[test]
+fn weights_that_count_as_zero_still_meet_infinite_values() {
+    let text = "%q = input : f32[n, 1]\n%k = constant [1.0, 2.0] : f32[2, 1]
+                %v = constant [1.0, inf, 3.0, 4.0] : f32[2, 2]
+                %y = attention %q, %k, %v, scale=1.0, zero_nan=true\noutput %y";
+    let subject = Subject::new(graph(text), &[3]);
+    // One query and many take different kernels.
+    for count in [1, 40] {
+        let queries: Vec<f64> =
+            [f64::NAN, f64::INFINITY, 0.0].into_iter().cycle().take(count).collect();
+        let outputs =
+            subject.check(&vec![("q".into(), tensor(DType::F32, &[count, 1], &queries))]).unwrap();
+        let y = outputs.get("y").unwrap().values::<f32>().unwrap();
+        assert!(y[0] == 0.0 && y[1].is_nan());
+    }
+}
