@@ -109,10 +109,11 @@ impl Disturber<'_> {
         let result = composite.expand(&mut b, &inputs)?;
         b.output("y", result)?;
         let result = self.graph(&b.finish()?, operands, Some(self.coarsest(node)))?[0];
-        if !matches!(composite, Composite::Attention { .. }) || !self.coarsest(node).is_half() {
+        let is_attention = matches!(composite, Composite::Attention { .. });
+        if !is_attention || !self.coarsest(node).is_half() || self.rng.chance(2) {
             return Ok(result);
         }
-        // Tensor cores round the weights to the half type.
+        // Tensor cores round the weights to the half type before they are normalised.
         let largest = self.largest(operands[2])?;
         self.jitter(result, largest, epsilon(self.coarsest(node)))
     }
