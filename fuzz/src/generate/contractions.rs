@@ -21,7 +21,7 @@ impl Generator {
         }
         for op in [Add, Mul, Add] {
             if self.rng.chance(2) {
-                let axis = if self.slips() { self.axis(x)? } else { axis };
+                let axis = if self.slips_plausibly() { self.axis(x)? } else { axis };
                 let operand = self.per_channel(x, axis)?;
                 let operand = self.near(operand)?;
                 x = self.near_binary(op, x, operand)?;
@@ -208,7 +208,7 @@ impl Generator {
             let mask = self.mask(scores)?;
             scores = self.near_binary(Add, scores, mask)?;
         }
-        if self.slips() {
+        if self.slips_plausibly() {
             scores = self.near_scaled(scores, 0.5)?;
         }
         let scores = self.regrouped(scores)?;
@@ -219,7 +219,7 @@ impl Generator {
         };
         let mut weights = self.near(weights)?;
         if self.rng.chance(3) {
-            let test = if self.slips() { CompareOp::Eq } else { CompareOp::Ne };
+            let test = if self.slips_plausibly() { CompareOp::Eq } else { CompareOp::Ne };
             let (other, zero) = (self.near(weights)?, self.near_number(weights, 0.0));
             let is_nan = self.b.compare(test, weights, other)?;
             weights = self.b.select(is_nan, zero, weights)?;

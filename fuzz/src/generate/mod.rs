@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use tenfuse_ir::{Atom, Builder, DType, Graph, Op, Result, Size, TensorType, Value};
 
+use self::slips::Slip;
 use crate::Rng;
 use crate::data::{N_OR_1, is_large, largest_symbol};
 
@@ -57,6 +58,20 @@ const STEPS: &[(usize, Step)] = &[
     (1, Generator::call),
     (2, Generator::branch),
     (2, Generator::repeat),
+];
+
+/// The steps that passes recognise. A third of the graphs are a few of these alone, since a pattern
+/// has many ways to miss.
+const PATTERN_STEPS: &[(usize, Step)] = &[
+    (5, Generator::attention),
+    (1, Generator::spelled_softmax),
+    (5, Generator::spelled_norm),
+    (2, Generator::spelled_gelu),
+    (2, Generator::integer_product),
+    (2, Generator::block_product),
+    (1, Generator::dot),
+    (1, Generator::conv),
+    (1, Generator::table_slice),
 ];
 
 /// The steps that keep values of order 1 and have derivatives, kinks apart.
@@ -101,8 +116,8 @@ struct Generator {
     /// Whether it keeps to [`SMOOTH_STEPS`], and leaves out extreme values.
     is_smooth: bool,
     is_large: bool,
-    /// Whether the step under way makes mistakes: see [`slips`].
-    is_clumsy: bool,
+    menu: &'static [(usize, Step)],
+    slip: Slip,
     /// How many weights and functions have been named.
     named: usize,
     b: Builder,
@@ -124,7 +139,8 @@ struct Scope {
 impl Generator {
     fn new(rng: Rng, float: DType, is_smooth: bool, is_large: bool) -> Self {
         let (b, scope) = Default::default();
-        Self { rng, float, is_smooth, is_large, is_clumsy: false, named: 0, b, scope }
+        let menu = if is_smooth { SMOOTH_STEPS } else { STEPS };
+        Self { rng, float, is_smooth, is_large, menu, slip: Slip::None, named: 0, b, scope }
     }
 
     fn graph(mut self) -> Result<Graph> {
@@ -134,7 +150,10 @@ impl Generator {
         let shape = self.any_shape();
         let x = self.b.input("x", TensorType::new(dtype, shape), None)?;
         self.scope.pool.push(x);
-        let steps = 2 + self.rng.below(if self.is_large { 5 } else { 9 });
+        let mut steps = 2 + self.rng.below(if self.is_large { 5 } else { 9 });
+        if !self.is_smooth && self.rng.chance(3) {
+            (self.menu, steps) = (PATTERN_STEPS, 1 + self.rng.below(3));
+        }
         self.grow(steps);
 
         // Whatever no step has built on is an output, so that no step is wasted.
@@ -154,12 +173,12 @@ impl Generator {
 
     /// Takes steps, and gives the last value.
     fn grow(&mut self, steps: usize) -> Value {
-        let menu = if self.is_smooth { SMOOTH_STEPS } else { STEPS };
-        let tickets: Vec<Step> = menu.iter().flat_map(|&(share, step)| vec![step; share]).collect();
+        let tickets: Vec<Step> =
+            self.menu.iter().flat_map(|&(share, step)| vec![step; share]).collect();
         let wanted = self.scope.pool.len() + steps;
         for _ in 0..3 * steps {
             let (known, exposed) = (self.b.nodes().len(), self.scope.exposed.len());
-            self.is_clumsy = !self.is_smooth && self.rng.chance(2);
+            self.plan_slip();
             let step = self.rng.pick(&tickets);
             match self.subject().and_then(|x| step(self, x)) {
                 Ok(made) if self.is_affordable(known) => self.scope.pool.push(made),

@@ -171,7 +171,7 @@ impl Generator {
             shape[axis] = limit.into();
             let table = self.fresh(self.b.dtype(x), &shape)?;
             let taken = size.minimum(limit);
-            if self.slips() {
+            if self.slips_plausibly() {
                 self.b.require(Condition::at_most(&size, limit + 1), "the input is too long")?;
             }
             self.b.slice(table, axis, Span::new(0, taken))?

@@ -26,7 +26,7 @@ impl Generator {
         if self.rng.chance(2) {
             return self.near_with(Max, x, floor);
         }
-        let high = if self.slips() { 1.5 } else { f64::INFINITY };
+        let high = if self.slips_plausibly() { 1.5 } else { f64::INFINITY };
         let (low, high) = (self.near_number(x, floor), self.b.number(x, high));
         self.b.composite(Composite::Clip, &[x, low, high])
     }
@@ -77,7 +77,7 @@ impl Generator {
             let sum = self.near_binary(Add, x, term)?;
             (UnaryOp::Tanh, self.near_with(Mul, sum, FRAC_2_PI.sqrt())?)
         };
-        if self.slips() {
+        if self.slips_plausibly() {
             function = if function == UnaryOp::Erf { UnaryOp::Tanh } else { UnaryOp::Erf };
         }
         let signed = self.near_unary(function, argument)?;

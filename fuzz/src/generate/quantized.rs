@@ -13,8 +13,9 @@ impl Generator {
     /// Codes as i32, less a zero point that may change along `axis`.
     fn centred(&mut self, codes: Value, axis: usize) -> Result<Value> {
         let wide = self.b.cast(codes, DType::I32)?;
-        let axis = if self.slips() { self.axis(codes)? } else { axis };
-        let zero = match self.rng.below(4) {
+        let is_astray = self.slips_plausibly();
+        let axis = if is_astray { self.axis(codes)? } else { axis };
+        let zero = match if is_astray { 1 } else { self.rng.below(4) } {
             0 => return self.near(wide),
             1 => self.per_channel(codes, axis)?,
             _ => {
@@ -57,7 +58,7 @@ impl Generator {
     /// A constant of 4-bit codes, of which one may need five bits.
     fn nibbles(&mut self, dtype: DType, shape: [usize; 2]) -> Result<Value> {
         let (count, low) = (shape[0] * shape[1], if dtype.is_signed() { -8 } else { 0 });
-        let stray = self.slips().then(|| self.rng.below(count.max(1)));
+        let stray = self.slips_plausibly().then(|| self.rng.below(count.max(1)));
         let codes = (0..count).map(|at| if stray == Some(at) { 16 } else { self.rng.below(16) });
         let codes = codes.map(|code| Scalar::from_int(dtype, code as i128 + low));
         self.b.add(Op::Constant(Tensor::from_scalars(dtype, &shape, codes)?), &[])
@@ -66,7 +67,7 @@ impl Generator {
     /// Repeats each position along `axis` to make a block, and keeps `depth` of them.
     fn in_blocks(&mut self, x: Value, axis: usize, block: usize, depth: usize) -> Result<Value> {
         // Tiling the scales, where they should be interleaved, is the near miss.
-        let (mut shape, inner) = (self.shape(x), axis + usize::from(!self.slips()));
+        let (mut shape, inner) = (self.shape(x), axis + usize::from(!self.slips_plausibly()));
         let mut split = shape.clone();
         split.insert(inner, Size::ONE);
         let x = self.b.reshape(x, &split)?;

@@ -1,15 +1,40 @@
-//! Near misses. A pattern is spelled with these methods, and in a clumsy step each of them may slip:
-//! to another operation, constant, axis or operand, or to a second user. A pass that still matches
-//! the result, when it should not, gives a wrong answer.
+//! Near misses. A pattern is spelled with these methods, and one of them may slip: to another
+//! operation, constant, axis or operand, or to a second user. A pass that still matches the result,
+//! when it should not, gives a wrong answer. Two slips would hide a missing check behind another.
 
 use tenfuse_ir::{BinaryOp, ReduceOp, Result, Size, UnaryOp, Value};
 
 use super::Generator;
 
+/// The mistake that the step under way has yet to make.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Slip {
+    None,
+    /// Any, after this many chances have gone by.
+    After(usize),
+    /// One of the few that give another well-formed pattern, and so are the likeliest to be matched.
+    Plausible,
+}
+
 impl Generator {
-    /// Patterns have about ten places to slip, and the telling case is exactly one slip.
+    pub(super) fn plan_slip(&mut self) {
+        let chances = self.rng.pick(&[8, 16, 32]);
+        let slips = [Slip::None, Slip::After(self.rng.below(chances)), Slip::Plausible];
+        self.slip = if self.is_smooth { Slip::None } else { self.rng.pick(&slips) };
+    }
+
     pub(super) fn slips(&mut self) -> bool {
-        self.is_clumsy && self.rng.chance(10)
+        let Slip::After(left) = self.slip else { return false };
+        self.slip = left.checked_sub(1).map_or(Slip::None, Slip::After);
+        left == 0
+    }
+
+    pub(super) fn slips_plausibly(&mut self) -> bool {
+        let slips = self.slip == Slip::Plausible && self.rng.chance(4);
+        if slips {
+            self.slip = Slip::None;
+        }
+        slips
     }
 
     /// `x`, or else something that resembles it.
@@ -67,6 +92,7 @@ impl Generator {
     pub(super) fn near_number(&mut self, like: Value, number: f64) -> Value {
         let wrong = [number * 1.001, number * 0.9, -number, number + 1.0, 0.0, f64::INFINITY];
         let number = if self.slips() { self.rng.pick(&wrong) } else { number };
+        let number = if self.rng.chance(2) && self.slips_plausibly() { wrong[0] } else { number };
         self.b.number(like, number)
     }
 
@@ -84,7 +110,7 @@ impl Generator {
     }
 
     pub(super) fn near_axes(&mut self, x: Value, axes: &[usize]) -> Result<Vec<usize>> {
-        if self.slips() { self.axes(x) } else { Ok(axes.into()) }
+        if self.slips_plausibly() { Ok(vec![self.axis(x)?]) } else { Ok(axes.into()) }
     }
 
     pub(super) fn near_reduce(&mut self, op: ReduceOp, x: Value, axes: &[usize]) -> Result<Value> {
@@ -96,10 +122,11 @@ impl Generator {
     }
 
     pub(super) fn near_mean(&mut self, x: Value, axes: &[usize]) -> Result<Value> {
-        let sum = self.near_reduce(ReduceOp::Sum, x, axes)?;
+        let axes = self.near_axes(x, axes)?;
+        let sum = self.near_reduce(ReduceOp::Sum, x, &axes)?;
         let count: Size = axes.iter().map(|&axis| &self.b.shape(x)[axis]).product();
         // The unbiased variance is the usual impostor.
-        let count = if self.slips() { count - 1 } else { count };
+        let count = if self.slips_plausibly() { count - 1 } else { count };
         match count.as_const().filter(|_| self.rng.chance(2)) {
             Some(count) => self.near_scaled(sum, (count as f64).recip()),
             None => {
