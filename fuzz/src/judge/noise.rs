@@ -131,7 +131,9 @@ impl Disturber<'_> {
     fn inexact(&mut self, op: &Op, operands: &[Value], dtype: DType) -> Result<Value> {
         use UnaryOp::{Abs, Ceil, Floor, Neg, Round, Sqrt};
         let (exact, unit) = (self.b.add(op.clone(), operands)?, epsilon(dtype));
-        let summed = epsilon(dtype.computed());
+        // Mixed precision rounds weights after scales are folded into them, and so in its own way.
+        let is_mixed = dtype == self.single && matches!(op, Op::Dot | Op::Conv(_));
+        let summed = if is_mixed { unit } else { epsilon(dtype.computed()) };
         let (result, error) = match op {
             Op::Unary(Neg | Abs | Floor | Ceil | Round) => return Ok(exact),
             Op::Unary(Sqrt) | Op::Binary(Add | Sub | Mul | Div) => (exact, unit),
