@@ -1,0 +1,180 @@
+//! Loop, and the iteration that Scan shares with it.
+
+use tenfuse_ir::graph::Control;
+use tenfuse_ir::limits::LOOP_DEPTH;
+use tenfuse_ir::{
+    BinaryOp, Builder, CompareOp, DType, Result, Scalar, Size, TensorType, Value, ensure,
+};
+
+use crate::import::{Importer, Named};
+use crate::item::{Form, Item, truth};
+use crate::{ops, proto};
+
+/// What a loop's body is given in one iteration.
+pub(super) struct Iteration<'a> {
+    pub counter: Value,
+    pub condition: Value,
+    pub carried: Vec<Item>,
+    pub captured: Named<'a>,
+}
+
+/// The condition for going on, if the body has one, the carried items, and then the collected ones.
+pub(super) type Body<'a, 'b> =
+    &'b dyn Fn(&mut Importer<'a>, Iteration<'a>) -> Result<(Option<Value>, Vec<Item>)>;
+
+impl<'a> Importer<'a> {
+    pub(super) fn repeat(&mut self, node: &'a proto::Node, named: Named<'a>) -> Result<Vec<Item>> {
+        let (body, trips, condition, initial) = self.read(node, |b, n| {
+            let [trips, condition] =
+                [0, 1].map(|index| n.optional(index).map(|x| ops::single(b, x)).transpose());
+            let initial =
+                (2..node.input.len()).map(|index| n.item(index)).collect::<Result<_>>()?;
+            Ok((n.graph("body")?, trips?, condition?, initial))
+        })?;
+        // With a count and no condition, the specification has the body's condition ignored.
+        let heeds_condition = condition.is_some() || trips.is_none();
+        self.iterate(trips, condition, initial, named, &|this, step| {
+            let mut arguments = Vec::new();
+            for (value, declared) in [step.counter, step.condition].into_iter().zip(&body.input) {
+                let rank = crate::inputs::declared_shape(declared).map_or(0, <[_]>::len);
+                arguments.push(Item::Tensor(this.builder.reshape(value, &vec![Size::ONE; rank])?));
+            }
+            arguments.extend(step.carried);
+            let mut results = this.subgraph(body, arguments, step.captured)?;
+            ensure!(!results.is_empty(), Model, "the body gives no condition");
+            let again = ops::single(&mut this.builder, results.remove(0).tensor()?)?;
+            Ok((heeds_condition.then_some(again), results))
+        })
+    }
+
+    /// Runs `body` at most `trips` times, and while the condition holds.
+    pub(super) fn iterate(
+        &mut self,
+        trips: Option<Value>,
+        condition: Option<Value>,
+        initial: Vec<Item>,
+        named: Named<'a>,
+        body: Body<'a, '_>,
+    ) -> Result<Vec<Item>> {
+        ensure!(
+            self.loops < LOOP_DEPTH,
+            Unsupported,
+            "loops nest deeper than the limit of {LOOP_DEPTH}"
+        );
+        let (captures, b) = (self.captures(named)?, &mut self.builder);
+        let zero = b.scalar(Scalar::from_int(DType::I64, 0));
+        let trips =
+            trips.unwrap_or_else(|| b.scalar(Scalar::from_int(DType::I64, i64::MAX.into())));
+        let condition = condition.unwrap_or_else(|| truth(b, true));
+        let entered = goes_on(b, zero, trips, condition)?;
+        let mut forms: Vec<Form> =
+            initial.iter().map(|item| item.form(b)).collect::<Result<_>>()?;
+        // The positions, among the carried tensors and their axes, of the sizes that change.
+        let (mut changing, mut all_change) = (Vec::<(usize, usize)>::new(), false);
+        loop {
+            let mut first = vec![zero];
+            forms
+                .iter()
+                .zip(&initial)
+                .try_for_each(|(f, x)| f.flatten(&mut self.builder, Some(x), &mut first))?;
+            let operands = [&[entered], &first[..], &[trips], &captures.passed].concat();
+            let mut types: Vec<TensorType> =
+                operands[1..=first.len() + 1].iter().map(|&x| self.builder[x].ty.clone()).collect();
+            let mut inner = Builder::inheriting(self.builder.symbols());
+            for (position, ty) in types.iter_mut().enumerate() {
+                let sizes = ty.shape.iter_mut().enumerate();
+                let sizes =
+                    sizes.filter(|(axis, _)| all_change || changing.contains(&(position, *axis)));
+                sizes.for_each(|(_, size)| *size = Size::symbol(&inner.fresh_symbol()));
+            }
+            let (mut part, inputs, captured) = self.open(inner, &types, &captures)?;
+            self.loops += 1;
+            let traced =
+                self.within(&mut part, |this| this.iteration(&forms, &inputs, captured, body));
+            self.loops -= 1;
+            let (joined, outputs) = match traced {
+                Ok(traced) => traced,
+                // The first iteration's sizes, such as an empty list's, may be what it objects to.
+                Err(_) if !std::mem::replace(&mut all_change, true) => continue,
+                Err(error) => return Err(error),
+            };
+            if joined != forms {
+                (forms, changing) = (joined, Vec::new());
+                continue;
+            }
+            let (given, before): (Vec<TensorType>, _) = (
+                outputs[1..].iter().map(|&x| part.builder[x].ty.clone()).collect(),
+                changing.len(),
+            );
+            for (position, (from, to)) in types.iter().zip(&given).take(first.len()).enumerate() {
+                let differing = (0..from.rank()).filter(|&axis| from.shape[axis] != to.shape[axis]);
+                let new: Vec<_> = differing
+                    .map(|axis| (position, axis))
+                    .filter(|at| !changing.contains(at))
+                    .collect();
+                changing.extend(new);
+            }
+            if changing.len() > before && !all_change {
+                continue;
+            }
+            let count = Size::symbol(&self.builder.fresh_symbol());
+            let carried = types[..first.len()].iter().map(|ty| (ty, None));
+            let results = carried
+                .chain(given[first.len()..].iter().map(|ty| (ty, Some(count.clone()))))
+                .map(|(ty, count)| {
+                    let mut ty = self.outside(ty.clone(), ty);
+                    ty.shape.splice(..0, count);
+                    ty
+                });
+            let results = results.collect();
+            let control =
+                Control::Loop { body: self.close(part, "body", &outputs)?, carried: first.len() };
+            let mut results =
+                self.builder.control(control, &operands, results)?.into_iter().skip(1);
+            let items: Vec<Item> =
+                forms.iter().map(|form| form.assemble(&mut results)).collect::<Result<_>>()?;
+            return Ok(items.into_iter().chain(results.map(Item::Tensor)).collect());
+        }
+    }
+
+    /// Imports a body whose inputs are the counter, the carried tensors and the limit on the counter.
+    /// Returns the forms that would hold both what it takes and what it gives, and its outputs.
+    fn iteration(
+        &mut self,
+        forms: &[Form],
+        inputs: &[Value],
+        captured: Named<'a>,
+        body: Body<'a, '_>,
+    ) -> Result<(Vec<Form>, Vec<Value>)> {
+        let mut rest = inputs[1..].iter().copied();
+        let carried = forms.iter().map(|form| form.assemble(&mut rest)).collect::<Result<_>>()?;
+        let (counter, condition) = (inputs[0], truth(&mut self.builder, true));
+        let draw = self.folder.draw.map(|draw| self.builder.subdraw(draw, counter));
+        self.folder.draw = draw.transpose()?;
+        let (again, items) = body(self, Iteration { counter, condition, carried, captured })?;
+        ensure!(
+            items.len() >= forms.len(),
+            Model,
+            "the body gives back fewer values than it takes"
+        );
+        let b = &mut self.builder;
+        let next = b.binary_with(BinaryOp::Add, counter, 1.0)?;
+        let mut outputs =
+            vec![goes_on(b, next, inputs[inputs.len() - 1], again.unwrap_or(condition))?, next];
+        let mut joined = Vec::new();
+        for (form, item) in forms.iter().zip(&items) {
+            let form = form.join(&item.form(b)?)?;
+            form.flatten(b, Some(item), &mut outputs)?;
+            joined.push(form);
+        }
+        items[forms.len()..]
+            .iter()
+            .try_for_each(|item| item.tensor().map(|value| outputs.push(value)))?;
+        Ok((joined, outputs))
+    }
+}
+
+fn goes_on(b: &mut Builder, counter: Value, trips: Value, condition: Value) -> Result<Value> {
+    let within = b.compare(CompareOp::Lt, counter, trips)?;
+    b.binary(BinaryOp::And, within, condition)
+}
