@@ -73,3 +73,16 @@ fn check_allows_for_the_precision() {
     let ran = tenfuse(&["check", ENCODER, "--target", "cpu", "--precision", "f16"]);
     assert!(ran.out.ends_with("within 1e-2 of the interpreter's\n"), "{}{}", ran.out, ran.err);
 }
+
+#[test]
+fn either_name_keeps_a_product_that_is_computed_once() {
+    let text = "%x = input : f32[1, 64]\n%w = weight normal(1, 1) : f32[64, 64]
+                %first = matmul %x, %w\n%second = matmul %x, %w\n%y = add %first, %second\noutput %y";
+    let held = |options: CompileOptions| {
+        let x = Tensor::new(&[1, 64], vec![1.0f32; 64]).unwrap();
+        tenfuse::compile(&graph(text), &options).unwrap().profile(&[("x", x)]).unwrap().weight_bytes
+    };
+    let half = || cpu().precision(DType::F16);
+    assert!(held(half()) < held(cpu()));
+    assert_eq!(["first", "second"].map(|name| held(half().keep_f32(name))), [held(cpu()); 2]);
+}
