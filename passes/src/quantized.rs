@@ -56,11 +56,16 @@ pub(crate) fn has_steady_zeros(graph: &Graph, inputs: &[Value]) -> bool {
 /// Whether a [`Composite::BlockDot`] has what a [`tenfuse_ir::kernel::Coding::Blocks`] promises.
 pub(crate) fn has_fixed_blocks(graph: &Graph, block: usize, inputs: &[Value]) -> bool {
     let has_words = |[down, across]: [i64; 2]| down == 1 && across % 4 == 0;
-    // A target scales the sum of a block, which an infinite scale would not turn into NaN.
-    let is_finite = |matrix: Matrix<'_>| matrix.tensor.scalars().all(|x| x.to_f64().is_finite());
     block.is_multiple_of(BLOCK_UNIT)
         && Matrix::of(graph, inputs[1]).is_some_and(|codes| has_words(codes.strides))
-        && inputs[2..].iter().all(|&parameter| Matrix::of(graph, parameter).is_some_and(is_finite))
+        && inputs[2..]
+            .iter()
+            .all(|&parameter| Matrix::of(graph, parameter).is_some_and(|x| is_finite(x.tensor)))
+}
+
+/// An infinite scale must meet each weight, and neither the sum of a block nor its padding.
+fn is_finite(parameters: &Tensor) -> bool {
+    parameters.scalars().all(|x| x.to_f64().is_finite())
 }
 
 fn is_steady(graph: &Graph, value: Value, axis: usize) -> bool {
@@ -185,14 +190,16 @@ fn is_dequantized(graph: &Graph, value: Value) -> bool {
 fn per_block(b: &mut Builder, value: Value) -> Result<Option<(Value, usize)>> {
     let at = positions(b.shape(value));
     let (base, coords) = pull_to_base(b, value, at.clone());
-    let found = (0..2).filter(|_| coords.len() == 2 && held(b, base).is_some()).find_map(|axis| {
-        let (_, block) = divided_axes(&coords[axis]).pop()?;
-        let fits = coords[axis] == at[0].floor_div(&block)
-            && coords[1 - axis] == at[1]
-            && b.shape(base)[axis] == b.shape(value)[0].ceil_div(&block)
-            && b.shape(base)[1 - axis] == b.shape(value)[1];
-        Some((axis, block.as_usize().filter(|_| fits)?))
-    });
+    let found = (0..2)
+        .filter(|_| coords.len() == 2 && held(b, base).is_some_and(is_finite))
+        .find_map(|axis| {
+            let (_, block) = divided_axes(&coords[axis]).pop()?;
+            let fits = coords[axis] == at[0].floor_div(&block)
+                && coords[1 - axis] == at[1]
+                && b.shape(base)[axis] == b.shape(value)[0].ceil_div(&block)
+                && b.shape(base)[1 - axis] == b.shape(value)[1];
+            Some((axis, block.as_usize().filter(|_| fits)?))
+        });
     let Some((axis, block)) = found else { return Ok(None) };
     Ok(Some((b.permute(base, &[axis, 1 - axis])?, block)))
 }

@@ -1,8 +1,8 @@
 //! Whether a target's outputs are right.
 //!
 //! A random graph may be ill-conditioned or discontinuous, so no fixed tolerance would do. An element
-//! that is not plainly right is judged by how far the interpreter's own answer moves when every
-//! inexact operation is given a rounding error: see [`noise`]. An element that no rounding can move,
+//! that is not plainly right is judged by how far the interpreter's own answer moves when its
+//! inexact operations are given rounding errors: see [`noise`]. An element that no rounding can move,
 //! such as an integer sum or a NaN from an input, has to match exactly.
 
 mod noise;
@@ -12,7 +12,7 @@ use tenfuse_ir::{DType, Graph, Result, Scalar, Tensor, interp};
 use crate::Rng;
 
 /// How many disturbed runs an element may wait for, before it is held to be wrong.
-const TRIALS: usize = 150;
+const TRIALS: usize = 300;
 /// How many times further than any disturbed run a target may stray.
 const SLACK: f64 = 3.0;
 

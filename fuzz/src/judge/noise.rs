@@ -21,9 +21,10 @@ const LEAST_WEIGHT: f64 = f32::MIN_POSITIVE as f64;
 
 /// `single` is f32, or under mixed precision the half type that any f32 value may pass through.
 pub fn disturb(graph: &Graph, single: DType, mut rng: Rng) -> Result<Graph> {
-    let rounding = rng.below(4);
+    let (rounding, rarity) = (rng.below(4), rng.pick(&[1, 1, 3, 12]));
     graph.map_functions(|function| {
-        let mut copy = Disturber { b: Builder::like(function)?, rng: &mut rng, rounding, single };
+        let mut copy =
+            Disturber { b: Builder::like(function)?, rng: &mut rng, rounding, rarity, single };
         let inputs: Vec<Value> = copy.b.inputs().iter().map(|input| input.value).collect();
         let outputs = copy.graph(function, &inputs, None)?;
         for (output, value) in function.outputs().iter().zip(outputs) {
@@ -39,6 +40,9 @@ struct Disturber<'a> {
     rng: &'a mut Rng,
     /// How many results in three are rounded.
     rounding: usize,
+    /// One operation in so many errs. An exact cancellation early on may be what makes a later
+    /// operation ill-conditioned, and errors everywhere would hide that.
+    rarity: usize,
     single: DType,
 }
 
@@ -135,6 +139,7 @@ impl Disturber<'_> {
         let is_mixed = dtype == self.single && matches!(op, Op::Dot | Op::Conv(_));
         let summed = if is_mixed { unit } else { epsilon(dtype.computed()) };
         let (result, error) = match op {
+            _ if !self.rng.chance(self.rarity) => return Ok(exact),
             Op::Unary(Neg | Abs | Floor | Ceil | Round) => return Ok(exact),
             Op::Unary(Sqrt) | Op::Binary(Add | Sub | Mul | Div) => (exact, unit),
             Op::Unary(_) | Op::Binary(Pow) => (exact, unit.max(FUNCTION * summed)),

@@ -88,3 +88,16 @@ fn weights_that_count_as_zero_still_meet_infinite_values() {
         assert!(y[0] == 0.0 && y[1].is_nan());
     }
 }
+
+#[test]
+fn an_infinite_scale_does_not_meet_the_padding_of_a_short_block() {
+    holds(
+        "%x = input : f32[n, 9]\n%codes = constant [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 3, 2] : i8[9, 2]
+         %steps = cast %codes, i32
+         %real = cast %steps, f32\n%scale = constant [1.0, 1.0, inf, 1.0] : f32[2, 2]
+         %split = reshape %scale, [2, 1, 2]
+         %blocks = broadcast %split, [2, 8, 2]\n%rows = reshape %blocks, [16, 2]
+         %used = slice %rows, len=[9, 2]
+         %w = mul %real, %used\n%y = dot %x, %w\noutput %y",
+    );
+}
