@@ -35,6 +35,16 @@ pub fn disturb(graph: &Graph, single: DType, mut rng: Rng) -> Result<Graph> {
     })
 }
 
+/// Whether each element of the result is one of an operand, and so has to stay equal to it.
+fn selects(op: &Op) -> bool {
+    use ReduceOp::{Prod, Sum};
+    match op {
+        Op::Reduce(op, _) | Op::Scan(op, _) | Op::Scatter(_, Some(op)) => !matches!(op, Sum | Prod),
+        Op::Binary(op) => matches!(op, Max | Min),
+        _ => !matches!(op, Op::Unary(_) | Op::Dot | Op::Conv(_)),
+    }
+}
+
 struct Disturber<'a> {
     b: Builder,
     rng: &'a mut Rng,
@@ -78,7 +88,11 @@ impl Disturber<'_> {
                 }
                 op if node.ty.dtype.is_float() => {
                     let result = self.inexact(op, &operands, self.coarsest(node))?;
-                    if self.rounds() { self.b.cast(result, node.ty.dtype)? } else { result }
+                    if !selects(op) && self.rounds() {
+                        self.b.cast(result, node.ty.dtype)?
+                    } else {
+                        result
+                    }
                 }
                 _ => self.b.copy(node, &operands),
             };

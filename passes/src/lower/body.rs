@@ -80,6 +80,16 @@ impl Draft {
         *self.known.entry(inst.clone()).or_insert_with(|| self.kernel.body.push(inst))
     }
 
+    /// Rounds to `dtype`, if that is a half type.
+    fn narrow(&mut self, dtype: DType, reg: Reg) -> Reg {
+        let is_done = matches!(self.kernel.body[reg].expr, Expr::Narrow(to, _) if to == dtype);
+        if dtype.is_half() && !is_done {
+            self.inst(DType::F32, Expr::Narrow(dtype, reg))
+        } else {
+            reg
+        }
+    }
+
     fn constant(&mut self, value: Scalar) -> Reg {
         let dtype = value.dtype().computed();
         self.inst(dtype, Expr::Const(value.cast(dtype)))
@@ -133,7 +143,10 @@ impl Lowering<'_> {
         let home = self.plan.home[value].expand();
         if home.is_some() && home == draft.group {
             // Fusion let it be read here only at the coordinates that it is computed at.
-            return draft.elements[&(value, Coords::new(), None)];
+            let reg = draft.elements[&(value, Coords::new(), None)];
+            // Another kernel may compute the same reader from what is stored, and so rounded.
+            let is_rounded = self.rounded[value] || self.plan.stored[value];
+            return if is_rounded { draft.narrow(graph.dtype(value), reg) } else { reg };
         }
         if home.is_some() || is_given(&graph[value].op) {
             let place = self.place(value);
@@ -145,6 +158,7 @@ impl Lowering<'_> {
             return reg;
         }
         let reg = self.compute(draft, value, &key.1, when);
+        let reg = if self.rounded[value] { draft.narrow(graph.dtype(value), reg) } else { reg };
         draft.elements.insert(key, reg);
         reg
     }
@@ -167,7 +181,7 @@ impl Lowering<'_> {
                 if draft.kernel.body[reg].dtype != dtype {
                     reg = draft.inst(dtype, Expr::Cast(reg));
                 }
-                return if to.is_half() { draft.inst(dtype, Expr::Narrow(*to, reg)) } else { reg };
+                return draft.narrow(*to, reg);
             }
             Op::Sizes(sizes) => return pick_size(draft, sizes, &at[0]),
             Op::Pad(padding) => {

@@ -4,6 +4,7 @@ mod anchors;
 mod axes;
 mod body;
 mod program;
+mod rounding;
 mod shared;
 mod transfers;
 mod updates;
@@ -56,6 +57,8 @@ struct Lowering<'a> {
     function_positions: &'a FxHashMap<&'a Arc<str>, usize>,
     function: Function,
     orders: SecondaryMap<Value, Order>,
+    /// The values that are [rounded](rounding) before they are read.
+    rounded: SecondaryMap<Value, bool>,
     buffers: SecondaryMap<Value, Option<BufferId>>,
     /// The buffers of each control node's results.
     returned: FxHashMap<Value, Vec<BufferId>>,
@@ -78,6 +81,7 @@ pub fn lower(plans: &Plans<'_>, target: &dyn Target) -> Lowered {
                 ..Function::default()
             },
             orders: layout::assign(plan),
+            rounded: rounding::shared_halves(plan.graph),
             buffers: SecondaryMap::new(),
             returned: FxHashMap::default(),
             registers: FxHashMap::default(),

@@ -4,7 +4,7 @@
 use tenfuse::DType;
 use tenfuse_fuzz::{Backend, Tally, check, generate};
 
-use crate::harness::{Subject, graph, seeds, targets, tensor};
+use crate::harness::{Draw, Rng, Subject, graph, seeds, targets, tensor};
 
 fn backends() -> Vec<Backend> {
     targets().iter().map(|name| if name == "cpu" { Backend::Cpu } else { Backend::Cuda }).collect()
@@ -100,4 +100,19 @@ fn an_infinite_scale_does_not_meet_the_padding_of_a_short_block() {
          %used = slice %rows, len=[9, 2]
          %w = mul %real, %used\n%y = dot %x, %w\noutput %y",
     );
+}
+
+#[test]
+fn a_half_value_equals_its_own_maximum() {
+    // The maxima are stored, and another kernel computes the products again.
+    for half in ["f16", "bf16"] {
+        let text = format!(
+            "%x = input : {half}[5, 9]\n%y = mul %x, 0.3333\n%top = reduce %y, max, [1]
+             %row = permute %top, [1, 0]\n%column = reshape %y, [45, 1]\n%hit = eq %column, %row
+             %found = reduce %hit, max, [0]\noutput %found"
+        );
+        let subject = Subject::new(graph(&text), &[1, 3]);
+        let outputs = subject.check(&Rng(1).inputs(&subject.graph, &[])).unwrap();
+        assert_eq!(outputs.get("found").unwrap().bytes(), [1; 5]);
+    }
 }
