@@ -104,7 +104,20 @@ impl Fuser<'_> {
         // A pad is free on its own, but a chain of them is not.
         let nested = matches!(node.op, Op::Pad(_))
             && self.plan.home[self.plan.graph.base(node.inputs[0])].is_none();
-        own_cost(&node.op) + u32::from(nested) + operands
+        own_cost(&node.op) + u32::from(nested) + u32::from(self.may_contract(value)) + operands
+    }
+
+    /// Whether a node adds an inlined product that has other readers. That becomes an FMA only in a
+    /// kernel without those, so the sum must cost too much to be computed twice, with two results.
+    fn may_contract(&self, value: Value) -> bool {
+        let graph = self.plan.graph;
+        let inlined = graph[value].inputs.iter().filter(|&&input| self.states[input].cost > 0);
+        let is_shared = |product: Value| {
+            graph[product].op == Op::Binary(BinaryOp::Mul) && self.demand[product].reads > 1
+        };
+        graph[value].op == Op::Binary(BinaryOp::Add)
+            && graph.dtype(value).is_float()
+            && inlined.map(|&input| graph.base(input)).any(is_shared)
     }
 
     pub(super) fn regroupings(&self, value: Value) -> u32 {

@@ -116,3 +116,15 @@ fn a_half_value_equals_its_own_maximum() {
         assert_eq!(outputs.get("found").unwrap().bytes(), [1; 5]);
     }
 }
+
+#[test]
+fn a_sum_that_may_contract_equals_its_own_maximum() {
+    // The product has one reader where the maxima are found, and two where they are looked for.
+    holds(
+        "%a = input : f32[32, 9]\n%c = input : f32[32, 9]\n%p = mul %a, 0.3333\n%y = add %p, %c
+         %top = reduce %y, max, [1]\n%row = permute %top, [1, 0]\n%column = reshape %y, [288, 1]
+         %other = reshape %p, [288, 1]\n%hit = eq %column, %row\n%size = abs %other
+         %kept = select %hit, %size, -1.0\n%best = reduce %kept, max, [0]\n%found = ge %best, 0.0
+         output %found",
+    );
+}
