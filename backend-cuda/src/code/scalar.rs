@@ -60,7 +60,12 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, a: &str) -> String {
         UnaryOp::Neg => format!("-{a}"),
         UnaryOp::Abs => maths("fabs", dtype, a),
         UnaryOp::Round => maths("rint", dtype, a),
-        UnaryOp::Sigmoid => format!("1 / (1 + {})", maths("exp", dtype, &format!("-{a}"))),
+        // Far below 0 it equals `exp`, and the formula would overflow where that is subnormal.
+        UnaryOp::Sigmoid => {
+            let [rising, falling] =
+                ["", "-"].map(|sign| maths("exp", dtype, &format!("{sign}{a}")));
+            format!("({a} < -40 ? {rising} : 1 / (1 + {falling}))")
+        }
         _ => maths(&op.to_string(), dtype, a),
     }
 }

@@ -37,6 +37,8 @@ impl Number for f64 {
             UnaryOp::Cos => libm::cos(self),
             UnaryOp::Tanh => libm::tanh(self),
             UnaryOp::Erf => libm::erf(self),
+            // The formula overflows where the result is subnormal.
+            UnaryOp::Sigmoid if self < -700.0 => libm::exp(self),
             UnaryOp::Sigmoid => 1.0 / (1.0 + libm::exp(-self)),
             UnaryOp::Floor => self.floor(),
             UnaryOp::Ceil => self.ceil(),

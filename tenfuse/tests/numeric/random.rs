@@ -128,3 +128,14 @@ fn a_sum_that_may_contract_equals_its_own_maximum() {
          output %found",
     );
 }
+
+#[test]
+fn a_subnormal_sigmoid_is_not_zero() {
+    for (dtype, x) in [(DType::F64, -720.0), (DType::F32, -95.0)] {
+        let text =
+            format!("%x = input : {dtype}[1]\n%tiny = sigmoid %x\n%y = ceil %tiny\noutput %y");
+        let inputs = vec![("x".into(), tensor(dtype, &[1], &[x]))];
+        let outputs = Subject::new(graph(&text), &[3]).check(&inputs).unwrap();
+        assert_eq!(outputs.get("y").unwrap().scalars().next().unwrap().to_f64(), 1.0);
+    }
+}
