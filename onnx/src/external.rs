@@ -95,7 +95,11 @@ fn location(tensor: &proto::Tensor) -> Result<&str> {
 }
 
 /// Follows links, which may lead within the model's folder, or to the very folder that the model
-/// itself is a link into. The second is how the Hugging Face cache is laid out.
+/// itself is a link into.
+///
+/// From `CACHE/REPO/snapshots` of a Hugging Face cache they may also lead to a blob: the
+/// repository's, `CACHE/REPO/blobs/NAME`, or the whole cache's, `CACHE/blobs/HA/HASH`. The model
+/// and its data need not be of the same sort.
 fn resolve(model: &Path, location: &str) -> Result<PathBuf> {
     let real = |path: &Path| {
         let missing = |error| error!(Io, "cannot find {}: {error}", path.display());
@@ -103,7 +107,19 @@ fn resolve(model: &Path, location: &str) -> Result<PathBuf> {
     };
     let folder = model.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
     let target = real(&folder.join(location))?;
-    let allowed = target.starts_with(real(folder)?) || target.parent() == real(model)?.parent();
+    let folder = real(folder)?;
+    let is_blob_of = |repo: &Path| {
+        let hash = target.file_name()?.to_str()?;
+        let is_hash = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let shared = repo.with_file_name("blobs").join(hash.get(..2).unwrap_or_default());
+        let is_repo = repo.file_name()?.to_str()?.contains("--");
+        let place = target.parent()?;
+        Some(is_repo && (place == repo.join("blobs") || is_hash && place == shared))
+    };
+    let snapshots = folder.ancestors().filter(|above| above.ends_with("snapshots"));
+    let allowed = target.starts_with(&folder)
+        || target.parent() == real(model)?.parent()
+        || snapshots.filter_map(Path::parent).any(|repo| is_blob_of(repo) == Some(true));
     ensure!(allowed, Model, "a link leads outside the model's folder, to {}", target.display());
     Ok(target)
 }

@@ -99,6 +99,50 @@ fn links_may_lead_only_where_the_model_itself_lies() {
     assert_refused(&path, "a link leads outside");
 }
 
+#[cfg(unix)]
+#[test]
+fn links_may_lead_to_the_shared_blobs_of_a_hugging_face_cache() {
+    use std::os::unix::fs::symlink;
+    let shared = |pair: &str| format!("hub/blobs/{pair}/{}", pair.repeat(32));
+    let own = |name: &str| format!("hub/models--o--r/blobs/{name}");
+    // Each file of a snapshot is a link to a blob of its repository, which may be a link in turn.
+    let lay_out = |snapshot: &str, places: [&str; 2]| {
+        let root = tempdir().unwrap();
+        let at = |path: &str| {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            path
+        };
+        fs::rename(write_model(root.path(), "w.bin"), at(places[0])).unwrap();
+        fs::write(at(places[1]), [9, 1, 2]).unwrap();
+        for (name, place) in ["model.onnx", "w.bin"].into_iter().zip(places) {
+            if place != own(name) {
+                symlink(format!("../../../{place}"), at(&own(name))).unwrap();
+            }
+            symlink(at(&own(name)), at(&format!("{snapshot}/{name}"))).unwrap();
+        }
+        (at(&format!("{snapshot}/model.onnx")), root)
+    };
+    let snapshot = "hub/models--o--r/snapshots/1234/onnx";
+    for model in [shared("ab"), own("model.onnx")] {
+        for data in [shared("cd"), own("w.bin")] {
+            let (path, _root) = lay_out(snapshot, [&model, &data]);
+            check_run(&load(&path).unwrap(), &[], "[-1, -2] : i8[2]");
+        }
+        let (another_cache, misfiled) =
+            (format!("other/{}", shared("cd")), shared("cd").replace("/cd/", "/ef/"));
+        let others = ["token", "hub/blobs/cd/cd", "hub/models--o--s/blobs/1"];
+        for data in others.into_iter().chain([&*another_cache, &*misfiled]) {
+            let (path, _root) = lay_out(snapshot, [&model, data]);
+            assert_refused(&path, "a link leads outside");
+        }
+        for folder in ["hub/models--o--r/1234", "hub/unpacked/snapshots/1234"] {
+            let (path, _root) = lay_out(folder, [&model, &shared("cd")]);
+            assert_refused(&path, "a link leads outside");
+        }
+    }
+}
+
 #[test]
 fn a_path_must_be_a_file_with_something_in_it() {
     let root = tempdir().unwrap();
