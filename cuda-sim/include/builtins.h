@@ -94,7 +94,7 @@ T atomicCAS(T* address, typename sim::Same<T>::Type expected, typename sim::Same
     return sim::atomic(address, line, [=](T old) { return old == expected ? x : old; });
 }
 
-// Floating-point functions. Their last bits are the host's, not a GPU's.
+// Floating-point functions that are exact or correctly rounded. The others are in maths.h.
 
 #define SIM_UNARY(name)                                                \
     extern "C" float name##f(float) noexcept;                          \
@@ -104,30 +104,17 @@ T atomicCAS(T* address, typename sim::Same<T>::Type expected, typename sim::Same
     extern "C" float name##f(float, float) noexcept;                   \
     extern "C" double name(double, double) noexcept;                   \
     inline float name(float x, float y) { return name##f(x, y); }
-SIM_UNARY(exp) SIM_UNARY(exp2) SIM_UNARY(exp10) SIM_UNARY(expm1) SIM_UNARY(log) SIM_UNARY(log2)
-SIM_UNARY(log10) SIM_UNARY(log1p) SIM_UNARY(sqrt) SIM_UNARY(cbrt) SIM_UNARY(sin) SIM_UNARY(cos)
-SIM_UNARY(tan) SIM_UNARY(asin) SIM_UNARY(acos) SIM_UNARY(atan) SIM_UNARY(sinh) SIM_UNARY(cosh)
-SIM_UNARY(tanh) SIM_UNARY(asinh) SIM_UNARY(acosh) SIM_UNARY(atanh) SIM_UNARY(erf) SIM_UNARY(erfc)
-SIM_UNARY(floor) SIM_UNARY(ceil) SIM_UNARY(trunc) SIM_UNARY(round) SIM_UNARY(rint)
-SIM_UNARY(nearbyint) SIM_UNARY(fabs) SIM_UNARY(lgamma) SIM_UNARY(tgamma)
-SIM_BINARY(pow) SIM_BINARY(fmod) SIM_BINARY(remainder) SIM_BINARY(atan2) SIM_BINARY(hypot)
-SIM_BINARY(copysign) SIM_BINARY(fmin) SIM_BINARY(fmax) SIM_BINARY(nextafter)
+SIM_UNARY(sqrt) SIM_UNARY(floor) SIM_UNARY(ceil) SIM_UNARY(trunc) SIM_UNARY(round) SIM_UNARY(rint)
+SIM_UNARY(nearbyint) SIM_UNARY(fabs)
+SIM_BINARY(fmod) SIM_BINARY(remainder) SIM_BINARY(copysign) SIM_BINARY(fmin) SIM_BINARY(fmax)
+SIM_BINARY(nextafter)
 SIM_INLINE float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 SIM_INLINE float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 SIM_INLINE double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 inline float ldexpf(float x, int power) { return __builtin_ldexpf(x, power); }
 inline double ldexp(double x, int power) { return __builtin_ldexp(x, power); }
-inline float rsqrtf(float x) { return 1 / sqrt(double(x)); }
-inline float rsqrt(float x) { return rsqrtf(x); }
-inline double rsqrt(double x) { return 1 / sqrt(x); }
-inline float __expf(float x) { return expf(x); }
-inline float __logf(float x) { return logf(x); }
-inline float __log2f(float x) { return log2f(x); }
-inline float __sinf(float x) { return sinf(x); }
-inline float __cosf(float x) { return cosf(x); }
-inline float __frsqrt_rn(float x) { return rsqrtf(x); }
+inline float __frsqrt_rn(float x) { return 1 / sqrt(double(x)); }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
-inline float __fdividef(float x, float y) { return fabsf(y) > 0x1p126f ? x * copysignf(0, y) : x / y; }
 inline float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
 inline double __fma_rn(double x, double y, double z) { return fma(x, y, z); }
 template <class T> bool isnan(T x) { return x != x; }

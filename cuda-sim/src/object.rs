@@ -15,6 +15,7 @@ use crate::error::{Code, Result};
 const HEADER: &str = concat!(
     include_str!("../include/machine.h"),
     include_str!("../include/builtins.h"),
+    include_str!("../include/maths.h"),
     include_str!("../include/twins.h"),
 );
 

@@ -8,6 +8,7 @@ use super::scalar::{binary, cast, compare, from_memory, literal, to_memory, unar
 use super::{Code, Parameter, put};
 
 const ATOMICS: &str = include_str!("atomics.cu");
+const POWER: &str = include_str!("power.cu");
 
 /// What a C block knows: where it is in the domain, and which instructions have variables.
 /// A nested block works on a clone.
@@ -108,6 +109,10 @@ impl Scope {
             Expr::Unary(op, a) => unary(*op, dtype, &a.to_string()),
             Expr::Binary(BinaryOp::Mul, a, b) if dtype.is_float() && must_round(kernel, reg) => {
                 format!("__{}mul_rn({a}, {b})", if dtype == DType::F64 { 'd' } else { 'f' })
+            }
+            Expr::Binary(BinaryOp::Pow, a, b) if dtype.is_float() => {
+                code.require(POWER);
+                format!("tf_power({a}, {b})")
             }
             Expr::Binary(op, a, b) => binary(*op, dtype, &a.to_string(), &b.to_string()),
             Expr::Compare(op, a, b) => compare(*op, &a.to_string(), &b.to_string()),

@@ -70,7 +70,8 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, a: &str) -> String {
     }
 }
 
-/// Applies a function to two operands, which both have the C type of `dtype`.
+/// Applies a function to two operands, which both have the C type of `dtype`. A power of floats is
+/// not among them, since it needs `power.cu`.
 pub(crate) fn binary(op: BinaryOp, dtype: DType, a: &str, b: &str) -> String {
     let infix = |symbol: &str| format!("{a} {symbol} {b}");
     match op {
@@ -82,7 +83,6 @@ pub(crate) fn binary(op: BinaryOp, dtype: DType, a: &str, b: &str) -> String {
         BinaryOp::Mul if dtype.is_float() => infix("*"),
         BinaryOp::Div if dtype.is_float() => infix("/"),
         BinaryOp::Rem if dtype.is_float() => maths("fmod", dtype, &format!("{a}, {b}")),
-        BinaryOp::Pow if dtype.is_float() => maths("pow", dtype, &format!("{a}, {b}")),
         _ => format!("tf_{op}({a}, {b})"),
     }
 }

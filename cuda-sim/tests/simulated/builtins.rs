@@ -1,5 +1,7 @@
 //! Kernels that are right give the right answers. None faults, so these share a process.
 
+use std::collections::BTreeSet;
+
 use half::{bf16, f16};
 
 use crate::harness::{Gpu, config};
@@ -31,6 +33,53 @@ fn shuffles_and_votes() {
 fn conversions_to_integers_saturate() {
     let got = each_thread("__float2int_rz(t == 0 ? sqrtf(-n) : (t - 2) * 3e9f - 1.5f)");
     assert_eq!(got[..4], [0, i32::MIN, -1, i32::MAX]);
+}
+
+#[test]
+fn inexact_functions_err_both_ways_by_their_documented_bounds() {
+    type Exact = fn(f64) -> f64;
+    let cases: [(&str, Exact, i32); 9] = [
+        ("expf(v)", f64::exp, 2),
+        ("expm1f(v)", f64::exp_m1, 1),
+        ("logf(v)", f64::ln, 1),
+        ("log1pf(v)", f64::ln_1p, 1),
+        ("sinf(v)", f64::sin, 2),
+        ("tanhf(v)", f64::tanh, 2),
+        ("powf(v, 5)", |x| x.powi(5), 4),
+        ("__expf(v)", f64::exp, 4),
+        ("sqrtf(v)", f64::sqrt, 0),
+    ];
+    let inputs: Vec<f32> = (0..32_u8).map(|t| 2.0 + f32::from(t) / 64.0).collect();
+    let stores = cases.iter().zip(0..).map(|(case, at)| format!("x[{at} * 32 + t] = {};", case.0));
+    let body = format!("const float v = x[t]; {}", stores.collect::<Vec<_>>().concat());
+    let run = || Gpu::new().run("float", &body, &inputs.repeat(9), config(1, 32, 0)).unwrap();
+    let results = run();
+    assert_eq!(results, run());
+    for ((name, exact, ulps), got) in cases.into_iter().zip(results.chunks(32)) {
+        let rounded = inputs.iter().map(|&x| exact(x.into()) as f32);
+        let errors = got.iter().zip(rounded).map(|(a, b)| a.to_bits() as i32 - b.to_bits() as i32);
+        assert_eq!(errors.collect::<BTreeSet<_>>(), [-ulps, ulps].into(), "{name}");
+    }
+}
+
+#[test]
+fn a_power_in_f64_can_fall_short_of_a_whole_number() {
+    let body = "x[t] = pow(2.0, x[t]);";
+    let exponents: Vec<f64> = (1..=32).map(f64::from).collect();
+    let powers = Gpu::new().run("double", body, &exponents, config(1, 32, 0)).unwrap();
+    let exact = (1..=32).map(|n| (1_u64 << n) as f64);
+    let errors = powers.iter().zip(exact).map(|(a, b)| a.to_bits() as i64 - b.to_bits() as i64);
+    assert_eq!(errors.collect::<BTreeSet<_>>(), [-2, 2].into());
+}
+
+#[test]
+fn inexact_functions_keep_their_special_values_and_their_range() {
+    let holds = each_thread(
+        "expf(t - t) == 1 && logf(n / 64) == 0 && tanhf(t + 20) == 1 && erf(-6.0 - t) == -1
+         && isinf(expf(t + 90)) && isnan(logf(-n)) && expf(-103 - t / 128.0f) > 0
+         && tanhf(8 + t / 64.0f) <= 1 && sinf(-t) == -sinf(t)",
+    );
+    assert_eq!(holds, [1; 64]);
 }
 
 #[test]
