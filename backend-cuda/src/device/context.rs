@@ -8,9 +8,11 @@ use tenfuse_ir::{Address, Memory, Result, error};
 
 use super::driver::{Gpu, call, found};
 
-/// A hold on a device's primary context, which other CUDA libraries in the process share.
+/// A device's primary context, which other CUDA libraries in the process share.
+///
+/// It is retained and never released. The last release would reset it, and the next module would
+/// have to start it again.
 pub(super) struct Context {
-    device: sys::CUdevice,
     handle: sys::CUcontext,
 }
 
@@ -31,7 +33,7 @@ impl Context {
         let mut handle = ptr::null_mut();
         // SAFETY: the device came from the driver.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut handle, gpu.handle)) }?;
-        Ok(Arc::new(Self { device: gpu.handle, handle }))
+        Ok(Arc::new(Self { handle }))
     }
 
     pub fn enter(&self) -> Result<Current> {
@@ -75,13 +77,6 @@ impl Context {
             };
             self.own(create, found::cuMemFree_v2)
         }
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: this undoes `retain`. Each object holds the context, so none is left.
-        let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device)) };
     }
 }
 

@@ -28,7 +28,7 @@ macro_rules! functions {
 functions! {
     cuInit cuDriverGetVersion cuGetErrorString
     cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute
-    cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxSetCurrent
+    cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxSetCurrent
     cuModuleLoadData cuModuleUnload cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel
     cuMemAlloc_v2 cuMemFree_v2 cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize

@@ -78,6 +78,12 @@ exports! {
         Ok(())
     }
 
+    fn cuDevicePrimaryCtxGetState(ordinal: i32, flags: Out<u32>, active: Out<i32>) {
+        device(ordinal)?;
+        flags.set(0)?;
+        active.set(i32::from(state::lock().retained > 0))
+    }
+
     fn cuCtxGetCurrent(context: Out<Handle>) {
         device(0)?;
         context.set(CURRENT.get())

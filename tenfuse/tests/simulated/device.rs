@@ -159,6 +159,20 @@ fn dropping_a_module_frees_its_memory() {
 }
 
 #[test]
+fn dropping_the_last_module_leaves_the_context_running() {
+    let simulator = Simulator::take();
+    drop(lookups());
+    let (mut flags, mut active) = (0, 0);
+    // SAFETY: the type is that of `cuda.h`.
+    let status = unsafe {
+        type GetState = unsafe extern "C" fn(i32, *mut u32, *mut i32) -> i32;
+        let get = simulator.library.get::<GetState>("cuDevicePrimaryCtxGetState").unwrap();
+        get(0, &mut flags, &mut active)
+    };
+    assert_eq!((status, active), (0, 1));
+}
+
+#[test]
 fn running_out_of_device_memory_leaves_the_module_usable() {
     let _simulator = Simulator::take();
     let module = compile(
