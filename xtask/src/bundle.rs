@@ -1,7 +1,7 @@
 //! A folder that tests and times tenfuse on a GPU host with no Rust and no network.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +11,8 @@ use crate::shell::{self, cargo, command};
 
 const NAME: &str = "gpu-bundle";
 const SCRIPT: &str = "check_gpu.py";
+/// The Python package that the script imports.
+const PACKAGE: &str = "gpu";
 const LIMIT_MIB: f64 = 50.0;
 
 pub fn run() -> Result<()> {
@@ -22,15 +24,40 @@ pub fn run() -> Result<()> {
     for (name, program) in build()? {
         shell::run_quietly(command("strip", &["-o"]).arg(folder.join(name)).arg(program))?;
     }
-    fs::copy(shell::root().join("xtask").join(SCRIPT), folder.join(SCRIPT))?;
+    copy_scripts(&folder)?;
 
-    let sizes = fs::read_dir(&folder)?.map(|entry| Ok(entry?.metadata()?.len()));
+    let sizes = files(&folder)?.into_iter().map(|path| Ok(fs::metadata(path)?.len()));
     let mib = sizes.sum::<Result<u64>>()? as f64 / f64::from(1 << 20);
     ensure!(mib < LIMIT_MIB, "the bundle has {mib:.1} MiB, and the limit is {LIMIT_MIB}");
     let archive = format!("{NAME}.tar.gz");
     shell::run_quietly(command("tar", &["-czf", &archive, NAME]).current_dir(shell::target()))?;
     println!("{} ({mib:.1} MiB) and {archive} beside it", folder.display());
-    println!("On the GPU host, run: python3 {NAME}/{SCRIPT}");
+    println!("On the GPU host, run: python3 {NAME}/{SCRIPT} --out DIR");
+    Ok(())
+}
+
+/// The files in a folder, at any depth.
+fn files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            found.extend(files(&path)?);
+        } else {
+            found.push(path);
+        }
+    }
+    Ok(found)
+}
+
+fn copy_scripts(folder: &Path) -> Result<()> {
+    let home = shell::root().join("xtask");
+    fs::create_dir_all(folder.join(PACKAGE))?;
+    for path in files(&home.join(PACKAGE))?.into_iter().chain([home.join(SCRIPT)]) {
+        if path.extension().is_some_and(|extension| extension == "py") {
+            fs::copy(&path, folder.join(path.strip_prefix(&home)?))?;
+        }
+    }
     Ok(())
 }
 
@@ -54,4 +81,35 @@ fn build() -> Result<Vec<(&'static str, PathBuf)>> {
         Ok((name, path.with_context(|| format!("cargo did not build {name}"))?.into()))
     };
     ["tenfuse", "numeric"].into_iter().map(find).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_script_passes_its_tests() {
+        let folder = shell::target().join("gpu-bundle-scripts");
+        if folder.exists() {
+            fs::remove_dir_all(&folder).unwrap();
+        }
+        copy_scripts(&folder).unwrap();
+        let mut tests = command("python3", &["xtask/tests/test_check_gpu.py"]);
+        let ran = tests.env("BUNDLE", folder).output().unwrap();
+        assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+    }
+
+    /// A path that Cargo gives is one in the checkout, which a GPU host does not have.
+    #[test]
+    fn the_programs_know_no_path_in_the_checkout() {
+        for folder in ["tenfuse/src", "tenfuse/tests/numeric", "fuzz/src"] {
+            for path in files(&shell::root().join(folder)).unwrap() {
+                let source = fs::read_to_string(&path).unwrap();
+                let names = ["CARGO_MANIFEST", "CARGO_BIN_EXE", "CARGO_TARGET", "OUT_DIR"];
+                let mut code = source.lines().filter(|line| !line.trim_start().starts_with("//"));
+                let found = code.find(|line| names.iter().any(|name| line.contains(name)));
+                assert_eq!(found, None, "{} should use include_bytes!", path.display());
+            }
+        }
+    }
 }

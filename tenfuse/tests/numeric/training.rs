@@ -185,7 +185,9 @@ fn a_resumed_run_goes_on_bit_for_bit() {
 
 #[test]
 fn a_checkpoint_of_version_1_opens_and_a_foreign_one_is_refused() {
-    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/checkpoint-1.safetensors");
+    let folder = tempfile::tempdir().unwrap();
+    let fixture = &folder.path().join("first.safetensors");
+    std::fs::write(fixture, include_bytes!("../models/checkpoint-1.safetensors")).unwrap();
     let mut trainer = trainers(BOWL, Sgd::new(0.5).momentum(0.5), &TrainOptions::new()).remove(0);
     trainer.load_checkpoint(fixture).unwrap();
     trainer.step(&vector(&[0.0; 3])).unwrap();
@@ -197,11 +199,10 @@ fn a_checkpoint_of_version_1_opens_and_a_foreign_one_is_refused() {
     assert!(fault.contains("'optimizer.momentum_buffer.w' is not expected"), "{fault}");
     assert_eq!((other.steps(), weight(&other, "w")), (0, vec![1.0, -2.0, 0.5]));
 
-    let folder = tempfile::tempdir().unwrap();
     let (path, version) =
-        (folder.path().join("later.safetensors"), tensor(DType::U64, &[], &[2.0]));
+        (folder.path().join("later.safetensors"), tensor(DType::U64, &[], &[99.0]));
     tenfuse::files::write_tensors(&path, [("tenfuse.checkpoint", &version)]).unwrap();
-    assert!(other.load_checkpoint(&path).unwrap_err().to_string().contains("format version 2"));
+    assert!(other.load_checkpoint(&path).unwrap_err().to_string().contains("format version 99"));
 }
 
 #[test]

@@ -1,0 +1,1 @@
+"""The parts of check_gpu.py. Only `measure` and `models` import PyTorch."""
