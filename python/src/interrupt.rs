@@ -5,6 +5,7 @@
 //! thread, and it is right whatever handler the program has installed, and in a forked child.
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use tenfuse::{ErrorKind, Result, RunOptions};
 
 use crate::errors::{contained, detached, exception};
@@ -26,6 +27,18 @@ pub(crate) fn interruptible<T: Send>(
             result => return result.map_err(|error| exception(py, &error)),
         }
     }
+}
+
+/// Gives Python the result of a call that has changed a state, by adding it to an empty list, or
+/// `None` if the result could not be made. A returned value would be lost to a signal's exception,
+/// and with it the knowledge that the call took effect.
+pub(crate) fn deliver<'py>(
+    receipt: &Bound<'py, PyList>,
+    result: Result<impl IntoPyObject<'py>>,
+) -> PyResult<()> {
+    let py = receipt.py();
+    receipt.append(py.None())?;
+    receipt.set_item(0, result.map_err(|error| exception(py, &error))?)
 }
 
 #[cfg(not(unix))]

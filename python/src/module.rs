@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use tenfuse::{Outputs, ProfileOptions, Result};
 
 use crate::arrays::{Given, Output, borrow, copy};
 use crate::errors::detached;
-use crate::interrupt::interruptible;
+use crate::interrupt::{deliver, interruptible};
 
 /// The interpreter's results may be its inputs, its weights or each other. A compiled program
 /// gives each output memory of its own.
@@ -95,7 +96,8 @@ impl State {
         py: Python<'_>,
         inputs: Vec<Given<'_>>,
         on_main_thread: bool,
-    ) -> PyResult<Vec<(String, Output)>> {
+        receipt: &Bound<'_, PyList>,
+    ) -> PyResult<()> {
         let mut inputs = borrow(inputs)?;
         if shares_memory(&self.module) {
             // The state could otherwise keep an array that its owner goes on to change.
@@ -103,9 +105,10 @@ impl State {
                 *tensor = detached(py, || copy(tensor))?;
             }
         }
-        interruptible(py, on_main_thread, |options| {
-            hand_over(&self.module, self.lock().run_with(&inputs, options)?)
-        })
+        let outputs = interruptible(py, on_main_thread, |options| {
+            Ok(hand_over(&self.module, self.lock().run_with(&inputs, options)?))
+        });
+        deliver(receipt, outputs?)
     }
 
     fn get(&self, py: Python<'_>, input: &str) -> PyResult<Output> {

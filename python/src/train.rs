@@ -4,13 +4,14 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use tenfuse::optim::{Adam, Optimizer, Sgd};
 use tenfuse::{StepOptions, TrainOptions};
 
 use crate::arrays::{Given, Output, borrow, copy};
 use crate::errors::detached;
 use crate::graph::{Described, Graph, describe};
-use crate::interrupt::interruptible;
+use crate::interrupt::{deliver, interruptible};
 use crate::module::Profile;
 use crate::options::Options;
 
@@ -98,17 +99,26 @@ impl Trainer {
         inputs: Vec<Given<'_>>,
         lr: Option<f64>,
         on_main_thread: bool,
-    ) -> PyResult<Named> {
+        receipt: &Bound<'_, PyList>,
+    ) -> PyResult<()> {
         let inputs = borrow(inputs)?;
         let options = lr.into_iter().fold(StepOptions::new(), StepOptions::learning_rate);
-        interruptible(py, on_main_thread, |run| {
-            copies(self.lock().step_with(&inputs, &options.clone().run_options(run))?.iter())
-        })
+        let outputs = interruptible(py, on_main_thread, |run| {
+            let outputs = self.lock().step_with(&inputs, &options.clone().run_options(run))?;
+            Ok(copies(outputs.iter()))
+        });
+        deliver(receipt, outputs?)
     }
 
-    fn profile(&self, py: Python<'_>, inputs: Vec<Given<'_>>) -> PyResult<Profile> {
+    fn profile(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<Given<'_>>,
+        receipt: &Bound<'_, PyList>,
+    ) -> PyResult<()> {
         let inputs = borrow(inputs)?;
-        detached(py, || Ok(Profile(self.lock().profile(&inputs)?.1)))
+        let profile = detached(py, || Ok(self.lock().profile(&inputs)?.1))?;
+        deliver(receipt, Ok(Profile(profile)))
     }
 
     fn steps(&self, py: Python<'_>) -> PyResult<u64> {

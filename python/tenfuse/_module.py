@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from numbers import Integral
+from typing import TypeVar
 
 from . import _native
 from ._arrays import Array, kind, lend, receive
-from ._errors import InputError
+from ._errors import Error, InputError
 from ._graph import Graph, Port, Source, as_path, load, signature
+
+T = TypeVar("T")
 
 
 def compile(
@@ -138,7 +142,9 @@ class Module:
 class State:
     """A module with values that it carries between calls, made by `Module.carry`.
 
-    A call that fails leaves the state as it was. Calls from several threads take turns.
+    A call that raises leaves the state as it was, unless the exception has `applied` set, as it
+    does when Ctrl-C comes too late to stop the call. Its `result` is then what the call would have
+    returned. Calls from several threads take turns.
     """
 
     def __init__(self, native: _native.State, /) -> None:
@@ -150,7 +156,13 @@ class State:
         The first call gives the carried inputs. Later calls leave them out, or give one to start
         it afresh.
         """
-        return by_name(self._native.run(lend(inputs), on_main_thread()))
+        receipt: list[list[tuple[str, _native.Output]]] = []
+        try:
+            self._native.run(lend(inputs), on_main_thread(), receipt)
+            return by_name(receipt[0])
+        except BaseException as error:
+            mark_applied(error, receipt, by_name)
+            raise
 
     def get(self, name: str, /) -> Array:
         """Copy what the next call would take for the carried input with this name."""
@@ -195,3 +207,22 @@ def on_main_thread() -> bool:
 
 def by_name(outputs: list[tuple[str, _native.Output]]) -> dict[str, Array]:
     return {name: receive(output) for name, output in outputs}
+
+
+def mark_applied(error: BaseException, receipt: list[T], convert: Callable[[T], object]) -> None:
+    """Make an exception say so if the call that it cut short has changed a state all the same.
+
+    Such a call adds its result to `receipt`, or None if it could not make one. The `try` must be
+    in the public method itself, since a signal's handler may raise on entry to any function.
+    """
+    if not receipt:
+        return
+    vars(error).update(applied=True, result=None)
+    message = "the call has been applied, so do not repeat it; its result is this error's `result`"
+    if isinstance(error, KeyboardInterrupt) and not error.args:
+        error.args = (message,)
+    else:
+        error.add_note(message)
+    if receipt[0] is not None:
+        with suppress(Error):
+            vars(error)["result"] = convert(receipt[0])

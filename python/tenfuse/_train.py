@@ -10,7 +10,7 @@ from . import _native
 from ._arrays import Array, kind, lend
 from ._errors import InputError
 from ._graph import Graph, Port, Source, as_path, load, ports
-from ._module import Profile, by_name, compile_options, is_within, on_main_thread
+from ._module import Profile, by_name, compile_options, is_within, mark_applied, on_main_thread
 from .optim import SGD, Adam, Optimizer
 
 
@@ -40,7 +40,10 @@ class Trainer:
 
     The parameters and the optimiser's state stay on the device and are updated in place. The graph
     and any `nn` module that it came from keep their weights; `weights` and `graph` give the new
-    ones. A step that fails changes nothing.
+    ones.
+
+    A step that raises changes nothing, unless the exception has `applied` set, as it does when
+    Ctrl-C comes too late to stop the step. Its `result` is then what the step would have returned.
 
     Args:
         graph: A graph with the loss among its outputs, or anything that `load` takes.
@@ -115,11 +118,23 @@ class Trainer:
 
         `lr` is a learning rate for this step alone.
         """
-        return by_name(self._native.step(lend(inputs), _number("lr", lr), on_main_thread()))
+        receipt: list[list[tuple[str, _native.Output]]] = []
+        try:
+            self._native.step(lend(inputs), _number("lr", lr), on_main_thread(), receipt)
+            return by_name(receipt[0])
+        except BaseException as error:
+            mark_applied(error, receipt, by_name)
+            raise
 
     def profile(self, inputs: Mapping[str, object]) -> Profile:
         """Take a step, and show where its time went."""
-        return Profile(self._native.profile(lend(inputs)))
+        receipt: list[_native.Profile] = []
+        try:
+            self._native.profile(lend(inputs), receipt)
+            return Profile(receipt[0])
+        except BaseException as error:
+            mark_applied(error, receipt, Profile)
+            raise
 
     def weights(self) -> dict[str, Array]:
         """Copy the parameters and the running statistics, as they are now."""

@@ -4,7 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
+from types import FrameType
+from typing import Any
 
 import numpy as np
 import pytest
@@ -63,6 +68,96 @@ print(module.run({"limit": np.int64(5)})["y"])
 """
     done = python("-c", PRELUDE + script, tfir(COUNT), target)
     assert done.stdout.split() == ["stopped", "stopped", "5"], done.stderr
+
+
+def interrupted(call: Callable[[], object], moment: int) -> BaseException | None:
+    """Make a call with SIGINT at one of the moments when Python acts on signals, if it has so many.
+
+    Those are where it enters a function, and where it returns from one that is not in Python.
+    """
+    moments = count()
+
+    def watch(frame: FrameType, event: str, _: object) -> None:
+        is_inside = frame.f_code is not interrupted.__code__
+        if is_inside and event in ("call", "c_return") and next(moments) == moment:
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(watch)
+    try:
+        call()
+    except (KeyboardInterrupt, TimeoutError) as error:
+        return error
+    finally:
+        sys.setprofile(None)
+    return None
+
+
+def time_out(*_: object) -> None:
+    raise TimeoutError("too slow")
+
+
+@pytest.fixture(params=[signal.default_int_handler, time_out])
+def handler(request: pytest.FixtureRequest) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, request.param)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("handler")
+@pytest.mark.parametrize("target", ["cpu", "interp"])
+@pytest.mark.parametrize("method", ["run", "step", "profile"])
+def test_an_interrupted_call_changed_nothing_or_says_that_it_did(
+    tfir: Write, target: str, method: str
+) -> None:
+    # Either way a call gives the number as y, and then takes 1 from it.
+    inputs = {"x": np.ones(1, np.float32)}
+    if method == "run":
+        model = tfir(
+            "%x = input : f32[1]\n%w = input : f32[1]\n%y = mul %w, %x\n%next = sub %w, %x\n"
+            "output %y\noutput %next"
+        )
+        state = tenfuse.compile(model, target).carry({"next": "w"})
+        state.run({"w": inputs["x"], **inputs})
+        call: Callable[[], object] = partial(state.run, inputs)
+    else:
+        model = tfir("%x = input : f32[1]\n%w = weight 0 : f32[1]\n%y = mul %w, %x\noutput %y")
+        trainer = tenfuse.Trainer(model, tenfuse.optim.SGD(lr=1), target=target)
+        call = partial(getattr(trainer, method), inputs)
+
+    def number() -> float:
+        return float((state.get("w") if method == "run" else trainer.weights()["w"])[0])
+
+    seen = set()
+    for moment in count():
+        before = number()
+        error: Any = interrupted(call, moment)
+        if error is None:
+            break
+        applied = getattr(error, "applied", False)
+        seen.add(applied)
+        assert number() == before - applied, moment
+        said = " ".join([str(error), *getattr(error, "__notes__", [])])
+        assert ("has been applied" in said) == applied
+        if applied and method == "profile":
+            assert isinstance(error.result, tenfuse.Profile)
+        elif applied:
+            assert error.result["y"].tolist() == [before]
+    assert seen == {False, True}
+
+
+def test_ctrl_c_within_a_carried_call_changes_nothing(tfir: Write) -> None:
+    script = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+state = module.carry({"y": "limit"})
+state.run({"limit": np.int64(5)})
+try:
+    when_running(interrupt)
+    state.run({"limit": np.int64(2**62)})
+except KeyboardInterrupt as error:
+    print(getattr(error, "applied", False), state.get("limit"))
+"""
+    done = python("-c", PRELUDE + script, tfir(COUNT), "cpu")
+    assert done.stdout.split() == ["False", "5"], done.stderr
 
 
 def test_a_handler_that_does_not_raise_lets_the_call_go_on(tfir: Write) -> None:
