@@ -1,7 +1,7 @@
 //! Optimisers, with PyTorch's formulas and defaults.
 
-use tenfuse_ir::spell::formula::formula;
-use tenfuse_ir::{Builder, Result, UnaryOp, Value, ensure};
+use tenfuse_ir::spell::formula::{Term, formula};
+use tenfuse_ir::{Builder, DType, Result, UnaryOp, Value, ensure};
 
 /// Stochastic gradient descent.
 #[derive(Clone, Debug)]
@@ -115,6 +115,28 @@ pub(super) fn check_amount(name: &str, value: f64) -> Result<()> {
     Ok(())
 }
 
+/// The bounds that keep what decays from becoming subnormal, which CPUs are many times slower on.
+/// They lie above the subnormal numbers by enough that a step's products are normal too.
+#[derive(Clone, Copy)]
+struct Floors {
+    /// A direction of descent below this is 0: 2^-100 in f32.
+    direction: f64,
+    /// A gradient is raised to this before it is squared: 2^-56 in f32. Making the second moment 0
+    /// instead would divide by zero if epsilon is 0.
+    root: f64,
+}
+
+impl Floors {
+    fn of(dtype: DType) -> Self {
+        let normal = if dtype == DType::F64 { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() };
+        Self { direction: normal * f64::from(1 << 26), root: normal.sqrt() * f64::from(1 << 7) }
+    }
+
+    fn flush(self, direction: Term<'_>) -> Term<'_> {
+        direction.unless(direction.map(UnaryOp::Abs).below(self.direction), 0.0)
+    }
+}
+
 impl Optimizer {
     pub(super) fn check(&self) -> Result<()> {
         check_amount("learning rate", self.learning_rate())?;
@@ -165,18 +187,20 @@ impl Optimizer {
         slots: &mut [Value],
         [rate, unbias, kept]: [Value; FACTORS],
     ) -> Result<Value> {
+        let floors = Floors::of(b.dtype(p));
         let added_decay = match &self.0 {
             Kind::Sgd(sgd) => sgd.weight_decay,
             Kind::Adam(adam) if adam.decoupled => 0.0,
             Kind::Adam(adam) => adam.weight_decay,
         };
         if added_decay != 0.0 {
-            g = formula(b, [g, p], |[g, p]| g + p * added_decay)?;
+            g = formula(b, [g, p], |[g, p]| floors.flush(g + p * added_decay))?;
         }
         match self.0 {
             Kind::Sgd(Sgd { momentum, nesterov, .. }) => {
                 if let [velocity] = slots {
-                    *velocity = formula(b, [*velocity, g], |[v, g]| v * momentum + g)?;
+                    *velocity =
+                        formula(b, [*velocity, g], |[v, g]| floors.flush(v * momentum + g))?;
                     g = formula(b, [*velocity, g], |[v, g]| match nesterov {
                         true => g + v * momentum,
                         false => v,
@@ -185,8 +209,12 @@ impl Optimizer {
                 formula(b, [p, g, rate], |[p, g, rate]| p - g * rate)
             }
             Kind::Adam(Adam { betas: [first, second], epsilon, .. }) => {
-                slots[0] = formula(b, [slots[0], g], |[m, g]| m + (g - m) * (1.0 - first))?;
-                slots[1] = formula(b, [slots[1], g], |[v, g]| v * second + g * g * (1.0 - second))?;
+                slots[0] =
+                    formula(b, [slots[0], g], |[m, g]| floors.flush(m + (g - m) * (1.0 - first)))?;
+                slots[1] = formula(b, [slots[1], g], |[v, g]| {
+                    let g = g.map(UnaryOp::Abs).max(floors.root);
+                    v * second + g * g * (1.0 - second)
+                })?;
                 let operands = [p, slots[0], slots[1], rate, unbias, kept];
                 formula(b, operands, |[p, m, v, rate, unbias, kept]| {
                     p * kept - m * rate / (v.map(UnaryOp::Sqrt) * unbias + epsilon)
