@@ -146,6 +146,49 @@ def test_imported_kinks_at_zero(operator):
     assert slopes(graph, [0, 0]) == [0, 0]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("y = LpPool<kernel_shape=[2]>(x)", [0, 0, 0.6, 0.8]),
+        ("y = LpPool<kernel_shape=[2], p=1>(x)", [0, 0, 1, 1]),
+        ("y = LpPool<kernel_shape=[2], p=3>(x)", [0, 0, 9 / 91 ** (2 / 3), 16 / 91 ** (2 / 3)]),
+        ("y = LpPool<kernel_shape=[1], p=3, pads=[1, 1]>(x)", [0, 0, 1, 1]),
+        ("y = GlobalLpPool(x)", [0, 0, 0.6, 0.8]),
+        (
+            "h = Cast<to=10>(x) n = GlobalLpPool<p=1>(h) m = GlobalLpPool(n) y = Cast<to=1>(m)",
+            [0, 0, 1, 1],
+        ),
+        ("y = ReduceL2<axes=[0]>(x)", [0, 0, 1, 1]),
+        ("y = MeanVarianceNormalization<axes=[2]>(x)", [0, 0, 0, 0]),
+        ("y = LpNormalization<p=1>(x)", [0, 0, 0, 0]),
+        # PyTorch's exporters spell out the norms of other orders.
+        (
+            "p = Constant<value_float=4.0>() q = Reciprocal(p) w = Pow(x, p) "
+            "a = Constant<value_ints=[2]>() s = ReduceSum(w, a) y = Pow(s, q)",
+            [0, 0, 27 / 337**0.75, 64 / 337**0.75],
+        ),
+    ],
+)
+def test_every_norm_has_a_gradient_of_zero_at_zero(nodes, expected):
+    graph = imported(f"g (float[1, 2, 2] x) => (float[a, b, c] y) {{ {nodes} }}")
+    graph = tenfuse.grad(tenfuse.grad(graph, "y", "x"), "dy_dx", "x")
+    outputs = run(graph, x=np.array([[[0, 0], [3, 4]]], np.float32))
+    np.testing.assert_allclose(outputs["dy_dx"].ravel(), expected, atol=1e-5)
+    assert np.isfinite(outputs["ddy_dx_dx"]).all()
+
+
+@pytest.mark.parametrize(
+    "norm", [ops.norm, ops.std, lambda x: (abs(x) ** 3).sum() ** (1 / 3), lambda x: ops.norm(x[0])]
+)
+def test_a_traced_norm_has_a_gradient_of_zero_at_zero(norm):
+    assert slopes(tenfuse.trace(norm, x=Spec((2,), "float32")), [0, 0]) == [0, 0]
+
+
+def test_a_root_that_is_not_a_norm_is_still_steep_at_zero():
+    graph = tenfuse.trace(lambda x: (x**3).sum() ** 0.25, x=Spec((2,), "float32"))
+    assert slopes(graph, [-1, 1]) == [np.inf, np.inf]
+
+
 def test_a_model_exported_in_training_mode_keeps_its_running_statistics():
     graph = imported("""
         g (float[n, 1] x) => (float[n, 1] y)

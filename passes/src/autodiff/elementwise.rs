@@ -3,10 +3,11 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use tenfuse_ir::spell::formula::formula;
-use tenfuse_ir::{BinaryOp, DType, Op, ReduceOp, Result, Size, UnaryOp, Value, unlisted};
+use tenfuse_ir::{BinaryOp, DType, Node, Op, ReduceOp, Result, Size, UnaryOp, Value, unlisted};
 
 use super::sweep::{Cotangent, Sweep};
 use super::zeros_like;
+use crate::pattern::Pattern;
 
 impl Sweep<'_> {
     #[deny(clippy::wildcard_enum_match_arm)]
@@ -21,7 +22,7 @@ impl Sweep<'_> {
             Abs | Log | Log1p | Sin | Cos | Erf => x,
             other => unlisted(other),
         };
-        let is_norm = op == Sqrt && self.is_sum_of_squares(x);
+        let is_norm = op == Sqrt && self.is_sum_of_powers(x);
         self.chain(x, g, |s| {
             let saved = s.saved([from])?;
             formula(s.b, saved, |[v]| {
@@ -60,11 +61,36 @@ impl Sweep<'_> {
         self.b.select(any, divisor, one)
     }
 
-    fn is_sum_of_squares(&self, value: Value) -> bool {
-        let sum = &self.b[value];
-        matches!(sum.op, Op::Reduce(ReduceOp::Sum, _)) && {
-            let term = &self.b[sum.inputs[0]];
-            term.op == Op::Binary(BinaryOp::Mul) && term.inputs[0] == term.inputs[1]
+    /// Whether a root of this value is a p-norm: it is a sum or a mean of `|x|^p`, which may have
+    /// only one term.
+    fn is_sum_of_powers(&self, mut value: Value) -> bool {
+        loop {
+            let Node { op, inputs, .. } = &self.b[value];
+            match op {
+                Op::Binary(BinaryOp::Mul) => return inputs[0] == inputs[1],
+                Op::Binary(BinaryOp::Pow) => {
+                    return self.b[self.b.base(inputs[0])].op == Op::Unary(UnaryOp::Abs)
+                        || self.is_even(inputs[1]);
+                }
+                Op::Pad(_) if self.b.float(inputs[1]) == Some(0.0) => {}
+                Op::Reduce(ReduceOp::Sum, _) | Op::Binary(BinaryOp::Div) | Op::Cast(_) => {}
+                op if op.is_view() => {}
+                _ => return false,
+            }
+            value = inputs[0];
+        }
+    }
+
+    /// Whether an exponent is one even number. Exporters store such numbers as weights.
+    fn is_even(&self, mut exponent: Value) -> bool {
+        loop {
+            match &self.b[self.b.base(exponent)] {
+                Node { op: Op::Cast(_), inputs, .. } => exponent = inputs[0],
+                Node { op: Op::Constant(x) | Op::Weight { tensor: x, .. }, .. } => {
+                    return x.len() == 1 && x.scalars().all(|p| p.to_f64() % 2.0 == 0.0);
+                }
+                _ => return false,
+            }
         }
     }
 
@@ -130,11 +156,17 @@ impl Sweep<'_> {
 
     /// `x^0` and `0^x` are constant, although the general formulas give NaN for them.
     fn power(&mut self, [base, exponent]: [Value; 2], y: Value, g: Cotangent) -> Result<()> {
+        let is_norm = self.is_sum_of_powers(base);
         self.chain(base, g, |s| {
             let saved = s.saved([base, exponent])?;
             formula(s.b, saved, |[base, exponent]| {
-                let at_zero = exponent.equals(0.0) & base.equals(0.0);
-                exponent * base.unless(at_zero, 1.0).pow(exponent - 1.0)
+                let slope = |flat| exponent * base.unless(flat, 1.0).pow(exponent - 1.0);
+                if !is_norm {
+                    return slope(exponent.equals(0.0) & base.equals(0.0));
+                }
+                // A norm has a kink at 0, where PyTorch gives 0.
+                let kink = exponent.at_least(0.0) & exponent.below(1.0) & base.equals(0.0);
+                slope(kink).unless(kink, 0.0)
             })
         })?;
         self.chain(exponent, g, |s| {
