@@ -152,9 +152,9 @@ fn operator(node: &proto::Node) -> Cow<'_, str> {
     }
 }
 
-/// The version of the standard operators among these sets.
+/// The version of the standard operators among these sets: the highest, if there are several.
 pub(crate) fn opset(sets: &[proto::OperatorSet]) -> Option<i64> {
-    sets.iter().find(|set| is_standard(&set.domain)).map(|set| set.version)
+    sets.iter().filter(|set| is_standard(&set.domain)).map(|set| set.version).max()
 }
 
 /// Names every unsupported operator at once, so that nobody has to find them one by one.

@@ -7,6 +7,7 @@ pub mod formula;
 pub mod pad;
 mod parts;
 pub mod resize;
+pub mod scale;
 mod transposed;
 pub mod window;
 

@@ -2,7 +2,8 @@
 
 use tenfuse_ir::spell::pad::{self, pad_from_within, pad_or_crop};
 use tenfuse_ir::spell::resize::{Mapping, Method, Mode, Rounding, Stretch};
-use tenfuse_ir::{Condition, Result, Size, ensure};
+use tenfuse_ir::spell::scale::{Factor, scaled_sizes};
+use tenfuse_ir::{Condition, DType, Result, Scalar, Size, ensure};
 
 use super::cast;
 use crate::options::options;
@@ -66,7 +67,7 @@ pub enum Interpolation {
 pub enum Resize {
     /// These sizes.
     To(Vec<Size>),
-    /// Its own times a factor, rounded down. One factor serves all axes.
+    /// Its own times a factor, in f64 as in PyTorch, rounded down. One factor serves all axes.
     By(Vec<f64>),
 }
 
@@ -82,7 +83,7 @@ options! {
     }
 }
 
-/// A factor as the quotient that it stands for, so that `1.0 / 3.0` divides by three exactly.
+/// A factor as the quotient that it stands for, such as a third for `1.0 / 3.0`.
 fn quotient(factor: f64) -> Result<(Size, Size)> {
     const FINEST: i64 = 1 << 20;
     ensure!((1e-6..=1e6).contains(&factor), Model, "the scale factor cannot be {factor}");
@@ -130,13 +131,20 @@ pub fn interpolate(x: impl Into<Var>, resize: &Resize, options: &InterpolateOpti
         let fits = !image.is_empty() && scales.len() == image.len();
         ensure!(fits, Model, "{resize:?} does not fit the axes after the batch and the channels");
         build([x], |b, [x]| {
+            for from in &image {
+                b.require(Condition::at_most(1, from), "the image is empty")?;
+            }
+            let sizes = match resize {
+                Resize::To(sizes) => sizes.clone(),
+                Resize::By(factors) => {
+                    let floats = factors.iter().cycle().map(|&x| Scalar::from_f64(DType::F64, x));
+                    let factors = scales.iter().cloned().zip(floats);
+                    let factors = factors.map(|(quotient, x)| Factor { quotient, float: Some(x) });
+                    scaled_sizes(b, &image.iter().cloned().zip(factors).collect::<Vec<_>>())?
+                }
+            };
             let mut stretches = Vec::new();
-            for (at, (from, scale)) in image.into_iter().zip(scales).enumerate() {
-                b.require(Condition::at_most(1, &from), "the image is empty")?;
-                let to = match resize {
-                    Resize::To(sizes) => sizes[at].clone(),
-                    Resize::By(_) => (&from * &scale.0).floor_div(&scale.1),
-                };
+            for (at, ((from, to), scale)) in image.into_iter().zip(sizes).zip(scales).enumerate() {
                 stretches.push(Stretch {
                     axis: at + 2,
                     from,

@@ -1,5 +1,6 @@
 //! Numbers that are made from sizes, including the floats that a model scales sizes in.
 
+use tenfuse_ir::spell::scale::{float_product, same_floor_until};
 use tenfuse_ir::{Atom, Builder, Condition, DType, Result, Scalar, Size};
 
 /// Every integer up to this is exact in f32.
@@ -111,14 +112,15 @@ impl Ratio {
 
     /// `size` times a `factor` such as 0.7, which `self` is the fraction for.
     ///
-    /// The float product can fall just short of an integer that the fraction reaches, so this
-    /// finds how far the two have the same floor.
+    /// The float product can fall just short of an integer that the fraction reaches. Unless the
+    /// two have the same floor for axes of ordinary lengths, the graph has to compute it.
     fn scale(&self, factor: Scalar, size: &Size) -> Option<Self> {
-        const MOST_TRIED: i64 = 1 << 16;
+        const LONG_AXIS: i64 = 1 << 16;
+        if let Some(size) = size.as_const() {
+            return Self::from_scalar(float_product(size, factor));
+        }
         let (p, q) = (self.numerator.as_const().filter(|&p| p > 0)?, self.denominator.as_const()?);
-        let product = |n: i64| Scalar::from_f64(factor.dtype(), n as f64 * factor.to_f64());
-        let short = (1..MOST_TRIED).find(|k| product(k * q).to_f64() < (k * p) as f64);
-        let limit = (short.unwrap_or(MOST_TRIED) * q - 1).saturating_mul(p).min(EXACT / 4);
+        let limit = same_floor_until(factor, p, q).filter(|limit| limit / p >= LONG_AXIS)?;
         Some(Self { numerator: size * p, denominator: q.into(), fit: Fit::Floor(limit) })
     }
 

@@ -4,6 +4,7 @@ use tenfuse_ir::BinaryOp::{Max, Mul};
 use tenfuse_ir::graph::Span;
 pub(super) use tenfuse_ir::spell::resize::Mode;
 use tenfuse_ir::spell::resize::{Mapping, Method, Rounding, Stretch};
+use tenfuse_ir::spell::scale::{Factor, scaled_sizes};
 use tenfuse_ir::{
     Builder, CompareOp, Condition, DType, Result, Scalar, Size, Value, ensure, error,
 };
@@ -14,6 +15,7 @@ use crate::fold::{Entry, Ratio, measure_all};
 
 /// Choosing among scales that are not constants doubles the terms of the choice with each axis.
 const MOST_TERMS: usize = 16;
+const NOT_POSITIVE: &str = "a scale is not positive";
 
 pub(super) fn upsample(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
@@ -78,21 +80,33 @@ pub(super) fn resize(b: &mut Builder, n: &mut Call) -> Result<Value> {
 
 fn by_scales(b: &mut Builder, x: Value, axes: &[usize], scales: &[Entry]) -> Result<Vec<Stretch>> {
     ensure!(scales.len() == axes.len(), Model, "there is not one scale for each axis");
+    let mut known = Vec::new();
+    for (&axis, scale) in axes.iter().zip(scales) {
+        if let Entry::Known(ratio @ Ratio { numerator: p, denominator: q, .. }) = scale {
+            b.require(Condition::at_most(1, p.minimum(q)), NOT_POSITIVE)?;
+            let float = ratio.to_scalar().map(|scale| scale.cast(DType::F32));
+            known.push((
+                b.shape(x)[axis].clone(),
+                Factor { quotient: (p.clone(), q.clone()), float },
+            ));
+        }
+    }
+    let mut known = scaled_sizes(b, &known)?.into_iter();
     let stretches = axes.iter().zip(scales).map(|(&axis, scale)| {
         let from = b.shape(x)[axis].clone();
-        let (to, scale, given, positive) = match scale {
+        let (to, scale, given) = match scale {
             Entry::Known(Ratio { numerator: p, denominator: q, .. }) => {
-                ((&from * p).floor_div(q), (p.clone(), q.clone()), None, p.minimum(q))
+                (known.next().unwrap_or_default(), (p.clone(), q.clone()), None)
             }
             Entry::Data(scale) => {
                 let scale = b.cast(*scale, DType::F32)?;
                 let (to, zero) = (with_size(b, Mul, scale, &from)?, b.number(scale, 0.0));
                 let parts = [b.binary(Max, to, zero)?, b.compare(CompareOp::Lt, zero, scale)?];
                 let sizes = measure_all(b, &parts)?;
-                (sizes[0].clone(), (sizes[0].clone(), from.clone()), Some(scale), sizes[1].clone())
+                b.require(Condition::at_most(1, &sizes[1]), NOT_POSITIVE)?;
+                (sizes[0].clone(), (sizes[0].clone(), from.clone()), Some(scale))
             }
         };
-        b.require(Condition::at_most(1, positive), "a scale is not positive")?;
         Ok(Stretch { axis, from, to, scale, given, region: None })
     });
     stretches.collect()

@@ -1,6 +1,7 @@
 //! Symbolic sizes, and the folding of what models compute about them.
 
 use tenfuse_ir::{Tensor, interp, list};
+use tenfuse_onnx::proto::OperatorSet;
 
 use crate::model::{check_run, graph, import, model, output_types, run};
 
@@ -162,20 +163,59 @@ fn folded_sizes_equal_what_the_operators_compute() {
     }
 }
 
+const FACTORS: [f32; 9] = [0.7, 0.35, 0.58, 1.3, 1.0 / 3.0, 2.1, 0.9, 1.5, 0.999_999_94];
+
 #[test]
-fn a_size_scaled_as_a_float_is_right_or_refused() {
-    for factor in [0.7_f32, 0.35, 0.58, 1.3, 1.0 / 3.0] {
+fn a_size_scaled_as_a_float_is_the_floor_of_the_float_product() {
+    for factor in FACTORS {
         let formula =
             format!("f = Cast(n) to=1; k = {factor} : f32[]; m = Mul(f, k); r = Cast(m) to=7");
         let graph = graph(13, &format!("x: u8[n]; {N}; {formula}; {AS_SHAPE}"));
         for n in (0..400).step_by(10) {
-            match run(&graph, &[&format!("0 : u8[{n}]")]) {
-                Ok(y) => assert_eq!(y[0].values::<i64>().unwrap()[0], (n as f32 * factor) as i64),
-                Err(error) => {
-                    assert!(n > 30 && error.to_string().contains("as a float"), "{error}")
-                }
+            let y = run(&graph, &[&format!("0 : u8[{n}]")]).unwrap();
+            assert_eq!(y[0].values::<i64>().unwrap()[0], (n as f32 * factor) as i64);
+        }
+    }
+    let partly_fixed = graph(
+        13,
+        "x: u8[n, 90]; s = Shape(x); f = Cast(s) to=1; k = [1, 1.3] : f32[2]; m = Mul(f, k)
+         r = Cast(m) to=7; y = ConstantOfShape(r)",
+    );
+    assert_eq!(output_types(&partly_fixed), "f32[n, 116]");
+}
+
+#[test]
+fn resize_gives_the_floor_of_the_float_product() {
+    let spellings = |size: &str, scale: f32| {
+        [
+            (13, format!("s = [{scale}] : f32[1]; y = Resize(x, , s)")),
+            (10, format!("s = [{scale}] : f32[1]; y = Resize(x, s) mode=linear")),
+            (7, format!("y = Upsample(x) scales=[{scale}]")),
+        ]
+        .map(|(opset, node)| graph(opset, &format!("x: f32[{size}]; {node}")))
+    };
+    assert!(spellings("90", 1.3).iter().all(|graph| output_types(graph) == "f32[116]"));
+    for scale in FACTORS {
+        let symbolic = spellings("n", scale);
+        for n in [3, 10, 50, 90, 100, 180, 300] {
+            for graph in symbolic.iter().chain(&spellings(&n.to_string(), scale)) {
+                let y = run(graph, &[&format!("1 : f32[{n}]")]).unwrap();
+                assert_eq!(y[0].shape(), [(n as f32 * scale) as usize], "{n} by {scale}");
             }
         }
+    }
+    // Where the fraction is right, nothing is left to be measured in each call.
+    assert_eq!(output_types(&spellings("n", 0.7)[0]), "f32[div(7*n, 10)]");
+}
+
+#[test]
+fn the_standard_domain_has_the_highest_version_that_is_imported() {
+    for sets in [[("", 11), ("", 13)], [("", 11), ("ai.onnx", 13)], [("ai.onnx", 13), ("", 11)]] {
+        // Before opset 13 this would normalise over both of the last axes.
+        let mut model = model(13, "x = 0 : f32[1, 2, 2]; y = Softmax(x) axis=1");
+        let set = |(domain, version): (&str, i64)| OperatorSet { domain: domain.into(), version };
+        model.opset_import = sets.map(set).into();
+        check_run(&import(&model).unwrap(), &[], "0.5 : f32[1, 2, 2]");
     }
 }
 

@@ -1,0 +1,73 @@
+//! Sizes that are multiplied by a float and rounded down.
+//!
+//! The product is rounded to a float first, so it can fall short of an integer that the intended
+//! fraction reaches: in f32, 90 times 1.3 gives 116 and not 117.
+
+use super::with_size;
+use crate::{BinaryOp, Builder, Condition, DType, Result, Scalar, Size};
+
+/// A fraction is of use only if it serves axes of at least this length.
+const LONG_AXIS: i64 = 1 << 19;
+
+/// What a size is multiplied by.
+pub struct Factor {
+    /// The fraction that it stands for, which is positive.
+    pub quotient: (Size, Size),
+    /// The f32 or f64 that approximates the fraction, if it is given as one.
+    pub float: Option<Scalar>,
+}
+
+/// `size * factor`, in the type of the factor.
+pub fn float_product(size: i64, factor: Scalar) -> Scalar {
+    let size = Scalar::from_int(factor.dtype(), size.into());
+    Scalar::from_f64(factor.dtype(), size.to_f64() * factor.to_f64())
+}
+
+/// The most that `n * p` may be for the float product `n * factor` to have the floor of `n * p / q`.
+/// There is no such range if the factor is too far below the fraction.
+pub fn same_floor_until(factor: Scalar, p: i64, q: i64) -> Option<i64> {
+    let digits = match factor.dtype() {
+        DType::F32 => f32::MANTISSA_DIGITS,
+        DType::F64 => f64::MANTISSA_DIGITS,
+        _ => return None,
+    };
+    // In units of the relative error that rounding to nearest can make.
+    let shortfall =
+        factor.to_f64().mul_add(-q as f64, p as f64) / p as f64 * (1_u64 << digits) as f64;
+    // With at most half of that, rounding lifts a product to the integer that it just misses. Up to
+    // the limit, the other products are too far from an integer for either error to carry them over.
+    (-1.0..=0.5).contains(&shortfall).then_some(1 << (digits - 2))
+}
+
+/// Each size times its factor, rounded down. Where no expression of the size gives that, the graph
+/// computes the product and measures it.
+pub fn scaled_sizes(b: &mut Builder, products: &[(Size, Factor)]) -> Result<Vec<Size>> {
+    let (mut sizes, mut places, mut computed) = (Vec::new(), Vec::new(), Vec::new());
+    for (place, (size, Factor { quotient: (p, q), float })) in products.iter().enumerate() {
+        sizes.push((size * p).floor_div(q));
+        let (Some(float), Some(p), Some(q)) = (*float, p.as_const(), q.as_const()) else {
+            continue;
+        };
+        if float.to_f64().mul_add(-q as f64, p as f64) == 0.0 {
+            continue;
+        }
+        if let Some(size) = size.as_const() {
+            sizes[place] = (float_product(size, float).to_f64() as i64).into();
+        } else if let Some(limit) = same_floor_until(float, p, q).filter(|x| x / p >= LONG_AXIS) {
+            let complaint = "a size that is scaled as a float is too large to follow exactly";
+            b.require(Condition::at_most(size, limit / p), complaint)?;
+        } else {
+            let factor = b.scalar(float);
+            let product = with_size(b, BinaryOp::Mul, factor, size)?;
+            let whole = b.cast(product, DType::I64)?;
+            computed.push(b.reshape(whole, &[Size::ONE])?);
+            places.push(place);
+        }
+    }
+    if !computed.is_empty() {
+        // They go together, since each measurement waits for the device.
+        let computed = b.concat(&computed, 0)?;
+        places.into_iter().zip(b.measure(computed)?).for_each(|(place, size)| sizes[place] = size);
+    }
+    Ok(sizes)
+}
