@@ -17,6 +17,12 @@ pub struct Factor {
     pub float: Option<Scalar>,
 }
 
+/// Whether a fraction that a float holds exactly has so few digits that its products with sizes are
+/// exact too.
+pub fn is_short(p: i64, q: i64) -> bool {
+    q == 1 || p.unsigned_abs() <= 256
+}
+
 /// `size * factor`, in the type of the factor.
 pub fn float_product(size: i64, factor: Scalar) -> Scalar {
     let size = Scalar::from_int(factor.dtype(), size.into());
@@ -48,7 +54,7 @@ pub fn scaled_sizes(b: &mut Builder, products: &[(Size, Factor)]) -> Result<Vec<
         let (Some(float), Some(p), Some(q)) = (*float, p.as_const(), q.as_const()) else {
             continue;
         };
-        if float.to_f64().mul_add(-q as f64, p as f64) == 0.0 {
+        if float.to_f64().mul_add(-q as f64, p as f64) == 0.0 && is_short(p, q) {
             continue;
         }
         if let Some(size) = size.as_const() {

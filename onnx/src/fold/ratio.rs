@@ -1,6 +1,6 @@
 //! Numbers that are made from sizes, including the floats that a model scales sizes in.
 
-use tenfuse_ir::spell::scale::{float_product, same_floor_until};
+use tenfuse_ir::spell::scale::{float_product, is_short, same_floor_until};
 use tenfuse_ir::{Atom, Builder, Condition, DType, Result, Scalar, Size};
 
 /// Every integer up to this is exact in f32.
@@ -105,7 +105,10 @@ impl Ratio {
             (Fit::Constant(factor), Fit::Exact) => self.scale(factor, &other.whole()?),
             _ => {
                 let ((a, b), (c, d)) = (self.exact()?, other.exact()?);
-                Some(Self::reduced(a * c, b * d))
+                let rounds = |p: &Size, q: &Size| {
+                    p.as_const().zip(q.as_const()).is_some_and(|(p, q)| !is_short(p, q))
+                };
+                (!rounds(a, b) && !rounds(c, d)).then(|| Self::reduced(a * c, b * d))
             }
         }
     }
