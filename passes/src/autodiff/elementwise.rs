@@ -64,13 +64,22 @@ impl Sweep<'_> {
     /// Whether a root of this value is a p-norm: it is a sum or a mean of `|x|^p`, which may have
     /// only one term.
     fn is_sum_of_powers(&self, mut value: Value) -> bool {
+        let is_magnitude = |x: Value| self.b[self.b.base(x)].op == Op::Unary(UnaryOp::Abs);
         loop {
             let Node { op, inputs, .. } = &self.b[value];
             match op {
-                Op::Binary(BinaryOp::Mul) => return inputs[0] == inputs[1],
+                // A mean may be spelled as a product.
+                Op::Binary(BinaryOp::Mul) if self.b.float(inputs[1]).is_some() => {}
+                Op::Binary(BinaryOp::Mul) => {
+                    // Small powers are products by now.
+                    let is_cube = |(square, x)| {
+                        is_magnitude(x) && self.b.binary_of(square, BinaryOp::Mul) == Some((x, x))
+                    };
+                    return inputs[0] == inputs[1]
+                        || self.b.either_way(value, BinaryOp::Mul).any(is_cube);
+                }
                 Op::Binary(BinaryOp::Pow) => {
-                    return self.b[self.b.base(inputs[0])].op == Op::Unary(UnaryOp::Abs)
-                        || self.is_even(inputs[1]);
+                    return is_magnitude(inputs[0]) || self.is_even(inputs[1]);
                 }
                 Op::Pad(_) if self.b.float(inputs[1]) == Some(0.0) => {}
                 Op::Reduce(ReduceOp::Sum, _) | Op::Binary(BinaryOp::Div) | Op::Cast(_) => {}
