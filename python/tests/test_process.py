@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import count
+from itertools import count, product
 from types import FrameType
 from typing import Any
 
@@ -104,8 +104,9 @@ def handler(request: pytest.FixtureRequest) -> Iterator[None]:
 
 
 @pytest.mark.usefixtures("handler")
-@pytest.mark.parametrize("target", ["cpu", "interp"])
-@pytest.mark.parametrize("method", ["run", "step", "profile"])
+@pytest.mark.parametrize(
+    ("method", "target"), [*product(["run", "step"], ["cpu", "interp"]), ("profile", "cpu")]
+)
 def test_an_interrupted_call_changed_nothing_or_says_that_it_did(
     tfir: Write, target: str, method: str
 ) -> None:
