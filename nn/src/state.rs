@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustc_hash::FxHashMap;
+use tenfuse_ir::graph::Lineage;
 use tenfuse_ir::{Builder, DType, Error, Op, Result, Value, error};
 
 use crate::names::Names;
+use crate::parameter::Role;
 use crate::var::{Repr, Var};
 
 thread_local! {
@@ -62,11 +64,13 @@ impl Scope {
         name: Arc<str>,
         tensor: tenfuse_ir::Tensor,
         trainable: bool,
+        lineage: Lineage,
     ) -> Result<Value> {
         if let Some(&value) = self.weights.get(&name) {
             return Ok(value);
         }
-        let value = self.builder.add(Op::weight(name.clone(), tensor, trainable), &[])?;
+        let value =
+            self.builder.add(Op::weight_with(name.clone(), tensor, trainable, lineage), &[])?;
         self.weights.insert(name, value);
         Ok(value)
     }
@@ -127,11 +131,9 @@ impl Trace {
             Repr::Constant(tensor) => self.builder().add(Op::Constant(tensor.clone()), &[]),
             Repr::Parameter(parameter) => {
                 let (name, tensor) = self.names.weight(parameter)?;
-                self.scope().weight(
-                    name,
-                    tensor,
-                    parameter.role() == crate::parameter::Role::Trainable,
-                )
+                let (role, mut lineage) = (parameter.role(), Lineage::default());
+                lineage.buffer = matches!(role, Role::Buffer | Role::Transient);
+                self.scope().weight(name, tensor, role == Role::Trainable, lineage)
             }
             Repr::Failed(error) => Err(error.clone()),
         }

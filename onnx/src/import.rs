@@ -18,6 +18,7 @@ use crate::function::{Attributes, Functions};
 use crate::inputs::{Dimensions, declared_output};
 use crate::item::Item;
 use crate::keys::{self, Assumed};
+use crate::lineage::Lineages;
 use crate::{ops, order, proto, tensor};
 
 /// Earlier operator sets have other rules for broadcasting.
@@ -42,6 +43,7 @@ pub(crate) struct Importer<'a> {
     /// The attributes of the model's function that is being imported.
     pub passed: Attributes<'a>,
     pub functions: Functions<'a>,
+    lineages: Lineages<'a>,
     external: &'a mut ExternalData,
 }
 
@@ -103,6 +105,7 @@ pub(crate) fn model(
         spent: 0,
         passed,
         functions,
+        lineages: Lineages::of(model),
         external,
     };
     let mut initializers = importer.initializers(graph)?;
@@ -211,7 +214,8 @@ impl<'a> Importer<'a> {
                 ensure!(fits, Model, "input '{name}' is {ty}, but its initializer is {own}");
             }
             self.builder.set_origin(Origin::new(name, "Input"));
-            self.values.insert(name, Item::Tensor(self.builder.input(name, ty, default)?));
+            let value = self.builder.input_with(name, ty, default, self.lineages.get(name))?;
+            self.values.insert(name, Item::Tensor(value));
         }
         Ok(())
     }
@@ -278,9 +282,7 @@ impl<'a> Importer<'a> {
         for proto::Tensor { name, data_type, .. } in &graph.initializer {
             let Some(tensor) = initializers.remove(name.as_str()) else { continue };
             let op = match tensor.dtype().is_float() {
-                // Exporters also store the numbers in formulas as initializers.
-                true if tensor.shape().is_empty() => Op::weight(name.as_str(), tensor, false),
-                true => Op::weight(name.as_str(), tensor, true),
+                true => self.lineages.weight(name, tensor),
                 false => Op::Constant(tensor),
             };
             self.builder.set_origin(Origin::new(name, "Initializer"));

@@ -19,6 +19,7 @@ mod import;
 mod inputs;
 mod item;
 mod keys;
+mod lineage;
 mod metadata;
 mod ops;
 mod order;

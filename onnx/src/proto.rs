@@ -68,7 +68,7 @@ pub struct OperatorSet {
     pub version: i64,
 }
 
-/// A graph. Its `value_info` is left out, being only a hint.
+/// A graph. Its `value_info` and metadata are only hints, so they stay encoded and cannot be at fault.
 #[derive(Clone, PartialEq, Message)]
 pub struct Graph {
     #[prost(message, repeated, tag = "1")]
@@ -79,8 +79,12 @@ pub struct Graph {
     pub input: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
     pub output: Vec<ValueInfo>,
+    #[prost(bytes = "bytes", repeated, tag = "13")]
+    pub value_info: Vec<Bytes>,
     #[prost(bytes = "bytes", repeated, tag = "15")]
     pub sparse_initializer: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "16")]
+    pub metadata_props: Vec<Bytes>,
 }
 
 impl Graph {
@@ -195,13 +199,15 @@ pub struct Entry {
     pub value: String,
 }
 
-/// An input or output of a graph.
+/// A description of a value, such as an input or output. Each of its `metadata_props` is an [`Entry`].
 #[derive(Clone, PartialEq, Message)]
 pub struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(message, optional, tag = "2")]
     pub ty: Option<Type>,
+    #[prost(bytes = "bytes", repeated, tag = "4")]
+    pub metadata_props: Vec<Bytes>,
 }
 
 /// The type of a value. Sequences, maps and optionals have no `tensor_type`.

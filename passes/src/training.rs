@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::graph::Control;
+use tenfuse_ir::graph::{Control, Input};
 use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{
     BinaryOp, Builder, Composite, DType, Graph, Op, Real, Result, Size, Tensor, TensorType, Value,
@@ -11,7 +11,7 @@ use tenfuse_ir::{
 };
 
 use crate::autodiff::lift_weights;
-pub use crate::autodiff::trainable_weights;
+pub use crate::autodiff::{lineages, trainable_weights};
 use crate::rewrite::{rewrite, rewrite_into};
 
 /// A weight's name and tensor.
@@ -30,11 +30,12 @@ pub fn freeze_except(graph: &Graph, keep: &dyn Fn(&str) -> bool) -> Result<Graph
 }
 
 /// Turns inputs into weights, if their defaults are floats of a fixed shape that are `chosen`.
-pub fn defaults_to_weights(graph: &Graph, chosen: &dyn Fn(&str, &Tensor) -> bool) -> Result<Graph> {
+pub fn defaults_to_weights(graph: &Graph, chosen: &dyn Fn(&Input) -> bool) -> Result<Graph> {
     let weights = graph.inputs().iter().filter_map(|input| {
         let (ty, default) = (&graph[input.value].ty, input.default.as_ref()?);
-        let fits = ty.dtype.is_float() && *ty == default.ty() && chosen(&input.name, default);
-        fits.then(|| (input.value, Op::weight(input.name.as_str(), default.clone(), true)))
+        let fits = ty.dtype.is_float() && *ty == default.ty() && chosen(input);
+        let (name, lineage) = (input.name.as_str(), input.lineage.clone());
+        fits.then(|| (input.value, Op::weight_with(name, default.clone(), true, lineage)))
     });
     let mut weights: FxHashMap<Value, Op> = weights.collect();
     if weights.is_empty() {
@@ -48,8 +49,8 @@ pub fn defaults_to_weights(graph: &Graph, chosen: &dyn Fn(&str, &Tensor) -> bool
         match (weights.remove(&value), &node.op) {
             (Some(weight), _) => b.add(weight, &[])?,
             (None, &Op::Input(position)) => {
-                let input = &graph.inputs()[position];
-                b.input(&input.name, node.ty.clone(), input.default.clone())?
+                let Input { name, default, lineage, .. } = graph.inputs()[position].clone();
+                b.input_with(&name, node.ty.clone(), default, lineage)?
             }
             (None, _) => b.copy(node, &node.inputs),
         };
@@ -79,8 +80,12 @@ pub fn weights_to_inputs(graph: &Graph, weights: &[Weight]) -> Result<Graph> {
 pub fn replace_weights(graph: &Graph, values: &FxHashMap<&str, &Tensor>) -> Result<Graph> {
     graph.map_functions(|function| {
         rewrite(function, |b, site| match &site.node.op {
-            Op::Weight { name, trainable, .. } if let Some(&tensor) = values.get(&**name) => {
-                b.add(Op::weight(name.clone(), tensor.clone(), *trainable), &[]).map(Some)
+            Op::Weight { name, trainable, lineage, .. }
+                if let Some(&tensor) = values.get(&**name) =>
+            {
+                let weight =
+                    Op::weight_with(name.clone(), tensor.clone(), *trainable, lineage.clone());
+                b.add(weight, &[]).map(Some)
             }
             _ => Ok(None),
         })

@@ -51,7 +51,8 @@ class Trainer:
         loss: The output to make smaller. It is summed unless it is a scalar. It may be left out if
             there is only one output, or one is called "loss".
         parameters: The weights to train. The default is all that are trainable. A name that
-            ends in "*" stands for all that start with the rest.
+            ends in "*" stands for all that start with the rest, buffers aside. A weight that an
+            exporter folded, as by transposing it, also answers to its original name.
         frozen: Weights to leave as they are. A batch norm whose running statistics are among them
             keeps normalising by those.
         clip_norm: Scales the gradients, taken as one vector, down to at most this length.
@@ -137,7 +138,7 @@ class Trainer:
             raise
 
     def weights(self) -> dict[str, Array]:
-        """Copy the parameters and the running statistics, as they are now."""
+        """Copy the parameters, the running statistics and whatever else a checkpoint changed."""
         return by_name(self._native.weights())
 
     def graph(self) -> Graph:
@@ -149,7 +150,7 @@ class Trainer:
         self._native.save_checkpoint(as_path(path))
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Go on from a checkpoint of the same model, optimiser and parameters."""
+        """Go on from a checkpoint of the same model, optimiser and parameters, if it is intact."""
         self._native.load_checkpoint(as_path(path))
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ import tenfuse
 from tenfuse import Spec, nn, ops
 
 FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
+EXPORTED = Path(__file__).parents[2] / "tenfuse" / "tests" / "models" / "exported.onnx"
 X = np.array([[0.5, -1.0, 2.0], [3.0, 0.25, -0.5]], np.float32)
 ROWS = Spec(("n", 3), "float32")
 
@@ -224,6 +225,45 @@ def test_weights_that_nothing_reads_are_not_trained():
     assert [port.name for port in trainer.parameters] == ["gain"]
 
 
+def trained(graph, **choice):
+    trainer = tenfuse.Trainer(graph, tenfuse.optim.SGD(), target="cpu", **choice)
+    return {port.name for port in trainer.parameters}
+
+
+def test_an_export_that_lists_its_initializers_as_inputs_trains_only_parameters(tmp_path):
+    model = onnx.load(EXPORTED)
+    expected = trained(model) - {"gain"}
+    assert "val_0" in expected and "mask" not in expected
+    names = {initializer.name for initializer in model.graph.initializer if initializer.dims}
+    model.graph.input.extend(value for value in model.graph.value_info if value.name in names)
+    tenfuse.load(model).save(tmp_path / "model.tfx")
+    for graph in (model, tmp_path / "model.tfx"):
+        assert trained(graph, frozen="gain") == expected
+        assert trained(graph, parameters="fc.weight") == {"val_0"}
+
+
+def test_an_export_without_its_signature_loses_no_parameter():
+    model = onnx.load(EXPORTED)
+    expected = trained(model)
+    del model.graph.metadata_props[:]
+    assert expected <= trained(model) and not {"mask", "offset"} & trained(model)
+    assert trained(model, parameters="fc.weight") == {"val_0"}
+
+
+@pytest.mark.parametrize("factor", [0.7, 0.29, 1.3, 1 / 3, 1.5])
+def test_interpolation_scales_a_size_as_pytorch_does(factor):
+    def scaled(size):
+        spec = Spec((1, 1, size), "float32")
+        graph = tenfuse.trace(lambda x: ops.interpolate(x, scale_factor=factor), x=spec)
+        return tenfuse.compile(tenfuse.grad(graph, "y", "x"), "cpu")
+
+    symbolic = scaled("n")
+    for n in (9, 90, 100):
+        for module in (symbolic, scaled(n)):
+            outputs = module.run({"x": np.ones((1, 1, n), np.float32)})
+            assert outputs["y"].size == outputs["dy_dx"].sum() == int(n * factor)
+
+
 def test_a_module_trains_and_takes_its_weights_back(tmp_path):
     model = nn.Sequential(nn.Linear(3, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.1))
     model = nn.Sequential(model, nn.Linear(16, 2))
@@ -263,6 +303,8 @@ def test_only_trainable_parameters_are_trained_unless_others_are_named(tmp_path)
     for named, expected in [(None, "gain"), ("fixed", "fixed")]:
         trainer = tenfuse.Trainer(tmp_path / "model.tfir", tenfuse.optim.SGD(), parameters=named)
         assert [port.name for port in trainer.parameters] == [expected]
+    assert trained(tmp_path / "model.tfir", parameters="*") == {"gain", "fixed"}
+    assert trained(tmp_path / "model.tfir", parameters="table") == {"table"}
 
 
 def test_a_module_can_be_kept_in_f32_by_its_path():

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cranelift_entity::EntityRef;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Graph, Input, Node, Op, Output, Value};
+use super::{Graph, Input, Lineage, Node, Op, Output, Value};
 use crate::{
     Atom, Condition, Guard, Origin, Result, Size, Tensor, TensorType, bail, ensure, limits,
 };
@@ -133,6 +133,18 @@ impl Builder {
 
     /// Adds an input. A symbol takes its value from the first input that has it, alone, as a size.
     pub fn input(&mut self, name: &str, ty: TensorType, default: Option<Tensor>) -> Result<Value> {
+        self.input_with(name, ty, default, Lineage::default())
+    }
+
+    /// Adds an input whose default has a lineage.
+    #[doc(hidden)]
+    pub fn input_with(
+        &mut self,
+        name: &str,
+        ty: TensorType,
+        default: Option<Tensor>,
+        lineage: Lineage,
+    ) -> Result<Value> {
         let is_measured =
             |atom: &Atom| matches!(atom, Atom::Symbol(s) if self.measured.contains(s));
         let late = ty.shape.iter().any(|size| size.any(&mut |atom| is_measured(atom)));
@@ -145,7 +157,7 @@ impl Builder {
         ensure!(!negative, Model, "input '{name}' cannot be {ty}");
         self.symbols.extend(ty.shape.iter().filter_map(Size::as_symbol).cloned());
         let value = self.push(Op::Input(self.inputs.len()), &[], ty);
-        self.graph.inputs.push(Input { name: name.into(), value, default });
+        self.graph.inputs.push(Input { name: name.into(), value, default, lineage });
         Ok(value)
     }
 

@@ -197,7 +197,8 @@ impl Graph {
         for input in free {
             b.set_origin(self[input.value].origin.clone());
             let ty = given.ty(&self[input.value].ty);
-            copies.insert(input.value, b.input(&input.name, ty, input.default.clone())?);
+            let (default, lineage) = (input.default.clone(), input.lineage.clone());
+            copies.insert(input.value, b.input_with(&input.name, ty, default, lineage)?);
         }
         for (input, tensor) in fixed.iter().filter_map(|x| Some((x, given.tensor(&x.name)?))) {
             b.set_origin(self[input.value].origin.clone());

@@ -9,6 +9,7 @@ mod composite;
 mod control;
 mod deferred;
 mod infer;
+mod lineage;
 mod op;
 mod random;
 mod shared;
@@ -27,6 +28,7 @@ pub use self::composite::Composite;
 pub use self::control::Control;
 use self::deferred::Deferred;
 pub use self::deferred::{Given, Key};
+pub use self::lineage::Lineage;
 pub use self::op::{ConvSpec, Lookup, Op, Span, WindowSpec};
 use self::shared::Shared;
 use crate::{DType, Guard, Origin, Port, Scalar, Size, Tensor, TensorType};
@@ -60,6 +62,9 @@ pub struct Input {
     pub value: Value,
     /// What it is when a call leaves it out.
     pub default: Option<Tensor>,
+    /// Where the default came from.
+    #[doc(hidden)]
+    pub lineage: Lineage,
 }
 
 /// An output of a graph.
@@ -108,7 +113,7 @@ impl Graph {
 
     /// The name and type of each input.
     pub fn input_ports(&self) -> Vec<Port> {
-        let port = |Input { name, value, default }: &Input| Port {
+        let port = |Input { name, value, default, .. }: &Input| Port {
             optional: default.is_some(),
             ..Port::new(name, self[*value].ty.clone())
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Composite, Control};
+use super::{Composite, Control, Lineage};
 use crate::{BinaryOp, CompareOp, DType, ReduceOp, Size, Tensor, TensorType, UnaryOp};
 
 /// What a node does. Nothing broadcasts or converts implicitly, and axes are never negative.
@@ -22,6 +22,9 @@ pub enum Op {
         tensor: Tensor,
         /// Whether training changes it, unless told otherwise.
         trainable: bool,
+        /// Where it came from.
+        #[doc(hidden)]
+        lineage: Lineage,
     },
     /// The values of sizes, as an i64 vector.
     Sizes(Vec<Size>),
@@ -188,7 +191,18 @@ impl ConvSpec {
 impl Op {
     /// Makes an [`Op::Weight`].
     pub fn weight(name: impl Into<Arc<str>>, tensor: Tensor, trainable: bool) -> Self {
-        Self::Weight { name: name.into(), tensor, trainable }
+        Self::weight_with(name, tensor, trainable, Lineage::default())
+    }
+
+    /// Makes an [`Op::Weight`] with a lineage. A buffer is never trainable.
+    #[doc(hidden)]
+    pub fn weight_with(
+        name: impl Into<Arc<str>>,
+        tensor: Tensor,
+        trainable: bool,
+        lineage: Lineage,
+    ) -> Self {
+        Self::Weight { name: name.into(), tensor, trainable: trainable && !lineage.buffer, lineage }
     }
 
     /// The operation's name in text forms.

@@ -6,7 +6,8 @@ use super::arguments::Arguments;
 use super::expression::{Expr, Form};
 use super::print::external_name;
 use super::syntax::Definition;
-use super::{Fault, Parsed};
+use super::{Fault, Parsed, VERSION};
+use crate::graph::Lineage;
 use crate::limits::GENERATED_BYTES;
 use crate::{Builder, DType, Op, Scalar, Tensor, TensorType, Value, error};
 
@@ -15,12 +16,14 @@ pub(super) struct Supply<'a> {
     weights: &'a mut dyn FnMut(&str) -> Option<Tensor>,
     /// The function that is being read, unless that is the outermost graph.
     pub function: Option<String>,
+    /// The version of the text.
+    pub version: u32,
     generated_bytes: u64,
 }
 
 impl<'a> Supply<'a> {
     pub fn new(weights: &'a mut dyn FnMut(&str) -> Option<Tensor>) -> Self {
-        Self { weights, function: None, generated_bytes: 0 }
+        Self { weights, function: None, version: VERSION, generated_bytes: 0 }
     }
 }
 
@@ -54,14 +57,23 @@ pub(super) fn declare(
         tensor(contents, ty.dtype, &shape, supply)?
     };
     match definition.op {
-        "input" => b.input(&name, ty.clone(), Some(tensor)),
+        "input" => b.input_with(&name, ty.clone(), Some(tensor), lineage(arguments, supply)?),
         "weight" => {
             let trainable = arguments.keyed("trainable").map_or(Ok(true), Expr::flag)?;
-            b.add(Op::weight(name, tensor, trainable), &[])
+            b.add(Op::weight_with(name, tensor, trainable, lineage(arguments, supply)?), &[])
         }
         _ => b.add(Op::Constant(tensor), &[]),
     }
     .map_err(located)
+}
+
+fn lineage(arguments: &mut Arguments, supply: &Supply) -> Parsed<Lineage> {
+    let (buffer, sources) = (arguments.keyed("buffer"), arguments.keyed("folded_from"));
+    if let (1, Some(argument)) = (supply.version, buffer.or(sources)) {
+        return Err(Fault::new(&argument.span, "this needs `tfir 2` on the first line"));
+    }
+    let sources = sources.map_or(Ok(Vec::new()), |list| list.each(Expr::text))?;
+    Ok(Lineage::new(buffer.map_or(Ok(false), Expr::flag)?, sources))
 }
 
 fn external(contents: &Expr, name: &str, supply: &mut Supply, ty: TensorType) -> Parsed<Tensor> {

@@ -22,8 +22,8 @@ pub use self::print::{exact, external_tensors};
 use self::syntax::{Definition, Parser, Statement};
 use crate::{Builder, Condition, Error, Graph, Origin, Result, Tensor, Value, error};
 
-/// The version on the first line, which is the only one so far.
-const VERSION: u32 = 1;
+/// The latest version on the first line. Version 1 has no lineages.
+const VERSION: u32 = 2;
 
 /// Parses a graph. Errors quote the line, under `file_name`.
 ///
@@ -71,6 +71,7 @@ type Scope = FxHashMap<String, Value>;
 
 fn read(source: &str, supply: &mut Supply) -> Parsed<Graph> {
     let mut parser = Parser::new(source)?;
+    supply.version = parser.version;
     let mut root = Builder::new();
     let (mut next, inputs) = section(&mut parser, &mut root, supply)?;
     let mut blamed = inputs;

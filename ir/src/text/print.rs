@@ -7,7 +7,7 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;
 
 use super::VERSION;
-use crate::graph::{Control, ConvSpec, Lookup, WindowSpec};
+use crate::graph::{Control, ConvSpec, Lineage, Lookup, WindowSpec};
 use crate::{Composite, Graph, Node, Op, Origin, Size, Tensor, Value, list};
 
 /// Tensors with more elements are printed by name only.
@@ -70,7 +70,10 @@ fn whole(graph: &Graph, form: Form, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     if let Err(refusal) = graph.require_specialized() {
         return writeln!(f, "{refusal}");
     }
-    writeln!(f, "tfir {VERSION}")?;
+    // The oldest version that can say it all, so that earlier releases read what they could.
+    let mut parts = [graph].into_iter().chain(graph.functions().values());
+    let is_plain = parts.all(|part| part.nodes().all(|(_, node)| lineage(part, node).is_empty()));
+    writeln!(f, "tfir {}", if is_plain { 1 } else { VERSION })?;
     body(graph, None, form, f)?;
     for (name, function) in graph.functions() {
         let sizes = bracketed(function.inherited().iter().map(|symbol| Size::symbol(symbol)));
@@ -120,6 +123,7 @@ fn body(
         let renamed = own_name(graph, node).filter(|&name| name != names[value]);
         arguments.extend(renamed.map(|name| format!("name={name:?}")));
         arguments.extend(attributes(&node.op));
+        arguments.extend(lineage(graph, node));
         let gap = if arguments.is_empty() { "" } else { " " };
         write!(f, "%{} = {}{gap}{}", Name(&names[value]), node.op.name(), list(arguments))?;
         match &node.op {
@@ -198,6 +202,18 @@ fn data<'a>(graph: &'a Graph, node: &'a Node) -> Option<&'a Tensor> {
         Op::Constant(tensor) | Op::Weight { tensor, .. } => Some(tensor),
         _ => None,
     }
+}
+
+/// The attributes that say where a weight or a default came from.
+fn lineage(graph: &Graph, node: &Node) -> Vec<String> {
+    let Lineage { buffer, folded_from } = match &node.op {
+        Op::Input(position) if data(graph, node).is_some() => &graph.inputs()[*position].lineage,
+        Op::Weight { lineage, .. } => lineage,
+        _ => return Vec::new(),
+    };
+    let names = folded_from.iter().map(|name| format!("{name:?}"));
+    let sources = (!folded_from.is_empty()).then(|| format!("folded_from={}", bracketed(names)));
+    buffer.then(|| "buffer=true".into()).into_iter().chain(sources).collect()
 }
 
 fn contents(tensor: &Tensor, form: Form) -> String {

@@ -39,6 +39,7 @@ pub(super) struct Definition<'a> {
 }
 
 pub(super) struct Parser<'a> {
+    pub version: u32,
     lexer: Lexer<'a>,
     /// The next token, and where it is.
     token: Token<'a>,
@@ -52,18 +53,23 @@ impl<'a> Parser<'a> {
     /// Reads the version line.
     pub fn new(source: &'a str) -> Parsed<Self> {
         let lexer = Lexer::new(source);
-        let mut parser = Self { lexer, token: Token::End, span: 0..0, end: 0, depth: 0 };
+        let mut parser =
+            Self { version: VERSION, lexer, token: Token::End, span: 0..0, end: 0, depth: 0 };
         let first = parser.skip_empty_lines();
         if first.is_err() || parser.token != Token::Word("tfir") {
             let span = first.err().map_or(parser.span, |fault| fault.span);
-            return Err(Fault::new(&span, format!("text IR must start with `tfir {VERSION}`")));
+            return Err(Fault::new(
+                &span,
+                format!("text IR must start with `tfir 1` or `tfir {VERSION}`"),
+            ));
         }
         parser.advance()?;
         let (version, span) = parser.word("a version")?;
-        if version.parse() != Ok(VERSION) {
-            let error = crate::error!(Unsupported, "the version is {version}, not {VERSION}");
+        let Ok(known @ 1..=VERSION) = version.parse() else {
+            let error = crate::error!(Unsupported, "the version is {version}, not 1 or {VERSION}");
             return Err(Fault { error, span });
-        }
+        };
+        parser.version = known;
         parser.end_of_line()?;
         Ok(parser)
     }

@@ -177,10 +177,19 @@ fn each_mistake_is_named_and_placed() {
 }
 
 #[test]
+fn version_2_says_where_weights_came_from() {
+    let source = include_str!("fixtures/version-2.tfir");
+    let read = |source: &str| text::parse(source, "test.tfir", &mut |_| None);
+    assert_eq!(round_trip(&read(source).unwrap()).to_string(), source);
+    let error = read(&source.replace("tfir 2", "tfir 1")).unwrap_err().to_string();
+    assert!(error.contains("needs `tfir 2`"), "{error}");
+}
+
+#[test]
 fn the_version_and_external_tensors_are_checked() {
     let one = Tensor::new(&[1], vec![0_i8]).unwrap();
     let error = |source| text::parse(source, "f", &mut |_| Some(one.clone())).unwrap_err();
-    assert_eq!(error("tfir 2").kind(), ErrorKind::Unsupported);
+    assert_eq!(error("tfir 3").kind(), ErrorKind::Unsupported);
     for source in ["", "%x = input : f32[]", "\u{8}\u{7}"] {
         assert!(error(source).to_string().contains("must start with `tfir 1`"));
     }

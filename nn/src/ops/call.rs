@@ -82,7 +82,8 @@ impl Copier<'_> {
                 && *wanted == default.ty()
             {
                 let (name, trainable) = (join(&self.weights, name).into(), wanted.rank() > 0);
-                arguments.push(self.trace.scope().weight(name, default.clone(), trainable)?);
+                let (tensor, lineage) = (default.clone(), input.lineage.clone());
+                arguments.push(self.trace.scope().weight(name, tensor, trainable, lineage)?);
                 continue;
             }
             let var = var.or_else(|| input.default.as_ref().map(Var::from));
@@ -145,8 +146,8 @@ impl Copier<'_> {
         self.rename(&mut op);
         op.sizes_mut().into_iter().for_each(|size| *size = self.size(size));
         match op {
-            Op::Weight { name, tensor, trainable, .. } => {
-                self.trace.scope().weight(name, tensor, trainable)
+            Op::Weight { name, tensor, trainable, lineage, .. } => {
+                self.trace.scope().weight(name, tensor, trainable, lineage)
             }
             Op::Control(control, results) => self.control(node, control, &results, operands),
             Op::Measure(symbols) => {

@@ -12,7 +12,9 @@ fn nest(graph: &mut proto::Graph, subgraphs: &[&str]) {
         let Some(&[position]) = attribute.s.strip_prefix(b"@") else { continue };
         let parts: Vec<&str> = subgraphs[usize::from(position - b'0')].split('|').collect();
         let names = |list: &str| {
-            list.split_whitespace().map(|name| ValueInfo { name: name.into(), ty: None }).collect()
+            list.split_whitespace()
+                .map(|name| ValueInfo { name: name.into(), ..Default::default() })
+                .collect()
         };
         let mut inner = proto::Graph {
             input: names(parts[0]),

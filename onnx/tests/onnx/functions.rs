@@ -65,7 +65,8 @@ fn expansion_is_limited() {
 /// A model whose node with the result `mapped` has a body that takes `a` and `b`.
 fn with_body(opset: i64, nodes: &str, mapped: &str, body: &str) -> Model {
     let (mut outer, mut body) = (model(opset, nodes), model(opset, body).graph.unwrap());
-    body.input = ["a", "b"].map(|name| ValueInfo { name: name.into(), ty: None }).into();
+    body.input =
+        ["a", "b"].map(|name| ValueInfo { name: name.into(), ..Default::default() }).into();
     let g = Some(body.into());
     let body = Attribute { name: "body".into(), kind: Attribute::GRAPH, g, ..Default::default() };
     let mut nodes = outer.graph.as_mut().unwrap().node.iter_mut();

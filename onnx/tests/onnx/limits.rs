@@ -10,7 +10,7 @@ use crate::model::{check_refused, check_run, graph, import, model, output_types}
 fn nested(outer: &str, nodes: &str, depth: usize, name: &str, ports: [&str; 2]) -> Model {
     let values = |names: &str| {
         let names = names.split_whitespace();
-        names.map(|name| ValueInfo { name: name.into(), ty: None }).collect::<Vec<_>>()
+        names.map(|name| ValueInfo { name: name.into(), ..Default::default() }).collect::<Vec<_>>()
     };
     let hold = |graph: &mut Graph, inner: Graph| {
         let g = Some(inner.into());

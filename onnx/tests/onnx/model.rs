@@ -52,7 +52,11 @@ fn input(name: &str, ty: &str) -> proto::ValueInfo {
     });
     let (elem_type, dim) = (type_code(DType::from_name(dtype).unwrap()), dim.collect());
     let tensor_type = Some(proto::TensorType { elem_type, shape: Some(proto::Shape { dim }) });
-    proto::ValueInfo { name: name.into(), ty: Some(proto::Type { tensor_type }) }
+    proto::ValueInfo {
+        name: name.into(),
+        ty: Some(proto::Type { tensor_type }),
+        ..Default::default()
+    }
 }
 
 fn attribute(written: &str) -> Attribute {
@@ -113,7 +117,8 @@ pub fn model(opset: i64, statements: &str) -> proto::Model {
         }
     }
     let outputs = graph.node.iter().flat_map(|node| &node.output).filter(|y| y.starts_with('y'));
-    graph.output = outputs.map(|name| proto::ValueInfo { name: name.clone(), ty: None }).collect();
+    graph.output =
+        outputs.map(|name| proto::ValueInfo { name: name.clone(), ..Default::default() }).collect();
     let opset_import = vec![proto::OperatorSet { domain: String::new(), version: opset }];
     proto::Model { ir_version: 8, graph: Some(graph), opset_import, functions: Vec::new() }
 }

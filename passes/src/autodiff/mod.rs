@@ -23,7 +23,7 @@ use tenfuse_ir::{
 
 use self::control::Library;
 pub(crate) use self::weights::lift_weights;
-pub use self::weights::trainable_weights;
+pub use self::weights::{lineages, trainable_weights};
 use crate::contractions::shape_contractions;
 use crate::rewrite::rewrite;
 use crate::simplify::{

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tenfuse_ir::graph::Lineage;
 use tenfuse_ir::{Builder, Graph, Op, Origin, Result, Tensor, Value, ensure};
 
 use crate::rewrite::rewrite_into;
@@ -25,6 +26,16 @@ pub fn trainable_weights(graph: &Graph) -> FxHashSet<&Arc<str>> {
     names.collect()
 }
 
+/// Where each weight came from.
+pub fn lineages(graph: &Graph) -> FxHashMap<&str, &Lineage> {
+    let graphs = [graph].into_iter().chain(graph.functions().values());
+    let lineages = graphs.flat_map(Graph::nodes).filter_map(|(_, node)| match &node.op {
+        Op::Weight { name, lineage, .. } => Some((&**name, lineage)),
+        _ => None,
+    });
+    lineages.collect()
+}
+
 /// Gives each of these weights one node, in the outermost graph. Those that functions read become
 /// their last arguments.
 ///
@@ -43,7 +54,7 @@ pub fn lift_weights(graph: &Graph, chosen: &[(Arc<str>, Tensor)]) -> Result<Grap
     let distinct: Vec<_> = chosen.iter().filter(|(name, _)| seen.insert(name)).collect();
     let passed: Vec<_> = distinct.iter().filter(|(name, _)| nested.contains(name)).collect();
 
-    let trainable = trainable_weights(graph);
+    let (trainable, lineages) = (trainable_weights(graph), lineages(graph));
 
     graph.map_functions(|function| {
         let mut b = Builder::like(function)?;
@@ -52,7 +63,13 @@ pub fn lift_weights(graph: &Graph, chosen: &[(Arc<str>, Tensor)]) -> Result<Grap
         for (name, tensor) in &distinct {
             b.set_origin(Origin::new(name, "Weight"));
             if is_outermost {
-                let weight = Op::weight(name.clone(), tensor.clone(), trainable.contains(name));
+                let lineage = lineages.get(&**name).copied().cloned().unwrap_or_default();
+                let weight = Op::weight_with(
+                    name.clone(),
+                    tensor.clone(),
+                    trainable.contains(name),
+                    lineage,
+                );
                 nodes.insert(name, b.add(weight, &[])?);
             } else if nested.contains(name) {
                 nodes.insert(name, b.input(&format!("weight {name}"), tensor.ty(), None)?);

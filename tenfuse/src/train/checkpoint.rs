@@ -1,21 +1,26 @@
-//! The files from which training resumes: safetensors, with three integers beside the state.
+//! The files from which training resumes: safetensors, with four integers beside the state.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use rustc_hash::FxHashMap;
-use tenfuse_ir::{DType, Result, Scalar, Tensor, ensure, error, list};
+use tenfuse_ir::{DType, Result, Scalar, Tensor, ensure, error};
 
 use crate::files;
 
-const VERSION: u64 = 1;
+/// Version 1 has no checksum.
+const VERSION: u64 = 2;
 /// The names of the format's version, the steps taken and the seed.
 const FIELDS: [&str; 3] = ["tenfuse.checkpoint", "tenfuse.steps", "tenfuse.seed"];
+const CHECKSUM: &str = "tenfuse.checksum";
+
+pub(super) type Tensors = BTreeMap<String, Tensor>;
 
 /// All that a run depends on, besides its model and its settings.
 pub(super) struct Checkpoint {
+    pub version: u64,
     pub steps: u64,
     pub seed: u64,
-    pub state: Vec<(String, Tensor)>,
+    pub state: Tensors,
 }
 
 fn check_name(path: &Path) -> Result<()> {
@@ -24,58 +29,77 @@ fn check_name(path: &Path) -> Result<()> {
     Ok(())
 }
 
+fn integer(value: u64) -> Tensor {
+    Scalar::from_bits(DType::U64, value).into()
+}
+
+fn field(tensors: &Tensors, name: &str) -> Result<u64> {
+    let field = tensors.get(name).filter(|x| x.dtype() == DType::U64 && x.len() == 1);
+    let field = field.and_then(|field| field.scalars().next()).map(Scalar::bits);
+    field.ok_or_else(|| error!(Input, "not a checkpoint, or a damaged one: it has no {name}"))
+}
+
+/// It covers all that the header says of each tensor, as well as the elements. `docs/training.md`
+/// specifies it.
+fn checksum(tensors: &Tensors) -> u64 {
+    let mut crc = crc32fast::Hasher::new();
+    for (name, tensor) in tensors {
+        let shape = tensor.shape().iter().flat_map(|&size| (size as u64).to_le_bytes());
+        let shape: Vec<u8> = shape.collect();
+        for part in [name.as_bytes(), tensor.dtype().name().as_bytes(), &shape, tensor.bytes()] {
+            crc.update(&(part.len() as u64).to_le_bytes());
+            crc.update(part);
+        }
+    }
+    crc.finalize().into()
+}
+
 impl Checkpoint {
-    pub fn write(&self, path: &Path) -> Result<()> {
-        check_name(path)?;
-        let fields = [VERSION, self.steps, self.seed];
-        let fields = fields.map(|field| Tensor::from(Scalar::from_bits(DType::U64, field)));
-        let state = self.state.iter().map(|(name, tensor)| (name.as_str(), tensor));
-        files::write_tensors(path, FIELDS.into_iter().zip(&fields).chain(state))
+    pub fn new(steps: u64, seed: u64, state: Tensors) -> Self {
+        Self { version: VERSION, steps, seed, state }
     }
 
-    /// Reads a checkpoint that has exactly these tensors, and gives them in this order.
-    pub fn read(path: &Path, expected: &[tenfuse_ir::Port]) -> Result<Self> {
+    pub fn write(self, path: &Path) -> Result<()> {
         check_name(path)?;
-        let found = files::read_tensors(path)?.into_iter().collect();
-        Self::from_tensors(found, expected).map_err(|error| error.at(path.display()))
+        let Self { version, steps, seed, state: mut tensors } = self;
+        if let Some(name) = FIELDS.into_iter().chain([CHECKSUM]).find(|&x| tensors.contains_key(x))
+        {
+            return Err(error!(
+                Input,
+                "{}: a checkpoint reserves the name '{name}'",
+                path.display()
+            ));
+        }
+        tensors
+            .extend(FIELDS.map(String::from).into_iter().zip([version, steps, seed].map(integer)));
+        let sum = integer(checksum(&tensors));
+        tensors.insert(CHECKSUM.into(), sum);
+        files::write_tensors(path, tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)))
     }
 
-    fn from_tensors(
-        mut found: FxHashMap<String, Tensor>,
-        expected: &[tenfuse_ir::Port],
-    ) -> Result<Self> {
-        let [version, steps, seed] = FIELDS.map(|name| {
-            let field = found.remove(name).filter(|x| x.dtype() == DType::U64 && x.len() == 1);
-            let field = field.and_then(|field| field.scalars().next());
-            field
-                .map(Scalar::bits)
-                .ok_or_else(|| error!(Input, "not a checkpoint: it has no {name}"))
-        });
+    pub fn read(path: &Path) -> Result<Self> {
+        check_name(path)?;
+        let tensors = files::read_tensors(path)?.into_iter().collect();
+        Self::from_tensors(tensors).map_err(|error| error.at(path.display()))
+    }
+
+    fn from_tensors(mut state: Tensors) -> Result<Self> {
+        let [version, steps, seed] = FIELDS.map(|name| field(&state, name));
         let version = version?;
         ensure!(
-            version == VERSION,
+            (1..=VERSION).contains(&version),
             Unsupported,
-            "the checkpoint has format version {version}, and this tenfuse reads version {VERSION}"
+            "the checkpoint has format version {version}, and this tenfuse reads 1 to {VERSION}"
         );
-        let (mut state, mut faults) = (Vec::new(), Vec::new());
-        for port in expected {
-            match found.remove(&port.name) {
-                Some(tensor) if tensor.ty() == port.ty => state.push((port.name.clone(), tensor)),
-                Some(tensor) => {
-                    faults.push(format!("'{}' is {}, not {}", port.name, tensor.ty(), port.ty));
-                }
-                None => faults.push(format!("'{}' is missing", port.name)),
-            }
+        if version > 1 || state.contains_key(CHECKSUM) {
+            let recorded = field(&state, CHECKSUM)?;
+            state.remove(CHECKSUM);
+            let is_whole = recorded == checksum(&state);
+            ensure!(is_whole, Input, "the checkpoint is damaged: its checksum does not match");
         }
-        let mut extra: Vec<String> = found.into_keys().collect();
-        extra.sort_unstable();
-        faults.extend(extra.iter().map(|name| format!("'{name}' is not expected")));
-        ensure!(
-            faults.is_empty(),
-            Input,
-            "the checkpoint is of another model, optimiser or choice of parameters: {}",
-            list(faults)
-        );
-        Ok(Self { steps: steps?, seed: seed?, state })
+        let (steps, seed) = (steps?, seed?);
+        ensure!(i64::try_from(steps).is_ok(), Input, "the checkpoint has taken too many steps");
+        state.retain(|name, _| !FIELDS.contains(&name.as_str()));
+        Ok(Self { version, steps, seed, state })
     }
 }

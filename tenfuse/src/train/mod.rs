@@ -1,8 +1,10 @@
 //! Training, with each step one call of one compiled program.
 
 mod checkpoint;
+mod choose;
 pub mod optim;
 mod options;
+mod resume;
 mod step;
 
 use std::fmt;
@@ -14,10 +16,17 @@ use tenfuse_passes::training::replace_weights;
 use self::checkpoint::Checkpoint;
 use self::optim::{Optimizer, check_amount};
 pub use self::options::{StepOptions, TrainOptions};
+use self::resume::Resumed;
 use crate::{Module, Outputs, Profile, ProfileOptions, State};
 
 /// Spreads seeds out, so that no two runs pass through the same draws.
 const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
+
+type Named = Vec<(String, Tensor)>;
+
+fn with_weights(graph: &Graph, weights: &Named) -> Result<Graph> {
+    replace_weights(graph, &weights.iter().map(|(name, x)| (name.as_str(), x)).collect())
+}
 
 /// A model that is being trained. Its parameters and the optimiser's state stay on the device, and
 /// are updated in place. A step that fails changes nothing.
@@ -42,7 +51,11 @@ pub struct Trainer {
     state: State,
     module: Module,
     graph: Graph,
+    loss: String,
     optimizer: Optimizer,
+    options: TrainOptions,
+    /// Weights that are not trained, but to which a checkpoint gave other values than the graph's.
+    restored: Named,
     /// What the state holds: parameters, running statistics, and then the optimiser's slots.
     held: Vec<Port>,
     /// How many of those are parameters, and how many are weights of either kind.
@@ -61,7 +74,7 @@ impl Trainer {
         options: &TrainOptions,
     ) -> Result<Self> {
         let optimizer = optimizer.into();
-        let graph = step::adopt_defaults(graph, options)?;
+        let graph = choose::adopt_defaults(graph, options)?;
         let step = step::build(&graph, loss, &optimizer, options)?;
         let pairs: Vec<_> =
             step.state.iter().map(|(name, _)| (step::next(name), name.clone())).collect();
@@ -74,7 +87,10 @@ impl Trainer {
             state,
             module,
             graph,
+            loss: loss.into(),
             optimizer,
+            options: options.clone(),
+            restored: Vec::new(),
             held: step.state.iter().map(|(name, tensor)| Port::new(name, tensor.ty())).collect(),
             parameters: step.parameters,
             weights: step.weights,
@@ -149,35 +165,47 @@ impl Trainer {
         &self.held[..self.parameters]
     }
 
-    /// Copies of the parameters and of the running statistics, as they are now.
+    /// Copies of the parameters, the running statistics and any other weights that a checkpoint
+    /// changed, as they are now.
     pub fn weights(&self) -> Result<Vec<(String, Tensor)>> {
         self.values(self.weights)
     }
 
-    fn values(&self, count: usize) -> Result<Vec<(String, Tensor)>> {
+    fn values(&self, count: usize) -> Result<Named> {
         let value = |port: &Port| Ok((port.name.clone(), self.state.get(&port.name)?));
-        self.held[..count].iter().map(value).collect()
+        self.held[..count].iter().map(value).chain(self.restored.iter().cloned().map(Ok)).collect()
     }
 
     /// The model, with its weights as they are now.
     pub fn graph(&self) -> Result<Graph> {
-        let weights = self.weights()?;
-        replace_weights(&self.graph, &weights.iter().map(|(name, x)| (name.as_str(), x)).collect())
+        with_weights(&self.graph, &self.weights()?)
     }
 
     /// Writes a `.safetensors` file from which the run can go on. If that fails, an existing file
     /// is untouched.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
         let state = self.values(self.held.len())?;
-        Checkpoint { steps: self.steps, seed: self.seed, state }.write(path.as_ref())
+        Checkpoint::new(self.steps, self.seed, state.into_iter().collect()).write(path.as_ref())
     }
 
     /// Goes on from a checkpoint of the same model, optimiser and parameters. On the CPU the steps
     /// that follow give the very bits that they would have given without the break.
+    ///
+    /// A damaged file is refused, and a failure changes nothing.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let Checkpoint { steps, seed, state } = Checkpoint::read(path.as_ref(), &self.held)?;
-        ensure!(i64::try_from(steps).is_ok(), Input, "the checkpoint has taken too many steps");
-        self.state.set(&state)?;
+        let path = path.as_ref();
+        let checkpoint @ Checkpoint { steps, seed, .. } = Checkpoint::read(path)?;
+        let Resumed { state, restored } =
+            self.resume(checkpoint).map_err(|error| error.at(path.display()))?;
+        if restored == self.restored {
+            self.state.set(&state)?;
+        } else {
+            // Weights that are not trained are compiled into the step.
+            let model = with_weights(&self.graph, &restored)?;
+            let mut fresh = Self::new(&model, &self.loss, self.optimizer.clone(), &self.options)?;
+            fresh.state.set(&state)?;
+            *self = Self { graph: self.graph.clone(), restored, ..fresh };
+        }
         (self.steps, self.seed) = (steps, seed);
         Ok(())
     }

@@ -5,7 +5,8 @@ use crate::{CompileOptions, RunOptions};
 /// What to train, and how. By default that is every trainable weight, in training mode and without
 /// clipping.
 ///
-/// A name in a list of weights may end in `*`, to stand for all that start with the rest.
+/// A name in a list of weights may end in `*`, to stand for all that start with the rest. A weight
+/// that an exporter folded, as by transposing it, also answers to its original name.
 #[derive(Clone, Debug, Default)]
 pub struct TrainOptions {
     pub(super) parameters: Option<Vec<String>>,
@@ -27,7 +28,7 @@ impl TrainOptions {
         Self::default()
     }
 
-    /// Trains only these weights.
+    /// Trains only these weights. A buffer is among them only if its whole name is.
     #[must_use]
     pub fn parameters(self, names: &[impl AsRef<str>]) -> Self {
         Self { parameters: Some(owned(names)), ..self }

@@ -1,20 +1,16 @@
 //! Building the graph of a whole step: forward, backward and update.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashSet;
 use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{
     BinaryOp, Builder, DType, Graph, Op, Origin, ReduceOp, Result, Size, Tensor, TensorType,
-    UnaryOp, Value, ensure,
+    UnaryOp, Value,
 };
-use tenfuse_passes::training::{
-    defaults_to_weights, freeze_except, running_statistics, trainable_weights, training_mode,
-    weights_to_inputs,
-};
-use tenfuse_passes::{Differentiated, differentiate, no_such};
+use tenfuse_passes::training::{freeze_except, training_mode, weights_to_inputs};
+use tenfuse_passes::{Differentiated, differentiate};
 
 use super::TrainOptions;
+use super::choose::choose;
 use super::optim::{FACTORS, Optimizer, check_amount};
 
 /// What PyTorch adds to the norm that it clips by.
@@ -33,6 +29,11 @@ pub(super) struct Step {
 /// The output that a part of the state is after a step.
 pub(super) fn next(name: &str) -> String {
     format!("tenfuse.next.{name}")
+}
+
+/// The name of one of the tensors that the optimiser keeps for a parameter.
+pub(super) fn slot(slot: &str, parameter: &str) -> String {
+    format!("optimizer.{slot}.{parameter}")
 }
 
 /// The rank-0 f64 input for one of [`Optimizer::factors`].
@@ -78,7 +79,7 @@ pub(super) fn build(
         let (ty, first) = (b[gradient].ty.clone(), state.len());
         let mut slots = Vec::new();
         for slot in optimizer.slots() {
-            let name = format!("optimizer.{slot}.{name}");
+            let name = self::slot(slot, name);
             slots.push(b.input(&name, ty.clone(), None)?);
             state.push((name, Tensor::from_fill(ty.dtype, tensor.shape(), |_| Ok(()))?));
         }
@@ -94,54 +95,6 @@ pub(super) fn build(
     }
     let graph = weights_to_inputs(&b.finish()?, &changing)?;
     Ok(Step { graph, state, parameters: parameters.len(), weights: changing.len() })
-}
-
-type Weights = Vec<(Arc<str>, Tensor)>;
-
-fn matches(pattern: &str, name: &str) -> bool {
-    pattern == name || pattern.strip_suffix('*').is_some_and(|start| name.starts_with(start))
-}
-
-/// Makes weights of the inputs whose defaults are to be trained, as when an ONNX file lists its
-/// initializers as inputs.
-pub(super) fn adopt_defaults(graph: &Graph, options: &TrainOptions) -> Result<Graph> {
-    defaults_to_weights(graph, &|name, default| {
-        let is_among = |patterns: &[String]| patterns.iter().any(|pattern| matches(pattern, name));
-        let wanted = options.parameters.as_deref().map_or(!default.shape().is_empty(), is_among);
-        wanted && !is_among(&options.frozen)
-    })
-}
-
-/// The parameters, and the running statistics that will be updated.
-fn choose(graph: &Graph, options: &TrainOptions) -> Result<(Weights, Weights)> {
-    let mut all = graph.weights()?;
-    let optional = graph.inputs().iter().filter(|input| input.default.is_some());
-    let stays = |pattern: &String| {
-        options.frozen.contains(pattern) && optional.clone().any(|x| matches(pattern, &x.name))
-    };
-    for pattern in options.parameters.iter().flatten().chain(&options.frozen) {
-        if !all.iter().any(|(name, _)| matches(pattern, name)) && !stays(pattern) {
-            return Err(no_such("weight", pattern, all.iter().map(|(name, _)| &**name)));
-        }
-    }
-    let is_frozen = |name: &str| options.frozen.iter().any(|pattern| matches(pattern, name));
-    let kept: FxHashSet<_> = running_statistics(graph).into_iter().map(|(name, _)| name).collect();
-    let trainable = trainable_weights(graph);
-    // A file may hold weights that no node reads, or that only decided a shape.
-    let read = freeze_except(graph, &|_| true)?.weights()?;
-    let read: FxHashSet<_> = read.into_iter().map(|(name, _)| name).collect();
-    all.retain(|(name, _)| read.contains(name));
-    all.retain(|(name, tensor)| {
-        let wanted = options.parameters.as_ref().map_or(trainable.contains(name), |patterns| {
-            patterns.iter().any(|pattern| matches(pattern, name))
-        });
-        wanted && tensor.dtype().is_float() && !is_frozen(name) && !kept.contains(name)
-    });
-    ensure!(!all.is_empty(), Input, "the model has no weight to train");
-    if options.inference_mode {
-        return Ok((all, Vec::new()));
-    }
-    Ok((all, running_statistics(&freeze_except(graph, &|name| !is_frozen(name))?)))
 }
 
 fn clip(b: &mut Builder, gradients: &mut [Value], options: &TrainOptions) -> Result<()> {

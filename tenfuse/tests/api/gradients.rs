@@ -1,5 +1,8 @@
 //! What the compiler makes of gradients. The numeric suite checks their values.
 
+mod checkpoints;
+mod exported;
+
 use std::sync::Arc;
 
 use tenfuse::{CompileOptions, GradOptions, Graph};
@@ -97,4 +100,51 @@ fn an_optimiser_updates_a_parameter_and_its_state_in_one_kernel() {
         row.kind == tenfuse::RowKind::Kernel && row.nodes.iter().any(|node| node == "slope")
     });
     assert_eq!(updates.count(), 1, "{profile}");
+}
+
+#[test]
+fn what_decays_without_a_gradient_never_becomes_subnormal() {
+    use tenfuse::optim::{Adam, Optimizer, Sgd};
+    use tenfuse::{DType, Scalar, Tensor, TrainOptions, Trainer};
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.safetensors");
+    let quick = |adam: Adam| adam.betas(0.6, 0.6);
+    let optimizers: [(Optimizer, bool); 5] = [
+        (quick(Adam::adamw(0.1)).weight_decay(0.0).into(), true),
+        (quick(Adam::new(0.1)).epsilon(0.0).into(), false),
+        (Sgd::new(0.1).momentum(0.6).into(), true),
+        (Sgd::new(0.5).weight_decay(0.8).into(), false),
+        (quick(Adam::new(0.4)).epsilon(1.0).weight_decay(1.0).into(), false),
+    ];
+    for (dtype, normal, steps) in
+        [(DType::F32, f64::from(f32::MIN_POSITIVE), 500), (DType::F64, f64::MIN_POSITIVE, 3000)]
+    {
+        let model = graph(&format!(
+            "%x = input : {dtype}[1]\n%w = weight 1 : {dtype}[1]\n%y = mul %x, %w\noutput %y"
+        ));
+        let x =
+            |x| [("x", Tensor::from_scalars(dtype, &[1], [Scalar::from_f64(dtype, x)]).unwrap())];
+        let mut ends = Vec::new();
+        for (optimizer, is_compared) in optimizers.clone() {
+            let options = TrainOptions::new().compile_options(&crate::cpu());
+            let mut trainer = Trainer::new(&model, "y", optimizer, &options).unwrap();
+            (0..steps).for_each(|step| drop(trainer.step(&x(f64::from(step == 0))).unwrap()));
+            trainer.save_checkpoint(&path).unwrap();
+            for (name, tensor) in tenfuse::files::read_tensors(&path).unwrap() {
+                let value = tensor.scalars().next().unwrap().to_f64();
+                assert!(value == 0.0 || value.abs() >= normal, "{trainer:?}: {name} is {value:e}");
+                ends.extend((is_compared && name == "w").then_some(value));
+            }
+        }
+        // The plain formulas, for a gradient of 1 and then none.
+        let adam = (1..200).map(|step| {
+            let moment = 0.4 * 0.6_f64.powi(step - 1) / (1.0 - 0.6_f64.powi(step));
+            0.1 * moment / (moment.sqrt() + 1e-8)
+        });
+        for (end, expected) in ends.into_iter().zip([1.0 - adam.sum::<f64>(), 0.75]) {
+            let tolerance = if dtype == DType::F32 { 1e-6 } else { 1e-14 };
+            assert!((end - expected).abs() < tolerance, "{end}, not {expected}");
+        }
+    }
 }

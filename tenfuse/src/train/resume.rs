@@ -1,0 +1,89 @@
+//! Fitting a checkpoint to a trainer.
+
+use rustc_hash::FxHashSet;
+use tenfuse_ir::{Port, Result, Tensor, ensure, list};
+use tenfuse_passes::training::lineages;
+
+use super::checkpoint::{Checkpoint, Tensors};
+use super::{Named, Trainer, step};
+
+/// What a trainer takes from a checkpoint.
+pub(super) struct Resumed {
+    /// A value for everything that it holds.
+    pub state: Named,
+    /// The weights that it does not train, but to which the checkpoint gives other values.
+    pub restored: Named,
+}
+
+impl Trainer {
+    /// Matches every tensor of a checkpoint, or lists those that do not fit.
+    pub(super) fn resume(&self, checkpoint: Checkpoint) -> Result<Resumed> {
+        let Checkpoint { version, state: mut found, .. } = checkpoint;
+        let names = |ports: &[Port]| -> FxHashSet<String> {
+            ports.iter().map(|port| port.name.clone()).collect()
+        };
+        let (held, trained) = (names(&self.held), names(self.parameters()));
+        let (lineages, mut restored) = (lineages(&self.graph), Vec::new());
+        for (name, own) in self.graph.weights()? {
+            let is_plain = lineages[&*name].is_plain();
+            if !held.contains(&*name) && !is_plain {
+                let value = self.take_untrained(&mut found, &name, &own).filter(|x| *x != own);
+                restored.extend(value.map(|value| (name.to_string(), value)));
+            } else if version == 1
+                && trained.contains(&*name)
+                && (!is_plain || own.shape().is_empty())
+            {
+                // What wrote version 1 did not know a parameter of rank 0 from a number, nor a
+                // folded one by its original name, and so may have left it alone.
+                self.start_afresh(&mut found, &name, own)?;
+            }
+        }
+
+        let (mut state, mut faults) = (Vec::new(), Vec::new());
+        for port in &self.held {
+            match found.remove(&port.name) {
+                Some(tensor) if tensor.ty() == port.ty => state.push((port.name.clone(), tensor)),
+                Some(tensor) => {
+                    faults.push(format!("'{}' is {}, not {}", port.name, tensor.ty(), port.ty));
+                }
+                None => faults.push(format!("'{}' is missing", port.name)),
+            }
+        }
+        faults.extend(found.keys().map(|name| format!("'{name}' is not expected")));
+        ensure!(
+            faults.is_empty(),
+            Input,
+            "the checkpoint is of another model, optimiser or choice of parameters: {}",
+            list(faults)
+        );
+        for (_, tensor) in &mut restored {
+            // A view would keep the whole file in memory.
+            *tensor = Tensor::from_fill(tensor.dtype(), tensor.shape(), |bytes| {
+                bytes.copy_from_slice(tensor.bytes());
+                Ok(())
+            })?;
+        }
+        Ok(Resumed { state, restored })
+    }
+
+    fn slots_of(&self, weight: &str) -> impl Iterator<Item = String> {
+        self.optimizer.slots().iter().map(move |slot| step::slot(slot, weight))
+    }
+
+    /// Takes out the value of a weight that is not being trained, and drops its optimiser's state.
+    fn take_untrained(&self, found: &mut Tensors, name: &str, own: &Tensor) -> Option<Tensor> {
+        found.get(name).filter(|value| value.ty() == own.ty())?;
+        self.slots_of(name).for_each(|slot| drop(found.remove(&slot)));
+        found.remove(name)
+    }
+
+    /// Gives a parameter the model's value and an empty state, if the checkpoint has neither.
+    fn start_afresh(&self, found: &mut Tensors, name: &str, own: Tensor) -> Result<()> {
+        if !found.contains_key(name) && !self.slots_of(name).any(|slot| found.contains_key(&slot)) {
+            let zeros = Tensor::from_fill(own.dtype().computed(), own.shape(), |_| Ok(()))?;
+            found.extend(self.slots_of(name).map(|slot| (slot, zeros.clone())));
+            found.insert(name.into(), own);
+        }
+        Ok(())
+    }
+}
