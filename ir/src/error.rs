@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::text::printable;
+
 /// Whose fault an [`Error`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -35,9 +37,17 @@ pub struct Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    /// Makes an error.
+    /// Makes an error. Control characters in the message are escaped, since it may quote any name.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: printable(&message.into()) }
+    }
+
+    /// Adds lines below the message, such as a compiler's log.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_lines(mut self, lines: &str) -> Self {
+        self.message.extend(lines.lines().map(|line| format!("\n{}", printable(line))));
+        self
     }
 
     /// Whose fault it is.
@@ -48,6 +58,7 @@ impl Error {
     /// Prefixes the message with where it happened: a file, a node or an input.
     #[must_use]
     pub fn at(self, place: impl fmt::Display) -> Self {
+        let place = printable(&place.to_string());
         Self { kind: self.kind, message: format!("{place}: {}", self.message) }
     }
 }

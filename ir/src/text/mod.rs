@@ -7,6 +7,7 @@ mod data;
 mod expression;
 mod operation;
 mod print;
+mod printable;
 mod syntax;
 mod token;
 
@@ -19,6 +20,7 @@ use rustc_hash::FxHashMap;
 use self::arguments::Arguments;
 use self::data::Supply;
 pub use self::print::{exact, external_tensors};
+pub use self::printable::printable;
 use self::syntax::{Definition, Parser, Statement};
 use crate::{Builder, Condition, Error, Graph, Origin, Result, Tensor, Value, error};
 
@@ -36,10 +38,12 @@ pub fn parse(
     let source = source.strip_prefix('\u{feff}').unwrap_or(source);
     read(source, &mut Supply::new(weights)).map_err(|Fault { error, span }| {
         let marked = AnnotationKind::Primary.span(span);
-        let snippet = Snippet::source(source).path(file_name).annotation(marked);
+        let snippet = Snippet::source(source).path(printable(file_name)).annotation(marked);
         // Whoever shows the error says that it is one.
         let report = Level::ERROR.no_name().primary_title(error.to_string()).element(snippet);
-        Error::new(error.kind(), Renderer::plain().render(&[report]))
+        let report = Renderer::plain().render(&[report]);
+        let (title, quote) = report.split_once('\n').unwrap_or((&report, ""));
+        Error::new(error.kind(), title).with_lines(quote)
     })
 }
 

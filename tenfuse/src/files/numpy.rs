@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, Take, Write};
 
+use rustc_hash::FxHashSet;
 use tenfuse_ir::limits::NPZ_BYTES;
 use tenfuse_ir::{DType, Op, Result, Tensor, TensorType, bail, ensure, error, interp};
-use zip::write::SimpleFileOptions;
+use zip::write::FullFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::io_error;
@@ -123,7 +124,10 @@ pub(super) fn read_archive(file: File) -> Result<Vec<(String, Tensor)>> {
     let arrays = members.into_iter().map(|position| {
         let entry = archive.by_index(position).map_err(invalid)?;
         let name = entry.name().map_err(invalid)?;
-        let name = name.strip_suffix(".npy").unwrap_or(&name).to_string();
+        let name = name.strip_suffix(".npy").unwrap_or(&name);
+        let own = str::from_utf8(entry.comment_raw()).ok();
+        let own = own.filter(|own| escapes(own) && name.starts_with(&flattened(own)));
+        let name = own.unwrap_or(name).to_string();
         let size = entry.size();
         let tensor =
             read_array(entry.take(size)).map_err(|error| error.at(format_args!("'{name}'")))?;
@@ -143,16 +147,37 @@ fn header(tensor: &Tensor) -> Vec<u8> {
     [MAGIC, &[1, 0], &(len as u16).to_le_bytes(), padded.as_bytes()].concat()
 }
 
+/// Whether a member named after a tensor would be unpacked outside the folder, on any system.
+fn escapes(name: &str) -> bool {
+    let mut folders = name.split(['/', '\\']).rev().skip(1);
+    let is_absolute = matches!(name.as_bytes(), [b'/' | b'\\', ..] | [_, b':', b'/' | b'\\', ..]);
+    is_absolute || folders.any(|folder| folder == "..")
+}
+
+/// A name without folders, percent-encoded.
+fn flattened(name: &str) -> String {
+    name.replace('%', "%25").replace('/', "%2F").replace('\\', "%5C")
+}
+
+/// A tensor whose name [`escapes`] gets a [`flattened`] one, and its own is the member's comment.
 pub(super) fn write_archive(file: impl Write + Seek, tensors: &[(&str, &Tensor)]) -> Result<()> {
     let failed = |cause| error!(Io, "{cause}");
     let mut archive = ZipWriter::new(file);
-    let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
-    for (name, tensor) in tensors {
+    let mut taken: FxHashSet<String> = tensors.iter().map(|&(name, _)| name.into()).collect();
+    for &(name, tensor) in tensors {
+        let mut options = FullFileOptions::default().compression_method(CompressionMethod::Stored);
+        let mut member = name.to_string();
+        if escapes(name) {
+            (member, options) = (flattened(name), options.with_file_comment(name));
+            while !taken.insert(member.clone()) {
+                member.push('_');
+            }
+        }
         // NumPy would read a name only as far as a NUL.
-        let fits = !name.contains('\0') && u16::try_from(name.len() + ".npy".len()).is_ok();
+        let fits = !name.contains('\0') && u16::try_from(member.len() + ".npy".len()).is_ok();
         ensure!(fits, Input, "an .npz archive cannot hold the name {name:?}; use .safetensors");
         let large = tensor.bytes().len() >= 1 << 31;
-        archive.start_file(format!("{name}.npy"), options.large_file(large)).map_err(failed)?;
+        archive.start_file(format!("{member}.npy"), options.large_file(large)).map_err(failed)?;
         archive.write_all(&header(tensor)).map_err(io_error)?;
         archive.write_all(tensor.bytes()).map_err(io_error)?;
     }

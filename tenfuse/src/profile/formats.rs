@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 use tenfuse_ir::list;
+use tenfuse_ir::text::printable;
 
 use super::{Profile, Row};
 
@@ -64,7 +65,7 @@ impl Profile {
     }
 
     /// A header and a line for each row. Text that a spreadsheet would take for a formula or a
-    /// number starts with an apostrophe.
+    /// number starts with an apostrophe, and control characters are escaped.
     pub fn to_csv(&self) -> String {
         let mut csv = String::from(
             "name,kind,device,calls,total_us,percent,gflop_per_s,gb_per_s,flops,bytes,shapes,nodes",
@@ -128,13 +129,12 @@ fn cell(text: &str) -> String {
     let is_word = text.starts_with(|c: char| c.is_alphabetic() || c == '/' || c == '_');
     let is_truth = ["true", "false"].iter().any(|word| text.eq_ignore_ascii_case(word));
     let mark = if text.is_empty() || is_word && !is_truth { "" } else { "'" };
-    // Many readers end a cell, or the file, at a NUL.
-    format!("\"{mark}{}\"", text.replace('"', "\"\"").replace('\0', "\\0"))
+    format!("\"{mark}{}\"", printable(text).replace('"', "\"\""))
 }
 
-/// The first few items, with nothing in them that a terminal would act on.
+/// The first few items.
 fn abridged(items: &[String]) -> String {
-    let shown = list(items.iter().take(LISTED)).replace(char::is_control, "?");
+    let shown = list(items.iter().take(LISTED));
     if items.len() > LISTED { format!("{shown} +{}", items.len() - LISTED) } else { shown }
 }
 
@@ -155,6 +155,7 @@ impl fmt::Display for Profile {
             line.extend([abridged(&row.shape_names()), abridged(&row.nodes)]);
             lines.push(line);
         }
+        lines.iter_mut().flatten().for_each(|cell| *cell = printable(cell));
         let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
         let widths: Vec<usize> = (0..lines[0].len()).map(width).collect();
         for line in &lines {
@@ -167,6 +168,7 @@ impl fmt::Display for Profile {
         }
         writeln!(f)?;
         for (device, total) in self.device_totals() {
+            let device = printable(device);
             writeln!(f, "{device}: {:.1} us, {:.1}%", micros(total), self.percent(total))?;
         }
         writeln!(f, "wall time: {:.1} us", micros(self.wall))?;
