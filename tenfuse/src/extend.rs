@@ -41,17 +41,26 @@ pub use tenfuse_ir::{
 };
 pub use tenfuse_passes::Site;
 
+use tenfuse_ir::ensure;
+
 use crate::{Graph, Result};
 
 /// Copies the live nodes of `graph`, except where `rule` gives a value of the same type instead.
+///
+/// The result is verified, in every build.
 pub fn rewrite(
     graph: &Graph,
     mut rule: impl FnMut(&mut Builder, &Site<'_>) -> Result<Option<Value>>,
 ) -> Result<Graph> {
     // Our own passes copy a node on trust. But a rule could swap the builder for one without the
     // guards that keep kernels within their buffers, so here each node is checked again.
-    tenfuse_passes::rewrite(graph, |b, site| match rule(b, site)? {
-        None => b.add(site.node.op.clone(), site.inputs).map(Some),
-        replaced => Ok(replaced),
-    })
+    let rewritten = tenfuse_passes::rewrite(graph, |b, site| {
+        let Some(value) = rule(b, site)? else {
+            return b.add(site.node.op.clone(), site.inputs).map(Some);
+        };
+        let is_known = b.nodes().next_back().is_some_and(|(last, _)| value <= last);
+        ensure!(is_known, Model, "the rule gave a value of another graph");
+        Ok(Some(value))
+    })?;
+    rewritten.verified_rewrite_of(graph)
 }

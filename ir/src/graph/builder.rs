@@ -28,6 +28,8 @@ pub struct Builder {
     /// These two cover the first inputs and outputs, and catch up when they are needed.
     input_names: FxHashSet<String>,
     output_values: FxHashMap<String, Value>,
+    /// Whether [`Builder::copy`] has taken a node on trust.
+    has_copies: bool,
 }
 
 impl Deref for Builder {
@@ -201,6 +203,7 @@ impl Builder {
     /// that it had there. This skips inference, which is most of the cost of a pass.
     #[doc(hidden)]
     pub fn copy(&mut self, node: &Node, inputs: &[Value]) -> Value {
+        self.has_copies = true;
         let same =
             node.inputs[..] == *inputs && ptr::eq(node.origin.sources(), self.origin.sources());
         if self.graph.nodes.follow(|next| same && ptr::eq(next, node)) {
@@ -245,9 +248,11 @@ impl Builder {
         Ok(())
     }
 
-    /// Gives the graph, whose control nodes must fit its functions.
+    /// Gives the graph, with every node checked. Its control nodes must fit its functions.
     pub fn finish(self) -> Result<Graph> {
+        let has_copies = self.has_copies;
         let graph = self.finish_function()?;
+        let graph = if has_copies { graph.inferred_again()? } else { graph };
         graph.link().map(|()| graph)
     }
 
