@@ -1,11 +1,15 @@
 //! Comparing a target with the interpreter, and finding where they part.
 
+mod finite;
+
 use std::fmt;
 
 use rustc_hash::FxHashSet;
 use tenfuse_ir::graph::Given;
+use tenfuse_ir::text::printable;
 use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value};
 
+use self::finite::Suspects;
 use crate::{CompileOptions, Outputs, compile};
 
 /// The outcome of [`check`].
@@ -20,6 +24,28 @@ pub struct Comparison {
     pub tolerance: f64,
     /// Where the results part, if they do.
     pub divergence: Option<Divergence>,
+    /// The first node that makes a NaN or an infinity from finite values, in the interpreter.
+    pub non_finite: Option<NonFinite>,
+}
+
+/// A node whose operands are finite, and whose result is not.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NonFinite {
+    /// The name of the source node.
+    pub node: String,
+    /// Its operator.
+    pub op: String,
+}
+
+impl fmt::Display for NonFinite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (node, op) = (printable(&self.node), printable(&self.op));
+        write!(
+            f,
+            "node '{node}' ({op}) is the first to make a NaN or an infinity from finite values"
+        )
+    }
 }
 
 /// A node whose operands agree with the interpreter's, and whose result does not.
@@ -40,12 +66,14 @@ pub struct Divergence {
 impl fmt::Display for Divergence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { node, op, error, only_with_others } = self;
+        let (node, op) = (printable(node), printable(op));
         let when = if *only_with_others { ", but only along with the other outputs" } else { "" };
         write!(f, "node '{node}' ({op}) is the first to diverge, by {error:.1e}{when}")
     }
 }
 
 /// Runs a graph on a target and on the interpreter, and names the first node at which they diverge.
+/// It also names the first that makes a NaN or an infinity from finite values.
 ///
 /// It bisects, compiling the part of the graph that leads to one node at a time. Making every
 /// node an output instead would stop the very rewrites and fusions that are under suspicion.
@@ -56,14 +84,21 @@ pub fn check(
 ) -> Result<Comparison> {
     let (options, graph) = (&options.for_graph(graph), &settled(graph, inputs)?);
     let oracle = CompileOptions::new().target("interp");
-    let errors_of = |graph: &Graph| -> Result<Vec<(String, f64)>> {
-        let expected = compile(graph, &oracle)?.run(inputs)?;
-        compare(&compile(graph, options)?.run(inputs)?, &expected)
+    let interpret = |graph: &Graph| compile(graph, &oracle)?.run(inputs);
+    let errors_from = |graph: &Graph, expected: &Outputs| {
+        compare(&compile(graph, options)?.run(inputs)?, expected)
     };
-    let (errors, tolerance) = (errors_of(graph)?, tolerance(graph, options));
+    let errors_of = |graph: &Graph| errors_from(graph, &interpret(graph)?);
+    let (errors, non_finite) = {
+        let mut watched = Suspects::default();
+        let expected = interpret(&watched.watch(graph)?)?;
+        let culprit = expected.iter().last().and_then(|(_, verdict)| watched.culprit(verdict));
+        (errors_from(graph, &expected)?, culprit)
+    };
+    let tolerance = tolerance(graph, options);
     let wrong = graph.outputs().iter().zip(&errors).filter(|(_, (_, error))| *error > tolerance);
     let Some((output, &(_, overall))) = wrong.min_by_key(|(output, _)| output.value) else {
-        return Ok(Comparison { errors, tolerance, divergence: None });
+        return Ok(Comparison { errors, tolerance, divergence: None, non_finite });
     };
     let error_at = |value: Value| errors_of(&graph.with_output(value)).map(|errors| errors[0].1);
     let (mut culprit, mut error) = (output.value, error_at(output.value)?);
@@ -77,16 +112,22 @@ pub fn check(
             (culprit, error) = (middle, found);
         }
     }
-    let (node, op) = match graph[culprit].origin.sources() {
-        [source, ..] => (source.name.to_string(), source.op.to_string()),
-        [] => (culprit.to_string(), graph[culprit].op.name().into()),
-    };
+    let (node, op) = source_of(graph, culprit);
     let error = if only_with_others { overall } else { error };
     Ok(Comparison {
         errors,
         tolerance,
         divergence: Some(Divergence { node, op, error, only_with_others }),
+        non_finite,
     })
+}
+
+/// The name and the operator of the source node that a value comes from.
+fn source_of(graph: &Graph, value: Value) -> (String, String) {
+    match graph[value].origin.sources() {
+        [source, ..] => (source.name.to_string(), source.op.to_string()),
+        [] => (value.to_string(), graph[value].op.name().into()),
+    }
 }
 
 /// The graph that a call on these inputs runs, which is another only if this one is deferred.
@@ -141,9 +182,8 @@ fn suspects(graph: &Graph, value: Value) -> Vec<Value> {
 }
 
 fn compare(got: &Outputs, expected: &Outputs) -> Result<Vec<(String, f64)>> {
-    expected
-        .iter()
-        .map(|(name, want)| Ok((name.into(), relative_error(got.get(name)?, want))))
+    got.iter()
+        .map(|(name, got)| Ok((name.into(), relative_error(got, expected.get(name)?))))
         .collect()
 }
 
