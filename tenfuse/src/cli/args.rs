@@ -62,7 +62,7 @@ pub enum Command {
         #[arg(long)]
         counters: bool,
     },
-    /// Compare the target with the interpreter, and name the first node that diverges
+    /// Compare the target with the interpreter, and name the first node that diverges or makes a NaN
     Check {
         #[command(flatten)]
         call: Call,

@@ -11,7 +11,7 @@ use clap::CommandFactory;
 use super::args::{Call, Cli, Command, Format, Model, Object};
 use super::inputs::{self, Inputs};
 use super::inspect::inspect;
-use super::printable;
+use super::{note, printable};
 
 const WARM_UP: Duration = Duration::from_millis(40);
 
@@ -54,20 +54,26 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
 }
 
 fn open(model: &Path) -> Result<Graph> {
-    match model.to_str().and_then(|path| path.strip_prefix("hf:")) {
+    let graph = match model.to_str().and_then(|path| path.strip_prefix("hf:")) {
         #[cfg(feature = "hub")]
-        Some(name) => super::hub::load(name),
+        Some(name) => super::hub::load(name)?,
         #[cfg(not(feature = "hub"))]
         Some(_) => bail!("hf: models need a build with the 'hub' feature"),
-        None => Ok(crate::load(model)?),
-    }
+        None => crate::load(model)?,
+    };
+    ensure!(
+        !graph.output_ports().is_empty(),
+        "{}: the graph has no outputs; in text IR, name one with a line such as `output %y`",
+        model.display()
+    );
+    Ok(graph)
 }
 
 fn compile(graph: &Graph, model: &Model) -> Result<Module> {
     let module = crate::compile(graph, &model.options());
     let module = module.with_context(|| format!("compiling {}", model.path.display()))?;
     for (name, time) in module.compile_times().filter(|_| model.time_passes) {
-        eprintln!("{:9.2} ms  {name}", milliseconds(time));
+        note(format_args!("{:9.2} ms  {name}", milliseconds(time)));
     }
     Ok(module)
 }
@@ -100,7 +106,7 @@ fn profile(call: &Call, format: Format, counters: bool, out: &mut dyn Write) -> 
     let profile = match counters.then(HardwareCounters::new) {
         Some(Ok(mut hardware)) => module.profile_with(&inputs, options().collector(&mut hardware)),
         unavailable => {
-            unavailable.and_then(Result::err).into_iter().for_each(|cause| eprintln!("{cause}"));
+            unavailable.and_then(Result::err).into_iter().for_each(note);
             module.profile_with(&inputs, options())
         }
     }?;
@@ -118,6 +124,9 @@ fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
     let comparison = crate::check(&graph, &inputs::gather(&graph, call)?, &call.model.options())?;
     for (name, error) in &comparison.errors {
         writeln!(out, "{}: relative error {error:.1e}", printable(name))?;
+    }
+    if let Some(culprit) = &comparison.non_finite {
+        writeln!(out, "{culprit}")?;
     }
     if let Some(divergence) = comparison.divergence {
         bail!("{divergence}; try -O 0, then --disable-pass, to find the cause");

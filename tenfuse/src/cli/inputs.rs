@@ -26,7 +26,7 @@ pub fn gather(graph: &Graph, call: &Call) -> Result<Inputs> {
     if !inputs.is_empty() {
         let with =
             describe(graph, &sizes)?.map(|sizes| format!(" with {sizes}")).unwrap_or_default();
-        eprintln!("no inputs given, so using seeded random ones{with}");
+        super::note(format_args!("no inputs given, so using seeded random ones{with}"));
     }
     Ok(inputs)
 }

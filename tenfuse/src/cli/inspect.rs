@@ -10,12 +10,12 @@ use tenfuse_ir::{Atom, Bindings, Op, Relation, list};
 use tenfuse_passes::lower;
 
 use super::args::Call;
-use super::inputs;
+use super::{inputs, printable};
 
 pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     print_ports(out, "inputs", &graph.input_ports())?;
     if graph.is_deferred() {
-        writeln!(out, "compiled again for each value of\n  {}", list(graph.keys()))?;
+        writeln!(out, "compiled again for each value of\n  {}", printable(&list(graph.keys())))?;
         if inputs::needed_keys(graph).next().is_some() && inputs::read(graph, call)?.is_none() {
             print_ports(out, "outputs, as declared", &graph.output_ports())?;
             return Ok(writeln!(out, "give --inputs to see the rest")?);
@@ -35,7 +35,8 @@ fn describe(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     let sources: HashSet<_> = operations.flat_map(|(_, node)| node.origin.sources()).collect();
     let mut operators = BTreeMap::<&str, usize>::new();
     sources.iter().for_each(|source| *operators.entry(&source.op).or_default() += 1);
-    writeln!(out, "operators\n  {}", list(operators.iter().map(|(op, n)| format!("{op} {n}"))))?;
+    let operators = list(operators.iter().map(|(op, n)| format!("{op} {n}")));
+    writeln!(out, "operators\n  {}", printable(&operators))?;
 
     let weights: Vec<_> =
         nodes().filter(|(_, node)| matches!(node.op, Op::Weight { .. })).collect();
@@ -49,7 +50,7 @@ fn describe(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     let at = inputs::describe(graph, &sizes)?.map(|sizes| format!(" at {sizes}"));
     writeln!(out, "memory for one call on the CPU{}", at.unwrap_or_default())?;
     let program = program(graph, call)?;
-    let (arena, outputs) = memory(program.main(), &sizes)?;
+    let (arena, outputs) = memory(program.main(), sizes)?;
     writeln!(out, "  {} of intermediate values, {} of outputs", amount(arena), amount(outputs))?;
     if program.main().code.iter().any(|instr| instr.action.is_barrier()) {
         writeln!(out, "  and more that depends on the data; `profile` shows the peak")?;
@@ -61,7 +62,7 @@ fn print_ports(out: &mut dyn Write, title: &str, ports: &[Port]) -> Result<()> {
     writeln!(out, "{title}")?;
     ports.iter().try_for_each(|port| {
         let note = if port.optional { " (optional)" } else { "" };
-        Ok(writeln!(out, "  {}: {}{note}", super::printable(&port.name), port.ty)?)
+        Ok(writeln!(out, "  {}: {}{note}", printable(&port.name), port.ty)?)
     })
 }
 
@@ -96,7 +97,7 @@ fn print_sizes(out: &mut dyn Write, graph: &Graph) -> Result<()> {
         writeln!(
             out,
             "  {}: {least} {}",
-            super::printable(symbol),
+            printable(symbol),
             most.map_or("or more".into(), |n| format!("to {n}"))
         )?;
     }
@@ -138,7 +139,14 @@ fn program(graph: &Graph, call: &Call) -> Result<Program> {
 }
 
 /// The bytes of the arena and of the outputs, as far as the inputs' shapes decide them.
-fn memory(program: &Function, sizes: &Bindings) -> Result<(usize, usize)> {
+fn memory(program: &Function, mut sizes: Bindings) -> Result<(usize, usize)> {
+    // In an ordinary call, a cache's capacity is its length.
+    for append in &program.appends {
+        let ports = [&program.inputs[append.input], &program.outputs[append.output]];
+        for (capacity, port) in append.capacities.iter().zip(ports) {
+            sizes.set(capacity, sizes.evaluate(&port.ty.shape[append.axis])?);
+        }
+    }
     let (mut arena, mut outputs) = (Size::ZERO, Size::ZERO);
     for instr in program.code.iter().take_while(|instr| !instr.action.is_barrier()) {
         match &instr.action {

@@ -1,4 +1,5 @@
 //! The `tenfuse` command, which the binary and the Python package share.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
 
 mod args;
 mod commands;
@@ -6,17 +7,24 @@ mod commands;
 mod hub;
 mod inputs;
 mod inspect;
+#[cfg(unix)]
+mod signals;
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io::{self, Write};
 
 use clap::Parser;
+use tenfuse_ir::text::printable;
 
 /// Runs a command line, which starts with the program's name, and returns the exit status.
 ///
-/// Bad usage, `--help` and `--version` end the process.
+/// Bad usage, `--help` and `--version` end the process. So do SIGHUP, SIGINT and SIGTERM, from
+/// this call on.
 pub fn main(arguments: Vec<OsString>) -> u8 {
     let command = args::Cli::parse_from(arguments).command;
+    #[cfg(unix)]
+    signals::watch();
     let mut out = io::BufWriter::new(io::stdout().lock());
     match commands::execute(command, &mut out).and_then(|()| Ok(out.flush()?)) {
         Ok(()) => 0,
@@ -24,19 +32,21 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         Err(error) if is_broken_pipe(&error) => 0,
         Err(error) => {
             let _ = out.flush();
-            let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
-            let message = lines.join("\n");
-            let _ = writeln!(io::stderr(), "error: {}", message.trim_start_matches("error: "));
+            // The library's errors are printable already, and some have several lines.
+            let causes = error.chain().map(|cause| match cause.downcast_ref::<crate::Error>() {
+                Some(cause) => cause.to_string(),
+                None => printable(&cause.to_string()),
+            });
+            let message = causes.collect::<Vec<_>>().join(": ");
+            note(format_args!("error: {}", message.trim_start_matches("error: ")));
             1
         }
     }
 }
 
-/// Text from a model, with nothing in it that a terminal would act on.
-fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() })
-        .collect()
+/// Writes a line to standard error, if it can be written to. `eprintln!` would panic.
+fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {

@@ -3,11 +3,20 @@
 use std::fs::{self, File};
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tempfile::TempPath;
 use tenfuse_ir::{Result, bail, error};
 
 use super::{in_file, io_error};
+
+/// The temporary names so far, in a process that tracks them. Files are made and renamed under its
+/// lock. Other processes have no such lock, which a fork could leave held for ever.
+static TRACKED: OnceLock<Mutex<Vec<PathBuf>>> = OnceLock::new();
+
+fn tracked() -> Option<MutexGuard<'static, Vec<PathBuf>>> {
+    TRACKED.get().map(|names| names.lock().unwrap_or_else(PoisonError::into_inner))
+}
 
 /// A file that is whole and on the disk, under a temporary name. Dropping it removes it.
 pub(crate) struct Draft {
@@ -30,7 +39,9 @@ impl Draft {
             if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
                 bail!(Io, "it is not a regular file");
             }
+            let names = tracked();
             let (file, temporary) = beside(&place)?;
+            names.into_iter().for_each(|mut names| names.push(temporary.to_path_buf()));
             let mut writer = BufWriter::new(&file);
             write(&mut writer)?;
             writer.into_inner().map_err(|failure| io_error(failure.into_error()))?;
@@ -42,6 +53,11 @@ impl Draft {
 
     /// Renames it into place. Whoever has mapped the earlier file keeps that one's contents.
     pub fn commit(self) -> Result<()> {
+        let _uninterrupted = tracked();
+        self.rename()
+    }
+
+    fn rename(self) -> Result<()> {
         let renamed = self.temporary.persist(&self.place);
         renamed.map_err(|failure| io_error(failure.error).at(self.name.display()))?;
         // This makes the new name outlast a power cut, where the file system allows it.
@@ -52,18 +68,36 @@ impl Draft {
     /// Commits a file that this one refers to, and then this one. Two renames are not atomic, so
     /// the earlier version of this one stands aside meanwhile: it is never seen beside the new other.
     pub fn commit_after(self, other: Self) -> Result<()> {
+        let _uninterrupted = tracked();
         if !self.place.exists() {
-            return other.commit().and_then(|()| self.commit());
+            return other.rename().and_then(|()| self.rename());
         }
         let aside = in_file(&self.name, |_| {
             let (_, aside) = beside(&self.place)?;
             fs::rename(&self.place, &aside).map(|()| aside).map_err(io_error)
         })?;
-        if let Err(error) = other.commit() {
+        if let Err(error) = other.rename() {
             let _ = aside.persist(&self.place).map_err(|failure| failure.path.keep());
             return Err(error);
         }
-        self.commit()
+        self.rename()
+    }
+}
+
+#[cfg(unix)]
+impl Draft {
+    /// Starts to note temporary files, for [`Draft::discard_all_and`].
+    pub fn track() {
+        TRACKED.get_or_init(Mutex::default);
+    }
+
+    /// Removes every temporary file, and lets no draft be begun or committed while `end` runs.
+    pub fn discard_all_and(end: impl FnOnce()) {
+        let names = tracked();
+        for name in names.iter().flat_map(|names| names.iter()) {
+            let _ = fs::remove_file(name);
+        }
+        end();
     }
 }
 

@@ -94,6 +94,32 @@ fn inspect() {
     insta::assert_snapshot!(tenfuse(&["inspect", ENCODER, "--dim", "length=64"]).out);
 }
 
+/// Runs a command on a model that has these lines.
+fn on_text(lines: &str, command: &str, options: &[&str]) -> Ran {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("m.tfir"), format!("tfir 1\n{lines}")).unwrap();
+    tenfuse_with(folder.path(), &[], &[&[command, "m.tfir"], options].concat())
+}
+
+#[test]
+fn inspect_sizes_a_key_value_cache() {
+    let lines = "%past = input : f32[2, old, 4]\n%x = input : f32[2, new, 4]
+                 %present = concat %past, %x, 1\noutput %present";
+    let ran = on_text(lines, "inspect", &["--dim", "old=5", "--dim", "new=2"]);
+    let memory = "at old=5, new=2\n  0 bytes of intermediate values, 224 bytes of outputs\n";
+    assert!(ran.status == 0 && ran.out.ends_with(memory), "{}{}", ran.out, ran.err);
+}
+
+#[test]
+fn a_text_model_without_outputs_is_refused() {
+    let function = "%x = input : f32[2]\nfunction f\n%y = input : f32[2]\noutput %y";
+    for lines in ["", "%x = input : f32[2]\n%y = neg %x\n", function] {
+        let ran = on_text(lines, "run", &[]);
+        assert_eq!((ran.status, &*ran.out), (1, ""));
+        assert!(ran.err.starts_with("error: m.tfir: the graph has no outputs;"), "{}", ran.err);
+    }
+}
+
 #[test]
 fn a_printed_graph_runs_with_the_weights_saved_beside_it() {
     let folder = tempfile::tempdir().unwrap();

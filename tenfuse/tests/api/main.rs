@@ -7,6 +7,7 @@ mod cuda_contractions;
 mod depth;
 mod extend;
 mod files;
+mod finite;
 mod fusion;
 mod gradients;
 #[cfg(feature = "hub")]
@@ -16,6 +17,8 @@ mod names;
 mod nn;
 mod object;
 mod precision;
+#[cfg(target_os = "linux")]
+mod process;
 mod profile;
 mod stages;
 mod tfx;

@@ -12,6 +12,14 @@ use crate::{cpu, graph};
 /// Each thing that ends a string, a comment, a cell or a line is followed by `LOOSE`.
 const AWKWARD: &str = "=1,\"\nLOOSE\rLOOSE\u{1b}[2J*/ é\u{2028}'&amp;../??/\\";
 
+const SHOWN: &str = r#"=1,"\nLOOSE\rLOOSE\u{1b}[2J*/ é\u{2028}'&amp;../??/\"#;
+
+#[track_caller]
+fn assert_is_plain(text: &str) {
+    let acts = |c: char| c.is_control() && c != '\n' || c == '\u{2028}';
+    assert!(!text.contains(acts) && !text.contains("\nLOOSE"), "{text:?}");
+}
+
 /// A model whose input, output, sizes, weight, nodes and function all have names that end so.
 fn named(end: &str) -> Graph {
     let name = |start: &str| format!("{:?}", format!("{start}{end}"));
@@ -27,6 +35,7 @@ fn named(end: &str) -> Graph {
          output {y} = %y
          function {f}
          %a = input : f32[{n}, 20]
+         source {k} = {k}
          %{k} = neg %a
          output %{k}"
     ))
@@ -82,9 +91,27 @@ fn names_survive_profiles() {
         let mut rows = json[list].as_array().unwrap().iter();
         assert!(rows.any(|row| row.pointer(nodes).is_some_and(|node| *node == end)), "{json}");
     }
-    let (csv, cell) = (profile.to_csv(), format!(",\"'{}\\0\"\n", AWKWARD.replace('"', "\"\"")));
-    assert!(csv.contains(&cell) && !csv.contains('\0'), "{csv:?}");
-    assert!(!profile.to_string().contains(['\r', '\u{1b}', '\0']));
+    let (csv, cell) = (profile.to_csv(), format!(",\"'{}\\0\"\n", SHOWN.replace('"', "\"\"")));
+    assert!(csv.contains(&cell) && profile.to_string().contains(SHOWN), "{csv:?}");
+    for text in [csv, profile.to_string()] {
+        assert_is_plain(&text);
+    }
+}
+
+#[test]
+fn errors_escape_names() {
+    let module = tenfuse::compile(&named(AWKWARD), &cpu()).unwrap();
+    let mistyped = [(format!("x{AWKWARD}"), Tensor::new(&[1], vec![1u8]).unwrap())];
+    let text = format!("tfir 1\n# \u{9b}\n%y = neg %{AWKWARD:?} # \u{1b}[2J\u{9b}");
+    for (error, lines) in [
+        (module.run(&mistyped).unwrap_err(), 1),
+        (tenfuse::load(AWKWARD).unwrap_err(), 1),
+        (tenfuse_ir::text::parse(&text, AWKWARD, &mut |_| None).unwrap_err(), 5),
+    ] {
+        let message = error.to_string();
+        assert!(message.contains(SHOWN) && message.lines().count() == lines, "{message}");
+        assert_is_plain(&message);
+    }
 }
 
 #[test]
@@ -103,11 +130,12 @@ fn names_survive_saving_and_do_not_reach_the_terminal() {
         for command in ["inspect", "run", "check"] {
             let ran = tenfuse(&[command, path.to_str().unwrap()]);
             let shown = ran.out + &ran.err;
-            assert!(ran.status == 0 && !shown.contains("\nLOOSE"), "{shown}");
-            assert!(!shown.contains(['\r', '\u{1b}', '\0']), "{shown:?}");
+            assert_eq!(ran.status, 0, "{shown}");
+            assert_is_plain(&shown);
         }
         let failed = tenfuse(&["run", path.to_str().unwrap(), "--dim", "absent=1"]);
-        assert!(failed.status == 1 && !failed.err.contains(['\r', '\u{1b}', '\0']));
+        assert_eq!(failed.status, 1);
+        assert_is_plain(&failed.err);
     }
 }
 
@@ -117,6 +145,7 @@ fn a_weight_cannot_take_the_place_of_another_in_the_file_of_weights() {
     let original = graph(
         r#"%"f::w" = weight 1 : f32[20]
            %__metadata__ = weight 2 : f32[20]
+           output y = %__metadata__
            function f
            %w = weight 3 : f32[20]
            %"g::w" = weight 4 : f32[20]
@@ -148,5 +177,32 @@ fn a_tensor_file_keeps_a_name_or_refuses_it() {
         }
         let twice = write_tensors(&path, [("a", &tensor), ("a", &tensor)]).unwrap_err();
         assert!(twice.to_string().contains("two tensors are 'a'"));
+    }
+}
+
+#[test]
+fn no_member_of_an_archive_unpacks_outside_its_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.npz");
+    let cases = [
+        ("/layer/é_0", "%2Flayer%2Fé_0.npy"),
+        ("../a", "..%2Fa.npy"),
+        ("a/../../50%", "a%2F..%2F..%2F50%25.npy"),
+        ("..\\a", "..%5Ca.npy"),
+        ("C:\\a", "C:%5Ca.npy"),
+        ("/a", "%2Fa_.npy"),
+        ("%2Fa", "%2Fa.npy"),
+        ("a/b..c/x:0", "a/b..c/x:0.npy"),
+        ("..", "...npy"),
+    ];
+    let tensors = cases.iter().zip(0u8..);
+    let tensors: Vec<_> = tensors
+        .map(|((name, _), n)| (name.to_string(), Tensor::new(&[1], vec![n]).unwrap()))
+        .collect();
+    write_tensors(&path, tensors.iter().map(|(name, tensor)| (&**name, tensor))).unwrap();
+    assert_eq!(read_tensors(&path).unwrap(), tensors);
+    let mut archive = zip::ZipArchive::new(fs::File::open(&path).unwrap()).unwrap();
+    for (position, (_, member)) in cases.into_iter().enumerate() {
+        assert_eq!(archive.by_index(position).unwrap().name().unwrap(), member);
     }
 }
