@@ -20,6 +20,8 @@ mod compile;
 pub mod extend;
 pub mod files;
 mod grad;
+#[cfg(feature = "hub")]
+mod hub;
 mod load;
 mod module;
 mod object;

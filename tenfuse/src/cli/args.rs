@@ -88,9 +88,8 @@ pub enum Command {
     },
     /// Write a model with its gradients as further outputs, named d{OUTPUT}_d{NAME}
     Grad {
-        /// An .onnx or .tfx file, text IR (.tfir), or hf:OWNER/REPO/PATH
-        #[arg(value_name = "MODEL")]
-        model: PathBuf,
+        #[command(flatten)]
+        model: Source,
         /// The output to differentiate; it is summed unless it is a scalar
         #[arg(long, value_name = "OUTPUT")]
         of: String,
@@ -122,12 +121,22 @@ pub enum Format {
     Trace,
 }
 
-/// A model and how to compile it.
+/// Where a model is.
 #[derive(Args)]
-pub struct Model {
+pub struct Source {
     /// An .onnx or .tfx file, text IR (.tfir), or hf:OWNER/REPO/PATH
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
+    /// The branch, tag or commit of an hf: model [default: main]
+    #[arg(long, value_name = "REV")]
+    pub revision: Option<String>,
+}
+
+/// A model and how to compile it.
+#[derive(Args)]
+pub struct Model {
+    #[command(flatten)]
+    pub source: Source,
     /// auto, cpu, cuda, cuda:N or interp
     #[arg(long, value_name = "T", default_value = "auto", value_parser = target)]
     target: String,

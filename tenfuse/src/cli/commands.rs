@@ -8,7 +8,7 @@ use crate::{GradOptions, Graph, HardwareCounters, Module, ObjectOptions, Profile
 use anyhow::{Context, Result, bail, ensure};
 use clap::CommandFactory;
 
-use super::args::{Call, Cli, Command, Format, Model, Object};
+use super::args::{Call, Cli, Command, Format, Model, Object, Source};
 use super::inputs::{self, Inputs};
 use super::inspect::inspect;
 use super::{note, printable};
@@ -21,7 +21,7 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
         Command::Bench { call, seconds, json } => bench(&call, seconds, json, out),
         Command::Profile { call, format, counters } => profile(&call, format, counters, out),
         Command::Check { call } => check(&call, out),
-        Command::Inspect { call } => inspect(&open(&call.model.path)?, &call, out),
+        Command::Inspect { call } => inspect(&open(&call.model.source)?, &call, out),
         Command::Compile { model, emit: Some(emit), output, object } if emit == "object" => {
             write_object(&model, &output.expect("the grammar requires it"), &object)
         }
@@ -37,7 +37,7 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
         }
         Command::Grad { model, of, wrt, cotangent, output } => {
             let options = cotangent.iter().fold(GradOptions::new(), |all, x| all.cotangent(x));
-            ensure_other(&model, &output)?;
+            ensure_other(&model.path, &output)?;
             Ok(crate::save(&crate::grad_with(&open(&model)?, &of, &wrt, &options)?, output)?)
         }
         Command::Completions { shell } => {
@@ -53,25 +53,26 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
     }
 }
 
-fn open(model: &Path) -> Result<Graph> {
-    let graph = match model.to_str().and_then(|path| path.strip_prefix("hf:")) {
+fn open(Source { path, revision }: &Source) -> Result<Graph> {
+    let graph = match path.to_str().and_then(|path| path.strip_prefix("hf:")) {
         #[cfg(feature = "hub")]
-        Some(name) => super::hub::load(name)?,
+        Some(name) => crate::load(crate::hub::fetch(name, revision.as_deref(), true)?)?,
         #[cfg(not(feature = "hub"))]
         Some(_) => bail!("hf: models need a build with the 'hub' feature"),
-        None => crate::load(model)?,
+        None if revision.is_some() => bail!("--revision is only for hf: models"),
+        None => crate::load(path)?,
     };
     ensure!(
         !graph.output_ports().is_empty(),
         "{}: the graph has no outputs; in text IR, name one with a line such as `output %y`",
-        model.display()
+        path.display()
     );
     Ok(graph)
 }
 
 fn compile(graph: &Graph, model: &Model) -> Result<Module> {
     let module = crate::compile(graph, &model.options());
-    let module = module.with_context(|| format!("compiling {}", model.path.display()))?;
+    let module = module.with_context(|| format!("compiling {}", model.source.path.display()))?;
     for (name, time) in module.compile_times().filter(|_| model.time_passes) {
         note(format_args!("{:9.2} ms  {name}", milliseconds(time)));
     }
@@ -79,7 +80,7 @@ fn compile(graph: &Graph, model: &Model) -> Result<Module> {
 }
 
 fn prepare(call: &Call) -> Result<(Module, Inputs)> {
-    let graph = open(&call.model.path)?;
+    let graph = open(&call.model.source)?;
     let inputs = inputs::gather(&graph, call)?;
     Ok((compile(&graph, &call.model)?, inputs))
 }
@@ -120,7 +121,7 @@ fn profile(call: &Call, format: Format, counters: bool, out: &mut dyn Write) -> 
 }
 
 fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
-    let graph = open(&call.model.path)?;
+    let graph = open(&call.model.source)?;
     let comparison = crate::check(&graph, &inputs::gather(&graph, call)?, &call.model.options())?;
     for (name, error) in &comparison.errors {
         writeln!(out, "{}: relative error {error:.1e}", printable(name))?;
@@ -140,7 +141,7 @@ fn milliseconds(time: Duration) -> f64 {
 
 fn bench(call: &Call, seconds: f64, json: bool, out: &mut dyn Write) -> Result<()> {
     let opening = Instant::now();
-    let graph = open(&call.model.path)?;
+    let graph = open(&call.model.source)?;
     let opened = opening.elapsed();
     let inputs = inputs::gather(&graph, call)?;
     let compiling = Instant::now();
@@ -187,7 +188,7 @@ fn peak_rss_mib() -> Option<f64> {
 
 fn save(model: &Model, path: &Path) -> Result<()> {
     crate::save::require_tfx(path)?;
-    let (graph, options) = (open(&model.path)?, model.options());
+    let (graph, options) = (open(&model.source)?, model.options());
     // Kernels for a GPU are compiled as they are saved, and the GPU need not be here.
     if crate::targets::select_for_saving(&options)?.is_some() {
         return Ok(crate::save_with(&graph, path, &options)?);
@@ -196,12 +197,12 @@ fn save(model: &Model, path: &Path) -> Result<()> {
 }
 
 fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Write) -> Result<()> {
-    let mut graph = open(&model.path)?;
+    let mut graph = open(&model.source)?;
     let options = model.options();
     let Some(path) = path else {
         return Ok(out.write_all(crate::emit(&graph, stage, &options)?.as_bytes())?);
     };
-    ensure_other(&model.path, path)?;
+    ensure_other(&model.source.path, path)?;
     let text = crate::emit(&graph, stage, &options)?;
     match stage {
         "graph" => {}
@@ -215,7 +216,7 @@ fn write_object(model: &Model, path: &Path, object: &Object) -> Result<()> {
     let options = ObjectOptions::new().compile_options(&model.options());
     let options = object.name.iter().fold(options, |options, name| options.name(name));
     let options = object.cpu.iter().fold(options, |options, cpu| options.cpu(cpu));
-    Ok(crate::write_object(&open(&model.path)?, path, &options)?)
+    Ok(crate::write_object(&open(&model.source)?, path, &options)?)
 }
 
 fn ensure_other(model: &Path, output: &Path) -> Result<()> {

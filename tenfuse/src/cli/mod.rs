@@ -3,8 +3,6 @@
 
 mod args;
 mod commands;
-#[cfg(feature = "hub")]
-mod hub;
 mod inputs;
 mod inspect;
 #[cfg(unix)]
