@@ -4,10 +4,7 @@
 //! fraction reaches: in f32, 90 times 1.3 gives 116 and not 117.
 
 use super::with_size;
-use crate::{BinaryOp, Builder, Condition, DType, Result, Scalar, Size};
-
-/// A fraction is of use only if it serves axes of at least this length.
-const LONG_AXIS: i64 = 1 << 19;
+use crate::{BinaryOp, Builder, DType, Result, Scalar, Size};
 
 /// What a size is multiplied by.
 pub struct Factor {
@@ -59,9 +56,6 @@ pub fn scaled_sizes(b: &mut Builder, products: &[(Size, Factor)]) -> Result<Vec<
         }
         if let Some(size) = size.as_const() {
             sizes[place] = (float_product(size, float).to_f64() as i64).into();
-        } else if let Some(limit) = same_floor_until(float, p, q).filter(|x| x / p >= LONG_AXIS) {
-            let complaint = "a size that is scaled as a float is too large to follow exactly";
-            b.require(Condition::at_most(size, limit / p), complaint)?;
         } else {
             let factor = b.scalar(float);
             let product = with_size(b, BinaryOp::Mul, factor, size)?;

@@ -204,8 +204,10 @@ fn resize_gives_the_floor_of_the_float_product() {
             }
         }
     }
-    // Where the fraction is right, nothing is left to be measured in each call.
-    assert_eq!(output_types(&spellings("n", 0.7)[0]), "f32[div(7*n, 10)]");
+    // Where the fraction is right at every length, nothing is left to be measured in each call.
+    assert_eq!(output_types(&spellings("n", 0.75)[0]), "f32[div(3*n, 4)]");
+    let long = run(&spellings("n", 0.7)[0], &["1 : f32[600001]"]).unwrap();
+    assert_eq!(long[0].shape(), [420_000]);
 }
 
 #[test]
