@@ -63,15 +63,24 @@ fn exp_parts<const FMA: bool>(x: f32) -> (i32, f32) {
     (rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, q)
 }
 
+/// What to add to `exp(x)` so that it is normal, and then to take off its bits. Some processors
+/// need a hundred cycles for arithmetic that takes or gives a subnormal.
+#[inline(always)]
+fn lift(x: f32) -> f32 {
+    if x < -126.0 * LN_2 { f32::MIN_POSITIVE } else { 0.0 }
+}
+
+#[inline(always)]
+fn lowered(x: f32, lift: f32) -> f32 {
+    f32::from_bits(x.to_bits().wrapping_sub(lift.to_bits()))
+}
+
 #[inline(always)]
 pub(super) fn exp<const FMA: bool>(x: f32) -> f32 {
-    // Masked scores come out as 0 without an underflow, which some processors are slow at.
-    let vanishes = x < -104.0;
-    let (n, q) = exp_parts::<FMA>(if vanishes { 0.0 } else { at_most(x, 89.0) });
+    let (n, q) = exp_parts::<FMA>(at_least(at_most(x, 89.0), -104.0));
     // Two factors reach both the subnormals and the overflow to infinity.
-    let half = power_of_two(n >> 1);
-    let result = mul_add::<FMA>(q, half, half) * power_of_two(n.wrapping_sub(n >> 1));
-    if vanishes { 0.0 } else { result }
+    let (half, rest) = (power_of_two(n >> 1), power_of_two(n.wrapping_sub(n >> 1)));
+    lowered(mul_add::<FMA>(mul_add::<FMA>(q, half, half), rest, lift(x)), lift(x))
 }
 
 #[inline(always)]
@@ -94,8 +103,9 @@ pub(super) fn sigmoid<const FMA: bool>(x: f32) -> f32 {
     let (n, q) = exp_parts::<FMA>(at_least(-x.abs(), -104.0));
     // The exponent is never positive, so a fixed second factor reaches the subnormals.
     let raised = power_of_two(n.wrapping_add(64));
-    let small = mul_add::<FMA>(q, raised, raised) * power_of_two(-64);
-    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+    let small =
+        mul_add::<FMA>(mul_add::<FMA>(q, raised, raised), power_of_two(-64), lift(-x.abs()));
+    lowered((if x < 0.0 { small } else { 1.0 }) / (1.0 + small), lift(x))
 }
 
 #[inline(always)]
@@ -190,4 +200,41 @@ pub(super) fn pow<const FMA: bool>(x: f32, y: f32) -> f32 {
     let result = if odd { result.copysign(x) } else { result };
     let result = if (x < 0.0) & x.is_finite() & !whole { f32::NAN } else { result };
     if (y == 0.0) | (x == 1.0) { 1.0 } else { result }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use std::arch::asm;
+    use std::hint::black_box;
+
+    use super::*;
+
+    /// The result, and whether any arithmetic on the way took or gave a subnormal.
+    fn watched(function: fn(f32) -> f32, x: f32) -> (f32, bool) {
+        let (standard, denormal, underflow) = (0x1f80_u32, 1 << 1, 1 << 4);
+        let mut status = standard;
+        // SAFETY: this clears the flags, and leaves the mode as it is.
+        unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const standard) };
+        let result = black_box(function(black_box(x)));
+        // SAFETY: it writes four bytes to `status`.
+        unsafe { asm!("stmxcsr [{}]", in(reg) &raw mut status) };
+        (result, status & (denormal | underflow) != 0)
+    }
+
+    #[test]
+    fn saturated_functions_do_no_arithmetic_on_subnormals() {
+        for size in [87.4, 88.0, 90.0, 100.0, 103.0, 104.0, 1e4, f32::INFINITY] {
+            let tiny = f64::from(-size).exp() as f32;
+            let cases: [(fn(f32) -> f32, f32, f32); 3] = [
+                (sigmoid::<true>, size, 1.0),
+                (sigmoid::<true>, -size, tiny),
+                (exp::<true>, -size, tiny),
+            ];
+            for (function, x, want) in cases {
+                let (got, is_slow) = watched(function, x);
+                assert!(got.to_bits().abs_diff(want.to_bits()) <= 1, "{x}: {got:e} for {want:e}");
+                assert!(!is_slow || !is_x86_feature_detected!("fma"), "{x}");
+            }
+        }
+    }
 }

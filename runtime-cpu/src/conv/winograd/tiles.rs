@@ -161,43 +161,66 @@ impl Output<'_> {
                 let is_finite = total.sum().is_finite();
                 for (y, line) in self.lines.iter().enumerate() {
                     let line = line.down(self.skipped);
-                    if is_finite && width == M && lanes == V::LANES {
-                        line.apply(results[y], column, V::LANES);
+                    let results = if is_finite { results[y] } else { self.directly(y, column) };
+                    if width == M && lanes == V::LANES {
+                        line.apply(results, column, V::LANES);
                         continue;
                     }
                     for x in 0..width {
-                        let result = if is_finite {
-                            results[y][x][0]
-                        } else {
-                            self.directly([y, x], column)
-                        };
-                        line.down(x).apply([[result]], column, lanes);
+                        line.down(x).apply([results[x]], column, lanes);
                     }
                 }
             }
         }
     }
 
-    /// One pixel of the tile by the definition. The transforms mix all inputs of a tile, so a NaN,
+    /// One line of the tile by the definition. The transforms mix all inputs of a tile, so a NaN,
     /// an infinity or an overflow would otherwise reach results whose windows do not hold it.
     #[inline(always)]
-    unsafe fn directly<V: Vector>(&self, [y, x]: [usize; 2], column: usize) -> V {
+    unsafe fn directly<V: Vector, const M: usize>(&self, y: usize, column: usize) -> [[V; 1]; M] {
         let (op, channels) = (self.op, self.op.filter.in_channels);
+        let corner = Corner { y: self.corner.y + y, ..self.corner };
         // SAFETY: only pixels inside the input are read, and the weights are padded to whole panels.
         unsafe {
-            let mut sum = V::splat(0.0);
+            if is_spoilt(op, corner, M) {
+                return [[V::splat(f32::NAN)]; M];
+            }
+            let mut sums = [[V::splat(0.0)]; M];
             for tap in 0..TAPS {
-                let y = op.coordinate(0, self.corner.y + y, tap / 3) as usize;
-                let x = op.coordinate(1, self.corner.x + x, tap % 3) as usize;
-                let is_inside = y < op.input_size[0] && x < op.input_size[1];
-                let pixel = is_inside.then(|| op.input.at([self.corner.image, y, x, 0]));
+                // A pixel of the padding is one zero, read again for every channel.
+                let (mut pixels, mut steps) = ([std::ptr::from_ref(&0.0f32); M], [0; M]);
+                for x in 0..M {
+                    if let Some(pixel) = under_tap(op, corner, x, tap) {
+                        (pixels[x], steps[x]) = (pixel, 1);
+                    }
+                }
                 for channel in 0..channels {
                     let weight: V = self.weights.load(tap * channels + channel, column);
-                    let input = pixel.map_or(0.0, |pixel| pixel.add(channel).read_unaligned());
-                    sum = weight.scale_add(input, sum);
+                    for x in 0..M {
+                        let input = pixels[x].add(channel * steps[x]).read_unaligned();
+                        sums[x][0] = weight.scale_add(input, sums[x][0]);
+                    }
                 }
             }
-            sum
+            sums
         }
     }
+}
+
+/// The input pixel under a tap of the result that is `x` to the right of `corner`, unless it is padding.
+#[inline(always)]
+fn under_tap(op: &Conv, corner: Corner, x: usize, tap: usize) -> Option<*const f32> {
+    let y = op.coordinate(0, corner.y, tap / 3) as usize;
+    let x = op.coordinate(1, corner.x + x, tap % 3) as usize;
+    (y < op.input_size[0] && x < op.input_size[1]).then(|| op.input.at([corner.image, y, x, 0]))
+}
+
+/// Whether each of a line of results is NaN whatever the weights. One layer spreads a NaN to every
+/// channel, so a look at the first finds nearly all.
+unsafe fn is_spoilt(op: &Conv, corner: Corner, len: usize) -> bool {
+    (0..len.min(op.output_size[1] - corner.x)).all(|x| {
+        let mut pixels = (0..TAPS).filter_map(|tap| under_tap(op, corner, x, tap));
+        // SAFETY: the caller passes a valid input, which has a channel.
+        pixels.any(|pixel| unsafe { pixel.read_unaligned() }.is_nan())
+    })
 }
