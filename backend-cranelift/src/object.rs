@@ -76,7 +76,7 @@ impl Object {
         let mut object = product.object;
         let is_elf = object.format() == BinaryFormat::Elf;
         ensure!(is_elf, Unsupported, "objects can be written only for systems that use ELF");
-        let tensors = layout.write(&mut object);
+        let tensors = layout.write(&mut object)?;
         let descriptor = object.symbol(descriptor);
         let offset = descriptor.value + offset_of!(Descriptor, tensors) as u64;
         let section = descriptor.section.id().ok_or_else(|| failed("it has no descriptor"))?;
@@ -188,7 +188,7 @@ impl Layout {
         (all.map(|(stored, (it, _))| stored.unwrap_or_else(|| self.place(it))).collect(), end)
     }
 
-    fn write(self, object: &mut write::Object<'_>) -> SectionId {
+    fn write(self, object: &mut write::Object<'_>) -> Result<SectionId> {
         // Linkers put large sections last. Gigabytes of weights in `.rodata` would lie between a
         // program's code and its data, beyond the reach of 32-bit displacements.
         let (name, large) = match object.architecture() {
@@ -196,7 +196,8 @@ impl Layout {
             _ => (".rodata.tenfuse", 0),
         };
         let id = object.add_section(Vec::new(), name.into(), SectionKind::ReadOnlyData);
-        let mut bytes = Vec::with_capacity(self.end);
+        let (mut bytes, len) = (Vec::new(), self.end);
+        bytes.try_reserve_exact(len).map_err(|_| error!(Memory, "cannot allocate {len} bytes"))?;
         for (offset, tensor) in self.tensors {
             bytes.resize(offset, 0);
             bytes.extend_from_slice(tensor.bytes());
@@ -207,6 +208,6 @@ impl Layout {
         let section = object.section_mut(id);
         section.flags = SectionFlags::Elf { sh_flags: u64::from(elf::SHF_ALLOC | large) };
         section.set_data(bytes, image::ALIGNMENT as u64);
-        id
+        Ok(id)
     }
 }

@@ -5,6 +5,7 @@
 mod cache;
 mod convert;
 mod error;
+mod float_mode;
 pub mod graph;
 mod guard;
 mod host;
@@ -27,10 +28,11 @@ mod types;
 
 pub use cache::cache_folder;
 pub use error::{Error, ErrorKind, Result};
+pub use float_mode::StandardFloats;
 pub use graph::{Builder, Composite, Graph, Node, Op, Value};
 pub use guard::{Condition, Guard, Relation};
 pub use host::HostBuffer;
-pub use mapped::{map_file, release as release_pages};
+pub use mapped::{Hold, Sources, open_file, release as release_pages};
 pub use names::{list, unlisted};
 pub use origin::{Origin, Source};
 pub use run_options::{CancelToken, RunOptions};

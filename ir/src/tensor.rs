@@ -174,6 +174,20 @@ impl Tensor {
         crate::mapped::release(&self.data);
     }
 
+    /// An equal tensor that shares memory with nothing.
+    #[doc(hidden)]
+    pub fn copied(&self) -> Result<Self> {
+        /// A copy keeps about this much of a mapped file resident.
+        const WINDOW: usize = 4 << 20;
+        Self::from_fill(self.dtype, &self.shape, |bytes| {
+            for (to, from) in bytes.chunks_mut(WINDOW).zip(self.data.chunks(WINDOW)) {
+                to.copy_from_slice(from);
+                crate::mapped::release(from);
+            }
+            Ok(())
+        })
+    }
+
     /// The same elements under another shape, without a copy.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         let fits = Self::bytes_needed(self.dtype, shape)? == self.data.len();

@@ -4,27 +4,26 @@ use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::{Result, bail, ensure, error};
+use tenfuse_ir::{Hold, Result, bail, ensure, error, open_file};
 
 use crate::{file, proto};
 
-/// The external files of one model, each mapped once.
+/// The external files of one model, each opened once.
 #[derive(Clone)]
 pub(crate) struct ExternalData {
     model: Option<PathBuf>,
-    mapped: FxHashMap<String, Bytes>,
+    hold: Hold,
+    opened: FxHashMap<String, Result<Bytes>>,
 }
 
 impl ExternalData {
-    pub fn beside(model: &Path) -> Self {
-        // A deferred graph may open a file after the working folder has changed.
-        let model = std::path::absolute(model).unwrap_or_else(|_| model.into());
-        Self { model: Some(model), mapped: FxHashMap::default() }
+    pub fn beside(model: &Path, hold: Hold) -> Self {
+        Self { model: Some(model.into()), hold, opened: FxHashMap::default() }
     }
 
     /// For a model that is not in a file.
     pub fn none() -> Self {
-        Self { model: None, mapped: FxHashMap::default() }
+        Self { model: None, hold: Hold::Mapped, opened: FxHashMap::default() }
     }
 
     /// The `needed` bytes of an external tensor.
@@ -45,17 +44,29 @@ impl ExternalData {
         data.map_err(|error| error.at(format_args!("external data '{location}'")))
     }
 
-    fn open(&mut self, location: &str) -> Result<Bytes> {
-        if let Some(bytes) = self.mapped.get(location) {
-            return Ok(bytes.clone());
+    /// Opens every file that a model names, so that a later import finds them as they are now. One
+    /// that cannot be opened fails the import that needs it.
+    pub fn open_all(&mut self, model: &proto::Model) -> impl Iterator<Item = &[u8]> {
+        for location in files(model).unwrap_or_default() {
+            let _ = self.open(&location);
         }
+        self.opened.values().flatten().map(|bytes| &**bytes)
+    }
+
+    fn open(&mut self, location: &str) -> Result<Bytes> {
+        if !self.opened.contains_key(location) {
+            self.opened.insert(location.into(), self.fetch(location));
+        }
+        self.opened[location].clone()
+    }
+
+    fn fetch(&self, location: &str) -> Result<Bytes> {
         let Some(model) = &self.model else {
             bail!(Model, "a model in memory has no folder to look in; load it from its file")
         };
-        let bytes = file::map(&resolve(model, location)?)?;
+        let bytes = open_file(&resolve(model, location)?, self.hold)?;
         let pointer = file::is_lfs_pointer(&bytes);
         ensure!(!pointer, Model, "this is a Git LFS pointer; fetch the data with `git lfs pull`");
-        self.mapped.insert(location.into(), bytes.clone());
         Ok(bytes)
     }
 }

@@ -1,27 +1,12 @@
-//! Mapping and decoding files, and saying what one is when it is not ONNX.
-
-use std::fs::{self, File};
-use std::path::Path;
+//! Decoding files, and saying what one is when it is not ONNX.
 
 use bytes::Bytes;
 use prost::Message;
 use tenfuse_ir::limits::MESSAGE_DEPTH;
 use tenfuse_ir::{Result, bail, ensure, error};
 
+use crate::lists::NO_ROOM;
 use crate::proto;
-
-/// The contents of a file, which are read from disk only when they are touched.
-#[expect(unsafe_code, reason = "the only way to map a file")]
-pub(crate) fn map(path: &Path) -> Result<Bytes> {
-    let unreadable = |error| error!(Io, "cannot read the file: {error}");
-    // Opening a pipe would wait for a writer.
-    let metadata = fs::metadata(path).map_err(unreadable)?;
-    ensure!(!metadata.is_dir(), Io, "this is a folder, not a file");
-    ensure!(metadata.is_file(), Io, "this is not a regular file");
-    let file = File::open(path).map_err(unreadable)?;
-    // SAFETY: the mapping is only read, and `load` requires that the file does not change.
-    unsafe { tenfuse_ir::map_file(&file) }.map_err(unreadable)
-}
 
 pub(crate) fn decode_model(bytes: Bytes) -> Result<proto::Model> {
     let model: proto::Model = decode(bytes, "model")?;
@@ -38,7 +23,9 @@ pub(crate) fn decode<M: Message + Default>(bytes: Bytes, what: &str) -> Result<M
     // Fields are written in order, and the first of a model or a tensor is field 1 or 2.
     let (len, starts_well) = (bytes.len(), matches!(bytes[0] >> 3, 1 | 2));
     M::decode(bytes).map_err(|error| {
-        if error.to_string().contains("recursion limit") {
+        if error.to_string().contains(NO_ROOM) {
+            error!(Memory, "{NO_ROOM}")
+        } else if error.to_string().contains("recursion limit") {
             error!(Unsupported, "protobuf messages nest deeper than the limit of {MESSAGE_DEPTH}")
         } else if starts_well && error.to_string().contains("buffer underflow") {
             error!(Model, "the file is truncated after {len} bytes; download or copy it again")

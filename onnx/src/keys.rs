@@ -6,9 +6,10 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use rustc_hash::FxHashSet;
 use tenfuse_ir::graph::Key;
-use tenfuse_ir::{Atom, Builder, Graph, Op, Result, Size, Tensor, Value};
+use tenfuse_ir::{Atom, Builder, Graph, Op, Result, Size, Sources, Tensor, Value};
 
 use crate::external::ExternalData;
 use crate::fold::SMALL;
@@ -25,19 +26,21 @@ pub(crate) enum Want {
     Size(Size),
 }
 
-/// Imports a model, or defers it.
+/// Imports a model that was decoded from `file`, or defers it.
 pub(crate) fn import(
     model: Arc<proto::Model>,
+    file: Bytes,
     mut external: ExternalData,
     assumed: Assumed,
 ) -> Result<Graph> {
     Ok(match import::model(&model, &mut external, &assumed)? {
         Imported::Whole(graph) => graph,
         Imported::Waiting { inputs, outputs, keys } => {
+            let sources = Sources::of(external.open_all(&model).chain([&*file]));
             inputs.defer(outputs, keys.clone(), move |values| {
                 let more = keys.iter().cloned().zip(values.iter().cloned());
                 let assumed = assumed.iter().cloned().chain(more).collect();
-                import(model.clone(), external.clone(), assumed)
+                sources.guard(|| import(model.clone(), file.clone(), external.clone(), assumed))
             })
         }
     })

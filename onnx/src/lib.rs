@@ -6,7 +6,7 @@
 //!
 //! This crate is internal: use `tenfuse`, which re-exports what is stable.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
 mod bulk;
 mod call;
@@ -20,6 +20,7 @@ mod inputs;
 mod item;
 mod keys;
 mod lineage;
+mod lists;
 mod metadata;
 mod ops;
 mod order;
@@ -29,15 +30,19 @@ mod tensor;
 use std::path::Path;
 
 use bytes::Bytes;
-use tenfuse_ir::{Graph, Result, Tensor};
+use tenfuse_ir::{Graph, Hold, Result, Tensor, open_file};
 
 use crate::external::ExternalData;
 pub use crate::metadata::Metadata;
 
-/// Imports the model in a file. The file and its external data must not change while the graph, or
-/// any tensor from it, is alive.
+/// Imports the model in a file, which is mapped.
 pub fn load(path: &Path) -> Result<Graph> {
-    in_file(path, |bytes| import(bytes, ExternalData::beside(path)))
+    in_file(path, |bytes| from_file(bytes, path, Hold::Mapped))
+}
+
+/// Imports the model whose file at `path` holds `bytes`. `hold` is for its external data.
+pub fn from_file(bytes: Bytes, path: &Path, hold: Hold) -> Result<Graph> {
+    import(bytes, ExternalData::beside(path, hold))
 }
 
 /// Imports a model that has no external data. Its weights are views of `bytes`.
@@ -53,14 +58,16 @@ pub fn external_files(path: &Path) -> Result<Vec<String>> {
 /// Reads a file that holds one `TensorProto`, as the `.pb` files of ONNX test data do.
 pub fn read_tensor(path: &Path) -> Result<Tensor> {
     in_file(path, |bytes| {
-        tensor::convert(&file::decode(bytes, "tensor")?, &mut ExternalData::beside(path))
+        let mut external = ExternalData::beside(path, Hold::Mapped);
+        tensor::convert(&file::decode(bytes, "tensor")?, &mut external)?.copied()
     })
 }
 
 fn import(bytes: Bytes, external: ExternalData) -> Result<Graph> {
-    keys::import(file::decode_model(bytes)?.into(), external, keys::Assumed::default())
+    let model = file::decode_model(bytes.clone())?;
+    keys::import(model.into(), bytes, external, keys::Assumed::default())
 }
 
 fn in_file<T>(path: &Path, read: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {
-    file::map(path).and_then(read).map_err(|error| error.at(path.display()))
+    open_file(path, Hold::Mapped).and_then(read).map_err(|error| error.at(path.display()))
 }

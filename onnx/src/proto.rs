@@ -121,6 +121,7 @@ pub struct Node {
 
 /// An attribute of a node. `kind` says which field holds it.
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::lists")]
 pub struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -160,6 +161,7 @@ impl Attribute {
 
 /// A tensor, whose elements are in `raw_data`, in the list for its type, or in another file.
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::lists")]
 pub struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,

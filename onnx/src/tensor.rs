@@ -3,6 +3,7 @@
 use tenfuse_ir::{DType, Element, Result, Scalar, Tensor, bail, ensure, error, limits};
 
 use crate::external::ExternalData;
+use crate::lists::NO_ROOM;
 use crate::proto;
 
 /// The element type with this number in `TensorProto.DataType`.
@@ -52,8 +53,8 @@ pub(crate) fn initializer(tensor: &proto::Tensor, external: &mut ExternalData) -
         return convert(tensor, external);
     };
     let shape = shape(tensor)?;
-    let dims = vec![Tensor::bytes_needed(dtype, &shape)?.div_ceil(2) as i64];
-    let packed = convert(&proto::Tensor { dims, data_type: 2, ..tensor.clone() }, external)?;
+    let pairs = Tensor::bytes_needed(dtype, &shape)?.div_ceil(2);
+    let packed = elements(tensor, DType::U8, &[pairs], external)?;
     let nibbles = packed.bytes().iter().flat_map(|byte| [byte & 15, byte >> 4]);
     let sign = if dtype.is_signed() { 8 } else { 0 };
     Tensor::from_fill(dtype, &shape, |bytes| {
@@ -64,23 +65,30 @@ pub(crate) fn initializer(tensor: &proto::Tensor, external: &mut ExternalData) -
 
 /// The tensor that a message describes. Raw and external data is not copied.
 pub(crate) fn convert(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<Tensor> {
-    let dtype = dtype(tensor.data_type.into())?;
-    let shape = shape(tensor)?;
-    let needed = Tensor::bytes_needed(dtype, &shape)?;
+    elements(tensor, dtype(tensor.data_type.into())?, &shape(tensor)?, external)
+}
+
+fn elements(
+    tensor: &proto::Tensor,
+    dtype: DType,
+    shape: &[usize],
+    external: &mut ExternalData,
+) -> Result<Tensor> {
+    let needed = Tensor::bytes_needed(dtype, shape)?;
     if tensor.data_location == proto::Tensor::EXTERNAL {
-        return Tensor::from_owner(dtype, &shape, external.read(tensor, needed)?);
+        return Tensor::from_owner(dtype, shape, external.read(tensor, needed)?);
     }
     let held = tensor.raw_data.len();
     if held > 0 {
         ensure!(held == needed, Model, "{dtype}{shape:?} needs {needed} bytes but has {held}");
-        return Tensor::from_owner(dtype, &shape, tensor.raw_data.clone());
+        return Tensor::from_owner(dtype, shape, tensor.raw_data.clone());
     }
     match dtype {
-        DType::F32 => listed(dtype, &shape, &tensor.float_data, |x| x.to_bits().into()),
-        DType::F64 => listed(dtype, &shape, &tensor.double_data, f64::to_bits),
-        DType::I64 => listed(dtype, &shape, &tensor.int64_data, |x| x as u64),
-        DType::U32 | DType::U64 => listed(dtype, &shape, &tensor.uint64_data, |x| x),
-        _ => listed(dtype, &shape, &tensor.int32_data, |x| x as u64),
+        DType::F32 => listed(dtype, shape, &tensor.float_data, |x| x.to_bits().into()),
+        DType::F64 => listed(dtype, shape, &tensor.double_data, f64::to_bits),
+        DType::I64 => listed(dtype, shape, &tensor.int64_data, |x| x as u64),
+        DType::U32 | DType::U64 => listed(dtype, shape, &tensor.uint64_data, |x| x),
+        _ => listed(dtype, shape, &tensor.int32_data, |x| x as u64),
     }
 }
 
@@ -94,7 +102,10 @@ fn listed<T: Element + Send>(
     let (needed, held) = (shape.iter().product::<usize>(), list.len());
     ensure!(held == needed, Model, "{dtype}{shape:?} needs {needed} elements but has {held}");
     if dtype == T::DTYPE {
-        return Tensor::new(shape, list.to_vec());
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(held).map_err(|_| error!(Memory, "{NO_ROOM}"))?;
+        copy.extend_from_slice(list);
+        return Tensor::new(shape, copy);
     }
     Tensor::from_scalars(dtype, shape, list.iter().map(|&x| Scalar::from_bits(dtype, bits(x))))
 }

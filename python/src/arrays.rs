@@ -5,7 +5,8 @@ use std::{mem, slice};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use tenfuse::{DType, Error, ErrorKind, Result, Tensor};
+use pyo3::types::PyBytes;
+use tenfuse::{DType, Error, ErrorKind, Tensor};
 
 use crate::errors::exception;
 
@@ -62,12 +63,14 @@ pub(crate) fn borrow(given: Vec<Given<'_>>) -> PyResult<Vec<(String, Tensor)>> {
     given.into_iter().map(view).collect()
 }
 
-/// An equal tensor that shares memory with nothing.
-pub(crate) fn copy(tensor: &Tensor) -> Result<Tensor> {
-    Tensor::from_fill(tensor.dtype(), tensor.shape(), |bytes| {
-        bytes.copy_from_slice(tensor.bytes());
+/// A copy as a `bytes` object. PyO3's own conversion panics if there is no room for one.
+pub(crate) fn python_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    let made = PyBytes::new_with(py, bytes.len(), |room| {
+        room.copy_from_slice(bytes);
         Ok(())
-    })
+    });
+    let refusal = format!("cannot allocate {} bytes of memory", bytes.len());
+    made.map_err(|_| exception(py, &Error::new(ErrorKind::Memory, refusal)))
 }
 
 /// A result, which lends its memory for writing.

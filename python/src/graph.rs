@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyDict;
-use tenfuse::{GradOptions, Port, Size, Tensor, tfx};
+use pyo3::types::{PyBytes, PyDict};
+use tenfuse::{GradOptions, LoadOptions, Port, Size, Tensor, tfx};
 use tenfuse_onnx::Metadata;
 
-use crate::arrays::{Given, borrow};
+use crate::arrays::{Given, borrow, python_bytes};
 use crate::errors::detached;
 use crate::module::Module;
 use crate::options::Options;
@@ -48,10 +48,17 @@ pub(crate) struct Graph(pub tenfuse::Graph);
 #[pymethods]
 impl Graph {
     #[new]
-    fn new(py: Python<'_>, source: Source) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        source: Source,
+        revision: Option<&str>,
+        own_weights: bool,
+    ) -> PyResult<Self> {
+        let options = LoadOptions::new().own_weights(own_weights);
+        let options = revision.into_iter().fold(options, LoadOptions::revision);
         let load = || match source {
             Source::Bytes(bytes) => tenfuse::load_bytes(bytes),
-            Source::Path(path) => tenfuse::load(path),
+            Source::Path(path) => tenfuse::load_with(path, &options),
         };
         detached(py, load).map(Self)
     }
@@ -89,8 +96,8 @@ impl Graph {
         detached(py, || tenfuse::save(&self.0, path))
     }
 
-    fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        detached(py, || tenfuse::save_to_bytes(&self.0))
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        python_bytes(py, &detached(py, || tenfuse::save_to_bytes(&self.0))?)
     }
 
     fn compile(&self, py: Python<'_>, options: &Options) -> PyResult<Module> {
@@ -103,9 +110,11 @@ impl Graph {
 pub(crate) fn metadata(py: Python<'_>, source: Source) -> PyResult<Bound<'_, PyDict>> {
     let found = detached(py, || match source {
         Source::Bytes(bytes) if bytes.starts_with(&tfx::MAGIC) => Ok(Metadata::default()),
-        Source::Path(path) if tfx::is_file(&path) => Ok(Metadata::default()),
         Source::Bytes(bytes) => Metadata::from_bytes(bytes),
-        Source::Path(path) => Metadata::load(&path),
+        Source::Path(path) => match tenfuse::locate(&path, &LoadOptions::new())? {
+            path if tfx::is_file(&path) => Ok(Metadata::default()),
+            path => Metadata::load(&path),
+        },
     })?;
     let fields = PyDict::new(py);
     fields.set_item("producer_name", found.producer_name)?;

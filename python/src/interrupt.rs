@@ -10,12 +10,17 @@ use tenfuse::{ErrorKind, Result, RunOptions};
 
 use crate::errors::{contained, detached, exception};
 
+/// Whether a call is on the main thread, and the bytes that it may take.
+#[derive(FromPyObject)]
+pub(crate) struct Terms(bool, usize);
+
 /// Makes a call without the GIL. It may be made again, so one that fails must change nothing.
 pub(crate) fn interruptible<T: Send>(
     py: Python<'_>,
-    on_main_thread: bool,
+    Terms(on_main_thread, memory_limit): Terms,
     call: impl Fn(&RunOptions) -> Result<T> + Sync,
 ) -> PyResult<T> {
+    let call = |options: &RunOptions| call(&options.clone().memory_limit(memory_limit));
     if !on_main_thread {
         return detached(py, || call(&RunOptions::new()));
     }

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyBytes, PyList};
 use tenfuse::{Outputs, ProfileOptions, Result};
 
-use crate::arrays::{Given, Output, borrow, copy};
+use crate::arrays::{Given, Output, borrow, python_bytes};
 use crate::errors::detached;
-use crate::interrupt::{deliver, interruptible};
+use crate::interrupt::{Terms, deliver, interruptible};
 
 /// The interpreter's results may be its inputs, its weights or each other. A compiled program
 /// gives each output memory of its own.
@@ -19,7 +19,7 @@ fn shares_memory(module: &tenfuse::Module) -> bool {
 
 fn hand_over(module: &tenfuse::Module, outputs: Outputs) -> Result<Vec<(String, Output)>> {
     let named = outputs.iter().map(|(name, tensor)| {
-        let tensor = if shares_memory(module) { copy(tensor)? } else { tensor.clone() };
+        let tensor = if shares_memory(module) { tensor.copied()? } else { tensor.clone() };
         // SAFETY: the memory is a copy, or was allocated for this output, and `outputs` holds the
         // only other handle to it and is dropped here.
         Ok((name.to_owned(), unsafe { Output::new(tensor) }))
@@ -41,22 +41,15 @@ impl Module {
         &self,
         py: Python<'_>,
         inputs: Vec<Given<'_>>,
-        on_main_thread: bool,
+        terms: Terms,
     ) -> PyResult<Vec<(String, Output)>> {
         let inputs = borrow(inputs)?;
-        interruptible(py, on_main_thread, |options| {
-            hand_over(&self.0, self.0.run_with(&inputs, options)?)
-        })
+        interruptible(py, terms, |options| hand_over(&self.0, self.0.run_with(&inputs, options)?))
     }
 
-    fn profile(
-        &self,
-        py: Python<'_>,
-        inputs: Vec<Given<'_>>,
-        on_main_thread: bool,
-    ) -> PyResult<Profile> {
+    fn profile(&self, py: Python<'_>, inputs: Vec<Given<'_>>, terms: Terms) -> PyResult<Profile> {
         let inputs = borrow(inputs)?;
-        interruptible(py, on_main_thread, |options| {
+        interruptible(py, terms, |options| {
             self.0.profile_with(&inputs, ProfileOptions::new().run_options(options)).map(Profile)
         })
     }
@@ -65,8 +58,12 @@ impl Module {
         detached(py, || self.0.save(path))
     }
 
-    fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        detached(py, || self.0.save_to_bytes())
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        python_bytes(py, &detached(py, || self.0.save_to_bytes())?)
+    }
+
+    fn release_memory(&self, py: Python<'_>) {
+        py.detach(|| self.0.release_memory());
     }
 
     fn carry(&self, py: Python<'_>, pairs: Vec<(String, String)>) -> PyResult<State> {
@@ -95,24 +92,24 @@ impl State {
         &self,
         py: Python<'_>,
         inputs: Vec<Given<'_>>,
-        on_main_thread: bool,
+        terms: Terms,
         receipt: &Bound<'_, PyList>,
     ) -> PyResult<()> {
         let mut inputs = borrow(inputs)?;
         if shares_memory(&self.module) {
             // The state could otherwise keep an array that its owner goes on to change.
             for (_, tensor) in &mut inputs {
-                *tensor = detached(py, || copy(tensor))?;
+                *tensor = detached(py, || tensor.copied())?;
             }
         }
-        let outputs = interruptible(py, on_main_thread, |options| {
+        let outputs = interruptible(py, terms, |options| {
             Ok(hand_over(&self.module, self.lock().run_with(&inputs, options)?))
         });
         deliver(receipt, outputs?)
     }
 
     fn get(&self, py: Python<'_>, input: &str) -> PyResult<Output> {
-        let tensor = detached(py, || copy(&self.lock().get(input)?))?;
+        let tensor = detached(py, || self.lock().get(input)?.copied())?;
         // SAFETY: the tensor is a fresh copy.
         Ok(unsafe { Output::new(tensor) })
     }

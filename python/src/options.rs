@@ -23,4 +23,8 @@ impl Options {
         let options = half.into_iter().fold(options, CompileOptions::precision);
         Self(keep_f32.iter().fold(options, |options, name| options.keep_f32(name)))
     }
+
+    fn outlive_files(&self) -> Self {
+        Self(self.0.clone().outlive_files())
+    }
 }

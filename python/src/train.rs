@@ -8,10 +8,10 @@ use pyo3::types::PyList;
 use tenfuse::optim::{Adam, Optimizer, Sgd};
 use tenfuse::{StepOptions, TrainOptions};
 
-use crate::arrays::{Given, Output, borrow, copy};
+use crate::arrays::{Given, Output, borrow};
 use crate::errors::detached;
 use crate::graph::{Described, Graph, describe};
-use crate::interrupt::{deliver, interruptible};
+use crate::interrupt::{Terms, deliver, interruptible};
 use crate::module::Profile;
 use crate::options::Options;
 
@@ -63,7 +63,7 @@ fn copies<'a>(
     tensors: impl Iterator<Item = (&'a str, &'a tenfuse::Tensor)>,
 ) -> tenfuse::Result<Named> {
     // SAFETY: each tensor is a fresh copy.
-    tensors.map(|(name, x)| Ok((name.into(), unsafe { Output::new(copy(x)?) }))).collect()
+    tensors.map(|(name, x)| Ok((name.into(), unsafe { Output::new(x.copied()?) }))).collect()
 }
 
 impl Trainer {
@@ -98,12 +98,12 @@ impl Trainer {
         py: Python<'_>,
         inputs: Vec<Given<'_>>,
         lr: Option<f64>,
-        on_main_thread: bool,
+        terms: Terms,
         receipt: &Bound<'_, PyList>,
     ) -> PyResult<()> {
         let inputs = borrow(inputs)?;
         let options = lr.into_iter().fold(StepOptions::new(), StepOptions::learning_rate);
-        let outputs = interruptible(py, on_main_thread, |run| {
+        let outputs = interruptible(py, terms, |run| {
             let outputs = self.lock().step_with(&inputs, &options.clone().run_options(run))?;
             Ok(copies(outputs.iter()))
         });

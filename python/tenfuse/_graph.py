@@ -104,14 +104,22 @@ def _unpickle(tfx: bytes) -> Graph:
     return load(tfx)
 
 
-def load(source: Source) -> Graph:
+def load(source: Source, revision: str | None = None, *, own_weights: bool = False) -> Graph:
     """Open an `.onnx` or `.tfx` file or its bytes, a `.tfir` file, or an `onnx.ModelProto`.
 
-    A file's weights are mapped and not read, so it must not change while the graph, or a module
-    compiled from it, is in use. Only a path can bring external data with it. A `.tfx` file may
-    hold native code: trust it as you would a program.
+    Only a path can bring external data with it. A `.tfx` file may hold native code: trust it as
+    you would a program.
+
+    Args:
+        source: The model. "hf:OWNER/REPO/PATH" names a file on the Hugging Face Hub.
+        revision: The branch, tag or commit of such a file.
+        own_weights: Read the weights into memory. Otherwise they are mapped, and once their file
+            has been written over, whatever still needs it raises `FileError`.
     """
-    return Graph(_native.Graph(normalize(source)))
+    given = normalize(source)
+    if revision is not None and not (isinstance(revision, str) and isinstance(given, str)):
+        raise InputError(f"a revision must be a str, for a model on the hub, not {revision!r}")
+    return Graph(_native.Graph(given, revision, bool(own_weights)))
 
 
 def normalize(source: Source) -> str | bytes:
@@ -149,7 +157,9 @@ def ports(described: list[_native._Described]) -> tuple[Port, ...]:
 
 def signature(inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> str:
     """Spell the ports of a model on one line."""
-    return " -> ".join(
-        "(" + ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in side) + ")"
-        for side in (inputs, outputs)
-    )
+    return " -> ".join("(" + ", ".join(map(_spelled, side)) + ")" for side in (inputs, outputs))
+
+
+def _spelled(port: Port) -> str:
+    name = "".join(it if it.isprintable() else repr(it)[1:-1] for it in port.name)
+    return f"{name}: {port.dtype}{list(port.shape)}"

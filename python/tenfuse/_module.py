@@ -100,18 +100,23 @@ class Module:
         """Where it runs, such as "cpu" or "cuda:0"."""
         return self._native.device
 
-    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, object], *, memory_limit: int | None = None) -> dict[str, Array]:
         """Run the model without the GIL, and return its outputs by name.
 
         Each input is a NumPy array, or has `__dlpack__` and is on the CPU. It must have the type
         that the model declares, and must not change during the call. Each output is a writable
-        array that shares memory with no other.
+        array that shares memory with no other. A call whose intermediate values and outputs would
+        take over `memory_limit` bytes raises `OutOfMemoryError`.
         """
-        return by_name(self._native.run(lend(inputs), on_main_thread()))
+        return by_name(self._native.run(lend(inputs), terms(memory_limit)))
 
     def profile(self, inputs: Mapping[str, object]) -> Profile:
         """Run the model once to warm up, and again to see where the time goes."""
-        return Profile(self._native.profile(lend(inputs), on_main_thread()))
+        return Profile(self._native.profile(lend(inputs), terms(None)))
+
+    def release_memory(self) -> None:
+        """Free the working memory that is kept between calls. The next call allocates it again."""
+        self._native.release_memory()
 
     def carry(self, pairs: Mapping[str, str]) -> State:
         """Start a sequence of calls in which outputs feed the next call's inputs.
@@ -150,7 +155,7 @@ class State:
     def __init__(self, native: _native.State, /) -> None:
         self._native = native
 
-    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, object], *, memory_limit: int | None = None) -> dict[str, Array]:
         """Run the model, and return the outputs that are not carried.
 
         The first call gives the carried inputs. Later calls leave them out, or give one to start
@@ -158,7 +163,7 @@ class State:
         """
         receipt: list[list[tuple[str, _native.Output]]] = []
         try:
-            self._native.run(lend(inputs), on_main_thread(), receipt)
+            self._native.run(lend(inputs), terms(memory_limit), receipt)
             return by_name(receipt[0])
         except BaseException as error:
             mark_applied(error, receipt, by_name)
@@ -201,8 +206,12 @@ def is_within(value: object, least: int, most: int) -> bool:
     return isinstance(value, Integral) and least <= int(value) <= most
 
 
-def on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+def terms(memory_limit: int | None) -> tuple[bool, int]:
+    """Whether a call is on the main thread, and the bytes that it may take."""
+    if memory_limit is not None and not is_within(memory_limit, 0, sys.maxsize):
+        raise InputError(f"memory_limit must be a number of bytes or None, not {memory_limit!r}")
+    on_main_thread = threading.get_ident() == threading.main_thread().ident
+    return on_main_thread, sys.maxsize if memory_limit is None else int(memory_limit)
 
 
 def by_name(outputs: list[tuple[str, _native.Output]]) -> dict[str, Array]:

@@ -10,8 +10,8 @@ import numpy as np
 from . import _native
 from ._arrays import Array, kind
 from ._errors import InputError, UnsupportedError
-from ._graph import Port, Source, normalize
-from ._module import compile
+from ._graph import Port, Source, load, normalize
+from ._module import Module, compile_options
 from ._session_options import (
     CPU,
     CUDA,
@@ -52,7 +52,8 @@ class ModelMetadata:
 class InferenceSession:
     """Takes the place of `onnxruntime.InferenceSession`.
 
-    An option that could change results is honoured or raises `UnsupportedError`.
+    It owns its weights, so the model's files may change once it is made. An option that could
+    change results is honoured or raises `UnsupportedError`.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class InferenceSession:
         level = min(options.graph_optimization_level, GraphOptimizationLevel.ORT_ENABLE_LAYOUT)
         # The highest level is the default, which must not override that of a `.tfx` file.
         chosen = None if level == GraphOptimizationLevel.ORT_ENABLE_LAYOUT else level
-        self._module = compile(source, target, options.intra_op_num_threads or None, chosen)
+        self._module = _standalone(source, target, options.intra_op_num_threads or None, chosen)
         self._metadata = ModelMetadata(**_native.metadata(source))
         self._options = options
         self._inputs = {p.name: p for p in self._module.inputs if p.name != _native.DRAW}
@@ -145,6 +146,15 @@ class InferenceSession:
     def get_session_options(self) -> SessionOptions:
         """The options that the session was made with."""
         return self._options
+
+
+def _standalone(source: Source, target: str, threads: int | None, level: int | None) -> Module:
+    """Compile a module whose calls do not depend on the model's files."""
+    options = compile_options(target, threads, level).outlive_files()
+    graph = load(source)
+    if graph.is_deferred:  # It is compiled by its calls.
+        graph = load(source, own_weights=True)
+    return Module(graph._native.compile(options), graph, (target, threads))
 
 
 def _node_arg(port: Port) -> NodeArg:

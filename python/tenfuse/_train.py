@@ -10,7 +10,7 @@ from . import _native
 from ._arrays import Array, kind, lend
 from ._errors import InputError
 from ._graph import Graph, Port, Source, as_path, load, ports
-from ._module import Profile, by_name, compile_options, is_within, mark_applied, on_main_thread
+from ._module import Profile, by_name, compile_options, is_within, mark_applied, terms
 from .optim import SGD, Adam, Optimizer
 
 
@@ -114,14 +114,14 @@ class Trainer:
         """The weights that the optimiser changes."""
         return ports(self._native.parameters())
 
-    def step(self, inputs: Mapping[str, object], *, lr: float | None = None) -> dict[str, Array]:
+    def step(self, inputs: Mapping[str, object], *, lr: float | None = None, memory_limit: int | None = None) -> dict[str, Array]:
         """Take a step on a batch, and return the model's outputs from before the update.
 
-        `lr` is a learning rate for this step alone.
+        `lr` is a learning rate for this step alone. `memory_limit` is as in `Module.run`.
         """
         receipt: list[list[tuple[str, _native.Output]]] = []
         try:
-            self._native.step(lend(inputs), _number("lr", lr), on_main_thread(), receipt)
+            self._native.step(lend(inputs), _number("lr", lr), terms(memory_limit), receipt)
             return by_name(receipt[0])
         except BaseException as error:
             mark_applied(error, receipt, by_name)

@@ -15,6 +15,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fmt, hint, mem, process, ptr};
 
+use tenfuse_ir::StandardFloats;
+
 use crate::Error;
 use crate::error::require;
 
@@ -90,7 +92,7 @@ impl Shared {
     }
 
     fn serve(&self, worker: usize) {
-        let queue = &self.queues[worker];
+        let (queue, _floats) = (&self.queues[worker], StandardFloats::enter());
         while self.wait_for_tasks(queue) {
             let Some(task) = queue.claim(true) else { continue };
             let job = queue.job.load(Relaxed).cast::<Job>();

@@ -3,7 +3,9 @@
 use std::sync::{Mutex, PoisonError};
 
 use tenfuse_ir::program::{Program, Storage};
-use tenfuse_ir::{Address, Device, Memory, Result, RunOptions, Tensor, ensure};
+use tenfuse_ir::{
+    Address, Device, Memory, Result, RunOptions, Sources, StandardFloats, Tensor, ensure,
+};
 
 use crate::worker::Worker;
 use crate::{Carried, Trace};
@@ -12,6 +14,8 @@ use crate::{Carried, Trace};
 pub struct Machine {
     pub(crate) program: Program,
     pub(crate) constants: Vec<Constant>,
+    /// The files that constants lie in.
+    pub(crate) sources: Sources,
     /// The workers that no call is using.
     idle: Mutex<Vec<Worker>>,
     /// Last, since workers and memory must go before it.
@@ -71,12 +75,15 @@ impl Machine {
             unsafe { queue.write(memory.address(), tensor.bytes()) }?;
             Ok(Constant::Uploaded(memory, tensor.bytes().len()))
         });
+        let shared = constants.iter().filter(|_| device.is_host());
+        let sources = Sources::of(shared.map(Tensor::bytes));
         let constants = resident.collect::<Result<_>>()?;
         queue.finish()?;
         Ok(Self {
             idle: Mutex::new(vec![Worker::new(&program, queue)]),
             program,
             constants,
+            sources,
             device,
         })
     }
@@ -106,7 +113,13 @@ impl Machine {
 
     /// Runs the program. An output is missing if it is carried.
     pub fn run(&self, request: Request<'_, '_>) -> Result<Vec<Option<Tensor>>> {
+        let _floats = StandardFloats::enter();
         self.with_worker(|worker| worker.call(self, request))
+    }
+
+    /// Frees the memory of the workers that no call is using.
+    pub fn release_memory(&self) {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner).clear();
     }
 
     pub(crate) fn with_worker<T>(&self, work: impl FnOnce(&mut Worker) -> Result<T>) -> Result<T> {

@@ -76,7 +76,7 @@ impl Worker {
             outputs: Vec::new(),
             committed: false,
         };
-        let result = call.run();
+        let result = machine.sources.guard(|| call.run());
         call.end(result)
     }
 }

@@ -5,6 +5,7 @@ use tenfuse_ir::{Claim, ErrorKind, Graph, Result, Target, ensure, error};
 use tenfuse_passes::{Lowered, Pipeline, lower, update_in_place};
 use tenfuse_runtime::Machine;
 
+use crate::load::reading;
 use crate::module::{Engine, Module};
 use crate::variants::Variants;
 use crate::{CompileOptions, targets, weights};
@@ -15,13 +16,13 @@ use crate::{CompileOptions, targets, weights};
 /// of the inputs that decide its structure.
 pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let mut options = options.for_graph(graph);
-    match compile_as_given(graph, &options) {
+    reading(graph, || match compile_as_given(graph, &options) {
         // Saved kernels may have been all that made `auto` choose a GPU, and then not have fitted.
         Err(error) if error.kind() == ErrorKind::Device && options.precompiled.take().is_some() => {
             compile_as_given(graph, &options)
         }
         result => result,
-    }
+    })
 }
 
 fn compile_as_given(graph: &Graph, options: &CompileOptions) -> Result<Module> {
@@ -31,17 +32,17 @@ fn compile_as_given(graph: &Graph, options: &CompileOptions) -> Result<Module> {
         let device = target.map(|target| target.load(&[])).transpose()?;
         let variants =
             Variants::new(graph, options, device.as_ref().map_or("interp", |d| d.name()));
-        return Ok(Module::new(graph, options, Engine::Deferred(variants.into()), Vec::new()));
+        return Module::new(graph, options, Engine::Deferred(variants.into()), Vec::new());
     }
     let Some(target) = target else {
-        return Ok(Module::new(graph, options, Engine::Interpreter(graph.clone()), Vec::new()));
+        return Module::new(graph, options, Engine::Interpreter(graph.clone()), Vec::new());
     };
     let mut lowered = lower_for(&mut pipeline, graph, &*target, options)?;
     if target.claims(Claim::InPlace) {
         update_in_place(&mut lowered.program, &options.updates);
     }
     let machine = pipeline.timed("compile and pack", || load(lowered, &*target, options))?;
-    Ok(Module::new(graph, options, Engine::Machine(machine), pipeline.times().into()))
+    Module::new(graph, options, Engine::Machine(machine), pipeline.times().into())
 }
 
 /// The machine code to save with a graph, if the options are for a GPU.
@@ -59,7 +60,10 @@ pub(crate) fn precompile(graph: &Graph, options: &CompileOptions) -> Result<Opti
 /// own: `clif` and `asm` for the CPU, `cuda`, `ptx` and `resources` for a GPU, which need not be
 /// present.
 pub fn emit(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<String> {
-    let options = &options.for_graph(graph);
+    reading(graph, || print_stage(graph, stage, &options.for_graph(graph)))
+}
+
+fn print_stage(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<String> {
     let mut pipeline = options.pipeline(graph)?;
     graph.require_specialized()?;
     if stage == "graph" {
@@ -129,6 +133,10 @@ fn load(lowered: Lowered, target: &dyn Target, options: &CompileOptions) -> Resu
     let pool = thread_pool(options)?;
     let (device, constants) =
         pool.join(|| target.load(&program.kernels), || weights::prepare(constants, target));
+    let (device, mut constants) = (device?, constants?);
+    if options.outlives_files && device.is_host() {
+        constants.iter_mut().try_for_each(weights::detach)?;
+    }
     // SAFETY: the program is what `lower` made.
-    unsafe { Machine::new(program, device?, &constants?) }
+    unsafe { Machine::new(program, device, &constants) }
 }

@@ -3,6 +3,8 @@
 use tenfuse_ir::{Graph, Result};
 use tenfuse_passes::{Differentiated, differentiate};
 
+use crate::load::reading;
+
 /// What [`grad_with`] computes besides the plain gradient.
 #[derive(Clone, Debug, Default)]
 pub struct GradOptions {
@@ -52,7 +54,7 @@ pub fn grad_with(
 ) -> Result<Graph> {
     let wrt: Vec<&str> = wrt.iter().map(AsRef::as_ref).collect();
     let Differentiated { mut builder, gradients, .. } =
-        differentiate(graph, of, &wrt, options.cotangent.as_deref())?;
+        reading(graph, || differentiate(graph, of, &wrt, options.cotangent.as_deref()))?;
     for (name, (_, gradient)) in wrt.iter().zip(gradients) {
         builder.output(&format!("d{of}_d{name}"), gradient)?;
     }

@@ -36,11 +36,11 @@ mod train;
 mod variants;
 mod weights;
 
-pub use check::{Comparison, Divergence, check};
+pub use check::{Comparison, Divergence, NonFinite, check};
 pub use compile::{compile, emit};
 pub use grad::{GradOptions, grad, grad_with};
 pub use half::{bf16, f16};
-pub use load::{external_files, load, load_bytes, load_onnx_bytes};
+pub use load::{LoadOptions, external_files, load, load_bytes, load_onnx_bytes, load_with, locate};
 pub use module::{Module, Outputs};
 pub use object::{ObjectOptions, write_object};
 pub use options::CompileOptions;

@@ -1,34 +1,92 @@
 //! Opening models.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use tenfuse_ir::{Graph, Result, error, text};
+use tenfuse_ir::{Graph, Hold, Result, Sources, StandardFloats, bail, ensure, open_file, text};
 
 use crate::files;
 use crate::tfx::{self, Extras};
 
-/// Opens an ONNX model, a `.tfx` file, or text IR if the name ends in `.tfir`.
+/// How [`load_with`] opens a model.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    pub(crate) hold: Hold,
+    pub(crate) revision: Option<String>,
+    pub(crate) shows_progress: bool,
+}
+
+impl LoadOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Reads the weights into memory, so that the graph and all that is made from it no longer
+    /// depend on the model's files. That memory is held for as long as any of them is.
+    #[must_use]
+    pub fn own_weights(mut self, own: bool) -> Self {
+        self.hold = if own { Hold::Owned } else { Hold::Mapped };
+        self
+    }
+
+    /// Chooses the branch, tag or commit of an `hf:` model. The default is `main`.
+    #[must_use]
+    pub fn revision(self, revision: &str) -> Self {
+        Self { revision: Some(revision.into()), ..self }
+    }
+}
+
+/// Opens an ONNX model, a `.tfx` file, or text IR if the name ends in `.tfir`. The weights of text IR
+/// are in a `.safetensors` file of the same name. `hf:OWNER/REPO/PATH` is fetched from the Hugging
+/// Face Hub into its standard cache.
 ///
-/// Weights are mapped, not read, so the model's files must not change while the graph or a module
-/// compiled from it is in use. Those of text IR are in a `.safetensors` file of the same name.
+/// Weights are mapped, not read. If a file is then written over, whatever still needs it fails with
+/// an [`Io`](crate::ErrorKind::Io) error: see [`LoadOptions::own_weights`].
 ///
 /// A `.tfx` file may hold native code: trust it as you would a program.
 pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
-    let path = path.as_ref();
+    load_with(path, &LoadOptions::new())
+}
+
+/// As [`load`], with options.
+pub fn load_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Graph> {
+    let (path, _floats) = (&*locate(path.as_ref(), options)?, StandardFloats::enter());
     if files::extension(path) == "tfir" {
         return load_text(path);
     }
-    if tfx::is_file(path) {
-        return tfx::read(files::map(path)?).map_err(|error| error.at(path.display()));
+    load_binary(path, options.hold).map_err(|error| error.at(path.display()))
+}
+
+/// The file that a name stands for, which is downloaded if need be.
+#[doc(hidden)]
+pub fn locate(path: &Path, options: &LoadOptions) -> Result<PathBuf> {
+    let revision = options.revision.as_deref();
+    match path.to_str().and_then(|name| name.strip_prefix("hf:")).filter(|_| !path.exists()) {
+        #[cfg(feature = "hub")]
+        Some(name) => crate::hub::fetch(name, revision, options.shows_progress),
+        #[cfg(not(feature = "hub"))]
+        Some(_) => bail!(Unsupported, "hf: models need a build with the 'hub' feature"),
+        None if revision.is_some() => bail!(Input, "a revision is only for hf: models"),
+        None => Ok(path.into()),
     }
-    let graph = tenfuse_onnx::load(path)?;
-    let is_whole = graph.is_deferred() && tenfuse_onnx::external_files(path)?.is_empty();
-    Ok(if is_whole { with_source(graph, files::map(path)?) } else { graph })
+}
+
+fn load_binary(path: &Path, hold: Hold) -> Result<Graph> {
+    let bytes = open_file(path, hold)?;
+    Sources::of([&*bytes]).guard(|| {
+        if tfx::is_file(path) {
+            return tfx::read(bytes);
+        }
+        let graph = tenfuse_onnx::from_file(bytes.clone(), path, hold)?;
+        let is_whole = graph.is_deferred() && tenfuse_onnx::external_files(path)?.is_empty();
+        Ok(if is_whole { with_source(graph, bytes) } else { graph })
+    })
 }
 
 /// Opens a model that is in memory: the bytes of a `.tfx` file, or ONNX without external data.
 pub fn load_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
+    let _floats = StandardFloats::enter();
     if bytes.as_ref().starts_with(&tfx::MAGIC) {
         tfx::read(Bytes::from_owner(bytes))
     } else {
@@ -38,7 +96,7 @@ pub fn load_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
 
 /// Opens an ONNX model that is in memory. It cannot have external data.
 pub fn load_onnx_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
-    let bytes = Bytes::from_owner(bytes);
+    let (bytes, _floats) = (Bytes::from_owner(bytes), StandardFloats::enter());
     let graph = tenfuse_onnx::from_bytes(bytes.clone())?;
     Ok(if graph.is_deferred() { with_source(graph, bytes) } else { graph })
 }
@@ -46,6 +104,14 @@ pub fn load_onnx_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph
 /// A deferred graph has no text, so it is saved as the model that it is built from.
 fn with_source(graph: Graph, onnx: Bytes) -> Graph {
     graph.attach(Extras { onnx: Some(onnx), ..Extras::default() })
+}
+
+/// Does work that reads a graph's constants: in the standard floating-point mode, and only to
+/// succeed if their files are still as they were loaded.
+pub(crate) fn reading<T>(graph: &Graph, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _floats = StandardFloats::enter();
+    let source = graph.attachment::<Extras>().and_then(|extras| extras.onnx.as_deref());
+    Sources::of(source).guard(|| Sources::of_graph(graph).guard(work))
 }
 
 /// The external data files that an ONNX model needs, relative to its folder.
@@ -56,10 +122,17 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
 
 fn load_text(path: &Path) -> Result<Graph> {
     let source = std::fs::read_to_string(path);
-    let source = source.map_err(|cause| error!(Io, "{}: {cause}", path.display()))?;
+    let source = source.map_err(|cause| files::io_error(cause).at(path.display()))?;
     let beside = ["safetensors", "SAFETENSORS"].map(|extension| path.with_extension(extension));
     let beside = beside.into_iter().find(|path| path.exists());
     let weights = beside.map_or(Ok(Vec::new()), files::read_tensors)?;
     let weights: rustc_hash::FxHashMap<_, _> = weights.into_iter().collect();
-    text::parse(&source, &path.display().to_string(), &mut |name| weights.get(name).cloned())
+    let shown = path.display().to_string();
+    let graph = text::parse(&source, &shown, &mut |name| weights.get(name).cloned())?;
+    ensure!(
+        !graph.outputs().is_empty(),
+        Model,
+        "{shown}: the graph has no outputs; name one with a line such as `output %y`"
+    );
+    Ok(graph)
 }

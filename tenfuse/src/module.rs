@@ -9,13 +9,14 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tenfuse_ir::{
-    DType, Graph, Port, Result, RunOptions, Scalar, Tensor, bail, ensure, error, interp, list,
+    DType, Graph, Port, Result, RunOptions, Scalar, Sources, StandardFloats, Tensor, bail, ensure,
+    error, interp, list,
 };
 use tenfuse_runtime::{Machine, Request};
 
 use crate::options::Choice;
 use crate::variants::Variants;
-use crate::{CompileOptions, Profile, ProfileOptions, State};
+use crate::{CompileOptions, Profile, ProfileOptions, State, weights};
 
 /// A compiled model. Any number of threads may call it at once.
 ///
@@ -31,6 +32,8 @@ struct Compiled {
     inputs: Ports,
     outputs: Arc<Ports>,
     defaults: Vec<Option<Tensor>>,
+    /// The files that a call reads, besides those that a machine watches itself.
+    sources: Sources,
     compile_times: Vec<(&'static str, Duration)>,
     /// How many calls have left out the input [`Graph::DRAW`].
     draws: AtomicI64,
@@ -48,18 +51,28 @@ impl Module {
         options: &CompileOptions,
         engine: Engine,
         compile_times: Vec<(&'static str, Duration)>,
-    ) -> Self {
-        let inputs = graph.inputs();
-        Self(Arc::new(Compiled {
+    ) -> Result<Self> {
+        let mut defaults: Vec<_> = graph.inputs().iter().map(|x| x.default.clone()).collect();
+        if options.outlives_files {
+            defaults.iter_mut().flatten().try_for_each(weights::detach)?;
+        }
+        let sources = match &engine {
+            Engine::Interpreter(graph) => Sources::of_graph(graph),
+            Engine::Machine(_) | Engine::Deferred(_) => {
+                Sources::of(defaults.iter().flatten().map(Tensor::bytes))
+            }
+        };
+        Ok(Self(Arc::new(Compiled {
             engine,
+            sources,
             graph: graph.clone(),
             options: options.clone(),
             inputs: Ports::new("input", graph.input_ports()),
             outputs: Ports::new("output", graph.output_ports()).into(),
-            defaults: inputs.iter().map(|input| input.default.clone()).collect(),
+            defaults,
             compile_times,
             draws: AtomicI64::new(0),
-        }))
+        })))
     }
 
     /// The inputs.
@@ -137,6 +150,15 @@ impl Module {
         State::new(self.clone(), pairs.collect::<Result<_>>()?)
     }
 
+    /// Frees the working memory that is kept from call to call. The next call allocates it again.
+    pub fn release_memory(&self) {
+        match &self.0.engine {
+            Engine::Interpreter(_) => {}
+            Engine::Machine(machine) => machine.release_memory(),
+            Engine::Deferred(variants) => variants.release_memory(),
+        }
+    }
+
     /// Writes a `.tfx` file, as [`save_with`](crate::save_with) does with the module's graph and
     /// options. The kernels of a module on a GPU go in it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
@@ -175,6 +197,11 @@ impl Module {
     }
 
     pub(crate) fn call(&self, request: Request<'_, '_>) -> Result<Outputs> {
+        let _floats = StandardFloats::enter();
+        self.0.sources.guard(|| self.call_engine(request))
+    }
+
+    fn call_engine(&self, request: Request<'_, '_>) -> Result<Outputs> {
         let tensors = match &self.0.engine {
             Engine::Deferred(_) => return self.variant(request.inputs)?.call(request),
             Engine::Machine(machine) => machine.run(request)?,

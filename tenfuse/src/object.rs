@@ -3,11 +3,12 @@
 use std::io::Write;
 use std::path::Path;
 
-use tenfuse_backend_cranelift::{Contents, CpuTarget, Stamp};
+use tenfuse_backend_cranelift::{Contents, CpuTarget, Object, Stamp};
 use tenfuse_ir::{Graph, Port, Result, ensure};
 use tenfuse_passes::Lowered;
 
 use crate::files::{Draft, io_error};
+use crate::load::reading;
 use crate::options::Choice;
 use crate::{CompileOptions, compile, files, weights};
 
@@ -68,23 +69,28 @@ pub fn write_object(graph: &Graph, path: impl AsRef<Path>, options: &ObjectOptio
         ensure!(!name.contains('\0'), Unsupported, "C cannot spell the name {name:?}");
     }
 
+    let object = reading(graph, || {
+        let object = build(graph, &symbol, options)?;
+        Draft::new(path, |file| object.write(file))
+    })?;
+    let text = header(&symbol, &inputs, &outputs);
+    Draft::new(&header_path, |file| file.write_all(text.as_bytes()).map_err(io_error))?
+        .commit_after(object)
+}
+
+fn build(graph: &Graph, symbol: &str, options: &ObjectOptions) -> Result<Object> {
     let target = CpuTarget::for_object(options.cpu.as_deref())?;
     let mut pipeline = options.compile.pipeline(graph)?;
     let Lowered { program, constants, .. } =
         compile::lower_for(&mut pipeline, graph, &target, &options.compile)?;
     program.verify()?;
     let defaults = graph.inputs().iter().map(|input| input.default.clone()).collect();
-    let object = compile::thread_pool(&options.compile)?.install(|| {
+    compile::thread_pool(&options.compile)?.install(|| {
         let packed: Vec<_> = constants.iter().map(|constant| constant.packing.is_some()).collect();
         let constants = weights::prepare(constants, &target)?.into_iter().zip(packed).collect();
         let stamp = Stamp::current(tenfuse_runtime::FINGERPRINT);
-        target.object(&symbol, Contents { stamp, program, constants, defaults })
-    })?;
-
-    let object = Draft::new(path, |file| object.write(file))?;
-    let text = header(&symbol, &inputs, &outputs);
-    Draft::new(&header_path, |file| file.write_all(text.as_bytes()).map_err(io_error))?
-        .commit_after(object)
+        target.object(symbol, Contents { stamp, program, constants, defaults })
+    })
 }
 
 fn symbol(path: &Path, name: Option<&str>) -> Result<String> {

@@ -23,6 +23,7 @@ pub struct CompileOptions {
     pub(crate) custom_passes: Vec<Arc<CustomPass>>,
     /// The names of outputs, each with an input that it should overwrite when it is carried.
     pub(crate) updates: Vec<(String, String)>,
+    pub(crate) outlives_files: bool,
 }
 
 /// The options that affect results, as far as they have been given.
@@ -74,6 +75,7 @@ impl Default for CompileOptions {
             precompiled: None,
             custom_passes: Vec::new(),
             updates: Vec::new(),
+            outlives_files: false,
         }
     }
 }
@@ -100,6 +102,14 @@ impl CompileOptions {
     #[must_use]
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
+    }
+
+    /// Makes a module copy the weights that its calls would read from a mapped file. Unlike owning
+    /// them from the start, this holds none twice, but saving or a deferred graph still needs the file.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn outlive_files(self) -> Self {
+        Self { outlives_files: true, ..self }
     }
 
     /// Chooses the GPU architecture, such as `sm_90`, in place of the device's own. The CPU

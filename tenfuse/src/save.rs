@@ -9,6 +9,7 @@ use tenfuse_ir::{Graph, Result, bail, ensure, text};
 use crate::CompileOptions;
 use crate::compile::precompile;
 use crate::files::{self, Draft, io_error};
+use crate::load::reading;
 use crate::tfx::{self, Extras};
 
 /// Writes a graph for [`load`](crate::load) to open: as one file if the name ends in `.tfx`, or as
@@ -32,8 +33,11 @@ pub fn save(graph: &Graph, path: impl AsRef<Path>) -> Result<()> {
 pub fn save_with(graph: &Graph, path: impl AsRef<Path>, options: &CompileOptions) -> Result<()> {
     let path = path.as_ref();
     require_tfx(path)?;
-    let contents = tfx::contents(graph, &extras(graph, options)?)?;
-    Draft::new(path, |file| contents.write(file).map_err(io_error))?.commit()
+    let draft = reading(graph, || {
+        let contents = tfx::contents(graph, &extras(graph, options)?)?;
+        Draft::new(path, |file| contents.write(file).map_err(io_error))
+    });
+    draft?.commit()
 }
 
 /// The bytes of a graph's `.tfx` file, for [`load_bytes`](crate::load_bytes) to open.
@@ -42,7 +46,7 @@ pub fn save_to_bytes(graph: &Graph) -> Result<Vec<u8>> {
 }
 
 pub(crate) fn to_bytes(graph: &Graph, options: &CompileOptions) -> Result<Vec<u8>> {
-    tfx::contents(graph, &extras(graph, options)?)?.to_bytes()
+    reading(graph, || tfx::contents(graph, &extras(graph, options)?)?.to_bytes())
 }
 
 pub(crate) fn require_tfx(path: &Path) -> Result<()> {
@@ -67,11 +71,13 @@ fn extras(graph: &Graph, options: &CompileOptions) -> Result<Extras> {
 
 pub(crate) fn save_text(graph: &Graph, path: &Path) -> Result<()> {
     graph.require_specialized()?;
-    let text = Draft::new(path, |file| write!(file, "{graph}").map_err(io_error))?;
+    let text = || Draft::new(path, |file| write!(file, "{graph}").map_err(io_error));
+    let text = reading(graph, text)?;
     let weights = text::external_tensors(graph);
     if weights.is_empty() {
         return text.commit();
     }
     let weights: Vec<_> = weights.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
-    text.commit_after(files::draft_tensors(&path.with_extension("safetensors"), &weights)?)
+    let beside = path.with_extension("safetensors");
+    text.commit_after(reading(graph, || files::draft_tensors(&beside, &weights))?)
 }

@@ -41,6 +41,10 @@ impl Variants {
         lock(&self.recent).iter().map(|variant| variant.module.kernel_count()).sum()
     }
 
+    pub fn release_memory(&self) {
+        lock(&self.recent).iter().for_each(|variant| variant.module.release_memory());
+    }
+
     /// The module for a call, which takes the same inputs.
     pub fn select(&self, ports: &[Port], inputs: &[Option<&Tensor>]) -> Result<Module> {
         let named = ports.iter().zip(inputs).filter_map(|(port, x)| Some((&*port.name, (*x)?)));

@@ -1,6 +1,6 @@
 //! Getting a program's constants ready for its device, without holding them all twice.
 
-use tenfuse_ir::{PackJob, Result, Target, Tensor, ensure};
+use tenfuse_ir::{PackJob, Result, Sources, Target, Tensor, ensure};
 use tenfuse_passes::Constant;
 
 /// A batch of this many bytes keeps the threads busy, and fills a few huge pages.
@@ -38,13 +38,15 @@ pub(crate) fn prepare(constants: Vec<Constant>, target: &dyn Target) -> Result<V
 
 fn unpacked(constant: &Constant) -> Result<Tensor> {
     let tensor = constant.tensor.cast(constant.dtype)?;
-    if tensor.bytes().len() > SMALL {
-        return Ok(tensor);
+    if tensor.bytes().len() > SMALL { Ok(tensor) } else { tensor.copied() }
+}
+
+/// Moves a tensor that lies in a mapped file to memory of its own.
+pub(crate) fn detach(tensor: &mut Tensor) -> Result<()> {
+    if !Sources::of([tensor.bytes()]).is_empty() {
+        *tensor = tensor.copied()?;
     }
-    Tensor::from_fill(tensor.dtype(), tensor.shape(), |bytes| {
-        bytes.copy_from_slice(tensor.bytes());
-        Ok(())
-    })
+    Ok(())
 }
 
 fn pack(batch: &[Constant], target: &dyn Target) -> Result<Vec<Tensor>> {

@@ -215,3 +215,16 @@ fn a_thousand_modules_come_and_go() {
         threads: 1,
     });
 }
+
+#[test]
+fn working_memory_can_be_released() {
+    let _turn = TURN.lock();
+    let module = tenfuse::compile(&model(false), &options().opt_level(0)).unwrap();
+    call(&module, 3, 7);
+    let (small, output_kib) = (Usage::now(), 200_000 * WIDTH as isize / 256);
+    call(&module, 200_000, 7);
+    assert!(Usage::now().resident > small.resident + output_kib);
+    module.release_memory();
+    assert!(Usage::now().resident < small.resident + output_kib);
+    call(&module, 3, 7);
+}

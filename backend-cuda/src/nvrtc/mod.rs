@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::{panic, ptr, thread};
 
 use libloading::Library;
-use tenfuse_ir::{Result, bail, ensure, error};
+use tenfuse_ir::{Result, bail, error};
 
 use crate::arch::Arch;
 use crate::device::driver;
@@ -197,16 +197,14 @@ impl Nvrtc {
         // SAFETY: the program is live, and the array holds that many strings.
         let status = unsafe { (self.compile)(handle, options.len() as c_int, options.as_ptr()) };
         let (major, minor) = self.version;
-        ensure!(
-            status != INVALID_OPTION,
-            Device,
-            "NVRTC {major}.{minor} cannot compile CUDA for {arch}: {}",
-            program.log()?.trim()
-        );
-        match self.check(status) {
-            Ok(()) => Ok(program),
-            Err(error) => bail!(Device, "{error}\n{}", program.log()?.trim()),
-        }
+        let error = match self.check(status) {
+            Ok(()) => return Ok(program),
+            Err(_) if status == INVALID_OPTION => {
+                error!(Device, "NVRTC {major}.{minor} cannot compile CUDA for {arch}")
+            }
+            Err(error) => error,
+        };
+        Err(error.with_lines(program.log()?.trim()))
     }
 
     fn check(&self, status: c_int) -> Result<()> {

@@ -155,7 +155,8 @@ impl Graph {
         while let Some(deferred) = graph.deferred.clone() {
             let values = deferred.keys.iter().map(|key| given.value(key));
             let Some(values) = values.collect::<Option<Vec<_>>>() else { break };
-            let values: Vec<Tensor> = values.iter().map(owned).collect::<Result<_>>()?;
+            // A caller may only have lent the tensors' memory.
+            let values: Vec<Tensor> = values.iter().map(Tensor::copied).collect::<Result<_>>()?;
             graph = (deferred.build)(&values)?;
             taken.extend(deferred.keys.iter().cloned().zip(values));
         }
@@ -165,7 +166,7 @@ impl Graph {
     /// The graph with these inputs replaced by copies of the tensors, and the symbols in their
     /// shapes by numbers. A deferred graph stays so until they cover all that it waits for.
     pub fn specialize(&self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Self> {
-        let copies = inputs.iter().map(|(name, x)| Ok((name.as_ref().to_owned(), owned(x)?)));
+        let copies = inputs.iter().map(|(name, x)| Ok((name.as_ref().to_owned(), x.copied()?)));
         self.specialize_to(copies.collect::<Result<_>>()?)
     }
 
@@ -246,12 +247,4 @@ impl Graph {
         self.outputs.iter().try_for_each(|output| b.output(&output.name, copies[&output.value]))?;
         Ok(Self { functions: self.functions.clone(), ..b.finish_function()? })
     }
-}
-
-/// A copy, since a caller may only have lent the tensor's memory.
-fn owned(tensor: &Tensor) -> Result<Tensor> {
-    Tensor::from_fill(tensor.dtype(), tensor.shape(), |bytes| {
-        bytes.copy_from_slice(tensor.bytes());
-        Ok(())
-    })
 }

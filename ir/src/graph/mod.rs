@@ -128,9 +128,11 @@ impl Graph {
         self.outputs.iter().map(|out| Port::new(&out.name, self[out.value].ty.clone())).collect()
     }
 
-    /// The named weights, those of functions included, in order of first appearance.
+    /// The named weights, those of functions included, in order of first appearance. They view
+    /// the model's file, unless the graph owns them.
     pub fn weights(&self) -> crate::Result<Vec<(Arc<str>, Tensor)>> {
         self.require_specialized()?;
+        crate::Sources::of_graph(self).check()?;
         let mut seen = rustc_hash::FxHashSet::default();
         let nodes = [self].into_iter().chain(self.functions.values()).flat_map(Self::nodes);
         let weights = nodes.filter_map(|(_, node)| match &node.op {

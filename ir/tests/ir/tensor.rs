@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use tenfuse_ir::{DType, Tensor, map_file};
+use tenfuse_ir::{DType, Hold, Tensor, open_file};
 
 #[test]
 fn casts_agree_with_those_of_scalars_at_any_alignment() {
@@ -25,10 +25,9 @@ fn casts_agree_with_those_of_scalars_at_any_alignment() {
 #[cfg(target_os = "linux")]
 fn releasing_pages_shrinks_a_mapping_and_changes_no_tensor() {
     let contents = vec![7u8; 4 << 20];
-    let mut file = tempfile::tempfile().unwrap();
+    let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(&contents).unwrap();
-    // SAFETY: nothing else has the file.
-    let mapping = unsafe { map_file(&file) }.unwrap();
+    let mapping = open_file(file.path(), Hold::Mapped).unwrap();
     let start = format!("\n{:x}-", mapping.as_ptr().addr());
     let resident_kib = || {
         let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();

@@ -11,7 +11,7 @@ use tenfuse_nn::bridge;
 use super::arguments::{Arguments, dtype};
 use super::attached;
 use super::values::{Members, wrapped};
-use crate::arrays::{Given, borrow, copy};
+use crate::arrays::{Given, borrow};
 use crate::errors::detached;
 
 fn module(members: Members) -> bridge::Members {
@@ -109,7 +109,9 @@ pub(super) fn load_state(
         State::File(path) => detached(py, || tenfuse::files::read_tensors(path))?,
         State::Arrays(arrays) => {
             let arrays = borrow(arrays)?;
-            detached(py, || arrays.iter().map(|(name, x)| Ok((name.clone(), copy(x)?))).collect())?
+            detached(py, || {
+                arrays.iter().map(|(name, x)| Ok((name.clone(), x.copied()?))).collect()
+            })?
         }
     };
     detached(py, || {

@@ -6,13 +6,13 @@ use tenfuse::{Error, ErrorKind, Tensor};
 
 use super::arguments::{Arguments, choice};
 use super::attached;
-use crate::arrays::{Given, Output, borrow, copy};
+use crate::arrays::{Given, Output, borrow};
 use crate::errors::detached;
 
 /// A copy of an array, which its owner may go on to change.
 fn owned(py: Python<'_>, array: Given<'_>) -> PyResult<Tensor> {
     let borrowed = borrow(vec![array])?;
-    attached(py, || copy(&borrowed[0].1))
+    attached(py, || borrowed[0].1.copied())
 }
 
 /// A size that is not a constant.
@@ -107,7 +107,7 @@ impl Parameter {
     }
 
     fn get(&self, py: Python<'_>) -> PyResult<Output> {
-        let copy = detached(py, || copy(&self.0.tensor()?))?;
+        let copy = detached(py, || self.0.tensor()?.copied())?;
         // SAFETY: the copy's memory is new, and nothing else refers to it.
         Ok(unsafe { Output::new(copy) })
     }

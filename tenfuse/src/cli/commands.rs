@@ -4,7 +4,9 @@ use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::{GradOptions, Graph, HardwareCounters, Module, ObjectOptions, ProfileOptions, files};
+use crate::{
+    GradOptions, Graph, HardwareCounters, LoadOptions, Module, ObjectOptions, ProfileOptions, files,
+};
 use anyhow::{Context, Result, bail, ensure};
 use clap::CommandFactory;
 
@@ -54,20 +56,8 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
 }
 
 fn open(Source { path, revision }: &Source) -> Result<Graph> {
-    let graph = match path.to_str().and_then(|path| path.strip_prefix("hf:")) {
-        #[cfg(feature = "hub")]
-        Some(name) => crate::load(crate::hub::fetch(name, revision.as_deref(), true)?)?,
-        #[cfg(not(feature = "hub"))]
-        Some(_) => bail!("hf: models need a build with the 'hub' feature"),
-        None if revision.is_some() => bail!("--revision is only for hf: models"),
-        None => crate::load(path)?,
-    };
-    ensure!(
-        !graph.output_ports().is_empty(),
-        "{}: the graph has no outputs; in text IR, name one with a line such as `output %y`",
-        path.display()
-    );
-    Ok(graph)
+    let options = revision.iter().fold(LoadOptions::new(), |options, name| options.revision(name));
+    Ok(crate::load_with(path, &LoadOptions { shows_progress: true, ..options })?)
 }
 
 fn compile(graph: &Graph, model: &Model) -> Result<Module> {

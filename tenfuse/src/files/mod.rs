@@ -8,8 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use bytes::Bytes;
-use tenfuse_ir::{Error, Result, Tensor, bail, ensure, error};
+use tenfuse_ir::{Error, Result, Tensor, bail, error};
 
 pub(crate) use self::draft::Draft;
 
@@ -71,16 +70,8 @@ fn in_file<T>(path: &Path, work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
 }
 
 pub(crate) fn io_error(cause: io::Error) -> Error {
-    error!(Io, "{cause}")
-}
-
-/// The contents of a file, which are read when they are touched.
-pub(crate) fn map(path: &Path) -> Result<Bytes> {
-    in_file(path, |path| {
-        // Opening a pipe would wait for a writer.
-        ensure!(fs::metadata(path).map_err(io_error)?.is_file(), Io, "it is not a regular file");
-        let file = File::open(path).map_err(io_error)?;
-        // SAFETY: the mapping is only read, and `load` requires that the file does not change.
-        unsafe { tenfuse_ir::map_file(&file) }.map_err(io_error)
-    })
+    match cause.kind() {
+        io::ErrorKind::OutOfMemory => error!(Memory, "{cause}"),
+        _ => error!(Io, "{cause}"),
+    }
 }

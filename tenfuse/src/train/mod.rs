@@ -17,6 +17,7 @@ use self::checkpoint::Checkpoint;
 use self::optim::{Optimizer, check_amount};
 pub use self::options::{StepOptions, TrainOptions};
 use self::resume::Resumed;
+use crate::load::reading;
 use crate::{Module, Outputs, Profile, ProfileOptions, State};
 
 /// Spreads seeds out, so that no two runs pass through the same draws.
@@ -73,12 +74,21 @@ impl Trainer {
         optimizer: impl Into<Optimizer>,
         options: &TrainOptions,
     ) -> Result<Self> {
-        let optimizer = optimizer.into();
+        reading(graph, || Self::compile(graph, loss, optimizer.into(), options))
+    }
+
+    fn compile(
+        graph: &Graph,
+        loss: &str,
+        optimizer: Optimizer,
+        options: &TrainOptions,
+    ) -> Result<Self> {
         let graph = choose::adopt_defaults(graph, options)?;
         let step = step::build(&graph, loss, &optimizer, options)?;
         let pairs: Vec<_> =
             step.state.iter().map(|(name, _)| (step::next(name), name.clone())).collect();
-        let mut compile = options.compile.clone();
+        // A step that read a changed file could not be taken back.
+        let mut compile = options.compile.clone().outlive_files();
         compile.updates.clone_from(&pairs);
         let module = crate::compile(&step.graph, &compile)?;
         let mut state = module.carry(&pairs)?;

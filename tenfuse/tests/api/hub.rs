@@ -163,7 +163,7 @@ fn a_revision_is_a_tag_or_a_commit() {
         (&["hf:o/r/absent.onnx"], "downloading hf:o/r/absent.onnx at main: Entry not found"),
         (&["hf:o/r/../x.onnx"], "not of the form"),
         (&["hf:o/r"], "not of the form"),
-        (&["m.onnx", "--revision", "v1"], "--revision is only for hf: models"),
+        (&["m.onnx", "--revision", "v1"], "a revision is only for hf: models"),
     ] {
         let message = server.run(&home, &[], arguments);
         assert!(message.contains(words), "{message}");

@@ -1,6 +1,7 @@
 //! Tests of the public API, the command line, and the shape of what the compiler makes.
 
 mod accuracy;
+mod changed;
 mod cli;
 mod cuda;
 mod cuda_contractions;
@@ -8,6 +9,7 @@ mod depth;
 mod extend;
 mod files;
 mod finite;
+mod float_mode;
 mod fusion;
 mod gradients;
 #[cfg(feature = "hub")]

@@ -1,0 +1,89 @@
+//! Telling whether a file still holds what it did, for the price of one system call.
+
+use std::fs::{File, Metadata};
+use std::hash::Hasher;
+use std::io::{self, Read, Seek, SeekFrom};
+#[cfg(unix)]
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use rustc_hash::FxHasher;
+
+/// Two writes that are closer than a tick of the kernel's clock may be given the same time.
+const TICK: Duration = Duration::from_millis(10);
+/// How many pieces of a file are sampled, and the bytes in each.
+const PIECES: u64 = 32;
+const PIECE: usize = 256;
+
+/// What a file was like at one time.
+pub(super) struct Version {
+    identity: (u64, u64),
+    len: u64,
+    modified: SystemTime,
+    sample: u64,
+    /// When anything about the file last changed. A rename moves this on, and so does a copy that
+    /// keeps the time of its source, so then only the sample can tell which it was.
+    touched: Mutex<(i64, i64)>,
+}
+
+impl Version {
+    pub fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        let (len, modified) = (metadata.len(), metadata.modified()?);
+        if let Some(rest) = modified.elapsed().ok().and_then(|age| TICK.checked_sub(age)) {
+            std::thread::sleep(rest);
+        }
+        let (identity, touched) = (identity(&metadata), touched(&metadata).into());
+        Ok(Self { identity, len, modified, sample: sample(file, len)?, touched })
+    }
+
+    /// Whether this is the same file, whatever it now holds.
+    pub fn is_of(&self, file: &File) -> io::Result<bool> {
+        Ok(identity(&file.metadata()?) == self.identity)
+    }
+
+    /// Whether the file still has this version.
+    pub fn is_current(&self, file: &File) -> io::Result<bool> {
+        let now = file.metadata()?;
+        if (now.len(), now.modified()?) != (self.len, self.modified) {
+            return Ok(false);
+        }
+        let mut seen = self.touched.lock().unwrap_or_else(PoisonError::into_inner);
+        if *seen != touched(&now) && sample(file, self.len)? == self.sample {
+            *seen = touched(&now);
+        }
+        Ok(*seen == touched(&now))
+    }
+}
+
+fn sample(mut file: &File, len: u64) -> io::Result<u64> {
+    let (mut hasher, mut piece) = (FxHasher::default(), [0; PIECE]);
+    let step = len.saturating_sub(PIECE as u64) / (PIECES - 1);
+    for position in 0..PIECES {
+        file.seek(SeekFrom::Start(position * step))?;
+        file.read_exact(&mut piece)?;
+        hasher.write(&piece);
+    }
+    Ok(hasher.finish())
+}
+
+#[cfg(unix)]
+fn identity(metadata: &Metadata) -> (u64, u64) {
+    (metadata.dev(), metadata.ino())
+}
+
+#[cfg(unix)]
+fn touched(metadata: &Metadata) -> (i64, i64) {
+    (metadata.ctime(), metadata.ctime_nsec())
+}
+
+#[cfg(not(unix))]
+fn identity(_: &Metadata) -> (u64, u64) {
+    (0, 0)
+}
+
+#[cfg(not(unix))]
+fn touched(_: &Metadata) -> (i64, i64) {
+    (0, 0)
+}
