@@ -100,7 +100,9 @@ class Module:
         """Where it runs, such as "cpu" or "cuda:0"."""
         return self._native.device
 
-    def run(self, inputs: Mapping[str, object], *, memory_limit: int | None = None) -> dict[str, Array]:
+    def run(
+        self, inputs: Mapping[str, object], *, memory_limit: int | None = None
+    ) -> dict[str, Array]:
         """Run the model without the GIL, and return its outputs by name.
 
         Each input is a NumPy array, or has `__dlpack__` and is on the CPU. It must have the type
@@ -155,7 +157,9 @@ class State:
     def __init__(self, native: _native.State, /) -> None:
         self._native = native
 
-    def run(self, inputs: Mapping[str, object], *, memory_limit: int | None = None) -> dict[str, Array]:
+    def run(
+        self, inputs: Mapping[str, object], *, memory_limit: int | None = None
+    ) -> dict[str, Array]:
         """Run the model, and return the outputs that are not carried.
 
         The first call gives the carried inputs. Later calls leave them out, or give one to start

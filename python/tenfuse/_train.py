@@ -114,7 +114,13 @@ class Trainer:
         """The weights that the optimiser changes."""
         return ports(self._native.parameters())
 
-    def step(self, inputs: Mapping[str, object], *, lr: float | None = None, memory_limit: int | None = None) -> dict[str, Array]:
+    def step(
+        self,
+        inputs: Mapping[str, object],
+        *,
+        lr: float | None = None,
+        memory_limit: int | None = None,
+    ) -> dict[str, Array]:
         """Take a step on a batch, and return the model's outputs from before the update.
 
         `lr` is a learning rate for this step alone. `memory_limit` is as in `Module.run`.

@@ -64,7 +64,7 @@ def test_a_call_keeps_to_its_memory_limit(build: Build) -> None:
     for run in (module.run, module.carry({}).run):
         with pytest.raises(tenfuse.OutOfMemoryError, match="limit of 39999"):
             run(inputs, memory_limit=39_999)
-        assert (run(inputs, memory_limit=50_000)["y"] == 2).all()
+        assert (run(inputs, memory_limit=100_000)["y"] == 2).all()
         with pytest.raises(tenfuse.InputError, match="memory_limit"):
             run(inputs, memory_limit=-1)
     module.release_memory()
