@@ -4,13 +4,15 @@ use std::error::Error as _;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
-use std::{env, iter, panic, thread};
+use std::{env, fs, iter, panic, thread};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, HFResult, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tenfuse_ir::text::printable;
 use tenfuse_ir::{Error, Result, bail, ensure, error};
+
+use crate::files::io_error;
 
 const AGENT: &str = concat!("tenfuse/", env!("CARGO_PKG_VERSION"));
 
@@ -71,27 +73,52 @@ impl Hub {
         let bar = ProgressBar::hidden().with_style(style).with_message(printable(file));
         let watcher = Watcher { bar, is_shown: self.progress, begun };
         let (repo, offline) = (self.repo.clone(), self.offline);
-        let (file, revision) = (file.to_string(), revision.to_string());
+        let names = (file.to_string(), revision.to_string());
         let call = thread::Builder::new().spawn(move || {
-            let request = repo.download_file().filename(file).revision(revision);
+            let request = repo.download_file().filename(names.0).revision(names.1);
             request.local_files_only(offline).progress(watcher).send()
         });
         let call = call.map_err(|cause| error!(Io, "cannot start a thread: {cause}"))?;
+        let cached = || {
+            let request = self.repo.download_file().filename(file).revision(revision);
+            request.local_files_only(true).send()
+        };
         // The client asks for a file's metadata on a connection that takes no time limit.
-        ensure!(
-            offline || wait.recv_timeout(self.patience) != Err(RecvTimeoutError::Timeout),
-            Io,
-            "timed out waiting for the server; with HF_HUB_OFFLINE=1, only the cache is used"
-        );
-        call.join().unwrap_or_else(|cause| panic::resume_unwind(cause)).map_err(|e| explain(&e))
+        let announced = wait.recv_timeout(self.patience);
+        if !offline && announced == Err(RecvTimeoutError::Timeout) {
+            return cached().map_err(|_| error!(Io, "timed out waiting for the server"));
+        }
+        let path = match call.join().unwrap_or_else(|cause| panic::resume_unwind(cause)) {
+            Err(failure @ HFError::MalformedResponse { .. }) => cached().or(Err(failure)),
+            result => result,
+        };
+        let path = path.map_err(|failure| explain(&failure))?;
+        announced.map_or(Ok(()), |len| keep_if_whole(&path, len)).map(|()| path)
     }
+}
+
+/// The client stores whatever answers its request for a file's contents, be it an error page.
+fn keep_if_whole(path: &Path, announced: u64) -> Result<()> {
+    let blob = fs::canonicalize(path).map_err(io_error)?;
+    let len = fs::metadata(&blob).map_err(io_error)?.len();
+    // A server that announces no length gets 0.
+    if announced == 0 || len == announced {
+        return Ok(());
+    }
+    fs::remove_file(path).map_err(io_error)?;
+    let _ = fs::remove_file(blob);
+    bail!(
+        Io,
+        "the server sent {len} bytes in place of {announced}, as an error or a login page would"
+    )
 }
 
 /// Hears how a download is going.
 struct Watcher {
     bar: ProgressBar,
     is_shown: bool,
-    begun: Sender<()>,
+    /// Takes the length that the server has announced.
+    begun: Sender<u64>,
 }
 
 impl ProgressHandler for Watcher {
@@ -99,7 +126,7 @@ impl ProgressHandler for Watcher {
         let ProgressEvent::Download(event) = event else { return };
         match event {
             DownloadEvent::Start { total_bytes, .. } => {
-                let _ = self.begun.send(());
+                let _ = self.begun.send(*total_bytes);
                 self.bar.set_length(*total_bytes);
                 if self.is_shown {
                     self.bar.set_draw_target(ProgressDrawTarget::stderr());

@@ -53,6 +53,10 @@ fn status(status: u16) -> Reply {
     Reply { status: Some(status), ..Reply::default() }
 }
 
+fn login_page() -> Reply {
+    Reply { body: b"<html>Log in".into(), ..status(200) }
+}
+
 fn redirect(to: &str) -> Reply {
     Reply { headers: format!("Location: {to}\r\n"), ..status(307) }
 }
@@ -198,8 +202,10 @@ fn what_another_program_has_downloaded_opens_offline() {
 #[test]
 fn a_failure_is_named_and_not_kept() {
     type Fault = fn(&Request) -> Reply;
-    let faults: [(Fault, &str, &str); 6] = [
-        (|_| Reply { body: b"<html>Log in".into(), ..status(200) }, "600", "a login page"),
+    let faults: [(Fault, &str, &str); 8] = [
+        (|x| if x.is_head { healthy(x) } else { login_page() }, "600", "a login page"),
+        (|x| if x.is_head { healthy(x) } else { status(403) }, "600", "0 bytes in place of"),
+        (|_| login_page(), "600", "a login page"),
         (|_| status(401), "600", "set HF_TOKEN"),
         (|_| status(403), "600", "Forbidden"),
         (|request| Reply { missing: 9, ..healthy(request) }, "600", "end of file"),
@@ -213,6 +219,15 @@ fn a_failure_is_named_and_not_kept() {
         assert!(message.contains(MODEL) && message.contains(words), "{message}");
         assert_eq!(Server::new(healthy).run(&home, &[], &[MODEL]), PRINTED);
     }
+}
+
+#[test]
+fn the_cached_copy_serves_behind_a_login_page_or_a_silent_server() {
+    let (home, limit) = (home(), [("HF_HUB_DOWNLOAD_TIMEOUT", "1")]);
+    assert_eq!(Server::new(healthy).run(&home, &[], &[MODEL]), PRINTED);
+    assert_eq!(Server::new(|_| login_page()).run(&home, &[], &[MODEL]), PRINTED);
+    let silent = Server::new(|_| Reply { stalls: true, ..Reply::default() });
+    assert_eq!(silent.run(&home, &limit, &[MODEL]), PRINTED);
 }
 
 #[test]
