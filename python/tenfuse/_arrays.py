@@ -59,14 +59,14 @@ def _as_array(name: str, value: Any) -> Array:
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise InputError(
-            f"input '{name}' must be a NumPy array or have __dlpack__, but is {kind(value)}"
+            f"input {name!r} must be a NumPy array or have __dlpack__, but is {kind(value)}"
         )
     # Each library has its own exceptions, and their messages say what to do.
     try:
         return _from_dlpack(value)
     except Exception as error:
         raise InputError(
-            f"input '{name}' cannot be read as an array on the CPU: {error}"
+            f"input {name!r} cannot be read as an array on the CPU: {error}"
         ) from error
 
 
@@ -99,8 +99,8 @@ class _Exported:
 def _row_major(name: str, array: Array) -> Array:
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
     if dtype not in _NAMES:
-        raise InputError(f"input '{name}' holds {array.dtype}, which is not supported")
+        raise InputError(f"input {name!r} holds {array.dtype}, which is not supported")
     try:
         return array.astype(dtype, order="C")
     except MemoryError as error:
-        raise OutOfMemoryError(f"input '{name}': {error}") from error
+        raise OutOfMemoryError(f"input {name!r}: {error}") from error

@@ -120,7 +120,7 @@ class InferenceSession:
             if dtype.kind in "biu" and not np.array_equal(array, value):
                 raise ValueError("its values would change")
         except (OverflowError, TypeError, ValueError) as error:
-            raise InputError(f"input '{name}' cannot be converted to {dtype}: {error}") from error
+            raise InputError(f"input {name!r} cannot be converted to {dtype}: {error}") from error
         return array
 
     def get_inputs(self) -> list[NodeArg]:

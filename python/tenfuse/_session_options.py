@@ -135,7 +135,7 @@ def choose_target(
         name, options = (provider, {}) if isinstance(provider, str) else provider
         options = {**options, **(provider_options[position] if provider_options else {})}
         if name != CPU and name not in get_available_providers():
-            warnings.warn(f"the provider '{name}' is not available, and is skipped", stacklevel=3)
+            warnings.warn(f"the provider {name!r} is not available, and is skipped", stacklevel=3)
             continue
         for key in options:
             if key not in _PROVIDER_OPTIONS[name]:

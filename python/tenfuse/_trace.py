@@ -48,7 +48,7 @@ def trace(function: Callable[..., Any], /, **inputs: Spec) -> Graph:
         raise InputError(f"trace takes a function or a module, not {kind(function)}")
     for name, spec in inputs.items():
         if not isinstance(spec, Spec):
-            raise InputError(f"input '{name}' must be a tenfuse.Spec, not {kind(spec)}")
+            raise InputError(f"input {name!r} must be a tenfuse.Spec, not {kind(spec)}")
 
     def run(natives: list[_native.Var]) -> list[tuple[str, object]]:
         for label, root in _roots("model", function, set()):

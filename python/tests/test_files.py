@@ -61,6 +61,8 @@ def test_control_characters_in_a_name_are_shown_escaped() -> None:
     model.graph.input[0].name = model.graph.node[0].input[0] = "a\x1b[2J\nb"
     for item in (tenfuse.load(model), tenfuse.compile(model, "cpu")):
         assert r"(a\x1b[2J\nb: float32[1])" in repr(item)
+    with pytest.raises(tenfuse.InputError, match=r"'a\\x1b\[2J\\nb' must be"):
+        tenfuse.compile(model, "cpu").run({"a\x1b[2J\nb": "text"})
 
 
 def test_a_model_in_the_cache_of_the_hub_opens_offline(

@@ -121,7 +121,11 @@ impl State {
                 // SAFETY: the values are for this module's machine.
                 unsafe { carried.upload(machine, &values) }?
             }
-            (Values::Host(held), _) => values.iter().for_each(|&(n, x)| held[n] = Some(x.clone())),
+            (Values::Host(held), _) => {
+                let copies: Vec<Tensor> =
+                    values.iter().map(|(_, x)| x.copied()).collect::<Result<_>>()?;
+                values.iter().zip(copies).for_each(|(&(input, _), x)| held[input] = Some(x));
+            }
             (Values::Device(_), None) => {}
         }
         Ok(())

@@ -132,7 +132,12 @@ impl Graph {
     /// the model's file, unless the graph owns them.
     pub fn weights(&self) -> crate::Result<Vec<(Arc<str>, Tensor)>> {
         self.require_specialized()?;
-        crate::Sources::of_graph(self).check()?;
+        crate::Sources::of_graph(self).check().map(|()| self.weight_views())
+    }
+
+    /// The same, for a caller that guards whichever it reads.
+    #[doc(hidden)]
+    pub fn weight_views(&self) -> Vec<(Arc<str>, Tensor)> {
         let mut seen = rustc_hash::FxHashSet::default();
         let nodes = [self].into_iter().chain(self.functions.values()).flat_map(Self::nodes);
         let weights = nodes.filter_map(|(_, node)| match &node.op {
@@ -141,7 +146,7 @@ impl Graph {
             }
             _ => None,
         });
-        Ok(weights.collect())
+        weights.collect()
     }
 
     /// The same graph with one value as its only output.

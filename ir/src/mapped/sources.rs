@@ -67,9 +67,11 @@ impl Sources {
 impl Mapping {
     fn is_intact(&self) -> io::Result<bool> {
         let is_current = match &self.file {
-            Some(file) => self.version.is_current(file)?,
+            Some(file) => self.version.is_current(file, &self.path)?,
             None => match File::open(&self.path) {
-                Ok(file) => !self.version.is_of(&file)? || self.version.is_current(&file)?,
+                Ok(file) => {
+                    !self.version.is_of(&file)? || self.version.is_current(&file, &self.path)?
+                }
                 // A file that was removed or replaced keeps its contents for those who map it.
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => true,
                 Err(cause) => return Err(cause),

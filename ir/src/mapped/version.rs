@@ -5,6 +5,7 @@ use std::hash::Hasher;
 use std::io::{self, Read, Seek, SeekFrom};
 #[cfg(unix)]
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
@@ -22,9 +23,17 @@ pub(super) struct Version {
     len: u64,
     modified: SystemTime,
     sample: u64,
-    /// When anything about the file last changed. A rename moves this on, and so does a copy that
-    /// keeps the time of its source, so then only the sample can tell which it was.
-    touched: Mutex<(i64, i64)>,
+    status: Mutex<Status>,
+}
+
+/// What may change while the contents stay.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Status {
+    /// When anything about the file last changed. A copy that keeps the time of its source moves
+    /// this on, and so does a rename.
+    touched: (i64, i64),
+    /// Its links, mode, owner and group.
+    attributes: (u64, u32, u32, u32),
 }
 
 impl Version {
@@ -34,8 +43,8 @@ impl Version {
         if let Some(rest) = modified.elapsed().ok().and_then(|age| TICK.checked_sub(age)) {
             std::thread::sleep(rest);
         }
-        let (identity, touched) = (identity(&metadata), touched(&metadata).into());
-        Ok(Self { identity, len, modified, sample: sample(file, len)?, touched })
+        let (identity, status) = (identity(&metadata), status(&metadata).into());
+        Ok(Self { identity, len, modified, sample: sample(file, len)?, status })
     }
 
     /// Whether this is the same file, whatever it now holds.
@@ -43,17 +52,24 @@ impl Version {
         Ok(identity(&file.metadata()?) == self.identity)
     }
 
-    /// Whether the file still has this version.
-    pub fn is_current(&self, file: &File) -> io::Result<bool> {
+    /// Whether the file, which was opened at `path`, still has this version.
+    pub fn is_current(&self, file: &File, path: &Path) -> io::Result<bool> {
+        let mut seen = self.status.lock().unwrap_or_else(PoisonError::into_inner);
         let now = file.metadata()?;
         if (now.len(), now.modified()?) != (self.len, self.modified) {
             return Ok(false);
         }
-        let mut seen = self.touched.lock().unwrap_or_else(PoisonError::into_inner);
-        if *seen != touched(&now) && sample(file, self.len)? == self.sample {
-            *seen = touched(&now);
+        if *seen == status(&now) {
+            return Ok(true);
         }
-        Ok(*seen == touched(&now))
+        // Something harmless must account for the change, and no write have come along with it.
+        let is_moved = !path.metadata().is_ok_and(|there| identity(&there) == self.identity);
+        let now = status(&file.metadata()?);
+        let is_harmless = is_moved || now.attributes != seen.attributes;
+        if is_harmless && sample(file, self.len)? == self.sample {
+            *seen = now;
+        }
+        Ok(*seen == now)
     }
 }
 
@@ -74,8 +90,9 @@ fn identity(metadata: &Metadata) -> (u64, u64) {
 }
 
 #[cfg(unix)]
-fn touched(metadata: &Metadata) -> (i64, i64) {
-    (metadata.ctime(), metadata.ctime_nsec())
+fn status(metadata: &Metadata) -> Status {
+    let attributes = (metadata.nlink(), metadata.mode(), metadata.uid(), metadata.gid());
+    Status { touched: (metadata.ctime(), metadata.ctime_nsec()), attributes }
 }
 
 #[cfg(not(unix))]
@@ -84,6 +101,6 @@ fn identity(_: &Metadata) -> (u64, u64) {
 }
 
 #[cfg(not(unix))]
-fn touched(_: &Metadata) -> (i64, i64) {
-    (0, 0)
+fn status(_: &Metadata) -> Status {
+    Status::default()
 }

@@ -1,7 +1,7 @@
 //! Fitting a checkpoint to a trainer.
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::{Port, Result, Tensor, ensure, list};
+use tenfuse_ir::{Port, Result, Sources, Tensor, ensure, list};
 use tenfuse_passes::training::lineages;
 
 use super::checkpoint::{Checkpoint, Tensors};
@@ -24,11 +24,16 @@ impl Trainer {
         };
         let (held, trained) = (names(&self.held), names(self.parameters()));
         let (lineages, mut restored) = (lineages(&self.graph), Vec::new());
-        for (name, own) in self.graph.weights()? {
+        for (name, own) in self.graph.weight_views() {
+            let source = Sources::of([own.bytes()]);
             let is_plain = lineages[&*name].is_plain();
             if !held.contains(&*name) && !is_plain {
-                let value = self.take_untrained(&mut found, &name, &own).filter(|x| *x != own);
-                restored.extend(value.map(|value| (name.to_string(), value)));
+                if let Some(value) = self.take_untrained(&mut found, &name, &own)
+                    && source.guard(|| Ok(value != own))?
+                {
+                    // A view would keep the whole checkpoint in memory.
+                    restored.push((name.to_string(), value.copied()?));
+                }
             } else if version == 1
                 && trained.contains(&*name)
                 && (!is_plain || own.shape().is_empty())
@@ -56,13 +61,6 @@ impl Trainer {
             "the checkpoint is of another model, optimiser or choice of parameters: {}",
             list(faults)
         );
-        for (_, tensor) in &mut restored {
-            // A view would keep the whole file in memory.
-            *tensor = Tensor::from_fill(tensor.dtype(), tensor.shape(), |bytes| {
-                bytes.copy_from_slice(tensor.bytes());
-                Ok(())
-            })?;
-        }
         Ok(Resumed { state, restored })
     }
 
@@ -82,7 +80,7 @@ impl Trainer {
         if !found.contains_key(name) && !self.slots_of(name).any(|slot| found.contains_key(&slot)) {
             let zeros = Tensor::from_fill(own.dtype().computed(), own.shape(), |_| Ok(()))?;
             found.extend(self.slots_of(name).map(|slot| (slot, zeros.clone())));
-            found.insert(name.into(), own);
+            found.insert(name.into(), Sources::of([own.bytes()]).guard(|| own.copied())?);
         }
         Ok(())
     }

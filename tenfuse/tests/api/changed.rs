@@ -44,7 +44,7 @@ const OVERWRITES: [fn(&Path); 3] = [
     |path| fs::write(path, b"short").unwrap(),
     |path| {
         let (before, mut bytes) = (fs::metadata(path).unwrap(), fs::read(path).unwrap());
-        bytes.reverse();
+        bytes[100_001] ^= 1;
         fs::write(path, bytes).unwrap();
         let file = File::options().write(true).open(path).unwrap();
         file.set_modified(before.modified().unwrap()).unwrap();
@@ -98,6 +98,22 @@ fn whatever_owns_its_weights_keeps_its_answers() {
         assert_eq!(save_to_bytes(&owned).unwrap(), save_to_bytes(&model(1)).unwrap());
         assert_eq!(answer(&outliving).unwrap(), expected);
         assert_eq!(*trainer.step(&ids()).unwrap().get("y").unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_trainer_holds_what_it_trains_on_every_target() {
+    for (overwrite, target) in OVERWRITES.into_iter().zip(["cpu", "interp", "interp"]) {
+        let (folder, path) = saved(&model(1));
+        let options = TrainOptions::new().compile_options(&cpu().target(target));
+        let start =
+            |graph: &Graph| Trainer::new(graph, "y", optim::Sgd::new(0.1), &options).unwrap();
+        let (mut trainer, checkpoint) =
+            (start(&load(&path).unwrap()), folder.path().join("c.safetensors"));
+        overwrite(&path);
+        trainer.save_checkpoint(&checkpoint).unwrap();
+        trainer.load_checkpoint(&checkpoint).unwrap();
+        assert_eq!(trainer.weights().unwrap(), start(&model(1)).weights().unwrap());
     }
 }
 
