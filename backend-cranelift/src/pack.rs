@@ -18,6 +18,7 @@ struct Weights {
 
 enum Kind {
     Matrix,
+    Doubles,
     /// 8-bit integers, and whether they are signed.
     Integers(bool),
     /// Pairs of 4-bit codes.
@@ -34,6 +35,7 @@ impl Weights {
             Anchor::MatMul(matmul) => {
                 let depth = count(&matmul.depth)?;
                 let (operand, kind, rows) = match matmul.coding.as_deref() {
+                    None if is_double(kernel, buffer) => (&matmul.b, Kind::Doubles, depth),
                     None => (&matmul.b, Kind::Matrix, depth),
                     Some(Coding::Integers { signed, .. }) => {
                         (&matmul.b, Kind::Integers(signed[1]), depth)
@@ -76,6 +78,10 @@ impl Weights {
     }
 }
 
+fn is_double(kernel: &Kernel, buffer: usize) -> bool {
+    kernel.buffers[buffer].dtype == DType::F64
+}
+
 /// Whether the buffer holds weights that [`pack`] can rearrange.
 pub fn wanted(kernel: &Kernel, buffer: usize) -> bool {
     Weights::of(kernel, buffer).is_some()
@@ -95,6 +101,7 @@ impl AsRef<[u8]> for Slice {
 pub fn pack(jobs: &[PackJob<'_>], isa: Isa) -> Result<Vec<Tensor>> {
     let widen = |job: &PackJob<'_>| match job.tensor.dtype() {
         DType::U8 | DType::I8 => Ok(job.tensor.clone()),
+        _ if is_double(job.kernel, job.buffer) => job.tensor.cast(DType::F64),
         _ => job.tensor.cast(DType::F32),
     };
     let wide: Vec<Tensor> = jobs.par_iter().map(widen).collect::<Result<_>>()?;
@@ -122,7 +129,7 @@ fn plan(job: &PackJob<'_>, tensor: &Tensor, isa: Isa) -> Result<PackPlan> {
     let weights = Weights::of(job.kernel, job.buffer);
     let weights = weights.ok_or_else(|| error!(Internal, "b{} cannot be packed", job.buffer))?;
     let has_bytes = matches!(weights.kind, Kind::Integers(_) | Kind::Codes);
-    let fits = weights.lies_within(tensor.len()) && has_bytes == (tensor.dtype() != DType::F32);
+    let fits = weights.lies_within(tensor.len()) && has_bytes == (tensor.dtype().bytes() == 1);
     ensure!(fits, Internal, "{} does not hold the weights of its kernel", job.tensor.ty());
     let Weights { kind, offset, strides: by, shape } = weights;
     let bytes =
@@ -132,6 +139,7 @@ fn plan(job: &PackJob<'_>, tensor: &Tensor, isa: Isa) -> Result<PackPlan> {
     Ok(unsafe {
         match kind {
             Kind::Matrix => PackPlan::matmul(isa, size, data, [by[0], by[1]]),
+            Kind::Doubles => PackPlan::doubles(isa, size, bytes.cast(), [by[0], by[1]]),
             Kind::Integers(signed) => PackPlan::integers(isa, size, bytes, [by[0], by[1]], signed),
             Kind::Codes => PackPlan::codes(isa, size, bytes, [by[0], by[1]]),
             Kind::Filter(filter) => {

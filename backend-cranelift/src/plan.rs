@@ -34,8 +34,10 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     };
     let is_integer = matches!(anchor, Anchor::MatMul(matmul)
         if matches!(matmul.coding.as_deref(), Some(Coding::Integers { .. })));
-    let claimed = is_integer || anchor.operands().into_iter().all(single);
-    ensure!(claimed, Internal, "the cpu target runs {} only on f32", anchor.name());
+    let doubles = matches!(anchor, Anchor::MatMul(matmul) if matmul.coding.is_none())
+        && anchor.operands().into_iter().all(|operand| buffer(operand).dtype == DType::F64);
+    let claimed = is_integer || doubles || anchor.operands().into_iter().all(single);
+    ensure!(claimed, Internal, "the cpu target has no {} for these types", anchor.name());
 
     let domain: Vec<Size> = kernel.axes.iter().map(|axis| axis.extent.clone()).collect();
     let last = domain.len() - 1;
@@ -49,7 +51,7 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
         Anchor::MatMul(matmul) => {
             let (epilogue, schedule) = split(last - 1);
             let packed = buffer(&matmul.b).access == Access::Packed;
-            (Plan::MatMul { domain, anchor: matmul.clone(), packed, epilogue }, schedule)
+            (Plan::MatMul { domain, anchor: matmul.clone(), packed, doubles, epilogue }, schedule)
         }
         Anchor::Conv(conv) => {
             let (epilogue, schedule) = split(0);

@@ -86,7 +86,7 @@ unsafe impl Target for CpuTarget {
         matches!(
             claim,
             Claim::InPlace
-                | Claim::MatMul(DType::F32)
+                | Claim::MatMul(DType::F32 | DType::F64)
                 | Claim::IntegerMatMul
                 | Claim::BlockMatMul
                 | Claim::Conv(DType::F32)

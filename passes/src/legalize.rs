@@ -11,6 +11,9 @@ use crate::quantized::{has_fixed_blocks, has_steady_zeros};
 use crate::rewrite::rewrite;
 use crate::widened::widen_constant;
 
+/// A group with no more outputs than this uses a copy of its windows too little to pay for it.
+const FEW_OUTPUTS: i64 = 3;
+
 /// Inlines composites, and spells out the contractions that the target has no routine for. What
 /// remains of dot, conv and attention becomes an anchor. Empty tensors become constants, so that
 /// no kernel has an extent of a constant 0.
@@ -110,7 +113,10 @@ fn step(graph: &Graph, target: &dyn Target) -> Result<Graph> {
                 let result = b.add(op.clone(), &wide)?;
                 b.cast(result, ty.dtype)
             }
-            Op::Conv(spec) => spell_conv(b, spec, inputs, &ty.shape),
+            Op::Conv(spec) => {
+                let has_products = target.claims(Claim::MatMul(ty.dtype));
+                spell_conv(b, spec, inputs, &ty.shape, has_products)
+            }
             _ => spell_dot(b, inputs, &ty.shape),
         }
         .map(Some)
@@ -161,8 +167,15 @@ fn spell_dot(b: &mut Builder, inputs: &[Value], shape: &[Size]) -> Result<Value>
     b.reshape(sums, shape)
 }
 
-/// Sums over `[batch, group, output, channel, image.., window..]`.
-fn spell_conv(b: &mut Builder, spec: &ConvSpec, inputs: &[Value], shape: &[Size]) -> Result<Value> {
+/// Sums over `[batch, group, output, channel, image.., window..]`, or multiplies the weights of
+/// each group by a copy of its windows, if the target `has_products` and that is worth the copy.
+fn spell_conv(
+    b: &mut Builder,
+    spec: &ConvSpec,
+    inputs: &[Value],
+    shape: &[Size],
+    has_products: bool,
+) -> Result<Value> {
     let filter = b.shape(inputs[1]).to_vec();
     let (window, groups) = (&filter[2..], Size::from(spec.groups));
     let zero = b.number(inputs[0], 0.0);
@@ -173,9 +186,24 @@ fn spell_conv(b: &mut Builder, spec: &ConvSpec, inputs: &[Value], shape: &[Size]
         let window = WindowSpec::new(axis + 2, size.clone(), stride, dilation);
         x = b.add(Op::Window(window), &[x])?;
     }
+    let outputs = filter[0].floor_div(&groups);
+    if has_products && !outputs.at_most(FEW_OUTPUTS) {
+        let (rank, batch) = (window.len(), shape[0].clone());
+        let leading = [batch.clone(), groups.clone(), filter[1].clone()];
+        let x = b.reshape(x, &[&leading, &shape[2..], window].concat())?;
+        let order = [0, 1, 2].into_iter().chain(3 + rank..3 + 2 * rank).chain(3..3 + rank);
+        let x = b.permute(x, &order.collect::<Vec<_>>())?;
+        let [terms, pixels]: [Size; 2] = [&filter[1..], &shape[2..]].map(|of| of.iter().product());
+        let x = b.reshape(x, &[batch.clone(), groups.clone(), terms.clone(), pixels])?;
+        let w =
+            b.reshape(inputs[1], &[Size::ONE, groups.clone(), outputs.clone(), terms.clone()])?;
+        let w = b.broadcast_to(w, &[batch, groups, outputs, terms])?;
+        let y = b.add(Op::Dot, &[w, x])?;
+        return b.reshape(y, shape);
+    }
     let leading = [shape[0].clone(), groups.clone(), Size::ONE, filter[1].clone()];
     let x = b.reshape(x, &[&leading, &shape[2..], window].concat())?;
-    let leading = [Size::ONE, groups.clone(), filter[0].floor_div(groups), filter[1].clone()];
+    let leading = [Size::ONE, groups, outputs, filter[1].clone()];
     let w =
         b.reshape(inputs[1], &[&leading, &vec![Size::ONE; window.len()][..], window].concat())?;
     let products = b.binary(BinaryOp::Mul, x, w)?;

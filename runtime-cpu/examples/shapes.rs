@@ -74,8 +74,16 @@ const CONVS: &[(&str, [usize; 6])] = &[
     ("mobilenet depthwise 112", [112, 16, 16, 16, 3, 1]),
     ("mobilenet depthwise 112/2", [112, 64, 64, 64, 3, 2]),
     ("mobilenet depthwise 28", [28, 120, 120, 120, 5, 1]),
+    ("mobilenet depthwise 14/2", [14, 672, 672, 672, 5, 2]),
     ("mobilenet depthwise 14", [14, 672, 672, 672, 3, 1]),
     ("mobilenet depthwise 7", [7, 960, 960, 960, 5, 1]),
+    ("convnext depthwise 56", [56, 96, 96, 96, 7, 1]),
+    ("convnext depthwise 14", [14, 384, 384, 384, 7, 1]),
+    ("resnext groups of 4", [56, 128, 128, 32, 3, 1]),
+    ("resnext groups of 8", [28, 256, 256, 32, 3, 1]),
+    ("resnext groups of 8, stride 2", [56, 256, 256, 32, 3, 2]),
+    ("resnext groups of 16", [14, 512, 512, 32, 3, 1]),
+    ("depthwise multiplier", [56, 32, 128, 32, 3, 1]),
 ];
 
 /// Names, `[key heads, query heads of each, queries, keys, depth]`, and whether there is a mask.

@@ -46,7 +46,8 @@ pub(crate) struct Position {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Tile {
-    /// The element at (`row`, `column`). Those of an integer product are i32.
+    /// The element at (`row`, `column`). Those of an integer product are i32, and those of
+    /// a product of doubles f64.
     pub data: *const f32,
     /// The distance between rows of `data`, in elements.
     pub stride: i64,

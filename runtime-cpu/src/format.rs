@@ -17,17 +17,25 @@ pub(crate) enum Format {
     Bf16,
     /// The columns in order.
     F16,
+    /// Doubles in order, each of which counts as two columns.
+    F64,
 }
 
 /// The weights that are examined between two chances to stop.
 const RUN: usize = 1024;
 
 impl Format {
-    pub const ALL: [Self; 3] = [Self::F32, Self::Bf16, Self::F16];
+    pub const ALL: [Self; 4] = [Self::F32, Self::Bf16, Self::F16, Self::F64];
+
+    /// The words in an element of the other operand and of the result.
+    #[inline(always)]
+    pub fn element_words(self) -> usize {
+        if self == Self::F64 { 2 } else { 1 }
+    }
 
     /// The words that hold `columns` weights.
     pub fn words(self, columns: usize) -> usize {
-        if self == Self::F32 { columns } else { columns / 2 }
+        if matches!(self, Self::F32 | Self::F64) { columns } else { columns / 2 }
     }
 
     /// Reads vector `half`, 0 or 1, of a row.
@@ -39,7 +47,7 @@ impl Format {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
-                Self::F32 => V::load(row.add(half * V::LANES)),
+                Self::F32 | Self::F64 => V::load(row.add(half * V::LANES)),
                 Self::Bf16 => {
                     let [low, high] = V::load(row).widen_bf16();
                     if half == 0 { low } else { high }
@@ -57,7 +65,7 @@ impl Format {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
-                Self::F32 => to.copy_from_nonoverlapping(rows.as_ptr(), rows.len()),
+                Self::F32 | Self::F64 => to.copy_from_nonoverlapping(rows.as_ptr(), rows.len()),
                 Self::Bf16 => {
                     let words = std::slice::from_raw_parts_mut(to.cast(), rows.len() / 2);
                     interleave_bf16(rows, lanes, words);

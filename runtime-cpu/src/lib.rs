@@ -18,23 +18,27 @@
 //!
 //! One register tile (`strip`) does the multiplications of every matrix product, and is written
 //! once over a small vector trait (`simd`). It reads its left operand in place through two strides
-//! and its right operand in panels (`panels`), and applies the [`Epilogue`] before it stores.
+//! and its right operand in panels (`panels`), and applies the [`Epilogue`] before it stores. It
+//! is as wide as the registers allow, and blocks are as wide as the processor's `caches` allow.
 //!
 //! | Work | Method | Why |
 //! |---|---|---|
 //! | Matrix product | Strips of A pass over a cached block of B, while the next block is prefetched | Inference uses each weight for few rows, so waiting for weights costs more than packing A would gain |
+//! | f64 | The same, with two lanes for each element | Only the multiply-add differs |
 //! | 8-bit integers | Four terms at a time into each 32-bit sum, and the zero points afterwards | That is what the processors' dot products do, and it is exact |
 //! | 4-bit weights | Decoded in registers for a few rows, and else a cached block at a time | Memory holds only the codes |
 //! | Convolution | The same, on windows gathered a block at a time; 1×1 reads in place | The block stays in cache, where a whole matrix of windows would not |
 //! | 3×3, stride 1 | Winograd tiles of 4×4 or 2×2, chosen by a cost model | Up to four times fewer multiplications. Weights are transformed in cache during the call, since holding them so would take four times the memory |
-//! | Depthwise | The register tile across channels | There is no sum over channels to make a product of |
-//! | Attention | Blocks of transposed scores with an online softmax | Memory is linear in the length, and keys and values need no packing |
+//! | Depthwise, with few taps | The register tile across channels | There is no sum over channels to make a product of |
+//! | Small groups, and other depthwise filters | Windows slide over a copy in which each lane has its own group's input | Vectors stay full, and neighbouring taps share their loads |
+//! | Attention | Blocks of transposed scores with an online softmax, less those that the mask hides | Memory is linear in the length, and keys and values need no packing |
 //!
 //! Constant weights are rearranged once, by a [`PackPlan`]. The [`Pool`] is this crate's own because
 //! a decoding step has hundreds of forks of a few microseconds each, which is less than a
 //! general-purpose pool takes to wake a thread.
 
 mod attention;
+mod caches;
 mod context;
 mod conv;
 mod device;
@@ -67,6 +71,7 @@ pub use launch::{
     RowsPlan,
 };
 pub use matmul::coded::{BlockMatmul, block_matmul};
+pub use matmul::doubles::double_matmul;
 pub use matmul::{Matmul, matmul};
 pub use operand::{Matrices, Tensor4, Weights};
 pub use pack::PackPlan;

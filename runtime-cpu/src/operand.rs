@@ -17,13 +17,20 @@ pub struct Matrices<'a> {
 
 impl Matrices<'_> {
     /// The matrix with the flattened (row-major) index `index` among the leading axes `batch`.
-    pub(crate) fn matrix(&self, batch: &[usize], mut index: usize) -> View {
+    pub(crate) fn matrix(&self, batch: &[usize], index: usize) -> View {
+        self.matrix_in_words(1, batch, index)
+    }
+
+    /// The same for elements of this many `words`, which the view's strides then count.
+    pub(crate) fn matrix_in_words(&self, words: usize, batch: &[usize], mut index: usize) -> View {
         let mut offset = 0;
         for (&size, &stride) in batch.iter().zip(self.batch_strides).rev() {
             offset += (index % size) as isize * stride;
             index /= size;
         }
-        View::new(self.data.wrapping_offset(offset), self.row_stride, self.column_stride)
+        let [offset, row_stride, column_stride] =
+            [offset, self.row_stride, self.column_stride].map(|elements| elements * words as isize);
+        View::new(self.data.wrapping_offset(offset), row_stride, column_stride)
     }
 }
 

@@ -53,11 +53,22 @@ pub(crate) struct Packed {
 }
 
 impl Packed {
-    /// Checks that `buffer` holds `[matrices, rows, columns]` for `isa`.
+    /// Checks that `buffer` holds `[matrices, rows, columns]` for `isa`, to multiply f32 by.
     ///
     /// # Safety
     /// A [`PackPlan`] has filled `buffer`.
     pub unsafe fn open(buffer: *const u8, isa: Isa, sizes: [usize; 3]) -> Result<Self, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::open_for(Format::F32, buffer, isa, sizes) }
+    }
+
+    /// As [`open`](Self::open), for a product in the type `computed`.
+    pub unsafe fn open_for(
+        computed: Format,
+        buffer: *const u8,
+        isa: Isa,
+        sizes: [usize; 3],
+    ) -> Result<Self, Error> {
         // SAFETY: the caller's promise.
         let header = unsafe { buffer.cast::<Header>().read_unaligned() };
         require(header.magic == MAGIC, "the weights are not packed: their header is missing")?;
@@ -65,6 +76,8 @@ impl Packed {
             header.panel as usize == isa.panel(),
             "the weights were packed for another instruction set",
         )?;
+        let is_alike = header.format().element_words() == computed.element_words();
+        require(is_alike, "the weights were packed for another type")?;
         require(header.sizes == sizes, "the weights were packed for other sizes")?;
         Ok(Self::new(isa, header, buffer))
     }
@@ -117,6 +130,20 @@ impl PackPlan {
         FloatPlan::new(isa, plain.header.sizes, source, [1, 1], format).map(Self::floats)
     }
 
+    /// As [`matmul`](Self::matmul), for [`double_matmul`](crate::double_matmul).
+    ///
+    /// # Safety
+    /// The source must stay readable and unchanged while the plan is in use.
+    pub unsafe fn doubles(
+        isa: Isa,
+        [k, n]: [usize; 2],
+        data: *const f64,
+        strides: [isize; 2],
+    ) -> Result<Self, Error> {
+        let source = Tensor4 { data: data.cast(), strides: [strides[1], 2 * strides[0], 0, 0] };
+        FloatPlan::new(isa, [1, k, volume([n, 2])], source, [1, 1], Format::F64).map(Self::floats)
+    }
+
     /// Plans the weights of a convolution.
     ///
     /// # Safety
@@ -124,7 +151,7 @@ impl PackPlan {
     pub unsafe fn conv(isa: Isa, filter: &Filter, weights: Tensor4) -> Result<Self, Error> {
         filter.check()?;
         let plain = FloatPlan::filter(isa, filter, weights, Format::F32)?;
-        if filter.is_depthwise() {
+        if filter.is_across_groups(isa) {
             return Ok(Self::floats(plain));
         }
         let [height, width] = filter.kernel;
@@ -202,7 +229,7 @@ impl PackPlan {
     }
 }
 
-/// The [`PackPlan`] of weights that take a word or half a word each.
+/// The [`PackPlan`] of weights that take one word, two, or half a word each.
 #[derive(Debug)]
 pub(crate) struct FloatPlan {
     isa: Isa,
@@ -225,7 +252,7 @@ impl FloatPlan {
         weights: Tensor4,
         format: Format,
     ) -> Result<Self, Error> {
-        Self::new(isa, filter.matrices(), weights, filter.kernel, format)
+        Self::new(isa, filter.matrices(isa), weights, filter.kernel, format)
     }
 
     fn new(

@@ -6,7 +6,7 @@ use crate::Isa;
 use crate::format::Format;
 use crate::simd::{MAX_LANES, Vector, prefetch};
 use crate::split::chunks;
-use crate::view::{View, copy};
+use crate::view::{View, copy, copy_elements};
 
 /// The rows of a row-major source that are dealt out to the panels together: few enough to be read
 /// as streams, and enough to write several cache lines of each panel.
@@ -66,7 +66,8 @@ impl Panels {
     }
 
     /// Fills the panels from a matrix of `[depth, columns]`. Whatever lies past the last column of
-    /// the last panel is left unspecified: no result depends on it.
+    /// the last panel is left unspecified: no result depends on it. Doubles count as two columns
+    /// each, and so their column stride is half of the words between them.
     ///
     /// # Safety
     /// `from` is valid, and the panels are writable and large enough.
@@ -82,7 +83,10 @@ impl Panels {
             }
             // SAFETY: the piece lies within both matrices, and fits in the stage.
             unsafe {
-                if self.format != Format::F32 {
+                if self.format == Format::F64 && from.column_stride != 1 {
+                    let pairs = |of: View| View { column_stride: 2 * of.column_stride, ..of };
+                    copy_elements::<f64>(pairs(from), pairs(to.panel(0)), [size[0], size[1] / 2]);
+                } else if matches!(self.format, Format::Bf16 | Format::F16) {
                     copy(isa, from, View::rows(stage.as_mut_ptr(), panel), size);
                     self.format.store(
                         &stage[..rows.len() * panel],

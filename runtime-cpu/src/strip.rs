@@ -3,12 +3,18 @@
 //! the [`Terms`] that they add up.
 
 use crate::Isa;
-use crate::simd::{Vector, prefetch, vectorised};
+use crate::simd::{LINE, Vector, prefetch, vectorised};
 use crate::view::View;
 
 /// The most rows in a strip. Six rows of two vectors, with two vectors of weights and a broadcast
 /// input, take 15 of AVX2's 16 registers, and need 8 loads for 12 multiply-adds.
 pub(crate) const STRIP_ROWS: usize = 6;
+
+/// The vectors across a full tile. Each takes a register for every row and one for its weights, and
+/// they come in whole panels.
+pub(crate) const fn tile_vectors(registers: usize) -> usize {
+    (registers - 1) / (STRIP_ROWS + 1) / 2 * 2
+}
 
 /// An epilogue resolved to the corner of one tile. Columns are adjacent everywhere.
 #[derive(Clone, Copy)]
@@ -38,6 +44,7 @@ impl Finish {
     }
 
     /// For a tile made of every `step`th row.
+    #[inline(always)]
     pub fn every(self, step: usize) -> Self {
         let residual = self.residual.map(|(at, stride)| (at, stride * step as isize));
         Self { residual, out_stride: self.out_stride * step as isize, ..self }
@@ -45,7 +52,7 @@ impl Finish {
 
     /// Starts to fetch the memory that finishing a tile at `column` will touch.
     #[inline(always)]
-    fn prefetch(&self, rows: usize, column: usize) {
+    pub fn prefetch(&self, rows: usize, column: usize) {
         for row in 0..rows as isize {
             prefetch(self.out.wrapping_offset(row * self.out_stride).wrapping_add(column));
             if let Some((residual, stride)) = self.residual {
@@ -129,10 +136,27 @@ pub(crate) unsafe fn run<T: Terms>(
         match rows {
             1 => vectorised!(isa, V => tiles::<V, T, 1, 8>(terms, finish, columns)),
             2 => vectorised!(isa, V => tiles::<V, T, 2, 4>(terms, finish, columns)),
-            3 => vectorised!(isa, V => tiles::<V, T, 3, 2>(terms, finish, columns)),
-            4 => vectorised!(isa, V => tiles::<V, T, 4, 2>(terms, finish, columns)),
-            5 => vectorised!(isa, V => tiles::<V, T, 5, 2>(terms, finish, columns)),
-            _ => vectorised!(isa, V => tiles::<V, T, 6, 2>(terms, finish, columns)),
+            3 => vectorised!(isa, V => full_tiles::<V, T, 3>(terms, finish, columns)),
+            4 => vectorised!(isa, V => full_tiles::<V, T, 4>(terms, finish, columns)),
+            5 => vectorised!(isa, V => full_tiles::<V, T, 5>(terms, finish, columns)),
+            _ => vectorised!(isa, V => full_tiles::<V, T, 6>(terms, finish, columns)),
+        }
+    }
+}
+
+/// [`tiles`] that are as wide as the registers allow.
+#[inline(always)]
+unsafe fn full_tiles<V: Vector, T: Terms, const R: usize>(
+    terms: &T,
+    finish: &Finish,
+    columns: usize,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { tile_vectors(V::REGISTERS) == 4 } {
+            tiles::<V, T, R, 4>(terms, finish, columns);
+        } else {
+            tiles::<V, T, R, 2>(terms, finish, columns);
         }
     }
 }
@@ -148,6 +172,11 @@ unsafe fn tiles<V: Vector, T: Terms, const R: usize, const W: usize>(
     unsafe {
         while columns - column >= W * V::LANES {
             finish.prefetch(R, column);
+            if const { R > 2 && W * V::LANES > LINE } {
+                for line in 1..W * V::LANES / LINE {
+                    finish.prefetch(R, column + line * LINE);
+                }
+            }
             finish.apply(terms.sums::<V, R, W>(column, V::LANES), column, V::LANES);
             column += W * V::LANES;
         }

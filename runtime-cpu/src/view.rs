@@ -84,18 +84,27 @@ unsafe fn copy_with<V: Vector>(from: View, to: View, [rows, columns]: [usize; 2]
                 }
             }
             _ if rows > columns => {
-                copy_elements(from.transposed(), to.transposed(), [columns, rows])
+                copy_elements::<f32>(from.transposed(), to.transposed(), [columns, rows])
             }
-            _ => copy_elements(from, to, [rows, columns]),
+            _ => copy_elements::<f32>(from, to, [rows, columns]),
         }
     }
 }
 
-unsafe fn copy_elements(from: View, to: View, [rows, columns]: [usize; 2]) {
+/// Copies a matrix of `[rows, columns]` of `T`, one at a time. Strides count words.
+///
+/// # Safety
+/// As for [`copy`].
+pub(crate) unsafe fn copy_elements<T>(from: View, to: View, [rows, columns]: [usize; 2]) {
     for i in 0..rows {
         for j in 0..columns {
             // SAFETY: the indices are in range.
-            unsafe { to.at(i, j).cast_mut().write_unaligned(from.at(i, j).read_unaligned()) };
+            unsafe {
+                to.at(i, j)
+                    .cast::<T>()
+                    .cast_mut()
+                    .write_unaligned(from.at(i, j).cast::<T>().read_unaligned())
+            };
         }
     }
 }

@@ -107,6 +107,32 @@ fn matrix_products() {
 }
 
 #[test]
+fn matrix_products_of_doubles() {
+    let sizes =
+        [[7, 37, 5], [1, 70, 40], [2, 1, 3], [5, 9, 0], [50, 21, 30], [8, 19, 600], [13, 300, 9]];
+    for ([m, n, k], turned) in sizes.into_iter().flat_map(|size| (0..4).map(move |t| (size, t))) {
+        let cases = both(|case| {
+            let rows = case.size(m);
+            for extent in [2.into(), rows, n.into()] {
+                case.axis(extent);
+            }
+            let mut operand = |count: usize, strides: [usize; 3]| {
+                let buffer = case.input(DType::F64, count + 3);
+                Operand::new(buffer, 3.into(), strides.map(Size::from).into())
+            };
+            let a = operand(2 * m * k, if turned & 1 == 0 { [m * k, k, 1] } else { [m * k, 1, m] });
+            let b = operand(k * n, if turned & 2 == 0 { [0, n, 1] } else { [0, 1, k] });
+            case.kernel.anchor = Some(Anchor::MatMul(MatMul::new(a, b, k.into(), None)));
+            let value = case.inst(DType::F64, Expr::Anchor);
+            case.write(2 * m * n, dense(case, 0..3), value);
+        });
+        for (case, packed) in cases.into_iter().zip([None, Some(1).filter(|_| k > 0)]) {
+            check_packed(&case, packed, 1e-12);
+        }
+    }
+}
+
+#[test]
 fn convolutions() {
     for (groups, stride) in [(1, 1), (3, 2)] {
         check_epilogues(|case, steps| {

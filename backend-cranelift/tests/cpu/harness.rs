@@ -82,7 +82,9 @@ pub fn launch(
     if let Some(buffer) = packed {
         assert!(target.packs(&kernel, buffer));
         let shape = [case.buffers[buffer].len()];
-        let tensor = Tensor::from_owner(DType::F32, &shape, contents[buffer].clone()).unwrap();
+        let tensor =
+            Tensor::from_owner(kernel.buffers[buffer].dtype, &shape, contents[buffer].clone())
+                .unwrap();
         let job = PackJob::new(&kernel, buffer, &tensor);
         contents[buffer] = target.pack(&[job, job]).unwrap()[1].bytes().to_vec();
         kernel.buffers[buffer].access = Access::Packed;

@@ -102,9 +102,7 @@ unsafe fn softmax<V: Vector>(scores: *mut f32, mask: Option<*const f32>, keys: u
             }
             top = top.at_least(score);
         }
-        let mut lanes = [LOWEST; MAX_LANES];
-        top.store(lanes.as_mut_ptr());
-        let top = V::splat(lanes.into_iter().fold(LOWEST, f32::max));
+        let top = V::splat(top.highest());
         let mut totals = V::splat(0.0);
         for key in (0..padded).step_by(V::LANES) {
             let weight = exp(V::load(scores.add(key)) - top);

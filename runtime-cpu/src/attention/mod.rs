@@ -1,11 +1,13 @@
 //! Fused attention.
 
 mod few;
+mod masks;
 mod softmax;
 mod tiled;
 
 use std::ops::Range;
 
+use self::masks::Summary;
 use crate::context::Unchecked;
 use crate::error::require;
 use crate::simd::LINE;
@@ -74,20 +76,31 @@ pub unsafe fn attention(context: &mut Context, op: &Attention) -> Result<(), Err
         threads,
         volume([groups, rows.max(8), op.keys, op.depth + op.value_depth + 16]),
     );
-    let mut blocks = Split::at_most(rows, isa.panel(), tiled::ROWS);
+    let mut blocks = Split::at_most(rows, isa.tile(), tiled::ROWS);
     if groups * blocks.count() < wanted.min(threads) {
-        blocks = blocks.with_count(threads.div_ceil(groups));
+        blocks = Split::new(rows, isa.panel(), threads.div_ceil(groups));
     }
     let floats = if is_few { few::scratch(op) } else { tiled::scratch(op, blocks.longest()) };
 
-    let shared = Unchecked(op);
+    // Few queries take as long as reading the keys and values, which skipping any would need too.
+    // SAFETY: the caller's promise, and nothing else here uses the shared scratch.
+    let summary = if is_few { None } else { unsafe { Summary::new(context, op, groups) }? };
+    let shared = Unchecked((op, summary));
     context.run_items(groups * blocks.count(), wanted, floats, &|index, scratch| {
-        let (op, first_member) = (*shared.get(), index / blocks.count() * members);
+        let ((op, summary), group) = (shared.get(), index / blocks.count());
+        let first_member = group * members;
         let [keys, values] = [op.k, op.v].map(|operand| operand.matrix(op.batch, first_member));
-        let rows = blocks.piece(index % blocks.count());
-        let block = QueryBlock { isa, op, first_member, rows, keys, values };
+        // Under a causal mask the last rows take longest, and so should not be left to the end.
+        let rows = blocks.piece(blocks.count() - 1 - index % blocks.count());
+        let block = QueryBlock { isa, op, group, first_member, rows, keys, values };
         // SAFETY: the caller's promise; blocks write different rows of the output.
-        unsafe { if is_few { few::run(&block, scratch) } else { tiled::run(&block, scratch) } }
+        unsafe {
+            if is_few {
+                few::run(&block, scratch)
+            } else {
+                tiled::run(&block, summary.as_ref(), scratch)
+            }
+        }
     })
 }
 
@@ -95,6 +108,7 @@ pub unsafe fn attention(context: &mut Context, op: &Attention) -> Result<(), Err
 struct QueryBlock<'a> {
     isa: Isa,
     op: &'a Attention<'a>,
+    group: usize,
     first_member: usize,
     rows: Range<usize>,
     keys: View,
@@ -102,13 +116,28 @@ struct QueryBlock<'a> {
 }
 
 impl QueryBlock<'_> {
-    /// For each member of the group, its rows within the block and those rows of `operand`.
-    fn runs(&self, operand: &Matrices) -> impl Iterator<Item = (Range<usize>, View)> {
-        let (Range { start, end }, queries) = (self.rows.clone(), self.op.queries);
+    /// Some of the block's rows, as a block.
+    fn part(&self, rows: Range<usize>) -> Self {
+        let Range { start, end } = self.rows;
+        Self { rows: start + rows.start..end.min(start + rows.end), ..*self }
+    }
+
+    /// The batch index and the queries of each member of the group that has rows in the block.
+    fn members(&self) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let (Range { start, end }, queries, first) =
+            (self.rows.clone(), self.op.queries, self.first_member);
         (start / queries..end.div_ceil(queries)).map(move |member| {
-            let (first, last) = (start.max(member * queries), end.min((member + 1) * queries));
-            let matrix = operand.matrix(self.op.batch, self.first_member + member);
-            (first - start..last - start, matrix.skip(first - member * queries, 0))
+            let before = member * queries;
+            (first + member, start.saturating_sub(before)..queries.min(end - before))
+        })
+    }
+
+    /// For each of those members, its rows within the block and those rows of `operand`.
+    fn runs(&self, operand: &Matrices) -> impl Iterator<Item = (Range<usize>, View)> {
+        let mut end = 0;
+        self.members().map(move |(member, queries)| {
+            end += queries.len();
+            (end - queries.len()..end, operand.matrix(self.op.batch, member).skip(queries.start, 0))
         })
     }
 

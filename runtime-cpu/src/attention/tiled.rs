@@ -4,6 +4,9 @@
 //! operation across lanes, the weights come out in the layout that the second product wants, and
 //! the keys and values are left operands, which need no packing.
 
+use std::ops::Range;
+
+use super::masks::{CELL, Sight, Summary};
 use super::softmax::{LOWEST, exp};
 use super::{QueryBlock, carve, carved_size};
 use crate::Attention;
@@ -11,13 +14,15 @@ use crate::matmul::block::Block;
 use crate::panels::Panels;
 use crate::simd::{LINE, Vector, spread, vectorised};
 use crate::split::{Split, volume};
-use crate::strip::{Finish, STRIP_ROWS};
+use crate::strip::Finish;
 use crate::view::{View, copy};
 
 /// The most queries in a block.
 pub(super) const ROWS: usize = 128;
 /// The most keys in a block.
-const KEYS: usize = 132;
+const KEYS: usize = 9 * CELL;
+/// The most panels of queries in a block, at four lanes.
+const PANELS: usize = ROWS / 8;
 
 fn sizes(op: &Attention, rows: usize) -> [usize; 7] {
     let by_query = |count| volume([count, spread(rows)]);
@@ -40,7 +45,7 @@ pub(super) fn scratch(op: &Attention, rows: usize) -> usize {
 
 /// # Safety
 /// The block's operands are valid, and `scratch` is as large as [`scratch`] says.
-pub(super) unsafe fn run(block: &QueryBlock, scratch: *mut f32) {
+pub(super) unsafe fn run(block: &QueryBlock, summary: Option<&Summary>, scratch: *mut f32) {
     let QueryBlock { isa, op, .. } = *block;
     let [queries, scores, mask, results, values, highest, totals] =
         carve(scratch, sizes(op, block.rows.len()));
@@ -48,8 +53,10 @@ pub(super) unsafe fn run(block: &QueryBlock, scratch: *mut f32) {
         (block.rows.len().next_multiple_of(isa.lanes()), spread(block.rows.len()));
     let [queries, scores, mask, results] =
         [queries, scores, mask, results].map(|data| View::rows(data, stride));
+    let panels = block.rows.len().div_ceil(isa.panel());
+    let panel = |index: usize| block.part(index * isa.panel()..(index + 1) * isa.panel());
     let values_copy = View::rows(values, spread(op.value_depth));
-    let state = State { op, width, scores, mask, results, highest, totals };
+    let state = State { op, width, queries, scores, mask, results, highest, totals };
     let constant = |value: &f32| View::new(value, 0, 0);
 
     // SAFETY: the caller's promise; every matrix in the scratch has room for `width` queries.
@@ -62,20 +69,22 @@ pub(super) unsafe fn run(block: &QueryBlock, scratch: *mut f32) {
         copy(isa, constant(&0.0), View::rows(totals, 0), [1, width]);
         copy(isa, constant(&LOWEST), View::rows(highest, 0), [1, width]);
 
-        for keys in
-            Split::at_most(op.keys, STRIP_ROWS, KEYS).pieces().filter(|keys| !keys.is_empty())
-        {
-            let product = Block::new(
-                block.keys.skip(keys.start, 0),
-                Panels::in_place(isa, queries),
-                op.depth,
-            );
-            product.multiply(isa, &Finish::store(scores), [keys.len(), width]);
-            if let Some(operand) = &op.mask {
-                block.load_transposed(operand, keys.clone(), mask);
-            }
-            vectorised!(isa, V => state.weigh::<V>(keys.len()));
+        let mut bounds = [f32::INFINITY; PANELS];
+        if let Some(summary) = summary {
+            (0..panels).for_each(|index| bounds[index] = summary.bound(&panel(index)));
+        }
 
+        for keys in Split::at_most(op.keys, CELL, KEYS).pieces() {
+            let sights: [Sight; PANELS] = std::array::from_fn(|index| match summary {
+                _ if index >= panels => Sight::default(),
+                Some(summary) => summary.sight(&panel(index), bounds[index], keys.clone()),
+                None => {
+                    Sight { keys: keys.clone(), masked: op.mask.map_or(0..0, |_| keys.clone()) }
+                }
+            });
+            if sights.iter().all(|sight| sight.keys.is_empty()) {
+                continue;
+            }
             // The product walks down columns of the values, which thrashes the cache when their rows
             // are a multiple of a large power of two apart.
             let mut values = block.values.skip(keys.start, 0);
@@ -83,13 +92,16 @@ pub(super) unsafe fn run(block: &QueryBlock, scratch: *mut f32) {
                 copy(isa, values, values_copy, [keys.len(), op.value_depth]);
                 values = values_copy;
             }
-            let product =
-                Block::new(values.transposed(), Panels::in_place(isa, scores), keys.len());
-            Block { start: Some(results), ..product }.multiply(
-                isa,
-                &Finish::store(results),
-                [op.value_depth, width],
-            );
+            // Neighbouring panels that see the same keys go together.
+            let mut end = 0;
+            for alike in sights[..panels].chunk_by(Sight::eq) {
+                let (sight, rows) = (&alike[0], end..width.min(end + alike.len() * isa.panel()));
+                end = rows.end;
+                if !sight.keys.is_empty() {
+                    let values = values.skip(sight.keys.start - keys.start, 0);
+                    state.part(rows.clone()).attend(&block.part(rows), sight, values);
+                }
+            }
         }
         vectorised!(isa, V => state.normalise::<V>());
         block.store(results.transposed(), totals, values);
@@ -98,9 +110,11 @@ pub(super) unsafe fn run(block: &QueryBlock, scratch: *mut f32) {
 
 /// The online softmax of `width` queries, a multiple of the lanes. Each matrix has one column for
 /// each query.
+#[derive(Clone, Copy)]
 struct State<'a> {
     op: &'a Attention<'a>,
     width: usize,
+    queries: View,
     scores: View,
     mask: View,
     /// The weighted sums of the values so far.
@@ -112,28 +126,64 @@ struct State<'a> {
 }
 
 impl State<'_> {
+    /// The state of some of the queries. Scores and masks last for one step, and so need not move.
+    fn part(self, queries: Range<usize>) -> Self {
+        Self {
+            width: queries.len(),
+            queries: self.queries.skip(0, queries.start),
+            results: self.results.skip(0, queries.start),
+            highest: self.highest.wrapping_add(queries.start),
+            totals: self.totals.wrapping_add(queries.start),
+            ..self
+        }
+    }
+
+    /// Takes in the keys that the queries of `block` see, and the `values` of those.
+    unsafe fn attend(&self, block: &QueryBlock, Sight { keys, masked }: &Sight, values: View) {
+        let (Self { op, width, queries, scores, mask, results, .. }, isa) = (*self, block.isa);
+        let skipped = masked.start.saturating_sub(keys.start);
+        // SAFETY: the caller passes no more keys than a block has, and their values.
+        unsafe {
+            let left = block.keys.skip(keys.start, 0);
+            let product = Block::new(left, Panels::in_place(isa, queries), op.depth);
+            product.multiply(isa, &Finish::store(scores), [keys.len(), width]);
+            if let Some(operand) = op.mask.as_ref().filter(|_| !masked.is_empty()) {
+                block.load_transposed(operand, masked.clone(), mask.skip(skipped, 0));
+            }
+            vectorised!(isa, V => self.weigh::<V>(keys.len(), &(skipped..skipped + masked.len())));
+            let product =
+                Block::new(values.transposed(), Panels::in_place(isa, scores), keys.len());
+            let size = [op.value_depth, width];
+            Block { start: Some(results), ..product }.multiply(isa, &Finish::store(results), size);
+        }
+    }
+
     /// Turns the raw scores of `keys` keys into weights, and rescales what came before them.
     #[inline(always)]
-    unsafe fn weigh<V: Vector>(&self, keys: usize) {
+    unsafe fn weigh<V: Vector>(&self, keys: usize, masked: &Range<usize>) {
         let mut query = 0;
         // SAFETY: the queries are below `width`.
         unsafe {
             while query + 2 * V::LANES <= self.width {
-                self.weigh_queries::<V, 2>(keys, query);
+                self.weigh_queries::<V, 2>(keys, masked, query);
                 query += 2 * V::LANES;
             }
             if query < self.width {
-                self.weigh_queries::<V, 1>(keys, query);
+                self.weigh_queries::<V, 1>(keys, masked, query);
             }
         }
     }
 
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
-    unsafe fn weigh_queries<V: Vector, const W: usize>(&self, keys: usize, query: usize) {
+    unsafe fn weigh_queries<V: Vector, const W: usize>(
+        &self,
+        keys: usize,
+        masked: &Range<usize>,
+        query: usize,
+    ) {
         let Self { scores, mask, results, highest, totals, .. } = *self;
-        let (scale, is_masked, value_depth) =
-            (self.op.scale, self.op.mask.is_some(), self.op.value_depth);
+        let (scale, value_depth) = (self.op.scale, self.op.value_depth);
         // SAFETY: the caller passes `W` vectors of queries, and a count of keys that fits.
         unsafe {
             let mut before = [V::splat(0.0); W];
@@ -146,7 +196,7 @@ impl State<'_> {
                     let column = query + w * V::LANES;
                     let at = scores.at(key, 0).add(column).cast_mut();
                     let mut score = V::load(at) * V::splat(scale);
-                    if is_masked {
+                    if masked.contains(&key) {
                         score = score + V::load(mask.at(key, 0).add(column));
                     }
                     score.store(at);

@@ -14,12 +14,10 @@ use crate::simd::{Vector, opaque, opaque_address};
 use crate::split::{Split, useful_tasks, volume};
 use crate::strip::{self, Finish, STRIP_ROWS, Terms};
 use crate::view::View;
-use crate::{Context, Epilogue, Error, Isa};
+use crate::{Context, Epilogue, Error, Isa, caches};
 
 /// The most channels in a task.
 const CHANNELS: usize = 128;
-/// The most results in a task, which a tile function should find in cache.
-const RESULTS: usize = 16 * 1024;
 
 /// # Safety
 /// The input is valid and has adjacent channels, and the weights and the epilogue are valid.
@@ -30,10 +28,11 @@ pub(super) unsafe fn run(
     epilogue: &Epilogue,
 ) -> Result<(), Error> {
     let (isa, [height, width]) = (context.isa(), op.output_size);
-    let [_, taps, all_channels] = op.filter.matrices();
-    let channels = Split::at_most(all_channels, isa.panel(), CHANNELS);
+    let [_, taps, all_channels] = op.filter.matrices(isa);
+    let channels = Split::at_most(all_channels, isa.tile(), CHANNELS);
     // A task has whole lines or a part of one, so that its rows of the result are consecutive.
-    let pixels = RESULTS / channels.longest();
+    // A tile function should find them in cache, beside the inputs.
+    let pixels = caches::level2() / 8 / channels.longest();
     let xs = Split::at_most(width, 1, pixels);
     let mut ys = Split::at_most(height, 1, pixels / width);
     let threads = context.pool().threads();

@@ -1,7 +1,9 @@
 //! Two-dimensional convolutions with channels-last results.
 
 mod depthwise;
+mod direct;
 mod gather;
+mod patch;
 mod winograd;
 
 use std::ops::Range;
@@ -15,6 +17,11 @@ use crate::pack::{FloatPlan, Packed};
 use crate::split::{Split, useful_tasks, volume};
 use crate::view::{View, copy};
 use crate::{Context, Epilogue, Error, Isa, Pool, Tensor4, Weights};
+
+/// The most input channels in a group that vectors run across.
+const FEW_INPUTS: usize = 16;
+/// An input that fewer taps than this read is not worth a copy.
+const LIGHT_TAPS: usize = 12;
 
 /// What is known of a convolution before its input is. Pairs are (vertical, horizontal).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,14 +58,32 @@ impl Filter {
         self.in_channels / self.groups
     }
 
+    pub(crate) fn group_outputs(&self) -> usize {
+        self.out_channels / self.groups
+    }
+
+    /// Whether the groups are too small for a matrix product each, so that vectors run across them.
+    pub(crate) fn is_across_groups(&self, isa: Isa) -> bool {
+        // An input that is copied for one tap alone must fill lanes that would otherwise be idle.
+        let narrow = if self.kernel == [1, 1] { isa.lanes() / 2 } else { isa.panel() - 1 };
+        let (inputs, outputs) = (self.group_inputs(), self.group_outputs());
+        let is_small = inputs <= FEW_INPUTS && outputs <= narrow;
+        self.groups > 1 && inputs > 0 && outputs > 0 && (inputs == 1 || is_small)
+    }
+
+    /// Whether it is faster to read the input where it lies than to copy patches of it.
+    fn is_light_depthwise(&self) -> bool {
+        self.is_depthwise() && volume(self.kernel) < LIGHT_TAPS.saturating_mul(volume(self.strides))
+    }
+
     pub(crate) fn is_depthwise(&self) -> bool {
         self.groups > 1 && self.groups == self.in_channels && self.groups == self.out_channels
     }
 
     /// The weights as `[matrices, rows, columns]`. A row is a (y, x, input channel) and a column is
-    /// an output channel. Each group is a matrix, except that depthwise groups sit side by side.
-    pub(crate) fn matrices(&self) -> [usize; 3] {
-        let matrices = if self.is_depthwise() { 1 } else { self.groups };
+    /// an output channel. Each group is a matrix, except that small groups sit side by side.
+    pub(crate) fn matrices(&self, isa: Isa) -> [usize; 3] {
+        let matrices = if self.is_across_groups(isa) { 1 } else { self.groups };
         [
             matrices,
             volume([self.kernel[0], self.kernel[1], self.group_inputs()]),
@@ -97,7 +122,12 @@ impl Conv {
 
     /// The `i` below `count` for which `first + i * step` is inside the input along `axis`.
     fn inside(&self, axis: usize, first: isize, step: usize, count: usize) -> Range<usize> {
-        let steps_to = |edge: isize| ((edge - first).max(0) as usize).div_ceil(step).min(count);
+        let steps_to = |edge: isize| match (edge - first).max(0) as usize {
+            // Most windows are wholly inside, and need no division.
+            0 => 0,
+            distance if distance >= count.saturating_mul(step) => count,
+            distance => distance.div_ceil(step),
+        };
         steps_to(0)..steps_to(self.input_size[axis] as isize)
     }
 
@@ -175,7 +205,7 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
     if filter.in_channels <= 1 {
         op.input.strides[3] = 1;
     }
-    let pointwise = op.pointwise_stride().filter(|_| !filter.is_depthwise());
+    let pointwise = op.pointwise_stride().filter(|_| !filter.is_across_groups(isa));
     let moves_input = op.input.strides[3] != 1 && pointwise.is_none();
     let input_floats = volume([
         moves_input.into(),
@@ -209,11 +239,13 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
         if moves_input {
             op.move_channels_last(isa, context.pool(), scratch.add(tile_floats + weight_floats));
         }
-        let packed = Packed::open(buffer, isa, filter.matrices())?;
+        let packed = Packed::open(buffer, isa, filter.matrices(isa))?;
         if let Some(tiling) = tiling {
             tiling.run(context, &op, packed.panels(0), epilogue, scratch)
-        } else if filter.is_depthwise() {
+        } else if filter.is_light_depthwise() {
             depthwise::run(context, &op, packed.panels(0), epilogue)
+        } else if filter.is_across_groups(isa) {
+            direct::run(context, &op, packed.panels(0), epilogue)
         } else {
             as_products(context, &op, pointwise, &packed, epilogue)
         }
@@ -228,7 +260,8 @@ unsafe fn as_products(
     packed: &Packed,
     epilogue: &Epilogue,
 ) -> Result<(), Error> {
-    let (isa, [count, k, n]) = (context.isa(), op.filter.matrices());
+    let isa = context.isa();
+    let [count, k, n] = op.filter.matrices(isa);
     let left = match pointwise {
         Some(stride) => Left::Strided(&move |group| {
             View::new(op.input.at([0, 0, 0, group * k]), stride, op.input.strides[3])
@@ -243,6 +276,7 @@ unsafe fn as_products(
         m: op.pixels(),
         n,
         k,
+        format: Format::F32,
         left,
         right: Right::Packed(&|group| packed.panels(group)),
         origin: &|group| Position { batch: 0, row: 0, column: group * n },

@@ -200,6 +200,7 @@ impl Workspace {
         domain: &[Size],
         anchor: &kernel::MatMul,
         packed: bool,
+        doubles: bool,
         epilogue: &EpiloguePlan,
         call: &Call<'_>,
     ) -> Result<()> {
@@ -213,17 +214,30 @@ impl Workspace {
         }
         let (batch, within) = self.extents.split_at(domain.len() - 2);
         let (of_a, of_b) = self.strides.split_at(domain.len());
+        let matrices = |operand: &Operand, strides| -> Result<_> {
+            let mut matrices = call.matrices(operand, strides)?;
+            if doubles {
+                let start = call.launch.buffers[operand.buffer] as *const f64;
+                matrices.data = start.wrapping_offset(call.signed(&operand.offset)?).cast();
+            }
+            Ok(matrices)
+        };
         let op = Matmul {
             batch,
             m: within[0],
             n: within[1],
             k: call.count(depth)?,
-            a: call.matrices(a, of_a)?,
-            b: if packed { call.packed(b) } else { Weights::Strided(call.matrices(b, of_b)?) },
+            a: matrices(a, of_a)?,
+            b: if packed { call.packed(b) } else { Weights::Strided(matrices(b, of_b)?) },
         };
         call.with_epilogue(epilogue, |epilogue| {
             // SAFETY: the descriptors address what the kernel does, which the caller vouches for.
-            unsafe { crate::matmul(&mut self.context, &op, epilogue) }
+            unsafe {
+                match doubles {
+                    true => crate::double_matmul(&mut self.context, &op, epilogue.sink),
+                    false => crate::matmul(&mut self.context, &op, epilogue),
+                }
+            }
         })
     }
 

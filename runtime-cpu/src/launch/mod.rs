@@ -80,6 +80,8 @@ pub enum Plan {
         anchor: MatMul,
         /// Whether the second operand is packed.
         packed: bool,
+        /// Whether the operands and the result are f64.
+        doubles: bool,
         /// What happens to the result.
         epilogue: EpiloguePlan,
     },
@@ -135,8 +137,8 @@ impl Workspace {
         unsafe {
             match &kernel.plan {
                 Plan::Loops(plan) => plan.run(self.context.pool(), &call),
-                Plan::MatMul { domain, anchor, packed, epilogue } => {
-                    self.matmul(domain, anchor, *packed, epilogue, &call)
+                Plan::MatMul { domain, anchor, packed, doubles, epilogue } => {
+                    self.matmul(domain, anchor, *packed, *doubles, epilogue, &call)
                 }
                 Plan::Conv { domain, anchor, packed, epilogue } => {
                     self.conv(domain, anchor, *packed, epilogue, &call)

@@ -65,26 +65,17 @@ impl Block {
             let (finish, size) = (finish.down(rows.start), [rows.len(), columns]);
             // SAFETY: the strip lies within the block.
             unsafe {
-                match self.right.format {
-                    Format::F32 => strip::run(
-                        isa,
-                        &Strip::<{ Format::F32 as usize }> { block, ahead, step },
-                        &finish,
-                        size,
-                    ),
-                    Format::Bf16 => strip::run(
-                        isa,
-                        &Strip::<{ Format::Bf16 as usize }> { block, ahead, step },
-                        &finish,
-                        size,
-                    ),
-                    Format::F16 => strip::run(
-                        isa,
-                        &Strip::<{ Format::F16 as usize }> { block, ahead, step },
-                        &finish,
-                        size,
-                    ),
+                macro_rules! by_format {
+                    ($($format:ident),+) => {
+                        match self.right.format {
+                            $(Format::$format => {
+                                let strip = Strip::<{ Format::$format as usize }> { block, ahead, step };
+                                strip::run(isa, &strip, &finish, size);
+                            })+
+                        }
+                    };
                 }
+                by_format!(F32, Bf16, F16, F64);
             }
             ahead = ahead.wrapping_add(self.depth / PREFETCH_EVERY * step);
             progress(rows.end);
@@ -123,14 +114,24 @@ impl<const R: usize, const W: usize> Cursor<R, W> {
             for w in 0..W {
                 let (panel, half) = (self.right.skip(0, w / 2).data, self.half + w % 2);
                 right[w] = match Format::ALL[FORMAT] {
-                    Format::F32 => V::load_up_to(panel.add(half * V::LANES), self.lanes),
+                    Format::F32 | Format::F64 => {
+                        V::load_up_to(panel.add(half * V::LANES), self.lanes)
+                    }
                     narrow => narrow.load(panel, half),
                 };
             }
             for r in 0..R {
-                let left = V::splat(self.rows[r].wrapping_offset(self.along_rows).read_unaligned());
-                for w in 0..W {
-                    sums[r][w] = left.mul_add(right[w], sums[r][w]);
+                let left = self.rows[r].wrapping_offset(self.along_rows);
+                if const { FORMAT == Format::F64 as usize } {
+                    let left = V::splat_double(left.cast::<f64>().read_unaligned());
+                    for w in 0..W {
+                        sums[r][w] = left.mul_add_doubles(right[w], sums[r][w]);
+                    }
+                } else {
+                    let left = V::splat(left.read_unaligned());
+                    for w in 0..W {
+                        sums[r][w] = left.mul_add(right[w], sums[r][w]);
+                    }
                 }
             }
         }
@@ -164,6 +165,9 @@ impl<const FORMAT: usize> Terms for Strip<FORMAT> {
             let mut sums = [[V::splat(0.0); W]; R];
             for _ in 0..depth / PREFETCH_EVERY {
                 prefetch(ahead);
+                if const { R > 2 && W > 2 } {
+                    prefetch(ahead.wrapping_offset(4 * panel_stride));
+                }
                 ahead = ahead.wrapping_add(self.step);
                 for _ in 0..PREFETCH_EVERY {
                     cursor.step::<V, FORMAT>(&mut sums);
@@ -177,7 +181,11 @@ impl<const FORMAT: usize> Terms for Strip<FORMAT> {
                     for w in 0..W {
                         let before =
                             V::load_up_to(start.at(r, 0).add(column + w * V::LANES), lanes);
-                        sums[r][w] = before + sums[r][w];
+                        sums[r][w] = if const { FORMAT == Format::F64 as usize } {
+                            before.mul_add_doubles(V::splat_double(1.0), sums[r][w])
+                        } else {
+                            before + sums[r][w]
+                        };
                     }
                 }
             }

@@ -6,6 +6,7 @@ use super::driver::{Left, Products, Right};
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::error::require;
+use crate::format::Format;
 use crate::pack::Packed;
 use crate::panels::Panels;
 use crate::simd::{Vector, prefetch, vectorised};
@@ -73,6 +74,7 @@ pub unsafe fn block_matmul(
             m,
             n,
             k,
+            format: Format::F32,
             left: Left::Strided(&|_| a),
             right: Right::Coded(&coded),
             origin: &|_| Position { batch: 0, row: 0, column: 0 },

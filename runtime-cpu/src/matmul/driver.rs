@@ -15,13 +15,11 @@ use crate::panels::Panels;
 use crate::simd::spread;
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::strip::{Finish, STRIP_ROWS};
-use crate::view::{View, copy};
-use crate::{Context, Epilogue, Error, Isa};
+use crate::view::{View, copy, copy_elements};
+use crate::{Context, Epilogue, Error, Isa, caches};
 
-/// Floats in a block of the right operand. Two of them, one being prefetched, leave half of a
-/// 512 KiB cache to the other operands.
-const BLOCK: usize = 32 * 1024;
-/// The deepest block: a strip of the left operand then just fits the level 1 cache.
+/// The deepest block: a strip of the left operand then just fits the smallest level 1 caches. Depths
+/// decide how sums round, so they are the same on every processor.
 const DEPTH: usize = 1024;
 /// The deepest block when an operand is copied, since the copy needs cache too.
 const COPIED_DEPTH: usize = 256;
@@ -58,6 +56,8 @@ pub(crate) struct Products<'a> {
     pub m: usize,
     pub n: usize,
     pub k: usize,
+    /// The type to compute in, f32 or f64. Columns, and so `n`, count words.
+    pub format: Format,
     pub left: Left<'a>,
     pub right: Right<'a>,
     /// Where each product starts in the result.
@@ -78,6 +78,8 @@ struct Plan {
     block_columns: usize,
     /// Whether consecutive tasks share rows rather than columns.
     rows_outermost: bool,
+    /// The words in an element.
+    words: usize,
     copies_left: bool,
     packs_right: bool,
     useful_tasks: usize,
@@ -86,8 +88,9 @@ struct Plan {
 impl Plan {
     fn new(isa: Isa, threads: usize, of: &Products) -> Self {
         let Products { count, m, n, k, .. } = *of;
+        let words = of.format.element_words();
         let copies_left = match of.left {
-            Left::Strided(left) => left(0).column_stride.abs() > 1 && n > isa.panel(),
+            Left::Strided(left) => left(0).column_stride.unsigned_abs() > words && n > isa.panel(),
             Left::Gathered(_) => true,
         };
         let one_strip = m <= STRIP_ROWS;
@@ -104,10 +107,12 @@ impl Plan {
             Right::Packed(_) => (false, DEPTH, 512),
         };
         let step = if matches!(of.right, Right::Coded(_)) { CODES_PER_WORD } else { 1 };
-        let depths = Split::at_most(k, step, depth);
-        let unit = if m <= 2 { 8 * isa.lanes() } else { isa.panel() };
+        let depths = Split::at_most(k, step, depth / if one_strip { 1 } else { words });
+        let unit = if m <= 2 { 8 * isa.lanes() } else { isa.tile() };
+        // Two blocks, one being prefetched, leave half of the cache to the other operands.
+        let block = caches::level2() / 4;
         let fitting =
-            if one_strip && !packs_right { width } else { BLOCK / depths.longest().max(1) };
+            if one_strip && !packs_right { width } else { block / depths.longest().max(1) };
         let block_columns = fitting.clamp(unit, width) / unit * unit;
 
         // Whatever is copied is copied again by each task, so tasks are long in the other direction.
@@ -156,6 +161,7 @@ impl Plan {
             depths,
             block_columns,
             rows_outermost,
+            words,
             copies_left,
             packs_right,
             useful_tasks: wanted,
@@ -173,7 +179,7 @@ impl Plan {
 
     /// The row stride of a copied left block, with room to overrun.
     fn left_stride(&self) -> usize {
-        spread(self.depths.longest() + self.isa.lanes())
+        spread(self.depths.longest() * self.words + self.isa.lanes())
     }
 
     /// The floats of scratch for the left block, the right block and the sums.
@@ -211,7 +217,7 @@ impl Products<'_> {
         let isa = plan.isa;
         let (product, rows, columns) = plan.task(task);
         let [left_floats, right_floats, _] = plan.scratch();
-        let left_copy = View::rows(scratch, plan.left_stride());
+        let left_copy = View::new(scratch, plan.left_stride() as isize, plan.words as isize);
         let right_copy = scratch.wrapping_add(left_floats);
         let sums = View::rows(right_copy.wrapping_add(right_floats), plan.columns.longest());
         let origin = (self.origin)(product);
@@ -225,7 +231,14 @@ impl Products<'_> {
                 Left::Strided(left) => {
                     let from = left(product).skip(rows.start, depths.start);
                     // SAFETY: the block lies within the operand, and the plan made room for it.
-                    unsafe { copy(isa, from, left_copy, [rows.len(), depth]) };
+                    unsafe {
+                        match self.format {
+                            Format::F64 => {
+                                copy_elements::<f64>(from, left_copy, [rows.len(), depth])
+                            }
+                            _ => copy(isa, from, left_copy, [rows.len(), depth]),
+                        }
+                    }
                     left_copy
                 }
                 Left::Gathered(gather) => {
@@ -258,13 +271,14 @@ impl Products<'_> {
                     }
                     Right::Strided(right) if plan.packs_right => {
                         let from = right(product).skip(depths.start, part.start);
-                        let panels = Panels::dense(isa, right_copy, depth, Format::F32);
+                        let panels = Panels::dense(isa, right_copy, depth, self.format);
                         // SAFETY: the block lies within the operand, and the plan made room for it.
                         unsafe { panels.fill(isa, from, [depth, part.len()]) };
                         panels
                     }
                     Right::Strided(right) => {
-                        Panels::in_place(isa, right(product).skip(depths.start, part.start))
+                        let from = right(product).skip(depths.start, part.start);
+                        Panels { format: self.format, ..Panels::in_place(isa, from) }
                     }
                 };
                 let sums = sums.skip(0, part.start - columns.start);

@@ -2,11 +2,13 @@
 
 pub(crate) mod block;
 pub(crate) mod coded;
+pub(crate) mod doubles;
 pub(crate) mod driver;
 
 use self::driver::{Left, Products, Right};
 use crate::epilogue::Position;
 use crate::error::require;
+use crate::format::Format;
 use crate::pack::Packed;
 use crate::view::View;
 use crate::{Context, Epilogue, Error, Matrices, Weights};
@@ -54,6 +56,17 @@ impl Matmul<'_> {
 /// Every element that the descriptors address must be valid, and no other thread may write an input
 /// or touch the output during the call. Packed weights must have been filled completely.
 pub unsafe fn matmul(context: &mut Context, op: &Matmul, epilogue: &Epilogue) -> Result<(), Error> {
+    // SAFETY: the caller's promise.
+    unsafe { multiply(context, op, Format::F32, epilogue) }
+}
+
+/// [`matmul()`] in f32 or f64. The columns of `epilogue` are words.
+unsafe fn multiply(
+    context: &mut Context,
+    op: &Matmul,
+    format: Format,
+    epilogue: &Epilogue,
+) -> Result<(), Error> {
     let has_rank = |operand: &Matrices| operand.batch_strides.len() == op.batch.len();
     let b_has_rank = !matches!(&op.b, Weights::Strided(b) if !has_rank(b));
     require(has_rank(&op.a) && b_has_rank, "matmul needs one stride for each batch axis")?;
@@ -64,21 +77,26 @@ pub unsafe fn matmul(context: &mut Context, op: &Matmul, epilogue: &Epilogue) ->
         Some(stacked) => (op.stack(), stacked),
         None => ((op.batch.len(), op.m, op.a.row_stride), *epilogue),
     };
-    let batch = &op.batch[..rank];
+    let (batch, words) = (&op.batch[..rank], format.element_words());
+    let (a, n) = (Matrices { row_stride, ..op.a }, op.n * words);
     let right = match op.b {
-        Weights::Strided(b) => Right::Strided(&move |index| b.matrix(batch, index)),
+        Weights::Strided(b) => Right::Strided(&move |index| View {
+            column_stride: b.column_stride,
+            ..b.matrix_in_words(words, batch, index)
+        }),
         Weights::Packed(buffer) => {
             // SAFETY: the caller's promise.
-            let packed = unsafe { Packed::open(buffer, context.isa(), [1, op.k, op.n]) }?;
+            let packed = unsafe { Packed::open_for(format, buffer, context.isa(), [1, op.k, n]) }?;
             Right::Packed(&move |_| packed.panels(0))
         }
     };
     let products = Products {
         count: batch.iter().product(),
         m,
-        n: op.n,
+        n,
         k: op.k,
-        left: Left::Strided(&|index| View { row_stride, ..op.a.matrix(batch, index) }),
+        format,
+        left: Left::Strided(&|index| a.matrix_in_words(words, batch, index)),
         right,
         origin: &|index| Position { batch: index * (m / op.m), row: 0, column: 0 },
         result_rows: op.m,

@@ -26,11 +26,18 @@ operators!(Avx2: Mul::mul = _mm256_mul_ps, Div::div = _mm256_div_ps);
 
 impl Vector for Avx2 {
     const LANES: usize = 8;
+    const REGISTERS: usize = 16;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
         // SAFETY: the trait's contract.
         Self(unsafe { _mm256_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    unsafe fn splat_double(value: f64) -> Self {
+        // SAFETY: the trait's contract.
+        Self(unsafe { _mm256_castpd_ps(_mm256_set1_pd(value)) })
     }
 
     #[inline(always)]
@@ -108,6 +115,24 @@ impl Vector for Avx2 {
     fn mul_add(self, factor: Self, term: Self) -> Self {
         // SAFETY: `self` exists.
         Self(unsafe { _mm256_fmadd_ps(self.0, factor.0, term.0) })
+    }
+
+    #[inline(always)]
+    fn mul_add_doubles(self, factor: Self, term: Self) -> Self {
+        // SAFETY: `self` exists.
+        unsafe {
+            let (a, b) = (_mm256_castps_pd(self.0), _mm256_castps_pd(factor.0));
+            Self(_mm256_castpd_ps(_mm256_fmadd_pd(a, b, _mm256_castps_pd(term.0))))
+        }
+    }
+
+    #[inline(always)]
+    fn pick(self, indices: Self, others: Self) -> Self {
+        // SAFETY: `self` exists.
+        unsafe {
+            let picked = _mm256_permutevar8x32_ps(self.0, _mm256_castps_si256(indices.0));
+            Self(_mm256_blendv_ps(picked, others.0, indices.0))
+        }
     }
 
     #[inline(always)]

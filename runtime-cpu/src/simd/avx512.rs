@@ -34,11 +34,18 @@ operators!(Avx512: Mul::mul = _mm512_mul_ps, Div::div = _mm512_div_ps);
 
 impl Vector for Avx512 {
     const LANES: usize = 16;
+    const REGISTERS: usize = 32;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
         // SAFETY: the trait's contract.
         Self(unsafe { _mm512_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    unsafe fn splat_double(value: f64) -> Self {
+        // SAFETY: the trait's contract.
+        Self(unsafe { _mm512_castpd_ps(_mm512_set1_pd(value)) })
     }
 
     #[inline(always)]
@@ -86,6 +93,25 @@ impl Vector for Avx512 {
     fn mul_add(self, factor: Self, term: Self) -> Self {
         // SAFETY: `self` exists.
         Self(unsafe { _mm512_fmadd_ps(self.0, factor.0, term.0) })
+    }
+
+    #[inline(always)]
+    fn mul_add_doubles(self, factor: Self, term: Self) -> Self {
+        // SAFETY: `self` exists.
+        unsafe {
+            let (a, b) = (_mm512_castps_pd(self.0), _mm512_castps_pd(factor.0));
+            Self(_mm512_castpd_ps(_mm512_fmadd_pd(a, b, _mm512_castps_pd(term.0))))
+        }
+    }
+
+    #[inline(always)]
+    fn pick(self, indices: Self, others: Self) -> Self {
+        // SAFETY: `self` exists.
+        unsafe {
+            let indices = _mm512_castps_si512(indices.0);
+            let wanted = _mm512_cmpge_epi32_mask(indices, _mm512_setzero_si512());
+            Self(_mm512_mask_permutexvar_ps(others.0, wanted, indices, self.0))
+        }
     }
 
     #[inline(always)]

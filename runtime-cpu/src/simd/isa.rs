@@ -8,6 +8,7 @@ use tenfuse_ir::{Result, error, list};
 use super::{Vector, portable, trial};
 #[cfg(target_arch = "x86_64")]
 use super::{avx2, avx512};
+use crate::strip::tile_vectors;
 
 /// The environment variable that names the widest instruction set to use.
 const VARIABLE: &str = "TENFUSE_ISA";
@@ -110,17 +111,32 @@ impl Isa {
         self.has_dot_products
     }
 
-    /// The floats in a vector.
-    pub(crate) fn lanes(self) -> usize {
+    /// The floats in a vector, and the number of vector registers.
+    #[inline(always)]
+    fn vectors(self) -> (usize, usize) {
+        const fn of<V: Vector>() -> (usize, usize) {
+            (V::LANES, V::REGISTERS)
+        }
         match self.kind {
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 => avx512::Avx512::LANES,
+            Kind::Avx512 => of::<avx512::Avx512>(),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => avx2::Avx2::LANES,
+            Kind::Avx2 => of::<avx2::Avx2>(),
             #[cfg(target_arch = "aarch64")]
-            Kind::Neon => super::neon::Neon::LANES,
-            Kind::Portable => portable::Portable::LANES,
+            Kind::Neon => of::<super::neon::Neon>(),
+            Kind::Portable => of::<portable::Portable>(),
         }
+    }
+
+    /// The floats in a vector.
+    pub(crate) fn lanes(self) -> usize {
+        self.vectors().0
+    }
+
+    /// The columns in a full register tile: one panel or two.
+    pub(crate) fn tile(self) -> usize {
+        let (lanes, registers) = self.vectors();
+        lanes * tile_vectors(registers)
     }
 
     /// The columns in a panel of packed weights: two vectors.

@@ -94,8 +94,12 @@ pub(crate) trait Vector:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     const LANES: usize;
+    /// How many of them the processor has.
+    const REGISTERS: usize;
 
     unsafe fn splat(value: f32) -> Self;
+    /// `value` in every pair of lanes.
+    unsafe fn splat_double(value: f64) -> Self;
     unsafe fn load(from: *const f32) -> Self;
     /// Loads `count < LANES` lanes and zeroes the rest.
     unsafe fn load_partial(from: *const f32, count: usize) -> Self;
@@ -109,6 +113,10 @@ pub(crate) trait Vector:
 
     /// `self * factor + term`, fused where the instruction set can.
     fn mul_add(self, factor: Self, term: Self) -> Self;
+    /// The same, with each pair of lanes as one f64.
+    fn mul_add_doubles(self, factor: Self, term: Self) -> Self;
+    /// For each i32 in the bits of `indices`, that lane of `self`, or for -1 its own of `others`.
+    fn pick(self, indices: Self, others: Self) -> Self;
     /// `if self < bound { bound } else { self }`: a NaN in `self` stays and one in `bound` is lost.
     fn at_least(self, bound: Self) -> Self;
     /// `if self > bound { bound } else { self }`.
@@ -123,6 +131,15 @@ pub(crate) trait Vector:
     fn masked_integers(self, mask: u16) -> Self;
     /// The sum of the lanes.
     fn sum(self) -> f32;
+
+    /// The highest lane that is not NaN, or -∞.
+    #[inline(always)]
+    fn highest(self) -> f32 {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: `self` exists, and the array holds any vector.
+        unsafe { self.store(lanes.as_mut_ptr()) };
+        lanes[..Self::LANES].iter().copied().fold(f32::NEG_INFINITY, f32::max)
+    }
 
     /// Loads `count` lanes, or all if there are fewer.
     #[inline(always)]

@@ -20,11 +20,18 @@ operators!(Neon: Mul::mul = vmulq_f32, Div::div = vdivq_f32);
 
 impl Vector for Neon {
     const LANES: usize = 4;
+    const REGISTERS: usize = 32;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
         // SAFETY: the trait's contract.
         Self(unsafe { vdupq_n_f32(value) })
+    }
+
+    #[inline(always)]
+    unsafe fn splat_double(value: f64) -> Self {
+        // SAFETY: the trait's contract.
+        Self(unsafe { vreinterpretq_f32_f64(vdupq_n_f64(value)) })
     }
 
     #[inline(always)]
@@ -89,6 +96,30 @@ impl Vector for Neon {
     fn mul_add(self, factor: Self, term: Self) -> Self {
         // SAFETY: `self` exists.
         Self(unsafe { vfmaq_f32(term.0, self.0, factor.0) })
+    }
+
+    #[inline(always)]
+    fn mul_add_doubles(self, factor: Self, term: Self) -> Self {
+        // SAFETY: `self` exists.
+        unsafe {
+            let (a, b) = (vreinterpretq_f64_f32(self.0), vreinterpretq_f64_f32(factor.0));
+            Self(vreinterpretq_f32_f64(vfmaq_f64(vreinterpretq_f64_f32(term.0), a, b)))
+        }
+    }
+
+    #[inline(always)]
+    fn pick(self, indices: Self, others: Self) -> Self {
+        // SAFETY: `self` exists.
+        unsafe {
+            // The four bytes of each lane. Those of -1 are all past the table, and so are kept.
+            let bytes = vmlaq_n_u32(
+                vdupq_n_u32(0x0302_0100),
+                vreinterpretq_u32_f32(indices.0),
+                0x0404_0404,
+            );
+            let (table, others) = (vreinterpretq_u8_f32(self.0), vreinterpretq_u8_f32(others.0));
+            Self(vreinterpretq_f32_u8(vqtbx1q_u8(others, table, vreinterpretq_u8_u32(bytes))))
+        }
     }
 
     #[inline(always)]

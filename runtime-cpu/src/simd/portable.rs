@@ -7,7 +7,7 @@ use half::f16;
 
 use super::Vector;
 
-/// The feature lets any machine test the kernels at the width of AVX-512.
+/// The feature lets any machine test the kernels at the width, and with the tile, of AVX-512.
 pub(crate) const LANES: usize = if cfg!(feature = "wide-portable") { 16 } else { 4 };
 
 /// Runs `body` out of line, so that this kernel does not bloat the code that chooses a kernel.
@@ -29,6 +29,18 @@ impl Portable {
             lane += 1;
         }
         self
+    }
+
+    #[inline(always)]
+    fn doubles(self) -> [f64; LANES / 2] {
+        // SAFETY: any bits are floats.
+        unsafe { std::mem::transmute(self.0) }
+    }
+
+    #[inline(always)]
+    fn from_doubles(doubles: [f64; LANES / 2]) -> Self {
+        // SAFETY: any bits are floats.
+        Self(unsafe { std::mem::transmute::<[f64; LANES / 2], [f32; LANES]>(doubles) })
     }
 
     #[inline(always)]
@@ -56,10 +68,16 @@ operator!(Div, div);
 
 impl Vector for Portable {
     const LANES: usize = LANES;
+    const REGISTERS: usize = if LANES == 16 { 32 } else { 16 };
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
         Self([value; LANES])
+    }
+
+    #[inline(always)]
+    unsafe fn splat_double(value: f64) -> Self {
+        Self::from_doubles([value; LANES / 2])
     }
 
     #[inline(always)]
@@ -116,6 +134,22 @@ impl Vector for Portable {
     fn mul_add(self, factor: Self, term: Self) -> Self {
         // `f32::mul_add` may be a call into the C library.
         self * factor + term
+    }
+
+    #[inline(always)]
+    fn mul_add_doubles(self, factor: Self, term: Self) -> Self {
+        let (mut sums, a, b) = (term.doubles(), self.doubles(), factor.doubles());
+        let mut lane = 0;
+        while lane < LANES / 2 {
+            sums[lane] += a[lane] * b[lane];
+            lane += 1;
+        }
+        Self::from_doubles(sums)
+    }
+
+    #[inline(always)]
+    fn pick(self, indices: Self, others: Self) -> Self {
+        indices.zip(others, |index, other| *self.0.get(index.to_bits() as usize).unwrap_or(&other))
     }
 
     #[inline(always)]

@@ -48,17 +48,21 @@ fn floats(isa: Isa) -> Vec<Row> {
 
 /// Each operation on vectors, over a whole row.
 #[inline(always)]
-unsafe fn operations<V: Vector>(square: &[Row; MAX_LANES]) -> [Row; 15] {
-    let (mut results, mut total) = ([[0.0; MAX_LANES]; 15], 0.0);
+unsafe fn operations<V: Vector>(square: &[Row; MAX_LANES]) -> [Row; 17] {
+    let (mut results, mut total) = ([[0.0; MAX_LANES]; 17], 0.0);
     let with_nan: Row = array::from_fn(|i| if i % 3 == 0 { f32::NAN } else { square[2][i] });
     let patterns: Row = array::from_fn(|i| f32::from_bits(0x9e37_79b9u32.wrapping_mul(i as u32)));
     let halves = square[0].map(f16::from_f32);
+    let doubles: [f64; MAX_LANES] = array::from_fn(|i| square[3][i].into());
+    let picks: [i32; MAX_LANES] =
+        array::from_fn(|i| if i % 5 == 0 { -1 } else { ((i % V::LANES) ^ 3) as i32 });
     for at in (0..MAX_LANES).step_by(V::LANES) {
         // SAFETY: every row has a vector at `at`.
         unsafe {
             let (a, b) = (V::load(square[0][at..].as_ptr()), V::load(square[1][at..].as_ptr()));
             let (nan, bits) = (V::load(with_nan[at..].as_ptr()), V::load(patterns[at..].as_ptr()));
             let [low, high] = bits.widen_bf16();
+            let wide = V::load(doubles[at / 2..].as_ptr().cast());
             let values = [
                 a + b,
                 a - b,
@@ -74,6 +78,8 @@ unsafe fn operations<V: Vector>(square: &[Row; MAX_LANES]) -> [Row; 15] {
                 high,
                 bits.high_halves().masked_integers(0xf0f0),
                 V::load_f16(halves[at..].as_ptr()),
+                wide.mul_add_doubles(V::splat_double(1_234_567.0), wide),
+                a.pick(V::load(picks[at..].as_ptr().cast()), b),
             ];
             for (value, row) in values.into_iter().zip(&mut results) {
                 value.store(row[at..].as_mut_ptr());
@@ -81,7 +87,7 @@ unsafe fn operations<V: Vector>(square: &[Row; MAX_LANES]) -> [Row; 15] {
             total += a.sum() + V::load_partial(square[0].as_ptr(), 3).sum() * V::LANES as f32;
         }
     }
-    results[14][0] = total;
+    results[16][0] = total;
     results
 }
 

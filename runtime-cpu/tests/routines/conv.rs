@@ -163,6 +163,45 @@ fn depthwise_convolutions_match_the_definition() {
 }
 
 #[test]
+fn small_groups_and_multipliers_match_the_definition() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(6));
+    for _ in 0..200 {
+        let groups = random.pick(&[2, 3, 5, 8, 11]);
+        let channels = [random.pick(&[1, 1, 2, 3, 4, 8, 16]), random.pick(&[1, 2, 3, 4, 8, 9, 17])];
+        random_case(&mut random, groups, channels).check(&mut contexts, &mut random);
+    }
+}
+
+#[test]
+fn large_windows_over_many_patches_match_the_definition() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(7));
+    // Groups, their inputs and outputs, then the kernel, strides, dilations and size.
+    let cases = [
+        (70, [1, 1], [[7, 7], [1, 1], [1, 1], [23, 25]]),
+        (9, [1, 1], [[7, 7], [2, 2], [1, 1], [30, 41]]),
+        (10, [1, 1], [[5, 5], [1, 1], [3, 2], [40, 29]]),
+        (5, [1, 1], [[13, 11], [1, 1], [1, 1], [4, 9]]),
+        (19, [1, 1], [[1, 31], [1, 1], [1, 1], [1, 2100]]),
+        (17, [4, 4], [[3, 3], [1, 1], [1, 1], [11, 131]]),
+        (3, [2, 5], [[4, 5], [2, 3], [3, 2], [77, 80]]),
+        (4, [3, 2], [[1, 8], [1, 2], [1, 4], [2, 900]]),
+        (6, [1, 3], [[2, 3], [1, 1], [30, 17], [33, 140]]),
+    ];
+    for (groups, [inputs, outputs], [kernel, strides, dilations, size]) in cases {
+        let filter = Filter {
+            groups,
+            kernel,
+            strides,
+            dilations,
+            ..plain(groups * inputs, groups * outputs, 1)
+        };
+        let case = Case::new(filter, size);
+        case.check(&mut contexts, &mut random);
+        Case { images: 2, packed: false, poisoned: true, ..case }.check(&mut contexts, &mut random);
+    }
+}
+
+#[test]
 fn convolutions_of_many_blocks_match_the_definition() {
     let (mut contexts, mut random) = (Contexts::new(), Random(3));
     let strided = |filter| Filter { strides: [2, 2], ..filter };
@@ -201,6 +240,24 @@ fn winograd_tiles_match_the_definition_and_contain_non_finite_inputs() {
     }
     Case { packed: false, ..Case::new(plain(32, 32, 3), [44, 44]) }
         .check(&mut contexts, &mut random);
+}
+
+#[test]
+fn dilated_winograd_tiles_match_the_definition() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(8));
+    let cases = [
+        (plain(32, 35, 3), [2, 2], [41, 47]),
+        (plain(35, 40, 3), [1, 5], [23, 63]),
+        (plain(50, 43, 3), [4, 3], [15, 37]),
+        (plain(67, 70, 3), [3, 4], [6, 8]),
+        (plain(64, 64, 3), [7, 29], [15, 57]),
+    ];
+    for (filter, dilations, size) in cases {
+        let case = Case { pads: [dilations; 2], ..Case::new(Filter { dilations, ..filter }, size) };
+        for (images, poisoned) in [(1, false), (1, true), (2, true)] {
+            Case { images, poisoned, ..case }.check(&mut contexts, &mut random);
+        }
+    }
 }
 
 #[test]

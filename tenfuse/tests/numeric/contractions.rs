@@ -29,7 +29,7 @@ fn dense_layers_with_each_kind_of_epilogue() {
 
 #[test]
 fn batched_products_of_any_size() {
-    for dtype in ["f32", "f16", "i32"] {
+    for dtype in ["f32", "f16", "f64", "i32"] {
         let text = format!(
             "%a = input : {dtype}[b, 1, k, m]
              %b = input : {dtype}[2, k, n]
@@ -51,9 +51,11 @@ fn convolutions() {
         (6, "4, 3, 3, 2", "before=[0, 2], after=[2, 1], dilations=[1, 2], groups=2"),
         (20, "20, 1, 5, 5", "before=[2, 2], after=[2, 2], strides=[2, 2], groups=20"),
         (4, "8, 1, 3, 3", "before=[1, 1], after=[1, 1], groups=4"),
+        (12, "12, 4, 3, 3", "before=[1, 1], after=[1, 1], groups=3"),
+        (9, "9, 1, 7, 7", "before=[3, 3], after=[3, 3], groups=9"),
     ];
     for (dtype, (channels, filter, attributes)) in
-        ["f32", "f16"].into_iter().flat_map(|d| geometries.map(|g| (d, g)))
+        ["f32", "f16", "f64"].into_iter().flat_map(|d| geometries.map(|g| (d, g)))
     {
         let outputs = filter.split(',').next().unwrap();
         let text = format!(
@@ -81,7 +83,9 @@ fn convolutions_in_one_and_three_dimensions() {
                 %b = conv %volume, %w3, before=[1, 0, 1], after=[0, 0, 1], groups=2
                 output %a
                 output %b";
-    agrees(text, ["n", "t"], &[[2, 21], [1, 1]]);
+    for dtype in ["f32", "f64"] {
+        agrees(&text.replace("f32", dtype), ["n", "t"], &[[2, 21], [1, 1]]);
+    }
 }
 
 /// Attention as PyTorch's newer exporter spells it, with 2 key heads for 6 query heads.

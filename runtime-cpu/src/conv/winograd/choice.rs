@@ -12,11 +12,14 @@ const READ: f64 = 14.0;
 /// Making one transformed weight.
 const WEIGHT: f64 = 7.0;
 
+/// A batch has at least as many tiles as the dilation, and should stay in cache.
+const MOST_DILATION: usize = 64;
+
 /// The time of one call with a result of this size.
 fn cost(filter: &Filter, tile: Option<TileSize>, images: usize, size: [usize; 2]) -> f64 {
     let (inputs, outputs) = (filter.in_channels as f64, filter.out_channels as f64);
-    let side = tile.map_or(1, TileSize::outputs);
-    let tiles = images as f64 * size[0].div_ceil(side) as f64 * size[1].div_ceil(side) as f64;
+    let [down, across] = tile.map_or(size, |tile| tile.grid(filter, size));
+    let tiles = images as f64 * down as f64 * across as f64;
     let (points, making) = tile.map_or((TAPS as f64, 0.0), |tile| (tile.points() as f64, WEIGHT));
     let (work, reading) = (points * (tiles + making), TAPS as f64 * READ);
     let products = inputs * outputs * (work.max(reading) + 0.25 * work.min(reading));
@@ -27,7 +30,9 @@ fn cost(filter: &Filter, tile: Option<TileSize>, images: usize, size: [usize; 2]
 /// The tile that suits `images` results of this height and width, if any does.
 pub(crate) fn choose(filter: &Filter, images: usize, size: [usize; 2]) -> Option<TileSize> {
     let Filter { kernel, strides, dilations, groups, .. } = *filter;
-    if (kernel, strides, dilations, groups) != ([3, 3], [1, 1], [1, 1], 1) {
+    if (kernel, strides, groups) != ([3, 3], [1, 1], 1)
+        || dilations.iter().any(|&d| d > MOST_DILATION)
+    {
         return None;
     }
     let cost = |tile| cost(filter, tile, images, size);

@@ -4,6 +4,8 @@
 //! for each point, a matrix product takes all tiles from input to output channels; and a second
 //! transform turns a tile's points into its results, which go straight through the epilogue. With
 //! tiles of 4×4 that is a quarter of the multiplications.
+//!
+//! A dilation spaces the pixels of a tile out by as much, and that many tiles then interleave.
 
 mod choice;
 mod points;
@@ -24,7 +26,7 @@ use crate::simd::{spread, vectorised};
 use crate::split::{Split, useful_tasks, volume};
 use crate::strip::{Finish, STRIP_ROWS};
 use crate::view::View;
-use crate::{Context, Conv, Epilogue, Error, Isa};
+use crate::{Context, Conv, Epilogue, Error, Filter, Isa};
 
 /// The taps of a filter.
 const TAPS: usize = 9;
@@ -61,6 +63,11 @@ impl TileSize {
     pub fn points(self) -> usize {
         self.side().pow(2)
     }
+
+    /// The tiles down and across a result of this size. Some of the last may lie outside it.
+    pub fn grid(self, filter: &Filter, size: [usize; 2]) -> [usize; 2] {
+        [0, 1].map(|a| size[a].div_ceil(self.outputs() * filter.dilations[a]) * filter.dilations[a])
+    }
 }
 
 /// How one call is cut up.
@@ -69,6 +76,7 @@ pub(super) struct Tiling {
     tile: TileSize,
     /// The tiles down and across one image.
     grid: [usize; 2],
+    dilations: [usize; 2],
     batches: Split,
     columns: Split,
     depths: Split,
@@ -86,19 +94,28 @@ impl Tiling {
     pub fn new(context: &Context, op: &Conv, tile: TileSize) -> Self {
         let (isa, threads) = (context.isa(), context.pool().threads());
         let (inputs, outputs) = (op.filter.in_channels, op.filter.out_channels);
-        let grid = op.output_size.map(|size| size.div_ceil(tile.outputs()));
+        let grid = tile.grid(&op.filter, op.output_size);
+        // Tiles that interleave along a line stay in one batch, which then has runs of whole pixels.
+        let dilations @ [_, together] = op.filter.dilations;
         let (tiles, weights) =
             (op.images * grid[0] * grid[1], volume([tile.points(), inputs, outputs]));
         let is_shared = weights > CACHED_WEIGHTS || tiles < threads.max(2) * PRIVATE_BATCH;
         let mut batches =
-            Split::at_most(tiles, 1, if is_shared { SHARED_BATCH } else { PRIVATE_BATCH });
-        let mut columns = Split::at_most(outputs, isa.panel(), COLUMNS);
+            Split::at_most(tiles, together, if is_shared { SHARED_BATCH } else { PRIVATE_BATCH });
+        // Full tiles are worth less than having columns for every thread.
+        let unit =
+            if is_shared && outputs < threads * isa.tile() { isa.panel() } else { isa.tile() };
+        let mut columns = Split::at_most(outputs, unit, COLUMNS);
         if is_shared {
             columns = columns.with_count(columns.count().next_multiple_of(threads));
         } else {
             batches = Split::new(
                 tiles,
-                if tiles > 4 * threads * PRIVATE_BATCH { STRIP_ROWS } else { 1 },
+                if tiles > 4 * threads * PRIVATE_BATCH && STRIP_ROWS.is_multiple_of(together) {
+                    STRIP_ROWS
+                } else {
+                    together
+                },
                 batches.count().next_multiple_of(threads),
             );
         }
@@ -106,6 +123,7 @@ impl Tiling {
             isa,
             tile,
             grid,
+            dilations,
             batches,
             columns,
             depths: Split::at_most(inputs, 1, DEPTH),
@@ -138,13 +156,18 @@ impl Tiling {
         spread(self.tile.outputs().pow(2) * self.batches.longest() * self.columns.longest())
     }
 
-    fn corner(&self, tile: usize) -> Corner {
-        let ([down, across], side) = (self.grid, self.tile.outputs());
-        Corner {
-            image: tile / across / down,
-            y: tile / across % down * side,
-            x: tile % across * side,
+    /// The first position along `axis` of the tile with this index.
+    fn start(&self, axis: usize, index: usize) -> usize {
+        match (self.dilations[axis], self.tile.outputs()) {
+            (1, side) => index * side,
+            (dilation, side) => index / dilation * dilation * side + index % dilation,
         }
+    }
+
+    fn corner(&self, tile: usize) -> Corner {
+        let [down, across] = self.grid;
+        let (y, x) = (self.start(0, tile / across % down), self.start(1, tile % across));
+        Corner { image: tile / across / down, y, x }
     }
 
     /// # Safety
@@ -333,10 +356,14 @@ impl Call<'_> {
         let Self { tiling, op, epilogue, .. } = *self;
         let (isa, side, row_stride) = (tiling.isa, tiling.tile.outputs(), tiling.columns.longest());
         let (first, [height, width]) = (tiling.corner(tiles.start), op.output_size);
-        let (line_count, pixels) =
-            (side.min(height - first.y), (tiles.len() * side).min(width - first.x));
+        // How many of a tile's positions along an axis lie within the result.
+        let within = |axis: usize, start: usize| {
+            let inside = |i: &usize| start + i * tiling.dilations[axis] < op.output_size[axis];
+            (0..side).take_while(inside).count()
+        };
+        let (line_count, pixels) = (within(0, first.y), (tiles.len() * side).min(width - first.x));
         let line = |y: usize| {
-            let row = (first.image * height + first.y + y) * width + first.x;
+            let row = (first.image * height + first.y + y * tiling.dilations[0]) * width + first.x;
             (
                 Position { batch: 0, row, column: columns.start },
                 View::rows(stage, row_stride).skip(y * pixels, 0),
@@ -345,15 +372,17 @@ impl Call<'_> {
         let lines: [Finish; MAX_OUTPUTS] =
             std::array::from_fn(|y| epilogue.finish(line(y).0, line(y).1));
         for index in 0..tiles.len() {
+            let skipped = tiling.start(1, index);
             let output = Output {
                 op,
-                corner: Corner { x: first.x + index * side, ..first },
+                corner: Corner { x: first.x + skipped, ..first },
+                width: within(1, first.x + skipped),
                 products: products.wrapping_add(index * row_stride),
                 point_stride: tiling.point_stride(row_stride),
                 columns: columns.len(),
                 weights: self.weights.skip(0, columns.start / isa.panel()),
                 lines: &lines[..line_count],
-                skipped: index * side,
+                skipped,
             };
             // SAFETY: the caller's promise.
             unsafe {

@@ -32,8 +32,9 @@ pub(super) unsafe fn input<V: Vector, T: Transforms<M, N>, const M: usize, const
     let [_, y_stride, x_stride, _] = op.input.strides;
     let first =
         op.input.at([corner.image, 0, 0, 0]).wrapping_offset(top * y_stride + left * x_stride);
-    let (ys, xs, channels) =
-        (op.inside(0, top, 1, N), op.inside(1, left, 1, N), op.filter.in_channels);
+    let ([down, across], channels) = (op.filter.dilations, op.filter.in_channels);
+    let (y_stride, x_stride) = (y_stride * down as isize, x_stride * across as isize);
+    let (ys, xs) = (op.inside(0, top, down, N), op.inside(1, left, across, N));
     let is_interior = ys.len() == N && xs.len() == N;
     let line: u64 = xs.map(|x| 1 << x).sum();
     let inside = ys.map(|y| line << (8 * y)).sum();
@@ -98,6 +99,8 @@ unsafe fn input_vector<V: Vector, T: Transforms<M, N>, const M: usize, const N: 
 pub(super) struct Output<'a> {
     pub op: &'a Conv,
     pub corner: Corner,
+    /// The pixels in a line of the tile that lie within the result.
+    pub width: usize,
     /// The first point's `columns` products; each further point's are `point_stride` later.
     pub products: *const f32,
     pub point_stride: usize,
@@ -114,14 +117,14 @@ impl Output<'_> {
     /// Transforms the products into results and finishes them.
     #[inline(always)]
     pub unsafe fn finish<V: Vector, T: Transforms<M, N>, const M: usize, const N: usize>(&self) {
-        let width = M.min(self.op.output_size[1] - self.corner.x);
+        let (width, across) = (self.width.min(M), self.op.filter.dilations[1]);
         for column in (0..self.columns).step_by(V::LANES) {
             let lanes = (self.columns - column).min(V::LANES);
             if column % LINE == 0 {
                 // Where the next tile's results go.
                 for line in self.lines {
                     for x in M..2 * M {
-                        prefetch(line.down(self.skipped + x).out.wrapping_add(column));
+                        prefetch(line.down(self.skipped + x * across).out.wrapping_add(column));
                     }
                 }
             }
@@ -160,7 +163,7 @@ impl Output<'_> {
                 }
                 let is_finite = total.sum().is_finite();
                 for (y, line) in self.lines.iter().enumerate() {
-                    let line = line.down(self.skipped);
+                    let line = line.down(self.skipped).every(across);
                     let results = if is_finite { results[y] } else { self.directly(y, column) };
                     if width == M && lanes == V::LANES {
                         line.apply(results, column, V::LANES);
@@ -179,10 +182,10 @@ impl Output<'_> {
     #[inline(always)]
     unsafe fn directly<V: Vector, const M: usize>(&self, y: usize, column: usize) -> [[V; 1]; M] {
         let (op, channels) = (self.op, self.op.filter.in_channels);
-        let corner = Corner { y: self.corner.y + y, ..self.corner };
+        let corner = Corner { y: self.corner.y + y * op.filter.dilations[0], ..self.corner };
         // SAFETY: only pixels inside the input are read, and the weights are padded to whole panels.
         unsafe {
-            if is_spoilt(op, corner, M) {
+            if is_spoilt(op, corner, self.width) {
                 return [[V::splat(f32::NAN)]; M];
             }
             let mut sums = [[V::splat(0.0)]; M];
@@ -207,18 +210,18 @@ impl Output<'_> {
     }
 }
 
-/// The input pixel under a tap of the result that is `x` to the right of `corner`, unless it is padding.
+/// The input pixel under a tap of the result that is `x` steps to the right of `corner`, unless it is padding.
 #[inline(always)]
 fn under_tap(op: &Conv, corner: Corner, x: usize, tap: usize) -> Option<*const f32> {
     let y = op.coordinate(0, corner.y, tap / 3) as usize;
-    let x = op.coordinate(1, corner.x + x, tap % 3) as usize;
+    let x = op.coordinate(1, corner.x + x * op.filter.dilations[1], tap % 3) as usize;
     (y < op.input_size[0] && x < op.input_size[1]).then(|| op.input.at([corner.image, y, x, 0]))
 }
 
 /// Whether each of a line of results is NaN whatever the weights. One layer spreads a NaN to every
 /// channel, so a look at the first finds nearly all.
 unsafe fn is_spoilt(op: &Conv, corner: Corner, len: usize) -> bool {
-    (0..len.min(op.output_size[1] - corner.x)).all(|x| {
+    (0..len).all(|x| {
         let mut pixels = (0..TAPS).filter_map(|tap| under_tap(op, corner, x, tap));
         // SAFETY: the caller passes a valid input, which has a channel.
         pixels.any(|pixel| unsafe { pixel.read_unaligned() }.is_nan())

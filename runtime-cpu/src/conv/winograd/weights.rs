@@ -83,6 +83,7 @@ impl Plain {
                 Format::F32 => self.row::<V, T, M, N>(Format::F32, row, to),
                 Format::Bf16 => self.row::<V, T, M, N>(Format::Bf16, row, to),
                 Format::F16 => self.row::<V, T, M, N>(Format::F16, row, to),
+                Format::F64 => unreachable!("filters are not packed as doubles"),
             }
         }
     }
