@@ -7,11 +7,17 @@ use anyhow::Result;
 
 use crate::shell::{self, command};
 
+/// The scripts that time small models beside ONNX Runtime.
+const SUITES: [&str; 2] = ["layers", "operators"];
+
 /// What to race.
 #[derive(clap::Args)]
 pub struct Options {
-    /// Only these models, or MODEL:CASE; the other workloads are then left out
+    /// Only these models, or MODEL:CASE, and no other workloads; with --only, patterns of names
     cases: Vec<String>,
+    /// Only the layers or the operators, which need no models
+    #[arg(long, value_name = "SUITE", value_parser = SUITES)]
+    only: Option<String>,
     /// How many turns each engine takes on each case
     #[arg(long, default_value_t = 21)]
     turns: usize,
@@ -32,6 +38,13 @@ pub fn run(options: &Options) -> Result<()> {
     let install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check"];
     shell::run(python(&install).args(["--requirement", "bench/requirements.txt"]))?;
     shell::run(python(&install).args(["--force-reinstall", "--no-deps", "."]))?;
+    let suite = |name: &str| {
+        let mut script = python(&[&format!("bench/{name}.py"), "--out"]);
+        shell::run(script.arg(home.join(format!("{name}.json"))).args(&options.cases))
+    };
+    if let Some(name) = &options.only {
+        return suite(name);
+    }
     let models = options.cases.iter().filter_map(|case| case.split(':').next());
     shell::run(python(&["bench/zoo.py"]).args(models))?;
 
@@ -44,6 +57,7 @@ pub fn run(options: &Options) -> Result<()> {
     shell::run(python(&["bench/report.py"]).args([all, one]).arg(home.join("speed.svg")))?;
     if options.cases.is_empty() {
         shell::run(&mut python(&["bench/workloads.py"]))?;
+        SUITES.into_iter().try_for_each(suite)?;
     }
     Ok(())
 }
