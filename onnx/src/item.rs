@@ -86,7 +86,10 @@ impl Sequence {
             Self::Packed(packed) => return Ok(*packed),
         };
         let types: Vec<TensorType> = values.iter().map(|&value| b[value].ty.clone()).collect();
-        let mut flat = vec![zeros(b, dtype, &[Size::ZERO])?];
+        let mut flat = Vec::new();
+        if values.is_empty() {
+            flat.push(zeros(b, dtype, &[Size::ZERO])?);
+        }
         for (&value, ty) in values.iter().zip(&types) {
             flat.push(b.reshape(value, &[ty.count()])?);
         }

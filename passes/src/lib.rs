@@ -13,6 +13,7 @@ mod convolutions;
 mod fuse;
 mod layout;
 mod legalize;
+mod loops;
 mod lower;
 mod memory;
 mod pattern;

@@ -8,6 +8,7 @@ use crate::contractions::shape_contractions;
 use crate::convolutions::{flatten_volumes, gather_weights};
 use crate::fuse::{Plans, fuse};
 use crate::legalize::legalize;
+use crate::loops::lighten_loops;
 use crate::precision::{Precision, mix_precision};
 use crate::quantized::recognize_quantized;
 use crate::reductions::split_reductions;
@@ -21,6 +22,7 @@ type Pass = (&'static str, u8, fn(&Graph) -> Result<Graph>);
 const FOLD: Pass = ("fold-constants", 1, fold_constants);
 const ALGEBRA: Pass = ("algebra", 1, algebra);
 const CSE: Pass = ("cse", 1, common_subexpressions);
+const GATHER_WEIGHTS: Pass = ("gather-weights", 1, gather_weights);
 const DCE: Pass = ("dce", 1, dead_code);
 
 /// Each pass with its name and the lowest level that runs it.
@@ -37,9 +39,13 @@ const SIMPLIFY: &[Pass] = &[
     ("fold-scales", 3, fold_scales),
     ("flatten-volumes", 1, flatten_volumes),
     FOLD,
-    ("gather-weights", 1, gather_weights),
+    GATHER_WEIGHTS,
     DCE,
 ];
+/// This pass takes a graph together with its functions.
+const LOOPS: (&str, u8) = ("loops", 2);
+/// What moves into or out of a loop meets new neighbours.
+const AFTER_LOOPS: &[Pass] = &[ALGEBRA, FOLD, CSE, GATHER_WEIGHTS, DCE];
 /// Legalising leaves casts of weights to fold, and views to merge.
 const TIDY: &[Pass] = &[("shape-contractions", 1, shape_contractions), ALGEBRA, FOLD, CSE];
 const SPLIT: &[Pass] = &[("split-reductions", 2, split_reductions)];
@@ -79,7 +85,8 @@ impl Pipeline {
     /// The passes that can be disabled, in order of first use.
     pub fn pass_names() -> Vec<&'static str> {
         let mut names = Vec::new();
-        for name in SIMPLIFY.iter().chain(SPLIT).chain(TIDY).map(|pass| pass.0).chain([FUSE.0]) {
+        let of = |passes: &'static [Pass]| passes.iter().map(|pass| pass.0);
+        for name in of(SIMPLIFY).chain([LOOPS.0]).chain(of(SPLIT)).chain(of(TIDY)).chain([FUSE.0]) {
             if !names.contains(&name) {
                 names.push(name);
             }
@@ -103,7 +110,12 @@ impl Pipeline {
     /// Freezes the weights and applies the rewrites that hold for every target.
     pub fn simplify(&mut self, graph: &Graph) -> Result<Graph> {
         let frozen = self.timed("freeze", || graph.map_functions(|f| cut_views(freeze(f)?)))?;
-        self.apply(SIMPLIFY, frozen)
+        let graph = self.apply(SIMPLIFY, frozen)?;
+        if graph.functions().is_empty() || !self.runs(LOOPS.0, LOOPS.1) {
+            return Ok(graph);
+        }
+        let lighter = self.timed(LOOPS.0, || lighten_loops(&graph))?;
+        self.apply(AFTER_LOOPS, lighter)
     }
 
     /// Reduces a graph to what the target can run.

@@ -107,7 +107,15 @@ impl Context<'_> {
     /// As [`Queue::copy`].
     pub unsafe fn copy(&mut self, to: Address, from: Address, bytes: usize) -> Result<()> {
         self.copied += bytes;
+        if bytes == 0 {
+            return Ok(());
+        }
+        if self.device.is_host() {
+            // SAFETY: the addresses are pointers, and every launch has ended.
+            unsafe { (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes) };
+            return Ok(());
+        }
         // SAFETY: the contracts are the same.
-        if bytes == 0 { Ok(()) } else { unsafe { self.queue.copy(to, from, bytes) } }
+        unsafe { self.queue.copy(to, from, bytes) }
     }
 }

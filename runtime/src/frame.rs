@@ -5,7 +5,9 @@ use std::time::Duration;
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use tenfuse_ir::program::{BufferId, Call, Dense, Function, Routine, SizeReg, Slot, Storage};
+use tenfuse_ir::program::{
+    Action, BufferId, Call, Dense, Function, Routine, SizeReg, Slot, Storage,
+};
 use tenfuse_ir::{Address, Bindings, DType, HostBuffer, Result, Tensor, TensorType, error};
 
 use crate::context::{Context, Site};
@@ -15,12 +17,17 @@ use crate::routines;
 
 pub(crate) type Shape = SmallVec<[usize; 6]>;
 
+/// The region that holds a value which nothing else needs: a frame's depth, and a buffer there.
+pub(crate) type Owner = (usize, BufferId);
+
 /// A dense tensor in device memory.
 #[derive(Clone)]
 pub(crate) struct Argument {
     pub address: Address,
     pub dtype: DType,
     pub shape: Shape,
+    /// Where its memory is, if a callee may adopt that.
+    pub owner: Option<Owner>,
 }
 
 impl Argument {
@@ -39,10 +46,17 @@ pub(crate) struct Frame {
     pub addresses: SecondaryMap<BufferId, Address>,
     /// What it has passed to its callee; in a loop, the values so far of what it collects follow.
     pub passed: Vec<Argument>,
+    /// The buffer of each input that is read, and the owner of its memory in this run.
+    pub inputs: Vec<Option<(BufferId, Option<Owner>)>>,
+    /// Where to start again if the inputs have the same shapes, unless sizes depend on data too.
+    pub restart: Option<usize>,
+    /// Whether it is a loop's body that has been started again so.
+    pub repeats: bool,
     sizes: SecondaryMap<SizeReg, i64>,
     arenas: Vec<Region>,
     /// The memory of results, returned values, and inputs that were uploaded.
-    owned: FxHashMap<BufferId, Region>,
+    owned: Vec<Region>,
+    region_of: SecondaryMap<BufferId, Option<u32>>,
     /// Host copies of buffers, for a device that does not share the host's memory.
     mirrors: FxHashMap<BufferId, HostBuffer>,
     buffer_arguments: Vec<Address>,
@@ -52,20 +66,33 @@ pub(crate) struct Frame {
 impl Frame {
     pub fn new(machine: &Machine, function: usize) -> Self {
         let mut addresses = SecondaryMap::new();
-        for (id, buffer) in &machine.program.functions[function].buffers {
-            if let Storage::Constant(position) = buffer.storage {
-                addresses[id] = machine.constants[position].address();
+        let Function { buffers, code, inputs, .. } = &machine.program.functions[function];
+        let mut inputs = vec![None; inputs.len()];
+        for (id, buffer) in buffers {
+            match buffer.storage {
+                Storage::Constant(at) => addresses[id] = machine.constants[at].address(),
+                Storage::Input(at) => inputs[at] = Some((id, None)),
+                _ => {}
             }
         }
+        let actions = || code.iter().map(|instr| &instr.action);
+        let is_setup = |action: &&Action| {
+            matches!(action, Action::Check(_) | Action::Evaluate(_) | Action::Reserve(..))
+        };
+        let is_straight = !actions().any(Action::is_barrier);
         Self {
             site: (function, 0),
             bindings: Bindings::default(),
             traced: None,
             addresses,
             passed: Vec::new(),
+            inputs,
+            restart: is_straight.then(|| actions().take_while(is_setup).count()),
+            repeats: false,
             sizes: SecondaryMap::new(),
             arenas: Vec::new(),
-            owned: FxHashMap::default(),
+            owned: Vec::new(),
+            region_of: SecondaryMap::new(),
             mirrors: FxHashMap::default(),
             buffer_arguments: Vec::new(),
             size_arguments: Vec::new(),
@@ -74,12 +101,25 @@ impl Frame {
 
     /// Ends its use, keeping its memory for the next.
     pub fn release(&mut self, cx: &mut Context<'_>) {
-        self.arenas.iter_mut().chain(self.owned.values_mut()).for_each(|region| region.release(cx));
-        (self.site.1, self.traced) = (0, None);
+        self.arenas.iter_mut().chain(&mut self.owned).for_each(|region| region.release(cx));
+        (self.site.1, self.traced, self.repeats) = (0, None, false);
     }
 
     pub fn region(&mut self, buffer: BufferId) -> &mut Region {
-        self.owned.entry(buffer).or_default()
+        let position = *self.region_of[buffer].get_or_insert_with(|| {
+            self.owned.push(Region::default());
+            self.owned.len() as u32 - 1
+        });
+        &mut self.owned[position as usize]
+    }
+
+    /// The owner of a buffer's memory, if the VM may give that away. The frame is at `depth`.
+    pub fn owner(&self, function: &Function, depth: usize, buffer: BufferId) -> Option<Owner> {
+        match function.buffers[buffer].storage {
+            Storage::Input(position) => self.inputs[position]?.1,
+            Storage::Returned => Some((depth, buffer)),
+            _ => None,
+        }
     }
 
     pub fn shape(&self, ty: &TensorType) -> Result<Shape> {
@@ -89,7 +129,8 @@ impl Frame {
     }
 
     pub fn argument(&self, buffer: BufferId, ty: &TensorType) -> Result<Argument> {
-        Ok(Argument { address: self.addresses[buffer], dtype: ty.dtype, shape: self.shape(ty)? })
+        let (address, shape) = (self.addresses[buffer], self.shape(ty)?);
+        Ok(Argument { address, dtype: ty.dtype, shape, owner: None })
     }
 
     pub fn evaluate(&mut self, function: &Function, regs: &[SizeReg]) -> Result<()> {

@@ -39,7 +39,7 @@ impl Region {
         if cx.device.isolates_buffers() {
             let fresh = cx.device.allocate(bytes)?;
             self.replace(cx, Some((fresh, bytes)))?;
-        } else if self.memory.is_none() || bytes > self.capacity {
+        } else if !self.holds(bytes) {
             let roomy = if self.memory.is_some() { with_headroom(bytes) } else { bytes };
             self.replace(cx, None)?;
             let attempt = |bytes| Ok((cx.device.allocate(bytes)?, bytes));
@@ -53,7 +53,7 @@ impl Region {
     pub fn extend(&mut self, cx: &mut Context<'_>, kept: usize, more: usize) -> Result<Address> {
         let bytes = kept.saturating_add(more);
         self.charge(cx, bytes)?;
-        if self.memory.is_none() || bytes > self.capacity {
+        if !self.holds(bytes) {
             let capacity = bytes.max(kept.saturating_mul(2));
             let memory = cx.device.allocate(capacity)?;
             // SAFETY: both allocations have at least `kept` bytes.
@@ -61,6 +61,29 @@ impl Region {
             self.replace(cx, Some((memory, capacity)))?;
         }
         Ok(self.address() + kept as Address)
+    }
+
+    /// Whether it has memory for this many bytes.
+    pub fn holds(&self, bytes: usize) -> bool {
+        self.memory.is_some() && bytes <= self.capacity
+    }
+
+    /// As [`Region::reserve`], for a value that has grown from `before` bytes and may grow again.
+    pub fn reserve_growing(
+        &mut self,
+        cx: &mut Context<'_>,
+        before: usize,
+        bytes: usize,
+    ) -> Result<Address> {
+        self.charge(cx, bytes)?;
+        if !self.holds(bytes) {
+            self.replace(cx, None)?;
+            let roomy = if bytes > before { bytes.max(before.saturating_mul(2)) } else { bytes };
+            let attempt = |bytes| Ok((cx.device.allocate(bytes)?, bytes));
+            let fresh = attempt(roomy).or_else(|_: tenfuse_ir::Error| attempt(bytes))?;
+            self.replace(cx, Some(fresh))?;
+        }
+        Ok(self.address())
     }
 
     /// Stops counting it against the call, and keeps the memory for later.

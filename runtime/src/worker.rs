@@ -5,7 +5,7 @@ use tenfuse_ir::{Error, ErrorKind, Queue, Result, Tensor};
 
 use crate::carry::Link;
 use crate::context::{Checked, Context};
-use crate::control::Invoke;
+use crate::control::{Invoke, Next, adopt};
 use crate::frame::Frame;
 use crate::ports::Ports;
 use crate::{Machine, Request, Trace};
@@ -143,7 +143,11 @@ impl<'a> Running<'a, '_> {
     }
 
     fn step(&mut self, function: &'a Function, instr: &'a Instr) -> Result<()> {
-        let (is_main, cx) = (self.stack.len() == 1, &mut self.cx);
+        let (depth, cx) = (self.stack.len() - 1, &mut self.cx);
+        if let Action::Adopt(adoption) = instr.action {
+            // This alone reaches into the frames of callers.
+            adopt(cx, self.stack, function, adoption)?;
+        }
         let Some(frame) = self.stack.last_mut() else { return Ok(()) };
         let (mut measured, mut callee) = (None, None);
         match &instr.action {
@@ -164,12 +168,13 @@ impl<'a> Running<'a, '_> {
             Action::Evaluate(regs) => frame.evaluate(function, regs)?,
             Action::Measure(vector, symbols) => frame.measure(cx, *vector, symbols)?,
             Action::Reserve(arena, slots) => frame.reserve(cx, *arena, slots)?,
-            &Action::Allocate(buffer, bytes) if is_main => {
+            &Action::Allocate(buffer, bytes) if depth == 0 => {
                 self.ports.allocate(cx, frame, buffer, frame.bytes(bytes)?, self.links)?;
             }
             &Action::Allocate(buffer, bytes) => {
                 frame.allocate(cx, buffer, frame.bytes(bytes)?)?;
             }
+            Action::Adopt(_) => {}
             Action::Launch(call) if frame.is_in_place(call) => {
                 frame.site.1 += 1;
                 return Ok(());
@@ -180,9 +185,10 @@ impl<'a> Running<'a, '_> {
             Action::Fetch(buffer) => frame.fetch(cx, function, *buffer)?,
             Action::Host(routine, inputs, output) => frame.host(cx, *routine, inputs, output)?,
             Action::Send(buffer) => frame.send(cx, function, *buffer)?,
-            Action::Invoke { control, operands, results } => {
-                let invoke = Invoke { caller: function, control, operands, results };
-                callee = invoke.begin(cx, frame)?.map(|callee| (invoke, callee));
+            action @ Action::Invoke { .. } => {
+                if let Some(invoke) = Invoke::of(function, depth, action) {
+                    callee = invoke.begin(cx, frame)?.map(|callee| (invoke, callee));
+                }
             }
         }
         if let Some(trace) = &mut self.trace {
@@ -209,25 +215,29 @@ impl<'a> Running<'a, '_> {
         entered
     }
 
-    /// Returns from the innermost function.
+    /// Returns from the innermost function, or starts the next iteration of it.
     fn leave(&mut self) -> Result<()> {
-        let Some(mut callee) = self.stack.pop() else { return Ok(()) };
-        let function = callee.site.0;
-        let Some((
-            caller,
-            Some(Instr { action: Action::Invoke { control, operands, results }, .. }),
-        )) = self.current()
-        else {
-            self.retire(callee);
-            return Ok(());
-        };
-        let (invoke, top) = (Invoke { caller, control, operands, results }, self.stack.len() - 1);
-        let again = invoke.resume(&mut self.cx, &mut self.stack[top], &mut callee);
-        self.retire(callee);
-        let again = again?;
-        if let Some(trace) = &mut self.trace {
-            trace.record(&mut self.stack[top], true, None, self.cx.copied)?;
+        let depth = self.stack.len().saturating_sub(2);
+        let mut resumed = None;
+        if let [.., frame, callee] = &mut self.stack[..] {
+            let caller = &self.machine.program.functions[frame.site.0];
+            resumed = Invoke::of(caller, depth, &caller.code[frame.site.1].action)
+                .map(|invoke| (invoke, callee.site.0, invoke.resume(&mut self.cx, frame, callee)));
         }
-        self.proceed(again.then_some((invoke, function)))
+        if !matches!(resumed, Some((.., Ok(Next::Repeat))))
+            && let Some(callee) = self.stack.pop()
+        {
+            self.retire(callee);
+        }
+        let Some((invoke, function, next)) = resumed else { return Ok(()) };
+        let next = next?;
+        if let Some(trace) = &mut self.trace {
+            trace.record(&mut self.stack[depth], true, None, self.cx.copied)?;
+        }
+        match next {
+            Next::Done => self.proceed(None),
+            Next::Enter => self.proceed(Some((invoke, function))),
+            Next::Repeat => Ok(()),
+        }
     }
 }

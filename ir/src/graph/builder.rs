@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cranelift_entity::EntityRef;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Graph, Input, Lineage, Node, Op, Output, Value};
+use super::{Control, Graph, Input, Lineage, Node, Op, Output, Value};
 use crate::{
     Atom, Condition, Guard, Origin, Result, Size, Tensor, TensorType, bail, ensure, limits,
 };
@@ -197,6 +197,41 @@ impl Builder {
         self.check_bound(&op)?;
         ty.check_limits()?;
         Ok(self.push(op, inputs, ty))
+    }
+
+    /// Adds a node only if it is valid for every call that the guards so far let through.
+    #[doc(hidden)]
+    pub fn add_unguarded(&mut self, mut op: Op, inputs: &[Value]) -> Option<Value> {
+        let known = self.graph.guards.len();
+        let is_bound = op.sizes_mut().into_iter().all(|size| self.check_size(size).is_ok());
+        let ty = is_bound.then(|| self.infer(&op, inputs).ok()).flatten();
+        let needs_guards = self.graph.guards.len() > known;
+        for guard in self.graph.guards.drain(known..) {
+            self.guarded.remove(&guard.condition);
+        }
+        let has_room = limits::check_nodes(self.graph.nodes.len() + 1).is_ok();
+        let ty = ty.filter(|ty| !needs_guards && has_room && ty.check_limits().is_ok())?;
+        Some(self.push(op, inputs, ty))
+    }
+
+    /// Gives a loop a body that does the same and collects more, and gives those further results.
+    #[doc(hidden)]
+    pub fn collect_more(
+        &mut self,
+        node: Value,
+        with: Arc<str>,
+        more: Vec<TensorType>,
+    ) -> Result<Vec<Value>> {
+        let Op::Control(Control::Loop { body, .. }, results) =
+            &mut self.graph.nodes.get_mut(node.index()).op
+        else {
+            bail!(Internal, "{node} is not a loop");
+        };
+        let added = results.len()..results.len() + more.len();
+        *body = with;
+        results.extend(more);
+        self.check_bound(&self[node].op.clone())?;
+        added.map(|position| self.add(Op::Result(position), &[node])).collect()
     }
 
     /// Adds a node of another graph whose guards this one has inherited, on operands of the types

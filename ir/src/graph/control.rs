@@ -132,6 +132,13 @@ impl Graph {
         Ok(Graph { functions, ..pass(self)? })
     }
 
+    /// The same graph with other functions, which its control nodes must fit.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_functions(self, functions: BTreeMap<Arc<str>, Graph>) -> Graph {
+        Graph { functions: Arc::new(functions), ..self }
+    }
+
     /// The barrier that binds each symbol, or `None` for those that have values on entry.
     #[doc(hidden)]
     pub fn binders(&self) -> FxHashMap<&Arc<str>, Option<Value>> {

@@ -31,6 +31,11 @@ impl<T: Clone> Shared<T> {
         self.len += 1;
     }
 
+    pub fn get_mut(&mut self, position: usize) -> &mut T {
+        self.part();
+        &mut Arc::make_mut(&mut self.all)[position]
+    }
+
     /// Lets go of the items that were not followed.
     pub fn part(&mut self) {
         if self.len < self.all.len() {

@@ -46,7 +46,8 @@ pub struct Function {
     pub inputs: Vec<Port>,
     /// The outputs.
     pub outputs: Vec<Port>,
-    /// The [`Storage::Result`] buffer of each output. No two share one.
+    /// The buffer of each output. No two share one. It is a [`Storage::Result`], or in any function
+    /// but the first may be [`Storage::Returned`].
     pub results: Vec<BufferId>,
     /// The outputs that extend inputs.
     pub appends: Vec<Append>,
@@ -94,7 +95,7 @@ pub enum Storage {
     Constant(usize),
     /// An [`Action::Allocate`]. The caller gets it.
     Result,
-    /// An [`Action::Invoke`], whose callee hands it over.
+    /// An [`Action::Invoke`], whose callee hands it over, or an [`Action::Adopt`].
     Returned,
     /// A slot of an arena, which other buffers use before and after it.
     Arena,
@@ -132,6 +133,8 @@ pub enum Action {
     Reserve(usize, Vec<Slot>),
     /// Gives a result buffer this many bytes.
     Allocate(BufferId, SizeReg),
+    /// Starts a buffer with the contents of another, in the same memory if it can.
+    Adopt(Adoption),
     /// Runs a kernel.
     Launch(Call),
     /// Makes a buffer readable on the host.
@@ -148,7 +151,26 @@ pub enum Action {
         operands: Vec<Dense>,
         /// The [`Storage::Returned`] buffers of the results.
         results: Vec<BufferId>,
+        /// The positions of the operands that nothing reads again, so that a callee may adopt them.
+        spent: Vec<usize>,
     },
+}
+
+/// A buffer whose first bytes are all those of an input or of a [`Storage::Returned`] buffer.
+///
+/// It takes over the source's memory if there is room in that, and if the VM owns it and no caller
+/// needs it. Otherwise the bytes are copied. So a loop writes into a value that it carries, or
+/// appends to it, in place. The source can still be read until those bytes are overwritten.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Adoption {
+    /// The [`Storage::Returned`] buffer.
+    pub buffer: BufferId,
+    /// Its size in bytes.
+    pub bytes: SizeReg,
+    /// The source, which is neither adopted nor spent a second time.
+    pub source: BufferId,
+    /// Its size in bytes.
+    pub kept: SizeReg,
 }
 
 /// Buffers whose lifetimes do not overlap, each with its size in bytes. The slot is as large as
@@ -208,6 +230,7 @@ impl Action {
     pub fn buffers(&self) -> Vec<BufferId> {
         match self {
             Self::Launch(call) => call.buffers.clone(),
+            Self::Adopt(adoption) => vec![adoption.source, adoption.buffer],
             Self::Measure(buffer, _) | Self::Fetch(buffer) | Self::Send(buffer) => vec![*buffer],
             Self::Host(_, inputs, output) => {
                 inputs.iter().chain([output]).map(|x| x.buffer).collect()

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Action, Dense, Function, Instr, Program, Routine, Storage};
+use super::{Action, Adoption, Dense, Function, Instr, Program, Routine, Storage};
 use crate::{Size, list};
 
 impl fmt::Display for Routine {
@@ -68,6 +68,9 @@ impl Function {
                 writeln!(f, "reserve {}", list(buffers))
             }),
             Action::Allocate(buffer, bytes) => writeln!(f, "allocate {buffer}: {bytes}"),
+            Action::Adopt(Adoption { buffer, bytes, source, kept }) => {
+                writeln!(f, "adopt {source}: {kept} as {buffer}: {bytes}")
+            }
             Action::Launch(call) => {
                 let buffers = call.buffers.iter().map(ToString::to_string);
                 let arguments = list(buffers.chain(call.sizes.iter().map(ToString::to_string)));
@@ -79,12 +82,14 @@ impl Function {
                 writeln!(f, "{} = host {routine} ({})", output.buffer, buffers(inputs))
             }
             Action::Send(buffer) => writeln!(f, "send {buffer}"),
-            Action::Invoke { control, operands, results } => {
+            Action::Invoke { control, operands, results, spent } => {
+                let spent = list(spent.iter().map(|&position| operands[position].buffer));
+                let spending = if spent.is_empty() { "" } else { " spending " };
                 let functions =
                     list(control.functions().iter().map(|position| format!("f{position}")));
                 writeln!(
                     f,
-                    "{} = {} {functions} ({})",
+                    "{} = {} {functions} ({}){spending}{spent}",
                     list(results),
                     control.name(),
                     buffers(operands)

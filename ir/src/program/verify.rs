@@ -2,7 +2,7 @@
 
 use cranelift_entity::SecondaryMap;
 
-use super::{Action, BufferId, Function, Program, SizeReg, Storage};
+use super::{Action, Adoption, BufferId, Function, Program, SizeReg, Storage};
 use crate::kernel::Access;
 use crate::{Result, ensure};
 
@@ -15,11 +15,22 @@ struct State {
     filled: SecondaryMap<BufferId, bool>,
     slot: SecondaryMap<BufferId, Option<usize>>,
     tenants: Vec<Option<BufferId>>,
+    /// Whether a buffer's memory may have gone to another.
+    taken: SecondaryMap<BufferId, bool>,
 }
 
 impl State {
     fn read(&self, buffer: BufferId) -> Result<()> {
         ensure!(self.filled[buffer], Internal, "{buffer} is read while it holds nothing");
+        Ok(())
+    }
+
+    fn take(&mut self, function: &Function, buffer: BufferId) -> Result<()> {
+        self.read(buffer)?;
+        let free =
+            matches!(function.buffers[buffer].storage, Storage::Input(_) | Storage::Returned)
+                && !std::mem::replace(&mut self.taken[buffer], true);
+        ensure!(free, Internal, "{buffer} has no memory to give away");
         Ok(())
     }
 
@@ -67,7 +78,10 @@ impl Program {
         );
         for &result in &function.results {
             state.read(result)?;
-            let owned = function.buffers[result].storage == Storage::Result;
+            let owned = match function.buffers[result].storage {
+                Storage::Returned => !state.taken[result] && !std::ptr::eq(function, self.main()),
+                storage => storage == Storage::Result,
+            };
             ensure!(owned, Internal, "{result} cannot be given to the caller");
             state.filled[result] = false;
         }
@@ -105,6 +119,14 @@ impl Program {
                 }
             }
             Action::Allocate(buffer, bytes) => place(state, *buffer, *bytes, Storage::Result)?,
+            &Action::Adopt(Adoption { buffer, bytes, source, kept }) => {
+                state.take(function, source)?;
+                let whole = state.evaluated[kept]
+                    && function.buffers[source].ty.bytes() == function.sizes[kept];
+                ensure!(whole, Internal, "{source} does not have {kept} bytes");
+                place(state, buffer, bytes, Storage::Returned)?;
+                state.write(buffer)?;
+            }
             Action::Launch(call) => {
                 let matches = self.kernels.get(call.kernel).is_some_and(|kernel| {
                     let given =
@@ -125,8 +147,12 @@ impl Program {
                 state.write(output.buffer)?;
                 inputs.iter().try_for_each(|input| state.read(input.buffer))?;
             }
-            Action::Invoke { control, operands, results } => {
+            Action::Invoke { control, operands, results, spent } => {
                 operands.iter().try_for_each(|operand| state.read(operand.buffer))?;
+                for operand in spent.iter().filter_map(|&position| operands.get(position)) {
+                    state.take(function, operand.buffer)?;
+                    state.filled[operand.buffer] = false;
+                }
                 let returned = results.iter().filter_map(|&result| function.buffers.get(result));
                 let returned = returned.filter(|buffer| buffer.storage == Storage::Returned);
                 let returned: Vec<_> = returned.map(|buffer| &buffer.ty).collect();

@@ -3,7 +3,7 @@
 use tenfuse_ir::BinaryOp::Add;
 use tenfuse_ir::UnaryOp::{Abs, Exp, Expm1, Log1p, Sigmoid, Tanh};
 use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Condition, Op, Result, Size, Value, bail, ensure};
+use tenfuse_ir::{Builder, Condition, Result, Size, Value, bail, ensure};
 
 use super::formula::{Term, formula};
 use super::index::as_indices;
@@ -134,10 +134,10 @@ impl Cell<'_> {
         let at_once = self.size * if self.variant { 3 } else { 2 };
         let first = b.slice(weights, 1, Span::new(0, at_once))?;
         let sums = b.matmul(hidden, first)?;
+        let sums = bias.map_or(Ok(sums), |bias| b.binary(Add, sums, bias))?;
         let [own_update, own_reset] = self.gates(b, sums)?;
         let reset = formula(b, [reset, own_reset], |[x, own]| self.gate(0, x + own))?;
         let recalled = if self.variant {
-            let sums = bias.map_or(Ok(sums), |bias| b.binary(Add, sums, bias))?;
             let [_, _, own] = self.gates(b, sums)?;
             formula(b, [reset, own], |[reset, own]| reset * own)?
         } else {
@@ -203,15 +203,12 @@ pub(super) fn recurrent(b: &mut Builder, n: &mut Call, kind: Kind) -> Result<Val
         let mut extra = if kind == Kind::Lstm { share(b, 7, &[&(&size * 3)])? } else { None };
         if let Some(biases) = share(b, 3, &[&(&all * 2)])? {
             let outer = b.slice(biases, 0, Span::new(0, &all))?;
-            let mut inner = b.slice(biases, 0, Span::new(&all, &all))?;
-            if kind == Kind::Gru && variant {
-                // The last gate's recurrent bias is subject to the reset, so it stays in the loop.
-                extra = Some(inner);
-                let at = b.add(Op::Iota(all.clone()), &[])?;
-                inner =
-                    formula(b, [inner, at], |[x, at]| x.unless(at.at_least(&(&size * 2)), 0.0))?;
-            }
-            inputs = formula(b, [inputs, outer, inner], |[x, outer, inner]| x + (outer + inner))?;
+            let inner = b.slice(biases, 0, Span::new(&all, &all))?;
+            // The last gate's recurrent bias is subject to the reset, so all stay in the loop.
+            let stays = kind == Kind::Gru && variant;
+            let bias = if stays { outer } else { b.binary(Add, outer, inner)? };
+            extra = extra.or(stays.then_some(inner));
+            inputs = b.binary(Add, inputs, bias)?;
         }
         let mut initial = Vec::new();
         for index in 5..5 + states {

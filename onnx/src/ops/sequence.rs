@@ -144,7 +144,12 @@ fn splice(
     let rank = common_rank(old.rank, new.rank)?;
     let first = offset(b, &old, &start)?;
     let last = if start == end { first.clone() } else { offset(b, &old, &end)? };
+    // Said so, an append leaves the old elements where they are.
+    let appends = start == b.shape(old.counts)[0];
     let mut replace = |old: Value, new: Value, [start, end]: [Size; 2]| {
+        if appends {
+            return b.concat(&[old, new], 0);
+        }
         let rest = &b.shape(old)[0] - &end;
         let parts =
             [b.slice(old, 0, Span::new(0, start))?, new, b.slice(old, 0, Span::new(end, rest))?];

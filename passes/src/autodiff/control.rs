@@ -1,7 +1,8 @@
 //! The derivatives of calls, branches and loops.
 //!
 //! Each function gets a *pullback*, which runs it again and then goes backwards. Nothing within a
-//! function is kept, so a call is also a checkpoint. A loop keeps only the values that it carries.
+//! function is kept, so a call is also a checkpoint. A loop whose body has control flow of its own
+//! keeps only the values that it carries. Most others have a [tape](super::tape).
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,12 +17,12 @@ use super::{input_like, loosened, zeros_like};
 
 /// Which pullback of a function: for these of its inputs, from cotangents of these outputs.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Request {
-    function: Arc<str>,
-    inputs: Vec<usize>,
-    outputs: Vec<usize>,
+pub(super) struct Request {
+    pub function: Arc<str>,
+    pub inputs: Vec<usize>,
+    pub outputs: Vec<usize>,
     /// Whether any of the cotangents is masked.
-    masked: bool,
+    pub masked: bool,
 }
 
 /// A function from `(inputs.., cotangents..)` to gradients.
@@ -34,7 +35,7 @@ struct Pullback {
 
 /// A graph's functions, and those that its gradient needs.
 pub(super) struct Library {
-    given: BTreeMap<Arc<str>, Graph>,
+    pub given: BTreeMap<Arc<str>, Graph>,
     /// A function has its name here before its body, so that it can call itself.
     made: BTreeMap<Arc<str>, Graph>,
     pullbacks: FxHashMap<Request, Pullback>,
@@ -69,7 +70,7 @@ impl Library {
         false
     }
 
-    fn reserve(&mut self, function: &str, role: &str) -> Arc<str> {
+    pub fn reserve(&mut self, function: &str, role: &str) -> Arc<str> {
         let mut name: Arc<str> = format!("{function}_{role}").into();
         let mut number = 1;
         while self.given.contains_key(&name) || self.made.contains_key(&name) {
@@ -81,7 +82,12 @@ impl Library {
     }
 
     /// Ends a function that gives these values.
-    fn finish(&mut self, name: Arc<str>, mut f: Builder, outputs: &[Value]) -> Result<Arc<str>> {
+    pub fn finish(
+        &mut self,
+        name: Arc<str>,
+        mut f: Builder,
+        outputs: &[Value],
+    ) -> Result<Arc<str>> {
         for (position, &output) in outputs.iter().enumerate() {
             f.output(&format!("y{position}"), output)?;
         }
@@ -97,6 +103,15 @@ impl Library {
         // A function that calls itself has to assume the worst of its own gradients.
         let masked = vec![true; request.inputs.len()];
         self.pullbacks.insert(request.clone(), Pullback { name: name.clone(), masked });
+        let (f, gradients) = self.differentiated(&request)?;
+        let (values, masked): (Vec<_>, _) = gradients.iter().map(|g| (g.value, g.masked)).unzip();
+        let pullback = Pullback { name: self.finish(name, f, &values)?, masked };
+        self.pullbacks.insert(request, pullback.clone());
+        Ok(pullback)
+    }
+
+    /// A function's own nodes and then those of its pullback, and the gradients among them.
+    pub fn differentiated(&mut self, request: &Request) -> Result<(Builder, Vec<Cotangent>)> {
         let mut f = Builder::from(self.given[&request.function].clone());
         let outputs = f.take_outputs();
         let mut seeds = Vec::new();
@@ -109,10 +124,7 @@ impl Library {
         }
         let sources: Vec<Value> = request.inputs.iter().map(|&n| f.inputs()[n].value).collect();
         let gradients = backward(&mut f, self, &seeds, &sources)?;
-        let (values, masked): (Vec<_>, _) = gradients.iter().map(|g| (g.value, g.masked)).unzip();
-        let pullback = Pullback { name: self.finish(name, f, &values)?, masked };
-        self.pullbacks.insert(request, pullback.clone());
-        Ok(pullback)
+        Ok((f, gradients))
     }
 }
 
@@ -123,7 +135,7 @@ fn unused_input_name(f: &Builder, mut name: String) -> String {
     name
 }
 
-fn types(b: &Builder, values: &[Value]) -> Vec<TensorType> {
+pub(super) fn types(b: &Builder, values: &[Value]) -> Vec<TensorType> {
     values.iter().map(|&value| b[value].ty.clone()).collect()
 }
 
@@ -132,13 +144,13 @@ fn picked<T: Clone>(items: &[T], positions: &[usize]) -> Vec<T> {
 }
 
 /// Starts a function that sees the symbols of `outer`.
-fn function_within(outer: &Builder) -> Builder {
+pub(super) fn function_within(outer: &Builder) -> Builder {
     let mut f = Builder::inheriting(outer.symbols());
     f.set_origin(outer.origin().clone());
     f
 }
 
-fn add_inputs(f: &mut Builder, types: &[TensorType]) -> Result<Vec<Value>> {
+pub(super) fn add_inputs(f: &mut Builder, types: &[TensorType]) -> Result<Vec<Value>> {
     types.iter().map(|ty| f.input(&format!("x{}", f.inputs().len()), ty.clone(), None)).collect()
 }
 
@@ -147,7 +159,7 @@ fn any_sizes(b: &mut Builder, types: &[TensorType]) -> Vec<TensorType> {
     types.iter().map(|ty| loosened(b, ty, |_, _| true)).collect()
 }
 
-fn rank_0(dtype: DType) -> TensorType {
+pub(super) fn rank_0(dtype: DType) -> TensorType {
     TensorType::new::<Size>(dtype, [])
 }
 
@@ -248,9 +260,6 @@ impl Sweep<'_> {
             steady: (0..carried).all(|n| inputs[n].ty == outputs[n + 1].ty),
             results: outputs.into_iter().map(|port| port.ty).collect(),
         };
-        let (count, tape) = self.record(&shape, operands)?;
-        let kept = if shape.steady { tape } else { start.to_vec() };
-
         let (flowing, summed) = wanted.split_at(wanted.partition_point(|&n| n < carried));
         let mut gradients = Vec::new();
         for &position in flowing {
@@ -258,15 +267,20 @@ impl Sweep<'_> {
             gradients
                 .push(seeds.get(&position).map_or_else(|| zeros_like(self.b, last), |&g| Ok(g))?);
         }
-        for &position in summed {
-            gradients.push(zeros_like(self.b, operands[1 + position])?);
-        }
         let (stacked, stacks): (Vec<usize>, Vec<Value>) = seeds.range(carried..).unzip();
         let outputs = flowing.iter().chain(&stacked).map(|position| position + 1).collect();
         // A later iteration may have discarded what an earlier one computed.
         let request =
             Request { function: body.clone(), inputs: wanted.into(), outputs, masked: true };
+        if shape.steady && self.can_tape(body, &operands[1..]) {
+            return self.taped((node, carried), &request, &operands[1..], [&gradients, &stacks]);
+        }
         let pullback = self.library.pullback(request)?.name;
+        let (count, tape) = self.record(&shape, operands)?;
+        let kept = if shape.steady { tape } else { start.to_vec() };
+        for &position in summed {
+            gradients.push(zeros_like(self.b, operands[1 + position])?);
+        }
 
         // The body of the backward loop: `(count, gradients.., kept.., fixed.., stacks..)`.
         let mut f = function_within(self.b);

@@ -11,6 +11,8 @@ mod elementwise;
 mod movement;
 mod reduction;
 mod sweep;
+mod tape;
+mod totals;
 mod weights;
 
 use std::sync::Arc;

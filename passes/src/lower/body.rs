@@ -70,6 +70,11 @@ impl Draft {
         })
     }
 
+    pub fn load(&mut self, place: &Place, coords: &[Size], when: Option<Reg>) -> Reg {
+        let (buffer, index) = (self.argument(place, Access::Read), place.address(coords));
+        self.inst(place.ty.dtype.computed(), Expr::Load { buffer, index, when })
+    }
+
     pub fn store(&mut self, place: &Place, coords: &[Size], value: Reg, mode: StoreMode) {
         let buffer = self.argument(place, Access::Write);
         self.kernel.stores.push(Store::new(buffer, place.address(coords), value, mode));
@@ -149,9 +154,7 @@ impl Lowering<'_> {
             return if is_rounded { draft.narrow(graph.dtype(value), reg) } else { reg };
         }
         if home.is_some() || is_given(&graph[value].op) {
-            let place = self.place(value);
-            let (buffer, index) = (draft.argument(&place, Access::Read), place.address(&coords));
-            return draft.inst(place.ty.dtype.computed(), Expr::Load { buffer, index, when });
+            return draft.load(&self.place(value), &coords, when);
         }
         let key = (value, coords, when);
         if let Some(&reg) = draft.elements.get(&key) {

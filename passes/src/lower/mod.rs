@@ -1,5 +1,6 @@
 //! Lowering: from a fusion plan to kernels and the program that launches them.
 
+mod adoption;
 mod anchors;
 mod axes;
 mod body;
@@ -17,6 +18,7 @@ use tenfuse_ir::kernel::StoreMode;
 use tenfuse_ir::program::{Buffer, BufferId, Function, Program, Routine, SizeReg, Storage};
 use tenfuse_ir::{DType, Op, Size, Target, Tensor, TensorType, Value};
 
+use self::adoption::Start;
 use self::body::Draft;
 use self::shared::Shared;
 pub use self::shared::{Constant, Packing};
@@ -63,6 +65,8 @@ struct Lowering<'a> {
     /// The buffers of each control node's results.
     returned: FxHashMap<Value, Vec<BufferId>>,
     registers: FxHashMap<Size, SizeReg>,
+    /// The copies that adoptions could replace. The first function has none.
+    starts: Option<Vec<Start>>,
 }
 
 /// Makes the program for a graph that has been fused.
@@ -85,13 +89,13 @@ pub fn lower(plans: &Plans<'_>, target: &dyn Target) -> Lowered {
             buffers: SecondaryMap::new(),
             returned: FxHashMap::default(),
             registers: FxHashMap::default(),
+            starts: name.map(|_| Vec::new()),
         };
         if name.is_none() {
             lowering.find_appends();
         }
-        plan.schedule().into_iter().for_each(|group| lowering.group(group));
-        let outputs = 0..plan.graph.outputs().len();
-        lowering.function.results = outputs.map(|output| lowering.result(output)).collect();
+        lowering.work();
+        lowering.adopt();
         lowering.finish(name.is_none())
     });
     let functions = functions.collect();
@@ -190,6 +194,9 @@ impl Lowering<'_> {
         let mut offset = Size::ZERO;
         for &part in graph[value].inputs.iter().filter(|&&part| graph.shape(part)[axis] != 0) {
             self.write(value, part, &place, Some((axis, &offset)));
+            if offset == 0 {
+                self.note_start(part, &place, false);
+            }
             offset = offset + &graph.shape(part)[axis];
         }
     }
@@ -199,11 +206,18 @@ impl Lowering<'_> {
         let (Op::Scatter(lookups, op), inputs) = (&graph[value].op, &graph[value].inputs) else {
             return;
         };
-        self.write(value, inputs[0], &place, None);
         let shape = graph.shape(inputs[1]);
         let (mut draft, at) = (Draft::over(shape), positions(shape));
+        let mut update = self.element(&mut draft, inputs[1], at.clone(), None);
+        if self.adoptable(inputs[0], &place).is_some_and(|old| draft.arguments.contains(&old)) {
+            // Updates that are made from the data must be complete before that changes.
+            let staged = self.copy(inputs[1], &layout::row_major(shape.len()), Storage::Arena);
+            draft = Draft::over(shape);
+            update = draft.load(&staged, &at, None);
+        }
+        self.write(value, inputs[0], &place, None);
+        self.note_start(inputs[0], &place, true);
         draft.nodes.push(value);
-        let update = self.element(&mut draft, inputs[1], at.clone(), None);
         let (coords, _) = self.look_up(&mut draft, value, lookups, &at, None);
         draft.store(&place, &coords, update, op.map_or(StoreMode::Replace, StoreMode::Combine));
         self.launch(draft);

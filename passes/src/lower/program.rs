@@ -19,7 +19,7 @@ impl Lowering<'_> {
         self.function.code.push(Instr { name: name.into(), origin, action });
     }
 
-    fn register(&mut self, size: Size) -> SizeReg {
+    pub(super) fn register(&mut self, size: Size) -> SizeReg {
         *self.registers.entry(size.clone()).or_insert_with(|| self.function.sizes.push(size))
     }
 
@@ -110,9 +110,12 @@ impl Lowering<'_> {
         let (mut temporaries, mut results) = (Vec::new(), Vec::new());
         let mut sized: Vec<(SizeReg, &Origin)> = Vec::new();
         for (time, instr) in stage.iter().enumerate() {
-            if let Action::Launch(call) = &instr.action {
-                sized.extend(call.sizes.iter().map(|&reg| (reg, &instr.origin)));
-            }
+            let regs = match &instr.action {
+                Action::Launch(call) => &call.sizes[..],
+                Action::Adopt(adoption) => &[adoption.bytes, adoption.kept],
+                _ => &[],
+            };
+            sized.extend(regs.iter().map(|&reg| (reg, &instr.origin)));
             for buffer in instr.action.buffers() {
                 let list = match self.function.buffers[buffer].storage {
                     Storage::Arena if !placed[buffer] => &mut temporaries,

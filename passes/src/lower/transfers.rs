@@ -75,7 +75,7 @@ impl Lowering<'_> {
         self.emit(
             node.op.name(),
             node.origin.clone(),
-            Action::Invoke { control, operands, results },
+            Action::Invoke { control, operands, results, spent: Vec::new() },
         );
     }
 
@@ -99,7 +99,7 @@ impl Lowering<'_> {
     }
 
     /// The buffer that holds exactly the elements of `value`, in row-major order, if there is one.
-    fn row_major_buffer(&mut self, value: Value) -> Option<BufferId> {
+    pub(super) fn row_major_buffer(&mut self, value: Value) -> Option<BufferId> {
         let graph = self.plan.graph;
         let mut base = value;
         while is_invertible(&graph[base].op) {
@@ -120,9 +120,10 @@ impl Lowering<'_> {
         let own = if appended { self.buffers[value] } else { self.row_major_buffer(value) };
         let Some(buffer) = own.filter(|&b| self.function.buffers[b].storage == Storage::Arena)
         else {
-            return self
-                .copy(value, &row_major(self.plan.graph[value].ty.rank()), Storage::Result)
-                .buffer;
+            let order = row_major(self.plan.graph[value].ty.rank());
+            let place = self.copy(value, &order, Storage::Result);
+            self.note_start(value, &place, false);
+            return place.buffer;
         };
         self.function.buffers[buffer].storage = Storage::Result;
         buffer

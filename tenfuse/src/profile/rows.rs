@@ -64,9 +64,11 @@ fn empty_row(machine: &Machine, instr: &Instr, shapes: Vec<TensorType>, counters
             (RowKind::Shape, false)
         }
         Action::Reserve(..) | Action::Allocate(..) => (RowKind::Alloc, true),
-        Action::Upload | Action::Download | Action::Fetch(_) | Action::Send(_) => {
-            (RowKind::Copy, true)
-        }
+        Action::Upload
+        | Action::Download
+        | Action::Fetch(_)
+        | Action::Send(_)
+        | Action::Adopt(_) => (RowKind::Copy, true),
         Action::Launch(call) if call.moves => (RowKind::Copy, true),
         Action::Launch(_) => (RowKind::Kernel, true),
         Action::Host(..) => (RowKind::Kernel, false),

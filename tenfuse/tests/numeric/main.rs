@@ -9,6 +9,7 @@ mod dynamic;
 mod elementwise;
 mod gradients;
 mod harness;
+mod loops;
 mod movement;
 mod precision;
 mod quantized;
