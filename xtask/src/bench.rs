@@ -58,6 +58,9 @@ pub fn run(options: &Options) -> Result<()> {
     if options.cases.is_empty() {
         shell::run(&mut python(&["bench/workloads.py"]))?;
         SUITES.into_iter().try_for_each(suite)?;
+        let others = home.join("architectures");
+        shell::run(python(&["bench/architectures.py", "--out"]).arg(&others))?;
+        shell::run(python(&["bench/race.py", "--turns", &turns, "--zoo"]).arg(others))?;
     }
     Ok(())
 }
