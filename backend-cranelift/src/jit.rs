@@ -2,14 +2,13 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use cranelift_codegen::CompiledCode;
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{Module, ModuleError, default_libcall_names};
 use tenfuse_ir::{Error, Result, error};
 use tenfuse_runtime_cpu::KernelFn;
 
 use crate::lower::signature;
-use crate::machine::Machine;
+use crate::machine::{Compiled, Machine};
 
 /// Owns machine code, and frees it when dropped. The mutex only makes it `Sync`.
 pub struct Code(Mutex<Option<JITModule>>);
@@ -18,7 +17,7 @@ impl Code {
     /// Makes the functions callable for as long as the result lives.
     pub fn link(
         machine: &Machine,
-        functions: &[Option<CompiledCode>],
+        functions: &[Option<Compiled>],
     ) -> Result<(Self, Vec<Option<KernelFn>>)> {
         let failed = |cause: ModuleError| -> Error {
             error!(Device, "cannot make generated code executable: {cause}")
@@ -29,9 +28,9 @@ impl Code {
         let signature = signature(machine, 2);
         let mut ids = Vec::with_capacity(functions.len());
         for function in functions {
-            let define = |function: &CompiledCode| {
+            let define = |function: &Compiled| {
                 let id = module.declare_anonymous_function(&signature).map_err(failed)?;
-                let bytes = function.code_buffer();
+                let bytes = &function.bytes;
                 module.define_function_bytes(id, Machine::ALIGNMENT, bytes, &[]).map_err(failed)?;
                 Ok::<_, Error>(id)
             };

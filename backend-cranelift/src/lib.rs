@@ -4,10 +4,12 @@
 //!
 //! 1. `plan` decides how it is launched. A contraction goes to a routine of the runtime, with as
 //!    much of its epilogue as runs in registers (`epilogue`).
-//! 2. `schedule` orders the loops of what remains and picks the axis to vectorise.
+//! 2. `schedule` orders the loops of what remains, writes out a short reduction (`unroll`), and
+//!    picks the axis to vectorise and the width.
 //! 3. `lower` writes Cranelift IR. The code refers to nothing outside itself, so it needs no
 //!    relocations and can be placed anywhere.
-//! 4. `jit` makes it executable, or `object` puts it in an object file.
+//! 4. Cranelift compiles that if its vectors have 128 bits, and `wide` if they have more.
+//! 5. `jit` makes it executable, or `object` puts it in an object file.
 
 mod epilogue;
 mod jit;
@@ -19,7 +21,9 @@ mod plan;
 mod regroup;
 mod schedule;
 mod target;
+mod unroll;
 mod walk;
+mod wide;
 
 pub use object::{Contents, Object};
 pub use target::CpuTarget;

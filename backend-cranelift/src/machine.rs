@@ -1,11 +1,13 @@
 //! Cranelift's settings, and turning its IR into machine code.
 
+use cranelift_codegen::Context;
 use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::ir::Function;
-use cranelift_codegen::isa::{self, OwnedTargetIsa};
+use cranelift_codegen::isa::{self, CallConv, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
-use cranelift_codegen::{CompiledCode, Context};
 use tenfuse_ir::{Result, ensure, error, list};
+
+use crate::walk::{MOST_LANES, NARROW};
 
 /// The levels of x86-64, each with the features that it adds to the one before. The first level
 /// lacks the rounding instructions that kernels need.
@@ -14,6 +16,13 @@ const LEVELS: [(&str, &[&str]); 3] = [
     ("x86-64-v3", &["avx", "avx2", "fma", "bmi1", "bmi2", "lzcnt"]),
     ("x86-64-v4", &["avx512f", "avx512dq", "avx512vl"]),
 ];
+
+/// A function's machine code.
+pub struct Compiled {
+    pub bytes: Vec<u8>,
+    /// Its assembly text, if that was asked for.
+    pub listing: String,
+}
 
 /// A processor to compile for.
 #[derive(Clone)]
@@ -66,6 +75,19 @@ impl Machine {
         enabled.filter_map(|flag| Some(flag.name.strip_prefix("has_")?.into())).collect()
     }
 
+    /// The most lanes of f32 that the wide emitter may use.
+    pub fn most_lanes(&self) -> usize {
+        let features = self.features();
+        let has = |names: [&str; 2]| names.iter().all(|name| features.iter().any(|it| it == name));
+        match () {
+            () if !has(["avx2", "fma"]) || self.isa.default_call_conv() != CallConv::SystemV => {
+                NARROW
+            }
+            () if has(["avx512f", "avx512dq"]) => MOST_LANES,
+            () => MOST_LANES / 2,
+        }
+    }
+
     fn new(builder: isa::Builder) -> Result<Self> {
         let mut flags = settings::builder();
         for (name, value) in [
@@ -85,13 +107,15 @@ impl Machine {
     }
 
     /// Compiles a function, and with `listing` keeps its assembly text.
-    pub fn compile(&self, function: Function, listing: bool) -> Result<CompiledCode> {
+    pub fn compile(&self, function: Function, listing: bool) -> Result<Compiled> {
         let mut context = Context::for_function(function);
         context.set_disasm(listing);
         context
             .compile(&*self.isa, &mut ControlPlane::default())
             .map_err(|failure| error!(Internal, "Cranelift failed: {:?}", failure.inner))?;
         let code = context.take_compiled_code().filter(|code| code.buffer.relocs().is_empty());
-        code.ok_or_else(|| error!(Internal, "generated code refers to an outside symbol"))
+        let code =
+            code.ok_or_else(|| error!(Internal, "generated code refers to an outside symbol"))?;
+        Ok(Compiled { bytes: code.code_buffer().into(), listing: code.vcode.unwrap_or_default() })
     }
 }

@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::mem::offset_of;
 
-use cranelift_codegen::CompiledCode;
 use cranelift_module::{DataDescription, DataId, Linkage, Module, default_libcall_names};
 use cranelift_object::object::write::{self, Relocation, SectionId};
 use cranelift_object::object::{
@@ -17,7 +16,7 @@ use tenfuse_runtime_cpu::image::{self, Descriptor, Manifest, Stamp, Stored};
 use tenfuse_runtime_cpu::{Isa, Plan};
 
 use crate::lower::signature;
-use crate::machine::Machine;
+use crate::machine::{Compiled, Machine};
 
 /// The flag of a section that may lie more than 2 GiB from the code.
 const SHF_X86_64_LARGE: u32 = 0x1000_0000;
@@ -46,7 +45,7 @@ impl Object {
         machine: &Machine,
         isa: Isa,
         symbol: &str,
-        kernels: Vec<(Plan, Option<CompiledCode>)>,
+        kernels: Vec<(Plan, Option<Compiled>)>,
         contents: Contents,
     ) -> Result<Self> {
         let builder = ObjectBuilder::new(machine.isa.clone(), symbol, default_libcall_names());
@@ -102,7 +101,7 @@ fn define_functions(
     module: &mut ObjectModule,
     machine: &Machine,
     symbol: &str,
-    functions: &[Option<CompiledCode>],
+    functions: &[Option<Compiled>],
 ) -> Result<DataId> {
     let signature = signature(machine, 2);
     let mut table = data(vec![0; functions.len().max(1) * size_of::<usize>()]);
@@ -111,7 +110,7 @@ fn define_functions(
         let id =
             module.declare_function(&format!("{symbol}.k{kernel}"), Linkage::Local, &signature);
         let id = id.map_err(failed)?;
-        let bytes = function.code_buffer();
+        let bytes = &function.bytes;
         module.define_function_bytes(id, Machine::ALIGNMENT, bytes, &[]).map_err(failed)?;
         let entry = module.declare_func_in_data(id, &mut table);
         table.write_function_addr((kernel * size_of::<usize>()) as u32, entry);

@@ -5,15 +5,19 @@ use tenfuse_ir::kernel::{Dependence, Expr, Kernel, PerReg, Reg, StoreMode};
 use tenfuse_ir::{BinaryOp, DType, Size};
 use tenfuse_runtime_cpu::{LoopAxis, LoopsPlan, Routine};
 
+use crate::lower::can_inline;
 use crate::regroup::{is_dense, regroup};
-use crate::walk::{LANES, Walk, accesses, gcd};
+use crate::unroll::unroll;
+use crate::walk::{NARROW, Walk, accesses, gcd};
 
-/// The most lanes that one pass of a loop handles. Threads divide the lane axis at multiples of it.
+/// Threads divide the lane axis at multiples of this, which no vector is wider than.
 pub const WIDEST_STEP: usize = 16;
 /// The most columns that a column reduction keeps totals for at once.
 pub const MOST_COLUMNS: usize = 256;
 /// Adjacent elements of a row that are fewer than this do not fill a loop of their own.
 const LARGEST_GROUP: usize = 32;
+/// Adjacent elements of a row that are fewer than this are better reduced by unrolling.
+const SHORTEST_RUN: usize = 8;
 /// Inner loops that do less work than this are never divided, so that their bounds are constants.
 const LEAST_DIVIDED_COST: i64 = 30_000;
 
@@ -43,8 +47,10 @@ pub struct Schedule {
     pub kernel: Kernel,
     pub nest: Nest,
     pub lane: usize,
-    /// Whether vectors pay. They do not when most values have 64 bits.
-    pub vectorised: bool,
+    /// The lanes of a vector.
+    pub lanes: usize,
+    /// Whether Cranelift's vectors pay. They do not when most values have 64 bits.
+    narrow_vectors_pay: bool,
     pub dependences: PerReg<Dependence>,
     /// Whether a value differs from lane to lane.
     pub varies: SecondaryMap<Reg, bool>,
@@ -55,6 +61,17 @@ pub struct Schedule {
 impl Schedule {
     /// Schedules a kernel without an anchor.
     pub fn of_loops(kernel: &Kernel) -> Self {
+        let rolled = Self::of_nest(kernel);
+        let run = match rolled.nest {
+            Nest::Rows => rolled.kernel.axes[rolled.lane].extent.as_usize(),
+            Nest::Columns { group } => Some(group),
+            _ => None,
+        };
+        let unrolled = run.filter(|&run| run < SHORTEST_RUN).and_then(|_| unroll(kernel));
+        unrolled.map_or(rolled, |kernel| Self::of_nest(&kernel))
+    }
+
+    fn of_nest(kernel: &Kernel) -> Self {
         let rank = kernel.axes.len();
         let parallel = kernel.axes.iter().filter(|axis| !axis.reduced).count();
         let ordered = |last: &[usize]| {
@@ -110,10 +127,48 @@ impl Schedule {
             }
         }
         kernel.stores.iter().for_each(|store| count(kernel.buffers[store.buffer].dtype));
+        let narrow_vectors_pay = narrow >= wide;
+        Self {
+            kernel,
+            nest,
+            lane,
+            lanes: NARROW,
+            narrow_vectors_pay,
+            dependences,
+            varies,
+            divided: 0,
+        }
+    }
+
+    /// Whether the code is for the wide emitter.
+    pub fn is_wide(&self) -> bool {
+        self.lanes > NARROW
+    }
+
+    /// Whether the lane axis runs in vectors.
+    pub fn is_vectorised(&self) -> bool {
         // Vectors would interleave the stores of neighbouring rows.
-        let in_order = nest == Nest::Scatter && kernel.stores.len() > 1;
-        let vectorised = narrow >= wide && !in_order;
-        Self { kernel, nest, lane, vectorised, dependences, varies, divided: 0 }
+        let in_order = self.nest == Nest::Scatter && self.kernel.stores.len() > 1;
+        (self.is_wide() || self.narrow_vectors_pay) && !in_order
+    }
+
+    /// The most lanes, up to `most`, that pay: those that the lane axis fills over half of, that no
+    /// part of it starts within, and that leave every access in one piece which narrow
+    /// vectors do.
+    pub fn best_lanes(&self, most: usize) -> usize {
+        let apart = |lanes: usize| {
+            let walks = accesses(&self.kernel).map(|(index, _)| self.walk_with(index, lanes));
+            walks.filter(|walk| !matches!(walk.stride(), Some(0 | 1))).count()
+        };
+        let (extent, least) = (self.kernel.axes[self.lane].extent.as_usize(), apart(NARROW));
+        let pays = |&lanes: &usize| {
+            (self.narrow_vectors_pay || least == 0)
+                && self.granule().is_multiple_of(lanes)
+                && extent.is_none_or(|extent| 2 * extent > lanes)
+                && apart(lanes) == least
+        };
+        let widths = std::iter::successors(Some(most), |lanes| Some(lanes / 2));
+        widths.take_while(|&lanes| lanes > NARROW).find(pays).unwrap_or(NARROW)
     }
 
     /// The number of parallel axes.
@@ -123,18 +178,30 @@ impl Schedule {
 
     /// How an index moves along the lane axis.
     pub fn walk(&self, index: &Size) -> Walk {
-        Walk::of(index, &self.kernel, self.lane, &|reg| self.varies[reg])
+        self.walk_with(index, self.lanes)
+    }
+
+    fn walk_with(&self, index: &Size, lanes: usize) -> Walk {
+        Walk::of(index, &self.kernel, (self.lane, lanes), &|reg| self.varies[reg])
     }
 
     /// What a part of the lane axis starts at a multiple of, when it is a parallel axis.
     pub fn granule(&self) -> usize {
         let Nest::Columns { group } = self.nest else { return WIDEST_STEP };
         let common = |step: usize| group * step / gcd(group as u64, step as u64) as usize;
-        Some(common(WIDEST_STEP)).filter(|&size| size <= MOST_COLUMNS).unwrap_or(common(LANES))
+        Some(common(WIDEST_STEP)).filter(|&size| size <= MOST_COLUMNS).unwrap_or(common(NARROW))
     }
 
     /// The routine that computes an instruction, if it is not generated inline.
     pub fn routine(&self, reg: Reg) -> Option<Routine> {
+        let is_inlined = |routine: &Routine| {
+            self.is_wide() && matches!(*routine, Routine::Unary(op, DType::F32) if can_inline(op))
+        };
+        self.costly(reg).filter(|routine| !is_inlined(routine))
+    }
+
+    /// The routine that could compute an instruction, which then takes many steps.
+    pub fn costly(&self, reg: Reg) -> Option<Routine> {
         let inst = &self.kernel.body[reg];
         let routine = match inst.expr {
             Expr::Unary(op, _) => Routine::Unary(op, inst.dtype),
@@ -171,7 +238,7 @@ impl Schedule {
     }
 
     fn row_cost(&self) -> Size {
-        let cost = |reg: Reg| match (self.routine(reg), self.kernel.body[reg].dtype) {
+        let cost = |reg: Reg| match (self.costly(reg), self.kernel.body[reg].dtype) {
             (Some(_), DType::F32) => 8,
             (Some(_), _) => 100,
             _ => 1,
@@ -182,7 +249,7 @@ impl Schedule {
             Some(1) => 1,
             _ => 6,
         });
-        let point = (body + memory.sum::<usize>() + 1) * if self.vectorised { 1 } else { 3 };
+        let point = (body + memory.sum::<usize>() + 1) * if self.is_vectorised() { 1 } else { 3 };
         self.reduced_count() * point
     }
 
@@ -220,7 +287,10 @@ fn best_lane(kernel: &Kernel) -> usize {
     let penalty = |axis: usize| {
         let varies = |reg: Reg| dependences[reg].axes >> axis & 1 == 1;
         let by_lane = |&(index, stored): &(&Size, bool)| match Walk::of(
-            index, kernel, axis, &varies,
+            index,
+            kernel,
+            (axis, NARROW),
+            &varies,
         )
         .stride()
         {
@@ -228,7 +298,7 @@ fn best_lane(kernel: &Kernel) -> usize {
             _ => 2 + usize::from(stored),
         };
         match kernel.axes[axis].extent.as_usize() {
-            Some(extent) if extent < LANES => 3 * inner.len() + LANES - extent,
+            Some(extent) if extent < NARROW => 3 * inner.len() + NARROW - extent,
             _ => inner.iter().map(by_lane).sum(),
         }
     };

@@ -1,9 +1,9 @@
 //! The `cpu` target.
 
+use std::io::Write;
 use std::num::NonZero;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use cranelift_codegen::CompiledCode;
 use rayon::prelude::*;
 use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{Claim, DType, Device, PackJob, Result, Target, Tensor, bail, ensure, error};
@@ -11,14 +11,23 @@ use tenfuse_runtime_cpu::{CpuDevice, Isa, Loaded, Plan, Pool};
 
 use crate::jit::Code;
 use crate::lower::lower;
-use crate::machine::Machine;
+use crate::machine::{Compiled, Machine};
 use crate::object::{Contents, Object};
 use crate::pack;
 use crate::plan::plan;
+use crate::schedule::Schedule;
+use crate::walk::{MOST_LANES, NARROW};
+use crate::wide;
+
+/// The environment variable that gives the most bits in a vector of generated code.
+const WIDTH: &str = "TENFUSE_WIDTH";
 
 /// Compiles kernels to machine code, and runs them on this process's threads.
+#[derive(Clone)]
 pub struct CpuTarget {
     machine: Machine,
+    /// The most lanes of f32 in a vector of generated code.
+    lanes: usize,
     /// The instruction set of the contraction routines, which weights are packed for.
     isa: Isa,
     /// The threads that its devices share. A target that only writes code has none.
@@ -31,19 +40,69 @@ impl CpuTarget {
         ensure!(threads != Some(0), Input, "the number of threads must be at least 1");
         let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
         let pool = Pool::new(threads.unwrap_or_else(cores))?;
-        Ok(Self { machine: Machine::host()?, isa: Isa::chosen()?, pool: Some(Arc::new(pool)) })
+        Self::of(Machine::host()?, Isa::chosen()?, Some(Arc::new(pool)))
     }
 
-    /// The same target with the routines of another instruction set.
+    fn of(machine: Machine, isa: Isa, pool: Option<Arc<Pool>>) -> Result<Self> {
+        let bits = match std::env::var_os(WIDTH).unwrap_or_default().to_string_lossy().as_ref() {
+            "128" => 128,
+            "256" => 256,
+            "512" | "" => 512,
+            other => bail!(Input, "{WIDTH} is '{other}'; choose 128, 256 or 512"),
+        };
+        let target = Self { lanes: machine.most_lanes(), machine, isa, pool };
+        let target = target.with_isa(isa).with_width(bits);
+        Ok(if target.lanes == MOST_LANES && !target.is_sound() {
+            target.with_width(256)
+        } else {
+            target
+        })
+    }
+
+    /// Whether code of 512 bits agrees with Cranelift's in a short trial.
+    fn is_sound(&self) -> bool {
+        static SOUND: OnceLock<bool> = OnceLock::new();
+        *SOUND.get_or_init(|| {
+            let agrees = self.passes_trial();
+            let warning = "gives wrong answers here, so 256 bits are used; please report this";
+            if !agrees {
+                // A closed standard error is no reason to fail.
+                let _ = writeln!(std::io::stderr(), "warning: tenfuse's 512-bit code {warning}");
+            }
+            agrees
+        })
+    }
+
+    fn passes_trial(&self) -> bool {
+        let wide = Self { pool: Pool::new(1).ok().map(Arc::new), ..self.clone() };
+        // The global pool's threads would stay, and hinder a fork.
+        let alone = rayon::ThreadPoolBuilder::new().num_threads(1).build();
+        let agree = || wide::trial::agree([&wide, &wide.clone().with_width(128)]);
+        alone.is_ok_and(|alone| alone.install(agree))
+    }
+
+    /// The same target with vectors of at most this many bits in generated code. At 128, Cranelift
+    /// generates all of it.
+    #[must_use]
+    pub fn with_width(self, bits: usize) -> Self {
+        Self { lanes: self.lanes.min(bits / 32).max(NARROW), ..self }
+    }
+
+    /// The most bits in a vector of generated code.
+    pub fn width(&self) -> usize {
+        32 * self.lanes
+    }
+
+    /// The same target with the routines of another instruction set, and no wider generated code.
     #[must_use]
     pub fn with_isa(self, isa: Isa) -> Self {
-        Self { isa, ..self }
+        Self { isa, ..self.with_width(32 * isa.lanes()) }
     }
 
     /// A target for x86-64 with AVX2 and FMA, whose [`Target::emit`] prints the same on every
     /// machine. It cannot load kernels.
     pub fn x86_64_avx2() -> Result<Self> {
-        Ok(Self { machine: Machine::x86_64_avx2()?, isa: Isa::best(), pool: None })
+        Ok(Self { machine: Machine::x86_64_avx2()?, lanes: 8, isa: Isa::best(), pool: None })
     }
 
     /// A target for [`CpuTarget::object`], for `native` or a level such as `x86-64-v3`. The default
@@ -52,12 +111,12 @@ impl CpuTarget {
         let avx2 = Isa::available().find(|isa| isa.name() == "avx2");
         let cpu = cpu.unwrap_or(if avx2.is_some() { "x86-64-v3" } else { "native" });
         if cpu == "native" {
-            return Ok(Self { machine: Machine::host()?, isa: Isa::chosen()?, pool: None });
+            return Self::of(Machine::host()?, Isa::chosen()?, None);
         }
         let machine = Machine::level(cpu)?;
         let isa = if machine.fma { avx2 } else { Some(Isa::PORTABLE) };
         let isa = isa.ok_or_else(|| error!(Device, "packing weights for {cpu} needs AVX2 here"))?;
-        Ok(Self { machine, isa, pool: None })
+        Self::of(machine, isa, None)
     }
 
     /// Compiles a program's kernels to an object file that exports `symbol`.
@@ -66,11 +125,22 @@ impl CpuTarget {
         Object::new(&self.machine, self.isa, symbol, kernels, contents)
     }
 
-    fn compile(&self, kernels: &[Kernel]) -> Result<Vec<(Plan, Option<CompiledCode>)>> {
+    fn generate(&self, mut schedule: Schedule, listing: bool) -> Result<Compiled> {
+        schedule.lanes = schedule.best_lanes(self.lanes);
+        if schedule.is_wide() {
+            let lowered = lower(&schedule, &self.machine);
+            if let Some(compiled) = wide::compile(&lowered, schedule.lanes, listing)? {
+                return Ok(compiled);
+            }
+            schedule.lanes = NARROW;
+        }
+        self.machine.compile(lower(&schedule, &self.machine).function, listing)
+    }
+
+    fn compile(&self, kernels: &[Kernel]) -> Result<Vec<(Plan, Option<Compiled>)>> {
         let compile = |kernel: &Kernel| {
             let (plan, schedule) = plan(kernel)?;
-            let function = schedule.map(|schedule| lower(&schedule, &self.machine));
-            Ok((plan, function.map(|function| self.machine.compile(function, false)).transpose()?))
+            Ok((plan, schedule.map(|schedule| self.generate(schedule, false)).transpose()?))
         };
         kernels.par_iter().with_max_len(1).map(compile).collect()
     }
@@ -114,10 +184,12 @@ unsafe impl Target for CpuTarget {
         let known = matches!(stage, "clif" | "asm");
         ensure!(known, Input, "target cpu has no stage '{stage}'; it has 'clif' and 'asm'");
         let print = |(index, kernel): (usize, &Kernel)| {
-            let text = match plan(kernel)?.1.map(|schedule| lower(&schedule, &self.machine)) {
+            let text = match plan(kernel)?.1 {
                 None => "; runs wholly in a routine of the runtime\n".into(),
-                Some(function) if stage == "clif" => function.display().to_string(),
-                Some(function) => self.machine.compile(function, true)?.vcode.unwrap_or_default(),
+                Some(schedule) if stage == "clif" => {
+                    lower(&schedule, &self.machine).function.display().to_string()
+                }
+                Some(schedule) => self.generate(schedule, true)?.listing,
             };
             Ok(format!("; kernel {index}\n{text}"))
         };
@@ -135,5 +207,31 @@ unsafe impl Target for CpuTarget {
         let loaded = loaded.map(|(plan, function)| Loaded { plan, function }).collect();
         // SAFETY: each function was generated for its plan, and lives in `code`.
         Ok(Box::new(unsafe { CpuDevice::new(loaded, Box::new(code), pool, self.isa) }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_trial_passes_at_each_width_that_this_processor_has() {
+        let machine = Machine::host().unwrap();
+        let target =
+            CpuTarget { lanes: machine.most_lanes(), machine, isa: Isa::best(), pool: None };
+        for bits in [256, 512] {
+            assert!(target.clone().with_width(bits).passes_trial(), "{bits}");
+        }
+    }
+
+    #[test]
+    fn the_trial_is_wide_code_at_both_widths() {
+        for (lanes, register) in [(8, "ymm"), (16, "zmm")] {
+            let target = CpuTarget { lanes, ..CpuTarget::x86_64_avx2().unwrap() };
+            let listings =
+                wide::trial::kernels().map(|kernel| target.emit("asm", &[kernel]).unwrap());
+            assert!(listings.iter().all(|listing| listing.contains(register)));
+            insta::assert_snapshot!(register, listings.concat());
+        }
     }
 }

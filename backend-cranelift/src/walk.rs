@@ -3,8 +3,10 @@
 use tenfuse_ir::kernel::{Expr, Kernel, Reg};
 use tenfuse_ir::{Atom, Size};
 
-/// The number of lanes in a vector.
-pub const LANES: usize = 4;
+/// The lanes in one of Cranelift's vectors.
+pub const NARROW: usize = 4;
+/// The most lanes in a vector of the wide emitter.
+pub const MOST_LANES: usize = 16;
 
 /// How an index moves along an axis.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,15 +16,21 @@ pub enum Walk {
     /// By a stride that only run time knows, and that is likely to be 1. Vector code assumes so,
     /// and is skipped otherwise.
     LikelyUnit(Size),
-    /// By 0 or by 1 within each vector that starts at a multiple of [`LANES`].
+    /// By 0 or by 1 within each vector that starts at a multiple of its lanes.
     Piecewise(i64),
     /// In any other way.
     Scattered,
 }
 
 impl Walk {
-    /// Classifies an index. `varies` says whether a register changes along the axis.
-    pub fn of(index: &Size, kernel: &Kernel, axis: usize, varies: &dyn Fn(Reg) -> bool) -> Self {
+    /// Classifies an index for vectors of `lanes` along an axis. `varies` says whether a register
+    /// changes along it.
+    pub fn of(
+        index: &Size,
+        kernel: &Kernel,
+        (axis, lanes): (usize, usize),
+        varies: &dyn Fn(Reg) -> bool,
+    ) -> Self {
         let from_data =
             |atom: &Atom| matches!(atom, Atom::Checked { reg, .. } if varies(Reg::from_u32(*reg)));
         if index.any(&mut |atom| from_data(atom)) {
@@ -39,7 +47,7 @@ impl Walk {
                 None => Self::LikelyUnit(stride),
             };
         }
-        let position = kernel.position(axis) * LANES + Size::axis(rank, LANES.into());
+        let position = kernel.position(axis) * lanes + Size::axis(rank, lanes.into());
         let split = index.substitute(&mut |atom| {
             matches!(atom, Atom::Axis { index, .. } if *index as usize == axis)
                 .then(|| position.clone())

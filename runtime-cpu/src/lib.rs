@@ -76,5 +76,5 @@ pub use matmul::{Matmul, matmul};
 pub use operand::{Matrices, Tensor4, Weights};
 pub use pack::PackPlan;
 pub use pool::Pool;
-pub use routines::{Routine, RoutineFn};
+pub use routines::{Real, Routine, RoutineFn, elementary};
 pub use simd::Isa;

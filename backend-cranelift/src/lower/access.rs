@@ -12,10 +12,9 @@ use tenfuse_runtime_cpu::{Arguments, Tile};
 use super::builder::{MUTABLE, READ_ONLY};
 use super::lanes::{Lanes, Pointer};
 use super::{Array, Held, Lowering};
-use crate::schedule::WIDEST_STEP;
-use crate::walk::{LANES, Walk};
+use crate::walk::{MOST_LANES, Walk};
 
-const _: () = assert!(Arguments::ZEROS >= WIDEST_STEP * size_of::<u64>());
+const _: () = assert!(Arguments::ZEROS >= MOST_LANES * size_of::<u64>());
 
 impl Lowering<'_> {
     /// The value of an index expression in one lane.
@@ -119,7 +118,7 @@ impl Lowering<'_> {
     fn guarded(&mut self, at: Pointer, condition: Option<Value>, spare: Value) -> Pointer {
         let Some(condition) = condition else { return at };
         // A small constant stays outside, so that unrolled copies share the choice.
-        let near = (0..=(Arguments::ZEROS - LANES * 8) as i64).contains(&at.offset);
+        let near = (0..=(Arguments::ZEROS - self.b.lanes * 8) as i64).contains(&at.offset);
         let (base, offset) = if near { (at.base, at.offset) } else { (self.b.address(at), 0) };
         Pointer { base: self.b.ins().select(condition, base, spare), offset }
     }
@@ -134,56 +133,81 @@ impl Lowering<'_> {
         let dtype = self.kernel.buffers[buffer].dtype;
         let when = when.map(|reg| self.value(reg));
         let exists = self.exists(index);
-        let at = |this: &mut Self, lane: usize| {
-            let at = this.element(buffer, index, lane);
-            let when = when.map(|when| this.b.lane(when, DType::Bool, lane));
-            let condition = when.into_iter().chain(exists).reduce(|a, b| this.b.ins().band(a, b));
-            let Some(condition) = condition else { return at };
-            let zeros = this.field(this.arguments, offset_of!(Arguments, zeros));
-            this.guarded(at, Some(condition), zeros)
+        let at = |this: &mut Self, lane: usize, when: Option<Value>| {
+            let (at, condition) = (this.element(buffer, index, lane), this.b.both(when, exists));
+            this.or_zeros(at, condition)
         };
-        let together = matches!(when, None | Some(Lanes::One(_)));
-        let width = match self.walks[index].stride() {
-            _ if self.width == 1 => 1,
-            Some(0) if together => 1,
-            Some(1) if together => self.width,
-            _ => {
-                let each = std::array::from_fn(|lane| at(self, lane));
-                return self.b.gather(dtype, each, flags);
+        let takes_masks = self.b.is_wide() && dtype.bytes() >= 4;
+        let stride = if self.width == 1 { Some(0) } else { self.walks[index].stride() };
+        match (stride, when) {
+            (Some(stride @ (0 | 1)), None | Some(Lanes::One(_))) => {
+                let when = when.map(|when| self.b.lane(when, DType::Bool, 0));
+                let first = at(self, 0, when);
+                match stride {
+                    0 => self.b.read(dtype, first, 1, flags),
+                    _ => self.read_run(dtype, first, flags),
+                }
             }
-        };
-        let first = at(self, 0);
-        self.b.read(dtype, first, width, flags)
+            (Some(1), Some(when)) if takes_masks => {
+                let (first, when, live) = (at(self, 0, None), self.b.vector(when), self.live());
+                let chosen = live.map_or(when, |live| self.b.ins().band(when, live));
+                self.b.read_masked(dtype, first, chosen)
+            }
+            _ => {
+                let each = (0..self.width).map(|lane| {
+                    let when = when.map(|when| self.b.lane(when, DType::Bool, lane));
+                    let when = self.where_live(lane, when);
+                    at(self, lane, when)
+                });
+                let each: Vec<Pointer> = each.collect();
+                self.b.gather(dtype, &each, flags)
+            }
+        }
     }
 
-    pub fn store(&mut self, store: &Store, value: Lanes) {
+    /// Redirects a load to zeros where the condition fails.
+    pub fn or_zeros(&mut self, at: Pointer, condition: Option<Value>) -> Pointer {
+        if condition.is_none() {
+            return at;
+        }
+        let zeros = self.field(self.arguments, offset_of!(Arguments, zeros));
+        self.guarded(at, condition, zeros)
+    }
+
+    /// Redirects a store to the stack where the condition fails.
+    pub fn or_nowhere(&mut self, at: Pointer, condition: Option<Value>) -> Pointer {
+        if condition.is_none() {
+            return at;
+        }
+        let slot = *self.nowhere.get_or_insert_with(|| self.b.stack_slot(Arguments::ZEROS));
+        let spare = self.b.ins().stack_addr(I64, slot, 0);
+        self.guarded(at, condition, spare)
+    }
+
+    pub fn store(&mut self, store: &Store, mut value: Lanes) {
         let dtype = self.kernel.buffers[store.buffer].dtype;
         let exists = self.exists(&store.index);
-        let spare = exists.map(|_| self.b.stack_slot(Arguments::ZEROS));
         let at = |this: &mut Self, lane: usize| {
             let at = this.element(store.buffer, &store.index, lane);
-            let Some(spare) = spare else { return at };
-            let spare = this.b.ins().stack_addr(I64, spare, 0);
-            this.guarded(at, exists, spare)
+            let condition = this.where_live(lane, exists);
+            this.or_nowhere(at, condition)
         };
-        let put = |this: &mut Self, at: Pointer, width: usize, mut value: Lanes| {
-            if let StoreMode::Combine(op) = store.mode {
-                let old = this.b.read(dtype, at, width, MUTABLE);
-                value = this.binary(op.binary(), dtype.computed(), old, value);
-            }
-            this.b.write(dtype, at, width, value);
-        };
+        let combining = if let StoreMode::Combine(op) = store.mode { Some(op) } else { None };
         if self.width == 1 || self.walks[&store.index].stride() == Some(1) {
             let first = at(self, 0);
-            return put(self, first, self.width, value);
+            if let Some(op) = combining {
+                let old = self.read_run(dtype, first, MUTABLE);
+                value = self.binary(op.binary(), dtype.computed(), old, value);
+            }
+            return self.write_run(dtype, first, value);
         }
-        let each: [Pointer; LANES] = std::array::from_fn(|lane| at(self, lane));
-        if !matches!(store.mode, StoreMode::Combine(_)) {
-            return self.b.scatter(dtype, &each, value);
-        }
+        let each: Vec<Pointer> = (0..self.width).map(|lane| at(self, lane)).collect();
+        let Some(op) = combining else { return self.b.scatter(dtype, &each, value) };
         for (lane, at) in each.into_iter().enumerate() {
             let value = Lanes::One(self.b.lane(value, dtype.computed(), lane));
-            put(self, at, 1, value);
+            let old = self.b.read(dtype, at, 1, MUTABLE);
+            let value = self.binary(op.binary(), dtype.computed(), old, value);
+            self.b.write(dtype, at, 1, value);
         }
     }
 
@@ -200,7 +224,7 @@ impl Lowering<'_> {
         let down = self.b.mul(down, stride);
         let origin = self.b.sub(down, column);
         let at = self.along_lanes(data, dtype, origin);
-        self.b.read(dtype, at, self.width, READ_ONLY)
+        self.read_run(dtype, at, READ_ONLY)
     }
 
     /// The address of element `origin + position` of an array, for the first lane.
@@ -232,7 +256,11 @@ impl Lowering<'_> {
             }
         };
         let at = self.place(array, origin);
-        let value = self.b.read(array.dtype, at, self.width, MUTABLE);
+        let value = match held {
+            // The array has room for whole vectors.
+            Held::Column(_) => self.b.read(array.dtype, at, self.width, MUTABLE),
+            _ => self.read_run(array.dtype, at, MUTABLE),
+        };
         self.cast(array.dtype, dtype, value)
     }
 
@@ -246,6 +274,9 @@ impl Lowering<'_> {
         };
         let value = self.cast(dtype, array.dtype, value);
         let at = self.place(array, origin);
-        self.b.write(array.dtype, at, self.width, value);
+        match held {
+            Held::Column(_) => self.b.write(array.dtype, at, self.width, value),
+            _ => self.write_run(array.dtype, at, value),
+        }
     }
 }

@@ -4,8 +4,10 @@
 //! 0 or 1, and in a vector a lane of all zeros or all ones.
 
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
-use cranelift_codegen::ir::types::{F32, F32X4, F64, I8, I32, I32X4, I64};
-use cranelift_codegen::ir::{Endianness, InstBuilder, MemFlagsData, Type, Value};
+use cranelift_codegen::ir::types::{F32, F64, I8, I32, I64};
+use cranelift_codegen::ir::{
+    Endianness, InstBuilder, InstructionData, MemFlagsData, Opcode, Type, Value,
+};
 use tenfuse_ir::{BinaryOp, CompareOp, DType, Scalar, UnaryOp, unlisted};
 
 use super::builder::Builder;
@@ -21,12 +23,23 @@ pub fn scalar_type(dtype: DType) -> Type {
     }
 }
 
-/// The type that holds a vector of elements, unless they are too wide for one.
-pub fn vector_type(dtype: DType) -> Option<Type> {
-    (dtype.bytes() <= 4).then_some(if dtype.is_float() { F32X4 } else { I32X4 })
-}
-
 impl Builder {
+    /// The type of a vector whose lanes hold this type.
+    pub fn vector_of(&self, element: Type) -> Type {
+        let element = if element == I8 { I32 } else { element };
+        self.packed(element)
+    }
+
+    /// The type of as many adjacent elements as a vector has lanes.
+    pub fn packed(&self, element: Type) -> Type {
+        element.by(self.lanes as u32).expect("Cranelift has types of up to 256 lanes")
+    }
+
+    /// The type that holds a vector of elements. Cranelift's have no room for those of 64 bits.
+    pub fn vector_type(&self, dtype: DType) -> Option<Type> {
+        (dtype.bytes() <= 4 || self.is_wide()).then(|| self.vector_of(scalar_type(dtype)))
+    }
+
     pub fn constant(&mut self, value: Scalar) -> Value {
         let bits = value.to_int().map_or(value.bits(), |int| int as u64);
         self.literal(scalar_type(value.dtype()), bits)
@@ -39,7 +52,7 @@ impl Builder {
 
     /// The type for `dtype` with as many lanes as `other` has.
     pub fn shaped(&self, other: Value, dtype: DType) -> Type {
-        vector_type(dtype).filter(|_| self.ty(other).is_vector()).unwrap_or(scalar_type(dtype))
+        self.vector_type(dtype).filter(|_| self.ty(other).is_vector()).unwrap_or(scalar_type(dtype))
     }
 
     pub fn reinterpret(&mut self, ty: Type, value: Value) -> Value {
@@ -51,8 +64,19 @@ impl Builder {
         if !self.ty(condition).is_vector() {
             return self.ins().select(condition, a, b);
         }
-        let mask = self.reinterpret(self.ty(a), condition);
+        let mask = self.mask_for(self.ty(a), condition);
+        let mask = self.reinterpret(self.ty(a), mask);
         self.ins().bitselect(mask, a, b)
+    }
+
+    /// A vector of bools, with lanes as wide as those of `ty`.
+    pub fn mask_for(&mut self, ty: Type, bools: Value) -> Value {
+        let wanted = ty.as_int();
+        match self.maker(bools) {
+            _ if self.ty(bools) == wanted => bools,
+            Some((_, InstructionData::Unary { opcode: Opcode::Ireduce, arg })) => arg,
+            _ => self.ins().sextend(wanted, bools),
+        }
     }
 
     /// Brings an integer back into the range of its type.
@@ -85,7 +109,7 @@ impl Builder {
             UnaryOp::Neg => self.ins().ineg(a),
             UnaryOp::Abs if dtype.is_signed() => self.ins().iabs(a),
             UnaryOp::Abs => return a,
-            _ => unreachable!("a routine computes {op}"),
+            _ => return self.inline(op, a).expect("a routine computes any other"),
         };
         self.wrap(dtype, integer)
     }
@@ -136,6 +160,9 @@ impl Builder {
 
     /// The maximum or minimum of floats, in one instruction. It is `a` if either is NaN.
     pub fn bound(&mut self, op: BinaryOp, a: Value, b: Value) -> Value {
+        if self.is_wide() {
+            return if op == BinaryOp::Max { self.ins().fmax(b, a) } else { self.ins().fmin(b, a) };
+        }
         let (low, high) = if op == BinaryOp::Max { (a, b) } else { (b, a) };
         let beyond = self.ins().fcmp(FloatCC::LessThan, low, high);
         self.choose(beyond, b, a)
@@ -172,10 +199,14 @@ impl Builder {
             CompareOp::Le => (FloatCC::LessThanOrEqual, IntCC::SignedLessThanOrEqual),
             other => unlisted(other),
         };
-        if dtype.is_float() {
-            return self.ins().fcmp(float, a, b);
-        }
-        self.ins().icmp(if dtype.is_signed() { signed } else { signed.unsigned() }, a, b)
+        let holds = match dtype.is_float() {
+            true => self.ins().fcmp(float, a, b),
+            false => {
+                self.ins().icmp(if dtype.is_signed() { signed } else { signed.unsigned() }, a, b)
+            }
+        };
+        let bools = self.shaped(a, DType::Bool);
+        if self.ty(holds) == bools { holds } else { self.ins().ireduce(bools, holds) }
     }
 
     /// Converts as [`Scalar::cast`] does.
@@ -196,6 +227,12 @@ impl Builder {
             }
             (DType::F32, DType::F64) => self.ins().fpromote(ty, a),
             (DType::F64, DType::F32) => self.ins().fdemote(ty, a),
+            (DType::U32, DType::F32) if self.is_wide() => {
+                let halves = [self.shift_right(a, 16), self.mask(a, 0xffff)];
+                let [high, low] = halves.map(|half| self.ins().fcvt_from_sint(ty, half));
+                let scale = self.literal(ty, 65536f32.to_bits().into());
+                self.ins().fma(high, scale, low)
+            }
             (DType::U32 | DType::U64, _) if to.is_float() => self.ins().fcvt_from_uint(ty, a),
             _ if to.is_float() => self.ins().fcvt_from_sint(ty, a),
             (_, DType::U32 | DType::U64) if from.is_float() => self.ins().fcvt_to_uint_sat(ty, a),

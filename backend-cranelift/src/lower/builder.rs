@@ -16,6 +16,8 @@ use cranelift_codegen::ir::{
 };
 use rustc_hash::FxHashMap;
 
+use crate::walk::NARROW;
+
 /// For memory that the function also writes. Such a load stays where it is made.
 pub const MUTABLE: MemFlagsData = MemFlagsData::new().with_notrap();
 /// For memory that does not change. Such a load is hoisted, but not out of a guard.
@@ -45,6 +47,12 @@ pub struct Loop {
     edges: Option<Edges>,
 }
 
+/// A scope that runs at most once, and the floor around it.
+pub struct Guard {
+    scope: Loop,
+    floor: usize,
+}
+
 struct Edges {
     header: Block,
     start: Value,
@@ -53,8 +61,18 @@ struct Edges {
     initial: Vec<Value>,
 }
 
+/// A finished function.
+pub struct Lowered {
+    pub function: Function,
+    /// The loads and stores that touch only the lanes of a mask. Only wide code has any.
+    pub masks: FxHashMap<Inst, Value>,
+}
+
 pub struct Builder {
     function: Function,
+    masks: FxHashMap<Inst, Value>,
+    /// The lanes of a vector.
+    pub lanes: usize,
     scopes: Vec<Scope>,
     /// The scope that instructions with effects go into.
     current: usize,
@@ -89,20 +107,60 @@ impl<'a> InstBuilderBase<'a> for Inserter<'a> {
 
 impl Builder {
     /// Starts a function, and returns its parameters too.
-    pub fn new(signature: Signature) -> (Self, Vec<Value>) {
+    pub fn new(signature: Signature, lanes: usize) -> (Self, Vec<Value>) {
         let types: Vec<Type> = signature.params.iter().map(|param| param.value_type).collect();
         let mut function = Function::with_name_signature(UserFuncName::default(), signature);
         let block = function.dfg.make_block();
         function.layout.append_block(block);
         let params = types.iter().map(|&ty| function.dfg.append_block_param(block, ty)).collect();
         let scopes = vec![Scope { block, keys: Vec::new() }];
-        let (levels, made) = Default::default();
-        (Self { function, scopes, current: 0, floor: 0, constants: None, levels, made }, params)
+        let (levels, made, masks) = Default::default();
+        (
+            Self {
+                function,
+                masks,
+                lanes,
+                scopes,
+                current: 0,
+                floor: 0,
+                constants: None,
+                levels,
+                made,
+            },
+            params,
+        )
     }
 
-    pub fn finish(mut self) -> Function {
+    pub fn finish(mut self) -> Lowered {
         self.ins().return_(&[]);
-        self.function
+        Lowered { function: self.function, masks: self.masks }
+    }
+
+    /// Whether the function is for the [wide emitter](crate::wide), and so in its dialect.
+    pub fn is_wide(&self) -> bool {
+        self.lanes > NARROW
+    }
+
+    /// Limits a load or a store, which is not shared, to the lanes of a mask.
+    pub fn limit_to(&mut self, access: Inst, mask: Value) {
+        self.masks.insert(access, mask);
+    }
+
+    /// The instruction that makes a value.
+    pub fn maker(&self, value: Value) -> Option<(Inst, InstructionData)> {
+        let inst = self.function.dfg.value_def(value).inst()?;
+        Some((inst, self.function.dfg.insts[inst]))
+    }
+
+    /// The base, offset and flags of the load that makes a value, if its memory does not change.
+    pub fn source(&self, value: Value) -> Option<(Value, i32, MemFlagsData)> {
+        let InstructionData::Load { opcode: Opcode::Load, arg, flags, offset } =
+            self.maker(value)?.1
+        else {
+            return None;
+        };
+        let flags = self.function.dfg.mem_flags[flags];
+        flags.readonly().then_some((arg, offset.into(), flags))
     }
 
     /// Divisions are hoisted like any arithmetic, so their divisors must be safe on their own.
@@ -118,7 +176,7 @@ impl Builder {
             flags.readonly().then_some(if flags.can_move() { 0 } else { self.floor })
         } else if opcode.can_store() || opcode.is_call() || opcode.is_terminator() {
             None
-        } else if opcode == Opcode::Vconst {
+        } else if opcode == Opcode::Vconst && !self.is_wide() {
             // Loading it again before each pass is cheaper than keeping it across calls.
             Some(self.constants.unwrap_or(self.current.saturating_sub(1)))
         } else {
@@ -260,18 +318,17 @@ impl Builder {
         }
     }
 
-    /// Opens a scope that runs if `count` is positive, and that no load is hoisted out of. Guards
-    /// do not nest.
-    pub fn open_guard(&mut self, count: Value, carried: &mut [Value]) -> Loop {
-        let (zero, beyond) = (self.int(0), self.int(i64::MAX));
-        let guard = self.open(zero, count, beyond, carried);
-        self.floor = if guard.edges.is_some() { self.current } else { 0 };
-        guard
+    /// Opens a scope that runs if `count` is positive, and that no load is hoisted out of.
+    pub fn open_guard(&mut self, count: Value, carried: &mut [Value]) -> Guard {
+        let (zero, beyond, floor) = (self.int(0), self.int(i64::MAX), self.floor);
+        let scope = self.open(zero, count, beyond, carried);
+        self.floor = if scope.edges.is_some() { self.current } else { floor };
+        Guard { scope, floor }
     }
 
-    pub fn close_guard(&mut self, guard: Loop, carried: &mut [Value]) {
-        self.floor = 0;
-        self.close(guard, carried);
+    pub fn close_guard(&mut self, guard: Guard, carried: &mut [Value]) {
+        self.floor = guard.floor;
+        self.close(guard.scope, carried);
     }
 
     /// Says whether the loops that follow, which make no calls, get their vector constants here.
@@ -293,14 +350,18 @@ impl Builder {
         match ty {
             F32 => self.ins().f32const(Ieee32::with_bits(bits as u32)),
             F64 => self.ins().f64const(Ieee64::with_bits(bits)),
-            _ if ty.is_vector() => {
-                let lane = &bits.to_le_bytes()[..ty.lane_type().bytes() as usize];
-                let data = ConstantData::from(lane.repeat(ty.lane_count() as usize));
-                let constant = self.function.dfg.constants.insert(data);
-                self.ins().vconst(ty, constant)
-            }
+            _ if ty.is_vector() => self.by_lanes(ty, |_| bits),
             _ => self.ins().iconst(ty, bits as i64),
         }
+    }
+
+    /// A constant vector, from the bits of each lane.
+    pub fn by_lanes(&mut self, ty: Type, bits: impl Fn(i64) -> u64) -> Value {
+        let bytes = ty.lane_type().bytes() as usize;
+        let lanes = (0..ty.lane_count().into()).map(|lane| bits(lane).to_le_bytes());
+        let data: Vec<u8> = lanes.flat_map(|lane| lane.into_iter().take(bytes)).collect();
+        let constant = self.function.dfg.constants.insert(data.into());
+        self.ins().vconst(ty, constant)
     }
 
     /// Rearranges the bytes of two vectors of bytes.

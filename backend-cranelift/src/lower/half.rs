@@ -2,6 +2,7 @@
 //! A half is held as its bits in a 32-bit integer, or in a vector of them.
 
 use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::types::{F16, I16};
 use cranelift_codegen::ir::{InstBuilder, Value};
 use tenfuse_ir::DType;
 
@@ -15,8 +16,18 @@ const REBIAS: u32 = (127 - 15) << 23;
 const LOST: i64 = 13;
 
 impl Builder {
+    /// Whether one instruction converts such a value.
+    fn converts(&self, half: DType, value: Value) -> bool {
+        half == DType::F16 && self.is_wide() && self.ty(value).is_vector()
+    }
+
     pub fn widen_half(&mut self, half: DType, bits: Value) -> Value {
         let (float, int) = (self.shaped(bits, DType::F32), self.ty(bits));
+        if self.converts(half, bits) {
+            let packed = self.pack(I16, bits);
+            let halves = self.reinterpret(self.packed(F16), packed);
+            return self.ins().fpromote(float, halves);
+        }
         let high = self.shift_left(bits, 16);
         if half == DType::BF16 {
             return self.reinterpret(float, high);
@@ -39,6 +50,12 @@ impl Builder {
     /// Rounds to the nearest, ties to even.
     pub fn narrow_half(&mut self, half: DType, value: Value) -> Value {
         let int = self.shaped(value, DType::U32);
+        if self.converts(half, value) {
+            let ty = self.packed(F16);
+            let halves = self.ins().fdemote(ty, value);
+            let packed = self.reinterpret(self.packed(I16), halves);
+            return self.ins().uextend(int, packed);
+        }
         let bits = self.reinterpret(int, value);
         let magnitude = self.mask(bits, u32::MAX >> 1);
         let is_nan = self.exceeds(magnitude, INFINITY);
@@ -74,7 +91,7 @@ impl Builder {
         self.shift_right(raised, count)
     }
 
-    fn mask(&mut self, bits: Value, mask: u32) -> Value {
+    pub fn mask(&mut self, bits: Value, mask: u32) -> Value {
         let mask = self.like(bits, mask.into());
         self.ins().band(bits, mask)
     }
@@ -84,12 +101,12 @@ impl Builder {
         self.ins().icmp(IntCC::SignedGreaterThan, magnitude, limit)
     }
 
-    fn shift_left(&mut self, bits: Value, count: i64) -> Value {
+    pub fn shift_left(&mut self, bits: Value, count: i64) -> Value {
         let count = self.int(count);
         self.ins().ishl(bits, count)
     }
 
-    fn shift_right(&mut self, bits: Value, count: i64) -> Value {
+    pub fn shift_right(&mut self, bits: Value, count: i64) -> Value {
         let count = self.int(count);
         self.ins().ushr(bits, count)
     }

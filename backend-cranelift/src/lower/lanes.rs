@@ -1,12 +1,12 @@
 //! The values of one instruction at the points that a pass of a loop handles together.
 
-use cranelift_codegen::ir::types::{F32, I8, I8X16, I16, I32, I32X4, I64X2};
-use cranelift_codegen::ir::{InstBuilder, MemFlagsData, Value};
+use cranelift_codegen::ir::types::{I8, I8X16, I16, I32, I32X4, I64X2};
+use cranelift_codegen::ir::{InstBuilder, InstructionData, MemFlagsData, Opcode, Type, Value};
 use tenfuse_ir::DType;
 
-use super::arith::{scalar_type, vector_type};
+use super::arith::scalar_type;
 use super::builder::{Builder, MUTABLE};
-use crate::walk::LANES;
+use crate::walk::MOST_LANES;
 
 /// A value for each lane.
 #[derive(Clone, Copy, Debug)]
@@ -15,8 +15,16 @@ pub enum Lanes {
     One(Value),
     /// A vector.
     Vector(Value),
-    /// A scalar for each lane.
-    Each([Value; LANES]),
+    /// A scalar for each lane, and then filler.
+    Each([Value; MOST_LANES]),
+}
+
+impl Lanes {
+    pub fn each(lanes: usize, mut compute: impl FnMut(usize) -> Value) -> Self {
+        let mut values = [compute(0); MOST_LANES];
+        (1..lanes).for_each(|lane| values[lane] = compute(lane));
+        Self::Each(values)
+    }
 }
 
 /// A place in memory, as a register and a constant.
@@ -30,6 +38,11 @@ impl Pointer {
     #[must_use]
     pub fn plus(self, bytes: i64) -> Self {
         Self { offset: self.offset.wrapping_add(bytes), ..self }
+    }
+
+    /// The places of `count` adjacent elements from here on.
+    pub fn run(self, dtype: DType, count: usize) -> Vec<Self> {
+        (0..count).map(|at| self.plus((at * dtype.bytes()) as i64)).collect()
     }
 }
 
@@ -46,6 +59,14 @@ impl Builder {
             Lanes::One(value) => value,
             Lanes::Each(values) => values[lane],
             Lanes::Vector(vector) => {
+                // Reading an element again is cheaper than taking it out of a wide vector.
+                if let Some((base, offset, flags)) = self.source(vector).filter(|_| self.is_wide())
+                {
+                    let ty = self.ty(vector).lane_type();
+                    let at = Pointer { base, offset: offset.into() };
+                    let (base, offset) = self.operand(at.plus(lane as i64 * i64::from(ty.bytes())));
+                    return self.ins().load(ty, flags, base, offset);
+                }
                 let element = self.ins().extractlane(vector, lane as u8);
                 if dtype == DType::Bool { self.cast(DType::I32, dtype, element) } else { element }
             }
@@ -58,11 +79,10 @@ impl Builder {
             I8 => b.ins().bmask(I32, value),
             _ => value,
         };
-        let of = |b: &Self, value| b.ty(value).by(LANES as u32).filter(|_| b.ty(value) == F32);
         match value {
             Lanes::Vector(vector) => vector,
             Lanes::One(value) => {
-                let ty = of(self, value).unwrap_or(I32X4);
+                let ty = self.vector_of(self.ty(value));
                 match self.as_bits(value) {
                     Some(truth) if self.ty(value) == I8 => self.literal(ty, truth.wrapping_neg()),
                     Some(bits) => self.literal(ty, bits),
@@ -73,9 +93,9 @@ impl Builder {
                 }
             }
             Lanes::Each(values) => {
-                let (ty, first) = (of(self, values[0]).unwrap_or(I32X4), element(self, values[0]));
+                let (ty, first) = (self.vector_of(self.ty(values[0])), element(self, values[0]));
                 let start = self.ins().scalar_to_vector(ty, first);
-                (1..LANES).fold(start, |vector, lane| {
+                (1..self.lanes).fold(start, |vector, lane| {
                     let value = element(self, values[lane]);
                     self.ins().insertlane(vector, value, lane as u8)
                 })
@@ -100,13 +120,13 @@ impl Builder {
             return Lanes::One(at(self, 0));
         }
         let fits = operands.iter().map(|(_, of)| *of).chain([result]).all(|of| of.bytes() <= 4);
-        // Conditions that start out as scalars often end up guarding loads, lane by lane.
+        // Conditions and 64-bit values that start out as scalars often end up in addresses.
         let packed = operands.iter().any(|(value, _)| matches!(value, Lanes::Vector(_)));
-        if wide && fits && (packed || result != DType::Bool) {
+        if wide && (fits && result != DType::Bool || packed && (fits || self.is_wide())) {
             let vectors: Vec<Value> = operands.iter().map(|&(v, _)| self.vector(v)).collect();
             return Lanes::Vector(op(self, &vectors));
         }
-        Lanes::Each(std::array::from_fn(|lane| at(self, lane)))
+        Lanes::each(self.lanes, |lane| at(self, lane))
     }
 
     /// The address as one value.
@@ -124,13 +144,17 @@ impl Builder {
             let stored = self.read_one(dtype, at, flags);
             return Lanes::One(self.decode(dtype, stored));
         }
-        let Some(ty) = vector_type(dtype) else {
-            let each = std::array::from_fn(|lane| at.plus((lane * dtype.bytes()) as i64));
-            return self.gather(dtype, each, flags);
+        let Some(ty) = self.vector_type(dtype) else {
+            return self.gather(dtype, &at.run(dtype, width), flags);
         };
         let (base, offset) = self.operand(at);
         let stored = match (dtype.bytes(), dtype.is_signed()) {
-            (4, _) => self.ins().load(ty, flags, base, offset),
+            (4.., _) => self.ins().load(ty, flags, base, offset),
+            (bytes, signed) if self.is_wide() => {
+                let narrow = self.packed(if bytes == 1 { I8 } else { I16 });
+                let narrow = self.ins().load(narrow, flags, base, offset);
+                if signed { self.ins().sextend(ty, narrow) } else { self.ins().uextend(ty, narrow) }
+            }
             (2, true) => self.ins().sload16x4(flags, base, offset),
             (2, false) => self.ins().uload16x4(flags, base, offset),
             (_, signed) => {
@@ -147,14 +171,15 @@ impl Builder {
     }
 
     /// Reads an element for each lane.
-    pub fn gather(&mut self, dtype: DType, at: [Pointer; LANES], flags: MemFlagsData) -> Lanes {
-        let Some(ty) = vector_type(dtype).map(|ty| if dtype.is_half() { I32X4 } else { ty }) else {
-            return Lanes::Each(at.map(|at| self.read_one(dtype, at, flags)));
-        };
+    pub fn gather(&mut self, dtype: DType, at: &[Pointer], flags: MemFlagsData) -> Lanes {
+        if dtype.bytes() == 8 {
+            return Lanes::each(self.lanes, |lane| self.read_one(dtype, at[lane], flags));
+        }
+        let ty = self.vector_of(if dtype.is_half() { I32 } else { scalar_type(dtype) });
         // Each load comes right before its use, where Cranelift can merge the two.
         let first = self.read_one(dtype, at[0], flags);
         let start = self.ins().scalar_to_vector(ty, first);
-        let stored = (1..LANES).fold(start, |vector, lane| {
+        let stored = (1..self.lanes).fold(start, |vector, lane| {
             let value = self.read_one(dtype, at[lane], flags);
             self.ins().insertlane(vector, value, lane as u8)
         });
@@ -191,14 +216,15 @@ impl Builder {
     /// Writes `width` adjacent elements that memory holds as `dtype`.
     pub fn write(&mut self, dtype: DType, at: Pointer, width: usize, value: Lanes) {
         let bytes = dtype.bytes();
-        if width == 1 || bytes == 8 || (matches!(value, Lanes::Each(_)) && !dtype.is_half()) {
-            let each: Vec<Pointer> =
-                (0..width).map(|lane| at.plus((lane * bytes) as i64)).collect();
-            return self.scatter(dtype, &each, value);
+        let is_apart = matches!(value, Lanes::Each(_)) && !dtype.is_half();
+        if width == 1 || is_apart || self.vector_type(dtype).is_none() {
+            return self.scatter(dtype, &at.run(dtype, width), value);
         }
         let vector = self.vector(value);
         let mut stored = self.encode(dtype, vector);
-        if bytes < 4 {
+        if bytes < 4 && self.is_wide() {
+            stored = self.pack(if bytes == 1 { I8 } else { I16 }, stored);
+        } else if bytes < 4 {
             let all = self.reinterpret(I8X16, stored);
             let low = std::array::from_fn(|at| ((at / bytes * 4 + at % bytes) % 16) as u8);
             let packed = self.shuffle(all, all, low);
@@ -207,6 +233,36 @@ impl Builder {
         }
         let (base, offset) = self.operand(at);
         self.ins().store(MUTABLE, stored, base, offset);
+    }
+
+    /// The low bits of each lane of a wide vector, side by side.
+    pub fn pack(&mut self, element: Type, vector: Value) -> Value {
+        let ty = self.packed(element);
+        match self.maker(vector) {
+            Some((
+                _,
+                InstructionData::Unary { opcode: Opcode::Uextend | Opcode::Sextend, arg },
+            )) if self.ty(arg) == ty => arg,
+            _ => self.ins().ireduce(ty, vector),
+        }
+    }
+
+    /// Reads the adjacent elements, of 32 bits or more, that a vector of bools chooses. The others
+    /// are 0.
+    pub fn read_masked(&mut self, dtype: DType, at: Pointer, bools: Value) -> Lanes {
+        let (ty, (base, offset)) = (self.vector_of(scalar_type(dtype)), self.operand(at));
+        let mask = self.mask_for(ty, bools);
+        let value = self.ins().load(ty, MUTABLE, base, offset);
+        self.maker(value).into_iter().for_each(|(load, _)| self.limit_to(load, mask));
+        Lanes::Vector(value)
+    }
+
+    /// Writes such elements.
+    pub fn write_masked(&mut self, at: Pointer, value: Lanes, bools: Value) {
+        let (vector, (base, offset)) = (self.vector(value), self.operand(at));
+        let mask = self.mask_for(self.ty(vector), bools);
+        let store = self.ins().store(MUTABLE, vector, base, offset);
+        self.limit_to(store, mask);
     }
 
     /// Writes each lane to its place, in order.

@@ -1,4 +1,4 @@
-//! From a scheduled kernel to a Cranelift function.
+//! From a scheduled kernel to a function in Cranelift's IR, with vectors of any width.
 //!
 //! Values are generated on demand, starting from what a loop must do (its [`sweep::Task`]s), and
 //! [`builder`] moves each to the loop where it belongs.
@@ -6,9 +6,12 @@
 mod access;
 mod arith;
 mod builder;
+mod elementary;
 mod half;
 mod lanes;
+mod masks;
 mod reduce;
+mod skips;
 mod sweep;
 mod value;
 
@@ -16,14 +19,17 @@ use std::mem::offset_of;
 
 use cranelift_codegen::entity::SecondaryMap;
 use cranelift_codegen::ir::types::I64;
-use cranelift_codegen::ir::{AbiParam, Function, InstBuilder, Signature, StackSlot, Value};
+use cranelift_codegen::ir::{AbiParam, InstBuilder, Signature, StackSlot, Value};
 use rustc_hash::FxHashMap;
 use tenfuse_ir::kernel::{Expr, Kernel, Reg};
 use tenfuse_ir::{DType, Size};
 use tenfuse_runtime_cpu::{Arguments, Routine, Tile};
 
+pub use self::builder::Lowered;
 use self::builder::{ARGUMENT, Builder};
+pub use self::elementary::can_inline;
 use self::lanes::Lanes;
+use self::skips::Skip;
 use self::sweep::{Span, Task};
 use crate::machine::Machine;
 use crate::schedule::{Nest, Schedule};
@@ -37,9 +43,9 @@ pub fn signature(machine: &Machine, words: usize) -> Signature {
 }
 
 /// Generates a [`tenfuse_runtime_cpu::KernelFn`].
-pub fn lower(schedule: &Schedule, machine: &Machine) -> Function {
+pub fn lower(schedule: &Schedule, machine: &Machine) -> Lowered {
     let kernel = &schedule.kernel;
-    let (mut b, params) = Builder::new(signature(machine, 2));
+    let (mut b, params) = Builder::new(signature(machine, 2), schedule.lanes);
     let zero = b.int(0);
     let mut uses = SecondaryMap::new();
     let operands = kernel.body.values().flat_map(|inst| inst.expr.operands());
@@ -59,6 +65,9 @@ pub fn lower(schedule: &Schedule, machine: &Machine) -> Function {
         strip_origin: zero,
         width: 1,
         shift: 0,
+        tail: None,
+        nowhere: None,
+        skips: Vec::new(),
         values: SecondaryMap::new(),
     };
     lowering.kernel();
@@ -107,8 +116,14 @@ struct Lowering<'a> {
     width: usize,
     /// How far the first of them is past the counter, in an unrolled loop.
     shift: i64,
+    /// How many of them exist, in the last vector of a row that does not fill it.
+    tail: Option<Value>,
     /// What has been computed for them.
     values: SecondaryMap<Reg, Option<Lanes>>,
+    /// Where stores go that must not happen.
+    nowhere: Option<StackSlot>,
+    /// What lets the current stage pass over points.
+    skips: Vec<Skip>,
 }
 
 /// Generates the inside of a loop, given the values that the loop carries.
@@ -172,7 +187,9 @@ impl<'a> Lowering<'a> {
         let one = self.b.int(1);
         let open = self.b.open(span.start, span.end, one, carried);
         self.positions[span.axis] = open.position;
+        let counted = self.unless_skipped(span.axis, carried);
         body(self, carried);
+        counted.into_iter().for_each(|guard| self.b.close_guard(guard, carried));
         self.b.close(open, carried);
     }
 

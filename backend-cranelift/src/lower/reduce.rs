@@ -3,7 +3,7 @@
 //! Sums of floats are formed in blocks, whose totals are added up in f64. The order of the terms
 //! depends only on the sizes, never on how rows are divided among threads.
 
-use cranelift_codegen::ir::Value;
+use cranelift_codegen::ir::{InstBuilder, Value};
 use tenfuse_ir::kernel::{Expr, Reg};
 use tenfuse_ir::{Atom, DType, ReduceOp};
 
@@ -11,7 +11,7 @@ use super::lanes::Lanes;
 use super::sweep::{Span, Task};
 use super::{Array, Body, Held, Lowering};
 use crate::schedule::MOST_COLUMNS;
-use crate::walk::{LANES, Walk};
+use crate::walk::Walk;
 
 /// The most terms that a column sums in its own precision.
 const COLUMN_BLOCK: usize = 128;
@@ -81,7 +81,7 @@ impl<'a> Lowering<'a> {
                 && axes.all(|(_, axis)| store.index.stride(axis).is_some_and(|stride| stride != 0))
         };
         for reg in self.varying(&last.with_totals()).into_iter().rev() {
-            if self.schedule.routine(reg).is_none() || !self.is_inner(Task::Compute(reg)) {
+            if self.schedule.costly(reg).is_none() || !self.is_inner(Task::Compute(reg)) {
                 continue;
             }
             let first = earlier.iter_mut().find(|s| self.varying(&s.with_totals()).contains(&reg));
@@ -98,13 +98,21 @@ impl<'a> Lowering<'a> {
     }
 
     /// Loops over the reduced axes but the last `inner`, if the row has any points.
-    fn reduced_nest(&mut self, inner: usize, carried: &mut [Value], body: Body<'a, '_>) {
+    fn reduced_nest(
+        &mut self,
+        stage: &Stage,
+        inner: usize,
+        carried: &mut [Value],
+        body: Body<'a, '_>,
+    ) {
         let (first, rank) = (self.schedule.parallel(), self.kernel.axes.len());
         self.start_point(1, 0);
         let extents: Vec<Value> = (first..rank).map(|axis| self.span(axis).end).collect();
         let least = extents[1..].iter().fold(extents[0], |least, &next| self.b.min(least, next));
         let guard = self.b.open_guard(least, carried);
+        self.skips = self.skips_of(&stage.with_totals());
         self.nest(first..rank - inner, carried, body);
+        self.skips.clear();
         self.b.close_guard(guard, carried);
     }
 
@@ -116,10 +124,15 @@ impl<'a> Lowering<'a> {
             let identity =
                 |r: &Reduction| self.b.constant(r.op.identity(total_dtype(r.op, r.dtype)));
             let mut totals: Vec<Value> = stage.reductions.iter().map(identity).collect();
-            self.reduced_nest(1 + usize::from(rows.is_some()), &mut totals, &mut |this, totals| {
-                let (rows, lanes) = (rows.map(|axis| this.span(axis)), this.span(lane));
-                this.sweep(rows, lanes, &stage.with_totals(), totals);
-            });
+            self.reduced_nest(
+                &stage,
+                1 + usize::from(rows.is_some()),
+                &mut totals,
+                &mut |this, totals| {
+                    let (rows, lanes) = (rows.map(|axis| this.span(axis)), this.span(lane));
+                    this.sweep(rows, lanes, &stage.with_totals(), totals);
+                },
+            );
             for (r, total) in stage.reductions.iter().zip(totals) {
                 let result = self.b.cast(total_dtype(r.op, r.dtype), r.dtype, total);
                 self.held[r.reg] = Some(Held::Scalar(result));
@@ -138,10 +151,11 @@ impl<'a> Lowering<'a> {
             accumulators[0] = self.b.lane(sum, dtype, 0);
         } else if let Some(vector) = accumulators.get_mut(1 + copy) {
             let sum = self.combine(op.binary(), Lanes::Vector(*vector), reg);
-            *vector = self.b.vector(sum);
+            let (sum, live) = (self.b.vector(sum), self.live());
+            *vector = live.map_or(sum, |live| self.b.choose(live, sum, *vector));
         } else {
             let value = self.value(reg);
-            let lanes = (0..LANES).map(|lane| self.b.lane(value, dtype, lane)).collect();
+            let lanes = (0..self.width).map(|lane| self.b.lane(value, dtype, lane)).collect();
             let all = self.pairwise(op, dtype, lanes);
             accumulators[0] = self.b.binary(op.binary(), dtype, accumulators[0], all);
         }
@@ -157,8 +171,15 @@ impl<'a> Lowering<'a> {
     ) -> Value {
         let mut parts = vec![block[0]];
         if block.len() > 1 {
-            let vector = Lanes::Vector(self.pairwise(op, dtype, block[1..].to_vec()));
-            parts.extend((0..LANES).map(|lane| self.b.lane(vector, dtype, lane)));
+            let mut vector = self.pairwise(op, dtype, block[1..].to_vec());
+            let mut lanes = self.b.lanes;
+            while self.b.is_wide() && lanes > 1 {
+                lanes /= 2;
+                let distance = self.b.int(lanes as i64);
+                let swapped = self.b.ins().rotl(vector, distance);
+                vector = self.b.binary(op.binary(), dtype, vector, swapped);
+            }
+            parts.extend((0..lanes).map(|lane| self.b.lane(Lanes::Vector(vector), dtype, lane)));
         }
         let wide = total_dtype(op, dtype);
         let block = self.pairwise(op, dtype, parts);
@@ -222,7 +243,7 @@ impl<'a> Lowering<'a> {
         let sums: Vec<(Array, Array)> =
             arrays.iter().filter_map(|&(_, running, totals)| Some((running, totals?))).collect();
 
-        self.reduced_nest(1, &mut [], &mut |this, _| {
+        self.reduced_nest(stage, 1, &mut [], &mut |this, _| {
             let rows = this.span(this.kernel.axes.len() - 1);
             if sums.is_empty() {
                 return this.sweep(Some(rows), lanes, &tasks, &mut []);
@@ -230,7 +251,7 @@ impl<'a> Lowering<'a> {
             let block = this.b.int(COLUMN_BLOCK as i64);
             this.blocks(rows, block, &mut [], &mut |this, rows, _| {
                 this.sweep(Some(rows), lanes, &tasks, &mut []);
-                this.across(lanes, 0, &mut [], &mut |this, _, _| {
+                this.across(lanes, this.b.is_wide().into(), &mut [], &mut |this, _, _| {
                     sums.iter().for_each(|&(running, totals)| this.flush(running, totals));
                 });
             });
@@ -249,10 +270,10 @@ impl<'a> Lowering<'a> {
         let array = self.array(dtype, MOST_COLUMNS);
         let identity = Lanes::One(self.b.constant(op.identity(dtype)));
         // The array has room for whole vectors, so the last may run past the end.
-        let step = self.b.int(LANES as i64);
+        let step = self.b.int(self.b.lanes as i64);
         let open = self.b.open(lanes.start, lanes.end, step, &mut []);
         self.positions[lanes.axis] = open.position;
-        self.start_point(LANES, 0);
+        self.start_point(self.b.lanes, 0);
         self.keep(Held::Column(array), dtype, identity);
         self.b.close(open, &mut []);
         self.start_point(1, 0);
@@ -270,6 +291,12 @@ impl<'a> Lowering<'a> {
 
     /// Combines each `group` adjacent columns of `from`, and gives them all the result in `to`.
     fn spread(&mut self, lanes: Span, op: ReduceOp, from: Array, to: Array, group: usize) {
+        if group == 1 && self.b.is_wide() {
+            return self.across(lanes, 1, &mut [], &mut |this, _, _| {
+                let total = this.recall(Held::Column(from), from.dtype);
+                this.keep(Held::Column(to), from.dtype, total);
+            });
+        }
         let (zero, step) = (self.b.int(0), self.b.int(group as i64));
         let open = self.b.open(lanes.start, lanes.end, step, &mut []);
         let members = Span { start: zero, end: step, most: Some(group), ..lanes };

@@ -11,12 +11,11 @@ use tenfuse_ir::kernel::{Dependence, Expr, Reg, StoreMode};
 use tenfuse_ir::{ReduceOp, Size};
 use tenfuse_runtime_cpu::Routine;
 
-use super::arith::vector_type;
 use super::lanes::Lanes;
 use super::value::routine_dtype;
 use super::{Array, Held, Lowering};
 use crate::schedule::{Nest, WIDEST_STEP};
-use crate::walk::{LANES, Walk, accesses, gcd};
+use crate::walk::{NARROW, Walk, accesses, gcd};
 
 /// The most points in a strip.
 const STRIP: usize = 512;
@@ -24,6 +23,10 @@ const STRIP: usize = 512;
 const STRIP_BUDGET: usize = 4096;
 /// The most terms that are summed in the registers' precision.
 const SUM_BLOCK: usize = 2048;
+/// The rows that share their lookups: few enough for what they read to stay in cache.
+const SHARING_ROWS: i64 = 24;
+/// About how many instructions an inlined function has.
+const INLINED: usize = 20;
 /// The bytes in a row from which calling `memcpy` beats a loop.
 const LONG_COPY: usize = 512;
 
@@ -124,6 +127,11 @@ impl<'a> Lowering<'a> {
         let sums = tasks.iter().any(
             |&task| matches!(task, Task::Total(ReduceOp::Sum, reg) if self.dtype(reg).is_float()),
         );
+        if let Some(rows) =
+            rows.filter(|&rows| calls.is_empty() && self.shares_lookups(rows, tasks))
+        {
+            return self.by_columns(rows, lanes, tasks);
+        }
         let transposed = self.schedule.nest == Nest::Pointwise { transposed: true }
             && lanes.most.is_none_or(|most| most > 4 * WIDEST_STEP);
         let points = match calls.len() {
@@ -158,6 +166,27 @@ impl<'a> Lowering<'a> {
             }
             None => strips(self, None, totals),
         }
+    }
+
+    /// Whether each lane looks an index up that is the same for all the rows, as in resizing them.
+    fn shares_lookups(&self, rows: Span, tasks: &[Task]) -> bool {
+        let is_shared = |reg: Reg| {
+            matches!(self.kernel.body[reg].expr, Expr::Check { .. })
+                && self.schedule.dependences[reg].axes >> rows.axis & 1 == 0
+        };
+        matches!(self.schedule.nest, Nest::Pointwise { .. })
+            && rows.most.is_none_or(|most| most > 1)
+            && self.varying(tasks).into_iter().any(is_shared)
+    }
+
+    /// Takes each vector down several rows, so that what they share is worked out once.
+    fn by_columns(&mut self, rows: Span, lanes: Span, tasks: &[Task]) {
+        let (height, copies) = (self.b.int(SHARING_ROWS), self.copies(lanes, tasks, false).min(1));
+        self.blocks(rows, height, &mut [], &mut |this, rows, _| {
+            this.across(lanes, copies, &mut [], &mut |this, _, _| {
+                this.along(Some(rows), &mut [], &mut |this, _| this.perform(tasks));
+            });
+        });
     }
 
     /// Loops over pieces of a span that are at most `length` long.
@@ -241,7 +270,7 @@ impl<'a> Lowering<'a> {
             let identity = self.b.constant(op.identity(self.dtype(reg)));
             let first = carried.len();
             carried.push(identity);
-            if vector_type(self.dtype(reg)).is_some() {
+            if self.b.vector_type(self.dtype(reg)).is_some() {
                 carried.extend((0..copies).map(|_| self.b.vector(Lanes::One(identity))));
             }
             ranges.push(first..carried.len());
@@ -272,12 +301,13 @@ impl<'a> Lowering<'a> {
 
     /// How many vectors one pass of the lane loop should handle: none if it is to be scalar.
     fn copies(&self, lanes: Span, tasks: &[Task], accumulates: bool) -> usize {
-        if !self.schedule.vectorised {
+        if !self.schedule.is_vectorised() {
             return 0;
         }
         let cost = |reg: Reg| match &self.kernel.body[reg].expr {
-            Expr::Load { index, .. } if self.walks[index].stride() != Some(1) => LANES,
-            _ if self.dtype(reg).bytes() == 8 => LANES,
+            Expr::Load { index, .. } if self.walks[index].stride() != Some(1) => self.b.lanes,
+            _ if self.schedule.costly(reg).is_some() => INLINED,
+            _ if self.dtype(reg).bytes() == 8 => NARROW,
             _ => 1,
         };
         let size = self.varying(tasks).into_iter().map(cost).sum::<usize>() + 2 * tasks.len();
@@ -288,14 +318,16 @@ impl<'a> Lowering<'a> {
         };
         // Only the latency of an accumulator is worth the code for another remainder.
         let fits = |&copies: &usize| {
-            let step = copies * LANES;
+            let step = copies * self.b.lanes;
             lanes.most.is_none_or(|most| most >= step)
                 && (accumulates || copies == 1 || lanes.multiple.is_multiple_of(step as u64))
         };
-        [4, 2, 1].into_iter().filter(|&copies| copies <= wanted).find(fits).unwrap_or(0)
+        let fitting = [4, 2, 1].into_iter().filter(|&copies| copies <= wanted).find(fits);
+        fitting.unwrap_or(self.b.is_wide().into())
     }
 
-    /// The loops over the lane axis: `copies` vectors at a time, then one, then single lanes.
+    /// The loops over the lane axis: `copies` vectors at a time, then one, then the rest: as a
+    /// masked vector in wide code, and otherwise as single lanes.
     pub fn across(
         &mut self,
         lanes: Span,
@@ -304,13 +336,18 @@ impl<'a> Lowering<'a> {
         body: PointBody<'a, '_>,
     ) {
         let allowed = if copies > 0 { self.vectors_allowed(lanes) } else { None };
-        let mut steps = vec![(LANES, copies), (LANES, copies.min(1)), (1, 1)];
-        steps.retain(|&(_, copies)| copies > 0);
+        let (full, one) = (self.b.lanes, copies.min(1));
+        let masked = if self.b.is_wide() { one } else { 0 };
+        let mut steps =
+            vec![(full, copies, false), (full, one, false), (full, masked, true), (1, 1, false)];
+        steps.retain(|&(width, copies, is_tail)| {
+            copies > 0 && (is_tail || lanes.most.is_none_or(|most| most.max(1) >= width))
+        });
         steps.dedup();
         let mut start = lanes.start;
-        for (width, copies) in steps {
+        for (width, copies, is_tail) in steps {
             let step = (width * copies) as i64;
-            let exact = lanes.multiple.is_multiple_of(step as u64);
+            let exact = is_tail || lanes.multiple.is_multiple_of(step as u64);
             let mut end = lanes.end;
             if !exact {
                 let length = self.b.sub(lanes.end, lanes.start);
@@ -328,10 +365,12 @@ impl<'a> Lowering<'a> {
                 let step = self.b.int(step);
                 let open = self.b.open(start, end, step, carried);
                 self.positions[lanes.axis] = open.position;
+                self.tail = is_tail.then(|| self.b.sub(lanes.end, open.position));
                 for copy in 0..copies {
                     self.start_point(width, (copy * width) as i64);
                     body(self, copy, carried);
                 }
+                self.tail = None;
                 self.b.close(open, carried);
             }
             if exact && conditional.is_none() {
@@ -349,7 +388,7 @@ impl<'a> Lowering<'a> {
             let off = match self.walks[index].clone() {
                 Walk::LikelyUnit(stride) => self.index(&(stride - Size::ONE), 0),
                 Walk::Piecewise(_) if self.schedule.nest == Nest::Tile => {
-                    self.b.ins().band_imm_u(lanes.start, LANES as i64 - 1)
+                    self.b.ins().band_imm_u(lanes.start, self.schedule.lanes as i64 - 1)
                 }
                 _ => continue,
             };

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use cranelift_codegen::ir::condcodes::IntCC;
-use cranelift_codegen::ir::types::I64;
+use cranelift_codegen::ir::types::{I32, I64};
 use cranelift_codegen::ir::{InstBuilder, Value};
 use tenfuse_ir::kernel::{Expr, Reg};
 use tenfuse_ir::{BinaryOp, DType, Size, unlisted};
@@ -11,6 +11,7 @@ use tenfuse_runtime_cpu::{Arguments, Routine};
 
 use super::builder::{MUTABLE, READ_ONLY};
 use super::lanes::Lanes;
+use super::masks::is_small;
 use super::{Lowering, signature};
 
 /// The type of a routine's operands and result.
@@ -54,11 +55,17 @@ impl Lowering<'_> {
         let dtype = self.dtype(reg);
         match self.kernel.body[reg].expr {
             Expr::Const(value) => Lanes::One(self.b.constant(value)),
-            Expr::Index(ref index) => self.by_lane(reg, |this, lane| this.index(index, lane)),
-            Expr::Within { ref index, ref extent } => self.by_lane(reg, |this, lane| {
-                let (index, extent) = (this.index(index, lane), this.limit(extent, lane));
-                this.b.ins().icmp(IntCC::UnsignedLessThan, index, extent)
-            }),
+            Expr::Index(ref index) => match self.even_step(index) {
+                Some(step) => Lanes::Vector(self.ramp(index, step, I64)),
+                None => self.by_lane(reg, |this, lane| this.index(index, lane)),
+            },
+            Expr::Within { ref index, ref extent } => match self.within_at_once(index, extent) {
+                Some(bools) => Lanes::Vector(bools),
+                None => self.by_lane(reg, |this, lane| {
+                    let (index, extent) = (this.index(index, lane), this.limit(extent, lane));
+                    this.b.ins().icmp(IntCC::UnsignedLessThan, index, extent)
+                }),
+            },
             Expr::Load { buffer, ref index, when } => self.load(buffer, index, when, READ_ONLY),
             Expr::Check { index, ref extent, when } => {
                 self.by_lane(reg, |this, lane| this.check(reg, index, extent, when, lane))
@@ -77,7 +84,11 @@ impl Lowering<'_> {
                 self.b.map(dtype, &operands, true, &|b, v| b.choose(v[0], v[1], v[2]))
             }
             Expr::Cast(a) => {
-                let (value, from) = self.typed(a);
+                let (value, from) = match &self.kernel.body[a].expr {
+                    // No instruction takes vectors from 64-bit integers to floats.
+                    Expr::Index(index) if dtype.is_float() => self.position(a, index),
+                    _ => self.typed(a),
+                };
                 self.cast(from, dtype, value)
             }
             Expr::Narrow(half, a) => {
@@ -97,7 +108,15 @@ impl Lowering<'_> {
         if self.width == 1 || !self.schedule.varies[reg] {
             return Lanes::One(compute(self, 0));
         }
-        Lanes::Each(std::array::from_fn(|lane| compute(self, lane)))
+        Lanes::each(self.width, |lane| compute(self, lane))
+    }
+
+    /// The value of an `Index` instruction: a vector of i32 if that can hold it, or else scalars.
+    fn position(&mut self, reg: Reg, index: &Size) -> (Lanes, DType) {
+        match self.even_step(index).filter(|_| is_small(index)) {
+            Some(step) => (Lanes::Vector(self.ramp(index, step, I32)), DType::I32),
+            None => (self.by_lane(reg, |this, lane| this.index(index, lane)), DType::I64),
+        }
     }
 
     /// An extent that one unsigned comparison can test a position against.
@@ -119,7 +138,7 @@ impl Lowering<'_> {
             self.b.lane(value, dtype, lane)
         };
         let (index, when) = (at(index), when.map(at));
-        let extent = self.limit(extent, lane);
+        let (when, extent) = (self.where_live(lane, when), self.limit(extent, lane));
         let (arguments, signature) = (self.arguments, signature(self.machine, 3));
         let operands: Vec<Value> = [index, extent].into_iter().chain(when).collect();
         self.b.once(reg.as_u32(), &operands, |b| {
@@ -217,7 +236,11 @@ impl Lowering<'_> {
     }
 
     pub fn binary(&mut self, op: BinaryOp, dtype: DType, a: Lanes, b: Lanes) -> Lanes {
-        let wide = dtype.is_float() || !matches!(op, BinaryOp::Div | BinaryOp::Rem);
+        let wide = match op {
+            BinaryOp::Div | BinaryOp::Rem => dtype.is_float(),
+            BinaryOp::Mul => dtype.is_float() || dtype.bytes() < 8,
+            _ => true,
+        };
         self.b.map(dtype, &[(a, dtype), (b, dtype)], wide, &|b, v| b.binary(op, dtype, v[0], v[1]))
     }
 
@@ -225,6 +248,8 @@ impl Lowering<'_> {
         if from == to {
             return value;
         }
-        self.b.map(to, &[(value, from)], true, &|b, v| b.cast(from, to, v[0]))
+        let is_narrow = from.bytes().max(to.bytes()) < 8;
+        let wide = is_narrow || to == DType::Bool || from.is_float() == to.is_float();
+        self.b.map(to, &[(value, from)], wide, &|b, v| b.cast(from, to, v[0]))
     }
 }

@@ -13,6 +13,12 @@ use crate::reference::evaluate;
 pub static TARGETS: LazyLock<[CpuTarget; 3]> =
     LazyLock::new(|| [1, 2, 7].map(|threads| CpuTarget::new(Some(threads)).unwrap()));
 
+/// The narrower widths that the processor has. Cranelift generates all code at the first.
+static NARROWER: LazyLock<Vec<CpuTarget>> = LazyLock::new(|| {
+    let widths = [128, 256].into_iter().filter(|&bits| bits < TARGETS[0].width());
+    widths.map(|bits| TARGETS[0].clone().with_width(bits)).collect()
+});
+
 /// A multiple of the page size everywhere.
 const PAGE: usize = 1 << 16;
 const FILLER: u8 = 0xa5;
@@ -120,14 +126,34 @@ pub fn check(cases: impl IntoIterator<Item = Case>, tolerance: f64) {
     cases.into_iter().for_each(|case| check_packed(&case, None, tolerance));
 }
 
-/// Also requires the same bits at every thread count, unless the case is tiny.
+/// Does so at each width. Also requires the same bits at every thread count, unless the case is tiny.
 pub fn check_packed(case: &Case, packed: Option<usize>, tolerance: f64) {
     let (expected, faults) = evaluate(case);
-    let outcome = launch(&TARGETS[0], case, packed);
-    let context = || format!("at sizes {:?} in {}", case.sizes, case.kernel);
     let fault = faults.first().map(|&(check, index)| Fault::new(7, check, index));
-    assert_eq!(outcome.1, fault, "{}", context());
-    for (buffer, (actual, expected)) in outcome.0.iter().zip(&expected).enumerate() {
+    let judged = |target: &CpuTarget| {
+        let outcome = launch(target, case, packed);
+        let (bits, Case { sizes, kernel, .. }) = (target.width(), case);
+        let context = || format!("with {bits} bits at sizes {sizes:?} in {kernel}");
+        assert_eq!(outcome.1, fault, "{}", context());
+        compare(&outcome.0, &expected, tolerance, &context);
+        outcome
+    };
+    NARROWER.iter().for_each(|target| _ = judged(target));
+    let outcome = judged(&TARGETS[0]);
+    if case.buffers.iter().any(|buffer| buffer.len() > 2000) {
+        for target in &TARGETS[1..] {
+            assert!(launch(target, case, packed) == outcome, "threads matter in {}", case.kernel);
+        }
+    }
+}
+
+fn compare(
+    got: &[Vec<Scalar>],
+    want: &[Vec<Scalar>],
+    tolerance: f64,
+    context: &dyn Fn() -> String,
+) {
+    for (buffer, (actual, expected)) in got.iter().zip(want).enumerate() {
         for (at, (actual, expected)) in actual.iter().zip(expected).enumerate() {
             let (x, y) = (actual.to_f64(), expected.to_f64());
             let close = x == y
@@ -135,11 +161,6 @@ pub fn check_packed(case: &Case, packed: Option<usize>, tolerance: f64) {
                 || (y.is_finite() && (x - y).abs() <= tolerance * (1.0 + y.abs()));
             let right = actual == expected || (actual.dtype().is_float() && close);
             assert!(right, "b{buffer}[{at}] is {actual}, not {expected}, {}", context());
-        }
-    }
-    if case.buffers.iter().any(|buffer| buffer.len() > 2000) {
-        for target in &TARGETS[1..] {
-            assert!(launch(target, case, packed) == outcome, "threads matter {}", context());
         }
     }
 }

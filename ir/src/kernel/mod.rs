@@ -117,7 +117,8 @@ pub enum Expr {
     },
     /// Turns an i64 from data into a position, which index expressions name by [`Atom::Checked`].
     /// A negative one has `extent` added. One that is then out of range gives 0, and the launch
-    /// reports a [`crate::Fault`].
+    /// reports a [`crate::Fault`]. It need not at a point that only feeds reductions, if a `Select`
+    /// gives each its identity there.
     Check {
         /// The index from data.
         index: Reg,

@@ -41,7 +41,7 @@ unsafe impl Sync for Arguments {}
 
 impl Arguments {
     /// How many bytes [`Arguments::zeros`] points to.
-    pub const ZEROS: usize = 128;
+    pub const ZEROS: usize = 512;
 
     fn new(launch: &Launch<'_>, isa: Isa) -> Self {
         static ZEROS: [u8; Arguments::ZEROS] = [0; _];

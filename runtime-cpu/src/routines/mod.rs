@@ -1,13 +1,15 @@
 //! Routines that generated code calls on strips of elements.
 //!
-//! Cranelift's vectors stop at 128 bits, so costly functions run about twice as fast here, and
-//! leaving them out of kernels keeps those quick to compile. An element's result never depends on
-//! its place in the strip.
+//! Wide kernels inline the commonest functions. The rest are here, which keeps kernels quick to
+//! compile. An element's result never depends on its place in the strip.
 
+mod elementary;
 mod float;
 
 use tenfuse_ir::{BinaryOp, DType, UnaryOp};
 
+pub use self::elementary::{Real, elementary};
+use self::float::Float;
 use crate::simd::{Isa, Kind};
 
 /// Computes `count` elements of `out` from those of `a` and, for a function of two operands, `b`.
@@ -68,13 +70,13 @@ macro_rules! routines {
 
 routines! {
     Routine::Copy => Bytes,
-    Routine::Unary(UnaryOp::Exp, DType::F32) => Map(float::exp::<FMA>),
-    Routine::Unary(UnaryOp::Expm1, DType::F32) => Map(float::expm1::<FMA>),
-    Routine::Unary(UnaryOp::Log, DType::F32) => Map(float::log::<FMA>),
-    Routine::Unary(UnaryOp::Log1p, DType::F32) => Map(float::log1p::<FMA>),
-    Routine::Unary(UnaryOp::Tanh, DType::F32) => Map(float::tanh::<FMA>),
-    Routine::Unary(UnaryOp::Erf, DType::F32) => Map(float::erf::<FMA>),
-    Routine::Unary(UnaryOp::Sigmoid, DType::F32) => Map(float::sigmoid::<FMA>),
+    Routine::Unary(UnaryOp::Exp, DType::F32) => Map(elementary::exp::<Float<FMA>>),
+    Routine::Unary(UnaryOp::Expm1, DType::F32) => Map(elementary::expm1::<Float<FMA>>),
+    Routine::Unary(UnaryOp::Log, DType::F32) => Map(elementary::log::<Float<FMA>>),
+    Routine::Unary(UnaryOp::Log1p, DType::F32) => Map(elementary::log1p::<Float<FMA>>),
+    Routine::Unary(UnaryOp::Tanh, DType::F32) => Map(elementary::tanh::<Float<FMA>>),
+    Routine::Unary(UnaryOp::Erf, DType::F32) => Map(elementary::erf::<Float<FMA>>),
+    Routine::Unary(UnaryOp::Sigmoid, DType::F32) => Map(elementary::sigmoid::<Float<FMA>>),
     Routine::Unary(UnaryOp::Sin, DType::F32) => Angle(float::sine::<FMA, false>, libm::sinf),
     Routine::Unary(UnaryOp::Cos, DType::F32) => Angle(float::sine::<FMA, true>, libm::cosf),
     Routine::Binary(BinaryOp::Pow, DType::F32) => Zip(float::pow::<FMA>),

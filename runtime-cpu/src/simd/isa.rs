@@ -129,7 +129,7 @@ impl Isa {
     }
 
     /// The floats in a vector.
-    pub(crate) fn lanes(self) -> usize {
+    pub fn lanes(self) -> usize {
         self.vectors().0
     }
 
