@@ -38,6 +38,8 @@ pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
         orders[value] = match (&node.op, &wishes[value]) {
             (op, _) if is_given(op) || is_opaque(op) => row_major(rank),
             (_, Some(order)) => order.clone(),
+            // A copy of one part is there to lay it out afresh.
+            (Op::Concat(_), _) if node.inputs.len() == 1 => row_major(rank),
             (Op::Conv(_), _) => CHANNELS_LAST.into(),
             (Op::Dot | Op::Composite(_), _) => row_major(rank),
             (op @ Op::Gather(_), _) if !resamples(op, rank) => row_major(rank),

@@ -22,10 +22,12 @@ mod precision;
 mod quantized;
 mod reductions;
 mod rewrite;
+mod sampling;
 mod simplify;
 pub mod training;
 mod views;
 mod widened;
+mod windows;
 
 pub use autodiff::{Differentiated, differentiate, no_such};
 pub use fuse::Plans;

@@ -12,10 +12,12 @@ use crate::loops::lighten_loops;
 use crate::precision::{Precision, mix_precision};
 use crate::quantized::recognize_quantized;
 use crate::reductions::split_reductions;
+use crate::sampling::interleave_channels;
 use crate::simplify::{
     algebra, common_subexpressions, cut_views, dead_code, equal_sizes, fold_constants, fold_scales,
     freeze, recognize, recognize_attention, simplify_inference,
 };
+use crate::windows::separate_windows;
 
 type Pass = (&'static str, u8, fn(&Graph) -> Result<Graph>);
 
@@ -49,6 +51,9 @@ const AFTER_LOOPS: &[Pass] = &[ALGEBRA, FOLD, CSE, GATHER_WEIGHTS, DCE];
 /// Legalising leaves casts of weights to fold, and views to merge.
 const TIDY: &[Pass] = &[("shape-contractions", 1, shape_contractions), ALGEBRA, FOLD, CSE];
 const SPLIT: &[Pass] = &[("split-reductions", 2, split_reductions)];
+/// For a target that has vectors within one thread.
+const SERIAL: &[Pass] =
+    &[("separate-windows", 2, separate_windows), ("interleave-channels", 2, interleave_channels)];
 const FUSE: (&str, u8) = ("fuse", 1);
 
 /// Which passes run, and how long each has taken.
@@ -86,7 +91,8 @@ impl Pipeline {
     pub fn pass_names() -> Vec<&'static str> {
         let mut names = Vec::new();
         let of = |passes: &'static [Pass]| passes.iter().map(|pass| pass.0);
-        for name in of(SIMPLIFY).chain([LOOPS.0]).chain(of(SPLIT)).chain(of(TIDY)).chain([FUSE.0]) {
+        let legal = of(SPLIT).chain(of(TIDY)).chain(of(SERIAL));
+        for name in of(SIMPLIFY).chain([LOOPS.0]).chain(legal).chain([FUSE.0]) {
             if !names.contains(&name) {
                 names.push(name);
             }
@@ -130,7 +136,8 @@ impl Pipeline {
         let split = split.transpose()?;
         let graph = split.as_ref().unwrap_or(graph);
         let legal = self.timed("legalize", || graph.map_functions(|f| legalize(f, target)))?;
-        self.apply(TIDY, legal)
+        let tidy = self.apply(TIDY, legal)?;
+        self.apply(if target.reduces_rows_serially() { SERIAL } else { &[] }, tidy)
     }
 
     /// Groups the nodes of a legalised graph into kernels.

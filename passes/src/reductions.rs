@@ -27,14 +27,31 @@ pub(crate) fn split_reductions(graph: &Graph) -> Result<Graph> {
         if ty.count() != 1 || is_short || op == ReduceOp::Prod {
             return Ok(None);
         }
-        let Some((shape, first)) = rows(b.shape(x)) else { return Ok(None) };
+        let even = rows(b.shape(x));
+        if even.is_none() && b.shape(x).iter().filter(|size| **size != 1).count() != 1 {
+            return Ok(None);
+        }
         let wide = b.cast(x, ty.dtype.computed())?;
-        let wide = b.reshape(wide, &shape)?;
+        let (wide, first) = match even {
+            Some((shape, first)) => (b.reshape(wide, &shape)?, first),
+            None => (padded_rows(b, op, wide)?, 1),
+        };
         let partial = reduce_from(b, op, wide, first)?;
         let whole = reduce_from(b, op, partial, 0)?;
         let whole = b.cast(whole, ty.dtype)?;
         b.reshape(whole, &ty.shape).map(Some)
     })
+}
+
+/// The elements along one axis of any length, as rows of which the last is filled up with the identity.
+fn padded_rows(b: &mut Builder, op: ReduceOp, x: Value) -> Result<Value> {
+    let count = b[x].ty.count();
+    let rows = count.floor_div(LONGEST_ROW).maximum(1);
+    let length = count.ceil_div(&rows);
+    let (flat, fill) =
+        (b.reshape(x, std::slice::from_ref(&count))?, b.scalar(op.identity(b.dtype(x))));
+    let padded = b.add(Op::Pad(vec![(Size::ZERO, &rows * &length - count)]), &[flat, fill])?;
+    b.reshape(padded, &[rows, length])
 }
 
 fn reduce_from(b: &mut Builder, op: ReduceOp, x: Value, first: usize) -> Result<Value> {

@@ -133,3 +133,62 @@ fn whole_tensors_in_two_steps() {
         agrees(&text, ["n"], calls);
     }
 }
+
+#[test]
+fn one_long_axis_of_any_length() {
+    for op in ["sum", "max", "min"] {
+        let text =
+            format!("%x = input : f32[n]\n%a = abs %x\n%y = reduce %a, {op}, [0]\noutput %y");
+        agrees(&text, ["n"], &[[0], [1], [9], [16_383], [16_384], [131_101]]);
+    }
+}
+
+#[test]
+fn windows_that_overlap() {
+    for (dtype, op, fill) in [("f32", "max", "-inf"), ("f32", "sum", "0"), ("u8", "min", "255")] {
+        for (size, stride) in [(2, 2), (3, 1), (5, 1), (9, 2)] {
+            let text = format!(
+                "%x = input : {dtype}[3, h, w]
+                 %padded = pad %x, {fill}, before=[0, 4, 4], after=[0, 4, 4]
+                 %rows = window %padded, 1, {size}, stride={stride}
+                 %both = window %rows, 2, {size}, stride={stride}
+                 %y = reduce %both, {op}, [3, 4]
+                 output %y"
+            );
+            agrees(&text, ["h", "w"], &[[1, 1], [7, 21], [20, 40]]);
+        }
+    }
+}
+
+#[test]
+fn points_that_a_condition_leaves_out() {
+    let text = "%x = input : f32[m, k, n]
+                %row = input : bool[m, 1, 1]
+                %column = input : bool[1, k, 1]
+                %spare = or %row, %column
+                %summed = select %spare, 0, %x
+                %sums = reduce %summed, sum, [0, 1]
+                %both = and %row, %column
+                %compared = select %both, %x, -inf
+                %most = reduce %compared, max, [0, 1, 2]
+                output %sums
+                output %most";
+    agrees(text, ["m", "k", "n"], &[[5, 7, 19], [2, 300, 40], [0, 3, 8], [9, 1, 1]]);
+}
+
+#[test]
+fn pixels_that_are_sampled_with_all_their_channels() {
+    let text = "%x = input : f32[19, 4, 5]
+                %sized = input : bool[n]
+                %points = iota n
+                %y = rem %points, 4
+                %across = rem %points, 5
+                %rows = broadcast %y, [19, n]
+                %columns = broadcast %across, [19, n]
+                %picked = gather %x, %rows, %columns, [0, index, index]
+                %total = reduce %picked, sum, [1]
+                output %picked
+                output %total";
+    agrees(text, ["n"], &[[0], [3], [70]]);
+    agrees(&text.replace("iota n", "iota 400").replace("n]", "400]"), [], &[[]]);
+}
