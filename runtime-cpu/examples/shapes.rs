@@ -83,7 +83,20 @@ const CONVS: &[(&str, [usize; 6])] = &[
     ("resnext groups of 8", [28, 256, 256, 32, 3, 1]),
     ("resnext groups of 8, stride 2", [56, 256, 256, 32, 3, 2]),
     ("resnext groups of 16", [14, 512, 512, 32, 3, 1]),
+    ("narrow 5x5", [112, 12, 32, 1, 5, 1]),
+    ("narrow stride 2", [112, 32, 64, 1, 3, 2]),
     ("depthwise multiplier", [56, 32, 128, 32, 3, 1]),
+];
+
+/// Names and `[length, in channels, out channels, taps, dilation]`.
+const LINES: &[(&str, [usize; 5])] = &[
+    ("whisper stem", [3000, 80, 384, 3, 1]),
+    ("vocoder upsample", [400, 256, 1024, 2, 1]),
+    ("vocoder 256", [800, 256, 256, 11, 5]),
+    ("vocoder 64", [8000, 64, 64, 3, 1]),
+    ("vocoder 32", [32000, 32, 32, 7, 3]),
+    ("vocoder 16", [32000, 16, 16, 7, 1]),
+    ("text", [40, 192, 768, 5, 1]),
 ];
 
 /// Names, `[key heads, query heads of each, queries, keys, depth]`, and whether there is a mask.
@@ -201,34 +214,27 @@ impl Bench {
         Ok(())
     }
 
-    fn conv(
-        &mut self,
-        [side, in_channels, out_channels, groups, taps, stride]: [usize; 6],
-    ) -> Result<(), Box<dyn Error>> {
-        let filter = Filter {
-            in_channels,
-            out_channels,
-            groups,
-            kernel: [taps; 2],
-            strides: [stride; 2],
-            dilations: [1; 2],
-        };
-        let (depth, out_side) = (in_channels / groups * taps * taps, side.div_ceil(stride));
-        let results = out_side * out_side * out_channels;
+    fn conv(&mut self, filter: Filter, input_size: [usize; 2]) -> Result<(), Box<dyn Error>> {
+        let Filter { in_channels, out_channels, groups, kernel, strides, dilations } = filter;
+        let (taps, [height, width]) = (kernel[0] * kernel[1], input_size);
+        let output_size = [0, 1].map(|axis| input_size[axis].div_ceil(strides[axis]));
+        let pad_before = [0, 1].map(|axis| kernel[axis] / 2 * dilations[axis]);
+        let depth = in_channels / groups * taps;
+        let results = output_size[0] * output_size[1] * out_channels;
         let [input, weights, bias, out] =
-            [side * side * in_channels, depth * out_channels, out_channels, results].map(Slab::of);
+            [height * width * in_channels, depth * out_channels, out_channels, results]
+                .map(Slab::of);
         let tensor = |of: &Slab, strides: [usize; 4]| Tensor4 {
             data: of.0,
             strides: strides.map(|s| s as isize),
         };
         // An image arrives in planes, and everything later has its channels last.
         let strides = if in_channels == 3 {
-            [0, side, 1, side * side]
+            [0, width, 1, height * width]
         } else {
-            [0, side * in_channels, in_channels, 1]
+            [0, width * in_channels, in_channels, 1]
         };
-        let (input_size, output_size, pad_before) = ([side; 2], [out_side; 2], [taps / 2; 2]);
-        let source = tensor(&weights, [depth, taps * taps, taps, 1]);
+        let source = tensor(&weights, [depth, taps, kernel[1], 1]);
         // SAFETY: the slab has this size and outlives the plan.
         let plan = unsafe { PackPlan::conv(self.context.isa(), &filter, source) }?;
         let clamp = Some((0.0, f32::INFINITY));
@@ -322,7 +328,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         bench.matmul(sizes, right)?;
     }
     for &(_, sizes) in CONVS.iter().filter(|case| announce("conv", case.0)) {
-        bench.conv(sizes)?;
+        let [side, in_channels, out_channels, groups, taps, stride] = sizes;
+        let (kernel, strides, dilations) = ([taps; 2], [stride; 2], [1; 2]);
+        let filter = Filter { in_channels, out_channels, groups, kernel, strides, dilations };
+        bench.conv(filter, [side; 2])?;
+    }
+    for &(_, sizes) in LINES.iter().filter(|case| announce("line", case.0)) {
+        let [length, in_channels, out_channels, taps, dilation] = sizes;
+        let (kernel, strides, dilations) = ([1, taps], [1; 2], [1, dilation]);
+        let filter = Filter { in_channels, out_channels, groups: 1, kernel, strides, dilations };
+        bench.conv(filter, [1, length])?;
     }
     for &(_, sizes, masked) in ATTENTIONS.iter().filter(|case| announce("attention", case.0)) {
         bench.attention(sizes, masked);

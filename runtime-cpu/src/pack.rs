@@ -151,7 +151,7 @@ impl PackPlan {
     pub unsafe fn conv(isa: Isa, filter: &Filter, weights: Tensor4) -> Result<Self, Error> {
         filter.check()?;
         let plain = FloatPlan::filter(isa, filter, weights, Format::F32)?;
-        if filter.is_across_groups(isa) {
+        if filter.is_direct(isa) {
             return Ok(Self::floats(plain));
         }
         let [height, width] = filter.kernel;

@@ -86,9 +86,9 @@ pub(super) unsafe fn run(block: &QueryBlock, summary: Option<&Summary>, scratch:
                 continue;
             }
             // The product walks down columns of the values, which thrashes the cache when their rows
-            // are a multiple of a large power of two apart.
+            // are a multiple of several cache lines apart.
             let mut values = block.values.skip(keys.start, 0);
-            if values.column_stride == 1 && values.row_stride % 256 == 0 && width > isa.panel() {
+            if values.column_stride == 1 && values.row_stride % 64 == 0 && width > 2 * isa.panel() {
                 copy(isa, values, values_copy, [keys.len(), op.value_depth]);
                 values = values_copy;
             }

@@ -1,4 +1,4 @@
-//! Convolutions with few channels in each group, vectorised across the output channels of all groups.
+//! Convolutions with few channels in each group, vectorised along the output channels of all groups.
 //!
 //! For each vector of output channels, a [`patch`](super::patch) of the input is copied so that
 //! every lane finds its own group's channels. What remains is a depthwise convolution with no
@@ -43,7 +43,8 @@ pub(super) unsafe fn run(
     let axes = [0, 1].map(|axis| Axis::new(op, axis));
     let channels = Split::at_most(all_channels, isa.panel(), CHANNELS);
     // The patch, the inputs and the results of a task each take about a quarter of the cache.
-    let copies = volume([op.filter.group_inputs(), axes[0].phases, axes[1].phases, isa.lanes()]);
+    let copies =
+        volume([Layout::planes(isa, &op.filter), axes[0].phases, axes[1].phases, isa.lanes()]);
     let pixels = caches::level2() / 4 / copies.max(channels.longest());
     let shortest = 2 * PIXELS * axes[1].spacing;
     let xs = Split::at_most(width, 1, (pixels / height.min(LINES)).max(shortest));
@@ -149,18 +150,25 @@ impl Task<'_> {
     }
 
     unsafe fn compute(&self) {
-        let ([ys, xs], [down, across]) = (&self.pixels, self.layout.axes);
-        for channels in chunks(self.channels.clone(), self.isa.lanes()) {
-            for y in ys.clone().take(down.spacing) {
-                for x in xs.clone().take(across.spacing) {
-                    let size = [
-                        (ys.end - y).div_ceil(down.spacing),
-                        (xs.end - x).div_ceil(across.spacing),
-                    ];
+        let Self { isa, op, layout, .. } = *self;
+        let ([ys, xs], [down, across]) = (&self.pixels, layout.axes);
+        for y in ys.clone().take(down.spacing) {
+            for x in xs.clone().take(across.spacing) {
+                let size =
+                    [(ys.end - y).div_ceil(down.spacing), (xs.end - x).div_ceil(across.spacing)];
+                let mut held = None;
+                for channels in chunks(self.channels.clone(), isa.lanes()) {
+                    let group = Some(channels.start / op.filter.group_outputs());
                     // SAFETY: these pixels and channels are the task's own.
                     unsafe {
-                        self.layout.fill(self.op, [self.image, y, x], size, &channels, self.patch);
-                        vectorised!(self.isa, V => self.lines::<V>([y, x], size, &channels));
+                        if !layout.is_broadcast || std::mem::replace(&mut held, group) != group {
+                            layout.fill(op, [self.image, y, x], size, &channels, self.patch);
+                        }
+                        if layout.is_broadcast {
+                            vectorised!(isa, V => self.lines::<V, true>([y, x], size, &channels));
+                        } else {
+                            vectorised!(isa, V => self.lines::<V, false>([y, x], size, &channels));
+                        }
                     }
                 }
             }
@@ -169,7 +177,7 @@ impl Task<'_> {
 
     /// Computes the pixels that the patch has been filled for.
     #[inline(always)]
-    unsafe fn lines<V: Vector>(
+    unsafe fn lines<V: Vector, const BROADCAST: bool>(
         &self,
         [y, x]: [usize; 2],
         [lines, pixels]: [usize; 2],
@@ -183,7 +191,7 @@ impl Task<'_> {
             let (at, stage) = self.line(y + line * down.spacing);
             let finish = self.epilogue.finish(at, stage).down(x - self.pixels[1].start);
             for pixels in strips.pieces() {
-                let strip = Strip {
+                let strip = Strip::<BROADCAST> {
                     runs: &self.runs,
                     inputs: self.patch.wrapping_add(self.layout.pixel([line, pixels.start])),
                     weights: self.weights.vector(channels.start, V::LANES),
@@ -223,7 +231,7 @@ impl Task<'_> {
 }
 
 /// One vector of channels of some pixels that are adjacent in the patch.
-struct Strip<'a> {
+struct Strip<'a, const BROADCAST: bool> {
     runs: &'a [&'a [Run]; RUN],
     inputs: *const f32,
     weights: *const f32,
@@ -234,7 +242,7 @@ struct Strip<'a> {
     lanes: usize,
 }
 
-impl Strip<'_> {
+impl<const BROADCAST: bool> Strip<'_, BROADCAST> {
     #[inline(always)]
     unsafe fn compute<V: Vector, const R: usize>(&self) {
         // SAFETY: the caller passes a strip of `R` pixels.
@@ -264,7 +272,8 @@ impl Strip<'_> {
                     weights[t] = V::load(self.weights.add(weight + t * self.tap_step));
                 }
                 for at in 0..R + T - 1 {
-                    let input = V::load(self.inputs.add(input + at * V::LANES));
+                    let input = self.inputs.add(input + at * V::LANES);
+                    let input = if BROADCAST { V::splat(input.read()) } else { V::load(input) };
                     for t in 0..T {
                         if at >= t && at - t < R {
                             sums[at - t][0] = input.mul_add(weights[t], sums[at - t][0]);

@@ -18,7 +18,9 @@ use crate::split::{Split, useful_tasks, volume};
 use crate::view::{View, copy};
 use crate::{Context, Epilogue, Error, Isa, Pool, Tensor4, Weights};
 
-/// The most input channels in a group that vectors run across.
+/// The most terms of a direct convolution, so that the weights of a vector stay in the level 1 cache ...
+const FEW_TERMS: usize = 384;
+/// ... and the most input channels if each has to be rearranged.
 const FEW_INPUTS: usize = 16;
 /// An input that fewer taps than this read is not worth a copy.
 const LIGHT_TAPS: usize = 12;
@@ -62,18 +64,39 @@ impl Filter {
         self.out_channels / self.groups
     }
 
-    /// Whether the groups are too small for a matrix product each, so that vectors run across them.
-    pub(crate) fn is_across_groups(&self, isa: Isa) -> bool {
-        // An input that is copied for one tap alone must fill lanes that would otherwise be idle.
-        let narrow = if self.kernel == [1, 1] { isa.lanes() / 2 } else { isa.panel() - 1 };
-        let (inputs, outputs) = (self.group_inputs(), self.group_outputs());
-        let is_small = inputs <= FEW_INPUTS && outputs <= narrow;
-        self.groups > 1 && inputs > 0 && outputs > 0 && (inputs == 1 || is_small)
+    fn taps(&self) -> usize {
+        volume(self.kernel)
+    }
+
+    /// The first input channel of the group that an output channel belongs to.
+    fn first_input(&self, output: usize) -> usize {
+        output / self.group_outputs() * self.group_inputs()
+    }
+
+    /// Whether no vector of output channels spans two groups.
+    fn has_whole_vectors(&self, isa: Isa) -> bool {
+        self.groups == 1 || self.group_outputs().is_multiple_of(isa.lanes())
+    }
+
+    /// Whether a group is too small to be worth a matrix product, which would copy its windows for
+    /// few columns and leave lanes idle.
+    pub(crate) fn is_direct(&self, isa: Isa) -> bool {
+        let (inputs, outputs, taps) = (self.group_inputs(), self.group_outputs(), self.taps());
+        let is_small = if self.has_whole_vectors(isa) {
+            // A stride leaves fewer taps to share each load.
+            let is_narrow = volume([outputs, self.strides[1]]) <= 2 * isa.panel();
+            taps > 1 && is_narrow && volume([taps, inputs]) <= FEW_TERMS
+        } else {
+            // An input that is copied for one tap alone must fill lanes that would otherwise be idle.
+            let narrow = if taps == 1 { isa.lanes() / 2 } else { isa.panel() };
+            inputs == 1 || inputs <= FEW_INPUTS && outputs <= narrow
+        };
+        inputs > 0 && outputs > 0 && is_small
     }
 
     /// Whether it is faster to read the input where it lies than to copy patches of it.
     fn is_light_depthwise(&self) -> bool {
-        self.is_depthwise() && volume(self.kernel) < LIGHT_TAPS.saturating_mul(volume(self.strides))
+        self.is_depthwise() && self.taps() < LIGHT_TAPS.saturating_mul(volume(self.strides))
     }
 
     pub(crate) fn is_depthwise(&self) -> bool {
@@ -83,7 +106,7 @@ impl Filter {
     /// The weights as `[matrices, rows, columns]`. A row is a (y, x, input channel) and a column is
     /// an output channel. Each group is a matrix, except that small groups sit side by side.
     pub(crate) fn matrices(&self, isa: Isa) -> [usize; 3] {
-        let matrices = if self.is_across_groups(isa) { 1 } else { self.groups };
+        let matrices = if self.is_direct(isa) { 1 } else { self.groups };
         [
             matrices,
             volume([self.kernel[0], self.kernel[1], self.group_inputs()]),
@@ -137,6 +160,13 @@ impl Conv {
         let positions = |tap| self.inside(axis, self.coordinate(axis, 0, tap), step, count);
         let start = positions(taps.start).start;
         start..positions(taps.end - 1).end.max(start)
+    }
+
+    /// Whether no window lies wholly in the padding at either end of `axis`. Such a window's sum is
+    /// exactly zero, which it would not be in a tile with others.
+    fn reaches_input(&self, axis: usize) -> bool {
+        self.coordinate(axis, 0, self.filter.kernel[axis] - 1) >= 0
+            && self.coordinate(axis, self.output_size[axis] - 1, 0) < self.input_size[axis] as isize
     }
 
     /// The number of output pixels in all images.
@@ -205,7 +235,7 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
     if filter.in_channels <= 1 {
         op.input.strides[3] = 1;
     }
-    let pointwise = op.pointwise_stride().filter(|_| !filter.is_across_groups(isa));
+    let pointwise = op.pointwise_stride().filter(|_| !filter.is_direct(isa));
     let moves_input = op.input.strides[3] != 1 && pointwise.is_none();
     let input_floats = volume([
         moves_input.into(),
@@ -242,9 +272,11 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
         let packed = Packed::open(buffer, isa, filter.matrices(isa))?;
         if let Some(tiling) = tiling {
             tiling.run(context, &op, packed.panels(0), epilogue, scratch)
+        } else if winograd::suits_lines(&filter, op.images, op.output_size) && op.reaches_input(1) {
+            winograd::lines::run(context, &op, packed.panels(0), epilogue)
         } else if filter.is_light_depthwise() {
             depthwise::run(context, &op, packed.panels(0), epilogue)
-        } else if filter.is_across_groups(isa) {
+        } else if filter.is_direct(isa) {
             direct::run(context, &op, packed.panels(0), epilogue)
         } else {
             as_products(context, &op, pointwise, &packed, epilogue)

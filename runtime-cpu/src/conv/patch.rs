@@ -1,16 +1,18 @@
 //! The copy of the input that a [`direct`](super::direct) convolution reads.
 //!
 //! A patch serves one vector of output channels. For each input channel of a group it holds vectors
-//! in which every lane has that channel of its own group, and zeros for the padding. Strides and
-//! dilations are taken out too, so that one step in the patch leads both to the next result and to
-//! the next tap of a run.
+//! in which every lane has that channel of its own group, and zeros for the padding. Where all lanes
+//! are of one group it holds just that group's channels, and the kernel broadcasts each.
+//!
+//! Strides and dilations are taken out, so that one step in the patch leads both to the next result
+//! and to the next tap of a run.
 
 use std::ops::Range;
 
 use super::Conv;
-use crate::Isa;
 use crate::simd::{LINE, MAX_LANES, Vector, vectorised};
 use crate::split::volume;
+use crate::{Filter, Isa};
 
 /// Results that are spaced out must still number this many along an axis.
 const FEWEST_SPACED: usize = 6;
@@ -58,21 +60,23 @@ impl Axis {
     }
 }
 
-/// A patch is indexed by vertical phase, line, horizontal phase, input channel, pixel and lane.
+/// A patch is indexed by vertical phase, line, horizontal phase, plane, pixel and lane.
 pub(super) struct Layout {
     isa: Isa,
     pub axes: [Axis; 2],
-    /// The floats between the phases along each axis, between lines, and between input channels.
+    /// Whether a plane holds a vector of one group's channels, rather than one channel of several.
+    pub is_broadcast: bool,
+    planes: usize,
+    /// The floats between the phases along each axis, between lines, and between planes.
     phase_strides: [usize; 2],
     line_stride: usize,
-    channel_stride: usize,
+    plane_stride: usize,
 }
 
 /// Where the lanes of a patch come from, counted from some channel of a pixel.
 #[derive(Clone, Copy)]
 enum Lanes<V> {
     InOrder,
-    First,
     /// These, as [`Vector::pick`] takes them.
     Picked(V),
     /// The same, and the other lanes keep what the patch holds.
@@ -84,11 +88,23 @@ impl Layout {
     pub fn new(isa: Isa, op: &Conv, axes: [Axis; 2], size: [usize; 2]) -> Self {
         let [lines, pixels] =
             [0, 1].map(|a| axes[a].positions(0, size[a].div_ceil(axes[a].spacing)));
-        let channel_stride = volume([pixels, isa.lanes()]);
-        let across = volume([op.filter.group_inputs(), channel_stride]);
+        let (plane_stride, planes) = (volume([pixels, isa.lanes()]), Self::planes(isa, &op.filter));
+        let across = volume([planes, plane_stride]);
         let line_stride = volume([axes[1].phases, across]);
         let phase_strides = [volume([lines, line_stride]), across];
-        Self { isa, axes, phase_strides, line_stride, channel_stride }
+        let is_broadcast = op.filter.has_whole_vectors(isa);
+        Self { isa, axes, is_broadcast, planes, phase_strides, line_stride, plane_stride }
+    }
+
+    /// The vectors that a patch holds for each pixel of the input.
+    pub fn planes(isa: Isa, filter: &Filter) -> usize {
+        filter.group_inputs().div_ceil(if filter.has_whole_vectors(isa) { isa.lanes() } else { 1 })
+    }
+
+    /// The channels of a group that one plane holds.
+    #[inline(always)]
+    fn plane_channels(&self) -> usize {
+        if self.is_broadcast { self.isa.lanes() } else { 1 }
     }
 
     pub fn floats(&self) -> usize {
@@ -105,7 +121,8 @@ impl Layout {
     pub fn tap(&self, tap: [usize; 2], channel: usize) -> usize {
         let phase = |a: usize| tap[a] % self.axes[a].phases * self.phase_strides[a];
         let position = [0, 1].map(|a| tap[a] / self.axes[a].phases);
-        phase(0) + phase(1) + self.pixel(position) + channel * self.channel_stride
+        let (plane, lane) = (channel / self.plane_channels(), channel % self.plane_channels());
+        phase(0) + phase(1) + self.pixel(position) + plane * self.plane_stride + lane
     }
 
     /// Fills a patch for `size` results from `[image, y, x]` on, in up to a vector of `outputs`.
@@ -135,7 +152,7 @@ impl Layout {
     ) {
         let (filter, mut sources) = (&op.filter, [0; MAX_LANES]);
         for (source, output) in sources.iter_mut().zip(outputs.clone()) {
-            *source = output / filter.group_outputs() * filter.group_inputs();
+            *source = filter.first_input(output);
         }
         let sources = &sources[..outputs.len()];
         let (lowest, highest) = (sources[0], sources[sources.len() - 1]);
@@ -150,8 +167,7 @@ impl Layout {
             unsafe {
                 let indices = V::load(indices.as_ptr().cast());
                 let lanes = match () {
-                    () if filter.is_depthwise() => Lanes::InOrder,
-                    () if lowest == highest => Lanes::First,
+                    () if self.is_broadcast || filter.is_depthwise() => Lanes::InOrder,
                     () if channel == lowest => Lanes::Picked(indices),
                     () => Lanes::More(indices),
                 };
@@ -190,13 +206,14 @@ impl Layout {
                 let from = corner
                     .wrapping_offset(line_step.wrapping_mul(line as isize))
                     .wrapping_offset(pixel_step.wrapping_mul(inside.start as isize));
-                for channel in 0..op.filter.group_inputs() {
+                for plane in 0..self.planes {
+                    let channel = plane * self.plane_channels();
                     let left = op.filter.in_channels - first_channel - channel;
                     let from = from.wrapping_add(channel);
                     // SAFETY: only pixels inside the input are read, and only as far as their
                     // channels go. The layout has room for every position.
                     unsafe {
-                        let to = to.add(line * self.line_stride + channel * self.channel_stride);
+                        let to = to.add(line * self.line_stride + plane * self.plane_stride);
                         for pixel in (0..inside.start).chain(inside.end..pixels) {
                             V::splat(0.0).store(to.add(pixel * V::LANES));
                         }
@@ -224,19 +241,18 @@ impl<V: Vector> Lanes<V> {
         to: *mut f32,
     ) {
         macro_rules! each {
-            (|$from:ident, $to:ident| $vector:expr) => {
-                for pixel in 0..pixels {
-                    let ($from, $to) =
-                        (from.offset(pixel as isize * step), to.add(pixel * V::LANES));
+            (|$from:ident, $to:ident| $vector:expr) => {{
+                let (mut $from, mut $to) = (from, to);
+                for _ in 0..pixels {
                     $vector.store($to);
+                    ($from, $to) = ($from.wrapping_offset(step), $to.add(V::LANES));
                 }
-            };
+            }};
         }
         // SAFETY: the caller's promise.
         unsafe {
             match self {
                 Self::InOrder => each!(|from, to| V::load_up_to(from, channels)),
-                Self::First => each!(|from, to| V::splat(from.read_unaligned())),
                 Self::Picked(lanes) => {
                     each!(|from, to| V::load_up_to(from, channels).pick(lanes, V::splat(0.0)));
                 }

@@ -261,6 +261,37 @@ fn dilated_winograd_tiles_match_the_definition() {
 }
 
 #[test]
+fn winograd_tiles_along_lines_match_the_definition() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(9));
+    // Input and output channels, taps, dilation and width.
+    let cases = [
+        [67, 70, 2, 1, 500],
+        [50, 43, 3, 1, 143],
+        [35, 33, 7, 3, 700],
+        [131, 70, 6, 1, 97],
+        [35, 45, 4, 40, 900],
+        [27, 45, 11, 5, 417],
+        [40, 460, 3, 2, 150],
+    ];
+    for [inputs, outputs, taps, dilation, width] in cases {
+        let filter =
+            Filter { kernel: [1, taps], dilations: [1, dilation], ..plain(inputs, outputs, 1) };
+        let pads = [[0, taps / 2 * dilation]; 2];
+        let case = Case { pads, ..Case::new(filter, [1, width]) };
+        case.check(&mut contexts, &mut random);
+        Case { poisoned: true, pads: [pads[0], [0, 0]], ..case }.check(&mut contexts, &mut random);
+    }
+    // Many short lines, of which some are padding.
+    for taps in [2, 3, 7] {
+        let filter = Filter { kernel: [1, taps], strides: [2, 1], ..plain(64, 70, 1) };
+        let case = Case { images: 3, pads: [[3, 1], [2, taps - 1]], ..Case::new(filter, [9, 23]) };
+        Case { packed: false, ..case }.check(&mut contexts, &mut random);
+        Case { pads: [[3, 3], [2, 3]], ..case }.check(&mut contexts, &mut random);
+        Case { poisoned: true, ..case }.check(&mut contexts, &mut random);
+    }
+}
+
+#[test]
 fn impossible_filters_are_errors() {
     let weights = Tensor::dense(&mut Random(5), &[4, 4, 1, 1], 0);
     let error = |filter| {

@@ -1,6 +1,8 @@
 //! When Winograd's algorithm pays. The estimates ignore the number of threads, so that the choice,
 //! and with it every bit of the result, is the same for all.
 
+use super::lines::{BATCH, Shape};
+use super::points::seven::POINTS;
 use super::{TAPS, TileSize};
 use crate::Filter;
 
@@ -11,7 +13,11 @@ const TRANSFORM: f64 = 10.0;
 const READ: f64 = 14.0;
 /// Making one transformed weight.
 const WEIGHT: f64 = 7.0;
+/// Copying one value of a window.
+const GATHER: f64 = 4.0;
 
+/// The most terms that a batch of tiles along a line holds for each.
+const MOST_TERMS: usize = 4096;
 /// A batch has at least as many tiles as the dilation, and should stay in cache.
 const MOST_DILATION: usize = 64;
 
@@ -40,6 +46,26 @@ pub(crate) fn choose(filter: &Filter, images: usize, size: [usize; 2]) -> Option
     choices.into_iter().min_by(|&a, &b| cost(a).total_cmp(&cost(b))).flatten()
 }
 
+/// Whether `images` results of this height and width are best computed by [`lines`](super::lines).
+pub(crate) fn suits_lines(filter: &Filter, images: usize, [height, width]: [usize; 2]) -> bool {
+    let Filter { kernel: [rows, taps], strides, dilations, groups, .. } = *filter;
+    if (rows, strides[1], groups) != (1, 1, 1) || taps == 1 || dilations[1] > MOST_DILATION {
+        return false;
+    }
+    let Shape { pieces, across, .. } = Shape::new(filter, width);
+    if pieces.saturating_mul(filter.in_channels) > MOST_TERMS {
+        return false;
+    }
+    let (inputs, outputs) = (filter.in_channels as f64, filter.out_channels as f64);
+    let lines = images as f64 * height as f64;
+    let (tiles, terms) = (lines * across as f64, pieces as f64 * inputs);
+    let making = WEIGHT * (tiles / BATCH as f64).ceil();
+    let by_point =
+        terms * outputs * (tiles + making) + tiles * (terms + outputs + 16.0) * TRANSFORM;
+    let plain = lines * width as f64 * taps as f64 * inputs * (outputs + GATHER);
+    POINTS as f64 * by_point < plain
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -59,5 +85,19 @@ mod tests {
             [side(35, 77, [40, 43]), side(50, 43, [11, 15]), side(260, 20, [36, 36])],
             [4; 3]
         );
+    }
+
+    /// The tests of the routines rely on these too.
+    #[test]
+    fn long_lines_of_many_channels_get_tiles() {
+        let suits = |in_channels, out_channels, taps, dilation, width| {
+            let (kernel, strides, dilations) = ([1, taps], [1, 1], [1, dilation]);
+            let filter =
+                Filter { in_channels, out_channels, groups: 1, kernel, strides, dilations };
+            suits_lines(&filter, 1, [1, width])
+        };
+        assert!(!suits(64, 64, 3, 1, 5) && !suits(2, 64, 7, 1, 1000) && !suits(64, 64, 1, 1, 1000));
+        assert!(suits(67, 70, 2, 1, 500) && suits(50, 43, 3, 1, 143) && suits(35, 33, 7, 3, 700));
+        assert!(suits(131, 70, 6, 1, 97) && suits(35, 45, 4, 40, 900) && suits(27, 45, 11, 5, 417));
     }
 }

@@ -6,15 +6,18 @@
 //! tiles of 4×4 that is a quarter of the multiplications.
 //!
 //! A dilation spaces the pixels of a tile out by as much, and that many tiles then interleave.
+//! Filters of one line have a method of their own, in [`lines`].
 
 mod choice;
+mod definition;
+pub(super) mod lines;
 mod points;
 mod tiles;
 mod weights;
 
 use std::ops::Range;
 
-pub(crate) use self::choice::choose;
+pub(crate) use self::choice::{choose, suits_lines};
 use self::points::{F2, F4};
 use self::tiles::{Corner, Output};
 use self::weights::{Plain, Transformed};
@@ -68,6 +71,12 @@ impl TileSize {
     pub fn grid(self, filter: &Filter, size: [usize; 2]) -> [usize; 2] {
         [0, 1].map(|a| size[a].div_ceil(self.outputs() * filter.dilations[a]) * filter.dilations[a])
     }
+}
+
+/// The first position along an axis of the tile with this index, if a tile has `side` results.
+#[inline(always)]
+fn interleaved(index: usize, side: usize, dilation: usize) -> usize {
+    if dilation == 1 { index * side } else { index / dilation * dilation * side + index % dilation }
 }
 
 /// How one call is cut up.
@@ -156,12 +165,8 @@ impl Tiling {
         spread(self.tile.outputs().pow(2) * self.batches.longest() * self.columns.longest())
     }
 
-    /// The first position along `axis` of the tile with this index.
     fn start(&self, axis: usize, index: usize) -> usize {
-        match (self.dilations[axis], self.tile.outputs()) {
-            (1, side) => index * side,
-            (dilation, side) => index / dilation * dilation * side + index % dilation,
-        }
+        interleaved(index, self.tile.outputs(), self.dilations[axis])
     }
 
     fn corner(&self, tile: usize) -> Corner {

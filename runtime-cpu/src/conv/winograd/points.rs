@@ -80,3 +80,74 @@ impl Transforms<4, 6> for F4 {
         ]
     }
 }
+
+/// F(`M`, 8 - `M`) for up to four taps. It interpolates at three pairs `±p`, and at ∞.
+#[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
+pub(super) mod seven {
+    use crate::simd::Vector;
+
+    pub const POINTS: usize = 7;
+    pub const MOST_TAPS: usize = 4;
+    /// Of the short binary fractions, these round least.
+    const PAIRS: [f32; 3] = [0.375, 0.75, 2.0];
+
+    /// The squares of the pairs other than `pair`.
+    #[inline(always)]
+    fn others(pair: usize) -> [f32; 2] {
+        let (b, c) = (PAIRS[(pair + 1) % 3], PAIRS[(pair + 2) % 3]);
+        [b * b, c * c]
+    }
+
+    /// Applies the polynomial that is zero at the other pairs to every second value from `at` on.
+    #[inline(always)]
+    fn vanish<V: Vector>(d: &[V; POINTS], pair: usize, at: usize) -> V {
+        let [bb, cc] = others(pair);
+        d[at].scale_add(bb * cc, d[at + 2].scale_add(-(bb + cc), d[at + 4]))
+    }
+
+    #[inline(always)]
+    pub fn input<V: Vector>(d: [V; POINTS]) -> [V; POINTS] {
+        let mut points =
+            [vanish(&d, 0, 0).scale_add(-PAIRS[0] * PAIRS[0], vanish(&d, 0, 2)); POINTS];
+        for pair in 0..3 {
+            let (even, odd) = (vanish(&d, pair, 0), vanish(&d, pair, 1));
+            points[2 * pair] = even.scale_add(PAIRS[pair], odd);
+            points[2 * pair + 1] = even.scale_add(-PAIRS[pair], odd);
+        }
+        points
+    }
+
+    /// For a filter of `taps` taps. If those are fewer than four, `g` ends with zeros.
+    #[inline(always)]
+    pub fn weights<V: Vector>(g: [V; MOST_TAPS], taps: usize) -> [V; POINTS] {
+        let last = match taps {
+            2 => g[1],
+            3 => g[2],
+            _ => g[3],
+        };
+        let mut points = [last; POINTS];
+        for pair in 0..3 {
+            let (p, [bb, cc]) = (PAIRS[pair], others(pair));
+            let scale = last.constant(1.0 / (2.0 * p * (p * p - bb) * (p * p - cc)));
+            let (even, odd) = (g[2].scale_add(p * p, g[0]), g[3].scale_add(p * p, g[1]));
+            points[2 * pair] = odd.scale_add(p, even) * scale;
+            points[2 * pair + 1] = odd.scale_add(-p, even) * (last.constant(0.0) - scale);
+        }
+        points
+    }
+
+    #[inline(always)]
+    pub fn output<V: Vector, const M: usize>(m: [V; POINTS]) -> [[V; 1]; M] {
+        let mut results = [[m[0].constant(0.0)]; M];
+        results[M - 1] = [m[POINTS - 1]];
+        for pair in 0..3 {
+            let (plus, minus, mut power) = (m[2 * pair], m[2 * pair + 1], 1.0);
+            let parts = [plus + minus, plus - minus];
+            for i in 0..M {
+                results[i] = [parts[i % 2].scale_add(power, results[i][0])];
+                power *= PAIRS[pair];
+            }
+        }
+        results
+    }
+}

@@ -3,7 +3,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::TAPS;
+use super::definition;
 use super::points::Transforms;
 use crate::Conv;
 use crate::panels::Panels;
@@ -156,15 +156,21 @@ impl Output<'_> {
                     }
                     total = total + subtotal;
                 }
-                if lanes < V::LANES {
-                    // The other lanes hold whatever the scratch did, and must not sway the test.
-                    let mut spilled = total;
-                    total = V::load_partial((&raw mut spilled).cast(), lanes);
-                }
-                let is_finite = total.sum().is_finite();
+                let is_finite = definition::is_finite(total, lanes);
                 for (y, line) in self.lines.iter().enumerate() {
                     let line = line.down(self.skipped).every(across);
-                    let results = if is_finite { results[y] } else { self.directly(y, column) };
+                    let results = if is_finite {
+                        results[y]
+                    } else {
+                        let y = self.corner.y + y * self.op.filter.dilations[0];
+                        definition::line(
+                            self.op,
+                            self.weights,
+                            Corner { y, ..self.corner },
+                            width,
+                            column,
+                        )
+                    };
                     if width == M && lanes == V::LANES {
                         line.apply(results, column, V::LANES);
                         continue;
@@ -176,54 +182,4 @@ impl Output<'_> {
             }
         }
     }
-
-    /// One line of the tile by the definition. The transforms mix all inputs of a tile, so a NaN,
-    /// an infinity or an overflow would otherwise reach results whose windows do not hold it.
-    #[inline(always)]
-    unsafe fn directly<V: Vector, const M: usize>(&self, y: usize, column: usize) -> [[V; 1]; M] {
-        let (op, channels) = (self.op, self.op.filter.in_channels);
-        let corner = Corner { y: self.corner.y + y * op.filter.dilations[0], ..self.corner };
-        // SAFETY: only pixels inside the input are read, and the weights are padded to whole panels.
-        unsafe {
-            if is_spoilt(op, corner, self.width) {
-                return [[V::splat(f32::NAN)]; M];
-            }
-            let mut sums = [[V::splat(0.0)]; M];
-            for tap in 0..TAPS {
-                // A pixel of the padding is one zero, read again for every channel.
-                let (mut pixels, mut steps) = ([std::ptr::from_ref(&0.0f32); M], [0; M]);
-                for x in 0..M {
-                    if let Some(pixel) = under_tap(op, corner, x, tap) {
-                        (pixels[x], steps[x]) = (pixel, 1);
-                    }
-                }
-                for channel in 0..channels {
-                    let weight: V = self.weights.load(tap * channels + channel, column);
-                    for x in 0..M {
-                        let input = pixels[x].add(channel * steps[x]).read_unaligned();
-                        sums[x][0] = weight.scale_add(input, sums[x][0]);
-                    }
-                }
-            }
-            sums
-        }
-    }
-}
-
-/// The input pixel under a tap of the result that is `x` steps to the right of `corner`, unless it is padding.
-#[inline(always)]
-fn under_tap(op: &Conv, corner: Corner, x: usize, tap: usize) -> Option<*const f32> {
-    let y = op.coordinate(0, corner.y, tap / 3) as usize;
-    let x = op.coordinate(1, corner.x + x * op.filter.dilations[1], tap % 3) as usize;
-    (y < op.input_size[0] && x < op.input_size[1]).then(|| op.input.at([corner.image, y, x, 0]))
-}
-
-/// Whether each of a line of results is NaN whatever the weights. One layer spreads a NaN to every
-/// channel, so a look at the first finds nearly all.
-unsafe fn is_spoilt(op: &Conv, corner: Corner, len: usize) -> bool {
-    (0..len).all(|x| {
-        let mut pixels = (0..TAPS).filter_map(|tap| under_tap(op, corner, x, tap));
-        // SAFETY: the caller passes a valid input, which has a channel.
-        pixels.any(|pixel| unsafe { pixel.read_unaligned() }.is_nan())
-    })
 }
