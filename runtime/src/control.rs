@@ -6,7 +6,7 @@
 //! memory of an argument that its caller has no more use for, and change the value in place.
 
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::program::{Action, Adoption, BufferId, Dense, Function};
+use tenfuse_ir::program::{Action, Adoption, BufferId, Dense, Function, Storage};
 use tenfuse_ir::{Address, Result, check_collected, unlisted};
 
 use crate::context::Context;
@@ -162,6 +162,12 @@ impl<'a> Invoke<'a> {
             return self.end_loop(frame, carried).map(|()| Next::Done);
         }
         let Some(start) = callee.restart.filter(|_| steady) else { return Ok(Next::Enter) };
+        for (argument, &result) in frame.passed[..carried].iter().zip(&function.results[1..]) {
+            // Only the memory that has been exchanged is not as the callee's setup left it.
+            if function.buffers[result].storage == Storage::Result {
+                callee.allocate(cx, result, argument.bytes())?;
+            }
+        }
         pass(&frame.passed[..carried], callee);
         (callee.site.1, callee.repeats) = (start, true);
         Ok(Next::Repeat)

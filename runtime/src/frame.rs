@@ -77,7 +77,8 @@ impl Frame {
         }
         let actions = || code.iter().map(|instr| &instr.action);
         let is_setup = |action: &&Action| {
-            matches!(action, Action::Check(_) | Action::Evaluate(_) | Action::Reserve(..))
+            use Action::{Allocate, Check, Evaluate, Reserve};
+            matches!(action, Check(_) | Evaluate(_) | Reserve(..) | Allocate(..))
         };
         let is_straight = !actions().any(Action::is_barrier);
         Self {

@@ -68,6 +68,12 @@ impl<F> Control<F> {
         usize::from(!matches!(self, Self::Call(_)))
     }
 
+    /// How many of a function's first outputs it keeps, as opposed to copying them to a stack.
+    #[doc(hidden)]
+    pub fn handed(&self) -> usize {
+        if let Self::Loop { carried, .. } = self { 1 + carried } else { usize::MAX }
+    }
+
     /// Whether a function with these inputs and outputs fits these operands and results, in all
     /// that does not depend on sizes.
     #[doc(hidden)]

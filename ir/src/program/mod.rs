@@ -46,8 +46,9 @@ pub struct Function {
     pub inputs: Vec<Port>,
     /// The outputs.
     pub outputs: Vec<Port>,
-    /// The buffer of each output. No two share one. It is a [`Storage::Result`], or in any function
-    /// but the first may be [`Storage::Returned`].
+    /// The buffer of each output. One that the caller takes has its own: a [`Storage::Result`], or
+    /// in any function but the first a [`Storage::Returned`]. What a loop collects it only reads, so
+    /// that may be an input, or the buffer of another output.
     pub results: Vec<BufferId>,
     /// The outputs that extend inputs.
     pub appends: Vec<Append>,

@@ -58,11 +58,23 @@ impl Program {
             matches!(ends, (Some(Action::Bind), Some(Action::Upload), Some(Action::Download)))
         });
         ensure!(entered, Internal, "the program does not take inputs and give outputs");
-        let mut functions = self.functions.iter();
-        functions.try_for_each(|f| self.verify_function(f).map_err(|error| error.at(&f.name)))
+        // How many of each function's first outputs some caller takes.
+        let mut handed = vec![0; self.functions.len()];
+        handed[0] = usize::MAX;
+        for instr in self.functions.iter().flat_map(|function| &function.code) {
+            let Action::Invoke { control, .. } = &instr.action else { continue };
+            for &callee in control.functions() {
+                if let Some(most) = handed.get_mut(callee) {
+                    *most = control.handed().max(*most);
+                }
+            }
+        }
+        self.functions.iter().zip(handed).try_for_each(|(function, handed)| {
+            self.verify_function(function, handed).map_err(|error| error.at(&function.name))
+        })
     }
 
-    fn verify_function(&self, function: &Function) -> Result<()> {
+    fn verify_function(&self, function: &Function, handed: usize) -> Result<()> {
         let mut state = State::default();
         for (id, buffer) in &function.buffers {
             state.filled[id] = matches!(buffer.storage, Storage::Input(_) | Storage::Constant(_));
@@ -76,7 +88,8 @@ impl Program {
             Internal,
             "an output has no buffer"
         );
-        for &result in &function.results {
+        function.results.iter().try_for_each(|&result| state.read(result))?;
+        for &result in function.results.iter().take(handed) {
             state.read(result)?;
             let owned = match function.buffers[result].storage {
                 Storage::Returned => !state.taken[result] && !std::ptr::eq(function, self.main()),

@@ -13,6 +13,7 @@ use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Graph, Op, Result, Size, TensorType, Value};
 
 use super::sweep::{Cotangent, Sweep, backward};
+use super::tape::all_reach;
 use super::{input_like, loosened, zeros_like};
 
 /// Which pullback of a function: for these of its inputs, from cotangents of these outputs.
@@ -221,7 +222,7 @@ impl Sweep<'_> {
             inputs.extend((0..*carried).filter(|&n| self.b.dtype(arguments[n]).is_float()));
             inputs.sort_unstable();
             inputs.dedup();
-            self.repeated(node, (body, *carried), operands, &inputs, seeds)?
+            self.repeated(node, (body, *carried), operands, &inputs, (seeds, masked))?
         } else {
             let mut pullbacks = FxHashMap::default();
             for function in control.functions() {
@@ -248,7 +249,7 @@ impl Sweep<'_> {
         (body, carried): (&Arc<str>, usize),
         operands: &[Value],
         wanted: &[usize],
-        seeds: BTreeMap<usize, Value>,
+        (seeds, masked): (BTreeMap<usize, Value>, bool),
     ) -> Result<Vec<Value>> {
         let (start, fixed) = operands[1..].split_at(carried);
         let function = &self.library.given[body];
@@ -270,10 +271,11 @@ impl Sweep<'_> {
         let (stacked, stacks): (Vec<usize>, Vec<Value>) = seeds.range(carried..).unzip();
         let outputs = flowing.iter().chain(&stacked).map(|position| position + 1).collect();
         // A later iteration may have discarded what an earlier one computed.
-        let request =
+        let mut request =
             Request { function: body.clone(), inputs: wanted.into(), outputs, masked: true };
         if shape.steady && self.can_tape(body, &operands[1..]) {
-            return self.taped((node, carried), &request, &operands[1..], [&gradients, &stacks]);
+            request.masked = masked || !all_reach(&self.library.given[body], flowing, seeds.keys());
+            return self.taped((node, carried), request, &operands[1..], [&gradients, &stacks]);
         }
         let pullback = self.library.pullback(request)?.name;
         let (count, tape) = self.record(&shape, operands)?;

@@ -27,6 +27,7 @@ use self::control::Library;
 pub(crate) use self::weights::lift_weights;
 pub use self::weights::{lineages, trainable_weights};
 use crate::contractions::shape_contractions;
+use crate::loops::collect_appends;
 use crate::rewrite::rewrite;
 use crate::simplify::{
     algebra, common_subexpressions, cut_views, dead_code, equal_sizes, recognize,
@@ -121,7 +122,9 @@ fn prepare(graph: &Graph) -> Result<Graph> {
         shape_contractions,
         dead_code,
     ];
-    passes.iter().try_fold(graph.clone(), |graph, pass| graph.map_functions(pass))
+    let graph = passes.iter().try_fold(graph.clone(), |graph, pass| graph.map_functions(pass))?;
+    // A value that grows cannot be kept for each iteration, and its pieces can.
+    collect_appends(&graph, |_, _| true)
 }
 
 /// Exposes the bare normalisation within each layer, whose result its gradient needs.

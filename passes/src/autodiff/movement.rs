@@ -11,9 +11,12 @@ use tenfuse_ir::{
 use super::reduction::{Zeros, product_of_others};
 use super::sweep::{Cotangent, Sweep};
 use super::zeros_like;
+use crate::pattern::Pattern;
 
 /// The longest window whose gradient is a sum of shifted copies. A longer one is scattered.
 const MOST_SHIFTS: usize = 8;
+/// The most gradients of slices that are joined as one concat.
+const MOST_JOINED: usize = 16;
 
 impl Sweep<'_> {
     pub(super) fn reshape(&mut self, x: Value, g: Cotangent) -> Result<()> {
@@ -152,6 +155,12 @@ impl Sweep<'_> {
             // Of the updates that go to one place, only the last has any effect.
             return self.pass(updates, |s| {
                 let (places, ty) = (s.b.shape(data).to_vec(), s.b[updates].ty.clone());
+                let keeps_apart = |(axis, size): (usize, &Size)| {
+                    *size == 1 || lookups.contains(&Lookup::Along(axis))
+                };
+                if ty.shape.iter().enumerate().all(keeps_apart) {
+                    return Ok(picked);
+                }
                 let none = s.b.full(&places, Scalar::from_int(DType::I64, -1))?;
                 let turns = s.b.add(Op::Iota(ty.count()), &[])?;
                 let turns = s.b.reshape(turns, &ty.shape)?;
@@ -198,6 +207,42 @@ impl Sweep<'_> {
     pub(super) fn recall_all(&mut self, values: &[Value]) -> Result<Vec<Value>> {
         values.iter().map(|&value| self.recall(value)).collect()
     }
+}
+
+/// The sum of the gradients of two slices, if one ends where the other starts. As a concat it has
+/// no zeros to add, and no load with a condition.
+pub(super) fn side_by_side(b: &mut Builder, pair: [Value; 2]) -> Result<Option<Value>> {
+    let padded = |value: Value| {
+        let (Op::Pad(padding), &[x, fill]) = (&b[value].op, &b[value].inputs[..]) else {
+            return None;
+        };
+        let mut axes = (0..padding.len()).filter(|&axis| padding[axis] != Default::default());
+        let axis = axes.next().filter(|_| axes.next().is_none() && b.float(fill) == Some(0.0))?;
+        Some((axis, padding[axis].clone(), x))
+    };
+    let [Some(one), Some(other)] = pair.map(padded) else { return Ok(None) };
+    for ((axis, (before, _), low), (same, (start, after), high)) in [(&one, &other), (&other, &one)]
+    {
+        if axis != same || before + &b.shape(*low)[*axis] != *start {
+            continue;
+        }
+        let parts = |x: Value| match b[x].op == Op::Concat(*axis) {
+            true => b[x].inputs.clone(),
+            false => vec![x],
+        };
+        let parts = [parts(*low), parts(*high)].concat();
+        if parts.len() <= MOST_JOINED {
+            let joined = b.concat(&parts, *axis)?;
+            if *before == 0 && *after == 0 {
+                return Ok(Some(joined));
+            }
+            let mut padding = vec![Default::default(); b[joined].ty.rank()];
+            padding[*axis] = (before.clone(), after.clone());
+            let zero = b.number(joined, 0.0);
+            return b.add(Op::Pad(padding), &[joined, zero]).map(Some);
+        }
+    }
+    Ok(None)
 }
 
 /// The transpose of a broadcast from a shape of the same rank.

@@ -8,6 +8,7 @@ use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Node, Op, Result, UnaryOp, Value, bail};
 
 use super::control::Library;
+use super::movement::side_by_side;
 use super::zeros_like;
 
 /// The gradient of the result with respect to a value, which has that value's type.
@@ -273,7 +274,10 @@ impl Sweep<'_> {
         term.value = self.b.cast(term.value, ty.dtype)?;
         term.value = self.b.conform(term.value, &ty.shape, "a gradient has the wrong shape")?;
         if let Some(earlier) = self.cotangents.get(&x) {
-            term.value = self.b.binary(BinaryOp::Add, earlier.value, term.value)?;
+            term.value = match side_by_side(self.b, [earlier.value, term.value])? {
+                Some(joined) => joined,
+                None => self.b.binary(BinaryOp::Add, earlier.value, term.value)?,
+            };
             term.masked |= earlier.masked;
         }
         self.cotangents.insert(x, term);

@@ -28,12 +28,17 @@ impl Sweep<'_> {
     pub(super) fn taped(
         &mut self,
         (node, carried): (Value, usize),
-        request: &Request,
+        mut request: Request,
         arguments: &[Value],
         [last, stacks]: [&[Value]; 2],
     ) -> Result<Vec<Value>> {
         let body = self.library.given[&request.function].clone();
-        let (step, gradients) = self.library.differentiated(request)?;
+        let (mut step, mut gradients) = self.library.differentiated(&request)?;
+        if !request.masked && gradients[..last.len()].iter().any(|gradient| gradient.masked) {
+            // An iteration may discard what the one before it computed.
+            request.masked = true;
+            (step, gradients) = self.library.differentiated(&request)?;
+        }
         let gradients: Vec<Value> = gradients.iter().map(|gradient| gradient.value).collect();
         let (flowing, summed) = gradients.split_at(last.len());
         let totals = Totals::plan(&step, summed);
@@ -72,8 +77,14 @@ impl Sweep<'_> {
             }
         }
         step.guards().iter().try_for_each(|guard| f.guard(guard.clone()))?;
-        for (value, node) in step.nodes().filter(|&(value, _)| needed[value]) {
-            if copies[value].is_none() {
+        // With the cotangents summed first, one kernel computes the forward values and uses them.
+        let mut is_early = SecondaryMap::<Value, bool>::new();
+        for (value, node) in step.nodes().skip(body.nodes().len()) {
+            is_early[value] = node.inputs.iter().all(|&input| is_early[input]);
+        }
+        let early = step.nodes().filter(|&(value, _)| is_early[value]);
+        for (value, node) in early.chain(step.nodes()) {
+            if needed[value] && copies[value].is_none() {
                 let inputs: Vec<Value> = node.inputs.iter().filter_map(|&x| copies[x]).collect();
                 f.set_origin(node.origin.clone());
                 copies[value] = Some(f.copy(node, &inputs));
@@ -111,6 +122,25 @@ impl Sweep<'_> {
         let name = self.library.finish(name, f, &outputs)?;
         Ok((count, self.b.collect_more(node, name, more)?))
     }
+}
+
+/// Whether a loop's results at the `seeded` positions depend on the carried ones at the `flowing`
+/// positions within an iteration, so that the last iteration computes none of those in vain.
+pub(super) fn all_reach<'a>(
+    body: &Graph,
+    flowing: &[usize],
+    seeded: impl Iterator<Item = &'a usize>,
+) -> bool {
+    let result = |position: &usize| body.outputs()[1 + position].value;
+    let mut reaches = SecondaryMap::<Value, bool>::new();
+    seeded.for_each(|position| reaches[result(position)] = true);
+    for (value, node) in body.nodes().rev() {
+        let passes = node.ty.dtype.is_float() && node.op != Op::Composite(Composite::StopGradient);
+        if reaches[value] && passes {
+            node.inputs.iter().for_each(|&input| reaches[input] = true);
+        }
+    }
+    flowing.iter().all(|position| reaches[result(position)])
 }
 
 fn stacked(mut ty: TensorType, count: &Size) -> TensorType {

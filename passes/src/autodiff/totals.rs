@@ -64,7 +64,7 @@ fn choose(step: &Graph, value: Value, ways: &SecondaryMap<Value, Option<Sum>>) -
             let is_thin = collected <= typical(&count(value)).saturating_mul(MOST_COLLECTED);
             return if is_thin { Sum::Product } else { Sum::Added };
         }
-        Op::Binary(BinaryOp::Add) | Op::Permute(_) | Op::Cast(_) => true,
+        Op::Binary(BinaryOp::Add) | Op::Permute(_) | Op::Concat(_) | Op::Cast(_) => true,
         Op::Reshape(_) => count(node.inputs[0]) == count(value),
         Op::Pad(padding) => {
             is_zero(step, node.inputs[1])

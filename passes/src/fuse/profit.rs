@@ -182,7 +182,7 @@ impl Fuser<'_> {
         })
     }
 
-    /// The values in memory that an elementwise node reads at its own coordinates.
+    /// The values in memory that an elementwise node reads at its own coordinates, or a slice of.
     fn read_whole(&self, value: Value) -> Vec<Value> {
         let (graph, mut found, mut pending) = (self.plan.graph, Vec::new(), vec![value]);
         while let Some(next) = pending.pop() {
@@ -190,6 +190,9 @@ impl Fuser<'_> {
             let is_inlined = next == value || self.plan.home[next].is_none();
             if is_inlined && op.is_elementwise() {
                 pending.extend(distinct(&graph[next].inputs));
+            } else if matches!(op, Op::Slice(_)) {
+                // Work on the parts of one tensor, such as the gates of a cell, tends to meet again.
+                found.push(graph[next].inputs[0]);
             } else if !matches!(op, Op::Broadcast(_)) {
                 found.push(next);
             }

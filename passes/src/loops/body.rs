@@ -5,10 +5,11 @@ use std::sync::Arc;
 use cranelift_entity::SecondaryMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::{Builder, Graph, Node, Op, Result, Value};
+use tenfuse_ir::{Builder, Node, Op, Result, Value};
 
 use super::Loop;
 use super::rows::Row;
+use super::walk::Rebuilt;
 use crate::pattern::Pattern;
 use crate::widened::held;
 
@@ -35,12 +36,8 @@ struct Draft {
 }
 
 impl Loop<'_> {
-    /// Adds the new loop. Gives its node, a value for each result of the old one, and its body.
-    pub(super) fn rebuild(
-        &self,
-        b: &mut Builder,
-        name: &Arc<str>,
-    ) -> Result<(Value, Vec<Value>, Graph)> {
+    /// Adds the new loop.
+    pub(super) fn rebuild(&self, b: &mut Builder, name: &Arc<str>) -> Result<Rebuilt> {
         let (body, sources) = (self.body, self.sources(b));
         let mut symbols: Vec<_> = self.shared.iter().cloned().collect();
         symbols.sort_unstable();
@@ -96,7 +93,7 @@ impl Loop<'_> {
                 results.push(self.arguments[position]);
             }
         }
-        Ok((node, results, f.finish_function()?))
+        Ok(Rebuilt { node, results, body: f.finish_function()? })
     }
 
     /// Whether an output is anything but a carried value that never changes.

@@ -4,19 +4,20 @@
 //! are then never checked. `invariants` and `rows` compute outside the loop whatever they can, and
 //! `body` builds the body again from those of their values that it needs.
 
+mod appends;
 mod body;
 mod invariants;
 mod rows;
+mod walk;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cranelift_entity::SecondaryMap;
-use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::graph::Control;
-use tenfuse_ir::{Atom, Builder, Graph, Node, Op, Result, Size, TensorType, Value};
+use rustc_hash::FxHashSet;
+use tenfuse_ir::{Atom, Builder, Graph, Node, Result, Size, TensorType, Value};
 
-use crate::rewrite::rewrite;
+pub(crate) use self::appends::collect_appends;
+use self::walk::{Given, each_loop};
 
 /// How many times larger than its sources a value may be that is computed ahead of a loop.
 const MOST_GROWTH: usize = 32;
@@ -31,56 +32,14 @@ const FREE_ELEMENTS: usize = 1 << 16;
 /// loop (i, h) over n: h + dot(x[i], w)       =>   p = dot(x, w); loop (i, h) over n: h + p[i]
 /// ```
 pub(crate) fn lighten_loops(graph: &Graph) -> Result<Graph> {
-    let mut functions = graph.functions().clone();
-    // Callers come before what they run, and a body that several nodes run is left alone.
-    let (mut order, mut runners) = (Vec::new(), FxHashMap::<&Arc<str>, usize>::default());
-    let mut callers = vec![graph];
-    while let Some(caller) = callers.pop() {
-        for name in callees(caller) {
-            let count = runners.entry(name).or_default();
-            *count += 1;
-            if *count == 1 {
-                order.push(name);
-                callers.extend(graph.functions().get(name));
-            }
-        }
-    }
-    functions.retain(|name, _| runners.contains_key(name));
-    for &name in order.iter().rev() {
-        let function = lighten(&functions[name].clone(), &mut functions, &runners)?;
-        functions.insert(name.clone(), function);
-    }
-    Ok(lighten(graph, &mut functions, &runners)?.with_functions(functions))
-}
-
-fn callees(graph: &Graph) -> impl Iterator<Item = &Arc<str>> {
-    graph.nodes().flat_map(|(_, node)| match &node.op {
-        Op::Control(control, _) => control.functions(),
-        _ => Vec::new(),
-    })
-}
-
-/// Rewrites the loops of one function, and replaces their bodies.
-fn lighten(
-    graph: &Graph,
-    functions: &mut BTreeMap<Arc<str>, Graph>,
-    runners: &FxHashMap<&Arc<str>, usize>,
-) -> Result<Graph> {
-    let mut results = FxHashMap::<Value, Vec<Value>>::default();
-    rewrite(graph, |b, site| match &site.node.op {
-        Op::Control(Control::Loop { body: name, carried }, types) if runners[name] == 1 => {
-            let body = functions[name].clone();
-            let mut repeated = Loop::new(&body, *carried, site.inputs, types, b);
-            repeated.find_invariants(b);
-            repeated.find_rows(b);
-            b.set_origin(site.node.origin.clone());
-            let (node, given, body) = repeated.rebuild(b, name)?;
-            functions.insert(name.clone(), body);
-            results.insert(site.value, given);
-            Ok(Some(node))
-        }
-        Op::Result(position) => Ok(results.get(&site.node.inputs[0]).map(|all| all[*position])),
-        _ => Ok(None),
+    // The VM appends in place along the outermost axis.
+    let graph = collect_appends(graph, |shape, axis| shape[..axis].iter().any(|size| *size != 1))?;
+    each_loop(&graph, |b, given| {
+        let mut repeated = Loop::new(given, b);
+        repeated.find_invariants(b);
+        repeated.find_rows(b);
+        b.set_origin(given.node.origin.clone());
+        repeated.rebuild(b, given.name).map(Some)
     })
 }
 
@@ -110,13 +69,8 @@ struct Outside {
 }
 
 impl<'a> Loop<'a> {
-    fn new(
-        body: &'a Graph,
-        carried: usize,
-        operands: &'a [Value],
-        results: &'a [TensorType],
-        b: &Builder,
-    ) -> Self {
+    fn new(given: &Given<'a>, b: &Builder) -> Self {
+        let &Given { body, carried, operands, results, .. } = given;
         let arguments = &operands[1..];
         let changes = (0..carried).map(|position| {
             let (input, ty) = (body.inputs()[position].value, &b[arguments[position]].ty);

@@ -5,11 +5,12 @@
 //! a row or appends one takes no time for the other rows.
 
 use cranelift_entity::SecondaryMap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::program::{Action, Adoption, BufferId, Storage};
 use tenfuse_ir::{Op, Value};
 
+use super::body::Draft;
 use super::{Lowering, Place};
 use crate::fuse::{GroupId, Kind};
 use crate::layout::row_major;
@@ -26,8 +27,8 @@ pub(super) struct Start {
 
 impl Lowering<'_> {
     /// Emits the groups and the results. A function's scatters that only its caller reads come last,
-    /// after all else that reads their data.
-    pub(super) fn work(&mut self) {
+    /// after all else that reads their data. Callers take the first `handed` outputs.
+    pub(super) fn work(&mut self, handed: usize) {
         let (plan, graph) = (self.plan, self.plan.graph);
         let mut is_last = SecondaryMap::<Value, bool>::new();
         if self.starts.is_some() {
@@ -41,18 +42,52 @@ impl Lowering<'_> {
         };
         let (schedule, mut results) = (plan.schedule(), vec![None; graph.outputs().len()]);
         for last in [false, true] {
+            if last {
+                let waiting = schedule.iter().filter(|&&id| waits(id));
+                self.stage_updates(&Vec::from_iter(
+                    waiting.map(|&id| plan.groups[id].members[0].0),
+                ));
+            }
             schedule.iter().filter(|&&id| waits(id) == last).for_each(|&id| self.group(id));
             for (position, output) in graph.outputs().iter().enumerate() {
                 if is_last[output.value] == last {
-                    results[position] = Some(self.result(position));
+                    let lent = if position < handed { None } else { self.lasting(output.value) };
+                    results[position] = Some(lent.unwrap_or_else(|| self.result(position)));
                 }
             }
         }
         self.function.results = results.into_iter().flatten().collect();
     }
 
+    /// Computes those updates of some scatters that are made from data which one may overwrite.
+    pub(super) fn stage_updates(&mut self, scatters: &[Value]) {
+        let (graph, mut changing) = (self.plan.graph, FxHashSet::default());
+        for &scatter in scatters {
+            let place = self.place(scatter);
+            changing.extend(self.adoptable(graph[scatter].inputs[0], &place));
+        }
+        for &scatter in scatters {
+            if changing.is_empty() || self.staged.contains_key(&scatter) {
+                continue;
+            }
+            let updates = graph[scatter].inputs[1];
+            let (shape, mut trial) = (graph.shape(updates), Draft::over(graph.shape(updates)));
+            self.element(&mut trial, updates, positions(shape), None);
+            if trial.arguments.iter().any(|buffer| changing.contains(buffer)) {
+                let staged = self.copy(updates, &row_major(shape.len()), Storage::Arena);
+                self.staged.insert(scatter, staged);
+            }
+        }
+    }
+
+    /// A buffer that holds a value until the function has returned, if there is one already.
+    fn lasting(&mut self, value: Value) -> Option<BufferId> {
+        let buffer = self.row_major_buffer(value)?;
+        (self.function.buffers[buffer].storage != Storage::Arena).then_some(buffer)
+    }
+
     /// The buffer of `value`, if writing that at the start of `place` moves no element.
-    pub(super) fn adoptable(&mut self, value: Value, place: &Place) -> Option<BufferId> {
+    fn adoptable(&mut self, value: Value, place: &Place) -> Option<BufferId> {
         self.starts.as_ref()?;
         let shape = self.plan.graph.shape(value);
         let at = positions(shape);
@@ -80,7 +115,9 @@ impl Lowering<'_> {
         }
         // The buffers whose memory is spoken for.
         let mut taken = SecondaryMap::<BufferId, bool>::new();
-        self.function.results.iter().for_each(|&result| taken[result] = true);
+        for &result in &self.function.results {
+            (taken[result], last_use[result]) = (true, code.len());
+        }
         // The time from which a buffer's memory is no longer read as that of its source.
         let mut alone_from = SecondaryMap::<BufferId, usize>::new();
         let is_main = self.starts.is_none();

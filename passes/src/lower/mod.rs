@@ -67,12 +67,23 @@ struct Lowering<'a> {
     registers: FxHashMap<Size, SizeReg>,
     /// The copies that adoptions could replace. The first function has none.
     starts: Option<Vec<Start>>,
+    /// The scatters whose updates have been computed ahead of them.
+    staged: FxHashMap<Value, Place>,
 }
 
 /// Makes the program for a graph that has been fused.
 pub fn lower(plans: &Plans<'_>, target: &dyn Target) -> Lowered {
     let function_positions = plans.functions.iter().map(|(name, _)| *name).zip(1..).collect();
     let mut shared = Shared::default();
+    let mut handed = FxHashMap::<&Arc<str>, usize>::default();
+    let all = [&plans.main].into_iter().chain(plans.functions.iter().map(|(_, plan)| plan));
+    for (_, node) in all.flat_map(|plan| plan.graph.nodes()) {
+        let Op::Control(control, _) = &node.op else { continue };
+        for name in control.functions() {
+            let most = handed.entry(name).or_default();
+            *most = control.handed().max(*most);
+        }
+    }
     let named = plans.functions.iter().map(|(name, plan)| (Some(name), plan));
     let functions = [(None, &plans.main)].into_iter().chain(named).map(|(name, plan)| {
         let mut lowering = Lowering {
@@ -90,11 +101,12 @@ pub fn lower(plans: &Plans<'_>, target: &dyn Target) -> Lowered {
             returned: FxHashMap::default(),
             registers: FxHashMap::default(),
             starts: name.map(|_| Vec::new()),
+            staged: FxHashMap::default(),
         };
         if name.is_none() {
             lowering.find_appends();
         }
-        lowering.work();
+        lowering.work(name.and_then(|name| handed.get(name).copied()).unwrap_or(usize::MAX));
         lowering.adopt();
         lowering.finish(name.is_none())
     });
@@ -208,16 +220,14 @@ impl Lowering<'_> {
         };
         let shape = graph.shape(inputs[1]);
         let (mut draft, at) = (Draft::over(shape), positions(shape));
-        let mut update = self.element(&mut draft, inputs[1], at.clone(), None);
-        if self.adoptable(inputs[0], &place).is_some_and(|old| draft.arguments.contains(&old)) {
-            // Updates that are made from the data must be complete before that changes.
-            let staged = self.copy(inputs[1], &layout::row_major(shape.len()), Storage::Arena);
-            draft = Draft::over(shape);
-            update = draft.load(&staged, &at, None);
-        }
+        draft.nodes.push(value);
+        self.stage_updates(&[value]);
         self.write(value, inputs[0], &place, None);
         self.note_start(inputs[0], &place, true);
-        draft.nodes.push(value);
+        let update = match self.staged.remove(&value) {
+            Some(staged) => draft.load(&staged, &at, None),
+            None => self.element(&mut draft, inputs[1], at.clone(), None),
+        };
         let (coords, _) = self.look_up(&mut draft, value, lookups, &at, None);
         draft.store(&place, &coords, update, op.map_or(StoreMode::Replace, StoreMode::Combine));
         self.launch(draft);

@@ -362,6 +362,66 @@ fn loops() {
     differentiates(text, ["t", "n"], &[[4, 2], [1, 3], [0, 2]]);
 }
 
+/// A loop over the rows of `%xs`, whose body makes `%next` and `%seen` from `%h`, `%x` and `%w`.
+fn over_rows([start, within, last]: [&str; 3], body: &str) -> String {
+    format!(
+        "%xs = input : f64[t, n, 4]\n%w = input : f64[4, 4]\n%h = input : {start}
+         %first = constant 0 : i64[]\n%steps = sizes [t]\n%count = reshape %steps, []
+         %any = lt %first, %count
+         %ran = loop %any, %first, %h, %xs, %w, %count, step, carried=2 : i64[], {last}, f64[t, n, 4]
+         %last = result %ran, 1\n%all = result %ran, 2\noutput %last\noutput %all
+         function step [t, n]
+         %i = input : i64[]\n%h = input : {within}\n%xs = input : f64[t, n, 4]
+         %w = input : f64[4, 4]\n%count = input : i64[]\n%x = take %xs, %i, 0\n{body}
+         %j = add %i, 1\n%again = lt %j, %count
+         output %again\noutput %j\noutput next = %next\noutput seen = %seen"
+    )
+}
+
+#[test]
+fn loops_with_products_gates_and_rows() {
+    let gated = "%part = slice %w, len=[4, 2], start=[0, 1]\n%turned = transpose %part
+        %own = dot %h, %turned\n%input = dot %x, %w\n%seen = add %own, %input
+        %a = slice %seen, len=[n, 2]\n%b = slice %seen, len=[n, 2], start=[0, 2]
+        %gate = sigmoid %a\n%new = tanh %b\n%next = mul %gate, %new";
+    let chosen = "%sums = dot %h, %w\n%bent = tanh %sums\n%next = max %bent, %x\n%seen = sin %h";
+    let written = "%seen = dot %x, %w\n%at = broadcast %i, [n, 4]\n%old = take %h, %i, 0
+        %new = mul %old, %seen\n%next = scatter %h, %new, %at, [index, 0, 1]";
+    let joined = "%seen = dot %x, %w\n%piece = sin %seen\n%next = concat %h, %piece, 1";
+    for (types, body) in [
+        (["f64[n, 2]"; 3], gated),
+        (["f64[n, 4]"; 3], chosen),
+        (["f64[t, n, 4]"; 3], written),
+        (["f64[n, 3]", "f64[n, len]", "f64[n, k]"], joined),
+    ] {
+        differentiates(&over_rows(types, body), ["t", "n"], &[[3, 2], [1, 1], [0, 2], [2, 0]]);
+    }
+}
+
+#[test]
+fn what_a_loop_computes_in_vain_has_no_gradient() {
+    // The root of 0 has an infinite derivative. It is the last state, or one that is passed over.
+    for (body, result, expected) in [
+        ("%less = sub %h, 1\n%next = sqrt %less", 2, 1.0 + 0.5),
+        (
+            "%root = sqrt %h\n%less = sub %root, 1\n%last = eq %left, 1\n%one = constant 1 : f64[1]
+          %late = sqrt %less\n%next = select %last, %one, %late",
+            1,
+            0.0,
+        ),
+    ] {
+        let text = format!(
+            "%x = input : f64[1]\n%two = constant 2 : i64[]\n%go = constant true : bool[]
+             %ran = loop %go, %two, %x, step, carried=2 : i64[], f64[1], f64[2, 1]
+             %y = result %ran, {result}\noutput %y
+             function step\n%left = input : i64[]\n%h = input : f64[1]\n{body}
+             %fewer = sub %left, 1\n%again = gt %fewer, 0
+             output %again\noutput %fewer\noutput %next\noutput %h"
+        );
+        assert_eq!(gradients(&text, &[("x", &[result.into()])]), [[expected]]);
+    }
+}
+
 #[test]
 fn a_loop_whose_state_grows() {
     let text =

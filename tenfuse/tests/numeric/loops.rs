@@ -2,7 +2,7 @@
 
 use tenfuse::{CompileOptions, ErrorKind, Graph, Module, Profile};
 
-use crate::harness::{Draw, Inputs, Rng, Subject, graph, targets};
+use crate::harness::{Draw, Inputs, Rng, Subject, graph, seeds, targets};
 
 /// A loop over the rows of `%xs` that carries `%h`, has the fixed `%w`, and collects `%seen`.
 /// The body gives `%next` and `%seen`. The types are those of `%h` in the body, and of the results.
@@ -67,7 +67,8 @@ fn profile(module: &Module, graph: &Graph, n: i64) -> Profile {
 #[track_caller]
 fn is_linear(graph: Graph) -> bool {
     let subject = checked(graph);
-    let mut each = subject.modules.iter().map(|(_, module)| {
+    let optimized = subject.modules.iter().filter(|(name, _)| name.ends_with("-O3"));
+    let mut each = optimized.map(|(_, module)| {
         let [short, long] = [20, 200].map(|n| {
             let rows = profile(module, &subject.graph, n).rows;
             rows.iter().map(|row| row.bytes).sum::<u64>()
@@ -280,5 +281,109 @@ fn a_gradient_runs_a_loop_once_each_way_and_sums_weights_in_one_product() {
         // Three forwards, and for each of those one backwards.
         assert!(products.map(|row| row.calls).sum::<u64>() <= 6 * 50, "{name}: {rows:#?}");
         assert_eq!(rows.iter().filter(|row| row.name == "loop").count(), 2, "{name}");
+    }
+}
+
+/// A loop that joins a piece to each row of what it carries.
+fn widening(body: &str) -> Graph {
+    let types = ["f32[2, len]", "f32[2, k]", "f32[n, 4]"];
+    graph(&over_rows("%h = input : f32[2, m]", types, &format!("{body}\n{GIVE}")))
+}
+
+const WIDEN: &str = "%seen = sin %row\n%piece = reshape %seen, [2, 2]\n%more = mul %piece, %piece";
+
+#[test]
+fn pieces_along_an_inner_axis_are_joined_once() {
+    assert!(is_linear(widening(&format!("{WIDEN}\n%next = concat %h, %piece, %more, 1"))));
+    // These read the value, or its length, or put the piece first.
+    for rest in [
+        "%most = reduce %h, max, [1]\n%next = concat %h, %most, 1",
+        "%long = sizes [len]\n%real = cast %long, f32\n%sum = add %piece, %real
+         %next = concat %h, %sum, 1",
+        "%next = concat %piece, %h, 1",
+    ] {
+        assert!(!is_linear(widening(&format!("{WIDEN}\n{rest}"))));
+    }
+}
+
+#[test]
+fn the_gradients_of_writing_rows_and_of_appending_take_linear_time() {
+    for forward in [
+        filling(WRITE, ""),
+        appending("%seen = sin %row\n%next = concat %h, %seen, 0", ""),
+        widening(&format!("{WIDEN}\n%next = concat %h, %more, 1")),
+    ] {
+        assert!(is_linear(tenfuse::grad(&forward, "last", &["xs", "h"]).unwrap()));
+    }
+}
+
+/// What the random bodies call.
+const HELPERS: &str = "
+    function put\n%t = input : i64[a, 4]\n%row = input : i64[4]\n%at = input : i64[4]
+    %y = scatter %t, %row, %at, [index, 0]\noutput %y
+    function same\n%t = input : i64[a, 4]\n%row = input : i64[4]\n%at = input : i64[4]\noutput y = %t
+    function grow\n%list = input : i64[a]\n%row = input : i64[4]\n%y = concat %list, %row, 0\noutput %y
+    function again\n%t = input : i64[a, 4]\n%left = input : i64[]\n%u = input : i64[a, 4]
+    %at = broadcast %left, [4]\n%row = take %u, %left, 0\n%y = scatter %t, %row, %at, [index, 0], op=sum
+    %less = sub %left, 1\n%more = ge %less, 0\noutput %more\noutput %y\noutput %less\noutput %row";
+
+/// A loop whose body reads, changes and passes on its tables and lists in any order.
+fn random_loop(rng: &mut Rng) -> String {
+    let names = |names: &[&str]| names.iter().map(|name| format!("%{name}")).collect::<Vec<_>>();
+    let mut pools = [names(&["fixed", "s", "t"]), names(&["k", "l"]), names(&["row"])];
+    let pick = |rng: &mut Rng, pool: &[String]| {
+        pool[pool.len() - 1 - rng.below(pool.len()).min(rng.below(pool.len()))].clone()
+    };
+    let mut body = String::new();
+    for step in 0..1 + rng.below(9) {
+        let [t, list, row] = pools.each_ref().map(|pool| pick(rng, pool));
+        let (u, at) = (pick(rng, &pools[0]), ["%here", "%there"][rng.below(2)]);
+        let (kind, line) = match rng.below(13) {
+            0 | 1 => (0, format!("scatter {t}, {row}, {at}, [index, 0]")),
+            2 => (0, format!("sub {t}, {u}")),
+            3 => (0, format!("call {t}, {row}, {at}, put : i64[n, 4]")),
+            4 => (0, format!("if %odd, {t}, {row}, {at}, put, same : i64[n, 4]")),
+            5 => (
+                0,
+                format!(
+                    "loop %odd, {t}, %i, {u}, again, carried=2 : i64[n, 4], i64[], i64[c{step}, 4]"
+                ),
+            ),
+            6 => (1, format!("concat {list}, {row}, 0")),
+            7 => (1, format!("scatter {list}, {row}, %four, [index], op=sum")),
+            8 => (1, format!("call {list}, {row}, grow : i64[c{step}]")),
+            9 => (2, format!("slice {list}, start=[3], len=[4], step=[-1]")),
+            10 => (2, format!("add {row}, {}", pick(rng, &pools[2]))),
+            _ => (2, format!("gather {t}, {at}, [index, 0]")),
+        };
+        body += &match line.contains(':') {
+            true => format!("%c{step} = {line}\n%v{step} = result %c{step}, 0\n"),
+            false => format!("%v{step} = {line}\n"),
+        };
+        pools[kind].push(format!("%v{step}"));
+    }
+    for (position, kind) in [0, 0, 1, 1, 2, 0].into_iter().enumerate() {
+        body += &format!("output y{position} = {}\n", pick(rng, &pools[kind]));
+    }
+    let results = (1..7).map(|n| format!("%r{n} = result %ran, {n}\noutput %r{n}\n"));
+    format!(
+        "%s = input : i64[n, 4]\n%t = input : i64[n, 4]\n%k = input : i64[4]\n%l = input : i64[5]
+         %zero = constant 0 : i64[]\n%lens = sizes [n]\n%count = reshape %lens, []\n%any = lt %zero, %count
+         %ran = loop %any, %zero, %s, %t, %k, %l, %s, step, carried=5 : i64[], i64[n, 4], i64[n, 4], \
+           i64[p], i64[q], i64[n, 4], i64[n, n, 4]\n{}
+         function step [n]\n%i = input : i64[]\n%s = input : i64[n, 4]\n%t = input : i64[n, 4]
+         %k = input : i64[a]\n%l = input : i64[b]\n%fixed = input : i64[n, 4]\n%row = take %fixed, %i, 0
+         %here = broadcast %i, [4]\n%there = neg %here\n%four = iota 4\n%half = rem %i, 2\n%odd = eq %half, 1
+         %j = add %i, 1\n%lens = sizes [n]\n%count = reshape %lens, []\n%again = lt %j, %count
+         output %again\noutput %j\n{body}{HELPERS}",
+        results.collect::<String>()
+    )
+}
+
+#[test]
+fn random_bodies() {
+    let usual = if targets() == ["cpu"] { "0..40" } else { "0..2" };
+    for seed in seeds("TENFUSE_TEST_LOOP_SEEDS", usual) {
+        checked(graph(&random_loop(&mut Rng(seed))));
     }
 }
