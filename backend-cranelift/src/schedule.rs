@@ -21,6 +21,9 @@ const SHORTEST_RUN: usize = 8;
 /// Inner loops that do less work than this are never divided, so that their bounds are constants.
 const LEAST_DIVIDED_COST: i64 = 30_000;
 
+/// Threads divide the rows that a scatter writes at multiples of this, to share few cache lines.
+const SCATTERED_STRETCH: usize = 32;
+
 /// The form of a loop nest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Nest {
@@ -227,7 +230,12 @@ impl Schedule {
         let axes = self.kernel.axes[..self.parallel()].iter().enumerate();
         let axes = axes.map(|(index, axis)| LoopAxis {
             extent: axis.extent.clone(),
-            granule: if index == self.lane { self.granule() } else { 1 },
+            granule: match self.nest {
+                Nest::Scatter if !self.keeps_stores_apart(index) => usize::MAX,
+                Nest::Scatter if index == self.lane => SCATTERED_STRETCH,
+                _ if index == self.lane => self.granule(),
+                _ => 1,
+            },
         });
         LoopsPlan { axes: axes.collect(), divided: self.divided, cost: self.row_cost() }
     }
@@ -253,9 +261,28 @@ impl Schedule {
         self.reduced_count() * point
     }
 
+    /// Whether the element that a scatter writes tells the position along an axis. Threads may then
+    /// divide the axis, and each element still gets its updates in order.
+    fn keeps_stores_apart(&self, axis: usize) -> bool {
+        let ([store], extent) = (&self.kernel.stores[..], &self.kernel.axes[axis].extent) else {
+            return false;
+        };
+        let position = Size::axis(axis as u32, extent.clone());
+        store.index.stride(axis as u32).filter(|stride| *stride != 0).is_some_and(|stride| {
+            let steps = store.index.floor_div(&stride);
+            steps == position || steps.modulo(extent) == position
+        })
+    }
+
     fn axes_to_divide(&self) -> usize {
         if self.nest == Nest::Scatter {
-            return 0;
+            let is_short = |axis: usize| {
+                let extent = self.kernel.axes[axis].extent.as_usize();
+                axis == self.lane && extent.is_some_and(|len| len < 2 * SCATTERED_STRETCH)
+            };
+            let mut axes = 0..self.parallel().min(LoopsPlan::MOST_DIVIDED);
+            let first = axes.find(|&axis| self.keeps_stores_apart(axis) && !is_short(axis));
+            return first.map_or(0, |axis| axis + 1);
         }
         let (mut divided, mut cost) = (self.parallel(), self.row_cost());
         while divided > 0 {

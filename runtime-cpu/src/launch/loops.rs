@@ -21,7 +21,8 @@ const SHORTEST_STRETCH: usize = 256;
 pub struct LoopAxis {
     /// Its length.
     pub extent: Size,
-    /// A part starts at a multiple of this. It exceeds 1 on the axis that is vectorised.
+    /// A part starts at a multiple of this. It exceeds 1 on the axis that is vectorised, and is
+    /// `usize::MAX` on one that must stay whole.
     pub granule: usize,
 }
 
