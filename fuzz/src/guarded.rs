@@ -91,6 +91,14 @@ unsafe impl Device for Guarded<dyn Device> {
         Ok(Box::new(Buffer { pages, offset, bytes }))
     }
 
+    fn threads(&self) -> usize {
+        self.inner.threads()
+    }
+
+    fn run_tasks(&self, tasks: usize, body: &(dyn Fn(usize) + Sync)) {
+        self.inner.run_tasks(tasks, body);
+    }
+
     fn queue(&self) -> Result<Box<dyn Queue>> {
         self.inner.queue()
     }

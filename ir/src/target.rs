@@ -127,6 +127,7 @@ impl Memory for crate::HostBuffer {
 /// If it [is the host](Device::is_host), which must not change, tenfuse reads and writes its
 /// addresses directly. Each allocation must then be that many initialised bytes of host memory, which
 /// do not move and which nothing else uses. A launch must write nothing but the kernel's stores.
+/// On any device, [`Device::run_tasks`] must run each task exactly once.
 pub unsafe trait Device: Send + Sync {
     /// What to call it in profiles, such as `cuda:0`.
     fn name(&self) -> &str;
@@ -142,6 +143,18 @@ pub unsafe trait Device: Send + Sync {
     /// That is slow, and lets a device that checks its accesses see every overrun.
     fn isolates_buffers(&self) -> bool {
         false
+    }
+
+    /// How many threads of the host [`Device::run_tasks`] can use.
+    fn threads(&self) -> usize {
+        1
+    }
+
+    /// Lends those threads to a scan, a sort or another routine of the host. It calls `body` with
+    /// each number below `tasks`, in any order, and returns when all the calls have. A task may
+    /// call this again.
+    fn run_tasks(&self, tasks: usize, body: &(dyn Fn(usize) + Sync)) {
+        (0..tasks).for_each(body);
     }
 
     /// Opens a queue. Each running call has one to itself, and the VM reuses them.

@@ -36,7 +36,9 @@ pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
             continue;
         }
         orders[value] = match (&node.op, &wishes[value]) {
-            (op, _) if is_given(op) || is_opaque(op) => row_major(rank),
+            (op, _) if is_given(op) || is_opaque(op) && !matches!(op, Op::Scan(..)) => {
+                row_major(rank)
+            }
             (_, Some(order)) => order.clone(),
             // A copy of one part is there to lay it out afresh.
             (Op::Concat(_), _) if node.inputs.len() == 1 => row_major(rank),
@@ -58,30 +60,22 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
         let (wishing, order) = match node.op {
             Op::Conv(_) => (1, Some(CHANNELS_LAST.to_vec())),
             Op::Dot | Op::Composite(IntegerDot | BlockDot(_)) => (1, None),
+            Op::Scan(..) => (0, None),
             _ => (if is_opaque(&node.op) { node.inputs.len() } else { 0 }, None),
         };
         node.inputs[..wishing].iter().map(move |&input| (input, order.clone(), false))
     });
     for (viewed, order, is_output) in outputs.chain(operands) {
-        let base = graph.base(viewed);
-        let Some(home) = plan.home[base].expand().filter(|_| wishes[base].is_none()) else {
-            continue;
-        };
-        let Some(coords) = pushed(graph, viewed) else { continue };
-        let order = order.unwrap_or_else(|| row_major(coords.len()));
-        let wish = order_of(graph.shape(base), &address(graph.shape(viewed), &order, &coords));
-        // A contraction writes rows of its last axis, and is slow at anything else.
-        let contracts = plan.groups[home].kind == Kind::Epilogue;
-        wishes[base] = wish.filter(|wish| match graph[base].op {
-            Op::Composite(_) if !contracts => wish.last() == Some(&(wish.len() - 1)),
-            _ => is_output || !contracts,
-        });
+        wish(plan, &mut wishes, viewed, order, is_output);
     }
     // A transposing gather is slow, so the step before a resampling lies as its result will.
     for (value, node) in graph.nodes().rev() {
         let Some(order) = wishes[value].clone() else { continue };
         let is_inlined = |operand: Value| plan.home[operand].is_none();
-        if resamples(&node.op, order.len()) {
+        if matches!(node.op, Op::Scan(..)) {
+            // A scan's operand and result lie alike.
+            wish(plan, &mut wishes, node.inputs[0], Some(order), false);
+        } else if resamples(&node.op, order.len()) {
             let data = node.inputs[0];
             if plan.home[data]
                 .expand()
@@ -96,6 +90,29 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
         }
     }
     wishes
+}
+
+/// Asks for the value beneath `viewed` to lie so that the view has an order, by default row-major.
+fn wish(
+    plan: &Plan<'_>,
+    wishes: &mut SecondaryMap<Value, Option<Order>>,
+    viewed: Value,
+    order: Option<Order>,
+    is_output: bool,
+) {
+    let (graph, base) = (plan.graph, plan.graph.base(viewed));
+    let Some(home) = plan.home[base].expand().filter(|_| wishes[base].is_none()) else {
+        return;
+    };
+    let Some(coords) = pushed(graph, viewed) else { return };
+    let order = order.unwrap_or_else(|| row_major(coords.len()));
+    let wish = order_of(graph.shape(base), &address(graph.shape(viewed), &order, &coords));
+    // A contraction writes rows of its last axis, and is slow at anything else.
+    let contracts = plan.groups[home].kind == Kind::Epilogue;
+    wishes[base] = wish.filter(|wish| match graph[base].op {
+        Op::Composite(_) if !contracts => wish.last() == Some(&(wish.len() - 1)),
+        _ => is_output || !contracts,
+    });
 }
 
 /// The coordinates in a chain of views of each position of its base, if it is invertible.

@@ -50,6 +50,14 @@ unsafe impl Device for CpuDevice {
         Ok(Box::new(HostBuffer::zeroed(bytes)?))
     }
 
+    fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    fn run_tasks(&self, tasks: usize, body: &(dyn Fn(usize) + Sync)) {
+        self.pool.run(tasks, &|task, _| body(task));
+    }
+
     fn queue(&self) -> Result<Box<dyn Queue>> {
         let workspace = Workspace::new(Context::new(self.pool.clone(), self.isa));
         Ok(Box::new(CpuQueue { program: self.program.clone(), workspace, fault: None }))

@@ -278,7 +278,10 @@ impl Frame {
         let operands: SmallVec<[&[u8]; 5]> = operands.collect::<Result<_>>()?;
         // SAFETY: the verifier has seen that the result's memory is no operand's.
         let result = unsafe { &mut *view(output)? };
-        routines::run(routine, inputs[0].ty.dtype, &self.shape(&output.ty)?, &operands, result);
+        let (dtype, shape) = (inputs[0].ty.dtype, self.shape(&inputs[0].ty)?);
+        let first = routines::Operand { dtype, shape: &shape, bytes: operands[0] };
+        let result = (&self.shape(&output.ty)?[..], result);
+        routines::run(cx.device, routine, (first, &operands[1..]), result);
         Ok(())
     }
 }

@@ -208,14 +208,14 @@ pub struct Call {
 pub enum Routine {
     /// As [`crate::Op::Scan`].
     Scan(ReduceOp, usize),
-    /// As [`crate::Op::Argsort`].
+    /// As [`crate::Op::Argsort`]. The result may be shorter along the axis, and is then its start.
     Argsort {
         /// The axis.
         axis: usize,
         /// Whether the largest comes first.
         descending: bool,
     },
-    /// As [`crate::Op::Suppress`].
+    /// As [`crate::Op::Suppress`]. The result may likewise be shorter along its last axis.
     Suppress,
 }
 

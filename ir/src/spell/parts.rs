@@ -5,8 +5,7 @@ use crate::BinaryOp::{Div, Or, Rem};
 use crate::graph::{Lookup, Span};
 use crate::signature::REFUSED;
 use crate::{
-    BinaryOp, Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value,
-    ensure,
+    BinaryOp, Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Size, Value, ensure,
 };
 
 /// How many axes a value has.
@@ -144,16 +143,13 @@ pub fn top_k(
 /// The row-major positions at which `x` is not zero.
 pub fn positions_where(b: &mut Builder, x: Value) -> Result<Value> {
     let x = b.reshape(x, &[b[x].ty.count()])?;
-    let (chosen, len) = (b.cast(x, DType::Bool)?, b.shape(x)[0].clone());
+    let chosen = b.cast(x, DType::Bool)?;
     let ones = b.cast(chosen, DType::I64)?;
     let count = b.reduce(ReduceOp::Sum, ones, &[0])?;
     let count = b.measure(count)?.remove(0);
-    // Each chosen position goes to its rank, counted from 1, and all the others to 0.
-    let (ranks, zero) = (b.add(Op::Scan(ReduceOp::Sum, 0), &[ones])?, b.number(ones, 0.0));
-    let (places, positions) = (b.select(chosen, ranks, zero)?, b.add(Op::Iota(len), &[])?);
-    let empty = b.full(&[&count + 1], Scalar::from_int(DType::I64, 0))?;
-    let listed = b.add(Op::Scatter(vec![Lookup::Indexed], None), &[empty, positions, places])?;
-    b.slice(listed, 0, Span::new(1, count))
+    // The sort is stable, and only as much of it is done as is read.
+    let order = b.add(Op::Argsort { axis: 0, descending: true }, &[chosen])?;
+    b.slice(order, 0, Span::new(0, count))
 }
 
 /// The coordinates in `shape` of row-major positions, each laid along `axis` of a matrix.
@@ -166,7 +162,7 @@ pub fn coordinates(
     let positions = b.along(positions, axis, 2)?;
     let each = (0..shape.len()).map(|at| {
         let steps = with_size(b, Div, positions, &shape[at + 1..].iter().product())?;
-        with_size(b, Rem, steps, &shape[at])
+        if at == 0 { Ok(steps) } else { with_size(b, Rem, steps, &shape[at]) }
     });
     each.collect()
 }

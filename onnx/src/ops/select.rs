@@ -43,7 +43,7 @@ pub(super) fn compress(b: &mut Builder, n: &mut Call) -> Result<Value> {
 
 pub(super) fn suppress(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let [boxes, scores] = n.operands()?;
-    let shape = b.shape(scores).to_vec();
+    let mut shape = b.shape(scores).to_vec();
     ensure!(shape.len() == 3, Model, "the scores are {}, which has not 3 axes", b[scores].ty);
     let boxes = b.conform(
         boxes,
@@ -64,7 +64,13 @@ pub(super) fn suppress(b: &mut Builder, n: &mut Call) -> Result<Value> {
         let limit = n.optional(index).unwrap_or_else(|| b.scalar(Scalar::from_f64(dtype, default)));
         operands.push(single(b, limit)?);
     }
-    let kept = b.add(Op::Suppress, &operands)?;
+    let mut kept = b.add(Op::Suppress, &operands)?;
+    // Nothing is listed beyond the limit, so the rest need not be written or searched.
+    let most = b.splat(operands[2]).and_then(Scalar::to_int).and_then(|x| i32::try_from(x).ok());
+    if let Some(most) = most {
+        shape[2] = shape[2].minimum(i64::from(most.max(1)));
+        kept = b.slice(kept, 2, Span::new(0, shape[2].clone()))?;
+    }
     let is_kept = b.binary_with(Add, kept, 1.0)?;
     let (positions, kept) = (positions_where(b, is_kept)?, flat(b, kept)?);
     let (mut columns, chosen) =

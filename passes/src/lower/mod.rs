@@ -6,6 +6,7 @@ mod axes;
 mod body;
 mod program;
 mod rounding;
+mod routines;
 mod shared;
 mod transfers;
 mod updates;
@@ -153,11 +154,11 @@ impl Lowering<'_> {
         match graph[leader].op {
             Op::Concat(axis) if group.kind == Kind::Alone => return self.concat(leader, axis),
             Op::Scatter(..) => return self.scatter(leader),
-            Op::Scan(op, axis) => return self.host(leader, Routine::Scan(op, axis)),
+            Op::Scan(op, axis) => return self.scan(leader, op, axis),
             Op::Argsort { axis, descending } => {
-                return self.host(leader, Routine::Argsort { axis, descending });
+                return self.listing(leader, Routine::Argsort { axis, descending }, axis);
             }
-            Op::Suppress => return self.host(leader, Routine::Suppress),
+            Op::Suppress => return self.listing(leader, Routine::Suppress, 2),
             Op::Measure(ref symbols) => return self.measure(leader, symbols),
             Op::Control(ref control, ref types) => return self.invoke(leader, control, types),
             Op::Result(_) => return,

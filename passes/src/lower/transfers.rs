@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::program::{Action, Append, BufferId, Dense, Routine, Storage};
+use tenfuse_ir::program::{Action, Append, BufferId, Dense, Storage};
 use tenfuse_ir::{Atom, Op, Size, TensorType, Value};
 
 use super::Lowering;
@@ -50,16 +50,6 @@ impl Lowering<'_> {
             .any(|append| self.plan.graph.outputs()[append.output].value == value)
     }
 
-    pub(super) fn host(&mut self, value: Value, routine: Routine) {
-        let node = &self.plan.graph[value];
-        let inputs: Vec<Dense> =
-            node.inputs.iter().map(|&input| self.fetched(value, input)).collect();
-        let output = Dense { buffer: self.place(value).buffer, ty: node.ty.clone() };
-        let send = Action::Send(output.buffer);
-        self.emit(node.op.name(), node.origin.clone(), Action::Host(routine, inputs, output));
-        self.emit("copy to device", node.origin.clone(), send);
-    }
-
     pub(super) fn measure(&mut self, value: Value, symbols: &[Arc<str>]) {
         let node = &self.plan.graph[value];
         let vector = self.fetched(value, node.inputs[0]).buffer;
@@ -90,7 +80,7 @@ impl Lowering<'_> {
     }
 
     /// A value in row-major order, copied if it does not lie so.
-    fn dense(&mut self, value: Value) -> Dense {
+    pub(super) fn dense(&mut self, value: Value) -> Dense {
         let ty = self.plan.graph[value].ty.clone();
         let found = self.row_major_buffer(value);
         let buffer =
@@ -100,6 +90,11 @@ impl Lowering<'_> {
 
     /// The buffer that holds exactly the elements of `value`, in row-major order, if there is one.
     pub(super) fn row_major_buffer(&mut self, value: Value) -> Option<BufferId> {
+        self.buffer_in_order(value, &row_major(self.plan.graph[value].ty.rank()))
+    }
+
+    /// The same for any order of its axes.
+    pub(super) fn buffer_in_order(&mut self, value: Value, order: &[usize]) -> Option<BufferId> {
         let graph = self.plan.graph;
         let mut base = value;
         while is_invertible(&graph[base].op) {
@@ -108,7 +103,7 @@ impl Lowering<'_> {
         (self.plan.home[base].is_some() || is_given(&graph[base].op)).then_some(())?;
         let (shape, place) = (graph.shape(value), self.place(base));
         let at = positions(shape);
-        let wanted = address(shape, &row_major(shape.len()), &at);
+        let wanted = address(shape, order, &at);
         let same = place.address(&pull_to_base(graph, value, at).1) == wanted;
         (same && place.ty == graph[base].ty).then_some(place.buffer)
     }

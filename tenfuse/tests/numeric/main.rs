@@ -16,5 +16,6 @@ mod quantized;
 mod random;
 mod reductions;
 mod rewrites;
+mod routines;
 mod schedules;
 mod training;

@@ -1,0 +1,61 @@
+//! The nodes that run on the host.
+
+use tenfuse_ir::program::{Action, Dense, Routine, Storage};
+use tenfuse_ir::{Atom, Op, ReduceOp, Size, TensorType, Value};
+
+use super::Lowering;
+
+impl Lowering<'_> {
+    /// A scan sees its operand and its result with their axes as they lie in memory.
+    pub(super) fn scan(&mut self, value: Value, op: ReduceOp, axis: usize) {
+        let (graph, place) = (self.plan.graph, self.place(value));
+        let (operand, order) = (graph[value].inputs[0], &place.order);
+        let found = self.buffer_in_order(operand, order);
+        let buffer = found.unwrap_or_else(|| self.copy(operand, order, Storage::Arena).buffer);
+        let ty = TensorType::new(place.ty.dtype, order.iter().map(|&a| place.ty.shape[a].clone()));
+        let axis = order.iter().take_while(|&&other| other != axis).count();
+        let input = Dense { buffer, ty: ty.clone() };
+        self.host(value, Routine::Scan(op, axis), vec![input], Dense { buffer: place.buffer, ty });
+    }
+
+    /// A routine that lists positions along an axis, best first. It lists only as many as are read,
+    /// which makes a sort a selection.
+    pub(super) fn listing(&mut self, value: Value, routine: Routine, axis: usize) {
+        let node = &self.plan.graph[value];
+        let inputs = node.inputs.iter().map(|&input| self.dense(input)).collect();
+        let mut ty = node.ty.clone();
+        if let Some(len) = self.read_prefix(value, axis) {
+            ty.shape[axis] = len;
+        }
+        let buffer = self.buffer(&ty, Storage::Arena);
+        self.buffers[value] = Some(buffer);
+        self.host(value, routine, inputs, Dense { buffer, ty });
+    }
+
+    /// How much of the start of an axis is read, if nothing else is, and that is known in time.
+    fn read_prefix(&self, value: Value, axis: usize) -> Option<Size> {
+        let graph = self.plan.graph;
+        if graph.outputs().iter().any(|output| output.value == value) {
+            return None;
+        }
+        let mut longest: Option<Size> = None;
+        for (_, reader) in graph.nodes().filter(|(_, node)| node.inputs.contains(&value)) {
+            let Op::Slice(spans) = &reader.op else { return None };
+            let span = Some(&spans[axis]).filter(|span| span.start == 0 && span.step == 1)?;
+            longest = Some(longest.map_or(span.len.clone(), |len| len.maximum(&span.len)));
+        }
+        let binders = graph.binders();
+        let is_late = &mut |atom: &Atom| matches!(atom, Atom::Symbol(symbol) if binders[symbol].is_some_and(|by| by > value));
+        longest.filter(|len| !len.any(is_late))
+    }
+
+    fn host(&mut self, value: Value, routine: Routine, inputs: Vec<Dense>, output: Dense) {
+        let node = &self.plan.graph[value];
+        for input in &inputs {
+            self.emit("copy to host", node.origin.clone(), Action::Fetch(input.buffer));
+        }
+        let send = Action::Send(output.buffer);
+        self.emit(node.op.name(), node.origin.clone(), Action::Host(routine, inputs, output));
+        self.emit("copy to device", node.origin.clone(), send);
+    }
+}
