@@ -24,6 +24,7 @@ pub mod spell;
 mod target;
 mod tensor;
 pub mod text;
+mod threads;
 mod types;
 
 pub use cache::cache_folder;
@@ -39,8 +40,11 @@ pub use run_options::{CancelToken, RunOptions};
 pub use scalar::{BinaryOp, CompareOp, Real, ReduceOp, Scalar, UnaryOp};
 pub use signature::{Bindings, Port, check_collected, index_out_of_range};
 pub use size::{Atom, Size, Term};
-pub use target::{Address, Claim, Device, Fault, Launch, Memory, PackJob, Queue, Target};
+pub use target::{
+    Address, Claim, Device, Fault, Launch, Memory, PackJob, PeakRates, Queue, Target,
+};
 pub use tensor::{Element, Tensor};
+pub use threads::{MOST_THREADS, default_threads};
 pub use types::{DType, TensorType};
 
 /// A hash of this crate's source.

@@ -157,8 +157,30 @@ pub unsafe trait Device: Send + Sync {
         (0..tasks).for_each(body);
     }
 
+    /// The most that it can do, if it can tell. A profile marks the steps that are far from it.
+    fn peak_rates(&self) -> Option<PeakRates> {
+        None
+    }
+
     /// Opens a queue. Each running call has one to itself, and the VM reuses them.
     fn queue(&self) -> Result<Box<dyn Queue>>;
+}
+
+/// The limits of a device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PeakRates {
+    /// The operations on f32 in a second, of which a multiply-add is two.
+    pub flops: f64,
+    /// The bytes that it reads from and writes to its memory in a second.
+    pub bytes: f64,
+}
+
+impl PeakRates {
+    /// Takes the fields in order.
+    pub fn new(flops: f64, bytes: f64) -> Self {
+        Self { flops, bytes }
+    }
 }
 
 /// One launch of a kernel.

@@ -127,6 +127,10 @@ pub(crate) struct Profile(pub tenfuse::Profile);
 
 #[pymethods]
 impl Profile {
+    fn group_by(&self, py: Python<'_>, by: &str) -> PyResult<Self> {
+        detached(py, || Ok(Self(self.0.group_by(by.parse()?))))
+    }
+
     fn to_table(&self, py: Python<'_>) -> PyResult<String> {
         detached(py, || Ok(self.0.to_string()))
     }

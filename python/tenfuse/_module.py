@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from numbers import Integral
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from . import _native
 from ._arrays import Array, kind, lend, receive
@@ -32,7 +32,8 @@ def compile(
     Args:
         graph_or_source: A graph, or anything that `load` takes.
         target: "auto" (CUDA if it is usable, else the CPU), "cpu", "cuda", "cuda:N" or "interp".
-        threads: The most CPU threads to use. The default is the cores that the process may use.
+        threads: The most CPU threads to use. The default is `OMP_NUM_THREADS` if that is set, and
+            otherwise the cores that the process may use.
         opt_level: From 0, for no optional rewrites and no fusion, to 3, for everything.
             The default is 3, or the level that a `.tfx` file was saved with.
         precision: "f16" or "bf16" for mixed precision. Inputs and outputs keep their types.
@@ -190,8 +191,14 @@ class Profile:
     def __init__(self, native: _native.Profile, /) -> None:
         self._native = native
 
+    def group_by(self, by: Literal["kind", "operator", "module"]) -> Profile:
+        """The same call, with its rows added up by kind of kernel, operator or module."""
+        if not isinstance(by, str):
+            raise InputError(f"by must be 'kind', 'operator' or 'module', not {by!r}")
+        return Profile(self._native.group_by(by))
+
     def to_json(self) -> str:
-        """An object with `wall_us`, `peak_bytes`, `weight_bytes` and `rows`."""
+        """An object with `wall_us`, `peak_bytes`, `weight_bytes`, `limits` and `rows`."""
         return self._native.to_json()
 
     def to_csv(self) -> str:

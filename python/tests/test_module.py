@@ -117,3 +117,12 @@ def test_a_profile_has_every_format() -> None:
     assert kernel in [row["name"] for row in csv.DictReader(profile.to_csv().splitlines())]
     assert kernel in json.dumps(json.loads(profile.to_trace()))
     assert kernel in str(profile)
+
+
+def test_a_profile_adds_rows_up() -> None:
+    profile = tenfuse.compile(affine(), "cpu").profile({"x": X})
+    rows, groups = (json.loads(x.to_json())["rows"] for x in (profile, profile.group_by("kind")))
+    assert {"shape", "copy"} < {group["name"] for group in groups}
+    assert sum(group["calls"] for group in groups) == sum(row["calls"] for row in rows)
+    with pytest.raises(tenfuse.InputError, match="choose kind, operator or module"):
+        profile.group_by("layer")

@@ -104,7 +104,8 @@ const char *tenfuse_last_error(void);
 
 /* Makes the default options. Like each create function, it stores null if it fails. */
 tenfuse_status tenfuse_options_create(tenfuse_options **options);
-/* The threads that a run uses, counting the caller's. The default, 0, is every usable core. */
+/* The threads that a run uses, counting the caller's. The default, 0, is OMP_NUM_THREADS if that is
+ * set, and otherwise every usable core. */
 tenfuse_status tenfuse_options_set_threads(tenfuse_options *options, size_t threads);
 /* The most bytes that one run's intermediate values and outputs may take. By default, any. */
 tenfuse_status tenfuse_options_set_memory_limit(tenfuse_options *options, size_t bytes);

@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::slice;
 use std::sync::Arc;
 
-use tenfuse_ir::{Error, Tensor, list};
+use tenfuse_ir::{Error, Tensor, default_threads, list};
 use tenfuse_runtime::Machine;
 use tenfuse_runtime_cpu::image::{Descriptor, Manifest, Stamp};
 use tenfuse_runtime_cpu::{CpuDevice, Isa, Loaded, Pool};
@@ -48,9 +48,8 @@ pub unsafe fn load(
     let defaults = defaults.map(|stored| stored.as_ref().map(|it| weights.tensor(it)).transpose());
     let defaults = defaults.collect::<std::result::Result<_, _>>()?;
 
-    let threads =
-        NonZero::new(options.threads).or_else(|| std::thread::available_parallelism().ok());
-    let pool = Pool::new(threads.map_or(1, NonZero::get)).map_err(Error::from)?;
+    let threads = NonZero::new(options.threads).map_or_else(default_threads, NonZero::get);
+    let pool = Pool::new(threads).map_err(Error::from)?;
     let kernels = manifest.plans.into_iter().zip(functions);
     let kernels = kernels.map(|(plan, &function)| Loaded { plan, function }).collect();
     // SAFETY: the functions, plans and program are what the compiler made of one graph.

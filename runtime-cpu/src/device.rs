@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tenfuse_ir::kernel::Reg;
-use tenfuse_ir::{Address, Device, Fault, HostBuffer, Launch, Memory, Queue, Result, error};
+use tenfuse_ir::{
+    Address, Device, Fault, HostBuffer, Launch, Memory, PeakRates, Queue, Result, error,
+};
 
 use crate::launch::Workspace;
 use crate::{Context, Isa, Loaded, Pool};
@@ -56,6 +58,10 @@ unsafe impl Device for CpuDevice {
 
     fn run_tasks(&self, tasks: usize, body: &(dyn Fn(usize) + Sync)) {
         self.pool.run(tasks, &|task, _| body(task));
+    }
+
+    fn peak_rates(&self) -> Option<PeakRates> {
+        crate::peak::peak_rates(&self.pool, self.isa)
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

@@ -53,6 +53,7 @@ mod matmul;
 mod operand;
 mod pack;
 mod panels;
+mod peak;
 mod pool;
 mod routines;
 mod simd;

@@ -36,8 +36,8 @@
 pub use tenfuse_ir::graph::{Control, ConvSpec, Input, Lookup, Output, Span, WindowSpec};
 pub use tenfuse_ir::{
     Address, Atom, BinaryOp, Builder, Claim, CompareOp, Composite, Condition, Device, Fault, Guard,
-    HostBuffer, Launch, Memory, Node, Op, Origin, PackJob, Queue, Real, ReduceOp, Relation, Source,
-    Target, Term, UnaryOp, Value, kernel,
+    HostBuffer, Launch, Memory, Node, Op, Origin, PackJob, PeakRates, Queue, Real, ReduceOp,
+    Relation, Source, Target, Term, UnaryOp, Value, kernel,
 };
 pub use tenfuse_passes::Site;
 

@@ -44,7 +44,7 @@ pub use load::{LoadOptions, external_files, load, load_bytes, load_onnx_bytes, l
 pub use module::{Module, Outputs};
 pub use object::{ObjectOptions, write_object};
 pub use options::CompileOptions;
-pub use profile::{HardwareCounters, Profile, ProfileOptions, Row, RowKind};
+pub use profile::{GroupBy, HardwareCounters, Profile, ProfileOptions, Row, RowKind};
 pub use save::{save, save_to_bytes, save_with};
 pub use state::State;
 pub use targets::{TargetInfo, targets};

@@ -98,7 +98,8 @@ impl CompileOptions {
         Self { target: Choice::Custom(target), ..self }
     }
 
-    /// Limits the CPU threads that compile and run the model.
+    /// Limits the CPU threads that compile and run the model. The default is `OMP_NUM_THREADS` if
+    /// that is set, and otherwise the cores that the process may use.
     #[must_use]
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }

@@ -4,12 +4,9 @@ use std::sync::Arc;
 
 use tenfuse_backend_cranelift::CpuTarget;
 use tenfuse_backend_cuda::{Arch, CudaTarget};
-use tenfuse_ir::{ErrorKind, Result, Target, ensure, error};
+use tenfuse_ir::{ErrorKind, MOST_THREADS, Result, Target, default_threads, ensure, error};
 
 use crate::options::{Choice, CompileOptions};
-
-/// More threads than any machine has cores.
-const MOST_THREADS: usize = 4096;
 
 /// A target, and whether it can be used here.
 #[derive(Clone, Debug)]
@@ -30,8 +27,9 @@ pub fn targets() -> Vec<TargetInfo> {
         available: found.is_ok(),
         detail: found.unwrap_or_else(|error| error.to_string()),
     };
-    let cpu = CpuTarget::new(Some(1))
-        .map(|_| format!("{} code from Cranelift, on {} threads", std::env::consts::ARCH, cores()));
+    let cpu = CpuTarget::new(Some(1)).map(|_| {
+        format!("{} code from Cranelift, on {} threads", std::env::consts::ARCH, default_threads())
+    });
     let mut listed = vec![info("cpu", cpu)];
     let gpus = CudaTarget::survey().unwrap_or_else(|error| vec![Err(error)]);
     listed.extend(gpus.into_iter().enumerate().map(|(ordinal, found)| match ordinal {
@@ -42,14 +40,9 @@ pub fn targets() -> Vec<TargetInfo> {
     listed
 }
 
-/// The cores that the process may use.
-pub(crate) fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
-}
-
 /// The threads that the options ask for.
 pub(crate) fn threads(options: &CompileOptions) -> Result<usize> {
-    let threads = options.threads.unwrap_or_else(cores);
+    let threads = options.threads.unwrap_or_else(default_threads);
     let sane = (1..=MOST_THREADS).contains(&threads);
     ensure!(sane, Input, "the thread count must be from 1 to {MOST_THREADS}, not {threads}");
     Ok(threads)
@@ -124,7 +117,7 @@ fn choose(options: &CompileOptions, stage: Option<&str>) -> Result<Option<Arc<dy
     let (tf32, earlier) = (options.numerics.tf32.unwrap_or(false), options.precompiled.clone());
     Ok(Some(match (kind, stage) {
         (Kind::Interpreter, _) => return Ok(None),
-        (Kind::Cpu, _) => Arc::new(CpuTarget::new(options.threads)?),
+        (Kind::Cpu, _) => Arc::new(CpuTarget::new(Some(threads(options)?))?),
         (Kind::Cuda(ordinal), None) => Arc::new(CudaTarget::new(ordinal, arch, tf32, earlier)?),
         (Kind::Cuda(ordinal), Some(_)) => {
             Arc::new(CudaTarget::for_listing(ordinal, arch, tf32, earlier))
@@ -132,7 +125,7 @@ fn choose(options: &CompileOptions, stage: Option<&str>) -> Result<Option<Arc<dy
         (Kind::Auto, _) => match CudaTarget::new(0, arch, tf32, earlier) {
             Ok(target) => Arc::new(target),
             Err(error) if error.kind() == ErrorKind::Input => return Err(error),
-            Err(_) => Arc::new(CpuTarget::new(options.threads)?),
+            Err(_) => Arc::new(CpuTarget::new(Some(threads(options)?))?),
         },
     }))
 }

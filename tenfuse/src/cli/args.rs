@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::{CompileOptions, DType, RunOptions};
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
+use crate::{CompileOptions, DType, GroupBy, RunOptions};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use tenfuse_passes::Pipeline;
 
@@ -58,6 +58,10 @@ pub enum Command {
         /// How to print it
         #[arg(long, value_enum, default_value_t = Format::Table)]
         format: Format,
+        /// Add rows up by the kind of kernel, the model's operators or its modules
+        #[arg(long, value_name = "BY")]
+        #[arg(value_parser = PossibleValuesParser::new(["kind", "operator", "module"]).try_map(|by| by.parse::<GroupBy>()))]
+        group_by: Option<GroupBy>,
         /// Add the CPU's hardware counters, where the system has them
         #[arg(long)]
         counters: bool,
@@ -140,7 +144,7 @@ pub struct Model {
     /// auto, cpu, cuda, cuda:N or interp
     #[arg(long, value_name = "T", default_value = "auto", value_parser = target)]
     target: String,
-    /// CPU threads [default: the cores that the process may use]
+    /// CPU threads [default: OMP_NUM_THREADS, or the cores that the process may use]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     threads: Option<usize>,
     /// The GPU architecture, such as sm_90 [default: the device's, or sm_80 without one]

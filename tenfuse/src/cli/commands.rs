@@ -5,7 +5,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::{
-    GradOptions, Graph, HardwareCounters, LoadOptions, Module, ObjectOptions, ProfileOptions, files,
+    GradOptions, Graph, GroupBy, HardwareCounters, LoadOptions, Module, ObjectOptions,
+    ProfileOptions, files,
 };
 use anyhow::{Context, Result, bail, ensure};
 use clap::CommandFactory;
@@ -21,7 +22,9 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
     match command {
         Command::Run { call, output } => run(&call, output.as_deref(), out),
         Command::Bench { call, seconds, json } => bench(&call, seconds, json, out),
-        Command::Profile { call, format, counters } => profile(&call, format, counters, out),
+        Command::Profile { call, format, group_by, counters } => {
+            profile(&call, format, group_by, counters, out)
+        }
         Command::Check { call } => check(&call, out),
         Command::Inspect { call } => inspect(&open(&call.model.source)?, &call, out),
         Command::Compile { model, emit: Some(emit), output, object } if emit == "object" => {
@@ -86,7 +89,13 @@ fn run(call: &Call, output: Option<&Path>, out: &mut dyn Write) -> Result<()> {
         .try_for_each(|(name, tensor)| Ok(writeln!(out, "{}: {tensor:?}", printable(name))?))
 }
 
-fn profile(call: &Call, format: Format, counters: bool, out: &mut dyn Write) -> Result<()> {
+fn profile(
+    call: &Call,
+    format: Format,
+    group_by: Option<GroupBy>,
+    counters: bool,
+    out: &mut dyn Write,
+) -> Result<()> {
     let (module, inputs) = prepare(call)?;
     let options = || ProfileOptions::new().run_options(&call.limits());
     // Caches and clock speeds take more than one short run to settle.
@@ -101,6 +110,7 @@ fn profile(call: &Call, format: Format, counters: bool, out: &mut dyn Write) -> 
             module.profile_with(&inputs, options())
         }
     }?;
+    let profile = group_by.map(|by| profile.group_by(by)).unwrap_or(profile);
     let text = match format {
         Format::Table => profile.to_string(),
         Format::Csv => profile.to_csv(),

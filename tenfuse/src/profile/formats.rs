@@ -29,13 +29,14 @@ impl Row {
 }
 
 impl Profile {
-    /// One object with `wall_us`, `peak_bytes`, `weight_bytes` and `rows`.
+    /// One object with `wall_us`, `peak_bytes`, `weight_bytes`, `limits` and `rows`.
     pub fn to_json(&self) -> String {
         let rows: Vec<Value> = self.rows.iter().map(|row| self.object(row)).collect();
         json!({
             "wall_us": micros(self.wall),
             "peak_bytes": self.peak_bytes,
             "weight_bytes": self.weight_bytes,
+            "limits": self.limits.map(|most| json!({ "gflop_per_s": most.flops / 1e9, "gb_per_s": most.bytes / 1e9 })),
             "rows": rows,
         })
         .to_string()
@@ -71,6 +72,7 @@ impl Profile {
             "name,kind,device,calls,total_us,percent,gflop_per_s,gb_per_s,flops,bytes,shapes,nodes",
         );
         csv.extend(self.counters.iter().map(|name| format!(",{}", cell(name))));
+        csv += ",slow";
         for row in &self.rows {
             let [gflops, gbytes] = row.rates();
             csv += &format!(
@@ -87,6 +89,7 @@ impl Profile {
                 cell(&row.nodes.join(" ")),
             );
             csv.extend(row.counters.iter().map(|count| format!(",{count}")));
+            csv += if row.slow { ",1" } else { ",0" };
         }
         csv + "\n"
     }
@@ -102,6 +105,7 @@ impl Profile {
             "nodes": row.nodes,
             "flops": row.flops,
             "bytes": row.bytes,
+            "slow": row.slow,
         });
         if !self.counters.is_empty() {
             let counts = row.counters.iter().map(|&count| count.into());
@@ -142,7 +146,7 @@ impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let figures = ["calls", "us", "%", "GFLOP/s", "GB/s"].map(String::from).into_iter();
         let figures: Vec<String> = figures.chain(self.counters.iter().cloned()).collect();
-        let words = ["kind", "device", "name", "shapes", "nodes"].map(String::from);
+        let words = ["", "kind", "device", "name", "shapes", "nodes"].map(String::from);
         let mut lines = vec![[&figures[..], &words].concat()];
         for row in &self.rows {
             let mut line = vec![row.calls.to_string()];
@@ -151,7 +155,8 @@ impl fmt::Display for Profile {
                 row.rates().map(|x| if x > 0.0 { format!("{x:.1}") } else { String::new() }),
             );
             line.extend(row.counters.iter().map(ToString::to_string));
-            line.extend([row.kind.name(), &row.device, &row.name].map(String::from));
+            let mark = if row.slow { "!" } else { "" };
+            line.extend([mark, row.kind.name(), &row.device, &row.name].map(String::from));
             line.extend([abridged(&row.shape_names()), abridged(&row.nodes)]);
             lines.push(line);
         }
@@ -167,6 +172,13 @@ impl fmt::Display for Profile {
             writeln!(f, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
         }
         writeln!(f)?;
+        if let Some(most) = self.limits {
+            let [gflops, gbytes] = [most.flops, most.bytes].map(|rate| rate / 1e9);
+            writeln!(
+                f,
+                "limits: {gflops:.0} GFLOP/s and {gbytes:.0} GB/s; ! is under a fifth of both"
+            )?;
+        }
         for (device, total) in self.device_totals() {
             let device = printable(device);
             writeln!(f, "{device}: {:.1} us, {:.1}%", micros(total), self.percent(total))?;

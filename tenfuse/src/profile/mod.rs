@@ -1,16 +1,21 @@
 //! Where the time of a call goes.
 
 mod formats;
+mod groups;
 mod hardware;
 mod rows;
 
 use std::time::Duration;
 
-use tenfuse_ir::{Result, RunOptions, Tensor, TensorType, error};
+use tenfuse_ir::{Origin, PeakRates, Result, RunOptions, Tensor, TensorType, error};
 use tenfuse_runtime::{Carried, Collector, Request, Trace};
 
+pub use self::groups::GroupBy;
 pub use self::hardware::HardwareCounters;
 use crate::{Module, Outputs};
+
+/// A row is slow if it reaches less than this share of both of its device's limits.
+const SLOW: f64 = 0.2;
 
 /// What to measure besides time, and the call's limits.
 #[derive(Default)]
@@ -49,10 +54,14 @@ pub struct Profile {
     pub peak_bytes: usize,
     /// The memory that the weights and other constants take on the device, after packing.
     pub weight_bytes: usize,
+    /// The most that the device can do, if it can tell.
+    pub limits: Option<PeakRates>,
     /// The steps, slowest first.
     pub rows: Vec<Row>,
     /// The names of the collectors' counters.
     pub counters: Vec<String>,
+    /// The device that the limits are of.
+    device: String,
     /// The row, start and duration of each execution, in order.
     timeline: Vec<(usize, Duration, Duration)>,
 }
@@ -110,6 +119,11 @@ pub struct Row {
     pub bytes: u64,
     /// The rise in each of [`Profile::counters`].
     pub counters: Vec<u64>,
+    /// Whether it has work to do, and does it at under a fifth of both [`Profile::limits`].
+    pub slow: bool,
+    /// What kind of kernel it is.
+    class: &'static str,
+    origin: Origin,
 }
 
 impl Profile {
@@ -135,6 +149,23 @@ impl Profile {
         let events = row_of.into_iter().zip(&trace.events);
         let timeline = events.map(|(row, event)| (row, event.start, event.duration)).collect();
         let (peak_bytes, weight_bytes) = (trace.peak_bytes, machine.weight_bytes());
-        Ok((outputs, Self { wall, peak_bytes, weight_bytes, rows, counters, timeline }))
+        let (limits, device) = (machine.device().peak_rates(), machine.device().name().into());
+        let profile =
+            Self { wall, peak_bytes, weight_bytes, limits, rows, counters, device, timeline };
+        Ok((outputs, profile.marked()))
+    }
+
+    /// Decides which rows are slow.
+    fn marked(mut self) -> Self {
+        for row in &mut self.rows {
+            let is_under =
+                |amount: u64, rate: f64| (amount as f64) < SLOW * rate * row.total.as_secs_f64();
+            let limits =
+                self.limits.filter(|_| row.device == self.device && row.flops | row.bytes != 0);
+            row.slow = limits.is_some_and(|most| {
+                is_under(row.flops, most.flops) && is_under(row.bytes, most.bytes)
+            });
+        }
+        self
     }
 }

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tenfuse_ir::kernel::{Anchor, Expr, Kernel};
-use tenfuse_ir::program::{Action, Call, Function, Instr, Storage};
+use tenfuse_ir::kernel::{Anchor, Expr, Kernel, StoreMode};
+use tenfuse_ir::program::{Action, Call, Function, Instr, Routine, Storage};
 use tenfuse_ir::{Bindings, Port, Result, Size, TensorType, unlisted};
 use tenfuse_runtime::{Machine, Trace};
 
@@ -89,6 +89,27 @@ fn empty_row(machine: &Machine, instr: &Instr, shapes: Vec<TensorType>, counters
         flops: 0,
         bytes: 0,
         counters: vec![0; counters],
+        slow: false,
+        class: match &instr.action {
+            Action::Launch(call) => class(&machine.program().kernels[call.kernel]),
+            Action::Host(Routine::Scan(..), ..) => "scan",
+            Action::Host(Routine::Argsort { .. }, ..) => "sort",
+            Action::Host(Routine::Suppress, ..) => "suppress",
+            _ => kind.name(),
+        },
+        origin: instr.origin.clone(),
+    }
+}
+
+/// What kind of kernel it is, going by its costliest part.
+fn class(kernel: &Kernel) -> &'static str {
+    let has = |test: fn(&Expr) -> bool| kernel.body.values().any(|inst| test(&inst.expr));
+    match &kernel.anchor {
+        Some(anchor) => anchor.name(),
+        None if kernel.stores.iter().any(|store| store.mode != StoreMode::Unique) => "scatter",
+        None if has(|expr| matches!(expr, Expr::Reduce(..))) => "reduction",
+        None if has(|expr| matches!(expr, Expr::Check { .. })) => "gather",
+        None => "elementwise",
     }
 }
 

@@ -41,6 +41,16 @@ fn run_generates_valid_inputs_and_says_so() {
 }
 
 #[test]
+fn the_default_threads_follow_openmp() {
+    let cores = std::thread::available_parallelism().unwrap().get();
+    let counts = [("5", 5), (" 7 ,2", 7), ("", cores), ("0", cores), ("many", cores)];
+    for (value, threads) in counts {
+        let listed = tenfuse_with(Path::new("."), &[("OMP_NUM_THREADS", value)], &["targets"]).out;
+        assert!(listed.contains(&format!("on {threads} threads")), "{value}: {listed}");
+    }
+}
+
+#[test]
 fn run_reads_and_writes_files_and_a_failure_leaves_the_output() {
     let folder = tempfile::tempdir().unwrap();
     let run = |inputs: &str| {

@@ -1,7 +1,9 @@
 //! The profiler's formats and counters, and `check`.
 
 use serde_json::{Value, json};
-use tenfuse::{Collector, HardwareCounters, Module, ProfileOptions, Tensor};
+use tenfuse::{
+    Collector, GroupBy, HardwareCounters, Module, Profile, ProfileOptions, Row, RowKind, Tensor,
+};
 use tenfuse_ir::{BinaryOp, Composite, Op};
 
 use crate::cli::tenfuse;
@@ -40,7 +42,8 @@ fn names_stay_text_in_csv() {
     let (module, inputs) = dense();
     let csv = module.profile(&inputs).unwrap().to_csv();
     let line = csv.lines().find(|line| line.starts_with("\"dot")).unwrap();
-    assert!(line.ends_with(r#","'=SUM(A1),""x""""#), "{line}");
+    let (rest, slow) = line.rsplit_once(',').unwrap();
+    assert!(rest.ends_with(r#","'=SUM(A1),""x""""#) && ["0", "1"].contains(&slow), "{line}");
 }
 
 #[test]
@@ -51,12 +54,69 @@ fn the_command_prints_every_format() {
         serde_json::from_str::<Value>(&printed("json")).unwrap()["rows"].as_array().unwrap().len();
     assert_eq!(printed("csv").lines().count(), 1 + rows);
     let table = printed("table");
-    assert!(table.lines().count() == 1 + rows + 5 && table.contains("\npeak memory: "), "{table}");
+    assert!(table.lines().count() == 1 + rows + 6 && table.contains("\npeak memory: "), "{table}");
     let trace: Value = serde_json::from_str(&printed("trace")).unwrap();
     assert_eq!(
         trace["traceEvents"].as_array().unwrap().iter().filter(|e| e["ph"] == "X").count(),
         rows
     );
+}
+
+#[test]
+fn rows_add_up_by_kind_operator_and_module() {
+    let text = r#"%x = input : f32[n, 16]
+                  %w = weight normal(1, 1) : f32[16, 16]
+                  %"/net/layer.1/up/MatMul" = matmul %x, %w
+                  %"/net/layer.1/act/Relu" = relu %"/net/layer.1/up/MatMul"
+                  %"/net/layer.10/MatMul" = matmul %"/net/layer.1/act/Relu", %w
+                  %"head.pool@model.py:7" = scan %"/net/layer.10/MatMul", sum, 1
+                  %"head.pool.sums" = scan %"head.pool@model.py:7", sum, 0
+                  %"model.py:9" = reduce %"head.pool.sums", max, [1]
+                  output y = %"model.py:9""#;
+    let profile = tenfuse::compile(&graph(text), &cpu()).unwrap().profile(&dense().1).unwrap();
+    let totals = |rows: &[Row]| {
+        let figures: [fn(&Row) -> u64; 4] =
+            [|x| x.calls, |x| x.flops, |x| x.bytes, |x| x.total.as_nanos() as u64];
+        figures.map(|figure| rows.iter().map(figure).sum::<u64>())
+    };
+    for (by, expected) in [
+        (GroupBy::Kind, &["matmul 2", "reduction 1", "scan 2"][..]),
+        (GroupBy::Operator, &["matmul 1", "matmul+relu 1", "reduce 1", "scan 2"]),
+        (GroupBy::Module, &["(model) 1", "/net/layer.1 1", "/net/layer.10 1", "head.pool 2"]),
+    ] {
+        let grouped = profile.group_by(by);
+        let (kernels, rest): (Vec<_>, Vec<_>) =
+            grouped.rows.iter().partition(|row| row.kind == RowKind::Kernel);
+        let mut names: Vec<_> = kernels.iter().map(|x| format!("{} {}", x.name, x.calls)).collect();
+        names.sort();
+        assert_eq!(names, expected);
+        assert!(rest.len() == 3 && rest.iter().all(|row| row.name == row.kind.name()));
+        assert_eq!(totals(&grouped.rows), totals(&profile.rows));
+        assert!(grouped.rows.is_sorted_by(|a, b| a.total >= b.total));
+        let events = |profile: &Profile| profile.to_trace().matches(r#""cat":"kernel""#).count();
+        assert_eq!(events(&grouped), events(&profile));
+    }
+}
+
+#[test]
+fn the_command_groups_rows_and_marks_those_far_from_both_limits() {
+    let run = |more: &[&str]| {
+        tenfuse(&[&["profile", ENCODER, "--target", "cpu", "--format", "json"], more].concat())
+    };
+    assert_eq!(run(&["--group-by", "layer"]).status, 2);
+    for more in [&[][..], &["--group-by", "kind"]] {
+        let profile: Value = serde_json::from_str(&run(more).out).unwrap();
+        let rows = profile["rows"].as_array().unwrap();
+        assert_eq!(rows.iter().any(|row| row["name"] == "attention"), !more.is_empty());
+        for row in rows {
+            let shares = [("flops", "gflop_per_s"), ("bytes", "gb_per_s")].map(|(done, limit)| {
+                let most = profile["limits"][limit].as_f64().unwrap() * 1e3;
+                row[done].as_f64().unwrap() / row["total_us"].as_f64().unwrap() / most
+            });
+            let share = shares[0].max(shares[1]);
+            assert_eq!(row["slow"], share > 0.0 && share < 0.2, "{row}");
+        }
+    }
 }
 
 #[test]
@@ -79,7 +139,7 @@ fn a_collector_adds_a_column() {
     assert!(profile.rows.iter().all(|row| row.counters == [3]));
     assert!(
         profile.to_json().contains(r#""counters":{"reads":3}"#)
-            && profile.to_csv().contains(",\"reads\"\n")
+            && profile.to_csv().contains(",\"reads\",slow\n")
     );
 }
 
