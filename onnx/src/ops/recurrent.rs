@@ -88,17 +88,19 @@ impl Cell<'_> {
         Ok(parts)
     }
 
-    /// The next states. `extra` is an LSTM's peepholes, or the recurrent bias of a GRU.
+    /// The states after step `time`, whose input is that row of `inputs`. `extra` is an LSTM's
+    /// peepholes, or the recurrent bias of a GRU.
     fn step(
         &self,
         b: &mut Builder,
         states: &[Value],
-        [input, weights]: [Value; 2],
+        [time, inputs, weights]: [Value; 3],
         extra: Option<Value>,
     ) -> Result<Vec<Value>> {
         if self.kind == Kind::Gru {
-            return Ok(vec![self.gru(b, states[0], [input, weights], extra)?]);
+            return Ok(vec![self.gru(b, states[0], [time, inputs, weights], extra)?]);
         }
+        let input = slice_at(b, inputs, time, 0)?;
         let sums = b.matmul(states[0], weights)?;
         let sums = b.binary(Add, sums, input)?;
         if self.kind == Kind::Plain {
@@ -127,10 +129,12 @@ impl Cell<'_> {
         &self,
         b: &mut Builder,
         hidden: Value,
-        [input, weights]: [Value; 2],
+        [time, inputs, weights]: [Value; 3],
         bias: Option<Value>,
     ) -> Result<Value> {
-        let [update, reset, new] = self.gates(b, input)?;
+        // A row that is picked for each gate is read once, and so needs no kernel of its own.
+        let [update, reset, new] = self.gates(b, inputs)?.map(|all| slice_at(b, all, time, 0));
+        let (update, reset, new) = (update?, reset?, new?);
         let at_once = self.size * if self.variant { 3 } else { 2 };
         let first = b.slice(weights, 1, Span::new(0, at_once))?;
         let sums = b.matmul(hidden, first)?;
@@ -223,12 +227,11 @@ pub(super) fn recurrent(b: &mut Builder, n: &mut Call, kind: Kind) -> Result<Val
             if backward {
                 time = formula(b, [time], |[time]| -time + &(&length - 1))?;
             }
-            let input = slice_at(b, fixed[0], time, 0)?;
-            let mut new = cell.step(b, old, [input, fixed[1]], extra.map(|_| fixed[2]))?;
+            let mut new = cell.step(b, old, [time, fixed[0], fixed[1]], extra.map(|_| fixed[2]))?;
             new.push(new[0]);
             if lengths.is_some() {
                 // Beyond a sample's length its states stand still, and its outputs are zeros.
-                let zero = b.number(input, 0.0);
+                let zero = b.number(fixed[0], 0.0);
                 let over = formula(b, [time, fixed[fixed.len() - 1]], |[t, end]| t.at_least(end))?;
                 for (new, &old) in new.iter_mut().zip(old.iter().chain([&zero])) {
                     *new = b.select(over, old, *new)?;
