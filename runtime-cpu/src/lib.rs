@@ -29,7 +29,7 @@
 //! | 4-bit weights | Decoded in registers for a few rows, and else a cached block at a time | Memory holds only the codes |
 //! | Convolution | The same, on windows gathered a block at a time; 1×1 reads in place | The block stays in cache, where a whole matrix of windows would not |
 //! | 3×3, stride 1 | Winograd tiles of 4×4 or 2×2, chosen by a cost model | Up to four times fewer multiplications. Weights are transformed in cache during the call, since holding them so would take four times the memory |
-//! | One line, stride 1 | Winograd tiles of four to six results from seven products | About half the multiplications, at any length of filter |
+//! | Other windows, stride 1 | Winograd tiles along each line, of four to six results from seven products | About half the multiplications, for filters of any size and in one dimension too |
 //! | Depthwise, with few taps | The register tile across channels | There is no sum over channels to make a product of |
 //! | Small groups, and other depthwise filters | Windows slide over a copy in which each lane has its own group's input | Vectors stay full, and neighbouring taps share their loads |
 //! | Attention | Blocks of transposed scores with an online softmax, less those that the mask hides | Memory is linear in the length, and keys and values need no packing |

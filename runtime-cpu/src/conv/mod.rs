@@ -23,7 +23,7 @@ const FEW_TERMS: usize = 384;
 /// ... and the most input channels if each has to be rearranged.
 const FEW_INPUTS: usize = 16;
 /// An input that fewer taps than this read is not worth a copy.
-const LIGHT_TAPS: usize = 12;
+const LIGHT_TAPS: usize = 26;
 
 /// What is known of a convolution before its input is. Pairs are (vertical, horizontal).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -178,8 +178,8 @@ fn large_windows_over_many_patches_match_the_definition() {
     // Groups, their inputs and outputs, then the kernel, strides, dilations and size.
     let cases = [
         (70, [1, 1], [[7, 7], [1, 1], [1, 1], [23, 25]]),
-        (9, [1, 1], [[7, 7], [2, 2], [1, 1], [30, 41]]),
-        (10, [1, 1], [[5, 5], [1, 1], [3, 2], [40, 29]]),
+        (9, [1, 1], [[11, 11], [2, 2], [1, 1], [30, 41]]),
+        (10, [1, 1], [[5, 6], [1, 1], [3, 2], [40, 29]]),
         (5, [1, 1], [[13, 11], [1, 1], [1, 1], [4, 9]]),
         (19, [1, 1], [[1, 31], [1, 1], [1, 1], [1, 2100]]),
         (17, [4, 4], [[3, 3], [1, 1], [1, 1], [11, 131]]),
@@ -280,6 +280,12 @@ fn winograd_tiles_along_lines_match_the_definition() {
         let case = Case { pads, ..Case::new(filter, [1, width]) };
         case.check(&mut contexts, &mut random);
         Case { poisoned: true, pads: [pads[0], [0, 0]], ..case }.check(&mut contexts, &mut random);
+    }
+    for (kernel, dilations) in [([2, 2], [1, 1]), ([7, 7], [1, 1]), ([3, 4], [2, 3])] {
+        let case = Case::new(Filter { kernel, dilations, ..plain(35, 70, 1) }, [9, 47]);
+        let case = Case { pads: [[2, 1], [1, 1]], ..case };
+        case.check(&mut contexts, &mut random);
+        Case { images: 2, poisoned: true, ..case }.check(&mut contexts, &mut random);
     }
     // Many short lines, of which some are padding.
     for taps in [2, 3, 7] {

@@ -17,7 +17,7 @@ const WEIGHT: f64 = 7.0;
 const GATHER: f64 = 4.0;
 
 /// The most terms that a batch of tiles along a line holds for each.
-const MOST_TERMS: usize = 4096;
+const MOST_TERMS: usize = 2048;
 /// A batch has at least as many tiles as the dilation, and should stay in cache.
 const MOST_DILATION: usize = 64;
 
@@ -48,8 +48,8 @@ pub(crate) fn choose(filter: &Filter, images: usize, size: [usize; 2]) -> Option
 
 /// Whether `images` results of this height and width are best computed by [`lines`](super::lines).
 pub(crate) fn suits_lines(filter: &Filter, images: usize, [height, width]: [usize; 2]) -> bool {
-    let Filter { kernel: [rows, taps], strides, dilations, groups, .. } = *filter;
-    if (rows, strides[1], groups) != (1, 1, 1) || taps == 1 || dilations[1] > MOST_DILATION {
+    let Filter { kernel, strides, dilations, groups, .. } = *filter;
+    if (strides[1], groups) != (1, 1) || kernel[1] == 1 || dilations[1] > MOST_DILATION {
         return false;
     }
     let Shape { pieces, across, .. } = Shape::new(filter, width);
@@ -62,7 +62,7 @@ pub(crate) fn suits_lines(filter: &Filter, images: usize, [height, width]: [usiz
     let making = WEIGHT * (tiles / BATCH as f64).ceil();
     let by_point =
         terms * outputs * (tiles + making) + tiles * (terms + outputs + 16.0) * TRANSFORM;
-    let plain = lines * width as f64 * taps as f64 * inputs * (outputs + GATHER);
+    let plain = lines * width as f64 * filter.taps() as f64 * inputs * (outputs + GATHER);
     POINTS as f64 * by_point < plain
 }
 

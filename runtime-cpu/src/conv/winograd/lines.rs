@@ -1,8 +1,9 @@
-//! Winograd's algorithm along one axis, for filters of one line with stride 1.
+//! Winograd's algorithm along the lines of an image, for filters of any size with stride 1 there.
 //!
 //! Seven products give six results of two taps, five of three, or four of four. A longer filter is
 //! cut into pieces of four taps. Each piece of a tile reads what the piece before it does for the
 //! next tile, so the input is transformed only once, and the pieces are summed by the products.
+//! So are the lines of the filter, each of which has its own pieces.
 
 use std::ops::Range;
 
@@ -31,6 +32,10 @@ pub(super) const BATCH: usize = 72;
 pub(super) struct Shape {
     /// The results in a tile.
     side: usize,
+    /// The taps and the pieces in a line of the filter.
+    taps: usize,
+    along: usize,
+    /// The pieces in the filter.
     pub pieces: usize,
     /// The tiles in a line. Some of the last may lie outside it.
     pub across: usize,
@@ -41,7 +46,15 @@ impl Shape {
         let (taps, dilation) = (filter.kernel[1], filter.dilations[1]);
         let side = POINTS + 1 - taps.min(MOST_TAPS);
         let across = width.div_ceil(side * dilation) * dilation;
-        Self { side, pieces: taps.div_ceil(MOST_TAPS), across }
+        let along = taps.div_ceil(MOST_TAPS);
+        Self { side, taps, along, pieces: volume([filter.kernel[0], along]), across }
+    }
+
+    /// The taps of a piece, counted through the whole filter.
+    #[inline(always)]
+    fn piece(self, index: usize) -> Range<usize> {
+        let (line, first) = (index / self.along * self.taps, index % self.along * MOST_TAPS);
+        line + first..line + self.taps.min(first + MOST_TAPS)
     }
 }
 
@@ -98,7 +111,9 @@ pub(crate) unsafe fn run(
         };
         // SAFETY: the caller's promise; tasks cover disjoint parts of the result.
         unsafe {
-            vectorised!(isa, V => batch.transform_inputs::<V>());
+            for line in 0..filter.kernel[0] {
+                vectorised!(isa, V => batch.transform_inputs::<V>(line));
+            }
             for part in parts.piece(index % parts.count()) {
                 batch.compute(depths, columns.piece(part));
             }
@@ -137,16 +152,17 @@ impl Batch<'_> {
         })
     }
 
+    /// Writes the terms of one line of the filter.
     #[inline(always)]
-    unsafe fn transform_inputs<V: Vector>(&self) {
-        let (op, Shape { side, pieces, .. }) = (self.op, self.shape);
+    unsafe fn transform_inputs<V: Vector>(&self, filter_line: usize) {
+        let (op, Shape { side, along, .. }) = (self.op, self.shape);
         let (channels, dilation) = (op.filter.in_channels, op.filter.dilations[1]);
         let [_, y_stride, x_stride, _] = op.input.strides;
         for (corner, rows) in self.runs() {
-            let y = op.coordinate(0, corner.y, 0);
+            let y = op.coordinate(0, corner.y, filter_line);
             let line =
                 op.input.at([corner.image, 0, 0, 0]).wrapping_offset(y.wrapping_mul(y_stride));
-            for tile in 0..rows.len() + (pieces - 1) * dilation {
+            for tile in 0..rows.len() + (along - 1) * dilation {
                 let left = op.coordinate(1, corner.x + interleaved(tile, side, dilation), 0);
                 let is_padding = y as usize >= op.input_size[0];
                 let inside = if is_padding { 0..0 } else { op.inside(1, left, dilation, POINTS) };
@@ -156,7 +172,13 @@ impl Batch<'_> {
                     1,
                 );
                 let inside = (1 << inside.end) - (1 << inside.start);
-                let tile = Tile { pixels, inside, index: tile, rows: rows.clone() };
+                let tile = Tile {
+                    pixels,
+                    inside,
+                    index: tile,
+                    rows: rows.clone(),
+                    first_piece: filter_line * along,
+                };
                 // SAFETY: the tile is one of the batch or of those that follow it in its line.
                 unsafe {
                     for vector in 0..channels / V::LANES {
@@ -186,10 +208,11 @@ impl Batch<'_> {
                 }
             }
             let points = seven::input(values);
-            for piece in 0..self.shape.pieces {
+            for piece in 0..self.shape.along {
                 let row = tile.index.wrapping_sub(piece * dilation);
                 if row < tile.rows.len() {
-                    let to = inputs.at(tile.rows.start + row, piece * channels + channel);
+                    let to = inputs
+                        .at(tile.rows.start + row, (tile.first_piece + piece) * channels + channel);
                     for p in 0..POINTS {
                         points[p].store_up_to(to.add(p * stride).cast_mut(), lanes);
                     }
@@ -202,7 +225,7 @@ impl Batch<'_> {
     unsafe fn compute(&self, depths: Split, columns: Range<usize>) {
         let Self { isa, op, epilogue, stage, .. } = *self;
         let weights = self.weights.skip(0, columns.start / isa.panel());
-        let (channels, taps) = (op.filter.in_channels, op.filter.kernel[1]);
+        let channels = op.filter.in_channels;
         // SAFETY: the scratch has room for a block of these terms and columns.
         unsafe {
             for terms in depths.pieces() {
@@ -212,14 +235,15 @@ impl Batch<'_> {
                     true => (weights, terms.end),
                     false => (self.weights.skip(0, columns.end / isa.panel()), 0),
                 };
+                let mut taps = self.shape.piece(term / channels);
                 for p in 0..POINTS {
-                    let tap = term / channels * MOST_TAPS + p;
                     let products = point(self.products, p);
                     let left = point(self.inputs, p).skip(0, terms.start);
                     let block = Block {
                         start: (terms.start > 0).then_some(products),
-                        next: (p < MOST_TAPS && tap < taps)
-                            .then(|| after.skip(tap * channels + term % channels, 0)),
+                        next: taps
+                            .next()
+                            .map(|tap| after.skip(tap * channels + term % channels, 0)),
                         ..Block::new(left, self.made.point(p), terms.len())
                     };
                     block.multiply(
@@ -259,15 +283,15 @@ impl Batch<'_> {
         let (made, step) = (self.made, channels as isize * weights.row_stride);
         for panel in 0..columns.div_ceil(2 * V::LANES) {
             for piece in terms.start / channels..terms.end.div_ceil(channels) {
-                let (first, count) = (piece * channels, all_taps - piece * MOST_TAPS);
+                let (first, own) = (piece * channels, self.shape.piece(piece));
                 for term in terms.start.max(first)..terms.end.min(first + channels) {
-                    let from = weights.skip(first * MOST_TAPS + term - first, panel).data;
+                    let from = weights.skip(own.start * channels + term - first, panel).data;
                     for half in 0..2 {
                         // SAFETY: these taps exist, and both matrices are whole panels.
                         unsafe {
                             let mut taps = [V::splat(0.0); MOST_TAPS];
                             for t in 0..MOST_TAPS {
-                                if t < count {
+                                if t < own.len() {
                                     taps[t] =
                                         weights.format.load(from.offset(t as isize * step), half);
                                 }
@@ -331,6 +355,8 @@ struct Tile {
     inside: u32,
     /// Its position among the tiles of `rows`, which it may lie after.
     index: usize,
+    /// The first piece of the line of the filter that reads it.
+    first_piece: usize,
     rows: Range<usize>,
 }
 

@@ -6,7 +6,7 @@
 //! tiles of 4×4 that is a quarter of the multiplications.
 //!
 //! A dilation spaces the pixels of a tile out by as much, and that many tiles then interleave.
-//! Filters of one line have a method of their own, in [`lines`].
+//! Filters of other sizes are transformed along one axis only, in [`lines`].
 
 mod choice;
 mod definition;
