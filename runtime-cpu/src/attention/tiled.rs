@@ -74,14 +74,16 @@ pub(super) unsafe fn run(block: &QueryBlock, summary: Option<&Summary>, scratch:
             (0..panels).for_each(|index| bounds[index] = summary.bound(&panel(index)));
         }
 
+        let sights = &mut <[Sight; PANELS]>::default()[..panels];
         for keys in Split::at_most(op.keys, CELL, KEYS).pieces() {
-            let sights: [Sight; PANELS] = std::array::from_fn(|index| match summary {
-                _ if index >= panels => Sight::default(),
-                Some(summary) => summary.sight(&panel(index), bounds[index], keys.clone()),
-                None => {
-                    Sight { keys: keys.clone(), masked: op.mask.map_or(0..0, |_| keys.clone()) }
-                }
-            });
+            for (index, sight) in sights.iter_mut().enumerate() {
+                *sight = match summary {
+                    Some(summary) => summary.sight(&panel(index), bounds[index], keys.clone()),
+                    None => {
+                        Sight { keys: keys.clone(), masked: op.mask.map_or(0..0, |_| keys.clone()) }
+                    }
+                };
+            }
             if sights.iter().all(|sight| sight.keys.is_empty()) {
                 continue;
             }
@@ -94,7 +96,7 @@ pub(super) unsafe fn run(block: &QueryBlock, summary: Option<&Summary>, scratch:
             }
             // Neighbouring panels that see the same keys go together.
             let mut end = 0;
-            for alike in sights[..panels].chunk_by(Sight::eq) {
+            for alike in sights.chunk_by(Sight::eq) {
                 let (sight, rows) = (&alike[0], end..width.min(end + alike.len() * isa.panel()));
                 end = rows.end;
                 if !sight.keys.is_empty() {
