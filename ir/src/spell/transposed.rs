@@ -3,10 +3,16 @@
 use super::reversed;
 use super::window::{Geometry, Padding, pad_image};
 use crate::graph::{ConvSpec, Span};
-use crate::{Builder, Condition, Op, Result, Scalar, Size, Value};
+use crate::{BinaryOp, Builder, Condition, Op, Result, Scalar, Size, Value};
 
 /// The most convolutions that one is split into.
 const MOST_PHASES: usize = 16;
+/// The most shifted windows that are added up for one result.
+const MOST_OVERLAPS: usize = 27;
+/// Up to this many phases, a depthwise filter takes less to multiply zeros than to interleave them.
+const CHEAP_ZEROS: usize = 4;
+/// Phases with no more outputs than this would leave most of a vector idle.
+const FEW_OUTPUTS: i64 = 4;
 
 impl Geometry {
     /// Adds `[channels, outputs / groups, window..]` times each element of `x` to the result, at its
@@ -23,23 +29,37 @@ impl Geometry {
         b.require(divisible, "the input channels leave a remainder over the groups")?;
         let window: Option<Vec<usize>> = self.window.iter().map(Size::as_usize).collect();
         let phases = self.strides.iter().try_fold(1, |count: usize, &by| count.checked_mul(by));
-        // A depthwise filter would lose its own routine, and a short one would gain only zeros.
-        let has_phases = |window: &Vec<usize>| {
-            self.strides.iter().any(|&stride| stride > 1)
-                && self.dilations.iter().all(|&dilation| dilation == 1)
-                && window.iter().zip(&self.strides).all(|(size, stride)| size >= stride)
-                && (groups == 1 || filter[0] != groups as i64)
-                && (self.divides(window) || phases.is_some_and(|count| count <= MOST_PHASES))
-                && spans.iter().all(|span| span.start.is_nonnegative())
+        let is_regular = self.strides.iter().any(|&stride| stride > 1)
+            && self.dilations.iter().all(|&dilation| dilation == 1)
+            && spans.iter().all(|span| span.start.is_nonnegative());
+        let Some(window) = window.filter(|window| is_regular && window.iter().any(|&n| n > 1))
+        else {
+            return self.by_spreading(b, [x, weights], groups, spans);
         };
-        match window.filter(has_phases) {
-            Some(window) => self.by_phases(b, [x, weights], groups, &window, spans),
-            None => self.by_spreading(b, [x, weights], groups, spans),
+        let axes = || window.iter().zip(&self.strides);
+        let has_few_phases = |most| phases.is_some_and(|count| count <= most);
+        let has_phases = axes().all(|(size, stride)| size >= stride) && has_few_phases(MOST_PHASES);
+        let overlaps = axes().map(|(size, &stride)| size.div_ceil(stride));
+        let has_overlaps = overlaps.fold(1, usize::saturating_mul) <= MOST_OVERLAPS
+            && window.iter().all(|&size| size > 0);
+        if self.divides(&window) {
+            self.by_phases(b, [x, weights], groups, &window, spans)
+        } else if groups > 1 && filter[0] == groups as i64 && has_few_phases(CHEAP_ZEROS) {
+            self.by_spreading(b, [x, weights], groups, spans)
+        } else if has_overlaps && (!has_phases || filter[1].at_most(FEW_OUTPUTS)) {
+            self.by_overlapping(b, [x, weights], groups, &window, spans)
+        } else if has_phases {
+            self.by_phases(b, [x, weights], groups, &window, spans)
+        } else {
+            self.by_spreading(b, [x, weights], groups, spans)
         }
     }
 
     fn divides(&self, window: &[usize]) -> bool {
-        window.iter().zip(&self.strides).all(|(size, &stride)| size.is_multiple_of(stride))
+        window
+            .iter()
+            .zip(&self.strides)
+            .all(|(size, &stride)| *size > 0 && size.is_multiple_of(stride))
     }
 
     /// A convolution, by the mirrored weights, of the image with zeros between its elements.
@@ -71,6 +91,52 @@ impl Geometry {
         let cuts: Padding = edges.iter().map(|(a, b)| (a.minimum(0), b.minimum(0))).collect();
         let x = pad_image(b, x, &cuts, zero)?;
         convolve(b, x, edges.iter().map(|(a, b)| (a.maximum(0), b.maximum(0))).collect())
+    }
+
+    /// Multiplies each element of the image by the whole window, as channels of a pointwise
+    /// convolution, and adds the windows up where they overlap. No zeros are multiplied.
+    fn by_overlapping(
+        &self,
+        b: &mut Builder,
+        [x, weights]: [Value; 2],
+        groups: usize,
+        window: &[usize],
+        spans: &[Span],
+    ) -> Result<Value> {
+        let (rank, filter, image) = (spans.len(), b.shape(weights).to_vec(), b.shape(x).to_vec());
+        let mut flat = vec![Size::ONE; 2 + rank];
+        (flat[0], flat[1]) = (filter[0].clone(), filter[1..].iter().product());
+        let weights = b.reshape(weights, &flat)?;
+        let weights = mirrored(b, weights, groups)?;
+        let (padding, strides, dilations) =
+            (vec![Default::default(); rank], vec![1; rank], vec![1; rank]);
+        let y = b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[x, weights])?;
+
+        // From `[batch, outputs, window.., image..]`, each axis of the window shrinks to a stride.
+        let mut joined = vec![image[0].clone(), &filter[1] * groups];
+        let mut y = b.reshape(y, &[&joined, &filter[2..], &image[2..]].concat())?;
+        let (zero, mut edges) = (b.number(y, 0.0), Padding::new());
+        for (axis, (&size, &stride)) in window.iter().zip(&self.strides).enumerate() {
+            let (count, mut sum) = (size.div_ceil(stride), None);
+            for shift in 0..count {
+                let len = stride.min(size - shift * stride);
+                let part = b.slice(y, 2 + axis, Span::new(shift * stride, len))?;
+                let mut padding = vec![(Size::ZERO, Size::ZERO); 2 + 2 * rank];
+                padding[2 + axis].1 = (stride - len).into();
+                padding[2 + rank + axis] = (shift.into(), (count - 1 - shift).into());
+                let part = b.add(Op::Pad(padding), &[part, zero])?;
+                sum = Some(sum.map_or(Ok(part), |sum| b.binary(BinaryOp::Add, sum, part))?);
+            }
+            y = sum.unwrap_or(y);
+            let (length, Span { start, len, .. }) =
+                ((&image[2 + axis] + (count - 1)) * stride, &spans[axis]);
+            edges.push((Size::ZERO - start, start + len - &length));
+            joined.push(length);
+        }
+        let pairs = (0..rank).flat_map(|axis| [2 + rank + axis, 2 + axis]);
+        let y = b.permute(y, &[0, 1].into_iter().chain(pairs).collect::<Vec<_>>())?;
+        let y = b.reshape(y, &joined)?;
+        pad_image(b, y, &edges, Scalar::from_int(b.dtype(x), 0))
     }
 
     /// The positions with one remainder over the stride see only every `stride`th weight. So each

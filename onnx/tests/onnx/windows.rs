@@ -41,6 +41,47 @@ fn convolutions() {
 }
 
 #[test]
+fn transposed_convolutions_of_every_form_add_up_their_windows() {
+    let text = |values: &[i64], shape: [usize; 4]| format!("{values:?} : f32{shape:?}");
+    let numbers = |count: usize| Vec::from_iter((0..count as i64).map(|at| at * at % 13 - 6));
+    // Groups, their inputs and outputs; then the window and the strides.
+    let cases = [
+        ([1, 2, 1], [3, 5], [2, 3]),
+        ([2, 2, 2], [1, 2], [2, 3]),
+        ([1, 1, 5], [3, 3], [2, 2]),
+        ([1, 2, 5], [2, 19], [1, 17]),
+        ([3, 1, 1], [4, 2], [2, 2]),
+        ([3, 1, 2], [3, 3], [2, 2]),
+        ([2, 1, 1], [4, 4], [3, 3]),
+    ];
+    for ([groups, inputs, outputs], [kh, kw], [sy, sx]) in cases {
+        let (channels, filters, [height, width]) = (groups * inputs, groups * outputs, [2, 3]);
+        let (x, w) = (numbers(channels * height * width), numbers(channels * outputs * kh * kw));
+        // One column is cut from the left, and zeros are added below.
+        let [lines, columns] = [(height - 1) * sy + kh + sy - 1, (width - 1) * sx + kw - 1];
+        let mut y = vec![0; filters * lines * columns];
+        for (at, value) in x.iter().enumerate() {
+            let (channel, i, j) = (at / width / height, at / width % height, at % width);
+            for tap in 0..outputs * kh * kw {
+                let filter = channel / inputs * outputs + tap / kw / kh;
+                if let Some(column) = (j * sx + tap % kw).checked_sub(1) {
+                    y[(filter * lines + i * sy + tap / kw % kh) * columns + column] +=
+                        value * w[channel * outputs * kh * kw + tap];
+                }
+            }
+        }
+        let (x, w) =
+            (text(&x, [1, channels, height, width]), text(&w, [channels, outputs, kh, kw]));
+        let attributes = format!(
+            "group={groups} strides=[{sy},{sx}] pads=[0,1,0,0] output_padding=[{},0]",
+            sy - 1
+        );
+        let nodes = format!("x = {x}; w = {w}; y = ConvTranspose(x, w) {attributes}");
+        check(13, &nodes, &text(&y, [1, filters, lines, columns]));
+    }
+}
+
+#[test]
 fn same_padding_follows_the_size_at_run_time() {
     let graph = graph(
         13,

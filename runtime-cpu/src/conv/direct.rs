@@ -4,6 +4,9 @@
 //! every lane finds its own group's channels. What remains is a depthwise convolution with no
 //! borders. Neighbouring taps read the same inputs one pixel apart, so a strip loads each input once
 //! for several taps, and is bound by its multiplications.
+//!
+//! A filter with too few outputs to fill a vector has its input channels along the lanes instead,
+//! and one output is summed across them at a time.
 
 use std::ops::Range;
 
@@ -60,7 +63,14 @@ pub(super) unsafe fn run(
     let layout = Layout::new(isa, op, axes, [ys.longest(), xs.longest()]);
     let stage_floats = ys.longest() * xs.longest() * channels.longest();
     let run_floats = volume([terms, size_of::<Run>() / size_of::<f32>()]).next_multiple_of(LINE);
-    let floats = layout.floats().saturating_add(run_floats + stage_floats);
+    let is_summed = op.filter.sums_lanes(isa);
+    // How the weights of one vector of results lie: the rows for each tap, and their distance.
+    let rows = match is_summed {
+        true => [Layout::planes(isa, &op.filter), isa.lanes()],
+        false => [op.filter.group_inputs(), weights.row_stride as usize],
+    };
+    let own_floats = volume([is_summed.into(), op.filter.taps(), rows[0], rows[1]]);
+    let floats = layout.floats().saturating_add(run_floats + stage_floats + own_floats);
     let shared = Unchecked((op, weights, epilogue));
     context.run_items(ys.count() * others, wanted, floats, &|mut index, scratch| {
         let &(op, weights, epilogue) = shared.get();
@@ -79,7 +89,10 @@ pub(super) unsafe fn run(
                 layout: &layout,
                 epilogue,
                 weights,
-                runs: list_runs(op, &layout, weights, scratch.cast()),
+                runs: list_runs(op, &layout, rows, scratch.cast()),
+                rows,
+                is_summed,
+                own_weights: scratch.add(floats - own_floats),
                 patch,
                 stage: View::rows(patch.add(layout.floats()), channels.len()),
                 image: index,
@@ -96,10 +109,11 @@ pub(super) unsafe fn run(
 unsafe fn list_runs<'a>(
     op: &Conv,
     layout: &Layout,
-    weights: Panels,
+    [rows, row_stride]: [usize; 2],
     mut to: *mut Run,
 ) -> [&'a [Run]; RUN] {
     let ([height, width], inputs) = (op.filter.kernel, op.filter.group_inputs());
+    let channels_in_a_row = if rows == inputs { 1 } else { row_stride };
     let phases = layout.axes[1].phases;
     std::array::from_fn(|shorter| {
         let mut count = 0;
@@ -108,9 +122,9 @@ unsafe fn list_runs<'a>(
                 let runs = chunks(0..(width - phase).div_ceil(phases), RUN);
                 for run in runs.filter(|run| run.len() == shorter + 1) {
                     let x = phase + run.start * phases;
-                    for channel in 0..inputs {
-                        let row = (y * width + x) * inputs + channel;
-                        let run = [layout.tap([y, x], channel), row * weights.row_stride as usize];
+                    for row in 0..rows {
+                        let weight = ((y * width + x) * rows + row) * row_stride;
+                        let run = [layout.tap([y, x], row * channels_in_a_row), weight];
                         // SAFETY: the caller passes room for a run of each term.
                         unsafe { to.add(count).write(run) };
                         count += 1;
@@ -133,6 +147,10 @@ struct Task<'a> {
     epilogue: &'a Epilogue,
     weights: Panels,
     runs: [&'a [Run]; RUN],
+    rows: [usize; 2],
+    /// Whether the lanes are input channels. An output's weights are then copied to `own_weights`.
+    is_summed: bool,
+    own_weights: *mut f32,
     patch: *mut f32,
     stage: View,
     image: usize,
@@ -157,19 +175,40 @@ impl Task<'_> {
                 let size =
                     [(ys.end - y).div_ceil(down.spacing), (xs.end - x).div_ceil(across.spacing)];
                 let mut held = None;
-                for channels in chunks(self.channels.clone(), isa.lanes()) {
+                for channels in
+                    chunks(self.channels.clone(), if self.is_summed { 1 } else { isa.lanes() })
+                {
                     let group = Some(channels.start / op.filter.group_outputs());
                     // SAFETY: these pixels and channels are the task's own.
                     unsafe {
                         if !layout.is_broadcast || std::mem::replace(&mut held, group) != group {
                             layout.fill(op, [self.image, y, x], size, &channels, self.patch);
                         }
-                        if layout.is_broadcast {
+                        if self.is_summed {
+                            self.copy_weights(channels.start);
+                        }
+                        if layout.is_broadcast && !self.is_summed {
                             vectorised!(isa, V => self.lines::<V, true>([y, x], size, &channels));
                         } else {
                             vectorised!(isa, V => self.lines::<V, false>([y, x], size, &channels));
                         }
                     }
+                }
+            }
+        }
+    }
+
+    /// Lays out the weights of one output as the patch has its inputs.
+    unsafe fn copy_weights(&self, output: usize) {
+        let (inputs, padded) = (self.op.filter.in_channels, self.rows[0] * self.rows[1]);
+        let column = Panels { data: self.weights.vector(output, self.isa.lanes()), ..self.weights };
+        for tap in 0..self.op.filter.taps() {
+            for channel in 0..padded {
+                let from = column.skip(tap * inputs + channel, 0).data;
+                // SAFETY: the weights have each input channel of each tap, and the copy has room.
+                unsafe {
+                    let weight = if channel < inputs { from.read() } else { 0.0 };
+                    self.own_weights.add(tap * padded + channel).write(weight);
                 }
             }
         }
@@ -185,7 +224,10 @@ impl Task<'_> {
     ) {
         let [down, across] = self.layout.axes;
         let strips = Split::new(pixels, 1, pixels.div_ceil(PIXELS));
-        let tap_rows = across.phases * self.op.filter.group_inputs();
+        let weights = match self.is_summed {
+            true => self.own_weights.cast_const(),
+            false => self.weights.vector(channels.start, V::LANES),
+        };
         let (column, lanes) = (channels.start - self.channels.start, channels.len());
         for line in 0..lines {
             let (at, stage) = self.line(y + line * down.spacing);
@@ -194,8 +236,9 @@ impl Task<'_> {
                 let strip = Strip::<BROADCAST> {
                     runs: &self.runs,
                     inputs: self.patch.wrapping_add(self.layout.pixel([line, pixels.start])),
-                    weights: self.weights.vector(channels.start, V::LANES),
-                    tap_step: tap_rows * self.weights.row_stride as usize,
+                    weights,
+                    is_summed: self.is_summed,
+                    tap_step: across.phases * self.rows[0] * self.rows[1],
                     finish: finish.every(across.spacing).down(pixels.start),
                     column,
                     lanes,
@@ -237,6 +280,7 @@ struct Strip<'a, const BROADCAST: bool> {
     weights: *const f32,
     /// The distance between the weights of a run's taps.
     tap_step: usize,
+    is_summed: bool,
     finish: Finish,
     column: usize,
     lanes: usize,
@@ -252,6 +296,11 @@ impl<const BROADCAST: bool> Strip<'_, BROADCAST> {
             self.add::<V, R, 3>(&mut sums);
             self.add::<V, R, 2>(&mut sums);
             self.add::<V, R, 1>(&mut sums);
+            if !BROADCAST && self.is_summed {
+                for [sum] in &mut sums {
+                    *sum = V::splat(sum.sum());
+                }
+            }
             if self.lanes == V::LANES {
                 self.finish.apply(sums, self.column, V::LANES);
             } else {

@@ -78,6 +78,16 @@ impl Filter {
         self.groups == 1 || self.group_outputs().is_multiple_of(isa.lanes())
     }
 
+    /// Whether a direct convolution has input channels along the lanes, since the outputs are few.
+    fn sums_lanes(&self, isa: Isa) -> bool {
+        let planes = self.in_channels.div_ceil(isa.lanes());
+        // Summing across lanes takes about as long as this many multiply-adds.
+        let cost = volume([self.out_channels, volume([self.taps(), planes]).saturating_add(12)]);
+        self.groups == 1
+            && self.in_channels >= isa.lanes()
+            && cost < volume([self.taps(), self.in_channels]) / 4 * 3
+    }
+
     /// Whether a group is too small to be worth a matrix product, which would copy its windows for
     /// few columns and leave lanes idle.
     pub(crate) fn is_direct(&self, isa: Isa) -> bool {
@@ -85,7 +95,8 @@ impl Filter {
         let is_small = if self.has_whole_vectors(isa) {
             // A stride leaves fewer taps to share each load.
             let is_narrow = volume([outputs, self.strides[1]]) <= 2 * isa.panel();
-            taps > 1 && is_narrow && volume([taps, inputs]) <= FEW_TERMS
+            let rows = if self.sums_lanes(isa) { inputs.div_ceil(isa.lanes()) } else { inputs };
+            taps > 1 && is_narrow && volume([taps, rows]) <= FEW_TERMS
         } else {
             // An input that is copied for one tap alone must fill lanes that would otherwise be idle.
             let narrow = if taps == 1 { isa.lanes() / 2 } else { isa.panel() };
@@ -272,7 +283,10 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
         let packed = Packed::open(buffer, isa, filter.matrices(isa))?;
         if let Some(tiling) = tiling {
             tiling.run(context, &op, packed.panels(0), epilogue, scratch)
-        } else if winograd::suits_lines(&filter, op.images, op.output_size) && op.reaches_input(1) {
+        } else if !(filter.is_direct(isa) && filter.sums_lanes(isa))
+            && winograd::suits_lines(&filter, op.images, op.output_size)
+            && op.reaches_input(1)
+        {
             winograd::lines::run(context, &op, packed.panels(0), epilogue)
         } else if filter.is_light_depthwise() {
             depthwise::run(context, &op, packed.panels(0), epilogue)

@@ -173,6 +173,16 @@ fn small_groups_and_multipliers_match_the_definition() {
 }
 
 #[test]
+fn filters_with_few_outputs_match_the_definition() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(10));
+    for _ in 0..80 {
+        let channels = [random.pick(&[8, 16, 21, 47, 64]), random.pick(&[1, 1, 2, 3, 5])];
+        random_case(&mut random, 1, channels).check(&mut contexts, &mut random);
+    }
+    Case::new(plain(37, 2, 3), [70, 90]).check(&mut contexts, &mut random);
+}
+
+#[test]
 fn large_windows_over_many_patches_match_the_definition() {
     let (mut contexts, mut random) = (Contexts::new(), Random(7));
     // Groups, their inputs and outputs, then the kernel, strides, dilations and size.
