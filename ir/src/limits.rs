@@ -39,6 +39,8 @@ pub const TFX_BYTES: u64 = volume(2 << 30, 1 << 22);
 /// The [work](crate::interp::work) of all that one import folds, and the multiply-adds of one node
 /// that the pass folds.
 pub const FOLDING_WORK: usize = volume(1 << 26, 1 << 18) as usize;
+/// The multiply-adds of all the products of constants that one graph has compiled code work out.
+pub const PRODUCT_WORK: usize = volume(1 << 38, 1 << 18) as usize;
 /// The elements that the pass may make in all, beyond [`FOLDING_GROWTH`].
 pub const FOLDED_ELEMENTS: usize = 1 << 28;
 /// The elements that the pass may make for each one of a graph's constants.

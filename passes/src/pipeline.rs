@@ -1,5 +1,6 @@
 //! The passes, in order.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use tenfuse_ir::{Graph, Result, Target, ensure, list};
@@ -14,8 +15,8 @@ use crate::quantized::recognize_quantized;
 use crate::reductions::split_reductions;
 use crate::sampling::interleave_channels;
 use crate::simplify::{
-    algebra, common_subexpressions, cut_views, dead_code, equal_sizes, fold_constants, fold_scales,
-    freeze, recognize, recognize_attention, simplify_inference,
+    Evaluate, algebra, common_subexpressions, cut_views, dead_code, equal_sizes, fold_constants,
+    fold_products, fold_scales, freeze, recognize, recognize_attention, simplify_inference,
 };
 use crate::windows::separate_windows;
 
@@ -54,6 +55,9 @@ const SPLIT: &[Pass] = &[("split-reductions", 2, split_reductions)];
 /// For a target that has vectors within one thread.
 const SERIAL: &[Pass] =
     &[("separate-windows", 2, separate_windows), ("interleave-channels", 2, interleave_channels)];
+const PRODUCTS: (&str, u8) = ("fold-products", 2);
+/// How many products may lead up to one that is still computed once.
+const PRODUCT_DEPTH: usize = 4;
 const FUSE: (&str, u8) = ("fuse", 1);
 
 /// Which passes run, and how long each has taken.
@@ -92,7 +96,7 @@ impl Pipeline {
         let mut names = Vec::new();
         let of = |passes: &'static [Pass]| passes.iter().map(|pass| pass.0);
         let legal = of(SPLIT).chain(of(TIDY)).chain(of(SERIAL));
-        for name in of(SIMPLIFY).chain([LOOPS.0]).chain(legal).chain([FUSE.0]) {
+        for name in of(SIMPLIFY).chain([LOOPS.0, PRODUCTS.0]).chain(legal).chain([FUSE.0]) {
             if !names.contains(&name) {
                 names.push(name);
             }
@@ -122,6 +126,20 @@ impl Pipeline {
         }
         let lighter = self.timed(LOOPS.0, || lighten_loops(&graph))?;
         self.apply(AFTER_LOOPS, lighter)
+    }
+
+    /// Replaces large products of constants by what `evaluate` makes of a graph of them.
+    pub fn fold_products(&mut self, mut graph: Graph, evaluate: Evaluate<'_>) -> Result<Graph> {
+        let work = Cell::new(0);
+        for _ in 0..if self.runs(PRODUCTS.0, PRODUCTS.1) { PRODUCT_DEPTH } else { 0 } {
+            let (before, fold) = (work.get(), |f: &Graph| fold_products(f, evaluate, &work));
+            graph = self.timed(PRODUCTS.0, || graph.map_functions(fold))?;
+            if work.get() == before {
+                break;
+            }
+            graph = self.apply(&[FOLD, DCE], graph)?;
+        }
+        Ok(graph)
     }
 
     /// Reduces a graph to what the target can run.

@@ -1,7 +1,7 @@
 //! Driving a graph through the passes and a target.
 
 use tenfuse_backend_cuda::Precompiled;
-use tenfuse_ir::{Claim, ErrorKind, Graph, Result, Target, ensure, error};
+use tenfuse_ir::{Claim, ErrorKind, Graph, Result, Target, Tensor, ensure, error};
 use tenfuse_passes::{Lowered, Pipeline, lower, update_in_place};
 use tenfuse_runtime::Machine;
 
@@ -114,7 +114,9 @@ pub(crate) fn thread_pool(options: &CompileOptions) -> Result<rayon::ThreadPool>
 }
 
 fn simplify(pipeline: &mut Pipeline, graph: &Graph, options: &CompileOptions) -> Result<Graph> {
-    options.custom_passes.iter().try_fold(pipeline.simplify(graph)?, |graph, pass| {
+    let simplified = pipeline.simplify(graph)?;
+    let folded = pipeline.fold_products(simplified, &|products| evaluate(products, options))?;
+    options.custom_passes.iter().try_fold(folded, |graph, pass| {
         let rewritten = pipeline.timed("custom pass", || graph.map_functions(&**pass))?;
         let ports = |graph: &Graph| (graph.input_ports(), graph.output_ports());
         ensure!(
@@ -124,6 +126,13 @@ fn simplify(pipeline: &mut Pipeline, graph: &Graph, options: &CompileOptions) ->
         );
         rewritten.verify().map(|()| rewritten)
     })
+}
+
+/// The outputs of a graph without inputs. They come from the CPU, which every host has.
+fn evaluate(graph: &Graph, options: &CompileOptions) -> Result<Vec<Tensor>> {
+    let on_cpu = CompileOptions { threads: options.threads, ..CompileOptions::new() };
+    let module = compile(graph, &on_cpu.target("cpu").opt_level(1))?;
+    Ok(module.run(&[] as &[(&str, Tensor)])?.iter().map(|(_, x)| x.clone()).collect())
 }
 
 /// Compiles the kernels while the weights are packed.

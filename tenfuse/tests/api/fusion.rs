@@ -78,3 +78,26 @@ fn kernels_after_a_measured_size_still_fuse() {
                 output %y";
     assert_eq!(launches(text), 1);
 }
+
+#[test]
+fn a_large_product_of_constants_is_computed_once() {
+    let model = graph(
+        "%x = input : f32[n, 420]
+         %a = weight normal(1, 0.1) : f32[420, 420]
+         %b = weight normal(2, 0.1) : f32[420, 420]
+         %turned = permute %b, [1, 0]
+         %first = matmul %a, %turned
+         %second = matmul %first, %b
+         %y = matmul %x, %second
+         output %y",
+    );
+    let products =
+        |options| tenfuse::emit(&model, "optimized", &options).unwrap().matches("= dot").count();
+    assert_eq!((products(cpu()), products(cpu().disable_pass("fold-products"))), (1, 3));
+    let x = [("x", tenfuse::Tensor::new(&[1, 420], vec![0.5f32; 420]).unwrap())];
+    let [folded, plain] = [3, 1].map(|level| {
+        let outputs = tenfuse::compile(&model, &cpu().opt_level(level)).unwrap().run(&x).unwrap();
+        outputs.get("y").unwrap().values::<f32>().unwrap().into_owned()
+    });
+    assert!(folded.iter().zip(&plain).all(|(a, b)| (a - b).abs() < 1e-4 && a.abs() > 0.0));
+}
