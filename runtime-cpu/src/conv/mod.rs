@@ -4,6 +4,7 @@ mod depthwise;
 mod direct;
 mod gather;
 mod patch;
+mod reach;
 mod winograd;
 
 use std::ops::Range;
@@ -307,12 +308,16 @@ unsafe fn as_products(
     epilogue: &Epilogue,
 ) -> Result<(), Error> {
     let isa = context.isa();
-    let [count, k, n] = op.filter.matrices(isa);
+    let [count, _, n] = op.filter.matrices(isa);
+    // SAFETY: the caller's promise.
+    let needed = unsafe { reach::needed_rows(isa, op, packed) };
+    let (first, k) = (needed.start, needed.len());
     let left = match pointwise {
         Some(stride) => Left::Strided(&move |group| {
             View::new(op.input.at([0, 0, 0, group * k]), stride, op.input.strides[3])
         }),
         None => Left::Gathered(&|group, rows, columns, to| {
+            let columns = first + columns.start..first + columns.end;
             // SAFETY: the driver asks for a part of the operand and passes room for it.
             unsafe { gather::windows(isa, op, group, rows, columns, to) }
         }),
@@ -324,7 +329,7 @@ unsafe fn as_products(
         k,
         format: Format::F32,
         left,
-        right: Right::Packed(&|group| packed.panels(group)),
+        right: Right::Packed(&|group| packed.panels(group).skip(first, 0)),
         origin: &|group| Position { batch: 0, row: 0, column: group * n },
         result_rows: op.pixels(),
         epilogue: *epilogue,

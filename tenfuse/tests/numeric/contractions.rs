@@ -286,3 +286,18 @@ fn attention_in_tf32_is_as_close_as_ten_bits_allow() {
         assert!(near, "{target}");
     }
 }
+
+#[test]
+fn taps_that_meet_only_padding_count_only_if_they_are_not_finite() {
+    for spoilt in ["0", "inf"] {
+        let text = format!(
+            "%x = input : f32[1, 50, h, w]
+             %first = weight {spoilt} : f32[37, 50, 1, 3]
+             %rest = weight normal(1, 0.1) : f32[37, 50, 2, 3]
+             %weights = concat %first, %rest, 2
+             %y = conv %x, %weights, before=[70, 70], after=[70, 70], dilations=[70, 70]
+             output %y"
+        );
+        agrees(&text, ["h", "w"], &[[6, 7], [2, 75], [75, 2], [1, 1]]);
+    }
+}

@@ -23,7 +23,6 @@ pub(super) fn is_finite<V: Vector>(mut total: V, lanes: usize) -> bool {
 /// # Safety
 /// The input is valid and has adjacent channels, and the weights are packed.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
 pub(super) unsafe fn line<V: Vector, const M: usize>(
     op: &Conv,
     weights: Panels,

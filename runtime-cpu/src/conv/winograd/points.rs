@@ -82,7 +82,6 @@ impl Transforms<4, 6> for F4 {
 }
 
 /// F(`M`, 8 - `M`) for up to four taps. It interpolates at three pairs `±p`, and at ∞.
-#[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
 pub(super) mod seven {
     use crate::simd::Vector;
 
