@@ -66,7 +66,7 @@ impl Builder {
         }
         let mask = self.mask_for(self.ty(a), condition);
         let mask = self.reinterpret(self.ty(a), mask);
-        self.ins().bitselect(mask, a, b)
+        if self.is_blank(b) { self.ins().band(mask, a) } else { self.ins().bitselect(mask, a, b) }
     }
 
     /// A vector of bools, with lanes as wide as those of `ty`.

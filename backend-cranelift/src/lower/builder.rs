@@ -7,6 +7,7 @@
 
 use cranelift_codegen::entity::SecondaryMap;
 use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::function::FunctionStencil;
 use cranelift_codegen::ir::immediates::{Ieee32, Ieee64};
 use cranelift_codegen::ir::types::{F32, F64, I64};
 use cranelift_codegen::ir::{
@@ -47,6 +48,9 @@ pub struct Loop {
     edges: Option<Edges>,
 }
 
+/// A place between two instructions: a block, and the one before.
+pub type Mark = (Block, Option<Inst>);
+
 /// A scope that runs at most once, and the floor around it.
 pub struct Guard {
     scope: Loop,
@@ -73,6 +77,8 @@ pub struct Builder {
     masks: FxHashMap<Inst, Value>,
     /// The lanes of a vector.
     pub lanes: usize,
+    /// Whether a store may overwrite what a load has read, so that it cannot be read again.
+    pub overwrites: bool,
     scopes: Vec<Scope>,
     /// The scope that instructions with effects go into.
     current: usize,
@@ -120,6 +126,7 @@ impl Builder {
                 function,
                 masks,
                 lanes,
+                overwrites: false,
                 scopes,
                 current: 0,
                 floor: 0,
@@ -160,7 +167,7 @@ impl Builder {
             return None;
         };
         let flags = self.function.dfg.mem_flags[flags];
-        flags.readonly().then_some((arg, offset.into(), flags))
+        (flags.readonly() && !self.overwrites).then_some((arg, offset.into(), flags))
     }
 
     /// Divisions are hoisted like any arithmetic, so their divisors must be safe on their own.
@@ -176,7 +183,7 @@ impl Builder {
             flags.readonly().then_some(if flags.can_move() { 0 } else { self.floor })
         } else if opcode.can_store() || opcode.is_call() || opcode.is_terminator() {
             None
-        } else if opcode == Opcode::Vconst && !self.is_wide() {
+        } else if opcode == Opcode::Vconst {
             // Loading it again before each pass is cheaper than keeping it across calls.
             Some(self.constants.unwrap_or(self.current.saturating_sub(1)))
         } else {
@@ -331,6 +338,45 @@ impl Builder {
         self.close(guard.scope, carried);
     }
 
+    /// The last instruction so far in the current scope.
+    pub fn mark(&self) -> Mark {
+        let block = self.scopes[self.current].block;
+        (block, self.function.layout.last_inst(block))
+    }
+
+    /// Takes turns among the runs of instructions between marks, which must not depend on each
+    /// other through memory. A processor looks too few instructions ahead to overlap long runs.
+    pub fn interleave(&mut self, marks: &[Mark]) {
+        let block = self.scopes[self.current].block;
+        let FunctionStencil { layout, dfg, .. } = &mut self.function.stencil;
+        if marks.iter().any(|mark| mark.0 != block) {
+            return;
+        }
+        let mut runs: Vec<Vec<Inst>> = vec![Vec::new(); marks.len() - 1];
+        for (run, &(_, before)) in runs.iter_mut().zip(marks).rev() {
+            while let Some(last) = layout.last_inst(block).filter(|&last| Some(last) != before) {
+                layout.remove_inst(last);
+                run.push(last);
+            }
+        }
+        while runs.iter().any(|run| !run.is_empty()) {
+            for run in &mut runs {
+                // A run may share the values of those before it.
+                let is_placed = |value: &Value| {
+                    dfg.value_def(*value)
+                        .inst()
+                        .is_none_or(|inst| layout.inst_block(inst).is_some())
+                };
+                let is_ready = |&mut inst: &mut Inst| {
+                    dfg.inst_args(inst).iter().chain(self.masks.get(&inst)).all(is_placed)
+                };
+                if let Some(inst) = run.pop_if(is_ready) {
+                    layout.append_inst(inst, block);
+                }
+            }
+        }
+    }
+
     /// Says whether the loops that follow, which make no calls, get their vector constants here.
     pub fn keep_constants(&mut self, here: bool) {
         self.constants = here.then_some(self.current);
@@ -368,6 +414,12 @@ impl Builder {
     pub fn shuffle(&mut self, a: Value, b: Value, bytes: [u8; 16]) -> Value {
         let mask = self.function.dfg.immediates.push(ConstantData::from(&bytes[..]));
         self.ins().shuffle(a, b, mask)
+    }
+
+    /// Whether a value is a constant vector with no bit set.
+    pub fn is_blank(&self, value: Value) -> bool {
+        matches!(self.maker(value), Some((_, InstructionData::UnaryConst { constant_handle, .. }))
+            if self.function.dfg.constants.get(constant_handle).iter().all(|&byte| byte == 0))
     }
 
     /// The bits of a scalar constant.

@@ -46,6 +46,7 @@ pub fn signature(machine: &Machine, words: usize) -> Signature {
 pub fn lower(schedule: &Schedule, machine: &Machine) -> Lowered {
     let kernel = &schedule.kernel;
     let (mut b, params) = Builder::new(signature(machine, 2), schedule.lanes);
+    b.overwrites = kernel.in_place;
     let zero = b.int(0);
     let mut uses = SecondaryMap::new();
     let operands = kernel.body.values().flat_map(|inst| inst.expr.operands());

@@ -44,7 +44,8 @@ impl Lowering<'_> {
         else {
             return Vec::new();
         };
-        let (mut pending, mut skips) = (vec![condition], Vec::new());
+        let (mut pending, mut skips) =
+            (vec![condition], self.discarding(op, if when { otherwise } else { then }));
         for _ in 0..MOST_CONDITIONS {
             let Some(condition) = pending.pop() else { break };
             let axes = self.schedule.dependences[condition].axes & self.kernel.reduced_axes();

@@ -8,7 +8,7 @@ use cranelift_codegen::entity::EntitySet;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::{InstBuilder, Value};
 use tenfuse_ir::kernel::{Dependence, Expr, Reg, StoreMode};
-use tenfuse_ir::{ReduceOp, Size};
+use tenfuse_ir::{BinaryOp, ReduceOp, Size, UnaryOp};
 use tenfuse_runtime_cpu::Routine;
 
 use super::lanes::Lanes;
@@ -311,16 +311,28 @@ impl<'a> Lowering<'a> {
             _ => 1,
         };
         let size = self.varying(tasks).into_iter().map(cost).sum::<usize>() + 2 * tasks.len();
+        let is_slow = |&reg: &Reg| {
+            let divides = matches!(
+                self.kernel.body[reg].expr,
+                Expr::Unary(UnaryOp::Sqrt, _) | Expr::Binary(BinaryOp::Div, ..)
+            );
+            divides || self.schedule.costly(reg).is_some() && self.schedule.routine(reg).is_none()
+        };
+        let waits = self.b.is_wide() && self.varying(tasks).iter().any(is_slow);
         let wanted = match size {
             0..=6 => 4,
             7..=16 => 2,
+            17..=80 if waits => 2,
             _ => 1,
         };
-        // Only the latency of an accumulator is worth the code for another remainder.
+        // Only the latency of an accumulator or of a function is worth the code for another remainder.
         let fits = |&copies: &usize| {
             let step = copies * self.b.lanes;
             lanes.most.is_none_or(|most| most >= step)
-                && (accumulates || copies == 1 || lanes.multiple.is_multiple_of(step as u64))
+                && (accumulates
+                    || waits
+                    || copies == 1
+                    || lanes.multiple.is_multiple_of(step as u64))
         };
         let fitting = [4, 2, 1].into_iter().filter(|&copies| copies <= wanted).find(fits);
         fitting.unwrap_or(self.b.is_wide().into())
@@ -366,9 +378,14 @@ impl<'a> Lowering<'a> {
                 let open = self.b.open(start, end, step, carried);
                 self.positions[lanes.axis] = open.position;
                 self.tail = is_tail.then(|| self.b.sub(lanes.end, open.position));
+                let mut marks = vec![self.b.mark()];
                 for copy in 0..copies {
                     self.start_point(width, (copy * width) as i64);
                     body(self, copy, carried);
+                    marks.push(self.b.mark());
+                }
+                if copies > 1 && self.b.is_wide() && self.schedule.nest != Nest::Scatter {
+                    self.b.interleave(&marks);
                 }
                 self.tail = None;
                 self.b.close(open, carried);

@@ -84,10 +84,13 @@ impl Lowering<'_> {
                 self.b.map(dtype, &operands, true, &|b, v| b.choose(v[0], v[1], v[2]))
             }
             Expr::Cast(a) => {
-                let (value, from) = match &self.kernel.body[a].expr {
-                    // No instruction takes vectors from 64-bit integers to floats.
-                    Expr::Index(index) if dtype.is_float() => self.position(a, index),
-                    _ => self.typed(a),
+                // No instruction takes vectors from 64-bit integers to floats.
+                let (value, from) = if let Expr::Index(index) = &self.kernel.body[a].expr
+                    && dtype.is_float()
+                {
+                    self.position(a, index)
+                } else {
+                    self.typed(a)
                 };
                 self.cast(from, dtype, value)
             }

@@ -1,7 +1,8 @@
 //! Choosing instructions: the walk over a function, operands, addresses and control flow.
 //!
 //! The walk goes backwards, so an instruction is left out unless a later one has asked for its
-//! result in a register. A constant is made afresh for each use.
+//! result in a register. A constant is made afresh for each use, except for a vector that lies outside
+//! the loop, which the allocator keeps in a register if it has one.
 
 use cranelift_codegen::entity::{EntityRef, EntitySet, SecondaryMap};
 use cranelift_codegen::ir::{
@@ -261,7 +262,13 @@ impl Selector<'_> {
         self.pooled(&element.repeat(self.bytes(ty) as usize / element.len()))
     }
 
-    fn constant(&mut self, value: Value, part: usize) -> Option<Arg> {
+    /// A constant that is read from memory where it is used.
+    fn unshared(&mut self, value: Value, part: usize) -> Option<Arg> {
+        let is_hoisted = self.ty(value).is_vector() && self.nearby(value).is_none();
+        if is_hoisted { None } else { self.constant(value, part) }
+    }
+
+    pub fn constant(&mut self, value: Value, part: usize) -> Option<Arg> {
         let (ty, dfg) = (self.ty(value), self.dfg);
         Some(match self.maker(value)? {
             InstructionData::UnaryIeee32 { imm, .. } => self.repeated(ty, imm.bits().into()),
@@ -278,7 +285,7 @@ impl Selector<'_> {
     /// A part of a value, in a register or in memory.
     pub fn operand(&mut self, value: Value, part: usize) -> Arg {
         let (source, part) = self.origin(value, part);
-        let constant = self.constant(source, part);
+        let constant = self.unshared(source, part);
         constant.unwrap_or_else(|| {
             Arg::ReadAnywhere(self.register(source, part), self.bytes(self.ty(value)))
         })
@@ -287,7 +294,7 @@ impl Selector<'_> {
     /// A part of a value, in a register.
     pub fn register(&mut self, value: Value, part: usize) -> VReg {
         let (ty, (value, part)) = (self.ty(value), self.origin(value, part));
-        if let Some(constant) = self.constant(value, part) {
+        if let Some(constant) = self.unshared(value, part) {
             return self.loaded(ty, constant);
         }
         if let Some(integer) = self.integer(value) {

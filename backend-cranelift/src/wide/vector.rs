@@ -44,6 +44,13 @@ impl Selector<'_> {
         let (opcode, ty, to) = (data.opcode(), self.ty(result), self.own(result, part));
         let (bytes, sign) = (self.bytes(ty), 1u64 << (ty.lane_bits() - 1));
         match opcode {
+            Opcode::Vconst => {
+                let constant = self.constant(result, part)?;
+                self.emit(
+                    table::MOVE[usize::from(bytes == 64)][0],
+                    &[Arg::Write(to, bytes), constant],
+                );
+            }
             Opcode::Fneg | Opcode::Fabs | Opcode::Bnot => {
                 let (forms, bits) = match opcode {
                     Opcode::Fneg => (table::XOR, sign),
@@ -71,11 +78,13 @@ impl Selector<'_> {
                 )?;
             }
             Opcode::Fma => {
-                // Only the last operand may be in memory.
-                let (forms, updated, read, last) = match self.operand(args[2], part) {
-                    term @ Arg::Memory(_) => (table::FMA_INTO_FACTOR, args[0], args[1], term),
-                    _ => (table::FMA_INTO_TERM, args[2], args[0], self.operand(args[1], part)),
+                // Only the last operand may be in memory, and the first is overwritten.
+                let (forms, [updated, read, last]) = match self.maker(args[2]) {
+                    Some(InstructionData::UnaryConst { .. }) => (table::FMA_INTO_FACTOR, [0, 1, 2]),
+                    _ => (table::FMA_INTO_TERM, [2, 0, 1]),
                 };
+                let (updated, read, last) =
+                    (args[updated], args[read], self.operand(args[last], part));
                 let [updated, read] = [updated, read].map(|value| self.register(value, part));
                 self.emit(
                     self.form(forms, ty)?,

@@ -210,12 +210,12 @@ pub(super) fn roi_align(b: &mut Builder, n: &mut Call) -> Result<Value> {
         let samples = super::combined(b, if is_mean { Add } else { Max }, &terms)?;
         let operands = [samples, voids[0], voids[1], spares[0], spares[1], counts[0], counts[1]];
         formula(b, operands, |[samples, above, beside, spare_row, spare_column, rows, columns]| {
-            let (samples, spare) = (samples.unless(above | beside, 0.0), spare_row | spare_column);
+            // Each axis is masked by itself, so that a target can pass over a whole spare row.
+            let samples = samples.unless(above | beside, 0.0);
+            let masked = |fill: f64| samples.unless(spare_column, fill).unless(spare_row, fill);
             let pooled = match is_mean {
-                true => {
-                    samples.unless(spare, 0.0).reduce(ReduceOp::Sum, &[4, 5]) / (rows * columns)
-                }
-                false => samples.unless(spare, f64::NEG_INFINITY).reduce(ReduceOp::Max, &[4, 5]),
+                true => masked(0.0).reduce(ReduceOp::Sum, &[4, 5]) / (rows * columns),
+                false => masked(f64::NEG_INFINITY).reduce(ReduceOp::Max, &[4, 5]),
             };
             pooled.unless((rows * columns).equals(0.0), 0.0)
         })

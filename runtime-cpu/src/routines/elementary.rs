@@ -116,7 +116,11 @@ pub(super) fn sigmoid<R: Real>(x: R) -> R {
     // The exponent is never positive, so a fixed second factor reaches the subnormals.
     let ((raised, q), one) = (exp_parts(falling, 64.0), x.like(1.0));
     let small = q.mul_add(raised, raised).mul_add(x.like(TWO_TO_64.recip()), lift(falling));
-    (x.if_below(0.0, small, one) / (small + one)).bits_minus(lift(x))
+    (x.if_below(0.0, small, one) / (small + one)).bits_minus(x.if_below(
+        0.0,
+        lift(falling),
+        x.like(0.0),
+    ))
 }
 
 #[inline(always)]
