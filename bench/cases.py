@@ -92,7 +92,8 @@ class Case:
     name: str
     nodes: tuple[onnx.NodeProto, ...]
     operands: Mapping[str, Operand]
-    opset: int = 22
+    # ONNX Runtime has no kernels for several operators in their next version.
+    opset: int = 21
     # What ONNX Runtime runs, where it lacks the operator.
     spelled: str | None = None
     # The error allowed in norm. With none, floats get the usual one and integers must be equal.
