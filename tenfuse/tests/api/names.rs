@@ -91,7 +91,7 @@ fn names_survive_profiles() {
         let mut rows = json[list].as_array().unwrap().iter();
         assert!(rows.any(|row| row.pointer(nodes).is_some_and(|node| *node == end)), "{json}");
     }
-    let (csv, cell) = (profile.to_csv(), format!(",\"'{}\\0\"\n", SHOWN.replace('"', "\"\"")));
+    let (csv, cell) = (profile.to_csv(), format!(",\"'{}\\0\",", SHOWN.replace('"', "\"\"")));
     assert!(csv.contains(&cell) && profile.to_string().contains(SHOWN), "{csv:?}");
     for text in [csv, profile.to_string()] {
         assert_is_plain(&text);
