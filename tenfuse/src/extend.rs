@@ -33,7 +33,9 @@
 //! A new field changes what a kernel means only for a target that accepts a new kind of [`Claim`],
 //! so decline those that you do not know. Which nodes and kernels a model turns into is not stable.
 
-pub use tenfuse_ir::graph::{Control, ConvSpec, Input, Lookup, Output, Span, WindowSpec};
+pub use tenfuse_ir::graph::{
+    BlockSpec, Control, ConvSpec, Input, Lookup, Output, Span, WindowSpec,
+};
 pub use tenfuse_ir::{
     Address, Atom, BinaryOp, Builder, Claim, CompareOp, Composite, Condition, Device, Fault, Guard,
     HostBuffer, Launch, Memory, Node, Op, Origin, PackJob, PeakRates, Queue, Real, ReduceOp,

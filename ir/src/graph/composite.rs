@@ -5,10 +5,10 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use super::{Builder, Op, Value};
-use crate::BinaryOp::{Add, Div, Max, Min, Mul, Rem, Sub};
+use super::{BlockSpec, Builder, Op, Value};
+use crate::BinaryOp::{Add, Div, Max, Min, Mul, Sub};
 use crate::{
-    CompareOp, Condition, DType, Real, ReduceOp, Result, Size, Tensor, UnaryOp, bail, ensure, list,
+    CompareOp, Condition, DType, Real, ReduceOp, Result, Size, UnaryOp, bail, ensure, list,
 };
 
 /// A named operation. Variances are biased, and a `scale` or `bias` broadcasts unless it is said
@@ -73,6 +73,9 @@ pub enum Composite {
     /// `(x, scale, bias)`, the last two per channel, standardised within this many groups of
     /// channels.
     GroupNorm(usize, Real),
+    /// `(x, codes, scale, zero?)`: as [`Composite::BlockDot`], for any format. The u8 `codes` are
+    /// `[k * bits / 8, n]`.
+    CodedDot(BlockSpec),
 }
 
 impl Composite {
@@ -99,6 +102,16 @@ impl Composite {
             Self::RmsNorm(..) => "rms_norm",
             Self::InstanceNorm(_) => "instance_norm",
             Self::GroupNorm(..) => "group_norm",
+            Self::CodedDot(_) => "coded_dot",
+        }
+    }
+
+    /// The format of the weights, if this is a product with weights in blocks.
+    pub fn blocks(&self) -> Option<BlockSpec> {
+        match *self {
+            Self::BlockDot(block) => Some(BlockSpec::new(4, block)),
+            Self::CodedDot(spec) => Some(spec),
+            _ => None,
         }
     }
 
@@ -110,7 +123,7 @@ impl Composite {
             self,
             Self::Relu | Self::Clip | Self::FirstMax(_) | Self::Dropout(_) | Self::StopGradient
         );
-        if is_exact || matches!(self, Self::IntegerDot | Self::BlockDot(_)) {
+        if is_exact || matches!(self, Self::IntegerDot | Self::BlockDot(_) | Self::CodedDot(_)) {
             return self.decompose(b, inputs);
         }
         ensure!(dtype.is_float(), Model, "{} does not apply to {dtype}", self.name());
@@ -189,9 +202,10 @@ impl Composite {
                 let factors = [centred(b, x, x_zero)?, centred(b, y, y_zero)?];
                 b.add(Op::Dot, &factors)
             }
-            (&Self::BlockDot(block), &[x, codes, scale, ref zero @ ..]) if zero.len() <= 1 => {
-                let weights = decoded(b, block, [codes, scale], zero.first().copied())?;
-                b.add(Op::Dot, &[x, weights])
+            (_, &[x, codes, scale, ref zero @ ..])
+                if let Some(spec) = self.blocks().filter(|_| zero.len() <= 1) =>
+            {
+                spec.multiply(b, [x, codes, scale], zero.first().copied())
             }
             (Self::Dropout(Real(ratio)), &[x]) => {
                 ensure!((0.0..=1.0).contains(ratio), Model, "cannot drop a share of {ratio}");
@@ -246,39 +260,6 @@ fn centred(b: &mut Builder, x: Value, zero: Value) -> Result<Value> {
     ensure!(fits, Model, "{ty} and {other} are not 8-bit integers and their zero points");
     let (x, zero) = (b.cast(x, DType::I32)?, b.cast(zero, DType::I32)?);
     b.binary(Sub, x, zero)
-}
-
-/// The weights of a [`Composite::BlockDot`].
-fn decoded(
-    b: &mut Builder,
-    block: usize,
-    [codes, scale]: [Value; 2],
-    zero: Option<Value>,
-) -> Result<Value> {
-    let [blocks, n] = b.shape(scale).to_vec().try_into().unwrap_or_default();
-    let pairs = [&blocks * (block / 2), n.clone()];
-    let fits = block > 0
-        && block.is_multiple_of(2)
-        && (b.dtype(codes), b.shape(codes)) == (DType::U8, &pairs)
-        && (b.dtype(scale), b[scale].ty.rank()) == (DType::F32, 2)
-        && zero.is_none_or(|zero| b[zero].ty == b[scale].ty);
-    let types = list([codes, scale].into_iter().chain(zero).map(|value| &b[value].ty));
-    ensure!(fits, Model, "({types}) are not 4-bit weights in blocks of {block}");
-    let by_block = |rows: usize| [blocks.clone(), rows.into(), n.clone()];
-    let codes = b.reshape(codes, &[pairs[0].clone(), Size::ONE, n.clone()])?;
-    // Broadcasting keeps large weights from being folded to eight times their size.
-    let places = b.add(Op::Constant(Tensor::new(&[2, 1], vec![1u8, 16])?), &[])?;
-    let codes = b.binary(Div, codes, places)?;
-    let codes = b.binary_with(Rem, codes, 16.0)?;
-    let codes = b.reshape(codes, &by_block(block))?;
-    let (codes, scale) = (b.cast(codes, DType::F32)?, b.reshape(scale, &by_block(1))?);
-    let zero = match zero {
-        Some(zero) => b.reshape(zero, &by_block(1))?,
-        None => b.number(scale, 8.0),
-    };
-    let steps = b.binary(Sub, codes, zero)?;
-    let weights = b.binary(Mul, steps, scale)?;
-    b.reshape(weights, &[&blocks * block, n.clone()])
 }
 
 /// `x * (1 + function(argument)) / 2`.

@@ -4,6 +4,7 @@
 //! which infers every type and turns what it cannot prove about sizes into guards. So a graph that
 //! exists is well typed, and a call that passes its guards indexes nothing out of bounds.
 
+mod blocks;
 mod builder;
 mod composite;
 mod control;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 
 use cranelift_entity::{EntityRef, SecondaryMap, entity_impl};
 
+pub use self::blocks::{BlockMatrix, BlockSpec};
 pub use self::builder::Builder;
 pub use self::composite::Composite;
 pub use self::control::Control;

@@ -21,7 +21,10 @@ pub fn products(graph: &Graph, op: &Op, inputs: &[Value], count: usize) -> usize
     let size = |operand: usize, first: usize| &graph.shape(inputs[operand])[first..];
     let last = |operand: usize| size(operand, 0).last().cloned().unwrap_or_default();
     let products = match op {
-        Op::Dot | Op::Composite(Composite::IntegerDot | Composite::BlockDot(_)) => last(0) * count,
+        Op::Dot
+        | Op::Composite(Composite::IntegerDot | Composite::BlockDot(_) | Composite::CodedDot(_)) => {
+            last(0) * count
+        }
         Op::Conv(spec) => {
             let image = size(0, 2).iter().zip(&spec.padding);
             let padded = image.map(|(size, (before, after))| size + before + after);

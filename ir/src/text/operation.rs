@@ -4,7 +4,7 @@ use super::arguments::Arguments;
 use super::expression::{Expr, Form};
 use super::syntax::Definition;
 use super::{Fault, Parsed, Scope};
-use crate::graph::{Control, ConvSpec, Lookup, Span, WindowSpec};
+use crate::graph::{BlockSpec, Control, ConvSpec, Lookup, Span, WindowSpec};
 use crate::{
     BinaryOp, Builder, CompareOp, Composite, DType, Op, Real, ReduceOp, Size, TensorType, UnaryOp,
     Value,
@@ -173,6 +173,11 @@ impl Attributes<'_, '_, '_> {
             "instance_norm" => Composite::InstanceNorm(self.epsilon()?),
             "integer_dot" => Composite::IntegerDot,
             "block_dot" => Composite::BlockDot(self.arguments.required("block")?.count()?),
+            "coded_dot" => {
+                let bits = self.arguments.required("bits")?.count()?;
+                let spec = BlockSpec::new(bits, self.arguments.required("block")?.count()?);
+                Composite::CodedDot(spec.rounding(self.flag("rounds")?))
+            }
             "group_norm" => {
                 Composite::GroupNorm(self.arguments.required("groups")?.count()?, self.epsilon()?)
             }

@@ -7,7 +7,7 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;
 
 use super::VERSION;
-use crate::graph::{Control, ConvSpec, Lineage, Lookup, WindowSpec};
+use crate::graph::{BlockSpec, Control, ConvSpec, Lineage, Lookup, WindowSpec};
 use crate::{Composite, Graph, Node, Op, Origin, Size, Tensor, Value, list};
 
 /// Tensors with more elements are printed by name only.
@@ -72,7 +72,12 @@ fn whole(graph: &Graph, form: Form, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     }
     // The oldest version that can say it all, so that earlier releases read what they could.
     let mut parts = [graph].into_iter().chain(graph.functions().values());
-    let is_plain = parts.all(|part| part.nodes().all(|(_, node)| lineage(part, node).is_empty()));
+    let is_plain = parts.all(|part| {
+        part.nodes().all(|(_, node)| {
+            lineage(part, node).is_empty()
+                && !matches!(node.op, Op::Composite(Composite::CodedDot(_)))
+        })
+    });
     writeln!(f, "tfir {}", if is_plain { 1 } else { VERSION })?;
     body(graph, None, form, f)?;
     for (name, function) in graph.functions() {
@@ -320,6 +325,9 @@ fn composite_attributes(composite: &Composite) -> Vec<String> {
         }
         IntegerDot => Vec::new(),
         BlockDot(block) => vec![format!("block={block}")],
+        CodedDot(BlockSpec { bits, block, rounds }) => {
+            vec![format!("bits={bits}"), format!("block={block}"), format!("rounds={rounds}")]
+        }
         InstanceNorm(epsilon) => vec![format!("epsilon={epsilon}")],
         GroupNorm(groups, epsilon) => {
             vec![format!("groups={groups}"), format!("epsilon={epsilon}")]

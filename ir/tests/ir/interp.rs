@@ -1,6 +1,7 @@
 //! The interpreter against values worked out by hand.
 
-use tenfuse_ir::{ErrorKind, Op, Result, Size, Tensor, TensorType, interp, list};
+use tenfuse_ir::graph::{BlockMatrix, BlockSpec};
+use tenfuse_ir::{Builder, ErrorKind, Op, Result, Size, Tensor, TensorType, interp, list};
 
 use crate::parse;
 
@@ -176,4 +177,48 @@ fn folding_a_reshape_shares_the_data() {
     let ty = TensorType::new(x.dtype(), [6]);
     let y = interp::evaluate(&Op::Reshape(vec![Size::from(6)]), &ty, &[&x]).unwrap();
     assert_eq!((y.shape(), y.bytes().as_ptr()), (&[6][..], x.bytes().as_ptr()));
+}
+
+#[test]
+fn weights_in_blocks_have_their_first_code_in_the_lowest_bits() {
+    let (x, scale) = ("[1, 10, 100, 1000] : f32[1, 4]", "2 : f32[1, 1]");
+    let product = |attributes: &str, operands: &[&str], expected: &str| {
+        let names = ["%a", "%b", "%c", "%d"][..operands.len()].join(", ");
+        let expected = format!("[{expected}] : f32[1, 1]");
+        check(&format!("coded_dot {names}, block=4, {attributes}"), operands, &expected);
+    };
+    product("bits=2", &[x, "228 : u8[1, 1]", scale, "0 : f32[1, 1]"], "6420.0");
+    product("bits=4", &[x, "[169, 203] : u8[2, 1]", scale], "8642.0");
+    let bytes = "[129, 130, 131, 127] : u8[4, 1]";
+    product("bits=8", &[x, bytes, scale], "-1358.0");
+    // The step is 2, and halves round to even multiples of it.
+    product("bits=8, rounds=true", &["[254, 1, 3, -2.4] : f32[1, 4]", bytes, scale], "536.0");
+    product("bits=8, rounds=true", &["0 : f32[1, 4]", bytes, scale], "0.0");
+    let error = run("coded_dot %a, %b, %c, bits=3, block=4", &[x, bytes, scale]).unwrap_err();
+    assert!(error.to_string().contains("a code has 2, 4 or 8 bits, not 3"), "{error}");
+}
+
+#[test]
+fn a_matrix_in_blocks_is_both_a_table_and_a_factor() -> Result<()> {
+    let mut b = Builder::new();
+    let mut constant = |tensor: Result<Tensor>| b.add(Op::Constant(tensor?), &[]);
+    let matrix = BlockMatrix {
+        spec: BlockSpec::new(4, 2).rounding(true),
+        depth: 3,
+        codes: constant(Tensor::new(&[2, 2], vec![0x21_u8, 0xf3, 0x54, 0xf6]))?,
+        scale: constant(Tensor::new(&[2, 2], vec![1.0_f32, 2.0, 3.0, 4.0]))?,
+        zero: Some(constant(Tensor::new(&[2, 2], vec![0_u8, 1, 2, 3]))?),
+    };
+    let indices = constant(Tensor::new(&[1, 2], vec![1_i64, 0]))?;
+    let x = constant(Tensor::new(&[3], vec![127.0_f32, 1.0, -254.0]))?;
+    let (rows, product) = (matrix.rows(&mut b, indices)?, matrix.product(&mut b, x)?);
+    b.output("rows", rows)?;
+    b.output("product", product)?;
+    let graph = b.finish()?;
+    assert!(graph.to_string().starts_with("tfir 2\n"));
+    let results = interp::run(&graph, &[])?;
+    assert_eq!(results[0].shape(), [1, 2, 3]);
+    assert_eq!(results[0].values::<f32>()?[..], [6.0, 9.0, 12.0, 1.0, 2.0, 4.0]);
+    assert_eq!(results[1].values::<f32>()?[..], [-887.0, -2277.0]);
+    Ok(())
 }

@@ -72,6 +72,10 @@ impl Sweep<'_> {
             &Composite::Attention { scale, .. } if g.masked => {
                 self.decomposed(&Composite::Attention { scale, zero_nan: true }, inputs, g)
             }
+            // Rounding has no slope, so the gradient passes straight through it.
+            Composite::CodedDot(spec) => {
+                self.decomposed(&Composite::CodedDot(spec.rounding(false)), inputs, g)
+            }
             Composite::L2Normalize(..)
             | Composite::Attention { .. }
             | Composite::IntegerDot
