@@ -7,10 +7,10 @@
 use std::cmp::Reverse;
 
 use cranelift_entity::SecondaryMap;
-use tenfuse_ir::Composite::{BlockDot, IntegerDot};
 use tenfuse_ir::graph::Lookup;
 use tenfuse_ir::{Graph, Op, Size, Value};
 
+use crate::anchors::facts;
 use crate::fuse::{Kind, Plan, is_given, is_opaque};
 use crate::pattern::Pattern;
 use crate::views::{Coords, address, positions, pull, push, typical_stride};
@@ -42,8 +42,7 @@ pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
             (_, Some(order)) => order.clone(),
             // A copy of one part is there to lay it out afresh.
             (Op::Concat(_), _) if node.inputs.len() == 1 => row_major(rank),
-            (Op::Conv(_), _) => CHANNELS_LAST.into(),
-            (Op::Dot | Op::Composite(_), _) => row_major(rank),
+            (op, _) if let Some(anchor) = facts(op) => anchor.layout.order(rank),
             (op @ Op::Gather(_), _) if !resamples(op, rank) => row_major(rank),
             _ => inherited(plan, &orders, value).unwrap_or_else(|| row_major(rank)),
         };
@@ -58,8 +57,9 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
     let outputs = graph.outputs().iter().map(|output| (output.value, None, true));
     let operands = graph.nodes().flat_map(|(_, node)| {
         let (wishing, order) = match node.op {
-            Op::Conv(_) => (1, Some(CHANNELS_LAST.to_vec())),
-            Op::Dot | Op::Composite(IntegerDot | BlockDot(_)) => (1, None),
+            _ if let Some(anchor) = facts(&node.op) => {
+                (anchor.laid_out, Some(anchor.layout.order(node.ty.rank())))
+            }
             Op::Scan(..) => (0, None),
             _ => (if is_opaque(&node.op) { node.inputs.len() } else { 0 }, None),
         };
@@ -109,8 +109,8 @@ fn wish(
     let wish = order_of(graph.shape(base), &address(graph.shape(viewed), &order, &coords));
     // A contraction writes rows of its last axis, and is slow at anything else.
     let contracts = plan.groups[home].kind == Kind::Epilogue;
-    wishes[base] = wish.filter(|wish| match graph[base].op {
-        Op::Composite(_) if !contracts => wish.last() == Some(&(wish.len() - 1)),
+    wishes[base] = wish.filter(|wish| match facts(&graph[base].op) {
+        Some(_) if !contracts => wish.last() == Some(&(wish.len() - 1)),
         _ => is_output || !contracts,
     });
 }

@@ -2,12 +2,11 @@
 
 use tenfuse_ir::graph::{ConvSpec, WindowSpec};
 use tenfuse_ir::{
-    BinaryOp, Builder, Claim, Composite, DType, Graph, Op, ReduceOp, Result, Scalar, Size, Target,
-    Value,
+    BinaryOp, Builder, Claim, DType, Graph, Op, ReduceOp, Result, Scalar, Size, Target, Value,
 };
 
+use crate::anchors::facts;
 use crate::pattern::Pattern;
-use crate::quantized::{has_fixed_blocks, has_steady_zeros};
 use crate::rewrite::rewrite;
 use crate::widened::widen_constant;
 
@@ -32,28 +31,10 @@ pub(crate) fn legalize(graph: &Graph, target: &dyn Target) -> Result<Graph> {
     Ok(graph)
 }
 
-fn claim(graph: &Graph, value: Value, dtype: DType) -> Option<Claim> {
-    let node = &graph[value];
-    let width = |operand: usize| graph.shape(node.inputs[operand]).last()?.as_usize();
-    match &node.op {
-        Op::Dot => Some(Claim::MatMul(dtype)),
-        Op::Conv(spec) if spec.strides.len() <= 2 => Some(Claim::Conv(dtype)),
-        Op::Composite(Composite::Attention { .. }) => {
-            Some(Claim::attention(dtype, width(0), width(2)))
-        }
-        Op::Composite(Composite::IntegerDot) if dtype == DType::I32 => {
-            has_steady_zeros(graph, &node.inputs).then_some(Claim::IntegerMatMul)
-        }
-        &Op::Composite(Composite::BlockDot(block)) if dtype == DType::F32 => {
-            has_fixed_blocks(graph, block, &node.inputs).then_some(Claim::BlockMatMul)
-        }
-        _ => None,
-    }
-}
-
 /// Whether a value is a contraction that the target has a routine for, in this type.
 pub(crate) fn is_claimed(graph: &Graph, value: Value, dtype: DType, target: &dyn Target) -> bool {
-    claim(graph, value, dtype).is_some_and(|claim| target.claims(claim))
+    let claim = facts(&graph[value].op).and_then(|anchor| (anchor.claim)(graph, value, dtype));
+    claim.is_some_and(|claim| target.claims(claim))
 }
 
 fn is_empty(graph: &Graph, value: Value) -> bool {
@@ -68,16 +49,16 @@ fn is_legal(graph: &Graph, value: Value, target: &dyn Target) -> bool {
     let has_empty_operand = node.inputs.iter().any(|&input| is_empty(graph, input));
     match &node.op {
         Op::Conv(spec) if spec.strides.len() != 2 => false,
-        Op::Composite(Composite::IntegerDot | Composite::BlockDot(_)) => {
-            !has_empty_operand && is_claimed(graph, value, node.ty.dtype, target)
-        }
-        Op::Dot | Op::Conv(_) | Op::Composite(_) => {
+        op if let Some(anchor) = facts(op) => {
             let mut types = node.inputs.iter().map(|&input| graph.dtype(input));
             // Only an attention has a fourth operand: its mask, which is added in the wide type.
             let one_type = types.by_ref().take(3).all(|dtype| dtype == node.ty.dtype)
                 && types.all(|mask| mask == node.ty.dtype || mask == node.ty.dtype.computed());
-            !has_empty_operand && one_type && is_claimed(graph, value, node.ty.dtype, target)
+            !has_empty_operand
+                && (anchor.is_coded || one_type)
+                && is_claimed(graph, value, node.ty.dtype, target)
         }
+        Op::Composite(_) => false,
         Op::Reduce(..) => !has_empty_operand && graph[node.inputs[0]].ty != node.ty,
         _ => true,
     }

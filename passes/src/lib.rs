@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod anchors;
 mod autodiff;
 mod contractions;
 mod convolutions;

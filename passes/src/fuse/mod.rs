@@ -22,11 +22,12 @@ use cranelift_entity::packed_option::PackedOption;
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
-use tenfuse_ir::Composite::{BlockDot, IntegerDot};
 use tenfuse_ir::kernel::Axis;
 use tenfuse_ir::{Graph, Op, Size, Value};
 
 use self::profit::Demand;
+use crate::anchors::facts;
+use crate::layout::row_major;
 use crate::views::{Coords, positions};
 use crate::widened::widened_constant;
 
@@ -169,15 +170,15 @@ impl Fuser<'_> {
             _ if node.op.is_view() => self.states[value] = self.through_view(value),
             // Loading a half widens it anyway.
             _ if widened_constant(self.plan.graph, value).is_some() => {}
-            Op::Dot | Op::Conv(_) | Op::Composite(IntegerDot | BlockDot(_)) => {
-                self.start(value, Kind::Epilogue);
+            _ if let Some(anchor) = facts(&node.op) => {
+                self.start(value, if anchor.has_epilogue { Kind::Epilogue } else { Kind::Alone });
             }
             Op::Concat(_) if !self.inlines_concat(value) => self.start(value, Kind::Alone),
             Op::Measure(_) | Op::Control(..) => {
                 self.start(value, Kind::Alone);
                 self.barrier = self.turns;
             }
-            Op::Composite(_) | Op::Scatter(..) => self.start(value, Kind::Alone),
+            Op::Scatter(..) => self.start(value, Kind::Alone),
             _ if is_opaque(&node.op) => self.start(value, Kind::Alone),
             Op::Reduce(..) => {
                 if !self.try_join(value) {
@@ -228,15 +229,13 @@ impl Fuser<'_> {
     fn start(&mut self, value: Value, kind: Kind) {
         let graph = self.plan.graph;
         let domain = if kind == Kind::Reduction { graph[value].inputs[0] } else { value };
-        let mut shape = graph.shape(domain).to_vec();
-        let is_conv = matches!(graph[value].op, Op::Conv(_));
-        if is_conv {
-            shape[1..].rotate_left(1);
-        }
-        let mut coords = positions(&shape);
-        if is_conv {
-            coords[1..].rotate_right(1);
-        }
+        let rank = graph[domain].ty.rank();
+        let order =
+            facts(&graph[value].op).map_or_else(|| row_major(rank), |a| a.layout.order(rank));
+        let shape: Vec<Size> =
+            order.iter().map(|&axis| graph.shape(domain)[axis].clone()).collect();
+        let mut coords = vec![Size::ZERO; rank];
+        order.iter().zip(positions(&shape)).for_each(|(&axis, at)| coords[axis] = at);
         self.turns += 1;
         let group = self.plan.groups.push(Group {
             kind: if kind == Kind::Reduction { Kind::Pointwise } else { kind },

@@ -5,6 +5,7 @@ use cranelift_entity::SecondaryMap;
 use tenfuse_ir::{Atom, BinaryOp, Graph, Op, Size, UnaryOp, Value};
 
 use super::{Fuser, Kind, Link, Refusal, is_opaque};
+use crate::anchors::facts;
 use crate::pattern::Pattern;
 use crate::rewrite::distinct;
 use crate::views::{is_invertible, positions, regroups};
@@ -76,10 +77,9 @@ pub(super) fn demands(graph: &Graph) -> SecondaryMap<Value, Demand> {
             demand.escapes |= !matches!(node.op, Op::Reduce(..)) && (!passes_on || own.escapes);
             demand.reduced |= matches!(node.op, Op::Reduce(..));
             demand.moved |= !node.op.is_elementwise();
-            demand.in_memory |= match node.op {
-                Op::Dot | Op::Conv(_) | Op::Composite(_) => true,
-                _ => is_opaque(&node.op) || node.op.is_view() && own.in_memory,
-            };
+            demand.in_memory |= facts(&node.op).is_some()
+                || is_opaque(&node.op)
+                || node.op.is_view() && own.in_memory;
         }
     }
     demands

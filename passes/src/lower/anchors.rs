@@ -1,12 +1,13 @@
-//! Describing dot, conv and attention to the target, in terms of strided buffers.
+//! An anchor's operands as strided views of buffers.
 
 use cranelift_entity::packed_option::ReservedValue;
-use tenfuse_ir::kernel::{Access, Anchor, Attention, Coding, Conv, Kernel, MatMul, Operand};
+use tenfuse_ir::kernel::{Access, Anchor, Kernel, Operand};
 use tenfuse_ir::program::{BufferId, Storage};
-use tenfuse_ir::{Atom, Composite, Op, Size, Value};
+use tenfuse_ir::{Atom, Size, Value};
 
 use super::body::Draft;
 use super::{Lowering, Packing};
+use crate::anchors::{Operands, facts};
 use crate::layout::{CHANNELS_LAST, row_major};
 use crate::views::{address, positions, pull_to_base};
 use crate::widened::held;
@@ -18,47 +19,12 @@ impl Lowering<'_> {
     /// The anchor for a group's leader. It emits copies of the operands that need one.
     pub(super) fn anchor(&mut self, draft: &mut Draft, leader: Value) -> Option<Anchor> {
         let graph = self.plan.graph;
-        let inputs = &graph[leader].inputs;
-        let mut operand = |position: usize| {
-            let value = *inputs.get(position)?;
-            let view = self.strided(value);
-            Some(self.operand(draft, value, view, &row_major(graph[value].ty.rank())))
-        };
-        let size = |position: usize, from_end: usize| {
-            let shape = graph.shape(inputs[position]);
-            shape[shape.len() - from_end].clone()
-        };
-        Some(match &graph[leader].op {
-            op @ (Op::Dot | Op::Composite(Composite::IntegerDot | Composite::BlockDot(_))) => {
-                let (a, b) = (operand(0)?, operand(1)?);
-                let coding = match *op {
-                    Op::Dot => None,
-                    Op::Composite(Composite::BlockDot(block)) => {
-                        Some(Coding::Blocks { block, scale: operand(2)?, zero: operand(3) })
-                    }
-                    _ => Some(Coding::Integers {
-                        signed: [0, 1].map(|position| graph.dtype(inputs[position]).is_signed()),
-                        zeros: [operand(2)?, operand(3)?],
-                    }),
-                };
-                Anchor::MatMul(MatMul::new(a, b, size(0, 1), coding))
-            }
-            &Op::Composite(Composite::Attention { scale, zero_nan }) => {
-                let (operands, mask) = ([operand(0)?, operand(1)?, operand(2)?], operand(3));
-                let (keys, depth) = (size(1, 2), size(0, 1));
-                Anchor::Attention(Attention::new(operands, mask, keys, depth, scale, zero_nan))
-            }
-            Op::Conv(spec) => {
-                let weights = operand(1)?;
-                let few = size(0, 3).at_most(FEW_CHANNELS);
-                let view = self.strided(inputs[0]).filter(|view| few || view.strides[1] == 1);
-                let mut input = self.operand(draft, inputs[0], view, &CHANNELS_LAST);
-                input.strides[1..].rotate_left(1);
-                let [image, window] = [0, 1].map(|position| [size(position, 2), size(position, 1)]);
-                Anchor::Conv(Conv::new([input, weights], image, size(0, 3), window, spec))
-            }
-            _ => return None,
-        })
+        let describe = facts(&graph[leader].op)?.describe;
+        describe(
+            graph,
+            leader,
+            &mut Reader { lowering: self, draft, inputs: &graph[leader].inputs },
+        )
     }
 
     /// An operand that reads `view`, or if there is none a copy of `value` in this order.
@@ -125,6 +91,30 @@ impl Lowering<'_> {
             });
             arguments[buffer] = self.constant(ty, tensor, dtype, packing);
         }
+    }
+}
+
+/// The operands of one anchor.
+struct Reader<'a, 'b> {
+    lowering: &'a mut Lowering<'b>,
+    draft: &'a mut Draft,
+    inputs: &'a [Value],
+}
+
+impl Operands for Reader<'_, '_> {
+    fn strided(&mut self, position: usize) -> Option<Operand> {
+        let (value, graph) = (*self.inputs.get(position)?, self.lowering.plan.graph);
+        let view = self.lowering.strided(value);
+        Some(self.lowering.operand(self.draft, value, view, &row_major(graph[value].ty.rank())))
+    }
+
+    fn image(&mut self, position: usize) -> Option<Operand> {
+        let (value, graph) = (*self.inputs.get(position)?, self.lowering.plan.graph);
+        let few = graph.shape(value)[1].at_most(FEW_CHANNELS);
+        let view = self.lowering.strided(value).filter(|view| few || view.strides[1] == 1);
+        let mut image = self.lowering.operand(self.draft, value, view, &CHANNELS_LAST);
+        image.strides[1..].rotate_left(1);
+        Some(image)
     }
 }
 

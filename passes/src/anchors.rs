@@ -1,0 +1,155 @@
+//! What the passes need to know about each kind of anchor. A new one is a row here.
+
+use tenfuse_ir::kernel::{Anchor, Attention, Coding, Conv, MatMul, Operand};
+use tenfuse_ir::{Claim, Composite, DType, Graph, Op, Size, Value};
+
+use crate::layout::{CHANNELS_LAST, Order, row_major};
+use crate::quantized::{has_fixed_blocks, has_steady_zeros};
+
+/// A row of the table.
+pub(crate) struct Facts {
+    /// Whether other nodes may join its kernel. They then run over its result's axes, in `layout`.
+    pub has_epilogue: bool,
+    /// How its result lies in memory, and how it wants its first `laid_out` operands to.
+    pub layout: Layout,
+    pub laid_out: usize,
+    /// Whether its operands are codes, whose types are not that of its result.
+    pub is_coded: bool,
+    /// What a target must claim to run it with results of a type, if any can.
+    pub claim: fn(&Graph, Value, DType) -> Option<Claim>,
+    /// Describes it to a target that has claimed it.
+    pub describe: fn(&Graph, Value, &mut dyn Operands) -> Option<Anchor>,
+}
+
+/// An order of axes in memory, for any rank.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Layout {
+    RowMajor,
+    ChannelsLast,
+}
+
+impl Layout {
+    pub fn order(self, rank: usize) -> Order {
+        match self {
+            Self::RowMajor => row_major(rank),
+            Self::ChannelsLast => CHANNELS_LAST.into(),
+        }
+    }
+}
+
+/// Gives an anchor's operands as strided views of buffers, copying those that are none.
+pub(crate) trait Operands {
+    /// The operand at a position, if there is one.
+    fn strided(&mut self, position: usize) -> Option<Operand>;
+    /// The same for an image, whose strides come in the order `[batch, height, width, channels]`.
+    fn image(&mut self, position: usize) -> Option<Operand>;
+}
+
+/// The row for an operation that a target may claim.
+pub(crate) fn facts(op: &Op) -> Option<&'static Facts> {
+    match op {
+        Op::Dot => Some(&DOT),
+        Op::Conv(_) => Some(&CONV),
+        Op::Composite(Composite::Attention { .. }) => Some(&ATTENTION),
+        Op::Composite(Composite::IntegerDot) => Some(&INTEGER_DOT),
+        Op::Composite(Composite::BlockDot(_)) => Some(&BLOCK_DOT),
+        _ => None,
+    }
+}
+
+const DOT: Facts = Facts {
+    has_epilogue: true,
+    layout: Layout::RowMajor,
+    laid_out: 1,
+    is_coded: false,
+    claim: |_, _, dtype| Some(Claim::MatMul(dtype)),
+    describe: |graph, value, operands| product(graph, value, operands, |_| Some(None)),
+};
+
+const INTEGER_DOT: Facts = Facts {
+    is_coded: true,
+    claim: |graph, value, dtype| {
+        let fits = dtype == DType::I32 && has_steady_zeros(graph, &graph[value].inputs);
+        fits.then_some(Claim::IntegerMatMul)
+    },
+    describe: |graph, value, operands| {
+        product(graph, value, operands, |operands| integers(graph, value, operands).map(Some))
+    },
+    ..DOT
+};
+
+const BLOCK_DOT: Facts = Facts {
+    is_coded: true,
+    claim: |graph, value, dtype| {
+        let Op::Composite(Composite::BlockDot(block)) = graph[value].op else { return None };
+        let fits = dtype == DType::F32 && has_fixed_blocks(graph, block, &graph[value].inputs);
+        fits.then_some(Claim::BlockMatMul)
+    },
+    describe: |graph, value, operands| {
+        let Op::Composite(Composite::BlockDot(block)) = graph[value].op else { return None };
+        product(graph, value, operands, |operands| {
+            let (scale, zero) = (operands.strided(2)?, operands.strided(3));
+            Some(Some(Coding::Blocks { block, scale, zero }))
+        })
+    },
+    ..DOT
+};
+
+const CONV: Facts = Facts {
+    has_epilogue: true,
+    layout: Layout::ChannelsLast,
+    laid_out: 1,
+    is_coded: false,
+    claim: |graph, value, dtype| (graph[value].ty.rank() <= 4).then_some(Claim::Conv(dtype)),
+    describe: |graph, value, operands| convolution(graph, value, operands).map(Anchor::Conv),
+};
+
+const ATTENTION: Facts = Facts {
+    has_epilogue: false,
+    layout: Layout::RowMajor,
+    laid_out: 0,
+    is_coded: false,
+    claim: |graph, value, dtype| {
+        let [depth, width] = [0, 2].map(|position| size(graph, value, position, 1).as_usize());
+        Some(Claim::attention(dtype, depth, width))
+    },
+    describe: |graph, value, operands| {
+        let Op::Composite(Composite::Attention { scale, zero_nan }) = graph[value].op else {
+            return None;
+        };
+        let three = [operands.strided(0)?, operands.strided(1)?, operands.strided(2)?];
+        let (keys, depth) = (size(graph, value, 1, 2), size(graph, value, 0, 1));
+        let mask = operands.strided(3);
+        Some(Anchor::Attention(Attention::new(three, mask, keys, depth, scale, zero_nan)))
+    },
+};
+
+/// The size of an operand's axis, counted from the end.
+fn size(graph: &Graph, value: Value, position: usize, from_end: usize) -> Size {
+    let shape = graph.shape(graph[value].inputs[position]);
+    shape[shape.len() - from_end].clone()
+}
+
+fn product(
+    graph: &Graph,
+    value: Value,
+    operands: &mut dyn Operands,
+    coding: impl FnOnce(&mut dyn Operands) -> Option<Option<Coding>>,
+) -> Option<Anchor> {
+    let (a, b) = (operands.strided(0)?, operands.strided(1)?);
+    Some(Anchor::MatMul(MatMul::new(a, b, size(graph, value, 0, 1), coding(operands)?)))
+}
+
+fn integers(graph: &Graph, value: Value, operands: &mut dyn Operands) -> Option<Coding> {
+    Some(Coding::Integers {
+        signed: [0, 1].map(|position| graph.dtype(graph[value].inputs[position]).is_signed()),
+        zeros: [operands.strided(2)?, operands.strided(3)?],
+    })
+}
+
+fn convolution(graph: &Graph, value: Value, operands: &mut dyn Operands) -> Option<Conv> {
+    let Op::Conv(spec) = &graph[value].op else { return None };
+    let (weights, input) = (operands.strided(1)?, operands.image(0)?);
+    let [image, window] = [0, 1].map(|at| [2, 1].map(|from_end| size(graph, value, at, from_end)));
+    Some(Conv::new([input, weights], image, size(graph, value, 0, 3), window, spec))
+}

@@ -1,0 +1,93 @@
+//! Finding products of quantised operands, before constant folding widens their weights.
+
+mod blocks;
+mod integers;
+
+use tenfuse_ir::{BinaryOp, Builder, DType, Graph, Op, Result, Scalar, Value};
+
+use self::blocks::block_dot;
+pub(crate) use self::blocks::has_fixed_blocks;
+pub(crate) use self::integers::has_steady_zeros;
+use self::integers::{integer_conv, integer_dot};
+use crate::contractions::merge_rows;
+use crate::pattern::Pattern;
+use crate::rewrite::rewrite;
+
+/// Finds products of 8-bit integers less their zero points, and products with constant 4-bit
+/// weights that have a scale for each block of a column. An integer convolution becomes a product
+/// of its windows.
+///
+/// ```text
+/// y = dot (i32(a) - i32(p)), (i32(b) - i32(q))         =>   y = integer_dot a, b, p, q
+/// y = dot x, f32(i32(w) - i32(z)) * repeat(s, 32)      =>   y = block_dot x, pairs(w), s, z
+/// ```
+pub(crate) fn recognize_quantized(graph: &Graph) -> Result<Graph> {
+    rewrite(graph, |b, site| {
+        let (ty, inputs) = (&site.node.ty, site.inputs);
+        let found = match (&site.node.op, ty.dtype) {
+            (Op::Dot, DType::I32) => {
+                let factors = merge_rows(b, inputs)?.unwrap_or([inputs[0], inputs[1]]);
+                match (centred(b, factors[0])?, centred(b, factors[1])?) {
+                    (Some(left), Some(right)) => integer_dot(b, left, right)?,
+                    _ => None,
+                }
+            }
+            (Op::Conv(spec), DType::I32) => integer_conv(b, spec, inputs, &ty.shape)?,
+            (Op::Dot, DType::F32) if is_dequantized(b, inputs[1]) => {
+                let factors = merge_rows(b, inputs)?.unwrap_or([inputs[0], inputs[1]]);
+                block_dot(b, factors)?
+            }
+            _ => None,
+        };
+        found.map(|product| b.reshape(product, &ty.shape)).transpose()
+    })
+}
+
+/// The views that lead from `value` down to its base, applied to another value of that one's shape.
+fn viewed_like(b: &mut Builder, mut value: Value, other: Value) -> Result<Value> {
+    let mut views = Vec::new();
+    while b[value].op.is_view() {
+        views.push(b[value].op.clone());
+        value = b[value].inputs[0];
+    }
+    views.into_iter().rev().try_fold(other, |viewed, view| b.add(view, &[viewed]))
+}
+
+/// The 8-bit integers that an i32 value is a cast of, beneath any views.
+fn narrow(b: &mut Builder, value: Value) -> Result<Option<Value>> {
+    let base = &b[b.base(value)];
+    match (&base.op, &base.inputs[..]) {
+        (Op::Cast(DType::I32), &[x]) if matches!(b.dtype(x), DType::U8 | DType::I8) => {
+            viewed_like(b, value, x).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+/// The 8-bit codes and zero points of which an i32 value is the difference.
+fn centred(b: &mut Builder, value: Value) -> Result<Option<[Value; 2]>> {
+    if let Some(codes) = narrow(b, value)? {
+        let (shape, zero) = (b.shape(codes).to_vec(), Scalar::from_int(b.dtype(codes), 0));
+        return Ok(Some([codes, b.full(&shape, zero)?]));
+    }
+    let Some((codes, zero)) = b.binary_of(b.base(value), BinaryOp::Sub) else { return Ok(None) };
+    match (narrow(b, codes)?, narrow(b, zero)?) {
+        (Some(codes), Some(zero)) if b.dtype(codes) == b.dtype(zero) => {
+            Ok(Some([viewed_like(b, value, codes)?, viewed_like(b, value, zero)?]))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// The integers and the scale, if a value is a view of the one cast to f32 times the other.
+fn dequantized(graph: &Graph, value: Value) -> Option<(Value, Value)> {
+    graph.either_way(graph.base(value), BinaryOp::Mul).find_map(|(steps, scale)| {
+        let integers = *graph[steps].inputs.first()?;
+        let fits = graph[steps].op == Op::Cast(DType::F32) && graph.dtype(integers) == DType::I32;
+        fits.then_some((integers, scale))
+    })
+}
+
+fn is_dequantized(graph: &Graph, value: Value) -> bool {
+    dequantized(graph, value).is_some()
+}
