@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use tenfuse_ir::kernel::{Anchor, Coding, Kernel, Operand};
 use tenfuse_ir::{DType, HostBuffer, PackJob, Result, Size, Tensor, ensure, error, unlisted};
-use tenfuse_runtime_cpu::{Filter, Isa, PackPlan, Tensor4};
+use tenfuse_runtime_cpu::{Filter, Integers, Isa, PackPlan, Tensor4};
 
 /// Weights that can be packed, with every size known.
 struct Weights {
@@ -24,6 +24,7 @@ enum Kind {
     /// Pairs of 4-bit codes.
     Codes,
     Filter(Filter),
+    IntegerFilter(Filter),
 }
 
 impl Weights {
@@ -54,7 +55,8 @@ impl Weights {
                 let filter = Filter::of(conv, last, |size| count(size).ok_or(())).ok()?;
                 let depth = filter.in_channels.checked_div(filter.groups)?;
                 let shape = vec![filter.out_channels, depth, filter.kernel[0], filter.kernel[1]];
-                (&conv.weights, Kind::Filter(filter), shape)
+                let kind = if conv.coding.is_some() { Kind::IntegerFilter } else { Kind::Filter };
+                (&conv.weights, kind(filter), shape)
             }
             Anchor::Attention(_) => return None,
             other => unlisted(other),
@@ -128,7 +130,8 @@ pub fn pack(jobs: &[PackJob<'_>], isa: Isa) -> Result<Vec<Tensor>> {
 fn plan(job: &PackJob<'_>, tensor: &Tensor, isa: Isa) -> Result<PackPlan> {
     let weights = Weights::of(job.kernel, job.buffer);
     let weights = weights.ok_or_else(|| error!(Internal, "b{} cannot be packed", job.buffer))?;
-    let has_bytes = matches!(weights.kind, Kind::Integers(_) | Kind::Codes);
+    let has_bytes =
+        matches!(weights.kind, Kind::Integers(_) | Kind::IntegerFilter(_) | Kind::Codes);
     let fits = weights.lies_within(tensor.len()) && has_bytes == (tensor.dtype().bytes() == 1);
     ensure!(fits, Internal, "{} does not hold the weights of its kernel", job.tensor.ty());
     let Weights { kind, offset, strides: by, shape } = weights;
@@ -142,6 +145,11 @@ fn plan(job: &PackJob<'_>, tensor: &Tensor, isa: Isa) -> Result<PackPlan> {
             Kind::Doubles => PackPlan::doubles(isa, size, bytes.cast(), [by[0], by[1]]),
             Kind::Integers(signed) => PackPlan::integers(isa, size, bytes, [by[0], by[1]], signed),
             Kind::Codes => PackPlan::codes(isa, size, bytes, [by[0], by[1]]),
+            Kind::IntegerFilter(filter) => {
+                let source =
+                    Integers { data: bytes, strides: &by, signed: tensor.dtype().is_signed() };
+                PackPlan::integer_conv(isa, &filter, source)
+            }
             Kind::Filter(filter) => {
                 let source = Tensor4 { data, strides: [by[0], by[1], by[2], by[3]] };
                 PackPlan::conv(isa, &filter, source)

@@ -33,7 +33,8 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
         buffer(operand).dtype == DType::F32 || buffer(operand).access == Access::Packed
     };
     let is_integer = matches!(anchor, Anchor::MatMul(matmul)
-        if matches!(matmul.coding.as_deref(), Some(Coding::Integers { .. })));
+        if matches!(matmul.coding.as_deref(), Some(Coding::Integers { .. })))
+        || matches!(anchor, Anchor::Conv(conv) if conv.coding.is_some());
     let doubles = matches!(anchor, Anchor::MatMul(matmul) if matmul.coding.is_none())
         && anchor.operands().into_iter().all(|operand| buffer(operand).dtype == DType::F64);
     let claimed = is_integer || doubles || anchor.operands().into_iter().all(single);

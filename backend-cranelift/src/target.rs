@@ -158,6 +158,7 @@ unsafe impl Target for CpuTarget {
             Claim::InPlace
                 | Claim::MatMul(DType::F32 | DType::F64)
                 | Claim::IntegerMatMul
+                | Claim::IntegerConv
                 | Claim::BlockMatMul
                 | Claim::Conv(DType::F32)
                 | Claim::Attention { dtype: DType::F32, .. }

@@ -27,6 +27,8 @@ pub enum Claim {
     },
     /// Kernels that are [`Kernel::in_place`].
     InPlace,
+    /// A [`crate::kernel::Conv`] with [`crate::kernel::Coding::Integers`].
+    IntegerConv,
 }
 
 impl Claim {

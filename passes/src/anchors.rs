@@ -4,7 +4,10 @@ use tenfuse_ir::kernel::{Anchor, Attention, Coding, Conv, MatMul, Operand};
 use tenfuse_ir::{Claim, Composite, DType, Graph, Op, Size, Value};
 
 use crate::layout::{CHANNELS_LAST, Order, row_major};
-use crate::quantized::{has_fixed_blocks, has_steady_zeros};
+use crate::quantized::{has_channel_zeros, has_fixed_blocks, has_steady_zeros};
+
+/// A convolution with more input channels than this is worth a transposing copy first.
+pub(crate) const FEW_CHANNELS: i64 = 4;
 
 /// A row of the table.
 pub(crate) struct Facts {
@@ -12,7 +15,7 @@ pub(crate) struct Facts {
     pub has_epilogue: bool,
     /// How its result lies in memory, and how it wants its first `laid_out` operands to.
     pub layout: Layout,
-    pub laid_out: usize,
+    pub laid_out: fn(&Graph, Value) -> usize,
     /// Whether its operands are codes, whose types are not that of its result.
     pub is_coded: bool,
     /// What a target must claim to run it with results of a type, if any can.
@@ -52,6 +55,7 @@ pub(crate) fn facts(op: &Op) -> Option<&'static Facts> {
         Op::Conv(_) => Some(&CONV),
         Op::Composite(Composite::Attention { .. }) => Some(&ATTENTION),
         Op::Composite(Composite::IntegerDot) => Some(&INTEGER_DOT),
+        Op::Composite(Composite::IntegerConv(_)) => Some(&INTEGER_CONV),
         Op::Composite(Composite::BlockDot(_)) => Some(&BLOCK_DOT),
         _ => None,
     }
@@ -60,7 +64,7 @@ pub(crate) fn facts(op: &Op) -> Option<&'static Facts> {
 const DOT: Facts = Facts {
     has_epilogue: true,
     layout: Layout::RowMajor,
-    laid_out: 1,
+    laid_out: |_, _| 1,
     is_coded: false,
     claim: |_, _, dtype| Some(Claim::MatMul(dtype)),
     describe: |graph, value, operands| product(graph, value, operands, |_| Some(None)),
@@ -98,16 +102,32 @@ const BLOCK_DOT: Facts = Facts {
 const CONV: Facts = Facts {
     has_epilogue: true,
     layout: Layout::ChannelsLast,
-    laid_out: 1,
+    laid_out: |_, _| 1,
     is_coded: false,
     claim: |graph, value, dtype| (graph[value].ty.rank() <= 4).then_some(Claim::Conv(dtype)),
     describe: |graph, value, operands| convolution(graph, value, operands).map(Anchor::Conv),
 };
 
+const INTEGER_CONV: Facts = Facts {
+    // The routine interleaves a few planes faster than generated code does.
+    laid_out: |graph, value| usize::from(!size(graph, value, 0, 3).at_most(FEW_CHANNELS)),
+    is_coded: true,
+    claim: |graph, value, dtype| {
+        let fits = dtype == DType::I32 && has_channel_zeros(graph, &graph[value].inputs);
+        fits.then_some(Claim::IntegerConv)
+    },
+    describe: |graph, value, operands| {
+        let mut conv = convolution(graph, value, operands)?;
+        conv.coding = Some(Box::new(integers(graph, value, operands)?));
+        Some(Anchor::Conv(conv))
+    },
+    ..CONV
+};
+
 const ATTENTION: Facts = Facts {
     has_epilogue: false,
     layout: Layout::RowMajor,
-    laid_out: 0,
+    laid_out: |_, _| 0,
     is_coded: false,
     claim: |graph, value, dtype| {
         let [depth, width] = [0, 2].map(|position| size(graph, value, position, 1).as_usize());
@@ -148,7 +168,7 @@ fn integers(graph: &Graph, value: Value, operands: &mut dyn Operands) -> Option<
 }
 
 fn convolution(graph: &Graph, value: Value, operands: &mut dyn Operands) -> Option<Conv> {
-    let Op::Conv(spec) = &graph[value].op else { return None };
+    let spec = graph[value].op.conv_spec()?;
     let (weights, input) = (operands.strided(1)?, operands.image(0)?);
     let [image, window] = [0, 1].map(|at| [2, 1].map(|from_end| size(graph, value, at, from_end)));
     Some(Conv::new([input, weights], image, size(graph, value, 0, 3), window, spec))

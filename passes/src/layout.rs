@@ -55,10 +55,10 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
     let graph = plan.graph;
     let mut wishes = SecondaryMap::<Value, Option<Order>>::new();
     let outputs = graph.outputs().iter().map(|output| (output.value, None, true));
-    let operands = graph.nodes().flat_map(|(_, node)| {
+    let operands = graph.nodes().flat_map(|(value, node)| {
         let (wishing, order) = match node.op {
             _ if let Some(anchor) = facts(&node.op) => {
-                (anchor.laid_out, Some(anchor.layout.order(node.ty.rank())))
+                ((anchor.laid_out)(graph, value), Some(anchor.layout.order(node.ty.rank())))
             }
             Op::Scan(..) => (0, None),
             _ => (if is_opaque(&node.op) { node.inputs.len() } else { 0 }, None),

@@ -6,6 +6,7 @@ use tenfuse_ir::{
 };
 
 use crate::anchors::facts;
+use crate::convolutions::as_float_images;
 use crate::pattern::Pattern;
 use crate::rewrite::rewrite;
 use crate::widened::widen_constant;
@@ -82,8 +83,7 @@ fn step(graph: &Graph, target: &dyn Target) -> Result<Graph> {
             }
             Op::Dot | Op::Conv(_) if has_empty_operand => b.full(&ty.shape, zero),
             Op::Conv(spec) if spec.strides.len() < 2 && claimed(ty.dtype) => {
-                let result = with_unit_height(b, spec, inputs)?;
-                b.reshape(result, &ty.shape)
+                return as_float_images(b, spec, inputs, &ty.shape);
             }
             Op::Composite(composite) if !ty.dtype.is_half() || !claimed(DType::F32) => {
                 composite.expand(b, inputs)
@@ -120,17 +120,6 @@ fn widen(b: &mut Builder, value: Value) -> Result<Value> {
     let Op::Broadcast(shape) = b[value].op.clone() else { return b.cast(value, DType::F32) };
     let wide = b.cast(b[value].inputs[0], DType::F32)?;
     b.broadcast_to(wide, &shape)
-}
-
-/// The same convolution with a further image axis, of size 1, in front.
-fn with_unit_height(b: &mut Builder, spec: &ConvSpec, inputs: &[Value]) -> Result<Value> {
-    let mut spec = spec.clone();
-    spec.padding.insert(0, (Size::ZERO, Size::ZERO));
-    spec.strides.insert(0, 1);
-    spec.dilations.insert(0, 1);
-    let inputs = inputs.iter().map(|&input| with_unit_axis(b, input, 2));
-    let inputs: Vec<Value> = inputs.collect::<Result<_>>()?;
-    b.add(Op::Conv(spec), &inputs)
 }
 
 fn with_unit_axis(b: &mut Builder, value: Value, axis: usize) -> Result<Value> {

@@ -11,7 +11,7 @@ use crate::fuse::{Plans, fuse};
 use crate::legalize::legalize;
 use crate::loops::lighten_loops;
 use crate::precision::{Precision, mix_precision};
-use crate::quantized::recognize_quantized;
+use crate::quantized::{move_codes, recognize_quantized, tabulate};
 use crate::reductions::split_reductions;
 use crate::sampling::interleave_channels;
 use crate::simplify::{
@@ -32,11 +32,13 @@ const DCE: Pass = ("dce", 1, dead_code);
 const SIMPLIFY: &[Pass] = &[
     ("simplify-inference", 1, simplify_inference),
     ("equal-sizes", 1, equal_sizes),
+    ("move-codes", 1, move_codes),
     ("quantized", 1, recognize_quantized),
     ALGEBRA,
     FOLD,
     ALGEBRA,
     CSE,
+    ("tabulate", 2, tabulate),
     ("recognize", 2, recognize),
     ("attention", 2, recognize_attention),
     ("fold-scales", 3, fold_scales),

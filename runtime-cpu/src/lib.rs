@@ -26,6 +26,7 @@
 //! | Matrix product | Strips of A pass over a cached block of B, while the next block is prefetched | Inference uses each weight for few rows, so waiting for weights costs more than packing A would gain |
 //! | f64 | The same, with two lanes for each element | Only the multiply-add differs |
 //! | 8-bit integers | Four terms at a time into each 32-bit sum, and the zero points afterwards | That is what the processors' dot products do, and it is exact |
+//! | Convolution of 8-bit integers | The same tile, which finds each pixel of a window in a table of addresses. For a depthwise filter a word holds four lines | No window is copied |
 //! | 4-bit weights | Decoded in registers for a few rows, and else a cached block at a time | Memory holds only the codes |
 //! | Convolution | The same, on windows gathered a block at a time; 1×1 reads in place | The block stays in cache, where a whole matrix of windows would not |
 //! | 3×3, stride 1 | Winograd tiles of 4×4 or 2×2, chosen by a cost model | Up to four times fewer multiplications. Weights are transformed in cache during the call, since holding them so would take four times the memory |
@@ -67,7 +68,9 @@ pub use conv::{Conv, Filter, conv};
 pub use device::CpuDevice;
 pub use epilogue::{Epilogue, Rows, Sink, Tile, TileFn};
 pub use error::Error;
-pub use integer::{IntegerMatmul, Integers, integer_matmul};
+pub use integer::Integers;
+pub use integer::conv::{IntegerConv, integer_conv};
+pub use integer::matmul::{IntegerMatmul, integer_matmul};
 pub use launch::{
     Arguments, AttentionPlan, Bounds, EpiloguePlan, KernelFn, Loaded, LoopAxis, LoopsPlan, Plan,
     RowsPlan,

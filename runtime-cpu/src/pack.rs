@@ -7,11 +7,11 @@ use std::ops::Range;
 use crate::context::Unchecked;
 use crate::error::require;
 use crate::format::Format;
-use crate::integer::pack::{Bytes, IntegerPlan};
+use crate::integer::pack::{IntegerPlan, Shape, Source};
 use crate::panels::{Panels, STAGE};
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::view::{View, copy};
-use crate::{Error, Filter, Isa, Pool, Tensor4};
+use crate::{Error, Filter, Integers, Isa, Pool, Tensor4};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"tfw1");
 const HEADER_BYTES: usize = 64;
@@ -172,7 +172,23 @@ impl PackPlan {
         strides: [isize; 2],
         signed: bool,
     ) -> Result<Self, Error> {
-        IntegerPlan::new(isa, size, Bytes { data, strides, signed }).map(Kind::Integers).map(Self)
+        let source = Source::matrix(data, strides, signed);
+        IntegerPlan::new(isa, Shape::matrix(size), source).map(Kind::Integers).map(Self)
+    }
+
+    /// Plans the weights of an [`IntegerConv`](crate::IntegerConv).
+    ///
+    /// # Safety
+    /// The source must stay readable and unchanged while the plan is in use.
+    pub unsafe fn integer_conv(
+        isa: Isa,
+        filter: &Filter,
+        weights: Integers,
+    ) -> Result<Self, Error> {
+        filter.check()?;
+        require(weights.strides.len() == 4, "the weights need one stride for each axis")?;
+        let source = Source::filter(filter, weights);
+        IntegerPlan::new(isa, Shape::filter(filter), source).map(Kind::Integers).map(Self)
     }
 
     /// Plans the `[k / 2, n]` bytes of a [`BlockMatmul`](crate::BlockMatmul)'s codes. Those of a

@@ -72,6 +72,12 @@ impl Lowering<'_> {
         }
     }
 
+    /// The address of a buffer.
+    pub fn buffer(&mut self, buffer: usize) -> Value {
+        let buffers = self.field(self.arguments, offset_of!(Arguments, buffers));
+        self.field(buffers, 8 * buffer)
+    }
+
     /// The address of a buffer's element in one lane.
     pub fn element(&mut self, buffer: usize, index: &Size, lane: usize) -> Pointer {
         let bytes = self.kernel.buffers[buffer].dtype.bytes() as i64;
@@ -94,8 +100,7 @@ impl Lowering<'_> {
         } else {
             self.terms(index, bytes, lane)
         };
-        let buffers = self.field(self.arguments, offset_of!(Arguments, buffers));
-        terms.insert(0, self.field(buffers, 8 * buffer));
+        terms.insert(0, self.buffer(buffer));
         Pointer { base: self.b.sum(terms), offset: offset.wrapping_mul(bytes) }
     }
 
@@ -131,13 +136,16 @@ impl Lowering<'_> {
         flags: MemFlagsData,
     ) -> Lanes {
         let dtype = self.kernel.buffers[buffer].dtype;
+        if let Some(found) = when.is_none().then(|| self.look_up(buffer, index)).flatten() {
+            return found;
+        }
         let when = when.map(|reg| self.value(reg));
         let exists = self.exists(index);
         let at = |this: &mut Self, lane: usize, when: Option<Value>| {
             let (at, condition) = (this.element(buffer, index, lane), this.b.both(when, exists));
             this.or_zeros(at, condition)
         };
-        let takes_masks = self.b.is_wide() && dtype.bytes() >= 4;
+        let takes_masks = self.b.takes_masks(dtype);
         let stride = if self.width == 1 { Some(0) } else { self.walks[index].stride() };
         match (stride, when) {
             (Some(stride @ (0 | 1)), None | Some(Lanes::One(_))) => {

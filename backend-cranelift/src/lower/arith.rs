@@ -209,6 +209,18 @@ impl Builder {
         if self.ty(holds) == bools { holds } else { self.ins().ireduce(bools, holds) }
     }
 
+    /// Converts a wide vector of f32 to integers of 8 or 16 bits.
+    fn saturate(&mut self, to: DType, a: Value) -> Value {
+        let [low, high] = [f64::MIN, f64::MAX]
+            .map(|far| self.like(a, (Scalar::from_f64(to, far).to_f64() as f32).to_bits().into()));
+        // NaN becomes a bound of 0. Otherwise it stays, and converts to a number whose low bits are 0.
+        let [first, second] = if to.is_signed() { [a, low] } else { [low, a] };
+        let raised = self.bound(BinaryOp::Max, first, second);
+        let (bounded, ty) = (self.bound(BinaryOp::Min, raised, high), self.shaped(a, to));
+        let whole = self.ins().x86_cvtt2dq(ty, bounded);
+        if to.is_signed() { self.wrap(to, whole) } else { whole }
+    }
+
     /// Converts as [`Scalar::cast`] does.
     pub fn cast(&mut self, from: DType, to: DType, a: Value) -> Value {
         let ty = self.shaped(a, to);
@@ -237,6 +249,7 @@ impl Builder {
             _ if to.is_float() => self.ins().fcvt_from_sint(ty, a),
             (_, DType::U32 | DType::U64) if from.is_float() => self.ins().fcvt_to_uint_sat(ty, a),
             (_, DType::I32 | DType::I64) if from.is_float() => self.ins().fcvt_to_sint_sat(ty, a),
+            (DType::F32, _) if self.is_wide() && ty.is_vector() => self.saturate(to, a),
             _ if from.is_float() => {
                 let whole = self.ins().fcvt_to_sint_sat(ty, a);
                 let [low, high] = [f64::MIN, f64::MAX]

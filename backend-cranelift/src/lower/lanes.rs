@@ -52,6 +52,11 @@ impl From<Value> for Pointer {
     }
 }
 
+/// The integer that holds an element in memory, if it has under 32 bits.
+fn narrow_type(dtype: DType) -> Option<Type> {
+    [I8, I16].into_iter().find(|ty| ty.bytes() as usize == dtype.bytes())
+}
+
 impl Builder {
     /// The value in one lane.
     pub fn lane(&mut self, value: Lanes, dtype: DType, lane: usize) -> Value {
@@ -150,11 +155,7 @@ impl Builder {
         let (base, offset) = self.operand(at);
         let stored = match (dtype.bytes(), dtype.is_signed()) {
             (4.., _) => self.ins().load(ty, flags, base, offset),
-            (bytes, signed) if self.is_wide() => {
-                let narrow = self.packed(if bytes == 1 { I8 } else { I16 });
-                let narrow = self.ins().load(narrow, flags, base, offset);
-                if signed { self.ins().sextend(ty, narrow) } else { self.ins().uextend(ty, narrow) }
-            }
+            _ if self.is_wide() => self.read_wide(dtype, at, flags).0,
             (2, true) => self.ins().sload16x4(flags, base, offset),
             (2, false) => self.ins().uload16x4(flags, base, offset),
             (_, signed) => {
@@ -222,8 +223,8 @@ impl Builder {
         }
         let vector = self.vector(value);
         let mut stored = self.encode(dtype, vector);
-        if bytes < 4 && self.is_wide() {
-            stored = self.pack(if bytes == 1 { I8 } else { I16 }, stored);
+        if let Some(element) = narrow_type(dtype).filter(|_| self.is_wide()) {
+            stored = self.pack(element, stored);
         } else if bytes < 4 {
             let all = self.reinterpret(I8X16, stored);
             let low = std::array::from_fn(|at| ((at / bytes * 4 + at % bytes) % 16) as u8);
@@ -247,22 +248,37 @@ impl Builder {
         }
     }
 
-    /// Reads the adjacent elements, of 32 bits or more, that a vector of bools chooses. The others
-    /// are 0.
+    /// Reads the adjacent elements that a vector of bools chooses. The others are 0.
     pub fn read_masked(&mut self, dtype: DType, at: Pointer, bools: Value) -> Lanes {
-        let (ty, (base, offset)) = (self.vector_of(scalar_type(dtype)), self.operand(at));
-        let mask = self.mask_for(ty, bools);
-        let value = self.ins().load(ty, MUTABLE, base, offset);
-        self.maker(value).into_iter().for_each(|(load, _)| self.limit_to(load, mask));
-        Lanes::Vector(value)
+        let mask = self.mask_for(self.vector_of(scalar_type(dtype)), bools);
+        let (value, load) = self.read_wide(dtype, at, MUTABLE);
+        self.maker(load).into_iter().for_each(|(load, _)| self.limit_to(load, mask));
+        Lanes::Vector(self.decode(dtype, value))
     }
 
     /// Writes such elements.
-    pub fn write_masked(&mut self, at: Pointer, value: Lanes, bools: Value) {
+    pub fn write_masked(&mut self, dtype: DType, at: Pointer, value: Lanes, bools: Value) {
         let (vector, (base, offset)) = (self.vector(value), self.operand(at));
         let mask = self.mask_for(self.ty(vector), bools);
-        let store = self.ins().store(MUTABLE, vector, base, offset);
+        let mut stored = self.encode(dtype, vector);
+        if let Some(element) = narrow_type(dtype) {
+            stored = self.pack(element, stored);
+        }
+        let store = self.ins().store(MUTABLE, stored, base, offset);
         self.limit_to(store, mask);
+    }
+
+    /// A wide vector of adjacent elements that are still to be decoded, and the load beneath it.
+    fn read_wide(&mut self, dtype: DType, at: Pointer, flags: MemFlagsData) -> (Value, Value) {
+        let (ty, (base, offset)) = (self.vector_of(scalar_type(dtype)), self.operand(at));
+        let narrow = narrow_type(dtype).map(|element| self.packed(element));
+        let loaded = self.ins().load(narrow.unwrap_or(ty), flags, base, offset);
+        let value = match narrow {
+            None => loaded,
+            Some(_) if dtype.is_signed() => self.ins().sextend(ty.as_int(), loaded),
+            Some(_) => self.ins().uextend(ty.as_int(), loaded),
+        };
+        (value, loaded)
     }
 
     /// Writes each lane to its place, in order.
@@ -274,8 +290,8 @@ impl Builder {
         };
         for (lane, &at) in places.iter().enumerate() {
             let mut element = self.lane(stored, DType::U32, lane);
-            if let Some(narrow) = [(1, I8), (2, I16)].iter().find(|(n, _)| *n == dtype.bytes()) {
-                element = self.ins().ireduce(narrow.1, element);
+            if let Some(narrow) = narrow_type(dtype) {
+                element = self.ins().ireduce(narrow, element);
             }
             let (base, offset) = self.operand(at);
             self.ins().store(MUTABLE, element, base, offset);

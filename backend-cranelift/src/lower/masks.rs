@@ -24,6 +24,11 @@ impl Builder {
         a.into_iter().chain(b).reduce(|a, b| self.ins().band(a, b))
     }
 
+    /// Whether loads and stores of a type can be masked. Narrow elements need AVX-512.
+    pub fn takes_masks(&self, dtype: DType) -> bool {
+        self.is_wide() && (dtype.bytes() >= 4 || self.lanes == MOST_LANES)
+    }
+
     /// A vector with the number of each lane, times `step`.
     fn steps(&mut self, element: Type, step: i64) -> Value {
         self.by_lanes(self.packed(element), |lane| (lane * step) as u64)
@@ -64,7 +69,7 @@ impl Lowering<'_> {
     pub fn read_run(&mut self, dtype: DType, at: Pointer, flags: MemFlagsData) -> Lanes {
         match self.live() {
             None => self.b.read(dtype, at, self.width, flags),
-            Some(live) if dtype.bytes() >= 4 => self.b.read_masked(dtype, at, live),
+            Some(live) if self.b.takes_masks(dtype) => self.b.read_masked(dtype, at, live),
             Some(_) => {
                 let each = self.live_places(dtype, at, Self::or_zeros);
                 self.b.gather(dtype, &each, flags)
@@ -76,7 +81,7 @@ impl Lowering<'_> {
     pub fn write_run(&mut self, dtype: DType, at: Pointer, value: Lanes) {
         match self.live() {
             None => self.b.write(dtype, at, self.width, value),
-            Some(live) if dtype.bytes() >= 4 => self.b.write_masked(at, value, live),
+            Some(live) if self.b.takes_masks(dtype) => self.b.write_masked(dtype, at, value, live),
             Some(_) => {
                 let each = self.live_places(dtype, at, Self::or_nowhere);
                 self.b.scatter(dtype, &each, value);

@@ -13,6 +13,7 @@ mod masks;
 mod reduce;
 mod skips;
 mod sweep;
+mod tables;
 mod value;
 
 use std::mem::offset_of;
@@ -162,6 +163,7 @@ impl<'a> Lowering<'a> {
         let checks = self.kernel.body.iter().filter(|(_, i)| matches!(i.expr, Expr::Check { .. }));
         let stores = (0..self.kernel.stores.len()).map(Task::Store);
         checks
+            .filter(|&(reg, _)| self.checked_byte(reg).is_none())
             .map(|(reg, _)| Task::Compute(reg))
             .chain(stores)
             .filter(|&task| wanted(task))

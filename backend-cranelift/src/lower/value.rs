@@ -67,6 +67,7 @@ impl Lowering<'_> {
                 }),
             },
             Expr::Load { buffer, ref index, when } => self.load(buffer, index, when, READ_ONLY),
+            Expr::Check { index, .. } if self.checked_byte(reg).is_some() => self.value(index),
             Expr::Check { index, ref extent, when } => {
                 self.by_lane(reg, |this, lane| this.check(reg, index, extent, when, lane))
             }
@@ -224,7 +225,11 @@ impl Lowering<'_> {
     fn factors(&self, reg: Reg) -> Option<[Reg; 2]> {
         let Expr::Binary(BinaryOp::Mul, a, b) = self.kernel.body[reg].expr else { return None };
         let alone = self.uses[reg] == 1 && self.held[reg].is_none();
-        (self.machine.fma && self.dtype(reg).is_float() && alone).then_some([a, b])
+        // What is dequantised is often quantised again, where a last bit can change the code.
+        let dequantizes = [a, b].iter().any(|&factor| {
+            matches!(self.kernel.body[factor].expr, Expr::Cast(x) if self.dtype(x) == DType::I32)
+        });
+        (self.machine.fma && self.dtype(reg).is_float() && alone && !dequantizes).then_some([a, b])
     }
 
     /// Applies `op` to a value and an instruction's result.

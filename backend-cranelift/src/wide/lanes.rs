@@ -24,6 +24,15 @@ fn moves(ty: Type, width: u32) -> [Code; 2] {
     }
 }
 
+/// The same under a mask, with 512 bits.
+fn masked_moves(ty: Type) -> [Code; 2] {
+    match ty.lane_bits() {
+        8 => [EVEX_Vmovdqu8_xmm_k1z_xmmm128, EVEX_Vmovdqu8_xmmm128_k1z_xmm],
+        16 => [EVEX_Vmovdqu16_ymm_k1z_ymmm256, EVEX_Vmovdqu16_ymmm256_k1z_ymm],
+        _ => MOVE[1],
+    }
+}
+
 impl Selector<'_> {
     /// The form of an instruction for 256 or for 512 bits.
     fn either<T>(&self, narrower: T, wider: T) -> T {
@@ -68,9 +77,10 @@ impl Selector<'_> {
             let (to, from) =
                 (Arg::Write(self.own(result, part), self.bytes(ty)), self.part_of(at, part)?);
             match self.mask_of(inst, part, true) {
-                Some(mask) => {
-                    self.emit(self.either(VEX_Vmaskmovps_ymm_ymm_m256, plain), &[to, mask, from])
-                }
+                Some(mask) => self.emit(
+                    self.either(VEX_Vmaskmovps_ymm_ymm_m256, masked_moves(ty)[0]),
+                    &[to, mask, from],
+                ),
                 None => self.emit(plain, &[to, from]),
             }
         }
@@ -84,9 +94,10 @@ impl Selector<'_> {
             let from = Arg::Read(self.register(value, part), ty.bytes().min(self.width));
             let to = self.part_of(at, part)?;
             match self.mask_of(inst, part, false) {
-                Some(mask) => {
-                    self.emit(self.either(VEX_Vmaskmovps_m256_ymm_ymm, plain), &[to, mask, from])
-                }
+                Some(mask) => self.emit(
+                    self.either(VEX_Vmaskmovps_m256_ymm_ymm, masked_moves(ty)[1]),
+                    &[to, mask, from],
+                ),
                 None => self.emit(plain, &[to, from]),
             }
         }

@@ -11,6 +11,8 @@
 //! |---|---|
 //! | `fmax a, b` and `fmin a, b` | `b`, unless `a` lies beyond it |
 //! | `rotl v, n` | Lane `i` is lane `i ^ n` of `v` |
+//! | `rotr v, w` | Lane `i` is the lane of `v` that the low bits of lane `i` of `w` give |
+//! | `ushr v, w`, for a vector `w` | Each lane is shifted by its own count |
 //! | Extensions, reductions, promotions and demotions | The same on each lane of a vector |
 //! | `bitselect` | Its mask has lanes of all zeros or all ones |
 //! | A load or a store in [`Lowered::masks`] | It touches only the lanes of that mask |

@@ -73,6 +73,16 @@ pub const TRUNCATE: Forms = [
     [VEX_Vcvttps2dq_ymm_ymmm256, INVALID],
     [EVEX_Vcvttps2dq_zmm_k1z_zmmm512b32_sae, INVALID],
 ];
+pub const PERMUTE: Forms = [
+    [INVALID, INVALID],
+    [VEX_Vpermd_ymm_ymm_ymmm256, INVALID],
+    [EVEX_Vpermd_zmm_k1z_zmm_zmmm512b32, INVALID],
+];
+pub const SHIFT_EACH: Forms = [
+    [INVALID, INVALID],
+    [VEX_Vpsrlvd_ymm_ymm_ymmm256, INVALID],
+    [EVEX_Vpsrlvd_zmm_k1z_zmm_zmmm512b32, INVALID],
+];
 
 /// The instruction that is all there is to an operation on two operands.
 pub fn of(opcode: Opcode) -> Option<Forms> {

@@ -7,7 +7,7 @@ use tenfuse_ir::{
 };
 
 /// The elements of each buffer.
-const COUNT: usize = 128;
+const COUNT: usize = 256;
 /// The value of a size argument, which leaves part of a vector over.
 const LENGTH: i64 = 27;
 
@@ -117,11 +117,18 @@ fn operations() -> Kernel {
         (U32, F32),
         (BF16, Bool),
         (Bool, F32),
+        (F32, U8),
+        (F32, I8),
     ] {
         let loaded = d.load(from, i, None);
         let cast = d.push(to.computed(), Expr::Cast(loaded));
         d.store(to, i, cast);
     }
+    let (byte, extent) = (d.load(U8, i, None), Size::from(COUNT));
+    let index = d.push(I64, Expr::Cast(byte));
+    let reg = d.push(I64, Expr::Check { index, extent: extent.clone(), when: None }).as_u32();
+    let entry = d.load(I8, &Atom::Checked { reg, extent }.into(), None);
+    d.store(I8, i, entry);
     for (dtype, [from, to]) in [(F32, [3, 1]), (F32, [1, 2]), (I32, [1, 2])] {
         let apart = d.load(dtype, &(i * from), None);
         let negated = d.push(dtype, Expr::Unary(UnaryOp::Neg, apart));
@@ -141,6 +148,10 @@ fn rows() -> Kernel {
         let term = d.push(dtype, Expr::Binary(op, x, scale));
         let sum = d.push(dtype, Expr::Reduce(ReduceOp::Sum, term));
         d.store(dtype, &row, sum);
+        d.store(dtype, &index, x);
+    }
+    for dtype in [DType::U8, DType::I16] {
+        let x = d.load(dtype, &index, Some(inside));
         d.store(dtype, &index, x);
     }
     d.0

@@ -104,6 +104,15 @@ impl Selector<'_> {
                 let operands = [0, 1].map(|at| self.register(args[at], part));
                 self.extreme(opcode, ty, to, operands)?;
             }
+            Opcode::Rotr => {
+                let (words, positions) =
+                    (self.operand(args[0], part), self.register(args[1], part));
+                self.apply(table::PERMUTE, ty, to, positions, &[words])?;
+            }
+            Opcode::Ushr if self.ty(args[1]).is_vector() => {
+                let (x, counts) = (self.register(args[0], part), self.operand(args[1], part));
+                self.apply(table::SHIFT_EACH, ty, to, x, &[counts])?;
+            }
             Opcode::Ishl | Opcode::Ushr | Opcode::Sshr => {
                 let count = self.integer(args[1])? & i64::from(ty.lane_bits() - 1);
                 let x = self.register(args[0], part);
@@ -128,7 +137,7 @@ impl Selector<'_> {
                 self.emit(VEX_Vmovq_xmm_rm64, &[Arg::Write(mask, 16), Arg::Read(bits, 8)]);
                 self.blend(ty, to, mask, Arg::Read(then, 16), otherwise);
             }
-            Opcode::FcvtFromSint | Opcode::FcvtToSintSat | Opcode::Bitcast => {
+            Opcode::FcvtFromSint | Opcode::FcvtToSintSat | Opcode::X86Cvtt2dq | Opcode::Bitcast => {
                 self.convert(opcode, result, args[0])?;
             }
             _ => {
@@ -163,6 +172,7 @@ impl Selector<'_> {
                 self.emit(code, &[Arg::Write(to, 16), Arg::Read(rest, 16), source]);
             }
             (Opcode::FcvtFromSint, I32, F32) => _ = self.apply(table::TO_FLOAT, ty, to, x, &[])?,
+            (Opcode::X86Cvtt2dq, F32, I32) => _ = self.apply(table::TRUNCATE, ty, to, x, &[])?,
             (Opcode::FcvtToSintSat, F32, I32) => {
                 // The instruction gives the least integer for all that is out of range.
                 let [whole, beyond, ordered, mended] = [(); 4].map(|()| self.fresh(ty));

@@ -27,9 +27,24 @@ impl Generator {
         self.near_binary(Sub, wide, zero)
     }
 
+    /// The same, or if `is_real` the floats that they stand for.
+    fn coded(&mut self, codes: Value, axis: usize, is_real: bool) -> Result<Value> {
+        let steps = self.centred(codes, axis)?;
+        if !is_real {
+            return Ok(steps);
+        }
+        let steps = self.b.cast(steps, DType::F32)?;
+        let axis = if self.slips_plausibly() { self.axis(codes)? } else { axis };
+        let scale = match self.rng.chance(2) {
+            true => self.per_channel(steps, axis)?,
+            false => self.b.number(steps, 0.3),
+        };
+        self.near_binary(Mul, steps, scale)
+    }
+
     pub(super) fn integer_product(&mut self, x: Value) -> Result<Value> {
         let x = self.with_rank(x, self.b.shape(x).len().max(2))?;
-        let is_conv = self.rng.chance(3);
+        let (is_conv, is_real) = (self.rng.chance(2), self.rng.chance(2));
         let x = if is_conv { self.image(x)? } else { x };
         let x = if self.b.dtype(x).is_float() { self.b.binary_with(Mul, x, 90.0)? } else { x };
         let [left, right] = [self.byte_type(), self.byte_type()];
@@ -37,17 +52,19 @@ impl Generator {
         let (product, axis) = if is_conv {
             let (conv, filter) = self.geometry(codes)?;
             let weights = self.weights(right, &filter)?;
-            let factors = [self.centred(codes, 0)?, self.centred(weights, 0)?];
+            let factors = [self.coded(codes, 0, is_real)?, self.coded(weights, 0, is_real)?];
             (self.b.add(conv, &factors)?, 1)
         } else {
             let (last, width) = (shape.len() - 1, self.size());
             let batch = if self.rng.chance(5) { &shape[..last - 1] } else { &[] };
             let weights = self.weights(right, &[batch, &[shape[last].clone(), width]].concat())?;
-            let (rows, columns) =
-                (self.centred(codes, last - 1)?, self.centred(weights, batch.len() + 1)?);
+            let (rows, columns) = (
+                self.coded(codes, last - 1, is_real)?,
+                self.coded(weights, batch.len() + 1, is_real)?,
+            );
             (self.b.matmul(rows, columns)?, last)
         };
-        if self.rng.chance(3) {
+        if !is_real && self.rng.chance(3) {
             return Ok(product);
         }
         let real = self.b.cast(product, DType::F32)?;

@@ -5,7 +5,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use super::{BlockSpec, Builder, Op, Value};
+use super::{BlockSpec, Builder, ConvSpec, Op, Value};
 use crate::BinaryOp::{Add, Div, Max, Min, Mul, Sub};
 use crate::{
     CompareOp, Condition, DType, Real, ReduceOp, Result, Size, UnaryOp, bail, ensure, list,
@@ -76,6 +76,9 @@ pub enum Composite {
     /// `(x, codes, scale, zero?)`: as [`Composite::BlockDot`], for any format. The u8 `codes` are
     /// `[k * bits / 8, n]`.
     CodedDot(BlockSpec),
+    /// `(x, weights, x_zero, weights_zero)`: the i32 convolution of `x - x_zero` with
+    /// `weights - weights_zero`. Each zero point has the type and shape of its operand.
+    IntegerConv(ConvSpec),
 }
 
 impl Composite {
@@ -94,6 +97,7 @@ impl Composite {
             Self::L2Normalize(..) => "l2_normalize",
             Self::Attention { .. } => "attention",
             Self::IntegerDot => "integer_dot",
+            Self::IntegerConv(_) => "integer_conv",
             Self::BlockDot(_) => "block_dot",
             Self::Dropout(_) => "dropout",
             Self::StopGradient => "stop_gradient",
@@ -123,7 +127,12 @@ impl Composite {
             self,
             Self::Relu | Self::Clip | Self::FirstMax(_) | Self::Dropout(_) | Self::StopGradient
         );
-        if is_exact || matches!(self, Self::IntegerDot | Self::BlockDot(_) | Self::CodedDot(_)) {
+        if is_exact
+            || matches!(
+                self,
+                Self::IntegerDot | Self::IntegerConv(_) | Self::BlockDot(_) | Self::CodedDot(_)
+            )
+        {
             return self.decompose(b, inputs);
         }
         ensure!(dtype.is_float(), Model, "{} does not apply to {dtype}", self.name());
@@ -201,6 +210,10 @@ impl Composite {
             (Self::IntegerDot, &[x, y, x_zero, y_zero]) => {
                 let factors = [centred(b, x, x_zero)?, centred(b, y, y_zero)?];
                 b.add(Op::Dot, &factors)
+            }
+            (Self::IntegerConv(spec), &[x, weights, x_zero, weights_zero]) => {
+                let factors = [centred(b, x, x_zero)?, centred(b, weights, weights_zero)?];
+                b.add(Op::Conv(spec.clone()), &factors)
             }
             (_, &[x, codes, scale, ref zero @ ..])
                 if let Some(spec) = self.blocks().filter(|_| zero.len() <= 1) =>

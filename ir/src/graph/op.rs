@@ -262,6 +262,15 @@ impl Op {
         )
     }
 
+    /// The geometry, if it is a convolution of floats or of integers.
+    #[doc(hidden)]
+    pub fn conv_spec(&self) -> Option<&ConvSpec> {
+        match self {
+            Self::Conv(spec) | Self::Composite(Composite::IntegerConv(spec)) => Some(spec),
+            _ => None,
+        }
+    }
+
     /// The sizes among its attributes.
     #[doc(hidden)]
     pub fn sizes_mut(&mut self) -> Vec<&mut Size> {
@@ -273,7 +282,9 @@ impl Op {
             Self::Slice(spans) => {
                 spans.iter_mut().flat_map(|s| [&mut s.start, &mut s.len]).collect()
             }
-            Self::Pad(padding) | Self::Conv(ConvSpec { padding, .. }) => {
+            Self::Pad(padding)
+            | Self::Conv(ConvSpec { padding, .. })
+            | Self::Composite(Composite::IntegerConv(ConvSpec { padding, .. })) => {
                 padding.iter_mut().flat_map(|(before, after)| [before, after]).collect()
             }
             _ => Vec::new(),

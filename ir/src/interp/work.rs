@@ -25,7 +25,7 @@ pub fn products(graph: &Graph, op: &Op, inputs: &[Value], count: usize) -> usize
         | Op::Composite(Composite::IntegerDot | Composite::BlockDot(_) | Composite::CodedDot(_)) => {
             last(0) * count
         }
-        Op::Conv(spec) => {
+        Op::Conv(spec) | Op::Composite(Composite::IntegerConv(spec)) => {
             let image = size(0, 2).iter().zip(&spec.padding);
             let padded = image.map(|(size, (before, after))| size + before + after);
             let copied: Size = size(0, 0)[..2].iter().cloned().chain(padded).product();

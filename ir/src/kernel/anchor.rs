@@ -44,15 +44,15 @@ pub struct MatMul {
     pub coding: Option<Box<Coding>>,
 }
 
-/// The quantisation of a matrix product's operands.
+/// The quantisation of a contraction's operands.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Coding {
-    /// As in [`crate::Composite::IntegerDot`]. The result is i32.
+    /// As in [`crate::Composite::IntegerDot`] or [`crate::Composite::IntegerConv`]. The result is i32.
     Integers {
         /// Whether `a` and `b` are i8 rather than u8.
         signed: [bool; 2],
-        /// Their zero points, which do not change along the depth.
+        /// Their zero points, which do not change along the depth. A convolution's input has one.
         zeros: [Operand; 2],
     },
     /// As in [`crate::Composite::BlockDot`], with the codes as `b`. All but `a` are finite constants,
@@ -101,6 +101,19 @@ pub struct Conv {
     pub dilations: [usize; 2],
     /// The number of groups that the channels are split into.
     pub groups: usize,
+    /// [`Coding::Integers`], if the operands are quantised.
+    pub coding: Option<Box<Coding>>,
+}
+
+impl Conv {
+    /// The operands, in the order of their fields.
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
+        let zeros = match self.coding.as_deref() {
+            Some(Coding::Integers { zeros, .. }) => &zeros[..],
+            _ => &[],
+        };
+        [&self.input, &self.weights].into_iter().chain(zeros)
+    }
 }
 
 /// `softmax(scale * Q K' + mask) V`, over the domain `[batch.., queries, value width]`.
@@ -142,7 +155,7 @@ impl Anchor {
     pub fn operands(&self) -> Vec<&Operand> {
         match self {
             Self::MatMul(matmul) => matmul.operands().collect(),
-            Self::Conv(conv) => vec![&conv.input, &conv.weights],
+            Self::Conv(conv) => conv.operands().collect(),
             Self::Attention(Attention { query, key, value, mask, .. }) => {
                 [query, key, value].into_iter().chain(mask).collect()
             }
@@ -162,9 +175,15 @@ impl Anchor {
                 }
                 (vec![depth], operands)
             }
-            Self::Conv(Conv { input, weights, image, channels, window, padding, .. }) => {
+            Self::Conv(Conv {
+                input, weights, image, channels, window, padding, coding, ..
+            }) => {
                 let sizes = image.iter_mut().chain([channels]).chain(window).chain(padding);
-                (sizes.collect(), vec![input, weights])
+                let mut operands = vec![input, weights];
+                if let Some(Coding::Integers { zeros, .. }) = coding.as_deref_mut() {
+                    operands.extend(zeros);
+                }
+                (sizes.collect(), operands)
             }
             Self::Attention(Attention { query, key, value, mask, keys, depth, .. }) => {
                 (vec![keys, depth], [query, key, value].into_iter().chain(mask).collect())

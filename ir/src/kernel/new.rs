@@ -76,6 +76,7 @@ impl Conv {
             strides: [0, 1].map(|axis| spec.strides[axis]),
             dilations: [0, 1].map(|axis| spec.dilations[axis]),
             groups: spec.groups,
+            coding: None,
         }
     }
 }

@@ -133,15 +133,7 @@ impl Attributes<'_, '_, '_> {
             "measure" => Op::Measure(self.arguments.required("sizes")?.each(Expr::symbol)?),
             "result" => Op::Result(self.arguments.required("position")?.count()?),
             "dot" => Op::Dot,
-            "conv" => {
-                let image = rank.saturating_sub(2);
-                Op::Conv(ConvSpec {
-                    padding: self.padding(image)?,
-                    strides: self.per_axis("strides", image, 1, |x| x.count())?,
-                    dilations: self.per_axis("dilations", image, 1, |x| x.count())?,
-                    groups: self.count_or_one("groups")?,
-                })
-            }
+            "conv" => Op::Conv(self.conv()?),
             _ => return Ok(self.composite(name)?.map(Op::Composite)),
         }))
     }
@@ -171,6 +163,7 @@ impl Attributes<'_, '_, '_> {
             "layer_norm" => Composite::LayerNorm(self.axes()?, self.epsilon()?),
             "rms_norm" => Composite::RmsNorm(self.axes()?, self.epsilon()?),
             "instance_norm" => Composite::InstanceNorm(self.epsilon()?),
+            "integer_conv" => Composite::IntegerConv(self.conv()?),
             "integer_dot" => Composite::IntegerDot,
             "block_dot" => Composite::BlockDot(self.arguments.required("block")?.count()?),
             "coded_dot" => {
@@ -183,6 +176,16 @@ impl Attributes<'_, '_, '_> {
             }
             _ => return Ok(None),
         }))
+    }
+
+    fn conv(&mut self) -> Parsed<ConvSpec> {
+        let image = self.rank.saturating_sub(2);
+        Ok(ConvSpec {
+            padding: self.padding(image)?,
+            strides: self.per_axis("strides", image, 1, |x| x.count())?,
+            dilations: self.per_axis("dilations", image, 1, |x| x.count())?,
+            groups: self.count_or_one("groups")?,
+        })
     }
 
     fn sizes(&mut self, key: &str) -> Parsed<Vec<Size>> {

@@ -293,13 +293,17 @@ fn attributes(op: &Op) -> Vec<String> {
         Op::Argsort { axis, descending } => {
             vec![format!("axis={axis}"), format!("descending={descending}")]
         }
-        Op::Conv(ConvSpec { padding: amounts, strides, dilations, groups }) => padding(amounts)
-            .chain(unless_all(1, "strides", strides.iter().copied()))
-            .chain(unless_all(1, "dilations", dilations.iter().copied()))
-            .chain((*groups != 1).then(|| format!("groups={groups}")))
-            .collect(),
+        Op::Conv(spec) => conv_attributes(spec),
         Op::Composite(composite) => composite_attributes(composite),
     }
+}
+
+fn conv_attributes(spec: &ConvSpec) -> Vec<String> {
+    padding(&spec.padding)
+        .chain(unless_all(1, "strides", spec.strides.iter().copied()))
+        .chain(unless_all(1, "dilations", spec.dilations.iter().copied()))
+        .chain((spec.groups != 1).then(|| format!("groups={}", spec.groups)))
+        .collect()
 }
 
 fn composite_attributes(composite: &Composite) -> Vec<String> {
@@ -324,6 +328,7 @@ fn composite_attributes(composite: &Composite) -> Vec<String> {
             vec![format!("epsilon={epsilon}"), format!("momentum={momentum}")]
         }
         IntegerDot => Vec::new(),
+        IntegerConv(spec) => conv_attributes(spec),
         BlockDot(block) => vec![format!("block={block}")],
         CodedDot(BlockSpec { bits, block, rounds }) => {
             vec![format!("bits={bits}"), format!("block={block}"), format!("rounds={rounds}")]

@@ -90,7 +90,15 @@ fn on_reals(
 
 fn pool(b: &mut Builder, n: &mut Call, operator: &str) -> Result<Value> {
     unused(n, &[("channels_last", 0)])?;
-    on_reals(b, n, operator, &[0], 3)
+    let (codes, scale, result) = (n.operand(0)?, n.operand(1)?, n.operand(3)?);
+    let zero = n.optional(2).map(|zero| single(b, zero)).transpose()?;
+    let result_zero = n.optional(4).map_or_else(|| zeros(b, b.dtype(codes), &[]), Ok)?;
+    // Sums of steps are exact in any order, so the scale comes in afterwards.
+    let steps = centred(b, codes, zero)?;
+    n.restate(&[Some(b.cast(steps, DType::F32)?)])?;
+    let operands = [super::import(operator, b, n)?.tensor()?, single(b, scale)?];
+    let means = formula(b, operands, |[steps, scale]| steps * scale.cast(DType::F32))?;
+    quantize(b, means, result, result_zero)
 }
 
 /// Sums of products of codes as reals, given the scales of the two factors.

@@ -79,6 +79,7 @@ impl Sweep<'_> {
             Composite::L2Normalize(..)
             | Composite::Attention { .. }
             | Composite::IntegerDot
+            | Composite::IntegerConv(_)
             | Composite::BlockDot(_)
             | Composite::BatchNorm { .. }
             | Composite::LayerNorm(..)

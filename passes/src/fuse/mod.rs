@@ -26,6 +26,7 @@ use tenfuse_ir::kernel::Axis;
 use tenfuse_ir::{Graph, Op, Size, Value};
 
 use self::profit::Demand;
+pub(crate) use self::profit::is_routine;
 use crate::anchors::facts;
 use crate::layout::row_major;
 use crate::views::{Coords, positions};
@@ -194,8 +195,10 @@ impl Fuser<'_> {
 
     fn place_pointwise(&mut self, value: Value) {
         let cost = self.cost(value);
-        let affordable = self.may_inline(value, cost);
-        if !(affordable && self.demand[value].only_feeds_a_reduction()) && self.try_join(value) {
+        let stays_narrow = self.widens_bytes(value);
+        let affordable = stays_narrow || self.may_inline(value, cost);
+        let waits = stays_narrow || affordable && self.demand[value].only_feeds_a_reduction();
+        if !waits && self.try_join(value) {
             return;
         }
         if !affordable {

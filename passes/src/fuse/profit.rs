@@ -2,7 +2,7 @@
 //! rules here are the exceptions, and the price of inlining.
 
 use cranelift_entity::SecondaryMap;
-use tenfuse_ir::{Atom, BinaryOp, Graph, Op, Size, UnaryOp, Value};
+use tenfuse_ir::{Atom, BinaryOp, DType, Graph, Op, Size, UnaryOp, Value};
 
 use super::{Fuser, Kind, Link, Refusal, is_opaque};
 use crate::anchors::facts;
@@ -27,6 +27,9 @@ const RECENT_GROUPS: usize = 4;
 /// The most parts of an inlined concat, each of which is a conditional load.
 const MOST_PARTS: usize = 4;
 
+/// The most steps from a byte to the float that it stands for.
+const DEQUANTIZING: usize = 4;
+
 /// What a value's readers want of it.
 #[derive(Clone, Default)]
 pub(super) struct Demand {
@@ -40,6 +43,8 @@ pub(super) struct Demand {
     moved: bool,
     /// Whether a reader is a reduction.
     reduced: bool,
+    /// Whether a reader broadcasts it.
+    repeated: bool,
 }
 
 impl Demand {
@@ -76,6 +81,8 @@ pub(super) fn demands(graph: &Graph) -> SecondaryMap<Value, Demand> {
             };
             demand.escapes |= !matches!(node.op, Op::Reduce(..)) && (!passes_on || own.escapes);
             demand.reduced |= matches!(node.op, Op::Reduce(..));
+            demand.repeated |=
+                matches!(node.op, Op::Broadcast(_)) || node.op.is_view() && own.repeated;
             demand.moved |= !node.op.is_elementwise();
             demand.in_memory |= facts(&node.op).is_some()
                 || is_opaque(&node.op)
@@ -83,6 +90,11 @@ pub(super) fn demands(graph: &Graph) -> SecondaryMap<Value, Demand> {
         }
     }
     demands
+}
+
+/// Whether an operation is a maths routine.
+pub(crate) fn is_routine(op: &Op) -> bool {
+    own_cost(op) >= ROUTINE
 }
 
 fn own_cost(op: &Op) -> u32 {
@@ -140,6 +152,23 @@ impl Fuser<'_> {
         // What a reduction reads may be too large for memory, so it is inlined regardless.
         let is_simple = self.regroupings(value) <= MOST_REGROUPINGS || demand.reduced;
         !demand.in_memory && is_simple && cost <= if once { INLINED_ONCE } else { INLINED_AGAIN }
+    }
+
+    /// Whether a node is a step in dequantising bytes. Each reader does that for itself, so that
+    /// memory holds the bytes and not the floats.
+    pub(super) fn widens_bytes(&self, value: Value) -> bool {
+        let (graph, demand) = (self.plan.graph, &self.demand[value]);
+        let is_byte = |value: Value| matches!(graph.dtype(value), DType::U8 | DType::I8);
+        let operand = |&value: &Value| match (&graph[value].op, &graph[value].inputs[..]) {
+            _ if is_byte(value) => None,
+            (Op::Cast(_), &[x]) => Some(x),
+            (Op::Binary(BinaryOp::Sub | BinaryOp::Mul), &[x, y]) => {
+                graph.viewed_constant(y).map(|_| x)
+            }
+            _ => None,
+        };
+        let is_wanted = self.enabled && !demand.in_memory && !demand.repeated;
+        is_wanted && std::iter::successors(operand(&value), operand).take(DEQUANTIZING).any(is_byte)
     }
 
     /// Equal parts are told apart by a quotient, so the choice of part leaves the inner loop.
@@ -218,7 +247,7 @@ impl Fuser<'_> {
             (Kind::Pointwise, Op::Reduce(..)) => {
                 if group.members.len() + ROOM_FOR_A_NORM > LARGEST_GROUP {
                     Err(Refusal::Full)
-                } else if group.members.iter().any(|(m, _)| own_cost(&graph[*m].op) >= ROUTINE) {
+                } else if group.members.iter().any(|(m, _)| is_routine(&graph[*m].op)) {
                     Err(Refusal::Recomputes)
                 } else if graph[value].ty.count() == 1 {
                     Err(Refusal::Serial)

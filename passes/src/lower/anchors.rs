@@ -7,13 +7,10 @@ use tenfuse_ir::{Atom, Size, Value};
 
 use super::body::Draft;
 use super::{Lowering, Packing};
-use crate::anchors::{Operands, facts};
+use crate::anchors::{FEW_CHANNELS, Operands, facts};
 use crate::layout::{CHANNELS_LAST, row_major};
 use crate::views::{address, positions, pull_to_base};
 use crate::widened::held;
-
-/// A convolution with more input channels than this is worth a transposing copy first.
-const FEW_CHANNELS: i64 = 4;
 
 impl Lowering<'_> {
     /// The anchor for a group's leader. It emits copies of the operands that need one.

@@ -2,23 +2,27 @@
 
 mod blocks;
 mod integers;
+mod moves;
+mod tables;
 
 use tenfuse_ir::{BinaryOp, Builder, DType, Graph, Op, Result, Scalar, Value};
 
 use self::blocks::block_dot;
 pub(crate) use self::blocks::has_fixed_blocks;
-pub(crate) use self::integers::has_steady_zeros;
+pub(crate) use self::integers::{has_channel_zeros, has_steady_zeros};
 use self::integers::{integer_conv, integer_dot};
+pub(crate) use self::moves::move_codes;
+pub(crate) use self::tables::tabulate;
 use crate::contractions::merge_rows;
 use crate::pattern::Pattern;
 use crate::rewrite::rewrite;
 
-/// Finds products of 8-bit integers less their zero points, and products with constant 4-bit
-/// weights that have a scale for each block of a column. An integer convolution becomes a product
-/// of its windows.
+/// Finds products and convolutions of 8-bit integers less their zero points, or of the floats that
+/// those stand for, and products with constant weights that have a scale for each block of a column.
 ///
 /// ```text
 /// y = dot (i32(a) - i32(p)), (i32(b) - i32(q))         =>   y = integer_dot a, b, p, q
+/// y = conv dequantize(a), dequantize(b)                =>   y = f32(integer_conv a, b, p, q) * s
 /// y = dot x, f32(i32(w) - i32(z)) * repeat(s, 32)      =>   y = block_dot x, pairs(w), s, z
 /// ```
 pub(crate) fn recognize_quantized(graph: &Graph) -> Result<Graph> {
@@ -27,15 +31,15 @@ pub(crate) fn recognize_quantized(graph: &Graph) -> Result<Graph> {
         let found = match (&site.node.op, ty.dtype) {
             (Op::Dot, DType::I32) => {
                 let factors = merge_rows(b, inputs)?.unwrap_or([inputs[0], inputs[1]]);
-                match (centred(b, factors[0])?, centred(b, factors[1])?) {
-                    (Some(left), Some(right)) => integer_dot(b, left, right)?,
-                    _ => None,
-                }
+                integer_dot(b, factors)?
             }
-            (Op::Conv(spec), DType::I32) => integer_conv(b, spec, inputs, &ty.shape)?,
+            (Op::Conv(spec), DType::I32 | DType::F32) => integer_conv(b, spec, inputs, &ty.shape)?,
             (Op::Dot, DType::F32) if is_dequantized(b, inputs[1]) => {
                 let factors = merge_rows(b, inputs)?.unwrap_or([inputs[0], inputs[1]]);
-                block_dot(b, factors)?
+                match integer_dot(b, factors)? {
+                    None => block_dot(b, factors)?,
+                    found => found,
+                }
             }
             _ => None,
         };
@@ -90,4 +94,8 @@ fn dequantized(graph: &Graph, value: Value) -> Option<(Value, Value)> {
 
 fn is_dequantized(graph: &Graph, value: Value) -> bool {
     dequantized(graph, value).is_some()
+}
+
+fn is_byte(graph: &Graph, value: Value) -> bool {
+    matches!(graph.dtype(value), DType::U8 | DType::I8)
 }

@@ -129,7 +129,7 @@ impl Filter {
 
 /// A convolution. Pairs are (vertical, horizontal); a one-dimensional one has height 1.
 #[derive(Clone, Copy, Debug)]
-pub struct Conv {
+pub struct Conv<T = Tensor4> {
     /// Channels and window.
     pub filter: Filter,
     /// The number of images.
@@ -142,21 +142,27 @@ pub struct Conv {
     /// The padding above and to the left.
     pub pad_before: [usize; 2],
     /// Indexed `[image, y, x, channel]`.
-    pub input: Tensor4,
+    pub input: T,
     /// Indexed `[out channel, in channel within the group, y, x]`.
-    pub weights: Weights<Tensor4>,
+    pub weights: Weights<T>,
 }
 
-impl Conv {
+impl<T> Conv<T> {
     /// The input coordinate along `axis` that `tap` of the window at `position` reads.
     #[inline(always)]
-    fn coordinate(&self, axis: usize, position: usize, tap: usize) -> isize {
+    pub(crate) fn coordinate(&self, axis: usize, position: usize, tap: usize) -> isize {
         (position * self.filter.strides[axis] + tap * self.filter.dilations[axis]) as isize
             - self.pad_before[axis] as isize
     }
 
     /// The `i` below `count` for which `first + i * step` is inside the input along `axis`.
-    fn inside(&self, axis: usize, first: isize, step: usize, count: usize) -> Range<usize> {
+    pub(crate) fn inside(
+        &self,
+        axis: usize,
+        first: isize,
+        step: usize,
+        count: usize,
+    ) -> Range<usize> {
         let steps_to = |edge: isize| match (edge - first).max(0) as usize {
             // Most windows are wholly inside, and need no division.
             0 => 0,
@@ -182,10 +188,12 @@ impl Conv {
     }
 
     /// The number of output pixels in all images.
-    fn pixels(&self) -> usize {
+    pub(crate) fn pixels(&self) -> usize {
         self.images * self.output_size[0] * self.output_size[1]
     }
+}
 
+impl Conv {
     /// The distance between consecutive input pixels, if each output pixel reads just the input
     /// pixel of the same index and those are evenly spaced.
     fn pointwise_stride(&self) -> Option<isize> {

@@ -1,10 +1,7 @@
 //! The register tile of an integer product, over each instruction set's way to multiply bytes.
 
-use super::pack::{Bytes, Quads};
+use super::pack::Quads;
 use crate::simd::{opaque, portable, prefetch};
-
-/// The most rows in a tile. Integer sums need few accumulators, and the products need registers.
-pub(crate) const ROWS: usize = 4;
 
 /// How an instruction wants four terms of the left operand.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -14,7 +11,7 @@ pub(crate) enum Form {
     Unsigned,
     /// A word of signed bytes.
     Signed,
-    /// Unsigned bytes widened to two words: terms 0 and 2, and half a row further on 1 and 3.
+    /// Unsigned bytes widened to two words: terms 0 and 2, and then 1 and 3.
     Wide,
 }
 
@@ -24,39 +21,40 @@ impl Form {
         if matches!(self, Self::Wide) { 2 } else { 1 }
     }
 
-    /// Writes a row of `from` in this form, padded with zeros to fill `to`.
-    ///
-    /// # Safety
-    /// The row has `depth` elements.
+    pub fn is_signed(self) -> bool {
+        self == Self::Signed
+    }
+
+    /// Fills `to` with terms in this form. `fill` writes them as bytes, four to a word.
     #[inline(always)]
-    pub unsafe fn fill(self, from: Bytes, row: usize, depth: usize, to: &mut [u32]) {
+    pub fn write(self, to: &mut [u32], fill: impl FnOnce(&mut [u32])) {
         let words = to.len() / self.words();
-        let (narrow, start) = (to.len() - words, to.as_mut_ptr());
-        // SAFETY: the caller's promise, and `to` is at least `depth` bytes from `narrow` on.
-        unsafe {
-            let bytes = std::slice::from_raw_parts_mut(start.add(narrow).cast(), 4 * words);
-            let (terms, padding) = bytes.split_at_mut(depth);
-            from.copy(row, 0, from.flip(self == Self::Signed), terms);
-            padding.iter_mut().take(3).for_each(|byte| *byte = 0);
-        }
-        if self == Self::Wide {
-            // The even terms go in the first half, and the odd ones stay in the second.
-            let (even, odd) = to.split_at_mut(words);
-            for (even, odd) in even.iter_mut().zip(odd) {
-                (*even, *odd) = (*odd & 0x00ff_00ff, *odd >> 8 & 0x00ff_00ff);
+        let narrow = to.len() - words;
+        fill(&mut to[narrow..]);
+        let mut stage = [0; 64];
+        for start in (0..narrow).step_by(stage.len()) {
+            let stage = &mut stage[..(words - start).min(64)];
+            stage.copy_from_slice(&to[narrow + start..][..stage.len()]);
+            for (to, word) in to[2 * start..].as_chunks_mut().0.iter_mut().zip(stage) {
+                *to = [*word & 0x00ff_00ff, *word >> 8 & 0x00ff_00ff];
             }
         }
     }
 
-    /// The sum of the terms in a row.
+    /// The sum of the terms in some words.
+    ///
+    /// # Safety
+    /// There are `count` words, at any alignment.
     #[inline(always)]
-    pub fn sum(self, row: &[u32]) -> i32 {
-        let flip = if self == Self::Signed { 0x8080_8080 } else { 0 };
+    pub unsafe fn sum(self, words: *const u32, count: usize) -> i32 {
+        let flip = if self.is_signed() { 0x8080_8080 } else { 0 };
         let quad = |word: u32| {
             let pairs = (word & 0x00ff_00ff) + (word >> 8 & 0x00ff_00ff);
             ((pairs & 0xffff) + (pairs >> 16)) as i32 - if flip == 0 { 0 } else { 4 * 128 }
         };
-        row.iter().fold(0, |sum, &word| sum.wrapping_add(quad(word ^ flip)))
+        // SAFETY: the caller's promise.
+        let word = |at: usize| unsafe { words.add(at).read_unaligned() };
+        (0..count).fold(0, |sum, at| sum.wrapping_add(quad(word(at) ^ flip)))
     }
 }
 
@@ -68,18 +66,28 @@ pub(crate) trait Dot {
     /// A vector of words.
     type Words: Copy;
     const FORM: Form;
+    /// The most rows and vectors in a tile: 4 or 6, and 2 or 4.
+    const TILE: [usize; 2] = [4, 2];
     /// Whether [`Dot::add_merged`] is any faster than adding twice.
     const MERGES: bool = false;
 
-    /// Adds to each sum the product of the four terms in `left`, and the four signed bytes in that
-    /// sum's word of `right`. The second word of `left` counts only in [`Form::Wide`].
-    unsafe fn add(sums: Self::Words, left: [u32; 2], right: Self::Words) -> Self::Words;
+    unsafe fn splat(word: u32) -> Self::Words;
 
-    /// Adds the products of two words of bytes and two rows of weights, which [`Quads::merges`].
+    /// A vector of bytes, as [`Dot::add`] takes it.
+    #[inline(always)]
+    unsafe fn in_form(bytes: Self::Words) -> [Self::Words; 2] {
+        [bytes; 2]
+    }
+
+    /// Adds to each sum the product of the four terms in its lane of `left`, and the four signed
+    /// bytes in its lane of `right`. The second vector of `left` counts only in [`Form::Wide`].
+    unsafe fn add(sums: Self::Words, left: [Self::Words; 2], right: Self::Words) -> Self::Words;
+
+    /// Adds the products of two vectors of bytes and two rows of weights, which [`Quads::merges`].
     #[inline(always)]
     unsafe fn add_merged(
         sums: Self::Words,
-        left: [u32; 2],
+        left: [Self::Words; 2],
         right: [Self::Words; 2],
     ) -> Self::Words {
         // SAFETY: the trait's contract.
@@ -95,26 +103,66 @@ impl Dot for Plain {
     const FORM: Form = Form::Signed;
 
     #[inline(always)]
-    unsafe fn add(mut sums: Self::Words, left: [u32; 2], right: Self::Words) -> Self::Words {
+    unsafe fn splat(word: u32) -> Self::Words {
+        [word as i32; _]
+    }
+
+    #[inline(always)]
+    unsafe fn add(
+        mut sums: Self::Words,
+        left: [Self::Words; 2],
+        right: Self::Words,
+    ) -> Self::Words {
         let term = |word: i32, index: u32| word << (24 - 8 * index) >> 24;
-        for (sum, right) in sums.iter_mut().zip(right) {
-            let products = (0..4).map(|index| term(left[0] as i32, index) * term(right, index));
+        for ((sum, left), right) in sums.iter_mut().zip(left[0]).zip(right) {
+            let products = (0..4).map(|index| term(left, index) * term(right, index));
             *sum = sum.wrapping_add(products.sum());
         }
         sums
     }
 }
 
-/// Up to [`ROWS`] rows of the left operand, and whole panels of the right.
+/// Where rows of a left operand lie. Each is in segments, as a window is in pixels.
+#[derive(Clone, Copy)]
+pub(crate) struct Table {
+    /// The address of each row's first segment, then of each row's second, and so on.
+    pub addresses: *mut *const u32,
+    /// The distance between the addresses of a row's segments.
+    pub stride: usize,
+    pub segments: usize,
+    /// A quarter of the terms in a segment.
+    pub words: usize,
+    /// How many words past each address the terms start.
+    pub offset: usize,
+}
+
+impl Table {
+    /// The table without its first rows.
+    #[inline(always)]
+    pub fn skip(self, rows: usize) -> Self {
+        Self { addresses: self.addresses.wrapping_add(rows), ..self }
+    }
+
+    /// # Safety
+    /// The table has that row and segment.
+    #[inline(always)]
+    pub unsafe fn terms(self, row: usize, segment: usize) -> *const u32 {
+        // SAFETY: the caller's promise.
+        unsafe { self.addresses.add(segment * self.stride + row).read().wrapping_add(self.offset) }
+    }
+}
+
+/// The rows of a tile, and any number of columns from the start of a panel.
 pub(crate) struct Strip {
-    pub left: *const u32,
-    pub left_stride: usize,
+    pub left: Table,
     pub rows: usize,
     pub right: Quads,
     pub columns: usize,
+    /// What each column's sums start from.
+    pub starts: *const i32,
     pub out: *mut i32,
     pub out_stride: usize,
-    /// Weights to prefetch, and how many bytes of them for each row of a panel.
+    /// Weights to prefetch, and how many bytes of them for each vector of weights that is read.
     pub ahead: (*const u8, usize),
 }
 
@@ -122,7 +170,7 @@ impl Strip {
     /// Writes the sums, with no regard to zero points.
     ///
     /// # Safety
-    /// The left operand is in `D`'s form, and `out` has room for whole panels.
+    /// The left operand is in `D`'s form, and `starts` and `out` have room for whole vectors.
     #[inline(always)]
     pub unsafe fn multiply<D: Dot>(&self) {
         // SAFETY: the caller's promise.
@@ -131,61 +179,90 @@ impl Strip {
                 1 => self.tiles::<D, 1>(),
                 2 => self.tiles::<D, 2>(),
                 3 => self.tiles::<D, 3>(),
-                _ => self.tiles::<D, ROWS>(),
+                5 if D::TILE[0] > 4 => self.tiles::<D, 5>(),
+                6 if D::TILE[0] > 4 => self.tiles::<D, 6>(),
+                _ => self.tiles::<D, 4>(),
             }
         }
     }
 
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
     unsafe fn tiles<D: Dot, const R: usize>(&self) {
-        let (words, lanes) = (self.right.words, size_of::<D::Words>() / 4);
-        let second = (D::FORM.words() - 1) * words;
-        let mut right = self.right.data.cast::<[D::Words; 2]>();
-        let (mut ahead, step) = self.ahead;
+        let (lanes, mut ahead) = (size_of::<D::Words>() / 4, self.ahead.0);
+        for column in (0..self.columns).step_by(D::TILE[1] * lanes) {
+            // SAFETY: each tile ends with the vector that holds the last column.
+            ahead = unsafe {
+                match (self.columns - column).div_ceil(lanes) {
+                    1 => self.tile::<D, R, 1>(column, ahead),
+                    3 if D::TILE[1] > 2 => self.tile::<D, R, 3>(column, ahead),
+                    4.. if D::TILE[1] > 2 => self.tile::<D, R, 4>(column, ahead),
+                    _ => self.tile::<D, R, 2>(column, ahead),
+                }
+            };
+        }
+    }
+
+    /// Returns how far it has prefetched.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
+    unsafe fn tile<D: Dot, const R: usize, const W: usize>(
+        &self,
+        column: usize,
+        mut ahead: *const u8,
+    ) -> *const u8 {
+        let Quads { data, mut merges, words: depth, .. } = self.right.skip(column);
+        let (mut right, words, step) = (data.cast::<D::Words>(), self.left.words, W * self.ahead.1);
         // SAFETY: the loops stay within the rows, the panels and the room for the sums.
         unsafe {
-            let rows: [_; R] = std::array::from_fn(|r| self.left.add(r * self.left_stride));
-            for column in (0..self.columns).step_by(2 * lanes) {
-                let mut sums: [[D::Words; 2]; R] = std::mem::zeroed();
-                let (mut word, merges) = (0, self.right.skip(column).merges);
+            let starts = self.starts.add(column).cast::<[D::Words; W]>().read_unaligned();
+            let (mut sums, mut rows) = ([starts; R], [std::ptr::null(); R]);
+            let mut weights = [starts; 2];
+            for segment in 0..self.left.segments {
+                for r in 0..R {
+                    rows[r] = self.left.terms(r, segment);
+                }
+                let mut word = 0;
                 while word < words {
+                    prefetch(ahead);
+                    for w in 0..W {
+                        weights[0][w] = right.add(w / 2 * 2 * depth + w % 2).read_unaligned();
+                    }
                     if D::MERGES && *merges.add(word) {
-                        loop {
-                            prefetch(ahead);
-                            prefetch(ahead.wrapping_add(step));
-                            let weights = right.cast::<[[D::Words; 2]; 2]>().read_unaligned();
-                            for r in 0..R {
-                                let left = [*rows[r].add(word), *rows[r].add(word + 1)];
-                                for w in 0..2 {
-                                    let both = [weights[0][w], weights[1][w]];
-                                    sums[r][w] = D::add_merged(sums[r][w], left, both);
-                                }
-                            }
-                            (right, ahead) = (right.add(2), ahead.wrapping_add(2 * step));
-                            word = opaque(word as isize + 2) as usize;
-                            if !*merges.add(word) {
-                                break;
+                        prefetch(ahead.wrapping_add(step));
+                        for w in 0..W {
+                            weights[1][w] = right.add(2 + w).read_unaligned();
+                        }
+                        for r in 0..R {
+                            let pair = rows[r].add(word).cast::<[u32; 2]>().read_unaligned();
+                            let left = [D::splat(pair[0]), D::splat(pair[1])];
+                            for w in 0..W {
+                                let both = [weights[0][w], weights[1][w]];
+                                sums[r][w] = D::add_merged(sums[r][w], left, both);
                             }
                         }
+                        (right, ahead) = (right.add(4), ahead.wrapping_add(2 * step));
+                        word = opaque(word as isize + 2) as usize;
                         continue;
                     }
-                    prefetch(ahead);
-                    let weights = right.read_unaligned();
                     for r in 0..R {
-                        let left = [*rows[r].add(word), *rows[r].add(second).add(word)];
-                        for w in 0..2 {
-                            sums[r][w] = D::add(sums[r][w], left, weights[w]);
+                        let terms = rows[r].add(word * D::FORM.words());
+                        let last = terms.add(D::FORM.words() - 1);
+                        let left =
+                            [D::splat(terms.read_unaligned()), D::splat(last.read_unaligned())];
+                        for w in 0..W {
+                            sums[r][w] = D::add(sums[r][w], left, weights[0][w]);
                         }
                     }
-                    (right, ahead) = (right.add(1), ahead.wrapping_add(step));
+                    (right, ahead) = (right.add(2), ahead.wrapping_add(step));
                     word = opaque(word as isize + 1) as usize;
                 }
-                for r in 0..R {
-                    let out = self.out.add(r * self.out_stride + column);
-                    out.cast::<[D::Words; 2]>().write_unaligned(sums[r]);
-                }
+                merges = merges.wrapping_add(words);
+            }
+            for r in 0..R {
+                let out = self.out.add(r * self.out_stride + column);
+                out.cast::<[D::Words; W]>().write_unaligned(sums[r]);
             }
         }
+        ahead
     }
 }

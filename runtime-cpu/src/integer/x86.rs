@@ -2,14 +2,15 @@
 
 use std::arch::x86_64::*;
 
+use super::depthwise::Run;
 use super::tile::{Dot, Form, Strip};
 use super::{Method, method};
 
 /// Defines the methods for one width of vector.
 macro_rules! methods {
     (
-        $name:ident, $words:ty, $features:literal, $vnni:literal,
-        [$splat:ident, $add:ident, $add16:ident, $left:ident, $right:ident, $bytes:ident, $halves:ident, $quads:ident]
+        $name:ident, $words:ty, $features:literal, $vnni:literal, $rows:literal, $vectors:literal,
+        [$splat:ident, $add:ident, $add16:ident, $left:ident, $right:ident, $lower:ident, $bytes:ident, $halves:ident, $quads:ident]
     ) => {
         pub(super) mod $name {
             use super::*;
@@ -33,13 +34,26 @@ macro_rules! methods {
             impl Dot for Wide {
                 type Words = $words;
                 const FORM: Form = Form::Wide;
+                const TILE: [usize; 2] = [$rows, 2];
 
                 #[inline(always)]
-                unsafe fn add(sums: $words, left: [u32; 2], right: $words) -> $words {
+                unsafe fn splat(word: u32) -> $words {
+                    // SAFETY: the trait's contract.
+                    unsafe { $splat(word as i32) }
+                }
+
+                #[inline(always)]
+                unsafe fn in_form(bytes: $words) -> [$words; 2] {
+                    // SAFETY: the trait's contract.
+                    unsafe { [$lower::<8>($left::<8>(bytes)), $lower::<8>(bytes)] }
+                }
+
+                #[inline(always)]
+                unsafe fn add(sums: $words, left: [$words; 2], right: $words) -> $words {
                     // SAFETY: the trait's contract.
                     unsafe {
-                        let even = $halves($splat(left[0] as i32), $right::<8>($left::<8>(right)));
-                        let odd = $halves($splat(left[1] as i32), $right::<8>(right));
+                        let even = $halves(left[0], $right::<8>($left::<8>(right)));
+                        let odd = $halves(left[1], $right::<8>(right));
                         $add(sums, $add(even, odd))
                     }
                 }
@@ -48,23 +62,34 @@ macro_rules! methods {
             impl Dot for Small {
                 type Words = $words;
                 const FORM: Form = Form::Unsigned;
+                const TILE: [usize; 2] = [$rows, 2];
                 const MERGES: bool = true;
 
                 #[inline(always)]
-                unsafe fn add_merged(sums: $words, left: [u32; 2], right: [$words; 2]) -> $words {
+                unsafe fn splat(word: u32) -> $words {
+                    // SAFETY: the trait's contract.
+                    unsafe { $splat(word as i32) }
+                }
+
+                #[inline(always)]
+                unsafe fn add_merged(
+                    sums: $words,
+                    left: [$words; 2],
+                    right: [$words; 2],
+                ) -> $words {
                     // SAFETY: the trait's contract.
                     unsafe {
-                        let first = $bytes($splat(left[0] as i32), right[0]);
-                        let second = $bytes($splat(left[1] as i32), right[1]);
+                        let first = $bytes(left[0], right[0]);
+                        let second = $bytes(left[1], right[1]);
                         $add(sums, $halves($add16(first, second), $splat(0x0001_0001)))
                     }
                 }
 
                 #[inline(always)]
-                unsafe fn add(sums: $words, left: [u32; 2], right: $words) -> $words {
+                unsafe fn add(sums: $words, left: [$words; 2], right: $words) -> $words {
                     // SAFETY: the trait's contract.
                     unsafe {
-                        let pairs = $bytes($splat(left[0] as i32), right);
+                        let pairs = $bytes(left[0], right);
                         $add(sums, $halves(pairs, $splat(0x0001_0001)))
                     }
                 }
@@ -73,11 +98,18 @@ macro_rules! methods {
             impl Dot for Vnni {
                 type Words = $words;
                 const FORM: Form = Form::Unsigned;
+                const TILE: [usize; 2] = [6, $vectors];
 
                 #[inline(always)]
-                unsafe fn add(sums: $words, left: [u32; 2], right: $words) -> $words {
+                unsafe fn splat(word: u32) -> $words {
                     // SAFETY: the trait's contract.
-                    unsafe { $quads(sums, $splat(left[0] as i32), right) }
+                    unsafe { $splat(word as i32) }
+                }
+
+                #[inline(always)]
+                unsafe fn add(sums: $words, left: [$words; 2], right: $words) -> $words {
+                    // SAFETY: the trait's contract.
+                    unsafe { $quads(sums, left[0], right) }
                 }
             }
         }
@@ -89,12 +121,15 @@ methods!(
     __m256i,
     "avx2",
     "avx2,avxvnni",
+    4,
+    2,
     [
         _mm256_set1_epi32,
         _mm256_add_epi32,
         _mm256_add_epi16,
         _mm256_slli_epi16,
         _mm256_srai_epi16,
+        _mm256_srli_epi16,
         _mm256_maddubs_epi16,
         _mm256_madd_epi16,
         _mm256_dpbusd_avx_epi32
@@ -106,12 +141,15 @@ methods!(
     __m512i,
     "avx512f,avx512bw",
     "avx512f,avx512bw,avx512vnni",
+    6,
+    4,
     [
         _mm512_set1_epi32,
         _mm512_add_epi32,
         _mm512_add_epi16,
         _mm512_slli_epi16,
         _mm512_srai_epi16,
+        _mm512_srli_epi16,
         _mm512_maddubs_epi16,
         _mm512_madd_epi16,
         _mm512_dpbusd_epi32

@@ -9,8 +9,8 @@ use tenfuse_ir::{Result, Size, unlisted};
 use super::{Arguments, Call, KernelFn, Workspace};
 use crate::simd::{LINE, prefetch};
 use crate::{
-    Attention, BlockMatmul, Conv, Epilogue, Error, Filter, IntegerMatmul, Integers, Matmul,
-    Matrices, Rows, Sink, Tensor4, Tile, Weights,
+    Attention, BlockMatmul, Conv, Epilogue, Error, Filter, IntegerConv, IntegerMatmul, Integers,
+    Matmul, Matrices, Rows, Sink, Tensor4, Tile, Weights,
 };
 
 /// The hardware does not prefetch rows of at most this many floats ...
@@ -170,6 +170,35 @@ impl Call<'_> {
         Ok(Tensor4 { data: self.element(operand.buffer, &operand.offset)?, strides })
     }
 
+    fn integers<'a>(
+        &self,
+        of: &Operand,
+        strides: &'a [isize],
+        signed: bool,
+    ) -> Result<Integers<'a>> {
+        let start = self.launch.buffers[of.buffer] as *const u8;
+        Ok(Integers { data: start.wrapping_offset(self.signed(&of.offset)?), strides, signed })
+    }
+
+    /// A convolution of these operands. Without `weights`, they are packed.
+    fn conv<T>(
+        &self,
+        domain: &[Size],
+        conv: &kernel::Conv,
+        input: T,
+        weights: Option<T>,
+    ) -> Result<Conv<T>> {
+        Ok(Conv {
+            filter: Filter::of(conv, &domain[3], |size| self.count(size))?,
+            images: self.count(&domain[0])?,
+            input_size: self.pair(&conv.image)?,
+            output_size: self.pair(&domain[1..])?,
+            pad_before: self.pair(&conv.padding)?,
+            input,
+            weights: weights.map_or_else(|| self.packed(&conv.weights), Weights::Strided),
+        })
+    }
+
     fn packed<T>(&self, operand: &Operand) -> Weights<T> {
         Weights::Packed(self.launch.buffers[operand.buffer] as *const u8)
     }
@@ -258,9 +287,8 @@ impl Workspace {
         let address = |operand: &Operand| call.launch.buffers[operand.buffer] as *const u8;
         match coding {
             Coding::Integers { signed, zeros } => {
-                let integers = |operand: &Operand, position: usize| -> Result<_> {
-                    let data = address(operand).wrapping_offset(call.signed(&operand.offset)?);
-                    Ok(Integers { data, strides: strides(position), signed: signed[position % 2] })
+                let integers = |operand: &Operand, position: usize| {
+                    call.integers(operand, strides(position), signed[position % 2])
                 };
                 let (a, zeros) =
                     (integers(a, 0)?, [integers(&zeros[0], 2)?, integers(&zeros[1], 3)?]);
@@ -293,21 +321,25 @@ impl Workspace {
         epilogue: &EpiloguePlan,
         call: &Call<'_>,
     ) -> Result<()> {
-        if !self.evaluate(domain, [], call)? {
+        if !self.evaluate(domain, conv.operands(), call)? {
             return Ok(());
         }
-        let op = Conv {
-            filter: Filter::of(conv, &domain[3], |size| call.count(size))?,
-            images: self.extents[0],
-            input_size: call.pair(&conv.image)?,
-            output_size: [self.extents[1], self.extents[2]],
-            pad_before: call.pair(&conv.padding)?,
-            input: call.tensor(&conv.input)?,
-            weights: match packed {
-                true => call.packed(&conv.weights),
-                false => Weights::Strided(call.tensor(&conv.weights)?),
-            },
-        };
+        if let Some(Coding::Integers { signed, zeros }) = conv.coding.as_deref() {
+            let integers = |operand: &Operand, position: usize| {
+                call.integers(operand, &self.strides[4 * position..][..4], signed[position % 2])
+            };
+            let weights = (!packed).then(|| integers(&conv.weights, 1)).transpose()?;
+            let op = IntegerConv {
+                conv: call.conv(domain, conv, integers(&conv.input, 0)?, weights)?,
+                zeros: [integers(&zeros[0], 2)?, integers(&zeros[1], 3)?],
+            };
+            return call.with_epilogue(epilogue, |epilogue| {
+                // SAFETY: the descriptors address what the kernel does.
+                unsafe { crate::integer_conv(&mut self.context, &op, epilogue.sink) }
+            });
+        }
+        let weights = (!packed).then(|| call.tensor(&conv.weights)).transpose()?;
+        let op = call.conv(domain, conv, call.tensor(&conv.input)?, weights)?;
         call.with_epilogue(epilogue, |epilogue| {
             // SAFETY: the descriptors address what the kernel does, which the caller vouches for.
             unsafe { crate::conv(&mut self.context, &op, epilogue) }

@@ -4,6 +4,7 @@ mod allocation;
 mod attention;
 mod conv;
 mod harness;
+mod integer_conv;
 mod matmul;
 mod memory;
 mod pool;

@@ -35,15 +35,15 @@ impl Random {
 }
 
 /// Bytes between two inaccessible pages, with every bit set, which makes any float a NaN.
-struct Fenced {
+pub struct Fenced {
     mapping: *mut u8,
     mapped: usize,
-    data: *mut u8,
+    pub data: *mut u8,
 }
 
 impl Fenced {
     /// The bytes end `gap` before the upper fence, or start `gap` after the lower one.
-    fn new(bytes: usize, gap: usize, at_end: bool) -> Self {
+    pub fn new(bytes: usize, gap: usize, at_end: bool) -> Self {
         // SAFETY: this maps fresh memory and touches only the part that it makes accessible.
         unsafe {
             let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;

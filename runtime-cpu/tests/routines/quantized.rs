@@ -37,7 +37,7 @@ impl Bytes {
 }
 
 /// Weights of any size, those at and just past what 16 bits can hold of two or four, and extremes.
-const WEIGHTS: [&[u8]; 8] =
+pub const WEIGHTS: [&[u8]; 8] =
     [&[], &[32, 224], &[32, 33], &RARELY_LARGE, &[64, 192, 3], &[65, 64], &[127, 128], &[0, 255]];
 
 const RARELY_LARGE: [u8; 200] = {

@@ -64,7 +64,7 @@ fn integer_convolutions_pad_with_the_zero_point() {
              output %y",
             constant(&mut rng, "i8", &[6, 4 / groups, 3, 2], -128, 256)
         );
-        check(&text, "integer_dot", groups == 1);
+        check(&text, "integer_conv", true);
     }
 }
 
