@@ -32,11 +32,11 @@ pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
     let mut orders = SecondaryMap::<Value, Order>::with_capacity(graph.nodes().len());
     for (value, node) in graph.nodes() {
         let rank = node.ty.rank();
-        if !is_given(&node.op) && plan.home[value].is_none() {
+        if !is_given(graph, value) && plan.home[value].is_none() {
             continue;
         }
         orders[value] = match (&node.op, &wishes[value]) {
-            (op, _) if is_given(op) || is_opaque(op) && !matches!(op, Op::Scan(..)) => {
+            (op, _) if is_given(graph, value) || is_opaque(op) && !matches!(op, Op::Scan(..)) => {
                 row_major(rank)
             }
             (_, Some(order)) => order.clone(),
@@ -134,7 +134,7 @@ fn inherited(plan: &Plan<'_>, orders: &SecondaryMap<Value, Order>, member: Value
         let op = &graph[value].op;
         if graph[value].ty.rank() != coords.len() || graph.viewed_constant(value).is_some() {
             continue;
-        } else if is_given(op) || plan.home[value].is_some() {
+        } else if is_given(graph, value) || plan.home[value].is_some() {
             let found = order_of(shape, &address(graph.shape(value), &orders[value], &coords));
             if found.is_some() {
                 return found;

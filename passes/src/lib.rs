@@ -20,6 +20,7 @@ mod memory;
 mod pattern;
 mod pipeline;
 mod precision;
+mod projections;
 mod quantized;
 mod reductions;
 mod rewrite;
@@ -32,7 +33,7 @@ mod windows;
 
 pub use autodiff::{Differentiated, differentiate, no_such};
 pub use fuse::Plans;
-pub use lower::{Constant, Lowered, Packing, lower, update_in_place};
+pub use lower::{Constant, Lowered, Packing, Parts, lower, update_in_place};
 pub use pipeline::Pipeline;
 pub use precision::Precision;
 pub use rewrite::{Site, rewrite};

@@ -11,6 +11,7 @@ use crate::fuse::{Plans, fuse};
 use crate::legalize::legalize;
 use crate::loops::lighten_loops;
 use crate::precision::{Precision, mix_precision};
+use crate::projections::merge_projections;
 use crate::quantized::{move_codes, recognize_quantized, tabulate};
 use crate::reductions::split_reductions;
 use crate::sampling::interleave_channels;
@@ -26,6 +27,8 @@ const FOLD: Pass = ("fold-constants", 1, fold_constants);
 const ALGEBRA: Pass = ("algebra", 1, algebra);
 const CSE: Pass = ("cse", 1, common_subexpressions);
 const GATHER_WEIGHTS: Pass = ("gather-weights", 1, gather_weights);
+/// This comes after all folding, which would join the weights while the model is still whole.
+const MERGE: Pass = ("merge-projections", 2, merge_projections);
 const DCE: Pass = ("dce", 1, dead_code);
 
 /// Each pass with its name and the lowest level that runs it.
@@ -52,7 +55,7 @@ const LOOPS: (&str, u8) = ("loops", 2);
 /// What moves into or out of a loop meets new neighbours.
 const AFTER_LOOPS: &[Pass] = &[ALGEBRA, FOLD, CSE, GATHER_WEIGHTS, DCE];
 /// Legalising leaves casts of weights to fold, and views to merge.
-const TIDY: &[Pass] = &[("shape-contractions", 1, shape_contractions), ALGEBRA, FOLD, CSE];
+const TIDY: &[Pass] = &[("shape-contractions", 1, shape_contractions), ALGEBRA, FOLD, CSE, MERGE];
 const SPLIT: &[Pass] = &[("split-reductions", 2, split_reductions)];
 /// For a target that has vectors within one thread.
 const SERIAL: &[Pass] =

@@ -1,5 +1,6 @@
 //! Getting a program's constants ready for its device, without holding them all twice.
 
+use rayon::prelude::*;
 use tenfuse_ir::{PackJob, Result, Sources, Target, Tensor, ensure};
 use tenfuse_passes::Constant;
 
@@ -14,7 +15,9 @@ const SMALL: usize = 64 << 10;
 /// Casts and packs the constants. They go in batches, largest first, and the sources of each batch
 /// are freed, or handed back to their file, before the next one starts.
 pub(crate) fn prepare(constants: Vec<Constant>, target: &dyn Target) -> Result<Vec<Tensor>> {
-    let bytes = |(_, constant): &(usize, Constant)| constant.tensor.bytes().len();
+    let bytes = |(_, constant): &(usize, Constant)| {
+        constant.parts.each().iter().map(|part| part.bytes().len()).sum::<usize>()
+    };
     let (mut waiting, plain): (Vec<_>, Vec<_>) =
         constants.into_iter().enumerate().partition(|(_, constant)| constant.packing.is_some());
     let plain = plain.into_iter().map(|(at, it)| Ok((at, unpacked(&it)?)));
@@ -30,14 +33,18 @@ pub(crate) fn prepare(constants: Vec<Constant>, target: &dyn Target) -> Result<V
         let first = waiting.len() - fitting.count().max(1);
         let (positions, batch): (Vec<_>, Vec<_>) = waiting.drain(first..).unzip();
         ready.extend(positions.into_iter().zip(pack(&batch, target)?));
-        batch.iter().for_each(|constant| constant.tensor.release_pages());
+        batch.iter().flat_map(|constant| constant.parts.each()).for_each(Tensor::release_pages);
     }
     ready.sort_unstable_by_key(|&(position, _)| position);
     Ok(ready.into_iter().map(|(_, tensor)| tensor).collect())
 }
 
+fn elements(constant: &Constant) -> Result<Tensor> {
+    constant.parts.joined()?.cast(constant.dtype)
+}
+
 fn unpacked(constant: &Constant) -> Result<Tensor> {
-    let tensor = constant.tensor.cast(constant.dtype)?;
+    let tensor = elements(constant)?;
     if tensor.bytes().len() > SMALL { Ok(tensor) } else { tensor.copied() }
 }
 
@@ -50,7 +57,7 @@ pub(crate) fn detach(tensor: &mut Tensor) -> Result<()> {
 }
 
 fn pack(batch: &[Constant], target: &dyn Target) -> Result<Vec<Tensor>> {
-    let tensors = batch.iter().map(|constant| constant.tensor.cast(constant.dtype));
+    let tensors = batch.par_iter().map(elements);
     let tensors: Vec<Tensor> = tensors.collect::<Result<_>>()?;
     let jobs = batch.iter().zip(&tensors).filter_map(|(constant, tensor)| {
         let packing = constant.packing.as_ref()?;

@@ -29,6 +29,7 @@ use self::profit::Demand;
 pub(crate) use self::profit::is_routine;
 use crate::anchors::facts;
 use crate::layout::row_major;
+use crate::projections::joined_constants;
 use crate::views::{Coords, positions};
 use crate::widened::widened_constant;
 
@@ -144,8 +145,8 @@ fn fuse_function(graph: &Graph, enabled: bool) -> Plan<'_> {
     let demand = profit::demands(graph);
     let mut fuser =
         Fuser { plan, states: SecondaryMap::new(), demand, turns: 0, barrier: 0, enabled };
-    for (value, node) in graph.nodes() {
-        if fuser.demand[value].reads > 0 && !is_given(&node.op) {
+    for (value, _) in graph.nodes() {
+        if fuser.demand[value].reads > 0 && !is_given(graph, value) {
             fuser.place(value);
         }
     }
@@ -154,8 +155,9 @@ fn fuse_function(graph: &Graph, enabled: bool) -> Plan<'_> {
 }
 
 /// Whether a node's value is in memory from the start.
-pub(crate) fn is_given(op: &Op) -> bool {
-    matches!(op, Op::Input(_) | Op::Constant(_) | Op::Weight { .. })
+pub(crate) fn is_given(graph: &Graph, value: Value) -> bool {
+    matches!(graph[value].op, Op::Input(_) | Op::Constant(_) | Op::Weight { .. })
+        || joined_constants(graph, value).is_some()
 }
 
 /// Whether a node runs outside any kernel, and so takes and gives row-major tensors.

@@ -33,7 +33,7 @@ impl Plan<'_> {
         let id = |value: Value| format!("{prefix}n{}", value.index());
         for (value, node) in self.graph.nodes() {
             let label = quoted(&format!("{} {}", node.op.name(), node.ty));
-            let style = if is_given(&node.op) { "rounded" } else { "solid" };
+            let style = if is_given(self.graph, value) { "rounded" } else { "solid" };
             let tooltip = quoted(&node.origin.to_string());
             writeln!(dot, "  {} [label={label} tooltip={tooltip} style={style}];", id(value))?;
             node.inputs.iter().try_for_each(|&x| writeln!(dot, "  {} -> {};", id(x), id(value)))?;
@@ -92,7 +92,7 @@ impl fmt::Display for Plan<'_> {
             let mut pending: Vec<Value> = group.members.iter().map(|(member, _)| *member).collect();
             while let Some(value) = pending.pop() {
                 let inside = self.home[value].expand().is_none_or(|home| home == id);
-                if inside && !is_given(&self.graph[value].op) && !shown.contains(&value) {
+                if inside && !is_given(self.graph, value) && !shown.contains(&value) {
                     shown.push(value);
                     pending.extend(&self.graph[value].inputs);
                 }

@@ -6,11 +6,10 @@ use tenfuse_ir::program::{BufferId, Storage};
 use tenfuse_ir::{Atom, Size, Value};
 
 use super::body::Draft;
-use super::{Lowering, Packing};
+use super::{Lowering, Packing, Parts};
 use crate::anchors::{FEW_CHANNELS, Operands, facts};
 use crate::layout::{CHANNELS_LAST, row_major};
 use crate::views::{address, positions, pull_to_base};
-use crate::widened::held;
 
 impl Lowering<'_> {
     /// The anchor for a group's leader. It emits copies of the operands that need one.
@@ -52,7 +51,7 @@ impl Lowering<'_> {
     fn strided(&mut self, value: Value) -> Option<View> {
         let graph = self.plan.graph;
         let (base, coords) = pull_to_base(graph, value, positions(graph.shape(value)));
-        let (source, index) = if held(graph, base).is_some() {
+        let (source, index) = if Parts::of(graph, base).is_some() {
             (Source::Constant(base), address(graph.shape(base), &row_major(coords.len()), &coords))
         } else {
             let place = self.place(base);
@@ -77,16 +76,16 @@ impl Lowering<'_> {
                     .chain([&operand.offset])
                     .all(|size| size.as_const().is_some())
             });
-            let tensor = held(self.plan.graph, constant).expect("`strided` found it");
+            let parts = Parts::of(self.plan.graph, constant).expect("`strided` found it");
             let ty = &self.plan.graph[constant].ty;
             let packs = fixed && self.target.packs(kernel, buffer);
             let stays_narrow = packs && self.target.widens_weights();
-            let dtype = if stays_narrow { tensor.dtype() } else { ty.dtype };
+            let dtype = if stays_narrow { parts.dtype() } else { ty.dtype };
             let packing = packs.then(|| {
                 kernel.buffers[buffer].access = Access::Packed;
                 Packing { kernel: kernel.clone(), buffer }
             });
-            arguments[buffer] = self.constant(ty, tensor, dtype, packing);
+            arguments[buffer] = self.constant(ty, parts, dtype, packing);
         }
     }
 }

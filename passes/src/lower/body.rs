@@ -153,7 +153,7 @@ impl Lowering<'_> {
             let is_rounded = self.rounded[value] || self.plan.stored[value];
             return if is_rounded { draft.narrow(graph.dtype(value), reg) } else { reg };
         }
-        if home.is_some() || is_given(&graph[value].op) {
+        if home.is_some() || is_given(graph, value) {
             return draft.load(&self.place(value), &coords, when);
         }
         let key = (value, coords, when);

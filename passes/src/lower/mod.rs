@@ -17,12 +17,12 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 use tenfuse_ir::kernel::StoreMode;
 use tenfuse_ir::program::{Buffer, BufferId, Function, Program, Routine, SizeReg, Storage};
-use tenfuse_ir::{DType, Op, Size, Target, Tensor, TensorType, Value};
+use tenfuse_ir::{DType, Op, Size, Target, TensorType, Value};
 
 use self::adoption::Start;
 use self::body::Draft;
 use self::shared::Shared;
-pub use self::shared::{Constant, Packing};
+pub use self::shared::{Constant, Packing, Parts};
 pub use self::updates::update_in_place;
 use crate::fuse::{GroupId, Kind, Plan, Plans};
 use crate::layout::{self, Order};
@@ -121,8 +121,8 @@ impl Lowering<'_> {
         let node = &self.plan.graph[value];
         let buffer = self.buffers[value].unwrap_or_else(|| match &node.op {
             Op::Input(position) => self.buffer(&node.ty, Storage::Input(*position)),
-            Op::Constant(tensor) | Op::Weight { tensor, .. } => {
-                self.constant(&node.ty, tensor, tensor.dtype(), None)
+            _ if let Some(parts) = Parts::of(self.plan.graph, value) => {
+                self.constant(&node.ty, parts, node.ty.dtype, None)
             }
             Op::Result(position) => self.returned[&node.inputs[0]][*position],
             _ => self.buffer(&node.ty, Storage::Arena),
@@ -136,15 +136,15 @@ impl Lowering<'_> {
         self.function.buffers.push(Buffer { ty: ty.clone(), storage })
     }
 
-    /// A buffer that kernels see as `ty`, made from `tensor` once that is cast to `dtype`.
+    /// A buffer that kernels see as `ty`, made from `parts` once those are cast to `dtype`.
     fn constant(
         &mut self,
         ty: &TensorType,
-        tensor: &Tensor,
+        parts: Parts,
         dtype: DType,
         packing: Option<Packing>,
     ) -> BufferId {
-        let position = self.shared.constant(tensor, dtype, packing);
+        let position = self.shared.constant(parts, dtype, packing);
         self.buffer(ty, Storage::Constant(position))
     }
 

@@ -2,18 +2,61 @@
 
 use rustc_hash::FxHashMap;
 use tenfuse_ir::kernel::Kernel;
-use tenfuse_ir::{DType, Tensor};
+use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value, interp};
+
+use crate::projections::joined_constants;
+use crate::widened::held;
 
 /// A constant of a program.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Constant {
     /// Its elements.
-    pub tensor: Tensor,
+    pub parts: Parts,
     /// The type to cast them to first: their own, unless the target cannot widen them itself.
     pub dtype: DType,
     /// What the target is to pack it for, if the program expects that.
     pub packing: Option<Packing>,
+}
+
+/// The elements of a constant: one tensor, or several that lie side by side along an axis.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Parts {
+    tensors: Vec<Tensor>,
+    axis: usize,
+}
+
+impl Parts {
+    /// Those of a constant, which may be widened or joined.
+    pub(super) fn of(graph: &Graph, value: Value) -> Option<Self> {
+        let (axis, tensors) = match &graph[value].op {
+            Op::Weight { tensor, .. } => (0, vec![tensor]),
+            _ => held(graph, value)
+                .map(|one| (0, vec![one]))
+                .or_else(|| joined_constants(graph, value))?,
+        };
+        Some(Self { tensors: tensors.into_iter().cloned().collect(), axis })
+    }
+
+    pub(super) fn dtype(&self) -> DType {
+        self.tensors[0].dtype()
+    }
+
+    /// The tensors.
+    pub fn each(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// All of them as one, which is a copy if there are several.
+    pub fn joined(&self) -> Result<Tensor> {
+        if let [only] = &self.tensors[..] {
+            return Ok(only.clone());
+        }
+        let mut ty = self.tensors[0].ty();
+        ty.shape[self.axis] =
+            self.tensors.iter().map(|part| part.shape()[self.axis]).sum::<usize>().into();
+        interp::evaluate(&Op::Concat(self.axis), &ty, &Vec::from_iter(&self.tensors))
+    }
 }
 
 /// The use of a constant that a target packs it for.
@@ -32,7 +75,7 @@ pub(super) struct Shared {
     pub constants: Vec<Constant>,
     kernel_positions: FxHashMap<Kernel, usize>,
     /// By elements, and for a packed constant by operand and the static part of the anchor.
-    constant_positions: FxHashMap<(Tensor, DType, Option<Use>), usize>,
+    constant_positions: FxHashMap<(Parts, DType, Option<Use>), usize>,
 }
 
 type Use = (usize, Kernel);
@@ -47,7 +90,7 @@ impl Shared {
     }
 
     /// The position of a constant, which is added if it is new.
-    pub fn constant(&mut self, tensor: &Tensor, dtype: DType, packing: Option<Packing>) -> usize {
+    pub fn constant(&mut self, parts: Parts, dtype: DType, packing: Option<Packing>) -> usize {
         let use_of = packing.as_ref().map(|Packing { kernel, buffer }| {
             let (axes, anchor) = (kernel.axes.clone(), kernel.anchor.clone());
             let mut geometry = Kernel::over(axes);
@@ -55,8 +98,8 @@ impl Shared {
             geometry.map_sizes(&mut |size| size.as_const().unwrap_or(-1).into());
             (*buffer, geometry)
         });
-        *self.constant_positions.entry((tensor.clone(), dtype, use_of)).or_insert_with(|| {
-            self.constants.push(Constant { tensor: tensor.clone(), dtype, packing });
+        *self.constant_positions.entry((parts.clone(), dtype, use_of)).or_insert_with(|| {
+            self.constants.push(Constant { parts, dtype, packing });
             self.constants.len() - 1
         })
     }

@@ -100,7 +100,7 @@ impl Lowering<'_> {
         while is_invertible(&graph[base].op) {
             base = graph[base].inputs[0];
         }
-        (self.plan.home[base].is_some() || is_given(&graph[base].op)).then_some(())?;
+        (self.plan.home[base].is_some() || is_given(graph, base)).then_some(())?;
         let (shape, place) = (graph.shape(value), self.place(base));
         let at = positions(shape);
         let wanted = address(shape, order, &at);

@@ -198,3 +198,35 @@ fn algebra_keeps_nan_infinity_and_the_sign_of_zero() {
         "f32[5] [NaN, inf, -inf, -0.0, 41.0]"
     );
 }
+
+#[test]
+fn projections_of_one_value_merge_with_their_biases() {
+    let numbers = |count: usize, step: usize| {
+        format!("{:?}", Vec::from_iter((0..count).map(|at| (at * step % 23) as f32 / 7.0 - 1.5)))
+    };
+    for (transposed, other, products) in [(false, "x", 1), (true, "x", 1), (false, "z", 2)] {
+        let project = |name: &str, from: &str, columns: usize, step: usize| {
+            let (shape, order) = match transposed {
+                true => ([columns, 256], [1, 0]),
+                false => ([256, columns], [0, 1]),
+            };
+            format!(
+                "%{name}0 = constant {} : f32{shape:?}\n%{name}1 = permute %{name}0, {order:?}
+                 %{name} = matmul %{from}, %{name}1",
+                numbers(256 * columns, step)
+            )
+        };
+        let text = format!(
+            "%x = input : f32[2, n, 256]\n%z = neg %x\n{}\n{}\n{}\n%bias = constant {} : f32[32]
+             %shifted = add %k, %bias\n%y = mul %q, %shifted\n%w = abs %v\noutput %y\noutput %w",
+            project("q", "x", 32, 3),
+            project("k", "x", 32, 5),
+            project("v", other, 64, 7),
+            numbers(32, 2)
+        );
+        let options = CompileOptions::new().target("cpu");
+        let fused = tenfuse::emit(&graph(&text), "fused", &options).unwrap();
+        assert_eq!(fused.matches("contraction over").count(), products, "{fused}");
+        agrees(&text, ["n"], &[[0], [1], [7]]);
+    }
+}

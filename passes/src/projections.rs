@@ -1,0 +1,160 @@
+//! Making one product of several that share their left operand.
+
+use cranelift_entity::SecondaryMap;
+use rustc_hash::FxHashMap;
+use tenfuse_ir::graph::Span;
+use tenfuse_ir::{BinaryOp, Builder, Graph, Op, Origin, Result, Scalar, Size, Tensor, Value};
+
+use crate::pattern::Pattern;
+use crate::rewrite::{Site, rewrite, users};
+use crate::views::{is_invertible, positions, pull_to_base};
+
+/// The most products that become one, since all their results then live as long as any does.
+const MOST_MERGED: usize = 4;
+/// A shorter sum does not outweigh the epilogue that a product loses.
+const SHORTEST_SUM: usize = 256;
+/// A product with more weights takes so long that starting it once more does not show.
+const MOST_WEIGHTS: usize = 1 << 20;
+/// Each result starts on a cache line, and on a panel of packed weights.
+const COLUMN_UNIT: usize = 32;
+
+/// The axis and the parts of a concat of constant matrices. Like a constant it is in memory from the
+/// start. Its parts are joined only as it is packed, so the model is not held twice.
+pub(crate) fn joined_constants(graph: &Graph, value: Value) -> Option<(usize, Vec<&Tensor>)> {
+    let node = &graph[value];
+    let (&Op::Concat(axis), 2, 2..) = (&node.op, node.ty.rank(), node.inputs.len()) else {
+        return None;
+    };
+    let parts = node.inputs.iter().map(|&part| match &graph[part].op {
+        Op::Constant(tensor) => Some(tensor),
+        _ => None,
+    });
+    Some((axis, parts.collect::<Option<_>>()?))
+}
+
+/// Merges projections of one value, such as queries, keys and values, with their biases.
+///
+/// ```text
+/// q = dot x, a; k = dot x, b   =>   both = dot x, concat(a, b); q = slice both; k = slice both
+/// ```
+pub(crate) fn merge_projections(graph: &Graph) -> Result<Graph> {
+    let mut alike = FxHashMap::<_, Vec<Projection<'_>>>::default();
+    for found in graph.nodes().filter_map(|(value, _)| Projection::of(graph, value)) {
+        alike.entry((graph[found.product].inputs[0], found.axis)).or_default().push(found);
+    }
+    alike.retain(|_, projections| projections.len() > 1);
+    if alike.is_empty() {
+        return Ok(graph.clone());
+    }
+    let (users, mut reader) = (users(graph), SecondaryMap::<Value, Option<Value>>::new());
+    for (value, node) in graph.nodes().filter(|&(value, _)| users[value] > 0) {
+        node.inputs.iter().filter(|&&x| users[x] == 1).for_each(|&x| reader[x] = Some(value));
+    }
+    for projections in alike.values_mut() {
+        projections.retain_mut(|projection| {
+            projection.take_bias(graph, &reader);
+            // A product writes an output in place, where a slice would be copied.
+            let moved =
+                |&value: &Value| reader[value].filter(|&next| is_invertible(&graph[next].op));
+            let last = std::iter::successors(Some(projection.result), moved).last();
+            users[projection.product] > 0
+                && graph.outputs().iter().all(|output| Some(output.value) != last)
+        });
+    }
+    let sets = alike.values().flat_map(|all| all.chunks(MOST_MERGED)).filter(|set| set.len() > 1);
+    let members =
+        sets.flat_map(|set| set.iter().enumerate().map(move |(at, it)| (it.result, (set, at))));
+    let (members, mut merged): (FxHashMap<_, _>, _) = (members.collect(), FxHashMap::default());
+    rewrite(graph, |b, site| {
+        let Some(&(set, position)) = members.get(&site.value) else { return Ok(None) };
+        let all = match merged.get(&set[0].product) {
+            Some(&all) => all,
+            None => merge(b, graph, site, set)?,
+        };
+        merged.insert(set[0].product, all);
+        let start: usize = set[..position].iter().map(Projection::columns).sum();
+        b.set_origin(site.node.origin.clone());
+        let own = b.slice(all, 1, Span::new(start, set[position].columns()))?;
+        b.reshape(own, &site.node.ty.shape).map(Some)
+    })
+}
+
+/// A product of two matrices, of which the second is constant.
+struct Projection<'a> {
+    product: Value,
+    weights: &'a Tensor,
+    /// The axis of the weights that the product's columns lie along.
+    axis: usize,
+    bias: Option<&'a Tensor>,
+    /// The product, or its sum with the bias.
+    result: Value,
+}
+
+impl<'a> Projection<'a> {
+    fn of(graph: &'a Graph, product: Value) -> Option<Self> {
+        let (Op::Dot, &[_, right], 2) =
+            (&graph[product].op, &graph[product].inputs[..], graph[product].ty.rank())
+        else {
+            return None;
+        };
+        let (weights, at) = (graph.viewed_constant(right)?, positions(graph.shape(right)));
+        let (base, coords) = pull_to_base(graph, right, at.clone());
+        let axis = (0..2).find(|&axis| coords == [at[1 - axis].clone(), at[axis].clone()])?;
+        let (depth, columns) = (weights.shape()[1 - axis], weights.shape()[axis]);
+        let fits = graph.shape(right) == [depth, columns].map(Size::from)
+            && graph.dtype(base).is_float()
+            && depth >= SHORTEST_SUM
+            && weights.len() <= MOST_WEIGHTS
+            && columns.is_multiple_of(COLUMN_UNIT);
+        fits.then_some(Self { product, weights, axis, bias: None, result: product })
+    }
+
+    fn columns(&self) -> usize {
+        self.weights.shape()[self.axis]
+    }
+
+    /// Extends the result to the addition of a constant for each column, if that alone reads it.
+    fn take_bias(&mut self, graph: &'a Graph, reader: &SecondaryMap<Value, Option<Value>>) {
+        let reshaped =
+            reader[self.product].filter(|&next| matches!(graph[next].op, Op::Reshape(_)));
+        let shaped = reshaped.unwrap_or(self.product);
+        let Some(sum) = reader[shaped] else { return };
+        let bias = graph.either_way(sum, BinaryOp::Add).find_map(|(x, bias)| {
+            let (tensor, at) = (graph.viewed_constant(bias)?, positions(graph.shape(bias)));
+            let (_, mut coords) = pull_to_base(graph, bias, at.clone());
+            coords.retain(|coord| *coord != 0);
+            let fits = x == shaped
+                && tensor.len() == self.columns()
+                && *graph.shape(bias).last()? == self.columns() as i64
+                && coords == at[at.len() - 1..];
+            fits.then_some(tensor)
+        });
+        if bias.is_some() {
+            (self.bias, self.result) = (bias, sum);
+        }
+    }
+}
+
+fn merge(b: &mut Builder, graph: &Graph, site: &Site<'_>, set: &[Projection<'_>]) -> Result<Value> {
+    let (first, axis) = (&graph[set[0].product], set[0].axis);
+    b.set_origin(Origin::merge(set.iter().map(|it| &graph[it.product].origin)));
+    let parts = set.iter().map(|it| b.add(Op::Constant(it.weights.clone()), &[]));
+    let parts: Vec<Value> = parts.collect::<Result<_>>()?;
+    let weights = b.add(Op::Concat(axis), &parts)?;
+    let weights = b.permute(weights, &[1 - axis, axis])?;
+    let product = b.add(Op::Dot, &[site.copy_of(first.inputs[0]), weights])?;
+    if set.iter().all(|it| it.bias.is_none()) {
+        return Ok(product);
+    }
+    let (dtype, mut biases) = (first.ty.dtype, Vec::new());
+    for it in set {
+        match it.bias {
+            Some(bias) => biases.extend(bias.scalars()),
+            // Adding this changes no number.
+            None => biases.extend(vec![Scalar::from_f64(dtype, -0.0); it.columns()]),
+        }
+    }
+    b.set_origin(Origin::merge(set.iter().map(|it| &graph[it.result].origin)));
+    let biases = b.add(Op::Constant(Tensor::from_scalars(dtype, &[biases.len()], biases)?), &[])?;
+    b.binary(BinaryOp::Add, product, biases)
+}
