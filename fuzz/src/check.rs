@@ -12,11 +12,15 @@ use crate::data::{Call, is_large};
 use crate::judge::Judge;
 use crate::{Guarded, Placement, Rng};
 
+const WIDTHS: [usize; 3] = [512, 256, 128];
+
 /// What to compare with the interpreter.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Backend {
     /// The CPU, at every optimisation level, and at times without one pass or in mixed precision.
     Cpu,
+    /// The CPU, at the highest level, with each width of generated code that this processor has.
+    Widths,
     /// A GPU, real or simulated, at one level: mostly the highest, since compiling is slow.
     Cuda,
 }
@@ -51,6 +55,8 @@ impl AddAssign for Tally {
 struct Setup {
     level: u8,
     threads: usize,
+    /// The most bits in a vector of the CPU's generated code.
+    width: usize,
     placement: Placement,
     without: Option<&'static str>,
     mixed: Option<DType>,
@@ -61,6 +67,7 @@ impl Backend {
         let mut rng = Rng::keyed(seed, "setups");
         let levels = match self {
             Self::Cpu => vec![0, 1, 2, 3],
+            Self::Widths => vec![3; WIDTHS.len()],
             Self::Cuda => vec![rng.pick(&[0, 1, 2, 3, 3, 3, 3, 3, 3, 3, 3, 3])],
         };
         let placements = [
@@ -70,9 +77,20 @@ impl Backend {
             Placement::AfterGuard,
         ];
         let placements = placements.into_iter().cycle().skip(rng.below(4));
-        let setup =
-            |(level, placement)| Setup { level, threads: 1, placement, without: None, mixed: None };
+        let setup = |(level, placement)| Setup {
+            level,
+            threads: 1,
+            width: WIDTHS[0],
+            placement,
+            without: None,
+            mixed: None,
+        };
         let mut setups: Vec<Setup> = levels.into_iter().zip(placements).map(setup).collect();
+        if self == Self::Widths {
+            let widest = CpuTarget::new(Some(1)).map_or(WIDTHS[0], |target| target.width());
+            let each = setups.into_iter().zip(WIDTHS).filter(|&(_, width)| width <= widest);
+            return each.map(|(setup, width)| Setup { width, ..setup }).collect();
+        }
         if self == Self::Cpu && is_large(seed) {
             setups.push(Setup { threads: 3, ..setups[3] });
         }
@@ -91,7 +109,9 @@ impl Backend {
 
     fn compile(self, graph: &Graph, setup: Setup, options: &CompileOptions) -> Result<Module> {
         let target: Box<dyn Target> = match self {
-            Self::Cpu => Box::new(CpuTarget::new(Some(setup.threads))?),
+            Self::Cpu | Self::Widths => {
+                Box::new(CpuTarget::new(Some(setup.threads))?.with_width(setup.width))
+            }
             Self::Cuda => Box::new(CudaTarget::new(0, None, false, None)?),
         };
         let options = options.clone().custom_target(Guarded::new(target, setup.placement));

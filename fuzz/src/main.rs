@@ -58,7 +58,7 @@ fn parse_seeds(text: &str) -> Result<Range<u64>> {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let usual = if options.target == Backend::Cpu { 0..100_000 } else { 0..1_000 };
+    let usual = if options.target == Backend::Cuda { 0..1_000 } else { 0..100_000 };
     let seeds = options.seeds.clone().unwrap_or(usual);
     if !options.child && options.replay.is_none() {
         return Campaign {
