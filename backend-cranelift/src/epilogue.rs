@@ -35,6 +35,10 @@ pub fn split(mut kernel: Kernel) -> (EpiloguePlan, Option<Kernel>) {
         && !checks
     {
         plan.store = rows(&kernel, store.buffer, &store.index);
+        if plan.store.is_none() && !kernel.in_place {
+            plan.store = lines(&kernel, store.buffer, &store.index, [2, 1]);
+            plan.transposed = plan.store.as_ref().map(|_| kernel.axes[1].extent.clone());
+        }
     }
     kernel.body[value].expr = Expr::Anchor;
     if plan.store.is_some() {
@@ -90,8 +94,18 @@ fn absorb(plan: &mut EpiloguePlan, kernel: &Kernel, op: BinaryOp, other: Reg) ->
 
 /// Describes an access to f32 with adjacent columns and evenly spaced rows and batches.
 fn rows(kernel: &Kernel, buffer: usize, index: &Size) -> Option<RowsPlan> {
-    let adjacent = kernel.axes[2].extent == 1 || index.stride(2)? == 1;
-    let (batch_stride, row_stride) = (index.stride(0)?, index.stride(1)?);
+    lines(kernel, buffer, index, [1, 2])
+}
+
+/// The same, where the axis `across` stands for the rows and `along` for the columns.
+fn lines(
+    kernel: &Kernel,
+    buffer: usize,
+    index: &Size,
+    [across, along]: [u32; 2],
+) -> Option<RowsPlan> {
+    let adjacent = kernel.axes[along as usize].extent == 1 || index.stride(along)? == 1;
+    let (batch_stride, row_stride) = (index.stride(0)?, index.stride(across)?);
     let offset =
         index.substitute(&mut |atom| matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO));
     let plain = kernel.buffers[buffer].dtype == DType::F32

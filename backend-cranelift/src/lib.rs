@@ -21,6 +21,7 @@ mod plan;
 mod regroup;
 mod schedule;
 mod target;
+mod transpose;
 mod unroll;
 mod walk;
 mod wide;

@@ -7,6 +7,7 @@ use tenfuse_runtime_cpu::{AttentionPlan, Plan};
 use crate::epilogue;
 use crate::regroup::regroup;
 use crate::schedule::Schedule;
+use crate::transpose::transposition;
 
 /// Plans a launch. The schedule is that of the function which the plan calls, if it calls one.
 pub fn plan(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
@@ -25,6 +26,9 @@ pub fn plan(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
 #[deny(clippy::wildcard_enum_match_arm)]
 fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
     let Some(anchor) = &kernel.anchor else {
+        if let Some(plan) = transposition(kernel) {
+            return Ok((Plan::Transpose(Box::new(plan)), None));
+        }
         let schedule = Schedule::of_loops(kernel);
         return Ok((Plan::Loops(schedule.loops_plan()), Some(schedule)));
     };
@@ -55,7 +59,10 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
             (Plan::MatMul { domain, anchor: matmul.clone(), packed, doubles, epilogue }, schedule)
         }
         Anchor::Conv(conv) => {
-            let (epilogue, schedule) = split(0);
+            // A transposing store alone can tell one image's rows from the next's.
+            let in_planes = Some(split(1))
+                .filter(|(plan, _)| plan.transposed.is_some() && plan.residual.is_none());
+            let (epilogue, schedule) = in_planes.unwrap_or_else(|| split(0));
             let packed = buffer(&conv.weights).access == Access::Packed;
             (Plan::Conv { domain, anchor: Box::new(conv.clone()), packed, epilogue }, schedule)
         }

@@ -6,8 +6,9 @@
 
 use std::ffi::c_void;
 
+use crate::Isa;
 use crate::strip::Finish;
-use crate::view::View;
+use crate::view::{View, copy};
 
 /// Memory indexed like a result, with adjacent columns. Strides count elements.
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +72,17 @@ pub type TileFn = unsafe extern "C" fn(context: *const c_void, tile: *const Tile
 pub enum Sink {
     /// To memory. It may be the very same memory as the residual, but overlaps no other input.
     Store(Rows<*mut f32>),
+    /// To memory with adjacent rows, such as an image in planes. It overlaps no input, and takes
+    /// only f32.
+    Transposed {
+        /// The memory, whose `row_stride` is the distance between columns of the result.
+        to: Rows<*mut f32>,
+        /// The rows in each matrix of `to`. Later rows go on in the next, as a convolution's next
+        /// image does.
+        height: usize,
+        /// The instruction set that turns each tile.
+        isa: Isa,
+    },
     /// To a function, tile by tile, while each is in cache.
     Call {
         /// The consumer.
@@ -111,28 +123,39 @@ impl Epilogue {
         Some(self)
     }
 
-    /// Whether tiles pass through scratch on their way to a function.
+    /// Whether tiles pass through scratch on their way.
     pub(crate) fn is_staged(&self) -> bool {
-        matches!(self.sink, Sink::Call { .. })
+        !matches!(self.sink, Sink::Store(_))
     }
 
     /// How a kernel finishes the tile that starts at `at`. A staged tile goes to `stage`.
     pub(crate) fn finish(&self, at: Position, stage: View) -> Finish {
         let out = match self.sink {
             Sink::Store(to) => View::new(to.data.wrapping_offset(to.offset(at)), to.row_stride, 1),
-            Sink::Call { .. } => stage,
+            Sink::Transposed { .. } | Sink::Call { .. } => stage,
         };
         let residual = self.residual.map(|r| (r.data.wrapping_offset(r.offset(at)), r.row_stride));
         let bias = self.bias.map(|bias| bias.wrapping_add(at.column));
         Finish { bias, residual, clamp: self.clamp, ..Finish::store(out) }
     }
 
-    /// Hands a finished tile of `[rows, columns]` to the function, if the result is staged.
+    /// Hands a finished tile of `[rows, columns]` to the sink, if the result is staged.
     ///
     /// # Safety
-    /// The function and its context are valid, and `stage` holds the tile.
+    /// The sink is valid, and `stage` holds the tile.
     pub(crate) unsafe fn deliver(&self, at: Position, stage: View, [rows, columns]: [usize; 2]) {
-        if let Sink::Call { function, context } = self.sink {
+        if let Sink::Transposed { to, height, isa } = self.sink {
+            let mut done = 0;
+            while done < rows {
+                let (batch, row) = (at.batch + (at.row + done) / height, (at.row + done) % height);
+                let corner = to.offset(Position { batch, row: at.column, column: row });
+                let to = View::new(to.data.wrapping_offset(corner), to.row_stride, 1);
+                let count = (rows - done).min(height - row);
+                // SAFETY: the caller's promise.
+                unsafe { copy(isa, stage.skip(done, 0).transposed(), to, [columns, count]) };
+                done += count;
+            }
+        } else if let Sink::Call { function, context } = self.sink {
             let tile = Tile {
                 data: stage.data,
                 stride: stage.row_stride as i64,

@@ -29,6 +29,7 @@
 //! | Convolution of 8-bit integers | The same tile, which finds each pixel of a window in a table of addresses. For a depthwise filter a word holds four lines | No window is copied |
 //! | 4-bit weights | Decoded in registers for a few rows, and else a cached block at a time | Memory holds only the codes |
 //! | Convolution | The same, on windows gathered a block at a time; 1×1 reads in place | The block stays in cache, where a whole matrix of windows would not |
+//! | Up to four input channels | The register tile reads each term in place, in a padded copy of some lines | Such windows take nearly as long to gather as to multiply |
 //! | 3×3, stride 1 | Winograd tiles of 4×4 or 2×2, chosen by a cost model | Up to four times fewer multiplications. Weights are transformed in cache during the call, since holding them so would take four times the memory |
 //! | Other windows, stride 1 | Winograd tiles along each line, of four to six results from seven products | About half the multiplications, for filters of any size and in one dimension too |
 //! | Depthwise, with few taps | The register tile across channels | There is no sum over channels to make a product of |
@@ -73,7 +74,7 @@ pub use integer::conv::{IntegerConv, integer_conv};
 pub use integer::matmul::{IntegerMatmul, integer_matmul};
 pub use launch::{
     Arguments, AttentionPlan, Bounds, EpiloguePlan, KernelFn, Loaded, LoopAxis, LoopsPlan, Plan,
-    RowsPlan,
+    RowsPlan, TransposePlan,
 };
 pub use matmul::coded::{BlockMatmul, block_matmul};
 pub use matmul::doubles::double_matmul;

@@ -28,16 +28,21 @@ enum Step {
     Store,
     StoreHalf,
     StoreReversed,
+    StorePlanes,
+    StoreImagesInPlanes,
     StoreByFours,
 }
 
-/// Epilogues, and whether each runs wholly in registers.
-const EPILOGUES: [(&[Step], bool); 9] = {
+/// Epilogues, and whether each runs wholly in a routine.
+const EPILOGUES: [(&[Step], bool); 12] = {
     use Step::*;
     [
         (&[Store], true),
         (&[Bias, Residual, Raise(0.0), Lower(6.0), Store], true),
         (&[Residual, Lower(1.0), Raise(2.0), Store], true),
+        (&[Bias, Residual, Raise(0.0), StorePlanes], true),
+        (&[Bias, StoreImagesInPlanes], true),
+        (&[Erf, StorePlanes], false),
         (&[Raise(-1.0), Bias, Store], false),
         (&[Bias, Erf, Residual, Store], false),
         (&[Bias, Store, Raise(0.0), Store], false),
@@ -61,6 +66,8 @@ fn finish(case: &mut Case, steps: &[Step], count: usize, columns: usize) {
             _ => {
                 let index = match step {
                     Step::StoreReversed => dense(case, (0..=last).rev()),
+                    Step::StorePlanes => dense(case, [last].into_iter().chain(0..last)),
+                    Step::StoreImagesInPlanes => dense(case, [0, last].into_iter().chain(1..last)),
                     Step::StoreByFours => {
                         (column.floor_div(4) * (count / columns) + dense(case, 0..last)) * 4
                             + column.modulo(4)
@@ -80,7 +87,10 @@ fn check_epilogues(build: impl Fn(&mut Case, &[Step])) {
     for (steps, in_registers) in EPILOGUES {
         for (case, packed) in both(|case| build(case, steps)).into_iter().zip([None, Some(1)]) {
             let listing = TARGETS[0].emit("clif", std::slice::from_ref(&case.kernel)).unwrap();
-            assert_eq!(!listing.contains("function"), in_registers, "{}", case.kernel);
+            // A product's rows are its last axis but one, which is less than an image.
+            let fits = matches!(case.kernel.anchor, Some(Anchor::Conv(_)))
+                || !steps.contains(&Step::StoreImagesInPlanes);
+            assert_eq!(!listing.contains("function"), in_registers && fits, "{}", case.kernel);
             check_packed(&case, packed, if steps.contains(&Step::StoreHalf) { 1e-3 } else { 1e-4 });
         }
     }

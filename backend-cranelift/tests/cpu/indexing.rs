@@ -1,7 +1,7 @@
 //! Views, padding, gathers and scatters.
 
 use tenfuse_ir::kernel::{Expr, StoreMode};
-use tenfuse_ir::{Atom, BinaryOp, DType, ReduceOp, Size, UnaryOp};
+use tenfuse_ir::{Atom, BinaryOp, DType, ReduceOp, Size, Target, UnaryOp};
 
 use crate::build::{Case, both, scalars};
 use crate::harness::{TARGETS, check, launch};
@@ -20,6 +20,28 @@ fn transposes() {
             let x = case.read(dtype, count, (&j * batch + &b) * height + &i);
             case.store(dtype, count, (i * batch + b) * width + j, x, StoreMode::Unique);
         });
+        check(cases, 0.0);
+    }
+}
+
+#[test]
+fn long_transposes_of_words_run_in_a_routine() {
+    let shapes = [(1, 16, 16), (3, 17, 200), (2, 150, 65), (2, 5, 40), (2, 40, 1), (0, 20, 20)];
+    for (dtype, (batch, rows, columns)) in [DType::F32, DType::I32].into_iter().cycle().zip(shapes)
+    {
+        let cases = both(|case| {
+            let (height, width) = (case.size(rows), case.size(columns));
+            let (count, images) = (batch * rows * columns, case.size(batch));
+            let (b, i, j) = (case.axis(images), case.axis(&height), case.axis(&width));
+            // The source is backwards along one axis, and the destination has gaps.
+            let x = case.read(dtype, count + 3, ((&b + 1) * &width - 1 - &j) * &height + &i + 3);
+            let index = (b * height + i) * (width + 2) + j + 1;
+            case.store(dtype, batch * rows * (columns + 2), index, x, StoreMode::Unique);
+        });
+        if batch > 0 {
+            let listing = TARGETS[0].emit("asm", std::slice::from_ref(&cases[0].kernel)).unwrap();
+            assert_eq!(listing.contains("wholly in a routine"), rows.min(columns) >= 16);
+        }
         check(cases, 0.0);
     }
 }

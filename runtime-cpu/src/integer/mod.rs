@@ -86,9 +86,9 @@ impl Method {
 }
 
 fn staged(sink: Sink) -> Result<Epilogue, Error> {
-    let epilogue = Epilogue::new(sink);
-    require(epilogue.is_staged(), "an integer product needs a function to take its tiles")?;
-    Ok(epilogue)
+    let is_call = matches!(sink, Sink::Call { .. });
+    require(is_call, "an integer product needs a function to take its tiles")?;
+    Ok(Epilogue::new(sink))
 }
 
 /// The starts of consecutive parts of some scratch, with these numbers of words.

@@ -42,6 +42,9 @@ pub struct EpiloguePlan {
     pub clamp: Option<(f32, f32)>,
     /// Where the result goes. Without it, the kernel's function takes the tiles.
     pub store: Option<RowsPlan>,
+    /// If `store` has adjacent rows, how many each of its matrices has. Its `row_stride` is then
+    /// the distance between columns.
+    pub transposed: Option<Size>,
     /// Memory that the function reads or writes. The first two are prefetched for each tile.
     pub touched: Vec<RowsPlan>,
 }
@@ -138,7 +141,12 @@ impl Call<'_> {
         let consumer;
         let sink = match self.rows(plan.store.as_ref())? {
             Some(Rows { data, batch_stride, row_stride }) => {
-                Sink::Store(Rows { data: data.cast_mut(), batch_stride, row_stride })
+                let to = Rows { data: data.cast_mut(), batch_stride, row_stride };
+                if let Some(height) = &plan.transposed {
+                    Sink::Transposed { to, height: self.count(height)?, isa: self.isa }
+                } else {
+                    Sink::Store(to)
+                }
             }
             None => {
                 let touched = [self.rows(plan.touched.first())?, self.rows(plan.touched.get(1))?];
@@ -156,7 +164,11 @@ impl Call<'_> {
     }
 
     /// Views an operand whose evaluated strides are `strides`.
-    fn matrices<'a>(&self, operand: &Operand, strides: &'a [isize]) -> Result<Matrices<'a>> {
+    pub(super) fn matrices<'a>(
+        &self,
+        operand: &Operand,
+        strides: &'a [isize],
+    ) -> Result<Matrices<'a>> {
         let (batch_strides, within) = strides.split_at(strides.len() - 2);
         let data = self.element(operand.buffer, &operand.offset)?;
         Ok(Matrices { data, batch_strides, row_stride: within[0], column_stride: within[1] })
@@ -207,7 +219,7 @@ impl Call<'_> {
 // Each routine below has the contract of `tenfuse_ir::Queue::launch`.
 impl Workspace {
     /// Evaluates the extents and the operands' strides. Returns whether there is anything to do.
-    fn evaluate<'a>(
+    pub(super) fn evaluate<'a>(
         &mut self,
         domain: &[Size],
         operands: impl IntoIterator<Item = &'a Operand>,

@@ -2,6 +2,7 @@
 
 mod anchors;
 mod loops;
+mod transpose;
 
 use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
@@ -12,6 +13,7 @@ use tenfuse_ir::{Address, Launch, Result, Size, error};
 
 pub use self::anchors::{AttentionPlan, EpiloguePlan, RowsPlan};
 pub use self::loops::{Bounds, LoopAxis, LoopsPlan};
+pub use self::transpose::TransposePlan;
 use crate::routines::{self, RoutineFn};
 use crate::{Context, Error, Isa};
 
@@ -98,6 +100,8 @@ pub enum Plan {
     },
     /// Run attention.
     Attention(Box<AttentionPlan>),
+    /// Copy a tensor with two axes exchanged.
+    Transpose(Box<TransposePlan>),
 }
 
 /// A kernel that is ready to launch.
@@ -131,8 +135,9 @@ impl Workspace {
         kernel: &Loaded,
         launch: &Launch<'_>,
     ) -> Result<Option<(u32, i64)>> {
-        let arguments = Arguments::new(launch, self.context.isa());
-        let call = Call { launch, arguments: &arguments, function: kernel.function };
+        let isa = self.context.isa();
+        let arguments = Arguments::new(launch, isa);
+        let call = Call { launch, arguments: &arguments, function: kernel.function, isa };
         // SAFETY: the caller's promises are all that these need.
         unsafe {
             match &kernel.plan {
@@ -144,6 +149,7 @@ impl Workspace {
                     self.conv(domain, anchor, *packed, epilogue, &call)
                 }
                 Plan::Attention(plan) => self.attention(plan, &call),
+                Plan::Transpose(plan) => self.transpose(plan, &call),
             }?;
         }
         Ok(arguments.fault.into_inner().unwrap_or_else(PoisonError::into_inner))
@@ -155,6 +161,7 @@ struct Call<'a> {
     launch: &'a Launch<'a>,
     arguments: &'a Arguments,
     function: Option<KernelFn>,
+    isa: Isa,
 }
 
 impl Call<'_> {

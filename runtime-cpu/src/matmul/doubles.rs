@@ -20,6 +20,9 @@ pub unsafe fn double_matmul(context: &mut Context, op: &Matmul, sink: Sink) -> R
         Sink::Store(Rows { data, batch_stride, row_stride }) => {
             Sink::Store(Rows { data, batch_stride: 2 * batch_stride, row_stride: 2 * row_stride })
         }
+        Sink::Transposed { .. } => {
+            return Err(Error::Invalid("doubles cannot be stored transposed"));
+        }
         Sink::Call { function, context } => {
             consumer = (function, context);
             Sink::Call { function: in_doubles, context: (&raw const consumer).cast() }

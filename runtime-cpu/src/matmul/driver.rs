@@ -12,11 +12,11 @@ use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::format::Format;
 use crate::panels::Panels;
-use crate::simd::spread;
+use crate::simd::{LINE, spread};
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::strip::{Finish, STRIP_ROWS};
 use crate::view::{View, copy, copy_elements};
-use crate::{Context, Epilogue, Error, Isa, caches};
+use crate::{Context, Epilogue, Error, Isa, Sink, caches};
 
 /// The deepest block: a strip of the left operand then just fits the smallest level 1 caches. Depths
 /// decide how sums round, so they are the same on every processor.
@@ -29,6 +29,8 @@ const SHALLOW: usize = 256;
 const SHORTEST: usize = 4 * STRIP_ROWS;
 /// A tile function is called once this many elements are ready, to spread the cost of the call.
 const DELIVERY: usize = 1024;
+/// A tile that is to be transposed waits for this many rows, to write whole cache lines.
+const TURNED_ROWS: usize = 8 * STRIP_ROWS;
 
 /// Writes the given rows and columns of a left operand to a matrix with adjacent columns. It may
 /// write up to a vector past the end of each row.
@@ -313,8 +315,12 @@ impl Products<'_> {
     ) {
         let mut delivered = 0;
         let deliver = |done: usize| {
-            if !self.epilogue.is_staged() || done < rows && (done - delivered) * columns < DELIVERY
-            {
+            let is_ready = match self.epilogue.sink {
+                Sink::Store(_) => return,
+                Sink::Transposed { .. } => done - delivered >= TURNED_ROWS && rows - done >= LINE,
+                Sink::Call { .. } => (done - delivered) * columns >= DELIVERY,
+            };
+            if done < rows && !is_ready {
                 return;
             }
             // A tile never spans two matrices of the result.

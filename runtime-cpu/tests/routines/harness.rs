@@ -83,6 +83,8 @@ pub struct Finisher {
     /// Whether the residual is read from the output itself.
     in_place: bool,
     calls: bool,
+    /// Whether the output has adjacent rows.
+    transposed: bool,
     out: Tensor,
 }
 
@@ -116,15 +118,25 @@ impl Finisher {
             let matrix = row * sizes[1] as isize + random.pick(&[0, 0, 0, 5]);
             Tensor::with_strides(random, &sizes, vec![matrix, row, 1])
         };
+        let transposed = random.one_in(3);
+        let column = (sizes[1] + random.pick(&[0, 0, 3])) as isize;
         Self {
             bias: random
                 .one_in(2)
                 .then(|| Tensor::dense(random, &sizes[2..], 0).filled(|| random.value())),
             residual: random.one_in(2).then(|| result(random).filled(|| random.value())),
             clamp: random.one_in(4).then(|| random.pick(&[(0.0, f32::INFINITY), (-1.0, 2.0)])),
-            in_place: random.one_in(3),
+            in_place: !transposed && random.one_in(3),
             calls: random.one_in(2),
-            out: result(random),
+            transposed,
+            out: match transposed {
+                true => Tensor::with_strides(
+                    random,
+                    &sizes,
+                    vec![column * sizes[2] as isize, 1, column],
+                ),
+                false => result(random),
+            },
         }
     }
 
@@ -161,6 +173,9 @@ impl Finisher {
         }
         let sink = if self.calls {
             Sink::Call { function: receive, context: (&raw const received).cast() }
+        } else if self.transposed {
+            let to = Rows { row_stride: self.out.strides[2], ..rows(&self.out, self.out.data) };
+            Sink::Transposed { to, height: self.out.sizes[1], isa: Isa::best() }
         } else {
             Sink::Store(rows(&self.out, self.out.data))
         };
