@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use crate::context::Unchecked;
+use crate::conv::stem;
 use crate::error::require;
 use crate::format::Format;
 use crate::integer::pack::{IntegerPlan, Shape, Source};
@@ -151,7 +152,7 @@ impl PackPlan {
     pub unsafe fn conv(isa: Isa, filter: &Filter, weights: Tensor4) -> Result<Self, Error> {
         filter.check()?;
         let plain = FloatPlan::filter(isa, filter, weights, Format::F32)?;
-        if filter.is_direct(isa) {
+        if filter.is_direct(isa) || stem::suits(filter, isa) {
             return Ok(Self::floats(plain));
         }
         let [height, width] = filter.kernel;

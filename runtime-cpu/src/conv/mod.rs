@@ -5,6 +5,7 @@ mod direct;
 mod gather;
 mod patch;
 mod reach;
+pub(crate) mod stem;
 mod winograd;
 
 use std::ops::Range;
@@ -256,7 +257,15 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
         op.input.strides[3] = 1;
     }
     let pointwise = op.pointwise_stride().filter(|_| !filter.is_direct(isa));
-    let moves_input = op.input.strides[3] != 1 && pointwise.is_none();
+    let tile = winograd::choose(&filter, op.images, op.output_size);
+    let by_lines = !(filter.is_direct(isa) && filter.sums_lanes(isa))
+        && winograd::suits_lines(&filter, op.images, op.output_size)
+        && op.reaches_input(1);
+    let is_stem = tile.is_none()
+        && !by_lines
+        && stem::suits(&filter, isa)
+        && op.output_size[1] >= stem::SHORTEST_LINE;
+    let moves_input = op.input.strides[3] != 1 && pointwise.is_none() && !is_stem;
     let input_floats = volume([
         moves_input.into(),
         op.images,
@@ -270,7 +279,6 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
         Weights::Strided(weights) => Some(FloatPlan::filter(isa, &filter, weights, Format::F32)?),
         Weights::Packed(_) => None,
     };
-    let tile = winograd::choose(&filter, op.images, op.output_size);
     let tiling = tile.map(|tile| winograd::Tiling::new(context, &op, tile));
     let tile_floats = tiling.as_ref().map_or(0, winograd::Tiling::shared_floats);
     let weight_floats = plan.as_ref().map_or(0, |plan| plan.bytes() / size_of::<f32>());
@@ -292,11 +300,10 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
         let packed = Packed::open(buffer, isa, filter.matrices(isa))?;
         if let Some(tiling) = tiling {
             tiling.run(context, &op, packed.panels(0), epilogue, scratch)
-        } else if !(filter.is_direct(isa) && filter.sums_lanes(isa))
-            && winograd::suits_lines(&filter, op.images, op.output_size)
-            && op.reaches_input(1)
-        {
+        } else if by_lines {
             winograd::lines::run(context, &op, packed.panels(0), epilogue)
+        } else if is_stem {
+            stem::run(context, &op, packed.panels(0), epilogue)
         } else if filter.is_light_depthwise() {
             depthwise::run(context, &op, packed.panels(0), epilogue)
         } else if filter.is_direct(isa) {

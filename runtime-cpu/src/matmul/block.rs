@@ -92,7 +92,7 @@ struct Strip<const FORMAT: usize> {
 }
 
 /// The position of a tile's inner loop in both operands.
-struct Cursor<const R: usize, const W: usize> {
+pub(crate) struct Cursor<const R: usize, const W: usize> {
     rows: [*const f32; R],
     along_rows: isize,
     row_step: isize,
@@ -103,12 +103,37 @@ struct Cursor<const R: usize, const W: usize> {
 }
 
 impl<const R: usize, const W: usize> Cursor<R, W> {
-    /// Adds one term to every sum.
+    /// The start of the tile at `column`, whose vectors have `lanes` live lanes.
+    #[inline(always)]
+    pub fn new<V: Vector>(left: View, right: Panels, column: usize, lanes: usize) -> Self {
+        Self {
+            rows: std::array::from_fn(|r| opaque_address(left.at(r, 0))),
+            along_rows: 0,
+            row_step: left.column_stride,
+            right: right.skip(0, column / (2 * V::LANES)),
+            half: if W == 1 { column / V::LANES % 2 } else { 0 },
+            lanes,
+        }
+    }
+
+    /// Adds the next term to every sum.
+    #[inline(always)]
+    unsafe fn step<V: Vector, const FORMAT: usize>(&mut self, sums: &mut [[V; W]; R]) {
+        // SAFETY: the caller steps no more often than the block is deep.
+        unsafe { self.add_term::<V, FORMAT>(self.along_rows, sums) };
+        self.along_rows = opaque(self.along_rows + self.row_step);
+    }
+
+    /// Adds the next row of the right operand, times what is at `offset` in each row of the left.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
-    unsafe fn step<V: Vector, const FORMAT: usize>(&mut self, sums: &mut [[V; W]; R]) {
-        // SAFETY: the caller steps no more often than the block is deep. Narrow panels are always
-        // packed, and so padded to whole vectors.
+    pub unsafe fn add_term<V: Vector, const FORMAT: usize>(
+        &mut self,
+        offset: isize,
+        sums: &mut [[V; W]; R],
+    ) {
+        // SAFETY: the caller stays within both operands. Narrow panels are always packed, and so
+        // padded to whole vectors.
         unsafe {
             let mut right = [V::splat(0.0); W];
             for w in 0..W {
@@ -121,7 +146,7 @@ impl<const R: usize, const W: usize> Cursor<R, W> {
                 };
             }
             for r in 0..R {
-                let left = self.rows[r].wrapping_offset(self.along_rows);
+                let left = self.rows[r].wrapping_offset(offset);
                 if const { FORMAT == Format::F64 as usize } {
                     let left = V::splat_double(left.cast::<f64>().read_unaligned());
                     for w in 0..W {
@@ -135,7 +160,6 @@ impl<const R: usize, const W: usize> Cursor<R, W> {
                 }
             }
         }
-        self.along_rows = opaque(self.along_rows + self.row_step);
         self.right = self.right.skip(1, 0);
     }
 }
@@ -150,14 +174,7 @@ impl<const FORMAT: usize> Terms for Strip<FORMAT> {
     ) -> [[V; W]; R] {
         let Block { left, right, depth, start, next } = self.block;
         let panel = column / (2 * V::LANES);
-        let mut cursor = Cursor {
-            rows: std::array::from_fn(|r| opaque_address(left.at(r, 0))),
-            along_rows: 0,
-            row_step: left.column_stride,
-            right: right.skip(0, panel),
-            half: if W == 1 { column / V::LANES % 2 } else { 0 },
-            lanes,
-        };
+        let mut cursor = Cursor::new::<V>(left, right, column, lanes);
         let panel_stride = next.unwrap_or(right).panel_stride;
         let mut ahead = self.ahead.wrapping_offset(4 * panel as isize * panel_stride);
         // SAFETY: the tile lies within the block, and the loops take `depth` steps in all.

@@ -183,6 +183,25 @@ fn filters_with_few_outputs_match_the_definition() {
 }
 
 #[test]
+fn filters_with_few_inputs_match_the_definition() {
+    let (mut contexts, mut random) = (Contexts::new(), Random(11));
+    for _ in 0..80 {
+        let channels = [random.pick(&[1, 2, 3, 3, 4]), random.pick(&[9, 17, 24, 32, 45, 70])];
+        let case = random_case(&mut random, 1, channels);
+        let size = [case.size[0], 25 + random.below(30)];
+        Case { size, ..case }.check(&mut contexts, &mut random);
+    }
+    // Several tasks along a line, several bands of lines, and tasks that meet only padding.
+    let wave = Filter { kernel: [1, 10], strides: [1, 5], ..plain(1, 150, 1) };
+    let stem = Filter { strides: [2, 2], ..plain(3, 20, 3) };
+    for _ in 0..3 {
+        Case::new(wave, [1, 3000]).check(&mut contexts, &mut random);
+        let case = Case { images: 2, pads: [[40, 1], [1, 9]], ..Case::new(stem, [37, 30]) };
+        case.check(&mut contexts, &mut random);
+    }
+}
+
+#[test]
 fn large_windows_over_many_patches_match_the_definition() {
     let (mut contexts, mut random) = (Contexts::new(), Random(7));
     // Groups, their inputs and outputs, then the kernel, strides, dilations and size.
