@@ -21,12 +21,17 @@ use crate::{Context, Epilogue, Error, Isa, Sink, caches};
 /// The deepest block: a strip of the left operand then just fits the smallest level 1 caches. Depths
 /// decide how sums round, so they are the same on every processor.
 const DEPTH: usize = 1024;
+/// The deepest block when packed weights are used once each, and so need no cache.
+const STREAMED_DEPTH: usize = 4 * DEPTH;
 /// The deepest block when an operand is copied, since the copy needs cache too.
 const COPIED_DEPTH: usize = 256;
 /// The depth up to which writing the result is a noticeable part of a product's cost.
 const SHALLOW: usize = 256;
 /// So few rows are not split for the sake of more tasks: each task reads all of its weights.
 const SHORTEST: usize = 4 * STRIP_ROWS;
+/// One strip passes over this many weights in less time than its operand and its result would take
+/// to travel between cores, as they would at each step of a recurrent layer.
+const FEW_WEIGHTS: usize = 1 << 16;
 /// A tile function is called once this many elements are ready, to spread the cost of the call.
 const DELIVERY: usize = 1024;
 /// A tile that is to be transposed waits for this many rows, to write whole cache lines.
@@ -98,7 +103,7 @@ impl Plan {
         let one_strip = m <= STRIP_ROWS;
         let (packs_right, depth, width) = match of.right {
             // Each weight is used once, so there is nothing to keep in cache: just read in order.
-            Right::Packed(_) if one_strip && !copies_left => (false, 4 * DEPTH, 1024),
+            Right::Packed(_) if one_strip && !copies_left => (false, STREAMED_DEPTH, 1024),
             Right::Strided(right) if one_strip && right(0).column_stride == 1 => {
                 (false, if n > 8 * isa.lanes() { 16 } else { DEPTH }, 2048)
             }
@@ -131,8 +136,7 @@ impl Plan {
             rows = Split::new(m, 1, 1);
         }
 
-        // Reading a weight takes as long as multiplying several rows by it.
-        let wanted = useful_tasks(threads, volume([count, m.max(8), n, k.max(8)]));
+        let wanted = of.useful_tasks(threads);
         // Each thread gets a run of tasks, so it reads its own part of the larger operand. A shallow
         // product is mostly writing, which goes better when threads do not share rows of the result.
         let rows_outermost = m > n || k <= SHALLOW && m > n / 8;
@@ -193,6 +197,29 @@ impl Plan {
 }
 
 impl Products<'_> {
+    fn useful_tasks(&self, threads: usize) -> usize {
+        if self.m <= STRIP_ROWS && volume([self.count, self.n, self.k]) <= FEW_WEIGHTS {
+            return 1;
+        }
+        // Reading a weight takes as long as multiplying several rows by it.
+        useful_tasks(threads, volume([self.count, self.m.max(8), self.n, self.k.max(8)]))
+    }
+
+    /// The whole job as one block, if it is a single strip that needs no scratch and no other
+    /// thread. A step of a small recurrent layer would otherwise spend a tenth of its time planning.
+    fn as_one_strip(&self, threads: usize) -> Option<Block> {
+        let (Left::Strided(left), Right::Packed(right)) = (self.left, self.right) else {
+            return None;
+        };
+        let is_alone = self.count == 1
+            && self.m <= STRIP_ROWS
+            && self.k <= STREAMED_DEPTH
+            && !self.epilogue.is_staged()
+            && self.useful_tasks(threads) == 1;
+        let left = is_alone.then(|| left(0)).filter(|left| left.column_stride == 1)?;
+        Some(Block::new(left, right(0), self.k))
+    }
+
     /// Computes every product and delivers it.
     ///
     /// # Safety
@@ -201,7 +228,14 @@ impl Products<'_> {
         if self.count == 0 || self.m == 0 || self.n == 0 {
             return Ok(());
         }
-        let plan = Plan::new(context.isa(), context.pool().threads(), self);
+        let (isa, threads) = (context.isa(), context.pool().threads());
+        if let Some(block) = self.as_one_strip(threads) {
+            let finish = self.epilogue.finish((self.origin)(0), View::rows(std::ptr::null(), 0));
+            // SAFETY: the caller's promise; the result is not staged.
+            unsafe { block.multiply(isa, &finish, [self.m, self.n]) };
+            return Ok(());
+        }
+        let plan = Plan::new(isa, threads, self);
         let tasks = self.count * plan.rows.count() * plan.columns.count();
         let this = Unchecked(self);
         context.run_items(
