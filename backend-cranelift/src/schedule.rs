@@ -92,6 +92,11 @@ impl Schedule {
             groups.pop();
             groups[parallel - 1].push(rank - 1);
             (regroup(kernel, &groups), Nest::Columns { group })
+        } else if parallel == rank && writes_pairs(kernel) {
+            let mut groups = ordered(&[]);
+            groups.pop();
+            groups[rank - 2].push(rank - 1);
+            (regroup(kernel, &groups), Nest::Pointwise { transposed: false })
         } else {
             let lane = best_lane(kernel);
             let across = (parallel == rank).then(|| transposed_axis(kernel, lane)).flatten();
@@ -335,6 +340,28 @@ fn best_lane(kernel: &Kernel) -> usize {
     } else {
         (0..=last).rev().min_by_key(|&a| penalty(a)).unwrap_or(last)
     }
+}
+
+/// Whether the last axis has two elements, and the stores run on from it along the axis before, as
+/// in doubling an image's width. Both then make one lane axis, so that whole vectors are stored.
+fn writes_pairs(kernel: &Kernel) -> bool {
+    let Some(outer) = kernel.axes.len().checked_sub(2) else { return false };
+    let (inner, pair) = (outer + 1, Size::from(2));
+    let continues = |index: &Size| {
+        index.stride(inner as u32) == Some(Size::ONE) && is_dense(index, outer, inner, &pair)
+    };
+    // Each lane would have an address or a condition of its own to work out.
+    let suffers = |expr: &Expr| match expr {
+        Expr::Check { .. } | Expr::Within { .. } | Expr::Index(_) => true,
+        Expr::Load { index, .. } => {
+            index.stride(outer as u32).and_then(|by| by.as_const()).is_none()
+        }
+        _ => false,
+    };
+    kernel.axes[inner].extent == pair
+        && kernel.axes[outer].extent.as_usize().is_none_or(|len| len >= NARROW)
+        && kernel.stores.iter().all(|store| continues(&store.index))
+        && !kernel.body.values().any(|inst| suffers(&inst.expr))
 }
 
 /// An axis along which an access is contiguous that jumps along the lane axis.

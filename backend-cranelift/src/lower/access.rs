@@ -12,6 +12,7 @@ use tenfuse_runtime_cpu::{Arguments, Tile};
 use super::builder::{MUTABLE, READ_ONLY};
 use super::lanes::{Lanes, Pointer};
 use super::{Array, Held, Lowering};
+use crate::schedule::Nest;
 use crate::walk::{MOST_LANES, Walk};
 
 const _: () = assert!(Arguments::ZEROS >= MOST_LANES * size_of::<u64>());
@@ -97,11 +98,41 @@ impl Lowering<'_> {
             (self.positions[axis], self.shift) = (position, shift);
             offset = offset.wrapping_add(stride.wrapping_mul(shift + lane as i64));
             rest.into_iter().chain([self.b.times(position, stride.wrapping_mul(bytes))]).collect()
+        } else if let Some(index) = self.within_vector(index, lane) {
+            offset = index.offset();
+            let (axis, lanes) = (self.schedule.lane, self.b.int(self.b.lanes as i64));
+            let vector = self.b.floor_div(self.positions[axis], lanes, true);
+            let position = std::mem::replace(&mut self.positions[axis], vector);
+            let shift = std::mem::take(&mut self.shift);
+            let terms = self.terms(&index, bytes, 0);
+            (self.positions[axis], self.shift) = (position, shift);
+            terms
         } else {
             self.terms(index, bytes, lane)
         };
         terms.insert(0, self.buffer(buffer));
         Pointer { base: self.b.sum(terms), offset: offset.wrapping_mul(bytes) }
+    }
+
+    /// An index at one lane, with the lane axis counting whole vectors, if that rids it of dividing
+    /// the position. Lanes then differ by constants, and those that read one element share its load.
+    ///
+    /// ```text
+    /// i / 2, in lane 5 of 8   =>   4*i + 2
+    /// ```
+    fn within_vector(&self, index: &Size, lane: usize) -> Option<Size> {
+        let (axis, lanes) = (self.schedule.lane as u32, self.b.lanes);
+        // Elsewhere a vector may start at any position.
+        let is_aligned = self.width > 1 && matches!(self.schedule.nest, Nest::Pointwise { .. });
+        let from_data = |atom: &Atom| matches!(atom, Atom::Checked { .. });
+        if !is_aligned || index.stride(axis).is_some() || index.any(&mut |atom| from_data(atom)) {
+            return None;
+        }
+        let position = self.kernel.position(axis as usize) * lanes + (self.shift + lane as i64);
+        let index = index.substitute(&mut |atom| {
+            matches!(atom, Atom::Axis { index, .. } if *index == axis).then(|| position.clone())
+        });
+        (index.stride(axis).is_some() && !index.overflowed()).then_some(index)
     }
 
     /// Whether the axes that an index from data refers to have elements, unless that is certain.

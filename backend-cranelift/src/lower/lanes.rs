@@ -28,7 +28,7 @@ impl Lanes {
 }
 
 /// A place in memory, as a register and a constant.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pointer {
     pub base: Value,
     pub offset: i64,
@@ -177,6 +177,21 @@ impl Builder {
             return Lanes::each(self.lanes, |lane| self.read_one(dtype, at[lane], flags));
         }
         let ty = self.vector_of(if dtype.is_half() { I32 } else { scalar_type(dtype) });
+        let firsts: Vec<usize> = (0..self.lanes).filter(|&l| !at[..l].contains(&at[l])).collect();
+        if 2 * firsts.len() <= self.lanes {
+            // An element that several lanes read goes into all of them at once.
+            let mut stored = None;
+            for first in firsts {
+                let value = self.read_one(dtype, at[first], flags);
+                let all = self.ins().splat(ty, value);
+                let chosen = |lane: i64| if at[lane as usize] == at[first] { u64::MAX } else { 0 };
+                stored = Some(stored.map_or(all, |rest| {
+                    let chosen = self.by_lanes(self.packed(I32), chosen);
+                    self.choose(chosen, all, rest)
+                }));
+            }
+            return Lanes::Vector(self.decode(dtype, stored.expect("a vector has a lane")));
+        }
         // Each load comes right before its use, where Cranelift can merge the two.
         let first = self.read_one(dtype, at[0], flags);
         let start = self.ins().scalar_to_vector(ty, first);

@@ -236,3 +236,20 @@ fn more_axes_than_threads_divide() {
     });
     check(cases, 1e-6);
 }
+
+#[test]
+fn pairs_are_written_as_whole_vectors() {
+    for (dtype, columns) in TYPES.into_iter().zip([20_003, 37, 8, 4, 21]) {
+        let cases = both(|case| {
+            let width = case.size(columns);
+            let (i, j, k) = (case.axis(3), case.axis(&width), case.axis(2));
+            let (at, count) = (&i * &width + &j, 3 * columns);
+            let reads = [(count, at.clone()), (6, &i * 2 + &k), (2 * count, &k * width * 3 + &at)];
+            for (len, index) in reads {
+                let x = case.read(dtype, len, index);
+                case.store(dtype, 2 * count, &at * 2 + &k, x, StoreMode::Unique);
+            }
+        });
+        check(cases, 0.0);
+    }
+}
