@@ -19,10 +19,61 @@ pub enum Mode {
 /// Removes elements where an amount is negative, and then repeats some where it is positive.
 pub fn pad_from_within(
     b: &mut Builder,
-    mut x: Value,
+    x: Value,
     padding: &[(Size, Size)],
     mode: Mode,
 ) -> Result<Value> {
+    // Along the last axis each element would be looked up, where three pieces are plain copies.
+    if let Some((last, outer)) = padding.split_last()
+        && let Some(pieces) = pieces(b, x, outer.len(), last, mode)?
+    {
+        let pieces = pieces.into_iter().map(|piece| looked_up(b, piece, outer, mode));
+        let pieces: Vec<Value> = pieces.collect::<Result<_>>()?;
+        return b.concat(&pieces, outer.len());
+    }
+    looked_up(b, x, padding, mode)
+}
+
+/// The views that make a lengthened axis, if the amounts are fixed and neither goes round it again.
+fn pieces(
+    b: &mut Builder,
+    x: Value,
+    axis: usize,
+    amounts: &(Size, Size),
+    mode: Mode,
+) -> Result<Option<Vec<Value>>> {
+    let (Some(before), Some(after)) = (amounts.0.as_usize(), amounts.1.as_usize()) else {
+        return Ok(None);
+    };
+    let (size, most) = (b.shape(x)[axis].clone(), Size::from(before.max(after)));
+    let needed = match mode {
+        Mode::Reflect => &most + 1,
+        Mode::Edge => Size::ONE,
+        Mode::Wrap => most.clone(),
+    };
+    if most == 0 || !needed.at_most(&size) {
+        return Ok(None);
+    }
+    let spans = match mode {
+        Mode::Reflect => {
+            [Span::new(before, before), Span::new(&size - 2, after)].map(|span| span.step_by(-1))
+        }
+        Mode::Edge => [Span::new(0, 1), Span::new(&size - 1, 1)],
+        Mode::Wrap => [Span::new(&size - before, before), Span::new(0, after)],
+    };
+    let (mut pieces, mut shape) = (vec![x], b.shape(x).to_vec());
+    for (at, (span, len)) in spans.into_iter().zip([before, after]).enumerate() {
+        if len > 0 {
+            shape[axis] = len.into();
+            let edge = b.slice(x, axis, span)?;
+            pieces.insert(at * pieces.len(), b.broadcast_to(edge, &shape)?);
+        }
+    }
+    Ok(Some(pieces))
+}
+
+/// Pads the first axes, for any amounts.
+fn looked_up(b: &mut Builder, mut x: Value, padding: &[(Size, Size)], mode: Mode) -> Result<Value> {
     // One axis at a time, since a size that is cropped and not yet extended is a long expression.
     for (axis, (before, after)) in padding.iter().enumerate() {
         let mut own = vec![(Size::ZERO, Size::ZERO); axis];

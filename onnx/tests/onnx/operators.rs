@@ -236,3 +236,14 @@ fn a_plain_gemm_is_a_product_with_a_view_of_its_weight() {
     assert!(matches!(ops[..], [Op::Input(0), Op::Weight { .. }, Op::Permute(_), Op::Dot]));
     assert_eq!(graph[graph.outputs()[0].value].origin.to_string(), "node 'y' (Gemm)");
 }
+
+#[test]
+fn padding_from_within_on_both_axes() {
+    let cases = [
+        ("y = Pad(x, p) mode=reflect", "[4, 5, 6, 5, 4, 1, 2, 3, 2, 1, 4, 5, 6, 5, 4] : i64[3, 5]"),
+        ("y = Pad(x, p) mode=edge", "[1, 2, 3, 3, 3, 1, 2, 3, 3, 3, 4, 5, 6, 6, 6] : i64[3, 5]"),
+        ("q = [-1, 3, 0, 0]; y = Pad(x, q) mode=wrap", "[4, 5, 6, 4, 5, 6] : i64[1, 6]"),
+        ("q = [-1, 3, 0, 0]; y = Pad(x, q) mode=reflect", "[5, 6, 5, 4, 5, 6] : i64[1, 6]"),
+    ];
+    check_each(19, "x = [1, 2, 3, 4, 5, 6] : i64[2, 3]; p = [1, 0, 0, 2]", &cases);
+}
