@@ -5,7 +5,7 @@ use tenfuse_ir::{
     BinaryOp, Builder, CompareOp, Composite, DType, Result, Scalar, UnaryOp, Value, ensure,
 };
 
-use super::formula::formula;
+use super::formula::{Term, formula};
 use super::{combined, widened};
 use crate::call::{Call, required};
 use crate::tensor;
@@ -167,13 +167,28 @@ pub(super) fn bit_shift(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let left = n.choice("direction", &[("LEFT", true), ("RIGHT", false)])?;
     let dtype = b.dtype(x);
     ensure!(dtype.is_integer(), Model, "{dtype} cannot be shifted");
+    let bits = 8 * dtype.bytes();
+    let unsigned = match bits {
+        8 => DType::U8,
+        16 => DType::U16,
+        32 => DType::U32,
+        _ => DType::U64,
+    };
     formula(b, [x, amount], |[x, amount]| {
-        let beyond = amount.below(0.0) | amount.at_least(8.0 * dtype.bytes() as f64);
-        let power = x.like(2.0).pow(amount).unless(beyond, 0.0);
-        match left {
-            true => x * power,
-            false if dtype.is_signed() => (x / power).unless(x.below(0.0), !(!x / power)),
-            false => x / power,
+        let amount = amount.cast(unsigned);
+        // A fixed shift for each bit of the amount, since those take vectors and a power does not.
+        let shifted = |x| {
+            let steps = (0..bits.ilog2()).map(|bit| 1 << bit);
+            let within = steps.fold(Term::cast(x, unsigned), |x, step| {
+                let moved = if left { x * 2f64.powi(step) } else { x / 2f64.powi(step) };
+                moved.unless((amount & f64::from(step)).equals(0.0), x)
+            });
+            within.unless(amount.at_least(bits as f64), 0.0).cast(dtype)
+        };
+        if left || !dtype.is_signed() {
+            return shifted(x);
         }
+        let complemented = |y| Term::unless(y, x.below(0.0), !y);
+        complemented(shifted(complemented(x)))
     })
 }

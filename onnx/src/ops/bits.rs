@@ -1,6 +1,7 @@
 //! Codes that are packed into words, and the bits of floats, by arithmetic alone.
 
-use tenfuse_ir::UnaryOp::{Abs, Floor, Log};
+use tenfuse_ir::BinaryOp::And;
+use tenfuse_ir::UnaryOp::Abs;
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{
     Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Tensor, Value, bail, ensure,
@@ -20,8 +21,10 @@ pub(super) struct Digits {
 }
 
 impl Digits {
-    fn binary(count: usize) -> Self {
-        Self { radix: 2, count }
+    /// Numbers of these counts of bits, in the longest digits that divide both.
+    fn in_common(bits: [usize; 2]) -> [Self; 2] {
+        let digit = bits[0].trailing_zeros().min(bits[1].trailing_zeros()).min(3);
+        bits.map(|bits| Self { radix: 1 << (1 << digit), count: bits >> digit })
     }
 
     fn powers(self, b: &mut Builder, dtype: DType) -> Result<Value> {
@@ -60,13 +63,15 @@ impl Digits {
     }
 }
 
-/// Converts the first operand's rows, as i64, given the digits and the bits of a group of codes.
+/// Converts the first operand's rows, as i64. `convert` is given the codes in a group, and then the
+/// pieces of a group and of a word, which are of one size.
 fn repack(
     b: &mut Builder,
     n: &mut Call,
-    dtype: DType,
-    convert: &dyn Fn(&mut Builder, Value, Digits, Digits) -> Result<Value>,
+    (word, dtype): (DType, DType),
+    convert: impl Fn(&mut Builder, Value, [Digits; 3]) -> Result<Value>,
 ) -> Result<Value> {
+    ensure!(matches!(word, DType::U8 | DType::U32), Model, "words cannot be {word}");
     let group = match (n.count("bits")?, n.count("radix")?, n.count("group_size")?) {
         (Some(bits @ ..=8), None, None) => Digits { radix: 1 << bits, count: 1 },
         (None, Some(radix @ 2..=256), Some(count)) => Digits { radix, count },
@@ -80,34 +85,35 @@ fn repack(
     let x = n.operand(0)?;
     let mut order: Vec<usize> = (0..rank(b, x)).collect();
     order.swap(n.axis(-1, rank(b, x))?, rank(b, x) - 1);
-    let (x, bits) = (b.permute(x, &order)?, Digits::binary((range - 1).ilog2() as usize + 1));
+    let [pieces, word] = Digits::in_common([(range - 1).ilog2() as usize + 1, 8 * word.bytes()]);
+    let x = b.permute(x, &order)?;
     let x = b.cast(x, DType::I64)?;
-    let rows = convert(b, x, group, bits)?;
+    let rows = convert(b, x, [group, pieces, word])?;
     let rows = b.cast(rows, dtype)?;
     b.permute(rows, &order)
-}
-
-fn word(dtype: DType) -> Result<Digits> {
-    ensure!(matches!(dtype, DType::U8 | DType::U32), Model, "words cannot be {dtype}");
-    Ok(Digits::binary(8 * dtype.bytes()))
 }
 
 pub(super) fn pack(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let dtype = tensor::dtype(n.int("output_type")?.unwrap_or(2))?;
     ensure!(b.dtype(n.operand(0)?) == DType::U8, Model, "the codes must be u8");
-    repack(b, n, dtype, &|b, codes, group, bits| {
+    repack(b, n, (dtype, dtype), |b, codes, [group, pieces, word]| {
         let groups = group.join(b, codes)?;
-        let len = &b.shape(groups)[rank(b, groups) - 1] * bits.count;
-        let stream = bits.split(b, groups, &len)?;
-        word(dtype)?.join(b, stream)
+        // A code that is too large for its bits must not reach its neighbour's.
+        let groups = match pieces.count {
+            1 => b.binary_with(And, groups, (pieces.radix - 1) as f64)?,
+            _ => groups,
+        };
+        let len = &b.shape(groups)[rank(b, groups) - 1] * pieces.count;
+        let stream = pieces.split(b, groups, &len)?;
+        word.join(b, stream)
     })
 }
 
 pub(super) fn unpack(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (word, len) = (word(b.dtype(n.operand(0)?))?, n.size(b, 1)?);
-    repack(b, n, DType::U8, &|b, words, group, bits| {
-        let stream = word.split(b, words, &(len.ceil_div(group.count) * bits.count))?;
-        let groups = bits.join(b, stream)?;
+    let (dtype, len) = (b.dtype(n.operand(0)?), n.size(b, 1)?);
+    repack(b, n, (dtype, DType::U8), |b, words, [group, pieces, word]| {
+        let stream = word.split(b, words, &(len.ceil_div(group.count) * pieces.count))?;
+        let groups = pieces.join(b, stream)?;
         group.split(b, groups, &len)
     })
 }
@@ -157,29 +163,32 @@ impl Format {
         })
     }
 
-    /// The bits of a float, as an i64. Arithmetic cannot read those of a NaN, so one fails the call.
+    /// The bits of a float, as an i32 or an i64. Arithmetic cannot read those of a NaN, so one fails
+    /// the call.
     fn encode(&self, b: &mut Builder, x: Value) -> Result<Value> {
-        let (&Self { unit, top, .. }, axes) = (self, Vec::from_iter(0..rank(b, x)));
+        let (&Self { dtype, unit, top }, axes) = (self, Vec::from_iter(0..rank(b, x)));
+        let int = if dtype == DType::F64 { DType::I64 } else { DType::I32 };
         let nans = formula(b, [x], |[x]| {
-            (!x.at_most(f64::INFINITY)).cast(DType::I64).reduce(ReduceOp::Sum, &axes)
+            let is_nan = !x.at_most(f64::INFINITY);
+            is_nan.cast(DType::I32).reduce(ReduceOp::Max, &axes).max(0.0).cast(DType::I64)
         })?;
         let nans = b.measure(nans)?.remove(0);
         b.require(Condition::equal(nans, 0), "reading the bits of a NaN is not supported")?;
-        let x = b.cast(x, DType::F64)?;
-        // The rounded logarithm is the exponent or one more, and a comparison settles which.
-        let guess = formula(b, [x], |[x]| {
-            let log = (x.map(Abs).map(Log) / std::f64::consts::LN_2 + 0.5).map(Floor);
-            (log + f64::from(top / 2)).min(f64::from(top)).cast(DType::I64).max(1.0)
-        })?;
-        let power = self.power(b, guess)?;
-        let exponent = formula(b, [x, guess, power], |[x, guess, power]| {
-            (guess - x.map(Abs).below(power).cast(DType::I64)).max(1.0)
-        })?;
-        let power = self.power(b, exponent)?;
-        formula(b, [x, exponent, power], |[x, exponent, power]| {
-            let significand = (x.map(Abs) / power).unless(power.equals(f64::INFINITY), 1.0) * unit;
-            let bits = (exponent - 1.0) * unit + significand.cast(DType::I64);
-            bits.unless(x.below(0.0) | (x.like(1.0) / x).below(0.0), bits | self.sign())
+        formula(b, [x], |[x]| {
+            let (x, bias) = (x.cast(dtype.computed()), top / 2);
+            let (a, zero) = (x.map(Abs), x.cast(int).like(0.0));
+            // A binary search, which scales the number down to its significand. `field` ends as one
+            // less than the exponent, since the significand's leading bit adds that one.
+            let low = a.below(2.0);
+            let mut scaled = a * a.like(0.5).unless(low, 2f64.powi(bias - 1));
+            let mut field = zero.like(f64::from(bias) * unit).unless(low, 0.0);
+            for step in (0..=bias.ilog2()).rev().map(|bit| 1 << bit) {
+                let less = scaled.below(2f64.powi(step));
+                scaled = (scaled * 2f64.powi(-step)).unless(less, scaled);
+                field = field + zero.like(f64::from(step) * unit).unless(less, 0.0);
+            }
+            let bits = field + (scaled.unless(a.equals(f64::INFINITY), 1.0) * unit).cast(int);
+            bits.unless((x + x.like(1.0) / x).below(0.0), bits | self.sign())
         })
     }
 }

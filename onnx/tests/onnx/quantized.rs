@@ -1,6 +1,8 @@
 //! Quantisation and packing.
 //! Long values are ONNX Runtime's, or else the ONNX reference's.
 
+use tenfuse_ir::{DType, Scalar, Tensor, interp};
+
 use crate::model::{check_each, check_refused, check_run, graph, import, model, run};
 
 #[test]
@@ -84,4 +86,37 @@ fn bits_cross_between_floats_and_integers() {
     let bits = "[1065353216, -2147483648, 1, -8388608, 1073741823] : i32[5]";
     check_run(&graph, &[floats], &format!("{bits}; {floats}"));
     assert!(run(&graph, &["nan : f32[1]"]).unwrap_err().to_string().contains("bits of a NaN"));
+}
+
+#[test]
+fn bits_are_read_at_every_exponent() {
+    for (dtype, to) in [(DType::F16, 4), (DType::BF16, 4), (DType::F32, 12), (DType::F64, 13)] {
+        let graph = graph(26, &format!("x: {dtype}[n]; y = BitCast(x) to={to}"));
+        let unused = 8 * dtype.bytes() - 12;
+        let patterns = (0..1u64 << 12).flat_map(|high| [high << unused, !(high << unused)]);
+        let mut floats: Vec<_> = patterns.map(|bits| Scalar::from_bits(dtype, bits)).collect();
+        floats.retain(|x| !x.to_f64().is_nan());
+        let x = Tensor::from_scalars(dtype, &[floats.len()], floats).unwrap();
+        assert!(
+            interp::run(&graph, std::slice::from_ref(&x)).unwrap()[0].bytes() == x.bytes(),
+            "{dtype}"
+        );
+    }
+    check_run(&graph(26, "x: f32[n]; y = BitCast(x) to=6"), &["[] : f32[0]"], "[] : i32[0]");
+}
+
+#[test]
+fn codes_that_divide_a_word_keep_to_their_bits() {
+    let cases = [
+        (
+            "y = Pack(x) bits=4; y2 = Unpack(y, n) bits=4",
+            "[33, 19, 2] : u8[3]; [1, 2, 3, 1, 2] : u8[5]",
+        ),
+        ("y = Pack(x) bits=2 output_type=12", "[633] : u32[1]"),
+        (
+            "y = Pack(x) bits=6; y2 = Unpack(y, n) bits=6",
+            "[129, 48, 5, 2] : u8[4]; [1, 2, 19, 1, 2] : u8[5]",
+        ),
+    ];
+    check_each(29, "x = [1, 2, 19, 1, 2] : u8[5]; n = 5 : i64[]", &cases);
 }
