@@ -13,6 +13,7 @@ mod linear;
 mod loss;
 mod microsoft;
 mod normalize;
+mod overlap;
 mod packed;
 mod pad;
 mod quantize;
@@ -97,7 +98,7 @@ fn find(operator: &str) -> Option<Importer> {
         "Celu" => activation::celu,
         "CenterCropPad" => pad::center,
         "Clip" => activation::clip,
-        "Col2Im" => window::fold,
+        "Col2Im" => overlap::col_to_im,
         "Compress" => select::compress,
         "Concat" => slice::concat,
         "Constant" => create::constant,

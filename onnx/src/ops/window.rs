@@ -1,17 +1,15 @@
 //! Convolution and pooling, which slide a window over the axes after the batch and the channels.
 
-use tenfuse_ir::graph::{Lookup, Span};
+use tenfuse_ir::graph::Lookup;
 use tenfuse_ir::spell::position_where;
 pub(super) use tenfuse_ir::spell::window::with_bias;
 use tenfuse_ir::spell::window::{AutoPad, Geometry, image};
-use tenfuse_ir::{
-    Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, UnaryOp, Value, ensure,
-};
+use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Size, UnaryOp, Value, ensure};
 
 use super::formula::formula;
 use super::index::as_indices;
 use super::shape::without_axes;
-use super::{dimensions, rank, widened};
+use super::{rank, widened};
 use crate::call::{Call, positive, required};
 use crate::item::zeros;
 
@@ -41,7 +39,7 @@ pub(super) fn read_geometry(
 }
 
 /// Reads the attributes other than the window's size.
-fn with_window(n: &mut Call, image: Vec<Size>, window: Vec<Size>) -> Result<Geometry> {
+pub(super) fn with_window(n: &mut Call, image: Vec<Size>, window: Vec<Size>) -> Result<Geometry> {
     let count = image.len();
     let strides = steps(n, "strides", count)?.unwrap_or_else(|| vec![1; count]);
     let dilations = steps(n, "dilations", count)?.unwrap_or_else(|| vec![1; count]);
@@ -195,30 +193,4 @@ pub(super) fn max_unpool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let empty = zeros(b, b.dtype(x), &[shape.iter().product()])?;
     let flat = b.add(Op::Scatter(vec![Lookup::Indexed], None), &[empty, x, indices])?;
     b.reshape(flat, &shape)
-}
-
-/// Col2Im: adds each element of each window to the pixel that it would have been read from.
-pub(super) fn fold(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (x, image, window) = (n.operand(0)?, n.sizes(b, 1)?, n.sizes(b, 2)?);
-    ensure!(image.len() == window.len(), Model, "the image and the block differ in rank");
-    let ([batch, rows, places], geometry) = (dimensions(b, x)?, with_window(n, image, window)?);
-    let (taps, pixels): (Size, Size) =
-        (geometry.window.iter().product(), geometry.image.iter().product());
-    b.require(Condition::at_most(1, &taps), "the block is empty")?;
-    // The padding's share goes to one spare pixel, the last.
-    let indices = b.add(Op::Iota(pixels.clone()), &[])?;
-    let indices = b.reshape(indices, &[&[Size::ONE, Size::ONE], &geometry.image[..]].concat())?;
-    let indices =
-        geometry.windows(b, indices, &geometry.padding(), Scalar::from_int(DType::I64, -1))?;
-    let indices = b.reshape(indices, &[places.clone(), taps.clone()])?;
-    let (indices, outer) = (b.transpose(indices)?, [batch, rows.floor_div(&taps)]);
-    let layout = [&outer[..], &[taps, places]].concat();
-    let (x, indices) = (b.reshape(x, &layout)?, b.broadcast_to(indices, &layout)?);
-    let sums = widened(b, x, |b, x| {
-        let empty = zeros(b, b.dtype(x), &[&outer[..], &[&pixels + 1]].concat())?;
-        let lookups = vec![Lookup::Along(0), Lookup::Along(1), Lookup::Indexed];
-        b.add(Op::Scatter(lookups, Some(ReduceOp::Sum)), &[empty, x, indices])
-    })?;
-    let sums = b.slice(sums, 2, Span::new(0, pixels))?;
-    b.reshape(sums, &[&outer[..], &geometry.image].concat())
 }

@@ -1,7 +1,7 @@
 //! Sampling and pooling of images.
 //! Long values are ONNX Runtime's, or else the ONNX reference's.
 
-use crate::model::check_each;
+use crate::model::{check, check_each};
 
 #[test]
 fn grids() {
@@ -63,4 +63,46 @@ fn windows() {
         ),
     ];
     check_each(22, shared, &cases);
+}
+
+#[test]
+fn columns_add_up_in_their_pixels() {
+    // The image, the window, the stride, the dilation, and the padding before and after.
+    let axes: [[usize; 6]; 6] = [
+        [5, 3, 1, 1, 1, 1],
+        [7, 2, 2, 1, 0, 0],
+        [8, 5, 2, 1, 2, 1],
+        [9, 3, 2, 3, 0, 3],
+        [6, 1, 3, 1, 1, 0],
+        [18, 17, 1, 1, 0, 0],
+    ];
+    // For each tap and place, the pixel.
+    let pixels = |[image, window, stride, dilation, before, after]: [usize; 6]| {
+        let places = (image + before + after - (window - 1) * dilation - 1) / stride + 1;
+        let pixel = |at: usize| at.checked_sub(before).filter(|&at| at < image);
+        let of_tap =
+            |tap| (0..places).map(|place| pixel(place * stride + tap * dilation)).collect();
+        (0..window).map(of_tap).collect::<Vec<Vec<_>>>()
+    };
+    for (down, across) in axes.into_iter().flat_map(|down| axes.map(|across| (down, across))) {
+        let (rows, columns) = (pixels(down), pixels(across));
+        let (mut x, mut wanted) = (Vec::new(), vec![0i64; down[0] * across[0]]);
+        for (rows, columns) in rows.iter().flat_map(|row| columns.iter().map(move |it| (row, it))) {
+            for (row, column) in rows.iter().flat_map(|row| columns.iter().map(move |it| (row, it)))
+            {
+                x.push(x.len() as i64 + 1);
+                if let (Some(row), Some(column)) = (row, column) {
+                    wanted[row * across[0] + column] += x.len() as i64;
+                }
+            }
+        }
+        let [image, window, strides, dilations, before, after] =
+            std::array::from_fn(|at| format!("{},{}", down[at], across[at]));
+        let (taps, places) = (down[1] * across[1], rows[0].len() * columns[0].len());
+        let nodes = format!(
+            "x = {x:?} : i64[1, {taps}, {places}]; s = [{image}]; k = [{window}]
+             y = Col2Im(x, s, k) strides=[{strides}] dilations=[{dilations}] pads=[{before},{after}]"
+        );
+        check(22, &nodes, &format!("{wanted:?} : i64[1, 1, {image}]"));
+    }
 }
