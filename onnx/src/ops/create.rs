@@ -7,6 +7,7 @@ use tenfuse_ir::{
     ensure,
 };
 
+use super::formula::formula;
 use super::slice::steps_within;
 use super::{rank, single, widened, with_size};
 use crate::call::Call;
@@ -102,27 +103,31 @@ fn measured_length(b: &mut Builder, n: &mut Call) -> Result<Size> {
 }
 
 /// Column minus row, at each point of the last two axes of `x`.
-fn diagonals(b: &mut Builder, x: Value) -> Result<Value> {
+fn diagonals(b: &mut Builder, x: Value, dtype: DType) -> Result<Value> {
     let Some(shape) = b.shape(x).last_chunk::<2>().cloned() else {
         bail!(Model, "{} is not a matrix", b[x].ty)
     };
     let (row, column) = (b.positions(&shape, 0)?, b.positions(&shape, 1)?);
-    b.binary(Sub, column, row)
+    formula(b, [row, column], |[row, column]| column.cast(dtype) - row.cast(dtype))
 }
 
 pub(super) fn eye_like(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     ensure!(rank(b, x) == 2, Model, "{} is not a matrix", b[x].ty);
     let dtype = n.int("dtype")?.map_or(Ok(b.dtype(x)), tensor::dtype)?;
-    let chosen = b.size_value(&n.int("k")?.unwrap_or(0).into(), DType::I64)?;
-    let diagonals = diagonals(b, x)?;
+    let k = n.int("k")?.unwrap_or(0);
+    // Narrower positions fill a vector with twice as many.
+    let fits =
+        i32::try_from(k).is_ok() && b.shape(x).iter().all(|n| n.at_most(i64::from(i32::MAX)));
+    let positions = if fits { DType::I32 } else { DType::I64 };
+    let (chosen, diagonals) = (b.size_value(&k.into(), positions)?, diagonals(b, x, positions)?);
     let eye = b.compare(CompareOp::Eq, diagonals, chosen)?;
     b.cast(eye, dtype)
 }
 
 pub(super) fn triangle(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
-    let diagonals = diagonals(b, x)?;
+    let diagonals = diagonals(b, x, DType::I64)?;
     let edge = n.optional(1).unwrap_or_else(|| b.number(diagonals, 0.0));
     let edge = single(b, edge)?;
     let (low, high) = if n.flag("upper", true)? { (edge, diagonals) } else { (diagonals, edge) };

@@ -1,6 +1,6 @@
 //! Inverse trigonometric and hyperbolic functions, in forms that neither cancel nor overflow early.
 
-use std::f64::consts::{FRAC_PI_2, LN_2};
+use std::f64::consts::{FRAC_PI_2, LN_2, PI};
 
 use tenfuse_ir::UnaryOp::{Abs, Exp, Expm1, Log, Log1p, Sqrt};
 use tenfuse_ir::{Builder, DType, Result, Value, ensure};
@@ -48,12 +48,30 @@ pub(super) fn atan(x: Term, dtype: DType) -> Term {
     odd(x, angle.unless(steep, -angle + FRAC_PI_2))
 }
 
+/// Whether `|x|` is over a half, and an angle whose sine is at most a half: `acos(|x|) / 2` if so,
+/// and otherwise `asin(x)`.
+fn small_angle(x: Term, dtype: DType) -> (Term, Term) {
+    let a = x.map(Abs);
+    let (steep, rest) = (a.above(0.5), a * -0.5 + 0.5);
+    let (sine, square) = (x.unless(steep, rest.map(Sqrt)), (x * x).unless(steep, rest));
+    let terms = if dtype == DType::F64 { 24 } else { 9 };
+    let coefficient =
+        |k: i32| (1..=k).map(|j| 1.0 - 0.5 / f64::from(j)).product::<f64>() / f64::from(2 * k + 1);
+    let series =
+        (1..terms).rev().fold(x.like(coefficient(terms)), |sum, k| sum * square + coefficient(k));
+    (steep, sine + sine * square * series)
+}
+
 pub(super) fn asin(x: Term, dtype: DType) -> Term {
-    atan(x / ((-x + 1.0) * (x + 1.0)).map(Sqrt), dtype)
+    let (steep, angle) = small_angle(x, dtype);
+    let large = angle * -2.0 + FRAC_PI_2;
+    angle.unless(steep, large.unless(x.below(0.0), -large))
 }
 
 pub(super) fn acos(x: Term, dtype: DType) -> Term {
-    atan((-x + 1.0).map(Sqrt) / (x + 1.0).map(Sqrt), dtype) * 2.0
+    let (steep, angle) = small_angle(x, dtype);
+    let twice = angle + angle;
+    (x.like(FRAC_PI_2) - angle).unless(steep, twice.unless(x.below(0.0), x.like(PI) - twice))
 }
 
 /// `exp(a) / 2`, which is finite for a little longer than `exp(a)`.

@@ -10,7 +10,7 @@ use super::index::as_indices;
 use super::resize::Mode;
 use super::shape::without_axes;
 use super::window::{read_geometry, with_bias};
-use super::{dimensions, rank, stack, widened};
+use super::{dimensions, rank, widened};
 use crate::call::{Call, positive};
 
 /// Each axis multiplies the number of neighbours.
@@ -137,20 +137,25 @@ pub(super) fn affine_grid(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let expected = [batch.clone(), count.into(), (count + 1).into()];
     let theta = b.conform(theta, &expected, "theta does not fit the size")?;
     widened(b, theta, |b, theta| {
-        let (dtype, one, mut parts) = (b.dtype(theta), b.number(theta, 1.0), Vec::new());
-        for (axis, size) in image.iter().enumerate().rev() {
-            let positions = b.positions(image, axis)?;
-            parts.push(formula(b, [positions], |[positions]| match aligned {
-                true => (positions * 2.0 + 1.0 - size).cast(dtype) / &(size - 1).maximum(1),
-                false => (positions.cast(dtype) * 2.0 + 1.0) / size - 1.0,
-            })?);
+        let dtype = b.dtype(theta);
+        let layout = [&sizes[..1], &vec![Size::ONE; count], &[count.into()]].concat();
+        let column =
+            |b: &mut Builder, at| entry(b, theta, 2, at).and_then(|x| b.reshape(x, &layout));
+        // The outer axes come first, so that only the last sum is as large as the grid.
+        let mut grid = column(b, count)?;
+        for (axis, size) in image.iter().enumerate() {
+            let positions = b.add(Op::Iota(size.clone()), &[])?;
+            let operands =
+                [grid, column(b, count - 1 - axis)?, b.along(positions, axis + 1, count + 2)?];
+            grid = formula(b, operands, |[grid, factor, positions]| {
+                let coordinates = match aligned {
+                    true => (positions * 2.0 + 1.0 - size).cast(dtype) / &(size - 1).maximum(1),
+                    false => (positions.cast(dtype) * 2.0 + 1.0) / size - 1.0,
+                };
+                grid + factor * coordinates
+            })?;
         }
-        parts.push(b.broadcast_to(one, image)?);
-        let points = stack(b, &parts, count)?;
-        let points = b.reshape(points, &[image.iter().product(), (count + 1).into()])?;
-        let theta = b.transpose(theta)?;
-        let grid = b.matmul(points, theta)?;
-        b.reshape(grid, &[&sizes[..1], image, &[count.into()]].concat())
+        Ok(grid)
     })
 }
 

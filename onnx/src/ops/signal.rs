@@ -49,12 +49,17 @@ pub(super) fn mel_weights(b: &mut Builder, n: &mut Call) -> Result<Value> {
         let hertz = (corner * ((high - low) / &(&filters + 2)) + low).map(Expm1) * 700.0;
         (hertz * &(&len + 1) / rate).map(Floor)
     })?;
+    // Bins are whole numbers, which f32 holds exactly up to here.
+    let is_exact = dtype.computed() == DType::F32 && len.at_most(1i64 << f32::MANTISSA_DIGITS);
+    let wide = if is_exact { DType::F32 } else { DType::F64 };
+    let corners = b.cast(corners, wide)?;
     let [left, top, right] = [0, 1, 2].map(|first| b.slice(corners, 0, Span::new(first, &filters)));
     let bins = b.positions(&[len.floor_div(2) + 1, Size::ONE], 0)?;
     formula(b, [bins, left?, top?, right?], |[bin, left, top, right]| {
-        let bin = bin.cast(DType::F64);
+        let bin = bin.cast(wide);
+        let rises = bin.below(top);
         let slope =
-            ((right - bin) / (right - top)).unless(bin.below(top), (bin - left) / (top - left));
+            (right - bin).unless(rises, bin - left) / (right - top).unless(rises, top - left);
         slope.max(0.0).unless(bin.equals(top), 1.0).cast(dtype)
     })
 }

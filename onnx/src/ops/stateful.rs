@@ -2,12 +2,13 @@
 
 use tenfuse_ir::ReduceOp::{Max, Min, Sum};
 use tenfuse_ir::UnaryOp::{Abs, Exp, Log1p, Sigmoid, Sqrt};
-use tenfuse_ir::graph::{ConvSpec, Span};
+use tenfuse_ir::graph::{Span, WindowSpec};
 use tenfuse_ir::{Builder, Condition, DType, Op, Result, Scalar, Size, Value, bail, ensure};
 
 use super::attention::{join_heads, share_heads, split_heads};
 use super::formula::formula;
 use super::index::along_axis;
+use super::pad::pad_axis;
 use super::reduce::position_where;
 use super::steps::{iterate, slice_at};
 use super::window::with_bias;
@@ -25,23 +26,22 @@ fn initial(b: &mut Builder, given: Option<Value>, dtype: DType, shape: &[Size]) 
 pub(super) fn causal_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let [x, weights] = n.operands()?;
     let ([batch, channels, length], [_, _, taps]) = (dimensions(b, x)?, dimensions(b, weights)?);
-    let Some(groups) = channels.as_usize() else {
-        bail!(Unsupported, "the number of channels must be fixed")
-    };
     let shape = [channels.clone(), Size::ONE, taps.clone()];
     let weights = b.conform(weights, &shape, "there is not one filter per channel")?;
     let dilation = n.count("dilation")?.unwrap_or(1);
     let gated = n.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
-    let history = (taps - 1) * dilation;
+    let history = (&taps - 1) * dilation;
     let past = initial(b, n.optional(3), b.dtype(x), &[batch, channels, history.clone()])?;
     let joined = b.concat(&[past, x], 2)?;
     n.give(1, b.slice(joined, 2, Span::new(&length, history))?);
     widened(b, joined, |b, joined| {
         // With no new element the filter would not fit, so it runs over one zero that is dropped.
-        let padding = vec![(Size::ZERO, length.less(1))];
-        let spec = ConvSpec::new(padding, vec![1], vec![dilation], groups);
+        let padded = pad_axis(b, joined, 2, (Size::ZERO, length.less(1)), 0.0)?;
+        // A convolution would want channels last, and so transpose its operand and its result.
+        let windows = b.add(Op::Window(WindowSpec::new(2, taps, 1, dilation)), &[padded])?;
         let weights = b.cast(weights, b.dtype(joined))?;
-        let y = b.add(Op::Conv(spec), &[joined, weights])?;
+        let y = formula(b, [windows, weights], |[x, weights]| (x * weights).reduce(Sum, &[3]))?;
+        let y = super::shape::without_axes(b, y, &[3])?;
         let y = b.slice(y, 2, Span::new(0, &length))?;
         let bias = n.optional(2).map(|bias| b.cast(bias, b.dtype(y))).transpose()?;
         let y = with_bias(b, y, bias)?;
@@ -174,10 +174,14 @@ pub(super) fn determinant(b: &mut Builder, n: &mut Call) -> Result<Value> {
             let sources = formula(b, [rows, at, chosen], |[row, at, chosen]| {
                 row.unless(row.equals(at), chosen).unless(row.equals(chosen), at)
             })?;
-            let sources = b.broadcast_to(sources, &layout)?;
-            let swapped = b.add(Op::Gather(along_axis(1, 3)), &[states[1], sources])?;
-            let (row, column) = (b.take(swapped, at, 1)?, b.take(swapped, at, 2)?);
-            let pivot = b.take(row, at, 2)?;
+            let mut rows_of = |x: Value, rows: Value| {
+                let shape = [&b.shape(rows)[..2], &b.shape(x)[2..]].concat();
+                let rows = b.broadcast_to(rows, &shape)?;
+                b.add(Op::Gather(along_axis(1, 3)), &[x, rows])
+            };
+            // The swapped matrix has one reader, and so is never stored.
+            let (swapped, row) = (rows_of(states[1], sources)?, rows_of(states[1], chosen)?);
+            let (column, pivot) = (rows_of(column, sources)?, rows_of(column, chosen)?);
             let product =
                 formula(b, [states[0], pivot, chosen, at], |[product, pivot, chosen, at]| {
                     product * (-pivot).unless(chosen.equals(at), pivot)

@@ -1,7 +1,7 @@
 //! Elementwise functions, losses and statistics.
 //! Long values are ONNX Runtime's, or else the ONNX reference's.
 
-use tenfuse_ir::{Tensor, interp};
+use tenfuse_ir::{DType, Scalar, Tensor, interp};
 
 use crate::model::{check_each, graph};
 
@@ -106,4 +106,43 @@ fn diagonals_and_picks() {
         ),
     ];
     check_each(29, shared, &cases);
+}
+
+#[test]
+fn inverse_sines_are_accurate_between_the_ends() {
+    let points = (-2000..=2000).map(|k| f64::from(k) / 2000.0);
+    for (name, exact) in [("Asin", f64::asin as fn(f64) -> f64), ("Acos", f64::acos)] {
+        for dtype in [DType::F32, DType::F64] {
+            let graph = graph(22, &format!("x: {dtype}[n]; y = {name}(x)"));
+            let points = points.clone().map(|x| Scalar::from_f64(dtype, x));
+            let input = Tensor::from_scalars(dtype, &[4001], points.clone()).unwrap();
+            for (x, y) in points.zip(interp::run(&graph, &[input]).unwrap()[0].scalars()) {
+                let wanted = Scalar::from_f64(dtype, exact(x.to_f64()));
+                assert!(y.bits().abs_diff(wanted.bits()) <= 4, "{name}({x}) is {wanted}, not {y}");
+            }
+        }
+    }
+}
+
+#[test]
+fn shifts_by_every_amount() {
+    for &dtype in DType::ALL.iter().filter(|dtype| dtype.is_integer()) {
+        let tensor = |values: &[Scalar]| {
+            Tensor::from_scalars(dtype, &[values.len()], values.iter().copied()).unwrap()
+        };
+        let amounts: Vec<_> = (-2..70).map(|k| Scalar::from_int(dtype, k)).collect();
+        for (direction, bits) in
+            ["LEFT", "RIGHT"].into_iter().flat_map(|it| [(it, !0x4d), (it, 0x6b)])
+        {
+            let nodes = format!("y = BitShift(x, k) direction={direction}");
+            let graph = graph(28, &format!("x: {dtype}[1]; k: {dtype}[72]; {nodes}"));
+            let x = Scalar::from_bits(dtype, bits);
+            let wanted = amounts.iter().map(|k| {
+                let (x, k) = (x.to_int().unwrap(), k.bits().min(64));
+                Scalar::from_int(dtype, if direction == "LEFT" { x << k } else { x >> k })
+            });
+            let got = interp::run(&graph, &[tensor(&[x]), tensor(&amounts)]).unwrap();
+            assert!(got[0].scalars().eq(wanted), "{x} of {dtype} to the {direction}");
+        }
+    }
 }
