@@ -97,6 +97,8 @@ pub(super) struct Tiling {
     /// a block at a time and used for many tiles. Otherwise all weights are transformed first, and a
     /// thread keeps a small batch in its own cache from start to end.
     is_shared: bool,
+    /// Whether threads split a shared batch's rows of points too, since its columns are too few.
+    splits_points: bool,
 }
 
 impl Tiling {
@@ -139,6 +141,7 @@ impl Tiling {
             matrix: [inputs, outputs.next_multiple_of(isa.panel())],
             channel_stride: inputs.next_multiple_of(isa.lanes()),
             is_shared,
+            splits_points: is_shared && columns.count() < threads,
         }
     }
 
@@ -151,10 +154,16 @@ impl Tiling {
         self.tile.points() * self.point_stride(self.channel_stride)
     }
 
+    /// The floats that a batch's products take in one part of the columns.
+    fn product_floats(&self) -> usize {
+        self.tile.points() * self.point_stride(self.columns.longest())
+    }
+
     /// The shared scratch that [`run`](Self::run) needs.
     pub fn shared_floats(&self) -> usize {
         if self.is_shared {
-            self.input_floats()
+            let parts = usize::from(self.splits_points) * self.columns.count();
+            self.input_floats() + parts * self.product_floats()
         } else {
             self.tile.points() * Transformed::point_floats(self.matrix)
         }
@@ -167,6 +176,11 @@ impl Tiling {
 
     fn start(&self, axis: usize, index: usize) -> usize {
         interleaved(index, self.tile.outputs(), self.dilations[axis])
+    }
+
+    /// The lines of the grid that some tiles lie in, counted through all images.
+    fn lines(&self, tiles: &Range<usize>) -> Range<usize> {
+        tiles.start / self.grid[1]..tiles.end.div_ceil(self.grid[1])
     }
 
     fn corner(&self, tile: usize) -> Corner {
@@ -188,12 +202,11 @@ impl Tiling {
     ) -> Result<(), Error> {
         let whole = (!self.is_shared).then(|| Transformed::new(self.isa, shared, self.matrix));
         let call = Unchecked(Call { tiling: self, op, weights, whole, epilogue });
-        let products = self.tile.points() * self.point_stride(self.columns.longest());
-        let floats = products + self.stage_floats();
+        let (side, floats) = (self.tile.side(), self.product_floats() + self.stage_floats());
         if !self.is_shared {
-            // SAFETY: the caller's promise; tasks write different columns.
-            context.pool().run(self.columns.count(), &|part, _| unsafe {
-                call.get().transform_weights(part)
+            // SAFETY: the caller's promise; tasks write different columns or points.
+            context.pool().run(self.columns.count() * side, &|task, _| unsafe {
+                call.get().transform_weights(task / side, task % side)
             });
             return context.run_with_scratch(
                 self.batches.count(),
@@ -212,7 +225,6 @@ impl Tiling {
         }
         let inputs = Unchecked(shared);
         let block = Transformed::point_floats([self.depths.longest(), self.columns.longest()]);
-        let floats = floats + self.tile.side() * block;
         for tiles in self.batches.pieces() {
             let work = volume([tiles.len(), self.tile.points(), self.channel_stride, 10]);
             let shares = Split::new(tiles.len(), 1, useful_tasks(context.pool().threads(), work));
@@ -225,6 +237,12 @@ impl Tiling {
                         .transform_inputs(tiles.start + share.start..tiles.start + share.end, to)
                 };
             });
+            if self.splits_points {
+                // SAFETY: the caller's promise, and the inputs are complete.
+                unsafe { call.get().compute_together(context, tiles, shared, side * block)? };
+                continue;
+            }
+            let floats = floats + side * block;
             context.run_with_scratch(self.columns.count(), floats, &|part, scratch| {
                 // SAFETY: the caller's promise; tasks cover different columns.
                 unsafe { call.get().compute(tiles.clone(), part, *inputs.get(), scratch) };
@@ -254,16 +272,14 @@ impl Call<'_> {
         }
     }
 
-    /// Fills one part of the columns of `whole`.
-    unsafe fn transform_weights(&self, part: usize) {
+    /// Fills one row of points in one part of the columns of `whole`.
+    unsafe fn transform_weights(&self, part: usize, row: usize) {
         let Tiling { isa, tile, columns, matrix, .. } = *self.tiling;
         let Some(whole) = self.whole else { return };
         let plain = self.plain(0..matrix[0], columns.piece(part));
-        for row in 0..tile.side() {
-            let to = whole.skip(row * tile.side(), columns.piece(part).start / isa.panel());
-            // SAFETY: the caller passes packed weights, and `whole` has room for them all.
-            unsafe { plain.transform(isa, tile, row, to) };
-        }
+        let to = whole.skip(row * tile.side(), columns.piece(part).start / isa.panel());
+        // SAFETY: the caller passes packed weights, and `whole` has room for them all.
+        unsafe { plain.transform(isa, tile, row, to) };
     }
 
     unsafe fn transform_inputs(&self, tiles: Range<usize>, to: *mut f32) {
@@ -294,15 +310,63 @@ impl Call<'_> {
         inputs: *const f32,
         scratch: *mut f32,
     ) {
+        let tiling = self.tiling;
+        let stage = scratch.wrapping_add(tiling.product_floats());
+        let (rows, made) = (0..tiling.tile.side(), stage.wrapping_add(tiling.stage_floats()));
+        // SAFETY: the caller passes room for the products, the stage and a row of weights, in turn.
+        unsafe {
+            self.multiply(tiles.len(), part, rows, inputs, [scratch, made]);
+            for line in tiling.lines(&tiles) {
+                self.finish(&tiles, line, part, scratch, stage);
+            }
+        }
+    }
+
+    /// The same for all columns, on all threads. The products follow the inputs in `shared`, and a
+    /// row of transformed weights takes `row_floats`.
+    unsafe fn compute_together(
+        &self,
+        context: &mut Context,
+        tiles: Range<usize>,
+        shared: *mut f32,
+        row_floats: usize,
+    ) -> Result<(), Error> {
+        let (tiling, both) = (self.tiling, Unchecked((self, shared)));
+        let (parts, side, lines) =
+            (tiling.columns.count(), tiling.tile.side(), tiling.lines(&tiles));
+        let products = |part: usize| {
+            both.get().1.wrapping_add(tiling.input_floats() + part * tiling.product_floats())
+        };
+        context.run_with_scratch(parts * side, row_floats, &|task, made| {
+            let (&(call, inputs), part, row) = (both.get(), task / side, task % side);
+            // SAFETY: the caller's promise; tasks write different columns or points.
+            unsafe {
+                call.multiply(tiles.len(), part, row..row + 1, inputs, [products(part), made])
+            };
+        })?;
+        context.run_with_scratch(lines.len() * parts, tiling.stage_floats(), &|task, stage| {
+            let (line, part) = (lines.start + task / parts, task % parts);
+            // SAFETY: the products are complete, and tasks finish different parts of the result.
+            unsafe { both.get().0.finish(&tiles, line, part, products(part), stage) };
+        })
+    }
+
+    /// Computes the `products` of `tiles` tiles at some rows of points. Unless all the weights are
+    /// transformed, `made` is room for a row of them.
+    unsafe fn multiply(
+        &self,
+        tiles: usize,
+        part: usize,
+        rows: Range<usize>,
+        inputs: *const f32,
+        [products, made]: [*mut f32; 2],
+    ) {
         let Self { tiling, op, weights, .. } = *self;
         let (isa, points, columns) = (tiling.isa, tiling.tile.points(), tiling.columns.piece(part));
         let input_stride = tiling.point_stride(tiling.channel_stride);
         let (row_stride, product_stride) =
             (tiling.columns.longest(), tiling.point_stride(tiling.columns.longest()));
-        let (points_floats, stage_floats) = (points * product_stride, tiling.stage_floats());
-        let block_size = [tiling.depths.longest(), row_stride];
-        let made =
-            Transformed::new(isa, scratch.wrapping_add(points_floats + stage_floats), block_size);
+        let made = Transformed::new(isa, made, [tiling.depths.longest(), row_stride]);
         let (side, panel) = (tiling.tile.side(), columns.start / isa.panel());
         let next_part = tiling.columns.piece((part + 1) % tiling.columns.count());
         for depths in tiling.depths.pieces() {
@@ -312,14 +376,14 @@ impl Call<'_> {
             } else {
                 (0, next_part.start / isa.panel())
             };
-            for point in 0..points {
+            for point in rows.start * side..rows.end * side {
                 let (right, next) = if let Some(whole) = self.whole {
                     let right = |point| whole.point(point).skip(depths.start, panel);
                     let after = whole.point(0).skip(next_depth, next_panel);
                     (right(point), Some(if point + 1 < points { right(point + 1) } else { after }))
                 } else {
                     if point % side == 0 {
-                        // SAFETY: the caller passes room for a row of points after the stage.
+                        // SAFETY: the caller passes room for a row of points.
                         unsafe { plain.transform(isa, tiling.tile, point / side, made) };
                     }
                     // The taps of the next block are fetched at even intervals through this one.
@@ -328,38 +392,34 @@ impl Call<'_> {
                     (made.point(point % side), fetches.then(|| after.tap(point * TAPS / points)))
                 };
                 let left = inputs.wrapping_add(point * input_stride + depths.start);
-                let products = View::rows(scratch.wrapping_add(point * product_stride), row_stride);
+                let products =
+                    View::rows(products.wrapping_add(point * product_stride), row_stride);
                 let block = Block {
                     start: (depths.start > 0).then_some(products),
                     next,
                     ..Block::new(View::rows(left, tiling.channel_stride), right, depths.len())
                 };
                 // SAFETY: the caller passes this batch's inputs and room for its products.
-                unsafe {
-                    block.multiply(isa, &Finish::store(products), [tiles.len(), columns.len()])
-                };
+                unsafe { block.multiply(isa, &Finish::store(products), [tiles, columns.len()]) };
             }
-        }
-        let mut tile = tiles.start;
-        while tile < tiles.end {
-            let run = tile..tiles.end.min((tile + 1).next_multiple_of(tiling.grid[1]));
-            let products = scratch.wrapping_add((tile - tiles.start) * row_stride);
-            tile = run.end;
-            // SAFETY: the products are complete, and the stage follows them in the scratch.
-            unsafe { self.finish(run, columns.clone(), products, scratch.add(points_floats)) };
         }
     }
 
-    /// Finishes tiles that lie side by side, so that a tile function gets whole lines of them.
+    /// Finishes the tiles of a batch that lie side by side in one line of the grid, so that a tile
+    /// function gets whole lines of them.
     unsafe fn finish(
         &self,
-        tiles: Range<usize>,
-        columns: Range<usize>,
+        batch: &Range<usize>,
+        line: usize,
+        part: usize,
         products: *const f32,
         stage: *mut f32,
     ) {
         let Self { tiling, op, epilogue, .. } = *self;
         let (isa, side, row_stride) = (tiling.isa, tiling.tile.outputs(), tiling.columns.longest());
+        let (across, columns) = (tiling.grid[1], tiling.columns.piece(part));
+        let tiles = batch.start.max(line * across)..batch.end.min((line + 1) * across);
+        let products = products.wrapping_add((tiles.start - batch.start) * row_stride);
         let (first, [height, width]) = (tiling.corner(tiles.start), op.output_size);
         // How many of a tile's positions along an axis lie within the result.
         let within = |axis: usize, start: usize| {
