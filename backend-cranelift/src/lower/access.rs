@@ -17,6 +17,9 @@ use crate::walk::{MOST_LANES, Walk};
 
 const _: () = assert!(Arguments::ZEROS >= MOST_LANES * size_of::<u64>());
 
+/// The longest stride at which elements are picked out of whole vectors.
+const MOST_SPACING: i64 = 4;
+
 impl Lowering<'_> {
     /// The value of an index expression in one lane.
     pub fn index(&mut self, size: &Size, lane: usize) -> Value {
@@ -191,6 +194,12 @@ impl Lowering<'_> {
                 let (first, when, live) = (at(self, 0, None), self.b.vector(when), self.live());
                 let chosen = live.map_or(when, |live| self.b.ins().band(when, live));
                 self.b.read_masked(dtype, first, chosen)
+            }
+            (Some(stride @ 2..=MOST_SPACING), None)
+                if self.b.is_wide() && dtype.bytes() == 4 && exists.is_none() =>
+            {
+                let first = at(self, 0, None);
+                self.read_spaced(dtype, first, stride, flags)
             }
             _ => {
                 let each = (0..self.width).map(|lane| {

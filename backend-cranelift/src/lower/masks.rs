@@ -77,6 +77,43 @@ impl Lowering<'_> {
         }
     }
 
+    /// Reads an element of 32 bits for each lane that exists, `stride` apart. It loads the wide
+    /// vectors that reach from the first to the last, and picks the elements out of them.
+    pub fn read_spaced(
+        &mut self,
+        dtype: DType,
+        first: Pointer,
+        stride: i64,
+        flags: MemFlagsData,
+    ) -> Lanes {
+        let (lanes, words) = (self.width as i64, self.b.packed(I32));
+        let pieces = (0..stride).map(|piece| {
+            // The last vector overlaps the one before it, to end at the last element.
+            let start = (piece * lanes).min((lanes - 1) * (stride - 1));
+            let at = first.plus(start * dtype.bytes() as i64);
+            let Some(count) = self.tail else {
+                return (start, self.b.read(dtype, at, self.width, flags));
+            };
+            let end = self.b.times(count, stride);
+            let end = self.b.plus(end, 1 - stride - start);
+            let (end, steps) = (self.b.spread(I32, end), self.b.steps(I32, 1));
+            let inside = self.b.ins().icmp(IntCC::SignedGreaterThan, end, steps);
+            (start, self.b.read_masked(dtype, at, inside))
+        });
+        let mut found = None;
+        for (start, piece) in pieces.collect::<Vec<_>>() {
+            let positions = self.b.by_lanes(words, |lane| (lane * stride - start) as u64);
+            let piece = self.b.vector(piece);
+            let picked = self.b.ins().rotr(piece, positions);
+            found = Some(found.map_or(picked, |before| {
+                let is_here = |lane: i64| if lane * stride >= start { u64::MAX } else { 0 };
+                let is_here = self.b.by_lanes(words, is_here);
+                self.b.choose(is_here, picked, before)
+            }));
+        }
+        Lanes::Vector(found.expect("the stride is positive"))
+    }
+
     /// Writes an adjacent element for each lane that exists.
     pub fn write_run(&mut self, dtype: DType, at: Pointer, value: Lanes) {
         match self.live() {

@@ -129,7 +129,7 @@ fn operations() -> Kernel {
     let reg = d.push(I64, Expr::Check { index, extent: extent.clone(), when: None }).as_u32();
     let entry = d.load(I8, &Atom::Checked { reg, extent }.into(), None);
     d.store(I8, i, entry);
-    for (dtype, [from, to]) in [(F32, [3, 1]), (F32, [1, 2]), (I32, [1, 2])] {
+    for (dtype, [from, to]) in [(F32, [3, 1]), (F32, [5, 1]), (F32, [1, 2]), (I32, [1, 2])] {
         let apart = d.load(dtype, &(i * from), None);
         let negated = d.push(dtype, Expr::Unary(UnaryOp::Neg, apart));
         d.store(dtype, &(i * to), negated);

@@ -253,3 +253,18 @@ fn pairs_are_written_as_whole_vectors() {
         check(cases, 0.0);
     }
 }
+
+#[test]
+fn spaced_loads_end_at_their_last_element() {
+    for (dtype, stride) in [(DType::F32, 2), (DType::I32, 3), (DType::F32, 4)] {
+        for columns in [1, 9, 16, 17, 31, 64, 75] {
+            let cases = both(|case| {
+                let width = case.size(columns);
+                let i = case.axis(width);
+                let x = case.read(dtype, (columns - 1) * stride + 1, &i * stride);
+                case.store(dtype, columns, i, x, StoreMode::Unique);
+            });
+            check(cases, 0.0);
+        }
+    }
+}
