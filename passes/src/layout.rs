@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 use cranelift_entity::SecondaryMap;
 use tenfuse_ir::graph::Lookup;
-use tenfuse_ir::{Graph, Op, Size, Value};
+use tenfuse_ir::{Composite, Graph, Op, Size, Value};
 
 use crate::anchors::facts;
 use crate::fuse::{Kind, Plan, is_given, is_opaque};
@@ -68,6 +68,9 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
     for (viewed, order, is_output) in outputs.chain(operands) {
         wish(plan, &mut wishes, viewed, order, is_output);
     }
+    for mask in graph.nodes().filter_map(|(value, _)| attention_mask(graph, value)) {
+        wish(plan, &mut wishes, mask, None, false);
+    }
     // A transposing gather is slow, so the step before a resampling lies as its result will.
     for (value, node) in graph.nodes().rev() {
         let Some(order) = wishes[value].clone() else { continue };
@@ -90,6 +93,13 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
         }
     }
     wishes
+}
+
+/// The mask of an attention, before it is repeated over the batch. It is read a row at a time.
+fn attention_mask(graph: &Graph, value: Value) -> Option<Value> {
+    let is_attention = matches!(graph[value].op, Op::Composite(Composite::Attention { .. }));
+    let mask = *graph[value].inputs.get(3).filter(|_| is_attention)?;
+    Some(if matches!(graph[mask].op, Op::Broadcast(_)) { graph[mask].inputs[0] } else { mask })
 }
 
 /// Asks for the value beneath `viewed` to lie so that the view has an order, by default row-major.

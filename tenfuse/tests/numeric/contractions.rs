@@ -251,6 +251,20 @@ fn attention_with_odd_and_wide_heads_and_many_keys() {
 }
 
 #[test]
+fn a_computed_mask_lies_along_its_keys() {
+    let text = "%x = input : f32[3, s, 4]
+                %table = input : f32[s, s, 3]
+                %bias = tanh %table
+                %mask = permute %bias, [2, 0, 1]
+                %y = attention %x, %x, %x, %mask, scale=1.0, zero_nan=false
+                output %y";
+    agrees(text, ["s"], &[[5], [37]]);
+    let options = CompileOptions::new().target("cpu");
+    let kernels = tenfuse::emit(&graph(text), "kernels", &options).unwrap();
+    assert!(kernels.contains("by [p0*p0, p0, 1]"), "{kernels}");
+}
+
+#[test]
 fn masks_that_hide_whole_tiles_of_keys() {
     let (lowest, never) = (f64::from(f32::MIN), f64::NEG_INFINITY);
     let spellings = [masked_attention("f32", 8, 8), grouped_attention("f32")];
