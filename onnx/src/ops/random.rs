@@ -3,14 +3,19 @@
 use std::f64::consts::TAU;
 
 use tenfuse_ir::UnaryOp::{Cos, Exp, Log1p, Sqrt};
+use tenfuse_ir::graph::Lookup;
 use tenfuse_ir::{
-    Builder, Composite, DType, Op, Real, ReduceOp, Result, Scalar, Size, Value, ensure,
+    Builder, Composite, Condition, DType, Op, Real, ReduceOp, Result, Scalar, Size, Value, ensure,
 };
 
 use super::formula::formula;
 use super::{dimensions, single};
 use crate::call::{Call, required};
+use crate::item::zeros;
 use crate::{proto, tensor};
+
+/// The most steps of Multinomial's search.
+const MOST_CLASS_BITS: u32 = 32;
 
 /// Whether a node could need the call's draw.
 pub(crate) fn may_draw(node: &proto::Node) -> bool {
@@ -87,18 +92,30 @@ pub(super) fn multinomial(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (x, samples, seed) = (n.operand(0)?, n.count("sample_size")?.unwrap_or(1), seed(n)?);
     let dtype = n.int("dtype")?.map_or(Ok(DType::I32), tensor::dtype)?;
     let [batch, classes] = dimensions(b, x)?;
-    b.require(tenfuse_ir::Condition::at_most(1, &classes), "there are no classes")?;
+    b.require(Condition::at_most(1, &classes), "there are no classes")?;
+    let most = Condition::at_most(&classes, 1i64 << MOST_CLASS_BITS);
+    b.require(most, "there are more than 2^32 classes")?;
     let [share] = draw(b, n, seed, (&[batch.clone(), samples.into(), Size::ONE], DType::F64))?;
-    let logits = b.reshape(x, &[batch.clone(), Size::ONE, classes])?;
+    let logits = b.reshape(x, &[batch.clone(), Size::ONE, classes.clone()])?;
     let weights = formula(b, [logits], |[logits]| {
         let logits = logits.cast(DType::F64);
         (logits - logits.reduce(ReduceOp::Max, &[2])).map(Exp)
     })?;
     let totals = b.add(Op::Scan(ReduceOp::Sum, 2), &[weights])?;
-    let chosen = formula(b, [totals, share], |[totals, share]| {
-        let passed = totals.at_most(share * totals.reduce(ReduceOp::Max, &[2]));
-        passed.cast(dtype).reduce(ReduceOp::Sum, &[2])
-    })?;
+    let goal = formula(b, [totals, share], |[all, share]| share * all.reduce(ReduceOp::Max, &[2]))?;
+    // A binary search for the first class whose total is beyond the goal.
+    let (last, lookups) = (&classes - 1, [Lookup::Along(0), Lookup::Indexed]);
+    let totals = b.reshape(totals, &[batch.clone(), classes.clone()])?;
+    let mut chosen = zeros(b, DType::I64, &[batch.clone(), samples.into(), Size::ONE])?;
+    let steps = (0..MOST_CLASS_BITS).rev().map(|bit| 1i64 << bit);
+    for step in steps.filter(|&step| !classes.at_most(step)) {
+        let probe = formula(b, [chosen], |[chosen]| (chosen + (step - 1) as f64).min(&last))?;
+        let total = b.add(Op::Gather(lookups.into()), &[totals, probe])?;
+        chosen = formula(b, [chosen, probe, total, goal], |[chosen, probe, total, goal]| {
+            chosen.unless(total.at_most(goal), (probe + 1.0).min(&last))
+        })?;
+    }
+    let chosen = b.cast(chosen, dtype)?;
     b.reshape(chosen, &[batch, samples.into()])
 }
 

@@ -130,7 +130,8 @@ pub(super) fn linear_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
     })
 }
 
-/// One pair at a time, in f64, since no single shift keeps every prefix from underflowing.
+/// One pair at a time, since no single shift keeps every prefix from underflowing. The total is in
+/// f64. What each step adds to it need not be, since all of that comes to at most `log(len)`.
 pub(super) fn log_cumulative_sum_exp(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let (dtype, axis, mut shape) = (b.dtype(x), n.axis(0, rank(b, x))?, b.shape(x).to_vec());
@@ -142,7 +143,7 @@ pub(super) fn log_cumulative_sum_exp(b: &mut Builder, n: &mut Call) -> Result<Va
         let sum = formula(b, [sum[0], next], |[sum, next]| {
             let next = next.cast(DType::F64);
             let gap = (sum - next).map(Abs).unless(sum.equals(next), 0.0);
-            sum.max(next) + (-gap).map(Exp).map(Log1p)
+            sum.max(next) + (-gap).cast(dtype.computed()).map(Exp).map(Log1p).cast(DType::F64)
         })?;
         Ok(vec![sum, b.cast(sum, dtype)?])
     })?;
