@@ -43,7 +43,7 @@ pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
             // A copy of one part is there to lay it out afresh.
             (Op::Concat(_), _) if node.inputs.len() == 1 => row_major(rank),
             (op, _) if let Some(anchor) = facts(op) => anchor.layout.order(rank),
-            (op @ Op::Gather(_), _) if !resamples(op, rank) => row_major(rank),
+            (op @ Op::Gather(_), _) if !resamples(op, rank) && !is_pointwise(op) => row_major(rank),
             _ => inherited(plan, &orders, value).unwrap_or_else(|| row_major(rank)),
         };
     }
@@ -86,8 +86,9 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
             {
                 wishes[data].get_or_insert(order);
             }
-        } else if node.op.is_elementwise() {
-            for &operand in node.inputs.iter().filter(|&&operand| is_inlined(operand)) {
+        } else if is_pointwise(&node.op) {
+            let is_alike = |&&operand: &&Value| graph[operand].ty.rank() == order.len();
+            for &operand in node.inputs.iter().filter(is_alike).filter(|&&it| is_inlined(it)) {
                 wishes[operand].get_or_insert_with(|| order.clone());
             }
         }
@@ -153,11 +154,16 @@ fn inherited(plan: &Plan<'_>, orders: &SecondaryMap<Value, Order>, member: Value
             pending.push((graph[value].inputs[0], pull(graph, value, &coords)));
         } else if resamples(op, coords.len()) {
             pending.push((graph[value].inputs[0], coords));
-        } else if op.is_elementwise() {
+        } else if is_pointwise(op) {
             pending.extend(operands(value).map(|input| (input, coords.clone())));
         }
     }
     None
+}
+
+/// Whether a node works on each element alone, as looking it up in a table does.
+fn is_pointwise(op: &Op) -> bool {
+    op.is_elementwise() || matches!(op, Op::Gather(lookups) if lookups[..] == [Lookup::Indexed])
 }
 
 /// Whether this is a gather whose result has the axes of its data, as in resizing an image.
