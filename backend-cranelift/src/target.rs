@@ -1,8 +1,7 @@
 //! The `cpu` target.
 
-use std::io::Write;
 use std::num::NonZero;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use rayon::prelude::*;
 use tenfuse_ir::kernel::Kernel;
@@ -16,7 +15,7 @@ use crate::object::{Contents, Object};
 use crate::pack;
 use crate::plan::plan;
 use crate::schedule::Schedule;
-use crate::walk::{MOST_LANES, NARROW};
+use crate::walk::NARROW;
 use crate::wide;
 
 /// The environment variable that gives the most bits in a vector of generated code.
@@ -51,34 +50,7 @@ impl CpuTarget {
             other => bail!(Input, "{WIDTH} is '{other}'; choose 128, 256 or 512"),
         };
         let target = Self { lanes: machine.most_lanes(), machine, isa, pool };
-        let target = target.with_isa(isa).with_width(bits);
-        Ok(if target.lanes == MOST_LANES && !target.is_sound() {
-            target.with_width(256)
-        } else {
-            target
-        })
-    }
-
-    /// Whether code of 512 bits agrees with Cranelift's in a short trial.
-    fn is_sound(&self) -> bool {
-        static SOUND: OnceLock<bool> = OnceLock::new();
-        *SOUND.get_or_init(|| {
-            let agrees = self.passes_trial();
-            let warning = "gives wrong answers here, so 256 bits are used; please report this";
-            if !agrees {
-                // A closed standard error is no reason to fail.
-                let _ = writeln!(std::io::stderr(), "warning: tenfuse's 512-bit code {warning}");
-            }
-            agrees
-        })
-    }
-
-    fn passes_trial(&self) -> bool {
-        let wide = Self { pool: Pool::new(1).ok().map(Arc::new), ..self.clone() };
-        // The global pool's threads would stay, and hinder a fork.
-        let alone = rayon::ThreadPoolBuilder::new().num_threads(1).build();
-        let agree = || wide::trial::agree([&wide, &wide.clone().with_width(128)]);
-        alone.is_ok_and(|alone| alone.install(agree))
+        Ok(target.with_isa(isa).with_width(bits))
     }
 
     /// The same target with vectors of at most this many bits in generated code. At 128, Cranelift
@@ -217,11 +189,9 @@ mod tests {
 
     #[test]
     fn the_trial_passes_at_each_width_that_this_processor_has() {
-        let machine = Machine::host().unwrap();
-        let target =
-            CpuTarget { lanes: machine.most_lanes(), machine, isa: Isa::best(), pool: None };
+        let at = |bits| CpuTarget::new(Some(1)).unwrap().with_width(bits);
         for bits in [256, 512] {
-            assert!(target.clone().with_width(bits).passes_trial(), "{bits}");
+            assert!(wide::trial::agree([&at(bits), &at(128)]), "{bits}");
         }
     }
 

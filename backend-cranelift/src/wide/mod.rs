@@ -23,6 +23,7 @@ mod lanes;
 mod scalar;
 mod select;
 mod table;
+#[cfg(test)]
 pub mod trial;
 mod vector;
 
