@@ -6,7 +6,7 @@ use std::slice;
 use super::bytes::Bytes;
 use super::pack::{Quads, Shape, Source};
 use super::tile::{Form, Strip, Table};
-use super::{Method, parts, subtract};
+use super::{Method, parts, subtract, zero_points};
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::simd::{LINE, with_instructions};
@@ -106,13 +106,33 @@ struct Job<'a, O> {
     width: usize,
 }
 
-/// The columns of one group in a block.
-struct Part {
-    group: usize,
-    /// Where they start in the block.
-    start: usize,
-    /// Their positions in the result.
+/// Columns that a task's rows pass over together.
+struct Block<'a> {
+    right: Quads,
+    /// Its columns among the padded ones, and in the result.
+    padded: Range<usize>,
     columns: Range<usize>,
+    /// What the sums of the padded columns start from.
+    starts: &'a [i32],
+    /// The weights' zero points, or none if all are 0.
+    q: &'a [i32],
+}
+
+/// Some columns of one group in a block, or if they are narrow those of several.
+struct Part {
+    groups: Range<usize>,
+    /// Where they start among the block's padded columns, and among its real ones.
+    start: [usize; 2],
+    /// How many each group has.
+    columns: usize,
+}
+
+/// Rows whose sums are delivered together.
+struct Band<'a> {
+    table: Table,
+    /// The zero point of each.
+    p: &'a [i32],
+    sums: *mut i32,
 }
 
 impl<O: Operands> Job<'_, O> {
@@ -141,18 +161,23 @@ impl<O: Operands> Job<'_, O> {
             .map(|words| words.saturating_add(LINE - 1) / LINE * LINE)
     }
 
+    /// The column of the result that a padded one is, or is followed by.
     #[inline(always)]
-    fn parts(&self, block: Range<usize>) -> impl Iterator<Item = Part> + Clone {
-        let shape = self.products.shape;
-        let (real, padded) = (shape.columns, shape.group_columns(self.isa));
-        (block.start / padded..block.end.div_ceil(padded)).map(move |group| {
-            let start = block.start.max(group * padded);
-            let [first, end] = [start, block.end].map(|at| (at - group * padded).min(real));
-            Part {
-                group,
-                start: start - block.start,
-                columns: group * real + first..group * real + end,
-            }
+    fn real(&self, padded: usize) -> usize {
+        let (real, all) =
+            (self.products.shape.columns, self.products.shape.group_columns(self.isa));
+        padded / all * real + real.min(padded % all)
+    }
+
+    /// A block's parts, each with at most `most` groups.
+    #[inline(always)]
+    fn parts(&self, block: &Block, most: usize) -> impl Iterator<Item = Part> {
+        let all = self.products.shape.group_columns(self.isa);
+        let Range { start, end } = block.padded;
+        chunks(start / all..end.div_ceil(all), most).map(move |groups| {
+            let [first, last] = [start.max(groups.start * all), end.min((groups.start + 1) * all)];
+            let columns = self.real(last) - self.real(first);
+            Part { groups, start: [first - start, self.real(first) - block.columns.start], columns }
         })
     }
 
@@ -162,89 +187,57 @@ impl<O: Operands> Job<'_, O> {
         let (down, across) = (self.rows.count(), self.columns.count());
         let (product, rows) = (task / (down * across), self.rows.piece(task / across % down));
         let [addresses, left, right, sums, starts, q, p, totals] = parts(scratch, self.scratch());
-        let joined = operands.joined();
+        let (joined, stride) = (operands.joined(), rows.len());
         let (segments, words) = (shape.segments() / joined, shape.segment_words() * joined);
-        let table =
-            Table { addresses: addresses.cast(), stride: rows.len(), segments, words, offset: 0 };
+        let table = Table { addresses: addresses.cast(), stride, segments, words, offset: 0 };
         let ([p_from, q_from], has_terms) = (operands.zeros(product), shape.terms() > 0);
-        let (stride, strips) = (self.stage_width(), rows.len().div_ceil(method.tile[0]));
+        // Each strip fetches its share of the next block, which follows in memory.
+        let step = (4 * self.isa.lanes()).div_ceil(rows.len().div_ceil(method.tile[0]));
         // SAFETY: the task lies within the operands, and each array within its part of the scratch.
         unsafe {
+            let array = |start: *mut u32, len| slice::from_raw_parts_mut(start.cast::<i32>(), len);
             operands.locate(product, rows.clone(), table, left);
-            let zero = |of: Bytes, at, signed| if has_terms { of.get(at, 0, signed) } else { 0 };
+            let zero =
+                |row| if has_terms { p_from.get(row, 0, method.form.is_signed()) } else { 0 };
             // A zero point that all rows share goes into the sums before they start.
-            let is_shared = p_from.strides[0] == 0;
-            let p = slice::from_raw_parts_mut(p.cast::<i32>(), rows.len());
-            if is_shared {
-                p.fill(zero(p_from, 0, method.form.is_signed()));
-            } else {
-                (p.iter_mut().zip(rows.clone()))
-                    .for_each(|(p, row)| *p = zero(p_from, row, method.form.is_signed()));
+            let (is_shared, p) = (p_from.strides[0] == 0, array(p, rows.len()));
+            match is_shared {
+                true => p.fill(zero(0)),
+                false => p.iter_mut().zip(rows.clone()).for_each(|(p, row)| *p = zero(row)),
             }
-            let totals = slice::from_raw_parts_mut(totals.cast::<i32>(), rows.len());
-            let mut has_totals = false;
-            for block in chunks(self.columns.piece(task % across), self.width) {
-                let parts = self.parts(block.clone());
-                let (Some(first), Some(last)) = (parts.clone().next(), parts.clone().last()) else {
-                    continue;
-                };
-                let columns = first.columns.start..last.columns.end;
-                let right = self.block(product, block.clone(), columns.clone(), right.cast());
-                let column_sums = slice::from_raw_parts(right.column_sums, block.len());
-                let starts = slice::from_raw_parts_mut(starts.cast::<i32>(), block.len());
+            let (totals, mut has_totals) = (array(totals, rows.len()), false);
+            for padded in chunks(self.columns.piece(task % across), self.width) {
+                let columns = self.real(padded.start)..self.real(padded.end);
+                let right = self.weights(product, padded.start, columns.clone(), right.cast());
+                let column_sums = slice::from_raw_parts(right.column_sums, padded.len());
+                let (starts, q) = (array(starts, padded.len()), array(q, columns.len()));
                 starts.fill(0);
                 subtract(starts, if is_shared { p[0] } else { 0 }, column_sums);
-                let q = slice::from_raw_parts_mut(q.cast::<i32>(), columns.len());
-                let is_symmetric = !has_terms || super::zero_points(q_from, columns.start, q);
-                // Each strip fetches its share of the next block, which follows in memory.
-                let (mut ahead, step) =
-                    (right.skip(block.len()).data, (4 * self.isa.lanes()).div_ceil(strips));
-                for band in chunks(0..rows.len(), self.band()) {
-                    for part in parts.clone() {
-                        let offset = part.group * words * method.form.words();
-                        let (table, at) =
-                            (Table { offset, ..table }, part.columns.start - columns.start);
-                        let sums_of =
-                            |row| sums.cast::<i32>().add((row - band.start) * stride + at);
-                        let count = band.len().div_ceil(method.tile[0]);
-                        for strip in Split::new(band.len(), 1, count).pieces() {
-                            (method.multiply)(&Strip {
-                                left: table.skip(band.start + strip.start),
-                                rows: strip.len(),
-                                right: right.skip(part.start),
-                                columns: part.columns.len(),
-                                starts: starts.as_ptr().add(part.start),
-                                out: sums_of(band.start + strip.start),
-                                out_stride: stride,
-                                ahead: (ahead, step),
-                            });
-                            let vectors = part.columns.len().div_ceil(self.isa.lanes());
-                            ahead = ahead.wrapping_add(step * shape.words() * vectors);
-                        }
-                        for row in band.clone().filter(|_| !is_shared || !is_symmetric) {
-                            let sums = slice::from_raw_parts_mut(sums_of(row), part.columns.len());
-                            if !is_shared {
-                                subtract(sums, p[row], &column_sums[part.start..]);
-                            }
-                            if !is_symmetric {
-                                if !has_totals {
-                                    let centre = p[row].wrapping_mul(shape.terms() as i32);
-                                    totals[row] =
-                                        total(method.form, table, row).wrapping_sub(centre);
-                                }
-                                subtract(sums, totals[row], &q[at..]);
-                            }
-                        }
-                    }
-                    let at = Position {
-                        batch: product,
-                        row: rows.start + band.start,
-                        column: columns.start,
+                let is_symmetric = !has_terms || zero_points(q_from, columns.start, q);
+                let mut ahead = (right.skip(padded.len()).data, step);
+                let block =
+                    Block { right, padded, columns, starts, q: if is_symmetric { &[] } else { q } };
+                for own in chunks(0..rows.len(), self.band()) {
+                    let band = Band {
+                        table: table.skip(own.start),
+                        p: &p[own.clone()],
+                        sums: sums.cast(),
                     };
+                    self.multiply(&block, &band, &mut ahead);
+                    if !is_shared || !is_symmetric {
+                        self.centre(
+                            &block,
+                            &band,
+                            is_shared,
+                            (&mut totals[own.clone()], has_totals),
+                        );
+                    }
+                    let (row, column) = (rows.start + own.start, block.columns.start);
+                    let stage = View::rows(sums.cast(), self.stage_width());
                     epilogue.deliver(
-                        at,
-                        View::rows(sums.cast(), stride),
-                        [band.len(), columns.len()],
+                        Position { batch: product, row, column },
+                        stage,
+                        [own.len(), block.columns.len()],
                     );
                 }
                 has_totals |= !is_symmetric && shape.groups == 1;
@@ -252,17 +245,88 @@ impl<O: Operands> Job<'_, O> {
         }
     }
 
+    /// The terms of a band's rows in one group.
+    #[inline(always)]
+    fn group(&self, band: &Band, group: usize) -> Table {
+        Table { offset: group * band.table.words * self.products.method.form.words(), ..band.table }
+    }
+
+    /// Sums the products of the codes as they are.
+    #[inline(always)]
+    unsafe fn multiply(&self, block: &Block, band: &Band, ahead: &mut (*const u8, usize)) {
+        let (Products { shape, method, .. }, stride) = (&self.products, self.stage_width());
+        let strips = Split::new(band.p.len(), 1, band.p.len().div_ceil(method.tile[0]));
+        let together = if shape.columns <= self.isa.lanes() { shape.groups } else { 1 };
+        for Part { groups, start, columns } in self.parts(block, together) {
+            let vectors = groups.len() * columns.div_ceil(self.isa.lanes());
+            for rows in strips.pieces() {
+                // SAFETY: the caller passes a block and a band of one task.
+                unsafe {
+                    (method.multiply)(&Strip {
+                        left: self.group(band, groups.start).skip(rows.start),
+                        rows: rows.len(),
+                        right: block.right.skip(start[0]),
+                        columns,
+                        groups: groups.len(),
+                        starts: block.starts.as_ptr().add(start[0]),
+                        out: band.sums.add(rows.start * stride + start[1]),
+                        out_stride: stride,
+                        ahead: *ahead,
+                    });
+                }
+                ahead.0 = ahead.0.wrapping_add(ahead.1 * shape.words() * vectors);
+            }
+        }
+    }
+
+    /// Brings in the zero points that the sums did not start from. `totals` is for each row's
+    /// Σ(a - p), and says whether it holds those already.
+    #[inline(always)]
+    unsafe fn centre(
+        &self,
+        block: &Block,
+        band: &Band,
+        has_p: bool,
+        (totals, has_totals): (&mut [i32], bool),
+    ) {
+        let (Products { shape, method, .. }, stride) = (&self.products, self.stage_width());
+        for Part { groups, start, columns } in self.parts(block, 1) {
+            for (row, (&p, total)) in band.p.iter().zip(&mut *totals).enumerate() {
+                // SAFETY: the caller passes a block and a band of one task.
+                unsafe {
+                    let sums =
+                        slice::from_raw_parts_mut(band.sums.add(row * stride + start[1]), columns);
+                    if !has_p {
+                        subtract(
+                            sums,
+                            p,
+                            slice::from_raw_parts(block.right.column_sums.add(start[0]), columns),
+                        );
+                    }
+                    if block.q.is_empty() {
+                        continue;
+                    }
+                    if !has_totals {
+                        let terms = sum(method.form, self.group(band, groups.start), row);
+                        *total = terms.wrapping_sub(p.wrapping_mul(shape.terms() as i32));
+                    }
+                    subtract(sums, *total, &block.q[start[1]..]);
+                }
+            }
+        }
+    }
+
     /// A block of the right operand, which goes to `scratch` unless it is packed already.
-    unsafe fn block(
+    unsafe fn weights(
         &self,
         product: usize,
-        block: Range<usize>,
+        first: usize,
         columns: Range<usize>,
         scratch: *mut u8,
     ) -> Quads {
         let Products { operands, shape, packed, .. } = self.products;
         let quads = match packed {
-            Some(packed) => packed.skip(block.start),
+            Some(packed) => packed.skip(first),
             None => Quads::at(scratch, shape.words(), self.width),
         };
         if let Some(source) = operands.right(product) {
@@ -275,7 +339,7 @@ impl<O: Operands> Job<'_, O> {
 
 /// The sum of the terms in a row of the table.
 #[inline(always)]
-unsafe fn total(form: Form, table: Table, row: usize) -> i32 {
+unsafe fn sum(form: Form, table: Table, row: usize) -> i32 {
     // SAFETY: the caller passes a row.
     let segment = |at| unsafe { form.sum(table.terms(row, at), table.words * form.words()) };
     (0..table.segments).map(segment).fold(0, i32::wrapping_add)

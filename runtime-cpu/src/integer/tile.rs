@@ -158,6 +158,8 @@ pub(crate) struct Strip {
     pub rows: usize,
     pub right: Quads,
     pub columns: usize,
+    /// How many groups have that many columns each. Several must fit in a vector each.
+    pub groups: usize,
     /// What each column's sums start from.
     pub starts: *const i32,
     pub out: *mut i32,
@@ -189,51 +191,70 @@ impl Strip {
     #[inline(always)]
     unsafe fn tiles<D: Dot, const R: usize>(&self) {
         let (lanes, mut ahead) = (size_of::<D::Words>() / 4, self.ahead.0);
-        for column in (0..self.columns).step_by(D::TILE[1] * lanes) {
-            // SAFETY: each tile ends with the vector that holds the last column.
-            ahead = unsafe {
-                match (self.columns - column).div_ceil(lanes) {
-                    1 => self.tile::<D, R, 1>(column, ahead),
-                    3 if D::TILE[1] > 2 => self.tile::<D, R, 3>(column, ahead),
-                    4.. if D::TILE[1] > 2 => self.tile::<D, R, 4>(column, ahead),
-                    _ => self.tile::<D, R, 2>(column, ahead),
+        let together = self.groups & !1;
+        // SAFETY: each tile ends with the last group, or the vector that holds the last column.
+        unsafe {
+            for group in (0..together).step_by(2) {
+                ahead = self.tile::<D, R, 2, true>([group, 0], ahead);
+            }
+            for group in together..self.groups {
+                for column in (0..self.columns).step_by(D::TILE[1] * lanes) {
+                    let at = [group, column];
+                    ahead = match (self.columns - column).div_ceil(lanes) {
+                        1 => self.tile::<D, R, 1, false>(at, ahead),
+                        3 if D::TILE[1] > 2 => self.tile::<D, R, 3, false>(at, ahead),
+                        4.. if D::TILE[1] > 2 => self.tile::<D, R, 4, false>(at, ahead),
+                        _ => self.tile::<D, R, 2, false>(at, ahead),
+                    };
                 }
-            };
+            }
         }
     }
 
-    /// Returns how far it has prefetched.
+    /// A tile whose vectors are those of one group, or if `APART` the only ones of consecutive
+    /// groups. Returns how far it has prefetched.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "indexed loops unroll most reliably")]
-    unsafe fn tile<D: Dot, const R: usize, const W: usize>(
+    unsafe fn tile<D: Dot, const R: usize, const W: usize, const APART: bool>(
         &self,
-        column: usize,
+        [group, column]: [usize; 2],
         mut ahead: *const u8,
     ) -> *const u8 {
-        let Quads { data, mut merges, words: depth, .. } = self.right.skip(column);
-        let (mut right, words, step) = (data.cast::<D::Words>(), self.left.words, W * self.ahead.1);
+        let (lanes, words) = (size_of::<D::Words>() / 4, self.left.words);
+        let (packed, apart) = (group * 2 * lanes + column, words * D::FORM.words());
+        let Quads { data, mut merges, words: depth, .. } = self.right.skip(packed);
+        let (mut right, step) = (data.cast::<D::Words>(), W * self.ahead.1);
+        let (table, first) = (Table { offset: 0, ..self.left }, self.left.offset + group * apart);
+        // The position of each vector among those of the panels.
+        let place = |w: usize| if APART { 2 * w } else { w };
         // SAFETY: the loops stay within the rows, the panels and the room for the sums.
         unsafe {
-            let starts = self.starts.add(column).cast::<[D::Words; W]>().read_unaligned();
+            let mut starts: [D::Words; W] = std::mem::zeroed();
+            for w in 0..W {
+                starts[w] =
+                    self.starts.add(packed).cast::<D::Words>().add(place(w)).read_unaligned();
+            }
             let (mut sums, mut rows) = ([starts; R], [std::ptr::null(); R]);
             let mut weights = [starts; 2];
             for segment in 0..self.left.segments {
                 for r in 0..R {
-                    rows[r] = self.left.terms(r, segment);
+                    rows[r] = table.terms(r, segment);
                 }
                 let mut word = 0;
                 while word < words {
                     prefetch(ahead);
                     for w in 0..W {
-                        weights[0][w] = right.add(w / 2 * 2 * depth + w % 2).read_unaligned();
+                        weights[0][w] =
+                            right.add(place(w) / 2 * 2 * depth + place(w) % 2).read_unaligned();
                     }
-                    if D::MERGES && *merges.add(word) {
+                    if D::MERGES && !APART && *merges.add(word) {
                         prefetch(ahead.wrapping_add(step));
                         for w in 0..W {
                             weights[1][w] = right.add(2 + w).read_unaligned();
                         }
                         for r in 0..R {
-                            let pair = rows[r].add(word).cast::<[u32; 2]>().read_unaligned();
+                            let pair =
+                                rows[r].add(first + word).cast::<[u32; 2]>().read_unaligned();
                             let left = [D::splat(pair[0]), D::splat(pair[1])];
                             for w in 0..W {
                                 let both = [weights[0][w], weights[1][w]];
@@ -244,13 +265,22 @@ impl Strip {
                         word = opaque(word as isize + 2) as usize;
                         continue;
                     }
-                    for r in 0..R {
-                        let terms = rows[r].add(word * D::FORM.words());
-                        let last = terms.add(D::FORM.words() - 1);
-                        let left =
-                            [D::splat(terms.read_unaligned()), D::splat(last.read_unaligned())];
+                    let at = first + word * D::FORM.words();
+                    if APART {
                         for w in 0..W {
-                            sums[r][w] = D::add(sums[r][w], left, weights[0][w]);
+                            let at = opaque((at + w * apart) as isize);
+                            for r in 0..R {
+                                let left = spread::<D>(rows[r].offset(at));
+                                sums[r][w] = D::add(sums[r][w], left, weights[0][w]);
+                            }
+                        }
+                    } else {
+                        let at = opaque(at as isize);
+                        for r in 0..R {
+                            let left = spread::<D>(rows[r].offset(at));
+                            for w in 0..W {
+                                sums[r][w] = D::add(sums[r][w], left, weights[0][w]);
+                            }
                         }
                     }
                     (right, ahead) = (right.add(2), ahead.wrapping_add(step));
@@ -259,10 +289,26 @@ impl Strip {
                 merges = merges.wrapping_add(words);
             }
             for r in 0..R {
-                let out = self.out.add(r * self.out_stride + column);
-                out.cast::<[D::Words; W]>().write_unaligned(sums[r]);
+                let out = self.out.add(r * self.out_stride + group * self.columns + column);
+                // The next group overwrites the lanes that a group leaves over.
+                for w in 0..W {
+                    let out = out.add(w * if APART { self.columns } else { lanes });
+                    out.cast::<D::Words>().write_unaligned(sums[r][w]);
+                }
             }
         }
         ahead
+    }
+}
+
+/// Four terms that are in `D`'s form, in every lane.
+#[inline(always)]
+unsafe fn spread<D: Dot>(terms: *const u32) -> [D::Words; 2] {
+    // SAFETY: the caller passes the terms.
+    unsafe {
+        [
+            D::splat(terms.read_unaligned()),
+            D::splat(terms.add(D::FORM.words() - 1).read_unaligned()),
+        ]
     }
 }
