@@ -242,28 +242,38 @@ impl Strip {
                 }
                 let mut word = 0;
                 while word < words {
+                    if D::MERGES && !APART && *merges.add(word) {
+                        // A loop of its own, or the compiler would join its additions with those below.
+                        loop {
+                            prefetch(ahead);
+                            prefetch(ahead.wrapping_add(step));
+                            let at = opaque((first + word) as isize);
+                            for w in 0..W {
+                                weights[0][w] = right.add(w).read_unaligned();
+                                weights[1][w] = right.add(2 + w).read_unaligned();
+                            }
+                            for r in 0..R {
+                                let left = [
+                                    spread::<D>(rows[r].offset(at))[0],
+                                    spread::<D>(rows[r].offset(at + 1))[0],
+                                ];
+                                for w in 0..W {
+                                    let both = [weights[0][w], weights[1][w]];
+                                    sums[r][w] = D::add_merged(sums[r][w], left, both);
+                                }
+                            }
+                            (right, ahead, word) =
+                                (right.add(4), ahead.wrapping_add(2 * step), word + 2);
+                            if word == words || !*merges.add(word) {
+                                break;
+                            }
+                        }
+                        continue;
+                    }
                     prefetch(ahead);
                     for w in 0..W {
                         weights[0][w] =
                             right.add(place(w) / 2 * 2 * depth + place(w) % 2).read_unaligned();
-                    }
-                    if D::MERGES && !APART && *merges.add(word) {
-                        prefetch(ahead.wrapping_add(step));
-                        for w in 0..W {
-                            weights[1][w] = right.add(2 + w).read_unaligned();
-                        }
-                        for r in 0..R {
-                            let pair =
-                                rows[r].add(first + word).cast::<[u32; 2]>().read_unaligned();
-                            let left = [D::splat(pair[0]), D::splat(pair[1])];
-                            for w in 0..W {
-                                let both = [weights[0][w], weights[1][w]];
-                                sums[r][w] = D::add_merged(sums[r][w], left, both);
-                            }
-                        }
-                        (right, ahead) = (right.add(4), ahead.wrapping_add(2 * step));
-                        word = opaque(word as isize + 2) as usize;
-                        continue;
                     }
                     let at = first + word * D::FORM.words();
                     if APART {
