@@ -21,6 +21,7 @@ mod pattern;
 mod pipeline;
 mod precision;
 mod projections;
+pub mod quantize;
 mod quantized;
 mod reductions;
 mod rewrite;

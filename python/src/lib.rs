@@ -10,6 +10,7 @@ mod interrupt;
 mod module;
 mod nn;
 mod options;
+mod quantize;
 mod train;
 
 use std::ffi::OsString;
@@ -44,6 +45,7 @@ fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
     native.add_class::<module::Profile>()?;
     native.add_class::<module::State>()?;
     native.add_class::<options::Options>()?;
+    native.add_class::<quantize::Quantization>()?;
     native.add_class::<train::Trainer>()?;
     native.add_function(wrap_pyfunction!(arrays::relabel_bfloat16, native)?)?;
     native.add_function(wrap_pyfunction!(available_targets, native)?)?;

@@ -19,6 +19,7 @@ from ._errors import (
 )
 from ._graph import Graph, Port, load
 from ._module import Module, Profile, State, compile
+from ._quantize import LayerLoss, Losses, check_quantized, quantize
 from ._session import InferenceSession, ModelMetadata, NodeArg
 from ._session_options import (
     ExecutionMode,
@@ -46,6 +47,8 @@ __all__ = [
     "InferenceSession",
     "InputError",
     "InternalError",
+    "LayerLoss",
+    "Losses",
     "ModelError",
     "ModelMetadata",
     "Module",
@@ -61,6 +64,7 @@ __all__ = [
     "Trainer",
     "UnsupportedError",
     "Var",
+    "check_quantized",
     "compile",
     "disable_telemetry_events",
     "get_available_providers",
@@ -71,6 +75,7 @@ __all__ = [
     "onnx_backend",
     "ops",
     "optim",
+    "quantize",
     "set_default_logger_severity",
     "trace",
 ]

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 _Given: TypeAlias = tuple[str, str, tuple[int, ...], NDArray[Any]]
 _Described: TypeAlias = tuple[str, str, list[int | str], bool]
+_Losses: TypeAlias = tuple[list[tuple[str, float]], list[tuple[str, str, str, int, float]], str]
 _Members: TypeAlias = list[tuple[str, Parameter]]
 _Site: TypeAlias = tuple[str, int]
 _Terms: TypeAlias = tuple[bool, int]
@@ -43,6 +44,22 @@ class Options:
         keep_f32: list[str],
     ) -> Options: ...
     def outlive_files(self) -> Options: ...
+
+@final
+class Quantization:
+    def __new__(
+        cls,
+        scheme: str,
+        calibration: list[list[_Given]] | None,
+        keep: list[str],
+        block_size: int | None,
+        threads: int | None,
+        progress: bool,
+    ) -> Quantization: ...
+    def apply(self, graph: Graph, terms: _Terms) -> Graph: ...
+    def check(
+        self, graph: Graph, inputs: list[_Given], options: Options, terms: _Terms
+    ) -> _Losses: ...
 
 @final
 class Trainer:

@@ -6,6 +6,7 @@ mod einsum;
 pub mod formula;
 pub mod pad;
 mod parts;
+pub mod quantize;
 pub mod resize;
 pub mod scale;
 mod transposed;

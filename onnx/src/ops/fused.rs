@@ -3,6 +3,7 @@
 
 use tenfuse_ir::BinaryOp::Add;
 use tenfuse_ir::UnaryOp::{Sigmoid, Tanh};
+use tenfuse_ir::spell::quantize::{centred, encode};
 use tenfuse_ir::{
     Builder, Composite, DType, Op, Real, ReduceOp, Result, Size, Value, bail, ensure,
 };
@@ -10,7 +11,7 @@ use tenfuse_ir::{
 use super::bits::Digits;
 use super::formula::formula;
 use super::microsoft::{self, plus, unused};
-use super::quantize::{Granularity, centred, codes, dynamic_codes, encode, per_column, product};
+use super::quantize::{Granularity, codes, dynamic_codes, per_column, product};
 use super::recurrent::{Kind, recurrent};
 use super::shape::without_axes;
 use super::{Importer, dimensions, rank, scaled, single};

@@ -1,8 +1,8 @@
 //! Quantisation. Products of integers are exact, in i32.
 
-use tenfuse_ir::UnaryOp::Round;
 use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, DType, ReduceOp, Result, Size, Value, ensure};
+use tenfuse_ir::spell::quantize::{self as linear, centred, encode};
+use tenfuse_ir::{Builder, DType, Result, Size, Value, ensure};
 
 use super::formula::formula;
 use super::shape::{Repeated, repeat};
@@ -53,17 +53,6 @@ pub(super) fn codes(b: &Builder, item: Item) -> Result<(Value, bool)> {
     Ok((value, is_narrow))
 }
 
-/// Rounds `x`, adds the zero point, and saturates to that one's type.
-pub(super) fn encode(b: &mut Builder, x: Value, zero: Value, is_narrow: bool) -> Result<Value> {
-    let (dtype, wide) = (b.dtype(zero), b.dtype(x).computed());
-    ensure!(dtype.is_integer(), Model, "cannot quantise to {dtype}");
-    formula(b, [x, zero], |[x, zero]| {
-        let code = x.cast(wide).map(Round) + zero.cast(wide);
-        let low = if dtype.is_signed() { -8.0 } else { 0.0 };
-        if is_narrow { code.max(low).min(low + 15.0) } else { code }.cast(dtype)
-    })
-}
-
 /// An attribute that names a type, where 0 means none.
 fn type_code(n: &mut Call, name: &str) -> Result<Option<i64>> {
     Ok(n.int(name)?.filter(|&code| code != 0))
@@ -103,9 +92,8 @@ pub(super) fn dequantize(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let dtype = type_code(n, "output_dtype")?.map_or(Ok(b.dtype(scale)), tensor::dtype)?;
     ensure!(dtype.is_float(), Model, "cannot dequantise to {dtype}");
     let zero = n.optional_item(2).map(|zero| granularity.spread(b, codes(b, zero)?.0, x));
-    let (steps, scale) = (centred(b, x, zero.transpose()?)?, granularity.spread(b, scale, x)?);
-    let wide = dtype.computed();
-    formula(b, [steps, scale], |[steps, scale]| (steps.cast(wide) * scale.cast(wide)).cast(dtype))
+    let (zero, scale) = (zero.transpose()?, granularity.spread(b, scale, x)?);
+    linear::dequantize(b, x, scale, zero, dtype)
 }
 
 pub(super) fn dynamic_quantize(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -118,24 +106,8 @@ pub(super) fn dynamic_quantize(b: &mut Builder, n: &mut Call) -> Result<Value> {
 /// `x` as u8 over its own range, with the scale and the zero point.
 pub(super) fn dynamic_codes(b: &mut Builder, x: Value) -> Result<[Value; 3]> {
     let axes: Vec<usize> = (0..rank(b, x)).collect();
-    let low = formula(b, [x], |[x]| x.reduce(ReduceOp::Min, &axes).min(0.0))?;
-    let scale = formula(b, [x, low], |[x, low]| {
-        let range = x.reduce(ReduceOp::Max, &axes).max(0.0) - low;
-        (range / 255.0).unless(range.equals(0.0), 1.0)
-    })?;
-    let zero = formula(b, [low, scale], |[low, scale]| (-low / scale).map(Round).cast(DType::U8))?;
-    let steps = formula(b, [x, scale], |[x, scale]| x / scale)?;
-    Ok([encode(b, steps, zero, false)?, single(b, scale)?, single(b, zero)?])
-}
-
-/// Integers less their zero point, as i32.
-pub(super) fn centred(b: &mut Builder, x: Value, zero: Option<Value>) -> Result<Value> {
-    let (dtype, shape) = (b.dtype(x), b.shape(x).to_vec());
-    ensure!(dtype.is_integer() && dtype.bytes() <= 4, Model, "{} is not quantised", b[x].ty);
-    let Some(zero) = zero else { return b.cast(x, DType::I32) };
-    ensure!(b.dtype(zero) == dtype, Model, "{} is no zero point for {dtype}", b[zero].ty);
-    let zero = b.broadcast_to(zero, &shape)?;
-    formula(b, [x, zero], |[x, zero]| x.cast(DType::I32) - zero.cast(DType::I32))
+    let [codes, scale, zero] = linear::over_own_range(b, x, &axes)?;
+    Ok([codes, single(b, scale)?, single(b, zero)?])
 }
 
 /// A parameter of a product's left operand, where a vector has one entry for each row.

@@ -1,6 +1,7 @@
 //! Comparing a target with the interpreter, and finding where they part.
 
 mod finite;
+mod quantized;
 
 use std::fmt;
 
@@ -10,6 +11,7 @@ use tenfuse_ir::text::printable;
 use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value};
 
 use self::finite::Suspects;
+pub use self::quantized::{LayerLoss, Losses, check_quantized};
 use crate::{CompileOptions, Outputs, compile};
 
 /// The outcome of [`check`].

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{CompileOptions, DType, GroupBy, RunOptions};
+use crate::{CompileOptions, DType, GroupBy, RunOptions, Scheme};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use tenfuse_passes::Pipeline;
@@ -67,6 +67,8 @@ pub enum Command {
         counters: bool,
     },
     /// Compare the target with the interpreter, and name the first node that diverges or makes a NaN
+    ///
+    /// With --quantize, compare the result with the original instead, and list the layers that lose most.
     Check {
         #[command(flatten)]
         call: Call,
@@ -146,7 +148,7 @@ pub struct Model {
     target: String,
     /// CPU threads [default: OMP_NUM_THREADS, or the cores that the process may use]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
-    threads: Option<usize>,
+    pub threads: Option<usize>,
     /// The GPU architecture, such as sm_90 [default: the device's, or sm_80 without one]
     #[arg(long, value_name = "SM", value_parser = arch)]
     arch: Option<String>,
@@ -159,6 +161,19 @@ pub struct Model {
     /// Keep a node or a weight in f32 under --precision; may be repeated
     #[arg(long, value_name = "NAME", requires = "precision")]
     keep_f32: Vec<String>,
+    /// Store weights as 8-bit or 4-bit integers
+    #[arg(long, value_name = "SCHEME")]
+    #[arg(value_parser = PossibleValuesParser::new(["int8", "int4"]).try_map(|name| name.parse::<Scheme>()))]
+    pub quantize: Option<Scheme>,
+    /// With --quantize: typical inputs, a file for each call, which give convolutions 8-bit activations
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "quantize")]
+    pub calibration: Vec<PathBuf>,
+    /// With --quantize: exempt the nodes and weights that match, with * for any text; may be repeated
+    #[arg(long, value_name = "PATTERN", requires = "quantize")]
+    pub keep: Vec<String>,
+    /// With --quantize: the weights that share a scale, a multiple of 32 [default: 32 or a whole row]
+    #[arg(long, value_name = "N", requires = "quantize")]
+    pub block_size: Option<usize>,
     /// 0: no optional rewrites and no fusion; 3: everything [default: a .tfx file's own, or 3]
     #[arg(short = 'O', value_name = "N", value_parser = value_parser!(u8).range(0..=3))]
     opt_level: Option<u8>,

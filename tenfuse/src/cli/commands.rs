@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::{
     GradOptions, Graph, GroupBy, HardwareCounters, LoadOptions, Module, ObjectOptions,
-    ProfileOptions, files,
+    ProfileOptions, QuantizeOptions, Scheme, files,
 };
 use anyhow::{Context, Result, bail, ensure};
 use clap::CommandFactory;
@@ -25,8 +25,11 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
         Command::Profile { call, format, group_by, counters } => {
             profile(&call, format, group_by, counters, out)
         }
-        Command::Check { call } => check(&call, out),
-        Command::Inspect { call } => inspect(&open(&call.model.source)?, &call, out),
+        Command::Check { call } => match call.model.quantize {
+            Some(scheme) => check_quantized(&call, scheme, out),
+            None => check(&call, out),
+        },
+        Command::Inspect { call } => inspect(&open_model(&call.model)?, &call, out),
         Command::Compile { model, emit: Some(emit), output, object } if emit == "object" => {
             write_object(&model, &output.expect("the grammar requires it"), &object)
         }
@@ -63,6 +66,26 @@ fn open(Source { path, revision }: &Source) -> Result<Graph> {
     Ok(crate::load_with(path, &LoadOptions { shows_progress: true, ..options })?)
 }
 
+/// Opens a model, and quantises it if that is asked for.
+fn open_model(model: &Model) -> Result<Graph> {
+    let graph = open(&model.source)?;
+    let Some(scheme) = model.quantize else { return Ok(graph) };
+    let quantized = crate::quantize_with(&graph, scheme, &quantize_options(&graph, model)?);
+    quantized.with_context(|| format!("quantising {}", model.source.path.display()))
+}
+
+fn quantize_options(graph: &Graph, model: &Model) -> Result<QuantizeOptions> {
+    let options = QuantizeOptions::new().progress(true);
+    let options = model.threads.into_iter().fold(options, QuantizeOptions::threads);
+    let options = model.block_size.into_iter().fold(options, QuantizeOptions::block_size);
+    let options = model.keep.iter().fold(options, |options, pattern| options.keep(pattern));
+    if model.calibration.is_empty() {
+        return Ok(options);
+    }
+    let samples = model.calibration.iter().map(|path| inputs::sample(graph, path));
+    Ok(options.calibration(samples.collect::<Result<Vec<_>>>()?))
+}
+
 fn compile(graph: &Graph, model: &Model) -> Result<Module> {
     let module = crate::compile(graph, &model.options());
     let module = module.with_context(|| format!("compiling {}", model.source.path.display()))?;
@@ -73,7 +96,7 @@ fn compile(graph: &Graph, model: &Model) -> Result<Module> {
 }
 
 fn prepare(call: &Call) -> Result<(Module, Inputs)> {
-    let graph = open(&call.model.source)?;
+    let graph = open_model(&call.model)?;
     let inputs = inputs::gather(&graph, call)?;
     Ok((compile(&graph, &call.model)?, inputs))
 }
@@ -121,7 +144,7 @@ fn profile(
 }
 
 fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
-    let graph = open(&call.model.source)?;
+    let graph = open_model(&call.model)?;
     let comparison = crate::check(&graph, &inputs::gather(&graph, call)?, &call.model.options())?;
     for (name, error) in &comparison.errors {
         writeln!(out, "{}: relative error {error:.1e}", printable(name))?;
@@ -135,13 +158,20 @@ fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
     Ok(writeln!(out, "every output is within {:.0e} of the interpreter's", comparison.tolerance)?)
 }
 
+fn check_quantized(call: &Call, scheme: Scheme, out: &mut dyn Write) -> Result<()> {
+    let graph = open(&call.model.source)?;
+    let quantizing = quantize_options(&graph, &call.model)?.run_options(&call.limits());
+    let (inputs, options) = (inputs::gather(&graph, call)?, call.model.options());
+    Ok(write!(out, "{}", crate::check_quantized(&graph, scheme, &quantizing, &inputs, &options)?)?)
+}
+
 fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
 fn bench(call: &Call, seconds: f64, json: bool, out: &mut dyn Write) -> Result<()> {
     let opening = Instant::now();
-    let graph = open(&call.model.source)?;
+    let graph = open_model(&call.model)?;
     let opened = opening.elapsed();
     let inputs = inputs::gather(&graph, call)?;
     let compiling = Instant::now();
@@ -188,7 +218,7 @@ fn peak_rss_mib() -> Option<f64> {
 
 fn save(model: &Model, path: &Path) -> Result<()> {
     crate::save::require_tfx(path)?;
-    let (graph, options) = (open(&model.source)?, model.options());
+    let (graph, options) = (open_model(model)?, model.options());
     // Kernels for a GPU are compiled as they are saved, and the GPU need not be here.
     if crate::targets::select_for_saving(&options)?.is_some() {
         return Ok(crate::save_with(&graph, path, &options)?);
@@ -197,7 +227,7 @@ fn save(model: &Model, path: &Path) -> Result<()> {
 }
 
 fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Write) -> Result<()> {
-    let mut graph = open(&model.source)?;
+    let mut graph = open_model(model)?;
     let options = model.options();
     let Some(path) = path else {
         return Ok(out.write_all(crate::emit(&graph, stage, &options)?.as_bytes())?);
@@ -216,7 +246,7 @@ fn write_object(model: &Model, path: &Path, object: &Object) -> Result<()> {
     let options = ObjectOptions::new().compile_options(&model.options());
     let options = object.name.iter().fold(options, |options, name| options.name(name));
     let options = object.cpu.iter().fold(options, |options, cpu| options.cpu(cpu));
-    Ok(crate::write_object(&open(&model.source)?, path, &options)?)
+    Ok(crate::write_object(&open_model(model)?, path, &options)?)
 }
 
 fn ensure_other(model: &Path, output: &Path) -> Result<()> {

@@ -1,5 +1,7 @@
 //! The inputs of a call: from files, or generated.
 
+use std::path::Path;
+
 use crate::{Graph, Scalar, Tensor, files};
 use anyhow::{Result, bail, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -68,6 +70,15 @@ pub fn read(graph: &Graph, call: &Call) -> Result<Option<Inputs>> {
         }
     }
     Ok(Some(inputs))
+}
+
+/// The inputs of one call from one file. A model that needs only one input may take a bare tensor.
+pub fn sample(graph: &Graph, path: &Path) -> Result<Inputs> {
+    let needed: Vec<_> = graph.inputs().iter().filter(|input| input.default.is_none()).collect();
+    Ok(match (files::extension(path).as_str(), &needed[..]) {
+        ("npy" | "pb", [only]) => vec![(only.name.clone(), files::read_tensor(path)?)],
+        _ => files::read_tensors(path)?,
+    })
 }
 
 /// The symbolic sizes, in order of appearance.

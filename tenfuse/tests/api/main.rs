@@ -22,6 +22,7 @@ mod precision;
 #[cfg(target_os = "linux")]
 mod process;
 mod profile;
+mod quantize;
 mod stages;
 mod tfx;
 
