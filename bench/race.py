@@ -147,7 +147,7 @@ def race(folder: Path, case: str, args: argparse.Namespace) -> dict[str, list[Fi
             for engine in list(results):
                 try:
                     figures = next(sources[engine])
-                    if not figures["error"] <= MODEL_TOLERANCE:
+                    if not figures["error"] <= args.tolerance:
                         raise RuntimeError(f"wrong result, relative error {figures['error']:.1e}")
                     results[engine].append(figures)
                 except (RuntimeError, OSError) as failure:
@@ -180,6 +180,7 @@ def main() -> int:
     parser.add_argument("--engines", default=",".join(ENGINES))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--turns", type=int, default=21)
+    parser.add_argument("--tolerance", type=float, default=MODEL_TOLERANCE)
     parser.add_argument("--out", type=Path, help="a JSON file for report.py")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -10,13 +10,16 @@ use crate::shell::{self, command};
 /// The scripts that time small models beside ONNX Runtime.
 const SUITES: [&str; 2] = ["layers", "operators"];
 
+/// The scripts for quantised models.
+const QUANTIZED: &str = "quantized";
+
 /// What to race.
 #[derive(clap::Args)]
 pub struct Options {
     /// Only these models, or MODEL:CASE, and no other workloads; with --only, patterns of names
     cases: Vec<String>,
-    /// Only the layers or the operators, which need no models
-    #[arg(long, value_name = "SUITE", value_parser = SUITES)]
+    /// Only the layers or the operators, which need no models, or only what is quantised
+    #[arg(long, value_name = "SUITE", value_parser = [SUITES[0], SUITES[1], QUANTIZED])]
     only: Option<String>,
     /// How many turns each engine takes on each case
     #[arg(long, default_value_t = 21)]
@@ -42,13 +45,26 @@ pub fn run(options: &Options) -> Result<()> {
         let mut script = python(&[&format!("bench/{name}.py"), "--out"]);
         shell::run(script.arg(home.join(format!("{name}.json"))).args(&options.cases))
     };
-    if let Some(name) = &options.only {
-        return suite(name);
+    let turns = options.turns.to_string();
+    let quantized = || {
+        let folder = home.join(QUANTIZED);
+        shell::run(python(&["bench/quantized.py", "--out"]).arg(&folder).args(&options.cases))?;
+        // One flipped rounding spreads through a quantised network.
+        let mut race = python(&["bench/race.py", "--tolerance", "0.5", "--turns", &turns]);
+        shell::run(race.args(&options.cases).arg("--zoo").arg(folder))?;
+        if options.cases.is_empty() {
+            shell::run(&mut python(&["bench/quantizer.py", "--turns", &turns]))?;
+        }
+        Ok(())
+    };
+    match options.only.as_deref() {
+        Some(QUANTIZED) => return quantized(),
+        Some(name) => return suite(name),
+        None => {}
     }
     let models = options.cases.iter().filter_map(|case| case.split(':').next());
     shell::run(python(&["bench/zoo.py"]).args(models))?;
 
-    let turns = options.turns.to_string();
     let (all, one) = (home.join("all-threads.json"), home.join("one-thread.json"));
     for (out, threads) in [(&all, &[][..]), (&one, &["--threads", "1"])] {
         let mut race = python(&["bench/race.py", "--turns", &turns]);
@@ -61,6 +77,7 @@ pub fn run(options: &Options) -> Result<()> {
         let others = home.join("architectures");
         shell::run(python(&["bench/architectures.py", "--out"]).arg(&others))?;
         shell::run(python(&["bench/race.py", "--turns", &turns, "--zoo"]).arg(others))?;
+        quantized()?;
     }
     Ok(())
 }
