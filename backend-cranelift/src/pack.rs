@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
+use tenfuse_ir::graph::BlockSpec;
 use tenfuse_ir::kernel::{Anchor, Coding, Kernel, Operand};
 use tenfuse_ir::{DType, HostBuffer, PackJob, Result, Size, Tensor, ensure, error, unlisted};
 use tenfuse_runtime_cpu::{Filter, Integers, Isa, PackPlan, Tensor4};
@@ -21,8 +22,8 @@ enum Kind {
     Doubles,
     /// 8-bit integers, and whether they are signed.
     Integers(bool),
-    /// Pairs of 4-bit codes.
-    Codes,
+    /// Bytes of codes that have this many bits.
+    Codes(usize),
     Filter(Filter),
     IntegerFilter(Filter),
 }
@@ -41,10 +42,13 @@ impl Weights {
                     Some(Coding::Integers { signed, .. }) => {
                         (&matmul.b, Kind::Integers(signed[1]), depth)
                     }
-                    Some(Coding::Blocks { block, scale, zero }) => {
+                    Some(
+                        Coding::Blocks { scale, zero, .. } | Coding::Codes { scale, zero, .. },
+                    ) => {
+                        let BlockSpec { bits, block, .. } = matmul.coding.as_ref()?.blocks()?;
                         match [scale].into_iter().chain(zero).find(|of| of.buffer == buffer) {
                             Some(parameter) => (parameter, Kind::Matrix, depth / block),
-                            None => (&matmul.b, Kind::Codes, depth / 2),
+                            None => (&matmul.b, Kind::Codes(bits), depth * bits / 8),
                         }
                     }
                     other => unlisted(other),
@@ -131,7 +135,7 @@ fn plan(job: &PackJob<'_>, tensor: &Tensor, isa: Isa) -> Result<PackPlan> {
     let weights = Weights::of(job.kernel, job.buffer);
     let weights = weights.ok_or_else(|| error!(Internal, "b{} cannot be packed", job.buffer))?;
     let has_bytes =
-        matches!(weights.kind, Kind::Integers(_) | Kind::IntegerFilter(_) | Kind::Codes);
+        matches!(weights.kind, Kind::Integers(_) | Kind::IntegerFilter(_) | Kind::Codes(_));
     let fits = weights.lies_within(tensor.len()) && has_bytes == (tensor.dtype().bytes() == 1);
     ensure!(fits, Internal, "{} does not hold the weights of its kernel", job.tensor.ty());
     let Weights { kind, offset, strides: by, shape } = weights;
@@ -144,7 +148,7 @@ fn plan(job: &PackJob<'_>, tensor: &Tensor, isa: Isa) -> Result<PackPlan> {
             Kind::Matrix => PackPlan::matmul(isa, size, data, [by[0], by[1]]),
             Kind::Doubles => PackPlan::doubles(isa, size, bytes.cast(), [by[0], by[1]]),
             Kind::Integers(signed) => PackPlan::integers(isa, size, bytes, [by[0], by[1]], signed),
-            Kind::Codes => PackPlan::codes(isa, size, bytes, [by[0], by[1]]),
+            Kind::Codes(bits) => PackPlan::codes(isa, size, bytes, [by[0], by[1]], bits),
             Kind::IntegerFilter(filter) => {
                 let source =
                     Integers { data: bytes, strides: &by, signed: tensor.dtype().is_signed() };

@@ -132,6 +132,7 @@ unsafe impl Target for CpuTarget {
                 | Claim::IntegerMatMul
                 | Claim::IntegerConv
                 | Claim::BlockMatMul
+                | Claim::CodedMatMul
                 | Claim::Conv(DType::F32)
                 | Claim::Attention { dtype: DType::F32, .. }
         )

@@ -29,6 +29,8 @@ pub enum Claim {
     InPlace,
     /// A [`crate::kernel::Conv`] with [`crate::kernel::Coding::Integers`].
     IntegerConv,
+    /// A [`crate::kernel::MatMul`] with [`crate::kernel::Coding::Codes`].
+    CodedMatMul,
 }
 
 impl Claim {

@@ -177,6 +177,20 @@ fn check_operators(nodes: &[&proto::Node]) -> Result<()> {
     Ok(())
 }
 
+/// Whether an initializer is a table of 4-bit integers that only has its rows looked up. It then
+/// stays as it is in the file, and the compiler decodes just those rows.
+fn stays_in_pairs(graph: &proto::Graph, tensor: &proto::Tensor) -> bool {
+    let is_table_of = |operator: &str| {
+        let reads = |node: &proto::Node| node.input.first() == Some(&tensor.name);
+        graph.node.iter().any(|node| node.op_type == operator && reads(node))
+    };
+    tensor::nibble_holder(tensor.data_type.into()).is_some()
+        && matches!(tensor.dims[..], [rows, depth] if rows > 1 && depth > 2 && depth % 2 == 0)
+        && is_table_of("GatherBlockQuantized")
+        && !is_table_of("DequantizeLinear")
+        && graph.input.iter().all(|input| input.name != tensor.name)
+}
+
 impl<'a> Importer<'a> {
     /// Counts nodes towards the limit.
     pub fn spend(&mut self, nodes: usize) -> Result<()> {
@@ -187,7 +201,12 @@ impl<'a> Importer<'a> {
     fn initializers(&mut self, graph: &'a proto::Graph) -> Result<FxHashMap<&'a str, Tensor>> {
         let mut initializers: FxHashMap<&str, Tensor> = FxHashMap::default();
         for initializer @ proto::Tensor { name, .. } in &graph.initializer {
-            let tensor = tensor::initializer(initializer, self.external);
+            let read = if stays_in_pairs(graph, initializer) {
+                tensor::pairs
+            } else {
+                tensor::initializer
+            };
+            let tensor = read(initializer, self.external);
             let tensor = tensor.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
             let fresh = initializers.insert(name, tensor).is_none();
             ensure!(fresh, Model, "two initializers are '{name}'");
@@ -279,7 +298,7 @@ impl<'a> Importer<'a> {
         graph: &'a proto::Graph,
         mut initializers: FxHashMap<&str, Tensor>,
     ) -> Result<Vec<Item>> {
-        for proto::Tensor { name, data_type, .. } in &graph.initializer {
+        for initializer @ proto::Tensor { name, data_type, .. } in &graph.initializer {
             let Some(tensor) = initializers.remove(name.as_str()) else { continue };
             let op = match tensor.dtype().is_float() {
                 true => self.lineages.weight(name, tensor),
@@ -288,9 +307,14 @@ impl<'a> Importer<'a> {
             self.builder.set_origin(Origin::new(name, "Initializer"));
             let value = self.builder.add(op, &[]);
             let value = value.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
-            let is_narrow = tensor::nibble_holder((*data_type).into()).is_some();
-            self.values
-                .insert(name, if is_narrow { Item::Nibbles(value) } else { Item::Tensor(value) });
+            let item = match tensor::nibble_holder((*data_type).into()) {
+                Some(dtype) if stays_in_pairs(graph, initializer) => {
+                    Item::Nibbles(ops::split_pairs(&mut self.builder, value, dtype)?)
+                }
+                Some(_) => Item::Nibbles(value),
+                None => Item::Tensor(value),
+            };
+            self.values.insert(name, item);
         }
         self.nodes(&graph.node, &[])?;
         graph.output.iter().map(|output| self.result(&output.name)).collect()

@@ -63,6 +63,13 @@ pub(crate) fn initializer(tensor: &proto::Tensor, external: &mut ExternalData) -
     })
 }
 
+/// The bytes of a tensor of 4-bit integers, in its shape but with half of its last axis.
+pub(crate) fn pairs(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<Tensor> {
+    let mut shape = shape(tensor)?;
+    shape.last_mut().into_iter().for_each(|size| *size /= 2);
+    elements(tensor, DType::U8, &shape, external)
+}
+
 /// The tensor that a message describes. Raw and external data is not copied.
 pub(crate) fn convert(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<Tensor> {
     elements(tensor, dtype(tensor.data_type.into())?, &shape(tensor)?, external)

@@ -56,7 +56,7 @@ pub(crate) fn facts(op: &Op) -> Option<&'static Facts> {
         Op::Composite(Composite::Attention { .. }) => Some(&ATTENTION),
         Op::Composite(Composite::IntegerDot) => Some(&INTEGER_DOT),
         Op::Composite(Composite::IntegerConv(_)) => Some(&INTEGER_CONV),
-        Op::Composite(Composite::BlockDot(_)) => Some(&BLOCK_DOT),
+        Op::Composite(Composite::BlockDot(_) | Composite::CodedDot(_)) => Some(&BLOCK_DOT),
         _ => None,
     }
 }
@@ -85,16 +85,14 @@ const INTEGER_DOT: Facts = Facts {
 const BLOCK_DOT: Facts = Facts {
     is_coded: true,
     claim: |graph, value, dtype| {
-        let Op::Composite(Composite::BlockDot(block)) = graph[value].op else { return None };
-        let fits = dtype == DType::F32 && has_fixed_blocks(graph, block, &graph[value].inputs);
-        fits.then_some(Claim::BlockMatMul)
+        let Op::Composite(composite) = &graph[value].op else { return None };
+        let fits = dtype == DType::F32
+            && has_fixed_blocks(graph, composite.blocks()?, &graph[value].inputs);
+        let is_general = matches!(composite, Composite::CodedDot(_));
+        fits.then_some(if is_general { Claim::CodedMatMul } else { Claim::BlockMatMul })
     },
     describe: |graph, value, operands| {
-        let Op::Composite(Composite::BlockDot(block)) = graph[value].op else { return None };
-        product(graph, value, operands, |operands| {
-            let (scale, zero) = (operands.strided(2)?, operands.strided(3));
-            Some(Some(Coding::Blocks { block, scale, zero }))
-        })
+        product(graph, value, operands, |operands| blocks(graph, value, operands).map(Some))
     },
     ..DOT
 };
@@ -165,6 +163,15 @@ fn integers(graph: &Graph, value: Value, operands: &mut dyn Operands) -> Option<
         signed: [0, 1].map(|position| graph.dtype(graph[value].inputs[position]).is_signed()),
         zeros: [operands.strided(2)?, operands.strided(3)?],
     })
+}
+
+fn blocks(graph: &Graph, value: Value, operands: &mut dyn Operands) -> Option<Coding> {
+    let (scale, zero) = (operands.strided(2)?, operands.strided(3));
+    match graph[value].op {
+        Op::Composite(Composite::BlockDot(block)) => Some(Coding::Blocks { block, scale, zero }),
+        Op::Composite(Composite::CodedDot(spec)) => Some(Coding::Codes { spec, scale, zero }),
+        _ => None,
+    }
 }
 
 fn convolution(graph: &Graph, value: Value, operands: &mut dyn Operands) -> Option<Conv> {

@@ -27,6 +27,7 @@ mod reductions;
 mod rewrite;
 mod sampling;
 mod simplify;
+mod slices;
 pub mod training;
 mod views;
 mod widened;

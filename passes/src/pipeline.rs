@@ -17,8 +17,10 @@ use crate::reductions::split_reductions;
 use crate::sampling::interleave_channels;
 use crate::simplify::{
     Evaluate, algebra, common_subexpressions, cut_views, dead_code, equal_sizes, fold_constants,
-    fold_products, fold_scales, freeze, recognize, recognize_attention, simplify_inference,
+    fold_inlined_constants, fold_products, fold_scales, freeze, recognize, recognize_attention,
+    simplify_inference,
 };
+use crate::slices::hoist_slices;
 use crate::windows::separate_windows;
 
 type Pass = (&'static str, u8, fn(&Graph) -> Result<Graph>);
@@ -44,6 +46,7 @@ const SIMPLIFY: &[Pass] = &[
     ("tabulate", 2, tabulate),
     ("recognize", 2, recognize),
     ("attention", 2, recognize_attention),
+    ("hoist-slices", 2, hoist_slices),
     ("fold-scales", 3, fold_scales),
     ("flatten-volumes", 1, flatten_volumes),
     FOLD,
@@ -55,7 +58,13 @@ const LOOPS: (&str, u8) = ("loops", 2);
 /// What moves into or out of a loop meets new neighbours.
 const AFTER_LOOPS: &[Pass] = &[ALGEBRA, FOLD, CSE, GATHER_WEIGHTS, DCE];
 /// Legalising leaves casts of weights to fold, and views to merge.
-const TIDY: &[Pass] = &[("shape-contractions", 1, shape_contractions), ALGEBRA, FOLD, CSE, MERGE];
+const TIDY: &[Pass] = &[
+    ("shape-contractions", 1, shape_contractions),
+    ALGEBRA,
+    (FOLD.0, FOLD.1, fold_inlined_constants),
+    CSE,
+    MERGE,
+];
 const SPLIT: &[Pass] = &[("split-reductions", 2, split_reductions)];
 /// For a target that has vectors within one thread.
 const SERIAL: &[Pass] =

@@ -156,6 +156,22 @@ def test_gathering_from_blocks() -> None:
     assert_near(tenfuse.onnx_backend.run_model(model, [])[0], want[picks])
 
 
+@pytest.mark.parametrize("signed", [False, True])
+def test_gathering_from_blocks_of_4_bit_integers(signed: bool) -> None:
+    codes = np.arange(96).reshape(3, 32) * 7 % 16 - 8 * signed
+    scales, picks = noise(3, 2), np.array([[2, 0]])
+    node = helper.make_node(
+        "GatherBlockQuantized", ["w", "i", "s"], ["y"], domain="com.microsoft", block_size=16
+    )
+    kind = onnx.TensorProto.INT4 if signed else onnx.TensorProto.UINT4
+    tables = [helper.make_tensor("w", kind, codes.shape, codes.ravel().tolist())]
+    tables.append(onnx.numpy_helper.from_array(scales, "s"))
+    inputs = [helper.make_tensor_value_info("i", onnx.TensorProto.INT64, picks.shape)]
+    graph = helper.make_graph([node], "g", inputs, [onnx.ValueInfoProto(name="y")], tables)
+    got = tenfuse.onnx_backend.run_model(helper.make_model(graph), [picks])[0]
+    assert_near(got, (codes * scales.repeat(16, 1))[picks])
+
+
 def test_repeating_rows_as_pytorch_exports_it() -> None:
     model = parse("""(float[n, 2] x, int64[n] times) => (y)
         <int64[1] one = {1}, int64[1] two = {2}> {

@@ -27,7 +27,7 @@
 //! | f64 | The same, with two lanes for each element | Only the multiply-add differs |
 //! | 8-bit integers | Four terms at a time into each 32-bit sum, and the zero points afterwards | That is what the processors' dot products do, and it is exact |
 //! | Convolution of 8-bit integers | The same tile, which finds each pixel of a window in a table of addresses. For a depthwise filter a word holds four lines | No window is copied |
-//! | 4-bit weights | Decoded in registers for a few rows, and else a cached block at a time | Memory holds only the codes |
+//! | Weights in blocks | Multiplied as integers if the rows may be rounded. Otherwise decoded, in registers for a few rows and else a cached block at a time | Memory holds only the codes |
 //! | Convolution | The same, on windows gathered a block at a time; 1×1 reads in place | The block stays in cache, where a whole matrix of windows would not |
 //! | Up to four input channels | The register tile reads each term in place, in a padded copy of some lines | Such windows take nearly as long to gather as to multiply |
 //! | 3×3, stride 1 | Winograd tiles of 4×4 or 2×2, chosen by a cost model | Up to four times fewer multiplications. Weights are transformed in cache during the call, since holding them so would take four times the memory |
@@ -41,6 +41,7 @@
 //! general-purpose pool takes to wake a thread.
 
 mod attention;
+mod blocks;
 mod caches;
 mod context;
 mod conv;
@@ -64,6 +65,7 @@ mod strip;
 mod view;
 
 pub use attention::{Attention, attention};
+pub use blocks::{BlockMatmul, block_matmul};
 pub use context::Context;
 pub use conv::{Conv, Filter, conv};
 pub use device::CpuDevice;
@@ -76,7 +78,6 @@ pub use launch::{
     Arguments, AttentionPlan, Bounds, EpiloguePlan, KernelFn, Loaded, LoopAxis, LoopsPlan, Plan,
     RowsPlan, TransposePlan,
 };
-pub use matmul::coded::{BlockMatmul, block_matmul};
 pub use matmul::doubles::double_matmul;
 pub use matmul::{Matmul, matmul};
 pub use operand::{Matrices, Tensor4, Weights};

@@ -4,12 +4,14 @@
 
 use std::ops::Range;
 
+use crate::blocks::spread_codes;
 use crate::context::Unchecked;
 use crate::conv::stem;
 use crate::error::require;
 use crate::format::Format;
 use crate::integer::pack::{IntegerPlan, Shape, Source};
 use crate::panels::{Panels, STAGE};
+use crate::simd::with_instructions;
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::view::{View, copy};
 use crate::{Error, Filter, Integers, Isa, Pool, Tensor4};
@@ -192,22 +194,24 @@ impl PackPlan {
         IntegerPlan::new(isa, Shape::filter(filter), source).map(Kind::Integers).map(Self)
     }
 
-    /// Plans the `[k / 2, n]` bytes of a [`BlockMatmul`](crate::BlockMatmul)'s codes. Those of a
+    /// Plans the `[k * bits / 8, n]` bytes of a [`BlockMatmul`](crate::BlockMatmul)'s codes. Those of a
     /// column must be adjacent, and columns must lie a multiple of four bytes apart.
     ///
     /// # Safety
     /// The source must stay readable and unchanged while the plan is in use.
     pub unsafe fn codes(
         isa: Isa,
-        [pairs, n]: [usize; 2],
+        [bytes, n]: [usize; 2],
         data: *const u8,
         strides: [isize; 2],
+        bits: usize,
     ) -> Result<Self, Error> {
-        let has_words = pairs.is_multiple_of(4) && strides[0] == 1 && strides[1] % 4 == 0;
-        require(has_words, "4-bit codes must lie in whole words along their columns")?;
+        let has_words = bytes.is_multiple_of(4) && strides[0] == 1 && strides[1] % 4 == 0;
+        require(has_words, "codes must lie in whole words along their columns")?;
         // Words of codes move as floats do.
         let source = Tensor4 { data: data.cast(), strides: [strides[1] / 4, 1, 0, 0] };
-        FloatPlan::new(isa, [1, pairs / 4, n], source, [1, 1], Format::F32).map(Self::floats)
+        let plan = FloatPlan::new(isa, [1, bytes / 4, n], source, [1, 1], Format::F32)?;
+        Ok(Self::floats(FloatPlan { code_bits: Some(bits), ..plan }))
     }
 
     fn floats(plan: FloatPlan) -> Self {
@@ -257,6 +261,8 @@ pub(crate) struct FloatPlan {
     /// The columns of one matrix, by part.
     columns: Split,
     bytes: usize,
+    /// The bits in a code, if the words hold codes and not floats.
+    code_bits: Option<usize>,
 }
 
 // SAFETY: as for `PackPlan`.
@@ -294,6 +300,7 @@ impl FloatPlan {
             kernel,
             columns,
             bytes: HEADER_BYTES + bytes.next_multiple_of(64),
+            code_bits: None,
         })
     }
 
@@ -317,7 +324,13 @@ impl FloatPlan {
             if part == 0 {
                 buffer.cast::<Header>().write(self.header);
             }
-            self.fill_panels(first, packed.panels(matrix).skip(0, panels.start), columns.len());
+            let to = packed.panels(matrix).skip(0, panels.start);
+            self.fill_panels(first, to, columns.len());
+            if let Some(bits) = self.code_bits {
+                let count = panels.len() * to.panel_stride as usize;
+                let words = std::slice::from_raw_parts_mut(to.data.cast_mut().cast(), count);
+                with_instructions!(self.isa, spread_codes(words, bits));
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! Products of quantised operands as importers spell them, with [near misses](super::slips).
 
 use tenfuse_ir::BinaryOp::{Mul, Sub};
+use tenfuse_ir::graph::{BlockMatrix, BlockSpec};
 use tenfuse_ir::{DType, Op, Result, Scalar, Size, Tensor, Value};
 
 use super::Generator;
@@ -72,11 +73,12 @@ impl Generator {
         self.epilogue(real, axis)
     }
 
-    /// A constant of 4-bit codes, of which one may need five bits.
-    fn nibbles(&mut self, dtype: DType, shape: [usize; 2]) -> Result<Value> {
-        let (count, low) = (shape[0] * shape[1], if dtype.is_signed() { -8 } else { 0 });
+    /// A constant of codes from a range of this length, of which one may lie past 4 bits.
+    fn codes(&mut self, dtype: DType, range: usize, shape: [usize; 2]) -> Result<Value> {
+        let (count, low) =
+            (shape[0] * shape[1], -(range as i128) / 2 * i128::from(dtype.is_signed()));
         let stray = self.slips_plausibly().then(|| self.rng.below(count.max(1)));
-        let codes = (0..count).map(|at| if stray == Some(at) { 16 } else { self.rng.below(16) });
+        let codes = (0..count).map(|at| if stray == Some(at) { 16 } else { self.rng.below(range) });
         let codes = codes.map(|code| Scalar::from_int(dtype, code as i128 + low));
         self.b.add(Op::Constant(Tensor::from_scalars(dtype, &shape, codes)?), &[])
     }
@@ -107,13 +109,15 @@ impl Generator {
             }
         };
         let (depth, width) = (shape[shape.len() - 1].as_usize().unwrap_or(0), self.extent());
+        let (block, range) = (self.rng.pick(&[block, block, depth]), self.rng.pick(&[16, 16, 256]));
         let (axis, dtype) = (self.rng.below(2), self.rng.pick(&[DType::U8, DType::I8]));
         let stored = |rows: usize| if axis == 0 { [rows, width] } else { [width, rows] };
-        let (codes, blocks) = (self.nibbles(dtype, stored(depth))?, stored(depth.div_ceil(block)));
+        let (codes, blocks) =
+            (self.codes(dtype, range, stored(depth))?, stored(depth.div_ceil(block)));
         let mut steps = self.b.cast(codes, DType::I32)?;
         if !self.rng.chance(3) {
             let zero = if self.rng.chance(2) {
-                let zero = self.nibbles(dtype, blocks)?;
+                let zero = self.codes(dtype, range, blocks)?;
                 self.in_blocks(zero, axis, block, depth)?
             } else {
                 self.b.number(codes, self.rng.pick(&[8.0, 8.0, 0.0, 3.0]))
@@ -126,8 +130,44 @@ impl Generator {
             (self.b.cast(steps, DType::F32)?, self.in_blocks(scale, axis, block, depth)?);
         let weights = self.near_binary(Mul, steps, scale)?;
         let weights = self.b.permute(weights, &[axis, 1 - axis])?;
+        if width > 0 && self.rng.chance(4) {
+            let indices = vec![self.rng.below(width) as i64, -1 - self.rng.below(width) as i64];
+            let indices = self.b.add(Op::Constant(Tensor::new(&[2], indices)?), &[])?;
+            let embedded = self.b.take(weights, indices, 1)?;
+            return self.b.binary_with(Mul, embedded, 1.0 / range as f64);
+        }
         let product = self.b.matmul(x, weights)?;
         let product = self.epilogue(product, shape.len() - 1)?;
-        self.b.binary_with(Mul, product, 0.0625)
+        self.b.binary_with(Mul, product, 1.0 / range as f64)
+    }
+
+    /// A product with weights that are already packed, as MatMulNBits and the quantiser make it.
+    pub(super) fn coded_product(&mut self, x: Value) -> Result<Value> {
+        let block = if self.slips() { 4 } else { self.rng.pick(&[16, 16, 32, 48]) };
+        let spec = BlockSpec::new(self.rng.pick(&[2, 4, 8]), block).rounding(self.rng.chance(2));
+        let (x, depth) = match self.b.shape(x).last().and_then(Size::as_usize) {
+            Some(depth @ 1..) => (self.b.cast(x, DType::F32)?, depth),
+            _ => {
+                let depth = 1 + self.rng.below(3 * block);
+                let shape = [self.size(), depth.into()];
+                (self.fresh(DType::F32, &shape)?, depth)
+            }
+        };
+        let (width, blocks, range) = (self.extent(), depth.div_ceil(block), 1 << spec.bits);
+        let codes = self.codes(DType::U8, 256, [width, blocks * block * spec.bits / 8])?;
+        let dtype = self.rng.pick(&[DType::F32, DType::F16]);
+        let scale = self.constant(dtype, &[width, blocks])?;
+        let zero = self.rng.chance(2).then(|| self.codes(DType::U8, range, [width, blocks]));
+        let matrix = BlockMatrix { spec, depth, codes, scale, zero: zero.transpose()? };
+        let product = matrix.product(&mut self.b, x)?;
+        let mut product = self.epilogue(product, self.b.shape(x).len() - 1)?;
+        if let Some(axis) =
+            self.b.shape(product).len().checked_sub(2).filter(|_| self.rng.chance(3))
+        {
+            let rows = self.b.shape(product)[axis].clone();
+            let last = rows.minimum(1);
+            product = self.stepped(product, axis, rows - &last, 1, last)?;
+        }
+        self.b.binary_with(Mul, product, 1.0 / range as f64)
     }
 }

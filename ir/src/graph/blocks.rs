@@ -39,8 +39,14 @@ impl BlockSpec {
     }
 
     /// The zero point where none is given: the middle code, such as 8 for four bits.
+    #[inline]
     pub fn middle(self) -> u8 {
         1 << (self.bits.clamp(1, 8) - 1)
+    }
+
+    /// Whether the codes of a block fill whole 32-bit words, as a target's routine may assume.
+    pub fn fills_words(self) -> bool {
+        self.per_byte().is_ok_and(|per_byte| self.block.is_multiple_of(4 * per_byte))
     }
 
     /// The composite for a product. It is the older [`Composite::BlockDot`] where that says as much,

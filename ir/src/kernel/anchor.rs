@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::graph::BlockSpec;
 use crate::{Real, Size};
 
 /// A contraction. All operands have one type, except that a mask may be f32 among halves and that
@@ -65,6 +66,26 @@ pub enum Coding {
         /// `[depth / block, n]`.
         zero: Option<Operand>,
     },
+    /// As [`Coding::Blocks`], for a [`crate::Composite::CodedDot`].
+    Codes {
+        /// The format, which [fills words](BlockSpec::fills_words).
+        spec: BlockSpec,
+        /// `[depth / block, n]`.
+        scale: Operand,
+        /// `[depth / block, n]`.
+        zero: Option<Operand>,
+    },
+}
+
+impl Coding {
+    /// The format of the weights, if they are in blocks.
+    pub fn blocks(&self) -> Option<BlockSpec> {
+        match *self {
+            Self::Blocks { block, .. } => Some(BlockSpec::new(4, block)),
+            Self::Codes { spec, .. } => Some(spec),
+            _ => None,
+        }
+    }
 }
 
 impl MatMul {
@@ -73,7 +94,9 @@ impl MatMul {
         let further = match self.coding.as_deref() {
             None => [None, None],
             Some(Coding::Integers { zeros, .. }) => zeros.each_ref().map(Some),
-            Some(Coding::Blocks { scale, zero, .. }) => [Some(scale), zero.as_ref()],
+            Some(Coding::Blocks { scale, zero, .. } | Coding::Codes { scale, zero, .. }) => {
+                [Some(scale), zero.as_ref()]
+            }
         };
         [&self.a, &self.b].into_iter().chain(further.into_iter().flatten())
     }
@@ -169,7 +192,9 @@ impl Anchor {
                 match coding.as_deref_mut() {
                     None => {}
                     Some(Coding::Integers { zeros, .. }) => operands.extend(zeros),
-                    Some(Coding::Blocks { scale, zero, .. }) => {
+                    Some(
+                        Coding::Blocks { scale, zero, .. } | Coding::Codes { scale, zero, .. },
+                    ) => {
                         operands.extend([scale].into_iter().chain(zero));
                     }
                 }

@@ -1,6 +1,6 @@
 //! Codes that are packed into words, and the bits of floats, by arithmetic alone.
 
-use tenfuse_ir::BinaryOp::And;
+use tenfuse_ir::BinaryOp::{And, Xor};
 use tenfuse_ir::UnaryOp::Abs;
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{
@@ -61,6 +61,17 @@ impl Digits {
             formula(b, [digits, powers], |[x, p]| (x * p).reduce(ReduceOp::Sum, &[last + 1]))?;
         b.reshape(sums, &shape)
     }
+}
+
+/// The 4-bit integers that lie in pairs along the last axis of bytes, each as a u8 or an i8.
+pub(crate) fn split_pairs(b: &mut Builder, pairs: Value, dtype: DType) -> Result<Value> {
+    let len = &b.shape(pairs)[rank(b, pairs) - 1] * 2;
+    let codes = Digits { radix: 16, count: 2 }.split(b, pairs, &len)?;
+    if !dtype.is_signed() {
+        return Ok(codes);
+    }
+    let raised = b.binary_with(Xor, codes, 8.0)?;
+    formula(b, [raised], |[raised]| raised.cast(dtype) - 8.0)
 }
 
 /// Converts the first operand's rows, as i64. `convert` is given the codes in a group, and then the

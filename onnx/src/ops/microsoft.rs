@@ -1,8 +1,8 @@
 //! The operators of ONNX Runtime's own domain that published transformers use.
 
-use tenfuse_ir::BinaryOp::{Add, Div, Rem};
+use tenfuse_ir::BinaryOp::Add;
 use tenfuse_ir::UnaryOp::Sigmoid;
-use tenfuse_ir::graph::Span;
+use tenfuse_ir::graph::{BlockMatrix, BlockSpec, Span};
 use tenfuse_ir::{
     Builder, Composite, Condition, DType, Op, Real, Result, Size, Value, bail, ensure,
 };
@@ -10,7 +10,6 @@ use tenfuse_ir::{
 use super::attention::{
     Mask, Scoring, attend, join_heads, query_positions, rotate, split_heads, with_past, write_cache,
 };
-use super::bits::Digits;
 use super::formula::formula;
 use super::index::as_indices;
 use super::pad::pad_axis;
@@ -97,81 +96,42 @@ fn matmul_n_bits(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (depth, columns, block, bits) = (depth?, columns?, block?, n.count("bits")?.unwrap_or(4));
     ensure!(matches!(bits, 2 | 4 | 8), Unsupported, "weights of {bits} bits are not supported");
     ensure!(b.dtype(packed) == DType::U8, Model, "{} are not packed weights", b[packed].ty);
-    // This permits a less precise product, and does not ask for one.
-    n.int("accuracy_level")?;
+    let dtype = b.dtype(x);
+    ensure!(dtype.computed() == DType::F32, Model, "the input cannot be {dtype}");
+    // The level is the least precision that the input may have. Only 8 bits are faster than f32.
+    let level = n.int("accuracy_level")?.unwrap_or(0);
+    ensure!((0..=4).contains(&level), Model, "accuracy_level is {level}, and not from 0 to 4");
     unused(n, &[("weight_prepacked", 0)])?;
-    let (blocks, dtype) = (depth.div_ceil(block), b.dtype(x));
-    if bits == 4 && block.is_multiple_of(2) && dtype.computed() == DType::F32 {
-        let weights = ([packed, scales], n.optional(3));
-        let product = block_product(b, x, weights, [depth, columns, block])?;
-        return plus(b, product, n.optional(5));
-    }
-    let unpacked = |b: &mut Builder, packed, len: usize| {
-        let digits = Digits { radix: 1 << bits, count: 8 / bits };
-        let rows = b.reshape(packed, &[columns.into(), len.div_ceil(digits.count).into()])?;
-        digits.split(b, rows, &len.into())
-    };
-    let layout = |last: usize| [columns, blocks, last].map(Size::from);
-    let codes = unpacked(b, packed, blocks * block)?;
-    let zero = match n.optional(3) {
-        Some(zero) if b.dtype(zero) == DType::U8 => unpacked(b, zero, blocks)?,
-        Some(zero) => zero,
-        None => {
-            let middle = b.number(codes, f64::from(1 << (bits - 1)));
-            b.broadcast_to(middle, &layout(1))?
-        }
-    };
-    let (zero, scales) = (b.reshape(zero, &layout(1))?, b.reshape(scales, &layout(1))?);
-    let operands = [b.reshape(codes, &layout(block))?, zero, scales];
-    let weights = formula(b, operands, |terms| {
-        let [code, zero, scale] = terms.map(|term| term.cast(dtype.computed()));
-        ((code - zero) * scale).cast(dtype)
-    })?;
-    let weights = b.reshape(weights, &[columns.into(), (blocks * block).into()])?;
-    let weights = b.slice(weights, 1, Span::new(0, depth))?;
-    let weights = b.transpose(weights)?;
-    let product = b.matmul(x, weights)?;
+    let (spec, blocks) = (BlockSpec::new(bits, block).rounding(level == 4), depth.div_ceil(block));
+    let by_column = |b: &mut Builder, x, len: Size| b.reshape(x, &[columns.into(), len]);
+    let zero = n.optional(3).map(|zero| match b.dtype(zero) {
+        DType::U8 => packed_zeros(b, zero, bits, [columns, blocks]),
+        _ => by_column(b, zero, blocks.into()),
+    });
+    let zero = zero.transpose()?;
+    let codes = by_column(b, packed, Size::from(blocks) * block.div_ceil(8 / bits))?;
+    let scale = by_column(b, scales, blocks.into())?;
+    let product = BlockMatrix { spec, depth, codes, scale, zero }.product(b, x)?;
     plus(b, product, n.optional(5))
 }
 
-/// Multiplies by 4-bit weights, given as codes, scales and zero points with a row for each column.
-fn block_product(
+/// The `[columns, blocks]` zero points, from bytes that hold those of a column like its codes.
+fn packed_zeros(
     b: &mut Builder,
-    x: Value,
-    ([codes, scales], zero): ([Value; 2], Option<Value>),
-    [depth, columns, block]: [usize; 3],
+    bytes: Value,
+    bits: usize,
+    [columns, blocks]: [usize; 2],
 ) -> Result<Value> {
-    let (mut shape, dtype, blocks) = (b.shape(x).to_vec(), b.dtype(x), depth.div_ceil(block));
-    ensure!(shape.pop().is_some(), Model, "cannot multiply a rank-0 tensor");
-    let x = b.conform(x, &[&shape[..], &[depth.into()]].concat(), "the input is not K wide")?;
-    let rows = b.reshape(x, &[shape.iter().product(), depth.into()])?;
-    let mut rows = b.cast(rows, DType::F32)?;
-    if depth < blocks * block {
-        rows = pad_axis(b, rows, 1, (Size::ZERO, (blocks * block - depth).into()), 0.0)?;
-    }
-    let by_column = |b: &mut Builder, x, len: usize| b.reshape(x, &[columns.into(), len.into()]);
-    let zero = match zero {
+    let (per_byte, radix) = (8 / bits, f64::from(1 << bits));
+    let mut zeros = b.reshape(bytes, &[columns, blocks.div_ceil(per_byte), 1].map(Size::from))?;
+    if per_byte > 1 {
         // Unlike a broadcast, these steps are no larger than their operands, and so they fold.
-        Some(pairs) if b.dtype(pairs) == DType::U8 => {
-            let pairs = b.reshape(pairs, &[columns, blocks.div_ceil(2), 1].map(Size::from))?;
-            let halves = [b.binary_with(Rem, pairs, 16.0)?, b.binary_with(Div, pairs, 16.0)?];
-            let zero = b.concat(&halves, 2)?;
-            let zero = by_column(b, zero, blocks.next_multiple_of(2))?;
-            Some(b.slice(zero, 1, Span::new(0, blocks))?)
-        }
-        zero => zero,
-    };
-    let codes = by_column(b, codes, blocks * block / 2)?;
-    let mut operands = vec![rows, b.transpose(codes)?];
-    for parameter in [scales].into_iter().chain(zero) {
-        let parameter = by_column(b, parameter, blocks)?;
-        let parameter = b.cast(parameter, DType::F32)?;
-        operands.push(b.transpose(parameter)?);
+        let digit = |place| formula(b, [zeros], |[x]| x / radix.powi(place as i32) % radix);
+        let digits: Vec<Value> = (0..per_byte).map(digit).collect::<Result<_>>()?;
+        zeros = b.concat(&digits, 2)?;
     }
-    let product = b.composite(Composite::BlockDot(block), &operands)?;
-    shape.push(columns.into());
-    let product = b.reshape(product, &shape)?;
-    b.cast(product, dtype)
+    let zeros = b.reshape(zeros, &[columns, blocks.next_multiple_of(per_byte)].map(Size::from))?;
+    b.slice(zeros, 1, Span::new(0, blocks))
 }
 
 /// Rotates by the rows of the tables at `[batch, length]` positions.

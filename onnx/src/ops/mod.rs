@@ -38,6 +38,7 @@ use tenfuse_ir::{
 };
 
 use self::arithmetic::{binary, compare, compare_swapped, unary, variadic};
+pub(crate) use self::bits::split_pairs;
 pub(crate) use self::random::may_draw;
 use crate::call::Call;
 use crate::item::Item;

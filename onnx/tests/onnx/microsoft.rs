@@ -80,6 +80,10 @@ fn packed_weights() {
             "y = com.microsoft.MatMulNBits(x, w, s, z) K=20 N=1 bits=4 block_size=16",
             "[24.5] : f32[1, 1]",
         ),
+        (
+            "y = com.microsoft.MatMulNBits(x, w, s) K=20 N=1 bits=4 block_size=16 accuracy_level=4",
+            "[9.476379] : f32[1, 1]",
+        ),
     ];
     check_each(17, shared, &cases);
 }

@@ -1,30 +1,35 @@
 //! Products with constant weights that have a scale for each block of a column.
 
-use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Graph, Op, Result, Size, Tensor, Value};
+use tenfuse_ir::graph::{BlockMatrix, BlockSpec, Span};
+use tenfuse_ir::{BinaryOp, Builder, DType, Graph, Op, Result, Scalar, Tensor, Value};
 
 use super::{centred, dequantized, viewed_like};
 use crate::layout::row_major;
 use crate::views::{address, divided_axes, positions, pull_to_base};
 use crate::widened::held;
 
-/// The length of a block of 4-bit weights that a target multiplies by is a multiple of this.
-const BLOCK_UNIT: usize = 8;
 /// The rows of codes that are transposed together, so that their cache lines are used up.
 const BAND: usize = 128;
 
-/// Whether a [`Composite::BlockDot`] has what a [`tenfuse_ir::kernel::Coding::Blocks`] promises.
-pub(crate) fn has_fixed_blocks(graph: &Graph, block: usize, inputs: &[Value]) -> bool {
+/// Whether a product has what a [`tenfuse_ir::kernel::Coding`] of blocks promises.
+pub(crate) fn has_fixed_blocks(graph: &Graph, spec: BlockSpec, inputs: &[Value]) -> bool {
     let has_words = |[down, across]: [i64; 2]| down == 1 && across % 4 == 0;
-    block.is_multiple_of(BLOCK_UNIT)
+    spec.fills_words()
         && Matrix::of(graph, inputs[1]).is_some_and(|codes| has_words(codes.strides))
-        && inputs[2..]
-            .iter()
-            .all(|&parameter| Matrix::of(graph, parameter).is_some_and(|x| is_finite(x.tensor)))
+        && inputs[2..].iter().all(|&parameter| Matrix::of(graph, parameter).is_some_and(is_finite))
 }
 
 /// An infinite scale must meet each weight, and neither the sum of a block nor its padding.
-fn is_finite(parameters: &Tensor) -> bool {
-    parameters.scalars().all(|x| x.to_f64().is_finite())
+fn is_finite(Matrix { tensor, .. }: Matrix<'_>) -> bool {
+    /// Without an early exit, so that it vectorises.
+    fn lacks<const N: usize>(bytes: &[u8], exponent: u32, bits: fn([u8; N]) -> u32) -> bool {
+        bytes.as_chunks().0.iter().fold(true, |all, &x| all & (bits(x) & exponent != exponent))
+    }
+    let exponent = Scalar::from_f64(tensor.dtype(), f64::INFINITY).bits() as u32;
+    match tensor.dtype().is_half() {
+        true => lacks(tensor.bytes(), exponent, |x| u16::from_ne_bytes(x).into()),
+        false => lacks(tensor.bytes(), exponent, u32::from_ne_bytes),
+    }
 }
 
 /// A view of a constant with two axes, whose sizes and strides are all known.
@@ -45,85 +50,104 @@ impl<'a> Matrix<'a> {
         let offset = index.evaluate(&|atom| atom.is_position().then_some(0))?;
         Some(Self { tensor, offset, strides, size: [rows.as_usize()?, columns.as_usize()?] })
     }
-}
 
-/// A matrix with each row of a constant repeated to make a block: that constant, and the length.
-fn per_block(b: &mut Builder, value: Value) -> Result<Option<(Value, usize)>> {
-    let at = positions(b.shape(value));
-    let (base, coords) = pull_to_base(b, value, at.clone());
-    let found = (0..2)
-        .filter(|_| coords.len() == 2 && held(b, base).is_some_and(is_finite))
-        .find_map(|axis| {
-            let (_, block) = divided_axes(&coords[axis]).pop()?;
-            let fits = coords[axis] == at[0].floor_div(&block)
-                && coords[1 - axis] == at[1]
-                && b.shape(base)[axis] == b.shape(value)[0].ceil_div(&block)
-                && b.shape(base)[1 - axis] == b.shape(value)[1];
-            Some((axis, block.as_usize().filter(|_| fits)?))
+    /// The fewest bits that hold each code, once it is `raised` to be unsigned.
+    fn bits(&self) -> usize {
+        let fits = |&code: &u8| code.wrapping_add(self.raised(4)) < 16;
+        if self.tensor.bytes().iter().all(fits) { 4 } else { 8 }
+    }
+
+    fn raised(&self, bits: usize) -> u8 {
+        u8::from(self.tensor.dtype().is_signed()) << (bits - 1)
+    }
+
+    /// Each column of codes, raised and padded to `depth`, as a row of bytes.
+    fn by_column<const BITS: usize>(&self, depth: usize) -> Result<Tensor> {
+        let (bytes, [rows, columns], per_byte) = (self.tensor.bytes(), self.size, 8 / BITS);
+        let (raised, [down, across]) = (self.raised(BITS), self.strides);
+        let code = |row: usize, column: usize| {
+            let index = self.offset + row as i64 * down + column as i64 * across;
+            if row < rows { bytes[index as usize].wrapping_add(raised) } else { 0 }
+        };
+        let packed = Tensor::from_fill(DType::U8, &[columns, depth / per_byte], |packed| {
+            for start in (0..depth).step_by(BAND) {
+                for (column, packed) in packed.chunks_exact_mut(depth / per_byte).enumerate() {
+                    let band = (start..start + BAND).step_by(per_byte);
+                    for (byte, row) in packed[start / per_byte..].iter_mut().zip(band) {
+                        *byte = (0..per_byte).map(|at| code(row + at, column) << (at * BITS)).sum();
+                    }
+                }
+            }
+            Ok(())
         });
-    let Some((axis, block)) = found else { return Ok(None) };
-    Ok(Some((b.permute(base, &[axis, 1 - axis])?, block)))
+        self.tensor.release_pages();
+        packed
+    }
 }
 
+/// How a matrix of scales or zero points changes down its columns.
+#[derive(Clone, Copy, PartialEq)]
+enum Change {
+    Never,
+    /// With each block of this many rows.
+    Every(usize),
+}
+
+fn change(graph: &Graph, value: Value) -> Option<Change> {
+    let at = positions(graph.shape(value));
+    let (_, coords) = pull_to_base(graph, value, at.clone());
+    match &coords.iter().filter(|coord| coord.uses_axis(0)).collect::<Vec<_>>()[..] {
+        [] => Some(Change::Never),
+        &[coord] => {
+            let (_, block) = divided_axes(coord).pop()?;
+            block.as_usize().filter(|_| *coord == at[0].floor_div(&block)).map(Change::Every)
+        }
+        _ => None,
+    }
+}
+
+/// The first row of each block of a view of a constant, as a column, if that has strides.
+fn per_block(b: &mut Builder, value: Value, block: usize) -> Result<Option<Value>> {
+    let blocks = b.shape(value)[0].ceil_div(block);
+    let firsts = b.slice(value, 0, Span::new(0, blocks).step_by(block as i64))?;
+    Matrix::of(b, firsts).is_some().then(|| b.transpose(firsts)).transpose()
+}
+
+/// The product of `x` and dequantised constant weights, as one with their codes. A scale for each
+/// column, or one for all, makes each column one block.
 pub(super) fn block_dot(b: &mut Builder, [x, weights]: [Value; 2]) -> Result<Option<Value>> {
     let found = dequantized(b, weights).filter(|_| b[weights].ty.rank() == 2);
     let Some((steps, scale)) = found else { return Ok(None) };
     let (steps, scale) = (viewed_like(b, weights, steps)?, viewed_like(b, weights, scale)?);
-    let (Some([codes, zero]), Some((scale, block))) = (centred(b, steps)?, per_block(b, scale)?)
+    let Some([codes, zero]) = centred(b, steps)? else { return Ok(None) };
+    let Some(matrix) = Matrix::of(b, codes).filter(|matrix| !matrix.size.contains(&0)) else {
+        return Ok(None);
+    };
+    let (depth, bits) = (matrix.size[0], matrix.bits());
+    let raised = f64::from(matrix.raised(bits));
+    let block = match (change(b, scale), change(b, zero)) {
+        (Some(Change::Never), Some(Change::Never)) => depth.next_multiple_of(32 / bits),
+        (Some(Change::Every(block)), Some(zero))
+            if [Change::Never, Change::Every(block)].contains(&zero) =>
+        {
+            block
+        }
+        _ => return Ok(None),
+    };
+    let spec = BlockSpec::new(bits, block);
+    let is_middle = b.splat(zero).is_some_and(|x| x.to_f64() + raised == spec.middle().into());
+    let (Some(scale), Some(zero)) = (per_block(b, scale, block)?, per_block(b, zero, block)?)
     else {
         return Ok(None);
     };
-    let Some(codes) = Matrix::of(b, codes).filter(|_| block.is_multiple_of(BLOCK_UNIT)) else {
-        return Ok(None);
-    };
-    let (depth, raised) = (codes.size[0], if codes.tensor.dtype().is_signed() { 8 } else { 0 });
-    let Some(pairs) = in_pairs(&codes, raised, depth.next_multiple_of(block))? else {
-        return Ok(None);
-    };
-    let zero = match (b.splat(zero), per_block(b, zero)?) {
-        (Some(zero), _) if zero.to_f64() + f64::from(raised) == 8.0 => None,
-        (Some(zero), _) => {
-            let shape = b.shape(scale).to_vec();
-            Some(b.full(&shape, zero)?)
-        }
-        (None, Some((zero, length))) if length == block => Some(zero),
-        _ => return Ok(None),
-    };
-    let mut x = x;
-    if !depth.is_multiple_of(block) {
-        let after = (Size::ZERO, Size::from(block - depth % block));
-        let fill = b.number(x, 0.0);
-        x = b.add(Op::Pad(vec![Default::default(), after]), &[x, fill])?;
-    }
-    let pairs = b.add(Op::Constant(pairs), &[])?;
-    let mut inputs = vec![x, b.transpose(pairs)?, scale];
-    if let Some(zero) = zero {
+    let is_usable = spec.fills_words() && Matrix::of(b, scale).is_some_and(is_finite);
+    let Some(matrix) = Matrix::of(b, codes).filter(|_| is_usable) else { return Ok(None) };
+    let pack = if bits == 4 { Matrix::by_column::<4> } else { Matrix::by_column::<8> };
+    let codes = Op::Constant(pack(&matrix, depth.next_multiple_of(block))?);
+    let zero = (!is_middle).then(|| {
         let zero = b.cast(zero, DType::F32)?;
-        inputs.push(b.binary_with(BinaryOp::Add, zero, raised.into())?);
-    }
-    b.composite(Composite::BlockDot(block), &inputs).map(Some)
-}
-
-/// Each column of `codes`, raised and padded to `depth`, as a row of pairs, if they have four bits.
-fn in_pairs(codes: &Matrix<'_>, raised: u8, depth: usize) -> Result<Option<Tensor>> {
-    let (bytes, [rows, columns]) = (codes.tensor.bytes(), codes.size);
-    if bytes.iter().any(|code| code.wrapping_add(raised) > 15) || rows == 0 {
-        return Ok(None);
-    }
-    let code = |row: usize, column: usize| {
-        let index = codes.offset + row as i64 * codes.strides[0] + column as i64 * codes.strides[1];
-        if row < rows { bytes[index as usize].wrapping_add(raised) } else { 0 }
-    };
-    let pairs = Tensor::from_fill(DType::U8, &[columns, depth / 2], |pairs| {
-        for start in (0..depth).step_by(BAND) {
-            for (column, pairs) in pairs.chunks_exact_mut(depth / 2).enumerate() {
-                let band = (start..start + BAND).step_by(2);
-                for (pair, row) in pairs[start / 2..].iter_mut().zip(band) {
-                    *pair = code(row, column) | code(row + 1, column) << 4;
-                }
-            }
-        }
-        Ok(())
+        b.binary_with(BinaryOp::Add, zero, raised)
     });
-    pairs.map(Some)
+    let (zero, codes) = (zero.transpose()?, b.add(codes, &[])?);
+    BlockMatrix { spec, depth, codes, scale, zero }.product(b, x).map(Some)
 }

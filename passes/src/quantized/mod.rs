@@ -2,6 +2,7 @@
 
 mod blocks;
 mod integers;
+mod lookups;
 mod moves;
 mod tables;
 
@@ -11,6 +12,7 @@ use self::blocks::block_dot;
 pub(crate) use self::blocks::has_fixed_blocks;
 pub(crate) use self::integers::{has_channel_zeros, has_steady_zeros};
 use self::integers::{integer_conv, integer_dot};
+use self::lookups::gather_codes;
 pub(crate) use self::moves::move_codes;
 pub(crate) use self::tables::tabulate;
 use crate::contractions::merge_rows;
@@ -41,6 +43,7 @@ pub(crate) fn recognize_quantized(graph: &Graph) -> Result<Graph> {
                     found => found,
                 }
             }
+            (gather @ Op::Gather(_), _) => gather_codes(b, gather, inputs)?,
             _ => None,
         };
         found.map(|product| b.reshape(product, &ty.shape)).transpose()

@@ -28,15 +28,25 @@ pub(crate) fn freeze(graph: &Graph) -> Result<Graph> {
 /// a = constant [1, 4]; b = sqrt a; y = mul x, b   =>   b = constant [1, 2]; y = mul x, b
 /// ```
 pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
+    fold_within(graph, room_for(graph), true)
+}
+
+/// As [`fold_constants`], once composites are inlined. A large cast of bytes to f32 is then the
+/// decoding of weights in blocks, which stay narrow.
+pub(crate) fn fold_inlined_constants(graph: &Graph) -> Result<Graph> {
+    fold_within(graph, room_for(graph), false)
+}
+
+fn room_for(graph: &Graph) -> usize {
     let constants = graph.nodes().map(|(_, node)| match &node.op {
         Op::Constant(tensor) => tensor.len().saturating_mul(FOLDING_GROWTH),
         _ => 0,
     });
-    fold_within(graph, constants.fold(FOLDED_ELEMENTS, usize::saturating_add))
+    constants.fold(FOLDED_ELEMENTS, usize::saturating_add)
 }
 
 /// Folds until the results, which all live until the pass ends, come to `room` elements.
-fn fold_within(graph: &Graph, mut room: usize) -> Result<Graph> {
+fn fold_within(graph: &Graph, mut room: usize, decodes: bool) -> Result<Graph> {
     rewrite(graph, |b, site| {
         let (op, ty) = (&site.node.op, &site.node.ty);
         if *op == Op::Cast(DType::F32)
@@ -52,6 +62,11 @@ fn fold_within(graph: &Graph, mut room: usize) -> Result<Graph> {
             | Op::Iota(_)
             | Op::Measure(_)
             | Op::Control(..) => false,
+            Op::Cast(DType::F32)
+                if !decodes && count > FREE_ELEMENTS && b.dtype(site.inputs[0]) == DType::U8 =>
+            {
+                false
+            }
             Op::Sizes(sizes) => sizes.iter().all(|size| size.as_const().is_some()),
             Op::Reshape(_) => matches!(b[site.inputs[0]].op, Op::Constant(_)),
             _ if op.is_view() => count == 1 && held.is_some_and(|held| held <= FREE_ELEMENTS),
@@ -109,7 +124,7 @@ mod tests {
     fn left(statements: &str, room: usize) -> Vec<&'static str> {
         let graph =
             tenfuse_ir::text::parse(&format!("tfir 1\n{statements}"), "test", &mut |_| None);
-        let graph = fold_within(&graph.unwrap(), room).unwrap();
+        let graph = fold_within(&graph.unwrap(), room, false).unwrap();
         let live = graph.live();
         let needed = graph.nodes().filter(|&(value, node)| live[value] && !node.inputs.is_empty());
         needed.map(|(_, node)| node.op.name()).collect()
@@ -120,6 +135,14 @@ mod tests {
         let chain = "%a = constant 1 : f32[100]\n%b = exp %a\n%c = neg %b\n%d = abs %c\noutput %d";
         assert_eq!(left(chain, 300), [""; 0]);
         assert_eq!(left(chain, 299), ["abs"]);
+    }
+
+    #[test]
+    fn inlined_codes_are_not_decoded() {
+        let cast =
+            |n: usize| format!("%a = constant 1 : u8[{n}, 256]\n%y = cast %a, f32\noutput %y");
+        assert_eq!(left(&cast(2), usize::MAX), [""; 0]);
+        assert_eq!(left(&cast(257), usize::MAX), ["cast"]);
     }
 
     #[test]

@@ -14,7 +14,7 @@ mod sharing;
 pub(crate) use self::algebra::algebra;
 pub(crate) use self::attention::recognize_attention;
 pub(crate) use self::chains::cut_views;
-pub(crate) use self::constants::{fold_constants, freeze, materialize};
+pub(crate) use self::constants::{fold_constants, fold_inlined_constants, freeze, materialize};
 pub(crate) use self::equal_sizes::equal_sizes;
 pub(crate) use self::inference::simplify_inference;
 pub(crate) use self::products::{Evaluate, fold_products};

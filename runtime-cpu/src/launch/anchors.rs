@@ -311,11 +311,12 @@ impl Workspace {
                     unsafe { crate::integer_matmul(&mut self.context, &op, epilogue.sink) }
                 })
             }
-            Coding::Blocks { block, scale, zero } => {
+            Coding::Blocks { scale, zero, .. } | Coding::Codes { scale, zero, .. } => {
+                let spec = coding.blocks().expect("both codings have a format");
                 let (codes, scales, zeros) =
                     (address(b), address(scale), zero.as_ref().map(address));
-                let (a, block) = (call.matrices(a, strides(0))?, *block);
-                let op = BlockMatmul { m, n, k, a, block, codes, scales, zeros };
+                let a = call.matrices(a, strides(0))?;
+                let op = BlockMatmul { m, n, k, a, spec, codes, scales, zeros };
                 call.with_epilogue(epilogue, |epilogue| {
                     // SAFETY: as above, and the target packs every constant of such a product.
                     unsafe { crate::block_matmul(&mut self.context, &op, epilogue) }

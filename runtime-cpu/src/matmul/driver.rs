@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::block::Block;
-use super::coded::{CODES_PER_WORD, Coded};
+use crate::blocks::Coded;
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::format::Format;
@@ -113,7 +113,7 @@ impl Plan {
             Right::Packed(_) if m <= 32 => (false, 2 * DEPTH, 512),
             Right::Packed(_) => (false, DEPTH, 512),
         };
-        let step = if matches!(of.right, Right::Coded(_)) { CODES_PER_WORD } else { 1 };
+        let step = if let Right::Coded(coded) = of.right { coded.per_word() } else { 1 };
         let depths = Split::at_most(k, step, depth / if one_strip { 1 } else { words });
         let unit = if m <= 2 { 8 * isa.lanes() } else { isa.tile() };
         // Two blocks, one being prefetched, leave half of the cache to the other operands.

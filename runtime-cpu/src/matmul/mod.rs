@@ -1,7 +1,6 @@
 //! Batched matrix products.
 
 pub(crate) mod block;
-pub(crate) mod coded;
 pub(crate) mod doubles;
 pub(crate) mod driver;
 

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod attention;
+mod blocks;
 mod conv;
 mod harness;
 mod integer_conv;

@@ -1,9 +1,7 @@
-use tenfuse_runtime_cpu::{
-    BlockMatmul, IntegerMatmul, Integers, PackPlan, Weights, block_matmul, integer_matmul,
-};
+use tenfuse_runtime_cpu::{IntegerMatmul, Integers, PackPlan, Weights, integer_matmul};
 
-use crate::harness::{Contexts, Expected, Finisher};
-use crate::memory::{Packed, Random, Tensor};
+use crate::harness::{Contexts, Finisher};
+use crate::memory::{Packed, Random};
 
 /// A batch of matrices of bytes, stored by rows or by columns.
 struct Bytes {
@@ -102,56 +100,5 @@ fn long_integer_sums_wrap() {
     let (mut contexts, mut random) = (Contexts::new(), Random(1));
     for _ in 0..4 {
         check_integers(&mut contexts, &mut random, [1, 2, 3, 300_000]);
-    }
-}
-
-fn check_blocks(contexts: &mut Contexts, random: &mut Random, [m, n, blocks, block]: [usize; 4]) {
-    let k = blocks * block;
-    let a = Tensor::input(random, &[m, k]);
-    let codes: Vec<u8> = (0..n * k / 2).map(|_| random.below(256) as u8).collect();
-    let is_narrow = random.one_in(2);
-    let scales = Tensor::scattered(random, &[blocks, n])
-        .filled(|| if is_narrow { random.f16_value() } else { random.value() });
-    let zeros = (random.one_in(2))
-        .then(|| Tensor::scattered(random, &[blocks, n]).filled(|| random.below(16) as f32));
-    let (left, scale, zero) = (a.values(), scales.values(), zeros.as_ref().map(Tensor::values));
-    let weight = |l: usize, j: usize| {
-        let (code, at) = (codes[(j * k + l) / 2] >> (l % 2 * 4) & 15, l / block * n + j);
-        f64::from((f32::from(code) - zero.as_ref().map_or(8.0, |zero| zero[at])) * scale[at])
-    };
-    let sum = |at: usize| (0..k).map(move |l| (l, at / n * k + l, at % n));
-    let terms = |at| sum(at).map(|(l, index, j)| f64::from(left[index]) * weight(l, j));
-    let mut expected: Vec<_> = (0..m * n).map(|at| Expected::sum(terms(at), 1e-6)).collect();
-    let finisher = Finisher::new(random, [1, m, n]);
-    finisher.finish(&mut expected);
-    contexts.check(&[m, n, blocks, block], &expected, |context| {
-        let isa = context.isa();
-        // SAFETY: the operands have these sizes and strides.
-        finisher.run(|epilogue| unsafe {
-            let pack = |of: &Tensor| {
-                let strides = [of.strides[0], of.strides[1]];
-                Packed::new(&PackPlan::matmul(isa, [blocks, n], of.data, strides).unwrap())
-            };
-            let plan = PackPlan::codes(isa, [k / 2, n], codes.as_ptr(), [1, k as isize / 2]);
-            let (codes, scales) = (Packed::new(&plan.unwrap()), pack(&scales));
-            let zeros = zeros.as_ref().map(pack);
-            let (codes, scales) = (codes.address(), scales.address());
-            let zeros = zeros.as_ref().map(Packed::address);
-            let op = BlockMatmul { m, n, k, a: a.matrices(), block, codes, scales, zeros };
-            block_matmul(context, &op, epilogue).unwrap();
-        })
-    });
-}
-
-#[test]
-fn products_with_4_bit_weights() {
-    let (mut contexts, mut random) = (Contexts::new(), Random(4));
-    for _ in 0..80 {
-        let block = random.pick(&[8, 16, 24, 32]);
-        let sizes = [random.below(9), 1 + random.below(70), 1 + random.below(4), block];
-        check_blocks(&mut contexts, &mut random, sizes);
-    }
-    for sizes in [[1, 2100, 5, 32], [3, 200, 2, 256], [9, 150, 5, 128], [30, 40, 1, 600]] {
-        check_blocks(&mut contexts, &mut random, sizes);
     }
 }

@@ -3,6 +3,7 @@
 //! It runs on the CPU, or on the targets listed in `TENFUSE_TEST_TARGETS`. It reads no files, so
 //! the binary can be taken to another machine.
 
+mod blocks;
 mod contractions;
 mod draws;
 mod dynamic;
@@ -18,4 +19,5 @@ mod reductions;
 mod rewrites;
 mod routines;
 mod schedules;
+mod slices;
 mod training;

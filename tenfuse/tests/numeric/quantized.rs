@@ -5,13 +5,13 @@ use tenfuse::{CompileOptions, DType, Scalar, Tensor};
 use crate::harness::{Draw, Rng, Subject, graph};
 
 /// A constant of whole numbers from `low` up to `low + count`.
-fn constant(rng: &mut Rng, dtype: &str, shape: &[usize], low: i64, count: usize) -> String {
+pub fn constant(rng: &mut Rng, dtype: &str, shape: &[usize], low: i64, count: usize) -> String {
     let values = (0..shape.iter().product()).map(|_| low + rng.below(count) as i64);
     format!("constant {:?} : {dtype}{shape:?}", Vec::from_iter(values))
 }
 
 /// Checks the results, with bytes of every value, and whether the optimised graph has `op`.
-fn check(text: &str, op: &str, expected: bool) {
+pub fn check(text: &str, op: &str, expected: bool) {
     let optimized = tenfuse::emit(&graph(text), "optimized", &CompileOptions::new()).unwrap();
     assert_eq!(optimized.contains(&format!("= {op} ")), expected, "{op} in\n{optimized}");
     let (subject, mut rng) = (Subject::new(graph(text), &[0, 3]), Rng(0));
@@ -65,33 +65,5 @@ fn integer_convolutions_pad_with_the_zero_point() {
             constant(&mut rng, "i8", &[6, 4 / groups, 3, 2], -128, 256)
         );
         check(&text, "integer_conv", true);
-    }
-}
-
-#[test]
-fn weights_in_blocks() {
-    let mut rng = Rng(3);
-    let cases = [("u8", 0, 16, 24, true), ("i8", -8, 16, 20, true), ("u8", 0, 17, 24, false)];
-    for (dtype, low, count, depth, narrow) in cases {
-        let spread = |name: &str| {
-            format!(
-                "%{name}1 = reshape %{name}0, [3, 1, 21]\n%{name}2 = broadcast %{name}1, [3, 8, 21]
-                 %{name}3 = reshape %{name}2, [24, 21]\n%{name} = slice %{name}3, [{depth}, 21]"
-            )
-        };
-        let blocked =
-            format!("%q0 = {}\n{}", constant(&mut rng, dtype, &[3, 21], low, 16), spread("q"));
-        for zero in [blocked, format!("%q = constant 0 : {dtype}[]")] {
-            let text = format!(
-                "%x = input : f32[2, n, {depth}]\n%b = {}\n%s0 = {}\n{}\n{zero}
-                 %bi = cast %b, i32\n%qi = cast %q, i32\n%steps = sub %bi, %qi
-                 %float = cast %steps, f32\n%w = mul %float, %s\n%product = matmul %x, %w
-                 %y = relu %product\noutput %y",
-                constant(&mut rng, dtype, &[depth, 21], low, count),
-                constant(&mut rng, "f32", &[3, 21], -3, 7),
-                spread("s"),
-            );
-            check(&text, "block_dot", narrow);
-        }
     }
 }

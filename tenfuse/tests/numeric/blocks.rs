@@ -1,0 +1,105 @@
+//! Weights that stay in blocks of codes.
+
+use tenfuse::{CompileOptions, Tensor};
+
+use crate::harness::{Rng, Subject, graph};
+use crate::quantized::{check, constant};
+
+#[test]
+fn weights_in_blocks() {
+    let mut rng = Rng(3);
+    let cases = [
+        ("u8", 0, 16, 24, true),
+        ("i8", -8, 16, 20, true),
+        ("u8", 0, 17, 24, false),
+        ("i8", -128, 256, 21, false),
+    ];
+    for (dtype, low, count, depth, narrow) in cases {
+        let spread = |name: &str| {
+            format!(
+                "%{name}1 = reshape %{name}0, [3, 1, 21]\n%{name}2 = broadcast %{name}1, [3, 8, 21]
+                 %{name}3 = reshape %{name}2, [24, 21]\n%{name} = slice %{name}3, [{depth}, 21]"
+            )
+        };
+        let blocked =
+            format!("%q0 = {}\n{}", constant(&mut rng, dtype, &[3, 21], low, 16), spread("q"));
+        for zero in [blocked, format!("%q = constant 0 : {dtype}[]")] {
+            let text = format!(
+                "%x = input : f32[2, n, {depth}]\n%b = {}\n%s0 = {}\n{}\n{zero}
+                 %bi = cast %b, i32\n%qi = cast %q, i32\n%steps = sub %bi, %qi
+                 %float = cast %steps, f32\n%w = mul %float, %s\n%product = matmul %x, %w
+                 %y = relu %product\noutput %y",
+                constant(&mut rng, dtype, &[depth, 21], low, count),
+                constant(&mut rng, "f32", &[3, 21], -3, 7),
+                spread("s"),
+            );
+            check(&text, if narrow { "block_dot" } else { "coded_dot" }, true);
+        }
+    }
+}
+
+/// Defines `%w`, a `[10, 21]` matrix of i8 codes less zero points and times scales of these shapes.
+fn dequantized(rng: &mut Rng, zeros: &[usize], scales: &[usize]) -> String {
+    format!(
+        "%b = {}\n%q = {}\n%s = {}\n%bi = cast %b, i32\n%qi = cast %q, i32
+         %steps = sub %bi, %qi\n%float = cast %steps, f32\n%w = mul %float, %s",
+        constant(rng, "i8", &[10, 21], -128, 256),
+        constant(rng, "i8", zeros, -3, 7),
+        constant(rng, "f32", scales, -3, 7),
+    )
+}
+
+#[test]
+fn a_column_with_one_scale_is_one_block() {
+    let mut rng = Rng(4);
+    let cases: [(&[usize], &[usize], bool); 5] = [
+        (&[21], &[21], true),
+        (&[1], &[21], true),
+        (&[1], &[1], true),
+        (&[10, 1], &[21], false),
+        (&[1], &[10, 1], false),
+    ];
+    for (zeros, scales, is_steady) in cases {
+        let weights = dequantized(&mut rng, zeros, scales);
+        let text = format!("%x = input : f32[n, 10]\n{weights}\n%y = matmul %x, %w\noutput %y");
+        check(&text, "coded_dot", is_steady);
+    }
+}
+
+#[test]
+fn a_table_of_codes_is_decoded_after_the_lookup() {
+    let weights = dequantized(&mut Rng(5), &[10, 1], &[10, 1]);
+    let text = format!(
+        "%i = input : i64[n]\n{weights}\n%rows = take %w, %i, 0\n%tied = transpose %w
+         %y = matmul %rows, %tied\noutput %rows\noutput %y"
+    );
+    let optimized = tenfuse::emit(&graph(&text), "optimized", &CompileOptions::new()).unwrap();
+    assert!(optimized.contains("coded_dot") && !optimized.contains("f32[10, 21]"), "{optimized}");
+    let subject = Subject::new(graph(&text), &[0, 3]);
+    for (indices, are_valid) in [(vec![3_i64, -1, 0], true), (vec![], true), (vec![10], false)] {
+        let indices = Tensor::new(&[indices.len()], indices).unwrap();
+        assert_eq!(subject.check(&vec![("i".into(), indices)]).is_ok(), are_valid);
+    }
+}
+
+#[test]
+fn every_format_runs_on_its_codes() {
+    let mut rng = Rng(6);
+    for (bits, rounds) in [2, 4, 8].into_iter().flat_map(|bits| [(bits, false), (bits, true)]) {
+        for zero in ["", ", %zero"] {
+            let text = format!(
+                "%x = input : f32[n, 32]\n%bias = input : f32[19]\n%rows = {}\n%half = {}
+                 %zero = {}\n%codes = transpose %rows\n%scale = cast %half, f32
+                 %p = coded_dot %x, %codes, %scale{zero}, bits={bits}, block=16, rounds={rounds}
+                 %q = add %p, %bias\n%y = abs %q\noutput %y",
+                constant(&mut rng, "u8", &[19, 4 * bits], 0, 256),
+                constant(&mut rng, "f16", &[2, 19], -3, 7),
+                constant(&mut rng, "f32", &[2, 19], 0, 1 << bits),
+            );
+            check(&text, "coded_dot", true);
+            let options = CompileOptions::new().target("cpu");
+            let kernels = tenfuse::emit(&graph(&text), "kernels", &options).unwrap();
+            assert!(kernels.contains("packed u8"), "{kernels}");
+        }
+    }
+}
