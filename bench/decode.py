@@ -134,7 +134,7 @@ class Ours:
         inputs["position_ids"] = np.arange(self.seen, self.seen + len(tokens))[None]
         self.seen += len(tokens)
         inputs["attention_mask"] = np.ones((1, self.seen), np.int64)
-        return np.asarray(self.state.run(inputs)["logits"])[0]
+        return np.asarray(self.state.run(inputs)["logits"][0])
 
 
 def log_probabilities(side: Side, tokens: list[int]) -> NDArray[np.float64]:

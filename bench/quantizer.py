@@ -4,7 +4,8 @@
 
 Both calibrate on the same inputs. The loss is the relative error from the f32 model on other
 inputs, and ONNX Runtime runs its own files for it. tenfuse runs every file for the times, in turns.
-The exit status is 1 if our int8 loses more than either of ONNX Runtime's recipes, or is slower.
+The exit status is 1 if our int8 loses more than either of ONNX Runtime's recipes, or is slower,
+or if SmolLM2 in int4 takes over 10 s to make or over a fifth of the space.
 """
 
 from __future__ import annotations
@@ -110,13 +111,16 @@ def compare(model: str, threads: int, turns: int) -> bool:
             losses[name] = float(np.mean(list(map(relative_error, map(run, task.unseen), exact))))
         taken = [[turn(run, task.unseen[0]) for run in runs.values()] for _ in range(turns)]
         times = dict(zip(runs, np.median(taken, 0), strict=True))
+        sizes = {}
         for name, (path, seconds) in files.items():
-            size = sum(part.stat().st_size for part in path.parent.glob(f"{path.name}*"))
+            size = sizes[name] = sum(x.stat().st_size for x in path.parent.glob(f"{path.name}*"))
             print(
                 f"{model:9} {name:18} {size / 2**20:6.1f} MiB {times[name] * 1e3:8.2f} ms   "
                 f"loss {losses[name]:.4f}   made in {seconds:4.1f} s",
                 flush=True,
             )
+    if not task.recipe:
+        return files["tenfuse int4"][1] < 10 and sizes["tenfuse int4"] < sizes["f32"] / 5
     peers = [name for name in files if name.startswith("onnxruntime")]
     return all(
         losses["tenfuse int8"] <= losses[peer] and times["tenfuse int8"] <= SLACK * times[peer]

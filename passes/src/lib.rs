@@ -17,6 +17,7 @@ mod legalize;
 mod loops;
 mod lower;
 mod memory;
+mod names;
 mod pattern;
 mod pipeline;
 mod precision;

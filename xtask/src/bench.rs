@@ -54,6 +54,9 @@ pub fn run(options: &Options) -> Result<()> {
         shell::run(race.args(&options.cases).arg("--zoo").arg(folder))?;
         if options.cases.is_empty() {
             shell::run(&mut python(&["bench/quantizer.py", "--turns", &turns]))?;
+            for bits in ["4", "8"] {
+                shell::run(&mut python(&["bench/decode.py", "--bits", bits]))?;
+            }
         }
         Ok(())
     };
@@ -73,9 +76,6 @@ pub fn run(options: &Options) -> Result<()> {
     shell::run(python(&["bench/report.py"]).args([all, one]).arg(home.join("speed.svg")))?;
     if options.cases.is_empty() {
         shell::run(&mut python(&["bench/workloads.py"]))?;
-        for bits in ["4", "8"] {
-            shell::run(&mut python(&["bench/decode.py", "--bits", bits]))?;
-        }
         SUITES.into_iter().try_for_each(suite)?;
         let others = home.join("architectures");
         shell::run(python(&["bench/architectures.py", "--out"]).arg(&others))?;

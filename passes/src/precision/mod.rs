@@ -13,6 +13,7 @@ use tenfuse_ir::{
 
 use self::hazards::Hazard;
 use crate::legalize::is_claimed;
+use crate::names::NamePattern;
 use crate::pattern::Pattern;
 use crate::rewrite::{Site, rewrite};
 use crate::widened::{beneath_views, is_table};
@@ -36,8 +37,8 @@ impl Precision {
         let nodes = || functions().flat_map(Graph::nodes).map(|(_, node)| node);
         let mut chosen = FxHashSet::<Arc<str>>::default();
         for wanted in kept {
-            let mut found =
-                nodes().flat_map(names).filter(|name| is_meant(wanted, name)).peekable();
+            let pattern = NamePattern::new(wanted);
+            let mut found = nodes().flat_map(names).filter(|name| pattern.means(name)).peekable();
             ensure!(
                 found.peek().is_some(),
                 Input,
@@ -75,15 +76,6 @@ impl Precision {
 fn names(node: &Node) -> impl Iterator<Item = &Arc<str>> {
     let own = if let Op::Weight { name, .. } = &node.op { Some(name) } else { None };
     node.origin.sources().iter().map(|source| &source.name).chain(own)
-}
-
-/// Whether a user's word is a name, a start of it and then `*`, or the module that a traced node
-/// such as `blocks.0.head@model.py:7` lies within.
-fn is_meant(wanted: &str, name: &str) -> bool {
-    let path = name.split_once('@').and_then(|(path, _)| path.strip_prefix(wanted));
-    wanted == name
-        || wanted.strip_suffix('*').is_some_and(|start| name.starts_with(start))
-        || path.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 fn is_named(node: &Node, among: &FxHashSet<Arc<str>>) -> bool {

@@ -6,12 +6,12 @@
 //! so they move a point's codes.
 
 use cranelift_entity::SecondaryMap;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use tenfuse_ir::{Composite, Graph, Op, ReduceOp, Value};
 
 use super::fixed::fixed_values;
 use super::keep::Keep;
-use super::{Layer, Role};
+use super::{Layers, Role};
 use crate::pattern::Pattern;
 
 /// The points of the outermost graph. Calibration cannot see into functions.
@@ -24,13 +24,22 @@ pub(super) struct Activations {
 impl Activations {
     /// Makes points of what a quantised convolution reads, and of what one stores on the way to
     /// another: for a pool, for a join, or for a residual sum.
-    pub fn place(graph: &Graph, layers: &FxHashMap<Value, Layer>, keep: &Keep) -> Self {
+    pub fn place(graph: &Graph, layers: &Layers, keep: &Keep) -> Self {
         let is_conv = |value: Value| layers.get(&value).is_some_and(|x| x.role == Role::Filter);
         let (fixed, mut points) = (fixed_values(graph), FxHashSet::default());
+        let mut follows_conv = SecondaryMap::<Value, bool>::new();
+        for (value, node) in graph.nodes() {
+            follows_conv[value] = is_conv(value) || node.inputs.iter().any(|&x| follows_conv[x]);
+        }
+        // The channels of an input may be in different units, so a slice of one has its own range.
+        let has_own_range = |value: Value| {
+            keep.holds(graph, value)
+                || matches!(graph[value].op, Op::Slice(_)) && !follows_conv[value]
+        };
         let mut leads_to_conv = SecondaryMap::<Value, bool>::new();
         for (value, node) in graph.nodes().rev() {
             if is_conv(value) {
-                points.insert(unmoved(graph, node.inputs[0], keep));
+                points.insert(unmoved(graph, node.inputs[0], has_own_range));
             }
             if is_conv(value) || leads_to_conv[value] {
                 node.inputs.iter().for_each(|&input| leads_to_conv[input] = true);
@@ -80,8 +89,8 @@ fn is_elementwise(op: &Op) -> bool {
 }
 
 /// The value whose elements this one only moves about.
-fn unmoved(graph: &Graph, mut value: Value, keep: &Keep) -> Value {
-    while let Some(steps) = moves(graph, value).filter(|_| !keep.holds(graph, value)) {
+fn unmoved(graph: &Graph, mut value: Value, stops: impl Fn(Value) -> bool) -> Value {
+    while let Some(steps) = moves(graph, value).filter(|_| !stops(value)) {
         value = graph[steps[0]].inputs[0];
     }
     value

@@ -10,6 +10,7 @@ use tenfuse_ir::{
 
 use super::activations::moves;
 use super::encode::{Format, Stored};
+use super::layers::{Layers, weight_name};
 use super::ranges::Coding;
 use super::{Layer, Plan, Role, parts, source_of};
 use crate::pattern::Pattern;
@@ -92,7 +93,7 @@ impl Quantizer {
 struct Part<'a> {
     quantizer: &'a Quantizer,
     graph: &'a Graph,
-    layers: &'a FxHashMap<Value, Layer>,
+    layers: &'a Layers,
     points: FxHashMap<Value, &'a Coding>,
     /// The codes and the scales of each matrix that is in use here.
     weights: FxHashMap<usize, [Value; 2]>,
@@ -279,13 +280,13 @@ impl Part<'_> {
     }
 
     fn label(&self, value: Value) -> Label {
-        let (plan, matrix) = (&self.quantizer.plan, self.layers[&value].matrix);
+        let (plan, Layer { matrix, leaf, .. }) = (&self.quantizer.plan, self.layers[&value]);
         let (node, op) = match source_of(self.graph, value) {
             Some(source) => (source.name.to_string(), source.op.to_string()),
             None => (value.to_string(), self.graph[value].op.name().into()),
         };
         let bits = if let Format::Blocks { bits, .. } = plan.formats[matrix] { bits } else { 8 };
-        Label { node, op, weight: plan.matrices[matrix].name.clone(), bits }
+        Label { node, op, weight: weight_name(self.graph, value, leaf), bits }
     }
 }
 

@@ -126,7 +126,7 @@ pub(super) fn encode(
         scales.iter_mut().for_each(|x| *x = if *x == 0.0 { 1.0 } else { x.abs() });
         (DType::I8, Tensor::new(&[matrix.rows, 1], scales)?)
     } else {
-        let held = if suit_f16(&scales) { DType::F16 } else { DType::F32 };
+        let held = if suit_f16(&scales, blocks) { DType::F16 } else { DType::F32 };
         (DType::U8, Tensor::new(&[matrix.rows, blocks], scales)?.cast(held)?)
     };
 
@@ -155,9 +155,12 @@ pub(super) fn encode(
     Ok(Stored { codes, scales })
 }
 
-/// Whether f16 has the range for these scales. A few blocks of nearly dead weights do not count.
-fn suit_f16(scales: &[f32]) -> bool {
+/// Whether f16 has the range for these scales. A few blocks of nearly dead weights do not count,
+/// unless they are all that a row has.
+fn suit_f16(scales: &[f32], blocks: usize) -> bool {
     let is_coarse = |&&x: &&f32| (f16::from_f32(x).to_f32() - x).abs() > COARSE * x.abs();
-    scales.iter().all(|x| x.abs() <= f16::MAX.to_f32())
+    let largest = |scales: &[f32]| scales.iter().fold(0.0, |most, x| x.abs().max(most));
+    largest(scales) <= f16::MAX.to_f32()
         && scales.iter().filter(is_coarse).count() <= scales.len() / RARE
+        && !scales.chunks_exact(blocks).any(|row| is_coarse(&&largest(row)))
 }

@@ -36,7 +36,12 @@ pub(super) struct Layer {
     pub role: Role,
     /// The position of its matrix among the plan's.
     pub matrix: usize,
+    /// The largest tensor that its weights come from.
+    pub leaf: Value,
 }
+
+/// The layers of a graph or a function, by their nodes.
+pub(super) type Layers = FxHashMap<Value, Layer>;
 
 /// A layer whose weights have not been read yet.
 struct Candidate<'a> {
@@ -57,15 +62,29 @@ struct Weights {
     is_transposed: bool,
 }
 
-/// Makes weights of the inputs with defaults that layers read as weights, as when an ONNX file lists
-/// its initializers as inputs.
-pub(super) fn adopt_defaults(graph: &Graph) -> Result<Graph> {
-    let operands = graph.nodes().filter_map(|(_, node)| match node.op {
-        Op::Dot | Op::Conv(_) => Some(node.inputs[1]),
-        Op::Gather(_) => Some(node.inputs[0]),
-        _ => None,
+/// Makes weights of the inputs with defaults that are to be quantised, as when an ONNX file lists its
+/// initializers as inputs. Any other stays an input.
+pub(super) fn adopt_defaults(graph: &Graph, keep: &Keep, is_calibrated: bool) -> Result<Graph> {
+    let fixed = fixed_values(graph);
+    let has_default = |value: Value| match graph[value].op {
+        Op::Input(position) => graph.inputs()[position].default.is_some(),
+        _ => false,
+    };
+    let operands = graph.nodes().filter_map(|(_, node)| {
+        let choices = match node.op {
+            Op::Dot if node.inputs.iter().any(|&x| fixed[x]) => return None,
+            Op::Dot => vec![node.inputs[1], node.inputs[0]],
+            Op::Conv(_) => vec![node.inputs[1]],
+            Op::Gather(_) => vec![node.inputs[0]],
+            _ => return None,
+        };
+        choices.into_iter().map(|x| beneath(graph, x)).find(|&x| has_default(x))
     });
-    let read: FxHashSet<Value> = operands.map(|operand| beneath(graph, operand)).collect();
+    let possible: FxHashSet<Value> = operands.collect();
+    // Values keep their numbers in the copy.
+    let trial = defaults_to_weights(graph, &|input| possible.contains(&input.value))?;
+    let found = candidates(0, &trial, keep, is_calibrated);
+    let read: FxHashSet<Value> = found.iter().map(|layer| layer.leaf).collect();
     defaults_to_weights(graph, &|input| read.contains(&input.value))
 }
 
@@ -74,7 +93,7 @@ pub(super) fn find_layers(
     root: &Graph,
     keep: &Keep,
     is_calibrated: bool,
-) -> Result<(Vec<FxHashMap<Value, Layer>>, Vec<Matrix>)> {
+) -> Result<(Vec<Layers>, Vec<Matrix>)> {
     let found = parts(root).enumerate().flat_map(|(part, graph)| {
         candidates(part, graph, keep, is_calibrated && std::ptr::eq(graph, root))
     });
@@ -84,7 +103,7 @@ pub(super) fn find_layers(
     let mut layers = vec![FxHashMap::default(); parts(root).count()];
     let (mut matrices, mut alike) = (Vec::<Matrix>::new(), FxHashMap::<_, Vec<usize>>::default());
     let mut names = FxHashSet::default();
-    for (&Candidate { part, node, role, .. }, matrix) in found.iter().zip(read) {
+    for (&Candidate { part, node, role, leaf, .. }, matrix) in found.iter().zip(read) {
         let Some(mut matrix) = matrix else { continue };
         let alike = alike.entry((role == Role::Filter, matrix.fingerprint())).or_default();
         let earlier = alike.iter().copied().find(|&other| matrix.has_rows_of(&matrices[other]));
@@ -97,7 +116,7 @@ pub(super) fn find_layers(
             alike.push(position);
             matrices.push(matrix);
         }
-        layers[part].insert(node, Layer { role, matrix: position });
+        layers[part].insert(node, Layer { role, matrix: position, leaf });
     }
     Ok((layers, matrices))
 }
@@ -209,17 +228,22 @@ fn largest_leaf(graph: &Graph, value: Value, keep: &Keep) -> Option<Value> {
     leaves.max().map(|(_, leaf)| leaf).filter(|_| ancestry.iter().all(is_plain))
 }
 
-/// A candidate's matrix, unless it has a NaN or an infinity, which no code stands for.
-fn read(&Candidate { graph, node, ref weights, leaf, .. }: &Candidate) -> Result<Option<Matrix>> {
-    let name = match (&graph[leaf].op, source_of(graph, node)) {
+/// What a user knows a layer's weights by, which [`Keep`] accepts.
+pub(super) fn weight_name(graph: &Graph, node: Value, leaf: Value) -> String {
+    match (&graph[leaf].op, source_of(graph, node)) {
         (Op::Weight { name, lineage, .. }, _) => match &lineage.folded_from[..] {
             [original] => original.to_string(),
             _ => name.to_string(),
         },
         (_, Some(source)) => source.name.to_string(),
         (_, None) => leaf.to_string(),
-    };
+    }
+}
+
+/// A candidate's matrix, unless it has a NaN or an infinity, which no code stands for.
+fn read(&Candidate { graph, node, ref weights, leaf, .. }: &Candidate) -> Result<Option<Matrix>> {
     let Weights { value, rows, depth, is_transposed } = *weights;
+    let name = weight_name(graph, node, leaf);
     let (origin, tensor) = (graph[leaf].origin.clone(), evaluate(graph, value)?);
     Ok(Some(Matrix { name, origin, tensor, rows, depth, is_transposed }).filter(Matrix::is_finite))
 }

@@ -16,14 +16,13 @@ mod ranges;
 mod widths;
 
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
 use tenfuse_ir::{Builder, DType, Graph, Result, Source, Tensor, Value, ensure};
 
 use self::activations::Activations;
 pub use self::emit::{Label, Quantizer};
 use self::encode::{Format, encode};
 use self::keep::Keep;
-use self::layers::{Layer, Role, SHORTEST_ROW, adopt_defaults, find_layers};
+use self::layers::{Layer, Layers, Role, SHORTEST_ROW, adopt_defaults, find_layers};
 use self::matrix::Matrix;
 use self::norms::fold_batch_norms;
 use self::ranges::Histogram;
@@ -45,7 +44,7 @@ pub struct Plan {
     graph: Graph,
     keep: Keep,
     /// The layers of each of the graph's [`parts`].
-    layers: Vec<FxHashMap<Value, Layer>>,
+    layers: Vec<Layers>,
     /// The distinct matrices, which layers refer to by position.
     matrices: Vec<Matrix>,
     formats: Vec<Format>,
@@ -59,7 +58,8 @@ impl Plan {
     pub fn new(graph: &Graph, settings: Settings, keep: &[String]) -> Result<Self> {
         graph.require_specialized()?;
         let keep = Keep::new(graph, keep)?;
-        let graph = adopt_defaults(graph)?.map_functions(fold_batch_norms)?;
+        let graph = adopt_defaults(graph, &keep, settings.is_calibrated)?;
+        let graph = graph.map_functions(|part| fold_batch_norms(part, &keep))?;
         let (layers, matrices) = find_layers(&graph, &keep, settings.is_calibrated)?;
         let besides = if keep.is_empty() { "" } else { ", besides what is kept" };
         ensure!(

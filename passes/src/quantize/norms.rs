@@ -4,21 +4,25 @@ use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{BinaryOp, Composite, Graph, Op, Result, Scalar, Size, UnaryOp};
 
 use super::fixed::fixed_values;
+use super::keep::Keep;
 use crate::pattern::Pattern;
 use crate::rewrite::{rewrite, users};
 
 /// Moves a batch norm's factor into the filters, and applies the norm to the bias alone. Nothing is
-/// evaluated, so the weights keep their names.
+/// evaluated, so the weights keep their names. A kept norm stays.
 ///
 /// ```text
 /// y = batch_norm (conv(x, w) + c), g, b, m, v   =>
 /// y = conv(x, w * g / sqrt(v + eps)) + batch_norm c, g, b, m, v
 /// ```
-pub(super) fn fold_batch_norms(graph: &Graph) -> Result<Graph> {
+pub(super) fn fold_batch_norms(graph: &Graph, keep: &Keep) -> Result<Graph> {
     let (fixed, users) = (fixed_values(graph), users(graph));
     rewrite(graph, |b, site| {
         let (op, inputs) = (&site.node.op, &site.node.inputs);
         let Op::Composite(Composite::BatchNorm { epsilon, .. }) = op else { return Ok(None) };
+        if inputs[1..].iter().chain([&site.value]).any(|&x| keep.holds(graph, x)) {
+            return Ok(None);
+        }
         let sums = graph.either_way(inputs[0], BinaryOp::Add);
         let biased = sums.map(|(conv, bias)| (conv, Some(graph.unbroadcast(bias))));
         let found = biased.chain([(inputs[0], None)]).find(|&(conv, bias)| {

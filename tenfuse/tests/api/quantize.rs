@@ -298,6 +298,112 @@ fn kept_layers_stay_exact() {
 }
 
 #[test]
+fn a_kept_norm_leaves_its_convolution_to_be_quantised() {
+    let original = graph(CONVOLUTIONS);
+    for name in ["b", "gain"] {
+        let options = QuantizeOptions::new().keep(name);
+        let quantized = quantize_with(&original, Scheme::Int8, &options).unwrap();
+        assert!(stored(&quantized).contains(&"stem.codes i8[16, 36]".into()));
+        assert!(loss(&original, &quantized) < 0.015);
+    }
+}
+
+#[test]
+fn a_slice_of_an_input_has_its_own_range() {
+    let original = graph(
+        "%x = input : f32[n, 5, 6, 6]
+        %units = constant [1, 1, 1, 1, 5000] : f32[5]
+        %each = reshape %units, [5, 1, 1]
+        %measured = mul %x, %each
+        %colours = slice %measured, [n, 4, 6, 6]
+        %w = weight normal(1, 0.2) : f32[8, 4, 3, 3]
+        %y = conv %colours, %w
+        output %y",
+    );
+    let quantized = quantize_with(&original, Scheme::Int8, &calibrated(&original)).unwrap();
+    assert!(loss(&original, &quantized) < 0.02);
+}
+
+#[test]
+fn an_input_with_a_default_stays_one_unless_it_is_quantised() {
+    let original = graph(
+        "%x = input normal(1, 1) : f32[3, 32]
+        %ids = input : i64[3]
+        %boost = input 1 : f32[64]
+        %right = input normal(2, 0.1) : f32[32, 32]
+        %left = input normal(3, 0.1) : f32[20, 32]
+        %kept = input normal(4, 0.1) : f32[32, 32]
+        %a = matmul %x, %right
+        %t = permute %a, [1, 0]
+        %b = matmul %left, %t
+        %picked = take %boost, %ids, axis=0
+        %y = mul %b, %picked
+        %z = matmul %a, %kept
+        output %y
+        output %z",
+    );
+    let options = QuantizeOptions::new().keep("kept");
+    let quantized = quantize_with(&original, Scheme::Int8, &options).unwrap();
+    let names: Vec<_> = quantized.input_ports().into_iter().map(|port| port.name).collect();
+    assert_eq!(names, ["x", "ids", "boost", "kept"]);
+    assert_eq!(stored(&quantized), ["left.codes i8[20, 32]", "right.codes i8[32, 32]"]);
+}
+
+#[test]
+fn a_faint_channel_keeps_its_precision() {
+    let gains = format!("{:?}", Vec::from_iter((0..40).map(|at| if at == 0 { 1e-5 } else { 1.0 })));
+    let original = graph(&format!(
+        "%x = input : f32[n, 64]\n%w = weight normal(1, 0.1) : f32[64, 40]
+        %gains = constant {gains} : f32[40]\n%v = mul %w, %gains\n%all = matmul %x, %v
+        %y = slice %all, [n, 1]\noutput %y"
+    ));
+    for options in both_formats() {
+        assert!(loss(&original, &quantize_with(&original, Scheme::Int8, &options).unwrap()) < 0.03);
+    }
+}
+
+#[test]
+fn every_weight_that_check_names_can_be_kept() {
+    let original = graph(
+        "%x = input : f32[n, 32]
+        %fused = weight normal(1, 0.1) : f32[32, 64]
+        %one = slice %fused, [32, 32]
+        %other = slice %fused, [32, 32], start=[0, 32]
+        %first = weight normal(2, 0.1) : f32[32, 32]
+        %copy = weight normal(2, 0.1) : f32[32, 32]
+        %a = matmul %x, %one
+        %b = matmul %a, %other
+        %c = matmul %b, %first
+        %y = matmul %c, %copy
+        output %y",
+    );
+    let (given, options) = (inputs(&original, 0), QuantizeOptions::new());
+    let losses = check_quantized(&original, Scheme::Int8, &options, &given, &cpu()).unwrap();
+    let mut names: Vec<_> = losses.layers.iter().map(|layer| &*layer.weight).collect();
+    names.sort_unstable();
+    assert_eq!(names, ["copy", "first", "fused", "fused"]);
+}
+
+#[test]
+fn a_product_stays_on_integers_when_one_row_is_picked() {
+    let original = graph(
+        "%x = input : f32[b, n, 32]
+        %query = weight normal(1, 0.1) : f32[32, 32]
+        %key = weight normal(2, 0.1) : f32[32, 32]
+        %q = matmul %x, %query
+        %k = matmul %x, %key
+        %last = constant -1 : i64[]
+        %y = take %q, %last, 1
+        output %y
+        output %k",
+    );
+    let quantized = quantize(&original, Scheme::Int8).unwrap();
+    assert!(loss(&original, &quantized) < 0.02);
+    let kernels = tenfuse::emit(&quantized, "kernels", &cpu()).unwrap();
+    assert_eq!(kernels.matches("packed i8").count(), 2, "{kernels}");
+}
+
+#[test]
 fn what_cannot_be_quantised_is_refused() {
     let (dense, plain) = (graph(DENSE), QuantizeOptions::new);
     assert!("int3".parse::<Scheme>().unwrap_err().to_string().contains("'int3'; choose int8"));
