@@ -3,7 +3,7 @@
 //! Kernels here have the axes (batch, row, column).
 
 use tenfuse_ir::kernel::{Expr, Kernel, Reg};
-use tenfuse_ir::{Atom, BinaryOp, DType, Size};
+use tenfuse_ir::{BinaryOp, DType, Size};
 use tenfuse_runtime_cpu::{EpiloguePlan, RowsPlan};
 
 /// Follows the anchor's result through a bias, a residual and a clamp, as far as it has one user.
@@ -106,8 +106,7 @@ fn lines(
 ) -> Option<RowsPlan> {
     let adjacent = kernel.axes[along as usize].extent == 1 || index.stride(along)? == 1;
     let (batch_stride, row_stride) = (index.stride(0)?, index.stride(across)?);
-    let offset =
-        index.substitute(&mut |atom| matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO));
+    let offset = index.at_start();
     let plain = kernel.buffers[buffer].dtype == DType::F32
         && adjacent
         && !offset.any(&mut |atom| atom.is_position());

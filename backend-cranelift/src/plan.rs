@@ -1,7 +1,7 @@
 //! How each kernel is launched, and what is left to generate for it.
 
 use tenfuse_ir::kernel::{Access, Anchor, Coding, Kernel, Operand};
-use tenfuse_ir::{Atom, DType, Result, Size, ensure, unlisted};
+use tenfuse_ir::{DType, Result, Size, ensure, unlisted};
 use tenfuse_runtime_cpu::{AttentionPlan, Plan};
 
 use crate::epilogue;
@@ -68,10 +68,8 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
         }
         Anchor::Attention(attention) => {
             let store = &kernel.stores[0];
-            let at_start =
-                &mut |atom: &Atom| matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO);
             let strides = (0..=last as u32).filter_map(|axis| store.index.stride(axis)).collect();
-            let out = Operand::new(store.buffer, store.index.substitute(at_start), strides);
+            let out = Operand::new(store.buffer, store.index.at_start(), strides);
             ensure!(single(&out), Internal, "the cpu target stores attention only as f32");
             let plan = AttentionPlan { domain, anchor: attention.clone(), out };
             (Plan::Attention(Box::new(plan)), None)

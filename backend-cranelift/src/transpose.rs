@@ -1,7 +1,7 @@
 //! Finding the kernels that only transpose, which a routine runs.
 
+use tenfuse_ir::Size;
 use tenfuse_ir::kernel::{Expr, Kernel, Operand, StoreMode};
-use tenfuse_ir::{Atom, Size};
 use tenfuse_runtime_cpu::TransposePlan;
 
 /// The plan of a kernel that copies 32-bit elements, and is adjacent along one long axis where it
@@ -31,8 +31,7 @@ pub fn transposition(kernel: &Kernel) -> Option<TransposePlan> {
     let order: Vec<usize> = axes.clone().filter(|axis| !last.contains(axis)).chain(last).collect();
     let operand = |buffer: usize, index: &Size| {
         let strides = order.iter().map(|&axis| index.stride(axis as u32)).collect::<Option<_>>()?;
-        let offset =
-            index.substitute(&mut |atom| matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO));
+        let offset = index.at_start();
         Some(Operand::new(buffer, offset, strides))
     };
     Some(TransposePlan {

@@ -5,6 +5,7 @@ use tenfuse_ir::graph::{Lookup, Span};
 use tenfuse_ir::{Builder, Composite, DType, Graph, Op, Result, Scalar, Size, Value};
 
 use crate::rewrite::rewrite;
+use crate::views::is_steady;
 
 /// Moves a slice of a product's rows ahead of the product, and ahead of the work on single rows
 /// around it, as far as nothing else reads the other rows. So a language model whose caller wants
@@ -121,8 +122,20 @@ impl Part {
         })
     }
 
-    /// Picks it from the whole.
-    fn take(&self, b: &mut Builder, graph: &Graph, whole: Value) -> Result<Value> {
+    /// Picks it from the whole. What is a broadcast along another axis stays one, since a target may
+    /// need that of zero points.
+    fn take(&self, b: &mut Builder, graph: &Graph, mut whole: Value) -> Result<Value> {
+        let shape = b.shape(whole).to_vec();
+        for axis in (0..shape.len()).filter(|&axis| axis != self.axis) {
+            if Size::from(2).at_most(&shape[axis]) && is_steady(b, whole, &[axis]) {
+                whole = b.slice(whole, axis, Span::new(0, 1))?;
+            }
+        }
+        let picked = self.pick_from(b, graph, whole)?;
+        b.broadcast_to(picked, &self.shape(&shape))
+    }
+
+    fn pick_from(&self, b: &mut Builder, graph: &Graph, whole: Value) -> Result<Value> {
         let (shape, origin) = (b.shape(whole).to_vec(), b.origin().clone());
         let mut split = shape.clone();
         let [before, after] =

@@ -149,3 +149,9 @@ pub(crate) fn divided_axes(size: &Size) -> Vec<(usize, Size)> {
     });
     found
 }
+
+/// Whether a value only repeats itself along these axes, as a broadcast does.
+pub(crate) fn is_steady(graph: &Graph, value: Value, axes: &[usize]) -> bool {
+    let (_, coords) = pull_to_base(graph, value, positions(graph.shape(value)));
+    !coords.iter().any(|coord| axes.iter().any(|&axis| coord.uses_axis(axis as u32)))
+}

@@ -271,8 +271,7 @@ fn centred(b: &mut Builder, x: Value, zero: Value) -> Result<Value> {
     let (ty, other) = (&b[x].ty, &b[zero].ty);
     let fits = matches!(ty.dtype, DType::U8 | DType::I8) && ty == other;
     ensure!(fits, Model, "{ty} and {other} are not 8-bit integers and their zero points");
-    let (x, zero) = (b.cast(x, DType::I32)?, b.cast(zero, DType::I32)?);
-    b.binary(Sub, x, zero)
+    crate::spell::quantize::centred(b, x, Some(zero))
 }
 
 /// `x * (1 + function(argument)) / 2`.

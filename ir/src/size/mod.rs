@@ -120,6 +120,13 @@ impl Size {
         self.any(&mut |atom| matches!(atom, Atom::Axis { index, .. } if *index == axis))
     }
 
+    /// This index where every axis is at 0.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn at_start(&self) -> Size {
+        self.substitute(&mut |atom| matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO))
+    }
+
     /// How much this grows per step along an axis, if that is the same at every position.
     pub fn stride(&self, axis: u32) -> Option<Size> {
         let is_axis = |atom: &Atom| matches!(atom, Atom::Axis { index, .. } if *index == axis);

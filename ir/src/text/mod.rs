@@ -24,7 +24,7 @@ pub use self::printable::printable;
 use self::syntax::{Definition, Parser, Statement};
 use crate::{Builder, Condition, Error, Graph, Origin, Result, Tensor, Value, error};
 
-/// The latest version on the first line. Version 1 has no lineages and no `coded_dot`.
+/// The latest version on the first line. Version 1 has no lineages, `coded_dot` or `integer_conv`.
 const VERSION: u32 = 2;
 
 /// Parses a graph. Errors quote the line, under `file_name`.

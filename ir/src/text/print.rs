@@ -75,7 +75,10 @@ fn whole(graph: &Graph, form: Form, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let is_plain = parts.all(|part| {
         part.nodes().all(|(_, node)| {
             lineage(part, node).is_empty()
-                && !matches!(node.op, Op::Composite(Composite::CodedDot(_)))
+                && !matches!(
+                    node.op,
+                    Op::Composite(Composite::CodedDot(_) | Composite::IntegerConv(_))
+                )
         })
     });
     writeln!(f, "tfir {}", if is_plain { 1 } else { VERSION })?;

@@ -3,7 +3,7 @@
 use cranelift_entity::packed_option::ReservedValue;
 use tenfuse_ir::kernel::{Access, Anchor, Kernel, Operand};
 use tenfuse_ir::program::{BufferId, Storage};
-use tenfuse_ir::{Atom, Size, Value};
+use tenfuse_ir::{Size, Value};
 
 use super::body::Draft;
 use super::{Lowering, Packing, Parts};
@@ -128,8 +128,7 @@ struct View {
 impl View {
     fn of(source: Source, index: &Size, rank: usize) -> Option<Self> {
         let strides = (0..rank as u32).map(|axis| index.stride(axis)).collect::<Option<_>>()?;
-        let offset =
-            index.substitute(&mut |atom| matches!(atom, Atom::Axis { .. }).then_some(Size::ZERO));
+        let offset = index.at_start();
         Some(Self { source, offset, strides })
     }
 }

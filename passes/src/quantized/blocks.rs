@@ -1,9 +1,9 @@
 //! Products with constant weights that have a scale for each block of a column.
 
 use tenfuse_ir::graph::{BlockMatrix, BlockSpec, Span};
-use tenfuse_ir::{BinaryOp, Builder, DType, Graph, Op, Result, Scalar, Tensor, Value};
+use tenfuse_ir::{Builder, DType, Graph, Op, Result, Scalar, Tensor, Value};
 
-use super::{centred, dequantized, viewed_like};
+use super::{centred, dequantized, uncast, viewed_like};
 use crate::layout::row_major;
 use crate::views::{address, divided_axes, positions, pull_to_base};
 use crate::widened::held;
@@ -61,14 +61,30 @@ impl<'a> Matrix<'a> {
         u8::from(self.tensor.dtype().is_signed()) << (bits - 1)
     }
 
+    /// One element, as an unsigned code.
+    fn code(&self, bytes: &[u8], raised: u8, [row, column]: [usize; 2]) -> u8 {
+        let index = self.offset + row as i64 * self.strides[0] + column as i64 * self.strides[1];
+        bytes[index as usize].wrapping_add(raised)
+    }
+
+    /// Zero points as f32 for the raised codes, unless all are the middle one. Folding would spell
+    /// out each view on the way to them, and those are as large as the weights.
+    fn zero_points(&self, spec: BlockSpec) -> Result<Option<Tensor>> {
+        let (bytes, [rows, columns]) = (self.tensor.bytes(), self.size);
+        // Raised by 128, a signed byte keeps its order.
+        let lowered = f32::from(self.raised(8)) - f32::from(self.raised(spec.bits));
+        let code = |at| self.code(bytes, self.raised(8), [at / columns, at % columns]);
+        let all: Vec<f32> = (0..rows * columns).map(|at| f32::from(code(at)) - lowered).collect();
+        let is_middle = all.iter().all(|&zero| zero == f32::from(spec.middle()));
+        (!is_middle).then(|| Tensor::new(&self.size, all)).transpose()
+    }
+
     /// Each column of codes, raised and padded to `depth`, as a row of bytes.
     fn by_column<const BITS: usize>(&self, depth: usize) -> Result<Tensor> {
         let (bytes, [rows, columns], per_byte) = (self.tensor.bytes(), self.size, 8 / BITS);
-        let (raised, [down, across]) = (self.raised(BITS), self.strides);
-        let code = |row: usize, column: usize| {
-            let index = self.offset + row as i64 * down + column as i64 * across;
-            if row < rows { bytes[index as usize].wrapping_add(raised) } else { 0 }
-        };
+        let raised = self.raised(BITS);
+        let code =
+            |row, column| if row < rows { self.code(bytes, raised, [row, column]) } else { 0 };
         let packed = Tensor::from_fill(DType::U8, &[columns, depth / per_byte], |packed| {
             for start in (0..depth).step_by(BAND) {
                 for (column, packed) in packed.chunks_exact_mut(depth / per_byte).enumerate() {
@@ -110,7 +126,8 @@ fn change(graph: &Graph, value: Value) -> Option<Change> {
 fn per_block(b: &mut Builder, value: Value, block: usize) -> Result<Option<Value>> {
     let blocks = b.shape(value)[0].ceil_div(block);
     let firsts = b.slice(value, 0, Span::new(0, blocks).step_by(block as i64))?;
-    Matrix::of(b, firsts).is_some().then(|| b.transpose(firsts)).transpose()
+    let columns = b.transpose(firsts)?;
+    Ok(Matrix::of(b, columns).map(|_| columns))
 }
 
 /// The product of `x` and dequantised constant weights, as one with their codes. A scale for each
@@ -119,12 +136,12 @@ pub(super) fn block_dot(b: &mut Builder, [x, weights]: [Value; 2]) -> Result<Opt
     let found = dequantized(b, weights).filter(|_| b[weights].ty.rank() == 2);
     let Some((steps, scale)) = found else { return Ok(None) };
     let (steps, scale) = (viewed_like(b, weights, steps)?, viewed_like(b, weights, scale)?);
+    let scale = uncast(b, scale)?.filter(|&half| b.dtype(half).is_half()).unwrap_or(scale);
     let Some([codes, zero]) = centred(b, steps)? else { return Ok(None) };
     let Some(matrix) = Matrix::of(b, codes).filter(|matrix| !matrix.size.contains(&0)) else {
         return Ok(None);
     };
     let (depth, bits) = (matrix.size[0], matrix.bits());
-    let raised = f64::from(matrix.raised(bits));
     let block = match (change(b, scale), change(b, zero)) {
         (Some(Change::Never), Some(Change::Never)) => depth.next_multiple_of(32 / bits),
         (Some(Change::Every(block)), Some(zero))
@@ -135,7 +152,6 @@ pub(super) fn block_dot(b: &mut Builder, [x, weights]: [Value; 2]) -> Result<Opt
         _ => return Ok(None),
     };
     let spec = BlockSpec::new(bits, block);
-    let is_middle = b.splat(zero).is_some_and(|x| x.to_f64() + raised == spec.middle().into());
     let (Some(scale), Some(zero)) = (per_block(b, scale, block)?, per_block(b, zero, block)?)
     else {
         return Ok(None);
@@ -144,10 +160,8 @@ pub(super) fn block_dot(b: &mut Builder, [x, weights]: [Value; 2]) -> Result<Opt
     let Some(matrix) = Matrix::of(b, codes).filter(|_| is_usable) else { return Ok(None) };
     let pack = if bits == 4 { Matrix::by_column::<4> } else { Matrix::by_column::<8> };
     let codes = Op::Constant(pack(&matrix, depth.next_multiple_of(block))?);
-    let zero = (!is_middle).then(|| {
-        let zero = b.cast(zero, DType::F32)?;
-        b.binary_with(BinaryOp::Add, zero, raised)
-    });
-    let (zero, codes) = (zero.transpose()?, b.add(codes, &[])?);
+    let zero = Matrix::of(b, zero).map(|zero| zero.zero_points(spec)).transpose()?.flatten();
+    let zero = zero.map(|zero| b.add(Op::Constant(zero), &[])).transpose()?;
+    let codes = b.add(codes, &[])?;
     BlockMatrix { spec, depth, codes, scale, zero }.product(b, x).map(Some)
 }

@@ -9,7 +9,7 @@ use super::{centred, dequantized, viewed_like};
 use crate::convolutions::as_images;
 use crate::layout::row_major;
 use crate::pattern::Pattern;
-use crate::views::{address, positions, pull_to_base};
+use crate::views::{address, is_steady, positions, pull_to_base};
 
 /// No sum of this many products of 9-bit differences overflows an i32.
 const MOST_TERMS: i64 = i32::MAX as i64 / (255 * 255);
@@ -30,11 +30,6 @@ pub(crate) fn has_channel_zeros(graph: &Graph, inputs: &[Value]) -> bool {
     graph[inputs[0]].ty.rank() == 4
         && is_steady(graph, inputs[2], &[0, 1, 2, 3])
         && is_steady(graph, inputs[3], &[1, 2, 3])
-}
-
-fn is_steady(graph: &Graph, value: Value, axes: &[usize]) -> bool {
-    let (_, coords) = pull_to_base(graph, value, positions(graph.shape(value)));
-    !coords.iter().any(|coord| axes.iter().any(|&axis| coord.uses_axis(axis as u32)))
 }
 
 /// The one element that a value repeats, with rank 0.

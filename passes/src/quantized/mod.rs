@@ -43,6 +43,14 @@ pub(crate) fn recognize_quantized(graph: &Graph) -> Result<Graph> {
                     found => found,
                 }
             }
+            (Op::Dot, dtype) if dtype.is_half() => match uncast(b, inputs[1])? {
+                Some(weights) if is_dequantized(b, weights) => {
+                    let factors = [inputs[0], weights];
+                    let factors = merge_rows(b, &factors)?.unwrap_or(factors);
+                    block_dot(b, factors)?
+                }
+                _ => None,
+            },
             (gather @ Op::Gather(_), _) => gather_codes(b, gather, inputs)?,
             _ => None,
         };
@@ -60,15 +68,16 @@ fn viewed_like(b: &mut Builder, mut value: Value, other: Value) -> Result<Value>
     views.into_iter().rev().try_fold(other, |viewed, view| b.add(view, &[viewed]))
 }
 
-/// The 8-bit integers that an i32 value is a cast of, beneath any views.
-fn narrow(b: &mut Builder, value: Value) -> Result<Option<Value>> {
+/// What a value is a cast of, beneath any views.
+fn uncast(b: &mut Builder, value: Value) -> Result<Option<Value>> {
     let base = &b[b.base(value)];
-    match (&base.op, &base.inputs[..]) {
-        (Op::Cast(DType::I32), &[x]) if matches!(b.dtype(x), DType::U8 | DType::I8) => {
-            viewed_like(b, value, x).map(Some)
-        }
-        _ => Ok(None),
-    }
+    let operand = matches!(base.op, Op::Cast(_)).then(|| base.inputs[0]);
+    operand.map(|x| viewed_like(b, value, x)).transpose()
+}
+
+/// The 8-bit integers that an i32 value is a cast of.
+fn narrow(b: &mut Builder, value: Value) -> Result<Option<Value>> {
+    Ok(uncast(b, value)?.filter(|&x| b.dtype(value) == DType::I32 && is_byte(b, x)))
 }
 
 /// The 8-bit codes and zero points of which an i32 value is the difference.
@@ -99,6 +108,6 @@ fn is_dequantized(graph: &Graph, value: Value) -> bool {
     dequantized(graph, value).is_some()
 }
 
-fn is_byte(graph: &Graph, value: Value) -> bool {
+pub(crate) fn is_byte(graph: &Graph, value: Value) -> bool {
     matches!(graph.dtype(value), DType::U8 | DType::I8)
 }

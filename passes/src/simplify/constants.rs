@@ -4,6 +4,7 @@ use tenfuse_ir::limits::{FOLDED_ELEMENTS, FOLDING_GROWTH, FOLDING_WORK};
 use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value, interp};
 
 use crate::pattern::Pattern;
+use crate::quantized::is_byte;
 use crate::rewrite::rewrite;
 use crate::widened::{is_table, widen_constant, widened_constant};
 
@@ -31,8 +32,8 @@ pub(crate) fn fold_constants(graph: &Graph) -> Result<Graph> {
     fold_within(graph, room_for(graph), true)
 }
 
-/// As [`fold_constants`], once composites are inlined. A large cast of bytes to f32 is then the
-/// decoding of weights in blocks, which stay narrow.
+/// As [`fold_constants`], once composites are inlined. A large cast of bytes is then the decoding
+/// of quantised weights, which stay narrow.
 pub(crate) fn fold_inlined_constants(graph: &Graph) -> Result<Graph> {
     fold_within(graph, room_for(graph), false)
 }
@@ -62,8 +63,8 @@ fn fold_within(graph: &Graph, mut room: usize, decodes: bool) -> Result<Graph> {
             | Op::Iota(_)
             | Op::Measure(_)
             | Op::Control(..) => false,
-            Op::Cast(DType::F32)
-                if !decodes && count > FREE_ELEMENTS && b.dtype(site.inputs[0]) == DType::U8 =>
+            Op::Cast(DType::F32 | DType::I32)
+                if !decodes && count > FREE_ELEMENTS && is_byte(b, site.inputs[0]) =>
             {
                 false
             }
@@ -139,10 +140,12 @@ mod tests {
 
     #[test]
     fn inlined_codes_are_not_decoded() {
-        let cast =
-            |n: usize| format!("%a = constant 1 : u8[{n}, 256]\n%y = cast %a, f32\noutput %y");
-        assert_eq!(left(&cast(2), usize::MAX), [""; 0]);
-        assert_eq!(left(&cast(257), usize::MAX), ["cast"]);
+        for (from, to) in [("u8", "f32"), ("i8", "i32")] {
+            let cast =
+                |n| format!("%a = constant 1 : {from}[{n}, 256]\n%y = cast %a, {to}\noutput %y");
+            assert_eq!(left(&cast(2), usize::MAX), [""; 0]);
+            assert_eq!(left(&cast(257), usize::MAX), ["cast"]);
+        }
     }
 
     #[test]

@@ -76,7 +76,10 @@ impl<O: Operands> Products<'_, O> {
         }
         let across = self.count * rows.count();
         let mut pieces = useful.min(2 * threads).div_ceil(across);
-        while useful > 1 && across * pieces < 8 * threads && (across * pieces) % threads != 0 {
+        while useful > 1
+            && across * pieces < 8 * threads
+            && !(across * pieces).is_multiple_of(threads)
+        {
             pieces += 1;
         }
         let unit = self.method.tile[1] * isa.lanes();

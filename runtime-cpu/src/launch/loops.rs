@@ -5,6 +5,7 @@ use tenfuse_ir::{Result, Size};
 
 use super::Call;
 use crate::Pool;
+use crate::split::Split;
 
 /// The start and end along each of the outermost loops: the part of the domain that one call does.
 pub type Bounds = [[i64; 2]; LoopsPlan::MOST_DIVIDED];
@@ -91,11 +92,9 @@ impl LoopsPlan {
         let mut part = *whole;
         for index in (0..self.divided).rev().filter(|&index| pieces[index] > 1) {
             let (extent, granule) = (whole[index][1] as usize, self.axes[index].granule);
-            let (granules, count) = (extent.div_ceil(granule), pieces[index]);
-            let edge = |piece: usize| piece * (granules / count) + piece.min(granules % count);
-            let piece = task % count;
-            part[index] = [piece, piece + 1].map(|piece| extent.min(edge(piece) * granule) as i64);
-            task /= count;
+            let piece = Split::new(extent, granule, pieces[index]).piece(task % pieces[index]);
+            part[index] = [piece.start.min(extent), piece.end].map(|edge| edge as i64);
+            task /= pieces[index];
         }
         part
     }

@@ -67,6 +67,38 @@ fn a_column_with_one_scale_is_one_block() {
 }
 
 #[test]
+fn zero_points_are_listed_without_a_matrix_of_them() {
+    // Folding gives up on a view of this many elements.
+    for (zeros, operands) in [("0", 3), ("1", 4)] {
+        let text = format!(
+            "%x = input : f32[n, 8200]\n%row = constant 100 : i8[8192]
+             %b = broadcast %row, [8200, 8192]\n%q = constant {zeros} : i8[8192]
+             %s = constant 0.5 : f32[8192]\n%bi = cast %b, i32\n%qi = cast %q, i32
+             %steps = sub %bi, %qi\n%float = cast %steps, f32\n%w = mul %float, %s
+             %y = matmul %x, %w\noutput %y"
+        );
+        let options = CompileOptions::new().target("cpu");
+        let optimized = tenfuse::emit(&graph(&text), "optimized", &options).unwrap();
+        let product = optimized.lines().find(|line| line.contains("= coded_dot")).unwrap();
+        assert_eq!(product.matches('%').count(), 1 + operands, "{optimized}");
+        assert!(!optimized.contains("= cast"), "{optimized}");
+    }
+}
+
+#[test]
+fn weights_that_are_dequantised_to_a_half_type_stay_codes() {
+    let mut rng = Rng(7);
+    let text = format!(
+        "%floats = input : f32[2, n, 10]\n%x = cast %floats, f16\n%b = {}\n%half = {}
+         %s = cast %half, f32\n%steps = cast %b, i32\n%float = cast %steps, f32
+         %wide = mul %float, %s\n%w = cast %wide, f16\n%y = matmul %x, %w\noutput %y",
+        constant(&mut rng, "i8", &[10, 21], -128, 256),
+        constant(&mut rng, "f16", &[21], -3, 7),
+    );
+    check(&text, "coded_dot", true);
+}
+
+#[test]
 fn a_table_of_codes_is_decoded_after_the_lookup() {
     let weights = dequantized(&mut Rng(5), &[10, 1], &[10, 1]);
     let text = format!(
