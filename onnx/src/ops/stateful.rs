@@ -159,6 +159,10 @@ pub(super) fn determinant(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let [outer @ .., size, _] = &shape[..] else { bail!(Model, "{} is no matrix", b[x].ty) };
     ensure!(b.dtype(x).is_float(), Model, "it does not apply to {}", b[x].ty);
     let x = b.conform(x, &[outer, &[size.clone(), size.clone()]].concat(), "it is not square")?;
+    if *size == 0 {
+        let one = b.number(x, 1.0);
+        return b.broadcast_to(one, outer);
+    }
     let layout = [outer.iter().product(), size.clone(), size.clone()];
     let matrices = b.reshape(x, &layout)?;
     let result = widened(b, matrices, |b, matrices| {

@@ -48,6 +48,7 @@ fn determinants_and_running_sums() {
     let shared = "x = [0, 2, 1, 3, 1, 2, 2, 4] : f32[2, 2, 2]";
     let cases = [
         ("y = Det(x)", "[-2, 0] : f32[2]"),
+        ("z = 0 : f32[2, 0, 0]; y = Det(z)", "[1, 1] : f32[2]"),
         ("a = 2 : i64[]; y = CumProd(x, a) exclusive=1", "[1, 0, 1, 1, 1, 1, 1, 2] : f32[2, 2, 2]"),
         (
             "z = [-inf, -1000, -1000, 1000] : f32[4]; y = LogCumSumExp(z)",
