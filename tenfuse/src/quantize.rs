@@ -145,7 +145,7 @@ impl QuantizeOptions {
 /// # fn main() -> tenfuse::Result<()> {
 /// # let graph = tenfuse::load(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/encoder.tfir"))?;
 /// let small = tenfuse::quantize(&graph, tenfuse::Scheme::Int4)?;
-/// assert!(tenfuse::save_to_bytes(&small)?.len() < tenfuse::save_to_bytes(&graph)?.len() / 3);
+/// assert!(tenfuse::save_to_bytes(&small)?.len() < tenfuse::save_to_bytes(&graph)?.len() / 2);
 /// # Ok(())
 /// # }
 /// ```

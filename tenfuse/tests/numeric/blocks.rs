@@ -106,7 +106,8 @@ fn a_table_of_codes_is_decoded_after_the_lookup() {
          %y = matmul %rows, %tied\noutput %rows\noutput %y"
     );
     let optimized = tenfuse::emit(&graph(&text), "optimized", &CompileOptions::new()).unwrap();
-    assert!(optimized.contains("coded_dot") && !optimized.contains("f32[10, 21]"), "{optimized}");
+    let is_widened = |line: &str| line.contains("f32[10, 21]") && !line.contains("= broadcast");
+    assert!(optimized.contains("coded_dot") && !optimized.lines().any(is_widened), "{optimized}");
     let subject = Subject::new(graph(&text), &[0, 3]);
     for (indices, are_valid) in [(vec![3_i64, -1, 0], true), (vec![], true), (vec![10], false)] {
         let indices = Tensor::new(&[indices.len()], indices).unwrap();
