@@ -69,15 +69,17 @@ def write_files(
 ) -> dict[str, tuple[Path, float]]:
     """Each quantised file, and the seconds that making it took."""
 
-    def ours(scheme: str) -> quantized.Recipe:
+    def ours(scheme: str, full_range: bool = False) -> quantized.Recipe:
         def write(source: Path, path: Path) -> None:
-            tenfuse.quantize(source, scheme, task.calibration, threads=threads).save(path)
+            data = task.calibration
+            tenfuse.quantize(source, scheme, data, full_range=full_range, threads=threads).save(path)
 
         return write
 
     schemes = ["int8"] if task.calibration else ["int8", "int4"]
     recipes = {f"tenfuse {scheme}": (ours(scheme), "tfx") for scheme in schemes}
     if task.recipe:
+        recipes["tenfuse full range"] = (ours("int8", full_range=True), "tfx")
         recipes |= {f"onnxruntime {n}-bit": (task.recipe(n == 7), "onnx") for n in (7, 8)}
     files = {"f32": (source, 0.0)}
     for name, (recipe, extension) in recipes.items():

@@ -26,7 +26,7 @@ impl Quantization {
         scheme: &str,
         calibration: Option<Vec<Vec<Given<'_>>>>,
         keep: Vec<String>,
-        block_size: Option<usize>,
+        format: (Option<usize>, bool),
         threads: Option<usize>,
         progress: bool,
     ) -> PyResult<Self> {
@@ -35,7 +35,9 @@ impl Quantization {
             let samples: Vec<_> = samples.into_iter().map(borrow).collect::<PyResult<_>>()?;
             options = options.calibration(samples);
         }
+        let (block_size, full_range) = format;
         let options = block_size.into_iter().fold(options, QuantizeOptions::block_size);
+        let options = options.full_range(full_range);
         let options = threads.into_iter().fold(options, QuantizeOptions::threads);
         let options = keep.iter().fold(options, |options, pattern| options.keep(pattern));
         Ok(Self(detached(py, || scheme.parse())?, options))

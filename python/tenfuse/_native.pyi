@@ -52,7 +52,7 @@ class Quantization:
         scheme: str,
         calibration: list[list[_Given]] | None,
         keep: list[str],
-        block_size: int | None,
+        format: tuple[int | None, bool],
         threads: int | None,
         progress: bool,
     ) -> Quantization: ...

@@ -21,6 +21,7 @@ def quantize(
     keep: str | Iterable[str] = (),
     *,
     block_size: int | None = None,
+    full_range: bool = False,
     threads: int | None = None,
     progress: bool = True,
 ) -> Graph:
@@ -37,11 +38,13 @@ def quantize(
             any text and "?" for any character. A pattern that matches nothing is an error.
         block_size: How many weights of a row share a scale: a multiple of 32. The default is 32,
             or for "int8" the whole row, unless the model generates text.
+        full_range: Whether weights with a scale for each row or filter use all eight bits. Seven
+            are 1.5 times as fast on x86 processors without VNNI.
         threads: The most CPU threads to use, as for `compile`. The result does not depend on it.
         progress: Whether to show a bar, if standard error is a terminal.
     """
     native = _as_graph(graph)._native
-    quantization = _quantization(scheme, calibration, keep, block_size, threads, progress)
+    quantization = _quantization(scheme, calibration, keep, block_size, full_range, threads, progress)
     return Graph(quantization.apply(native, terms(None)))
 
 
@@ -88,6 +91,7 @@ def check_quantized(
     keep: str | Iterable[str] = (),
     *,
     block_size: int | None = None,
+    full_range: bool = False,
     target: str = "auto",
     threads: int | None = None,
     progress: bool = True,
@@ -98,7 +102,7 @@ def check_quantized(
     runs once for each layer, so small inputs are best.
     """
     native, options = _as_graph(graph)._native, compile_options(target, threads, None)
-    quantization = _quantization(scheme, calibration, keep, block_size, threads, progress)
+    quantization = _quantization(scheme, calibration, keep, block_size, full_range, threads, progress)
     return Losses(quantization.check(native, lend(inputs), options, terms(None)))
 
 
@@ -107,6 +111,7 @@ def _quantization(
     calibration: Iterable[Mapping[str, object]] | None,
     keep: str | Iterable[str],
     block_size: int | None,
+    full_range: bool,
     threads: int | None,
     progress: bool,
 ) -> _native.Quantization:
@@ -116,7 +121,8 @@ def _quantization(
         raise InputError(f"block_size must be a positive multiple of 32, not {block_size!r}")
     patterns = _names("keep", keep)
     samples = None if calibration is None else _samples(calibration)
-    return _native.Quantization(scheme, samples, patterns, block_size, threads, bool(progress))
+    form = (block_size, bool(full_range))
+    return _native.Quantization(scheme, samples, patterns, form, threads, bool(progress))
 
 
 def _samples(calibration: Iterable[Mapping[str, object]]) -> list[list[_native._Given]]:

@@ -59,6 +59,7 @@ pub struct QuantizeOptions {
     calibration: Option<Vec<Sample>>,
     keep: Vec<String>,
     block_size: Option<usize>,
+    has_full_range: bool,
     threads: Option<usize>,
     shows_progress: bool,
     pub(crate) run: RunOptions,
@@ -99,6 +100,13 @@ impl QuantizeOptions {
     #[must_use]
     pub fn block_size(self, weights: usize) -> Self {
         Self { block_size: Some(weights), ..self }
+    }
+
+    /// Lets weights that have a scale for each row or filter use all eight bits. By default they use
+    /// seven, which x86 processors without VNNI multiply 1.5 times as fast.
+    #[must_use]
+    pub fn full_range(self, has_full_range: bool) -> Self {
+        Self { has_full_range, ..self }
     }
 
     /// Limits the threads, as [`CompileOptions::threads`] does. The result does not depend on them.
@@ -170,7 +178,8 @@ pub(crate) fn prepare(
     if let Some(size) = block.filter(|&size| size == 0 || size % 32 != 0) {
         bail!(Input, "the block size must be a positive multiple of 32, not {size}");
     }
-    let settings = Settings { bits: scheme.bits(), block, is_calibrated: samples.is_some() };
+    let (is_calibrated, has_full_range) = (samples.is_some(), options.has_full_range);
+    let settings = Settings { bits: scheme.bits(), block, is_calibrated, has_full_range };
     let mut plan = pool.install(|| Plan::new(graph, settings, &options.keep))?;
     if let Some(samples) = samples {
         ensure!(

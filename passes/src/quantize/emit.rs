@@ -231,7 +231,7 @@ impl Part<'_> {
                 let depth = plan.matrices[layer.matrix].depth;
                 Some(BlockMatrix { spec, depth, codes, scale, zero: None })
             }
-            Format::Channels => None,
+            Format::Channels { .. } => None,
         };
         let product = |b: &mut Builder, x: Value| match blocks {
             Some(matrix) => matrix.product(b, x),
@@ -285,7 +285,7 @@ impl Part<'_> {
             Some(source) => (source.name.to_string(), source.op.to_string()),
             None => (value.to_string(), self.graph[value].op.name().into()),
         };
-        let bits = if let Format::Blocks { bits, .. } = plan.formats[matrix] { bits } else { 8 };
+        let bits = plan.formats[matrix].bits();
         Label { node, op, weight: weight_name(self.graph, value, leaf), bits }
     }
 }

@@ -18,8 +18,15 @@ const RARE: usize = 16;
 pub(super) enum Format {
     /// As in [`tenfuse_ir::graph::BlockMatrix`], without zero points.
     Blocks { bits: usize, block: usize },
-    /// As i8 within ±127, with a positive f32 scale for each row.
-    Channels,
+    /// As i8 that fit in 7 or 8 bits, with a positive f32 scale for each row.
+    Channels { bits: usize },
+}
+
+impl Format {
+    pub fn bits(self) -> usize {
+        let (Self::Blocks { bits, .. } | Self::Channels { bits }) = self;
+        bits
+    }
 }
 
 /// A quantised matrix. Both tensors have its rows.
@@ -40,7 +47,10 @@ impl Grid {
     fn of(format: Format) -> Self {
         let spread = |reach: fn(f32) -> f32| std::array::from_fn(|trial| reach(trial as f32));
         match format {
-            Format::Channels => {
+            Format::Channels { bits: 7 } => {
+                Self { low: -64.0, high: 63.0, reaches: spread(|i| 67.0 - i / 3.0) }
+            }
+            Format::Channels { .. } => {
                 Self { low: -127.0, high: 127.0, reaches: spread(|i| 129.0 - i / 2.0) }
             }
             // The negative end has one more code, so most trials put the extreme there.
@@ -98,6 +108,28 @@ impl Grid {
     fn code(&self, weight: f32, scale: f32) -> i8 {
         if scale == 0.0 { 0 } else { self.nearest(weight / scale) as i8 }
     }
+
+    /// Rounds the closest calls of a row the other way, until its misses cancel. What the inputs have
+    /// in common, such as the mean that a ReLU gives them, then meets no error.
+    fn balance(&self, weights: &[f32], scale: f32, codes: &mut [u8]) {
+        let code = |at: usize| f32::from(codes[at].cast_signed());
+        let misses: Vec<f32> = (0..codes.len()).map(|at| weights[at] / scale - code(at)).collect();
+        let total = misses.iter().sum::<f32>().round();
+        let step = total.signum();
+        let can_move = |&at: &usize| {
+            misses[at] * step > 0.0 && (self.low..=self.high).contains(&(code(at) + step))
+        };
+        let mut moved: Vec<usize> = (0..codes.len()).filter(can_move).collect();
+        let count = total.abs() as usize;
+        if count < moved.len() {
+            moved.select_nth_unstable_by(count, |&a, &b| {
+                misses[b].abs().total_cmp(&misses[a].abs())
+            });
+        }
+        for &at in moved.iter().take(count) {
+            codes[at] = codes[at].wrapping_add_signed(step as i8);
+        }
+    }
 }
 
 pub(super) fn encode(
@@ -108,7 +140,7 @@ pub(super) fn encode(
     let grid = Grid::of(format);
     let (bits, block) = match format {
         Format::Blocks { bits, block } => (bits, block),
-        Format::Channels => (8, matrix.depth),
+        Format::Channels { .. } => (8, matrix.depth),
     };
     let width = matrix.depth.next_multiple_of(block);
     let (blocks, bytes) = (width / block, width * bits / 8);
@@ -121,7 +153,7 @@ pub(super) fn encode(
         }
         advance(matrix.band(band).len() * matrix.depth)
     })?;
-    let (dtype, scales) = if format == Format::Channels {
+    let (dtype, scales) = if matches!(format, Format::Channels { .. }) {
         // A row of zeros has codes of zero, so any scale serves.
         scales.iter_mut().for_each(|x| *x = if *x == 0.0 { 1.0 } else { x.abs() });
         (DType::I8, Tensor::new(&[matrix.rows, 1], scales)?)
@@ -146,6 +178,9 @@ pub(super) fn encode(
                     pairs.for_each(|(byte, &[low, high])| *byte = code(low) | code(high) << 4);
                 } else {
                     codes.iter_mut().zip(weights).for_each(|(byte, &x)| *byte = code(x));
+                }
+                if dtype == DType::I8 {
+                    grid.balance(weights, scale, codes);
                 }
             }
         });

@@ -37,6 +37,8 @@ pub struct Settings {
     pub block: Option<usize>,
     /// Whether there are samples to calibrate on.
     pub is_calibrated: bool,
+    /// Whether weights with a scale for each row use all eight bits.
+    pub has_full_range: bool,
 }
 
 /// What is to be quantised in a graph, and what calibration has seen so far.

@@ -6,7 +6,7 @@ use tenfuse_ir::{Graph, Op, Value};
 
 use super::encode::Format;
 use super::matrix::Matrix;
-use super::{Layer, Role, Settings, parts};
+use super::{Layers, Role, Settings, parts};
 use crate::pattern::Pattern;
 
 const BLOCK: usize = 32;
@@ -29,11 +29,14 @@ const LONGEST_ROW: usize = 1 << 16;
 /// At 8 bits, a product's block is its whole row, unless the model generates text or `block` is
 /// given. Rescaling short blocks takes a third of the arithmetic. A decoder waits for memory
 /// instead, and has the outlying activations that short blocks confine.
+///
+/// Whole rows leave their eighth bit unused, unless asked. x86 without VNNI sums pairs of products
+/// in 16 bits, so it must widen weights of the full range, and takes half as long again.
 pub(super) fn choose_formats(
     graph: &Graph,
-    layers: &[FxHashMap<Value, Layer>],
+    layers: &[Layers],
     matrices: &[Matrix],
-    Settings { bits, block, .. }: Settings,
+    Settings { bits, block, is_calibrated, has_full_range }: Settings,
 ) -> Vec<Format> {
     let last = last_products(graph, layers);
     let total: usize = matrices.iter().map(Matrix::len).sum();
@@ -49,8 +52,10 @@ pub(super) fn choose_formats(
     let (filters, tables) = (with_role(Role::Filter), with_role(Role::Table));
     let formats = matrices.iter().enumerate().map(|(position, matrix)| {
         let (is_table, is_last) = (tables.contains(&position), last.contains(&position));
-        if filters.contains(&position) || (takes_rows && !is_table && matrix.depth <= LONGEST_ROW) {
-            return Format::Channels;
+        let is_filter = filters.contains(&position);
+        if is_filter || (takes_rows && !is_table && matrix.depth <= LONGEST_ROW) {
+            let is_widened = is_filter && !is_calibrated;
+            return Format::Channels { bits: if has_full_range || is_widened { 8 } else { 7 } };
         }
         let is_sensitive = is_table || matrix.rows < FEW_OUTPUTS || (is_minor && is_last);
         let block = block.unwrap_or(BLOCK).min(matrix.depth.next_multiple_of(BLOCK));
@@ -69,7 +74,7 @@ fn has_cache(root: &Graph) -> bool {
 }
 
 /// The matrices of the products that no other layer follows.
-fn last_products(root: &Graph, layers: &[FxHashMap<Value, Layer>]) -> FxHashSet<usize> {
+fn last_products(root: &Graph, layers: &[Layers]) -> FxHashSet<usize> {
     let functions: Vec<_> = root.functions().iter().collect();
     let (mut last, mut seen) = (FxHashSet::default(), FxHashSet::default());
     let mut pending = vec![functions.len()];

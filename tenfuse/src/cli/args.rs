@@ -174,6 +174,9 @@ pub struct Model {
     /// With --quantize: the weights that share a scale, a multiple of 32 [default: 32 or a whole row]
     #[arg(long, value_name = "N", requires = "quantize")]
     pub block_size: Option<usize>,
+    /// With --quantize: use all eight bits of whole rows and filters, which is slower without VNNI
+    #[arg(long, requires = "quantize")]
+    pub full_range: bool,
     /// 0: no optional rewrites and no fusion; 3: everything [default: a .tfx file's own, or 3]
     #[arg(short = 'O', value_name = "N", value_parser = value_parser!(u8).range(0..=3))]
     opt_level: Option<u8>,

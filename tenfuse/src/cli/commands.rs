@@ -75,7 +75,7 @@ fn open_model(model: &Model) -> Result<Graph> {
 }
 
 fn quantize_options(graph: &Graph, model: &Model) -> Result<QuantizeOptions> {
-    let options = QuantizeOptions::new().progress(true);
+    let options = QuantizeOptions::new().full_range(model.full_range).progress(true);
     let options = model.threads.into_iter().fold(options, QuantizeOptions::threads);
     let options = model.block_size.into_iter().fold(options, QuantizeOptions::block_size);
     let options = model.keep.iter().fold(options, |options, pattern| options.keep(pattern));

@@ -63,7 +63,7 @@ fn calibrated(graph: &Graph) -> QuantizeOptions {
 
 /// Options for whole rows and for blocks.
 fn both_formats() -> [QuantizeOptions; 2] {
-    [QuantizeOptions::new(), QuantizeOptions::new().block_size(32)]
+    [QuantizeOptions::new().full_range(true), QuantizeOptions::new().block_size(32)]
 }
 
 fn refusal(graph: &Graph, options: &QuantizeOptions) -> String {
@@ -125,6 +125,35 @@ fn a_product_loses_less_than_plain_rounding_would() {
         });
         let plain = distance(&plain.collect::<Vec<_>>(), &exact);
         assert!(distance(&run(&quantized, &cpu(), &identity), &exact) < 0.97 * plain);
+    }
+}
+
+#[test]
+fn weights_that_multiply_integers_by_rows_use_seven_bits_unless_asked() {
+    let (dense, net) = (graph(DENSE), graph(CONVOLUTIONS));
+    let is_narrow = |original: &Graph, options: QuantizeOptions| {
+        let quantized = quantize_with(original, Scheme::Int8, &options).unwrap();
+        assert!(loss(original, &quantized) < 0.04);
+        let weights = quantized.weights().unwrap();
+        let mut codes = weights.iter().filter(|(name, _)| name.ends_with(".codes"));
+        codes.all(|(_, x)| x.scalars().all(|code| (-64.0..64.0).contains(&code.to_f64())))
+    };
+    assert!(is_narrow(&dense, QuantizeOptions::new()) && is_narrow(&net, calibrated(&net)));
+    assert!(!is_narrow(&dense, QuantizeOptions::new().full_range(true)));
+    assert!(!is_narrow(&net, calibrated(&net).full_range(true)));
+    assert!(!is_narrow(&net, QuantizeOptions::new()));
+}
+
+#[test]
+fn the_misses_in_a_row_cancel() {
+    let dense = graph(DENSE);
+    let quantized = quantize(&dense, Scheme::Int8).unwrap();
+    let ones = vec![("x".into(), Tensor::new(&[1, 96], vec![1.0f32; 96]).unwrap())];
+    let weights = quantized.weights().unwrap();
+    let (_, scales) = weights.iter().find(|(name, _)| name == "w.scales").unwrap();
+    let [got, want] = [&quantized, &dense].map(|graph| run(graph, &cpu(), &ones));
+    for ((got, want), scale) in got.iter().zip(want).zip(scales.scalars()) {
+        assert!((got - want).abs() < 0.51 * scale.to_f64(), "{got} for {want}");
     }
 }
 
