@@ -1,7 +1,8 @@
 //! Trees of parameters.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::{DType, Graph, Result, Tensor, ensure, list};
+use tenfuse_ir::text::printable;
+use tenfuse_ir::{DType, Graph, Result, Tensor, ensure, error, list};
 
 use crate::names::join;
 use crate::parameter::{Parameter, Role, converted};
@@ -189,9 +190,11 @@ fn load(
         ("tied but different", &conflicting, true),
     ];
     let faults = faults.into_iter().filter(|(_, names, counts)| *counts && !names.is_empty());
-    let faults: String =
-        faults.map(|(kind, names, _)| format!("\n  {kind}: {}", list(names))).collect();
-    ensure!(faults.is_empty(), Input, "the state dict does not fit the module:{faults}");
+    let lines = faults.map(|(kind, names, _)| format!("  {kind}: {}\n", printable(&list(names))));
+    let lines: String = lines.collect();
+    if !lines.is_empty() {
+        return Err(error!(Input, "the state dict does not fit the module:").with_lines(&lines));
+    }
 
     let values =
         found.iter().map(|(member, (_, x))| Ok((member, converted(x, member.ty().dtype)?)));
