@@ -6,6 +6,10 @@ use super::depthwise::Run;
 use super::tile::{Dot, Form, Strip};
 use super::{Method, method};
 
+/// Ones in 16 bits. The merged loop reads them from memory, since it has no register to spare.
+// SAFETY: any bits are a vector.
+static ONES: __m512i = unsafe { std::mem::transmute([1i16; 32]) };
+
 /// Defines the methods for one width of vector.
 macro_rules! methods {
     (
@@ -81,7 +85,8 @@ macro_rules! methods {
                     unsafe {
                         let first = $bytes(left[0], right[0]);
                         let second = $bytes(left[1], right[1]);
-                        $add(sums, $halves($add16(first, second), $splat(0x0001_0001)))
+                        let ones = (&raw const ONES).cast::<$words>().read_volatile();
+                        $add(sums, $halves($add16(first, second), ones))
                     }
                 }
 
