@@ -72,7 +72,9 @@ def write_files(
     def ours(scheme: str, full_range: bool = False) -> quantized.Recipe:
         def write(source: Path, path: Path) -> None:
             data = task.calibration
-            tenfuse.quantize(source, scheme, data, full_range=full_range, threads=threads).save(path)
+            tenfuse.quantize(source, scheme, data, full_range=full_range, threads=threads).save(
+                path
+            )
 
         return write
 

@@ -44,7 +44,9 @@ def quantize(
         progress: Whether to show a bar, if standard error is a terminal.
     """
     native = _as_graph(graph)._native
-    quantization = _quantization(scheme, calibration, keep, block_size, full_range, threads, progress)
+    quantization = _quantization(
+        scheme, calibration, keep, block_size, full_range, threads, progress
+    )
     return Graph(quantization.apply(native, terms(None)))
 
 
@@ -102,7 +104,9 @@ def check_quantized(
     runs once for each layer, so small inputs are best.
     """
     native, options = _as_graph(graph)._native, compile_options(target, threads, None)
-    quantization = _quantization(scheme, calibration, keep, block_size, full_range, threads, progress)
+    quantization = _quantization(
+        scheme, calibration, keep, block_size, full_range, threads, progress
+    )
     return Losses(quantization.check(native, lend(inputs), options, terms(None)))
 
 

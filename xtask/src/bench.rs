@@ -51,7 +51,8 @@ pub fn run(options: &Options) -> Result<()> {
         shell::run(python(&["bench/quantized.py", "--out"]).arg(&folder).args(&options.cases))?;
         // One flipped rounding spreads through a quantised network.
         let mut race = python(&["bench/race.py", "--tolerance", "0.5", "--turns", &turns]);
-        shell::run(race.args(&options.cases).arg("--zoo").arg(folder))?;
+        shell::run(race.args(&options.cases).arg("--zoo").arg(&folder))?;
+        shell::run(python(&["bench/sources.py", "--zoo"]).arg(folder).args(&options.cases))?;
         if options.cases.is_empty() {
             shell::run(&mut python(&["bench/quantizer.py", "--turns", &turns]))?;
             for bits in ["4", "8"] {
