@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use tenfuse_ir::{Atom, Builder, Graph, Op, Result, Size, Value, error};
+use tenfuse_ir::{Atom, Builder, Graph, Op, Result, Size, Value, ensure, error};
 
 /// A change to one node.
 #[derive(Clone, Copy)]
@@ -68,6 +68,8 @@ fn edited(
     let change = (target.ok_or_else(|| error!(Input, "no such node"))?.0, edit);
     let change_in = |name: Option<&Arc<str>>| (name == function.as_ref()).then_some(change);
     let mut main = rebuild(graph, change_in(None), true)?;
+    // Loading such a graph fails, which would pass for the fault.
+    ensure!(!main.outputs().is_empty(), Input, "no output is left");
     let (mut wanted, mut defined) = (callees(&main), HashSet::new());
     while let Some(name) = wanted.pop_first() {
         if defined.insert(name.clone()) {

@@ -150,7 +150,7 @@ fn the_misses_in_a_row_cancel() {
     let quantized = quantize(&dense, Scheme::Int8).unwrap();
     let ones = vec![("x".into(), Tensor::new(&[1, 96], vec![1.0f32; 96]).unwrap())];
     let weights = quantized.weights().unwrap();
-    let (_, scales) = weights.iter().find(|(name, _)| name == "w.scales").unwrap();
+    let (_, scales) = weights.iter().find(|(name, _)| &**name == "w.scales").unwrap();
     let [got, want] = [&quantized, &dense].map(|graph| run(graph, &cpu(), &ones));
     for ((got, want), scale) in got.iter().zip(want).zip(scales.scalars()) {
         assert!((got - want).abs() < 0.51 * scale.to_f64(), "{got} for {want}");
