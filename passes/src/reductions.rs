@@ -31,7 +31,8 @@ pub(crate) fn split_reductions(graph: &Graph) -> Result<Graph> {
         if even.is_none() && b.shape(x).iter().filter(|size| **size != 1).count() != 1 {
             return Ok(None);
         }
-        let wide = b.cast(x, ty.dtype.computed())?;
+        // An extreme must stay equal to an element, as that one's other readers see it.
+        let wide = if op == ReduceOp::Sum { b.cast(x, ty.dtype.computed())? } else { x };
         let (wide, first) = match even {
             Some((shape, first)) => (b.reshape(wide, &shape)?, first),
             None => (padded_rows(b, op, wide)?, 1),

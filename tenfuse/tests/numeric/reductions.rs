@@ -135,6 +135,24 @@ fn whole_tensors_in_two_steps() {
 }
 
 #[test]
+fn an_extreme_of_halves_equals_one_of_them() {
+    let values = Vec::from_iter((0..12).map(|at| 1.0 + f64::from(2 * at + 9) / 128.0));
+    for (op, expected) in [("max", 11), ("min", 0)] {
+        for (ty, shape, axes) in [("2, n", &[2, 6][..], "0, 1"), ("n", &[12], "0")] {
+            let text = format!(
+                "%x = input : bf16[{ty}]\n%squares = mul %x, %x
+                 %extreme = reduce %squares, {op}, [{axes}]\n%each = cast %squares, f32
+                 %wide = cast %extreme, f32\n%y = eq %each, %wide\noutput %y"
+            );
+            let inputs = vec![("x".into(), tensor(DType::BF16, shape, &values))];
+            let outputs = Subject::new(graph(&text), &[3]).check(&inputs).unwrap();
+            let found = outputs.get("y").unwrap().scalars().position(|x| x.to_f64() == 1.0);
+            assert_eq!(found, Some(expected), "{text}");
+        }
+    }
+}
+
+#[test]
 fn one_long_axis_of_any_length() {
     for op in ["sum", "max", "min"] {
         let text =
