@@ -12,6 +12,7 @@ pub(crate) enum Form {
     /// A word of signed bytes.
     Signed,
     /// Unsigned bytes widened to two words: terms 0 and 2, and then 1 and 3.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     Wide,
 }
 
