@@ -355,10 +355,11 @@ fn the_profile_shows_sizes_copies_and_control_flow() {
             (row("argsort", "order").kind, &*row("argsort", "order").device),
             (RowKind::Kernel, "cpu")
         );
-        let moved = if module.device() == "cpu" { 0 } else { 24 };
+        // Only the two places that are read come back.
+        let moved = if module.device() == "cpu" { [0, 0] } else { [24, 16] };
         assert_eq!(
             [row("copy to host", "order").bytes, row("copy to device", "order").bytes],
-            [moved; 2],
+            moved,
             "{name}"
         );
     }

@@ -216,13 +216,16 @@ fn suppression_keeps_the_same_boxes() {
 fn threads_keep_the_order_of_a_scatters_updates() {
     for lookups in ["0, index, 2", "index, 1, 2", "0, 1, index", "2, index, 0"] {
         for op in ["", ", sum"] {
-            let scatter = Threaded::new(&format!(
+            let mut scatter = Threaded::new(&format!(
                 "%x = input : f32[a, n, b]
                  %updates = input : f32[a, n, b]
                  %at = input : i64[a, n, b]
                  %y = scatter %x, %updates, %at, [{lookups}]{op}
                  output y = %y"
             ));
+            // On a GPU, any of the updates that replace an element may win.
+            let modules = &mut scatter.subject.modules;
+            modules.retain(|(_, module)| module.device() == "cpu" || !op.is_empty());
             let mut rng = Rng(5);
             let shapes = if lookups.starts_with('2') {
                 [[4, 0, 4], [70, 6, 70]]
