@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
+use tenfuse_host::HostBuffer;
 use tenfuse_ir::graph::BlockSpec;
 use tenfuse_ir::kernel::{Anchor, Coding, Kernel, Operand};
-use tenfuse_ir::{DType, HostBuffer, PackJob, Result, Size, Tensor, ensure, error, unlisted};
+use tenfuse_ir::{DType, PackJob, Result, Size, Tensor, ensure, error, unlisted};
 use tenfuse_runtime_cpu::{Filter, Integers, Isa, PackPlan, Tensor4};
 
 /// Weights that can be packed, with every size known.

@@ -7,7 +7,7 @@ use tenfuse_ir::{Error, Result, error};
 
 /// A compute capability, as ten times its major version plus its minor: `sm_90` is 90.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Arch(pub(crate) u32);
+pub struct Arch(pub u32);
 
 impl Arch {
     /// The oldest that kernels are written for.

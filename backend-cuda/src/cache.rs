@@ -22,7 +22,7 @@ pub(crate) struct Cache {
 impl Cache {
     /// The user's cache, unless it is turned off.
     pub fn open() -> Option<Self> {
-        Some(Self { folder: tenfuse_ir::cache_folder()?.join("cuda"), most_bytes: MOST_BYTES })
+        Some(Self { folder: tenfuse_host::cache_folder()?.join("cuda"), most_bytes: MOST_BYTES })
     }
 
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {

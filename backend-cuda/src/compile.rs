@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rayon::prelude::*;
 use tenfuse_ir::Result;
+use tenfuse_ir::graph::Precompiled;
 use tenfuse_ir::kernel::Kernel;
 
 use crate::arch::{Arch, Config};
@@ -12,7 +13,6 @@ use crate::cache::Cache;
 use crate::code::{Function, program};
 use crate::nvrtc::Nvrtc;
 use crate::plan::Generated;
-use crate::precompiled::Precompiled;
 use crate::{contractions, loops};
 
 /// The [`Function::cost`] at which a batch is full. Each program costs NVRTC about 40 ms of its
@@ -62,7 +62,7 @@ pub(crate) struct Cubin {
 pub(crate) fn stored(earlier: &Precompiled, functions: &[&Function]) -> Option<Vec<Cubin>> {
     let find = |batch: &[&Function]| {
         let source = program(batch);
-        let image = earlier.programs.iter().find(|x| x.source == source)?.cubin.clone();
+        let image = earlier.binaries.iter().find(|x| x.source == source)?.code.clone();
         Some(Cubin { source, image, functions: batch.len() })
     };
     batches(functions).into_iter().map(find).collect()

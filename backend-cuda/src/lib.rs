@@ -13,9 +13,7 @@ mod device;
 mod loops;
 mod nvrtc;
 mod plan;
-mod precompiled;
 mod target;
 
 pub use arch::Arch;
-pub use precompiled::{Precompiled, Program};
 pub use target::CudaTarget;

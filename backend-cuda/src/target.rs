@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
+use tenfuse_ir::graph::{Binary, Precompiled};
 use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{Claim, Device, PackJob, Result, Target, Tensor, bail, ensure};
 
@@ -10,7 +11,6 @@ use crate::arch::{Arch, Config};
 use crate::device::CudaDevice;
 use crate::device::driver::{self, Gpu};
 use crate::nvrtc::Nvrtc;
-use crate::precompiled::{Precompiled, Program};
 use crate::{code, compile, contractions};
 
 /// An NVIDIA GPU, or just its architecture.
@@ -44,13 +44,13 @@ impl CudaTarget {
             "CUDA code for {wanted} does not run on {model} ({own})"
         );
         let compilable = || Nvrtc::get()?.arch_for(wanted);
-        let arch = match earlier.as_ref().map(|earlier| earlier.arch) {
+        let arch = match earlier.as_ref().map(|earlier| Arch(earlier.arch)) {
             Some(stored) if stored == wanted => stored,
             // Code for an older device of the family is only the second choice.
             Some(stored) if arch.is_none() && stored.runs_on(own) => compilable().unwrap_or(stored),
             _ => compilable()?,
         };
-        let earlier = earlier.filter(|earlier| earlier.arch == arch);
+        let earlier = earlier.filter(|earlier| Arch(earlier.arch) == arch);
         Ok(Self { config: Config { arch, tf32 }, gpu: Some(gpu), earlier })
     }
 
@@ -64,7 +64,7 @@ impl CudaTarget {
     ) -> Self {
         let own = || Self::new(ordinal, None, tf32, earlier.clone());
         let arch = arch.unwrap_or_else(|| own().map_or(Arch::DEFAULT, |own| own.config.arch));
-        let earlier = earlier.filter(|earlier| earlier.arch == arch);
+        let earlier = earlier.filter(|earlier| Arch(earlier.arch) == arch);
         Self { config: Config { arch, tf32 }, gpu: None, earlier }
     }
 
@@ -76,8 +76,8 @@ impl CudaTarget {
             Some(cubins) => cubins,
             None => compile::cubins(Nvrtc::get()?, arch, &functions)?,
         };
-        let programs = cubins.into_iter().map(|x| Program { source: x.source, cubin: x.image });
-        Ok(Precompiled { arch, programs: programs.collect() })
+        let binaries = cubins.into_iter().map(|x| Binary { source: x.source, code: x.image });
+        Ok(Precompiled { arch: arch.0, binaries: binaries.collect() })
     }
 
     /// What each device is or why it cannot be used, or else everything that the machine lacks.

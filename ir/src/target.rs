@@ -118,12 +118,6 @@ pub trait Memory: Send + Sync {
     fn address(&self) -> Address;
 }
 
-impl Memory for crate::HostBuffer {
-    fn address(&self) -> Address {
-        self.as_ptr() as Address
-    }
-}
-
 /// A machine with compiled kernels loaded. Dropping it frees their code; its queues and memory
 /// are dropped first.
 ///
@@ -246,12 +240,11 @@ pub trait Queue: Send {
     /// # Safety
     /// Both ranges must lie in this device's memory, and must not overlap.
     unsafe fn copy(&mut self, to: Address, from: Address, bytes: usize) -> Result<()> {
-        let mut staged = crate::HostBuffer::zeroed(bytes)?;
-        // SAFETY: the caller vouches for both ranges.
-        unsafe {
-            self.read(staged.as_mut(), from)?;
-            self.write(to, staged.as_ref())
-        }
+        // SAFETY: the caller vouches for `from`.
+        let read = |staging: &mut [u8]| unsafe { self.read(staging, from) };
+        let staging = Tensor::from_fill(DType::U8, &[bytes], read)?;
+        // SAFETY: the caller vouches for `to`.
+        unsafe { self.write(to, staging.bytes()) }
     }
 
     /// Runs a kernel. With a parallel extent of 0 it does nothing.

@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use smallvec::SmallVec;
 
 use crate::types::too_large;
-use crate::{DType, HostBuffer, Result, Scalar, TensorType, ensure, error, limits};
+use crate::{DType, Result, Scalar, TensorType, ensure, error, limits, pager};
 
 /// A Rust number type that a tensor can hold. Bool tensors have their own methods.
 pub trait Element: Copy + Send + Sync + sealed::Number {
@@ -80,9 +80,10 @@ impl Tensor {
         shape: &[usize],
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        let mut buffer = HostBuffer::zeroed(Self::bytes_needed(dtype, shape)?)?;
-        fill(buffer.as_mut())?;
-        Self::from_owner(dtype, shape, buffer)
+        let mut fill = Some(fill);
+        let mut once = |bytes: &mut [u8]| fill.take().map_or(Ok(()), |fill| fill(bytes));
+        let data = pager::current().allocate(Self::bytes_needed(dtype, shape)?, &mut once)?;
+        Ok(Self { dtype, shape: shape.into(), data })
     }
 
     /// The bytes that a tensor of this type and shape takes, or an error if it is beyond the limits.
@@ -171,7 +172,7 @@ impl Tensor {
     /// been made of them. They stay readable. Any other tensor is left alone.
     #[doc(hidden)]
     pub fn release_pages(&self) {
-        crate::mapped::release(&self.data);
+        pager::current().release(&self.data);
     }
 
     /// An equal tensor that shares memory with nothing.
@@ -182,7 +183,7 @@ impl Tensor {
         Self::from_fill(self.dtype, &self.shape, |bytes| {
             for (to, from) in bytes.chunks_mut(WINDOW).zip(self.data.chunks(WINDOW)) {
                 to.copy_from_slice(from);
-                crate::mapped::release(from);
+                pager::current().release(from);
             }
             Ok(())
         })

@@ -4,7 +4,8 @@ use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::{Hold, Result, bail, ensure, error, open_file};
+use tenfuse_host::{Hold, open_file};
+use tenfuse_ir::{Result, bail, ensure, error};
 
 use crate::{file, proto};
 

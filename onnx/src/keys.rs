@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rustc_hash::FxHashSet;
+use tenfuse_host::Sources;
 use tenfuse_ir::graph::Key;
-use tenfuse_ir::{Atom, Builder, Graph, Op, Result, Size, Sources, Tensor, Value};
+use tenfuse_ir::{Atom, Builder, Graph, Op, Result, Size, Tensor, Value};
 
 use crate::external::ExternalData;
 use crate::fold::SMALL;

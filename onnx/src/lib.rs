@@ -30,7 +30,8 @@ mod tensor;
 use std::path::Path;
 
 use bytes::Bytes;
-use tenfuse_ir::{Graph, Hold, Result, Tensor, open_file};
+use tenfuse_host::{Hold, open_file};
+use tenfuse_ir::{Graph, Result, Tensor};
 
 use crate::external::ExternalData;
 pub use crate::metadata::Metadata;

@@ -4,7 +4,8 @@ use std::num::NonZero;
 use std::slice;
 use std::sync::Arc;
 
-use tenfuse_ir::{Error, Tensor, default_threads, list};
+use tenfuse_host::default_threads;
+use tenfuse_ir::{Error, Tensor, list};
 use tenfuse_runtime::Machine;
 use tenfuse_runtime_cpu::image::{Descriptor, Manifest, Stamp};
 use tenfuse_runtime_cpu::{CpuDevice, Isa, Loaded, Pool};

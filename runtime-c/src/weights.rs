@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tenfuse_ir::{HostBuffer, Result, Tensor};
+use tenfuse_host::HostBuffer;
+use tenfuse_ir::{Result, Tensor};
 use tenfuse_runtime_cpu::image::Stored;
 
 /// How much is copied before its source is released: one huge page.

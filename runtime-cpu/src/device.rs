@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tenfuse_host::HostBuffer;
 use tenfuse_ir::kernel::Reg;
-use tenfuse_ir::{
-    Address, Device, Fault, HostBuffer, Launch, Memory, PeakRates, Queue, Result, error,
-};
+use tenfuse_ir::{Address, Device, Fault, Launch, Memory, PeakRates, Queue, Result, error};
 
 use crate::launch::Workspace;
 use crate::{Context, Isa, Loaded, Pool};

@@ -23,7 +23,7 @@ pub struct Stamp {
 
 impl Stamp {
     /// The stamp of this version: its number, and a fingerprint of the source of each crate that
-    /// runs an object. That of the VM is given, since this crate does not know it.
+    /// defines what an object holds. The caller passes the VM's, as this crate does not depend on it.
     pub const fn current(vm: &str) -> Self {
         let own = concat!(env!("CARGO_PKG_VERSION"), "+", env!("TENFUSE_FINGERPRINT"));
         let parts = [own, tenfuse_ir::FINGERPRINT, vm];

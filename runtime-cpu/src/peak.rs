@@ -4,7 +4,8 @@ use std::hint::black_box;
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use tenfuse_ir::{HostBuffer, PeakRates};
+use tenfuse_host::HostBuffer;
+use tenfuse_ir::PeakRates;
 
 use crate::context::Unchecked;
 use crate::simd::{Vector, vectorised};

@@ -15,7 +15,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fmt, hint, mem, process, ptr};
 
-use tenfuse_ir::StandardFloats;
+use tenfuse_host::StandardFloats;
 
 use crate::Error;
 use crate::error::require;

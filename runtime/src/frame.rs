@@ -5,10 +5,11 @@ use std::time::Duration;
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use tenfuse_host::HostBuffer;
 use tenfuse_ir::program::{
     Action, BufferId, Call, Dense, Function, Routine, SizeReg, Slot, Storage,
 };
-use tenfuse_ir::{Address, Bindings, DType, HostBuffer, Result, Tensor, TensorType, error};
+use tenfuse_ir::{Address, Bindings, DType, Result, Tensor, TensorType, error};
 
 use crate::context::{Context, Site};
 use crate::machine::Machine;

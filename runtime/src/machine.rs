@@ -2,10 +2,9 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use tenfuse_host::{Sources, StandardFloats};
 use tenfuse_ir::program::{Program, Storage};
-use tenfuse_ir::{
-    Address, Device, Memory, Result, RunOptions, Sources, StandardFloats, Tensor, ensure,
-};
+use tenfuse_ir::{Address, Device, Memory, Result, RunOptions, Tensor, ensure};
 
 use crate::worker::Worker;
 use crate::{Carried, Trace};

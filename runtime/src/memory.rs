@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use tenfuse_ir::{Address, Device, HostBuffer, Memory, Result};
+use tenfuse_host::HostBuffer;
+use tenfuse_ir::{Address, Device, Memory, Result};
 
 use crate::context::Context;
 

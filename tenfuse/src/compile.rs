@@ -1,6 +1,6 @@
 //! Driving a graph through the passes and a target.
 
-use tenfuse_backend_cuda::Precompiled;
+use tenfuse_ir::graph::Precompiled;
 use tenfuse_ir::{Claim, ErrorKind, Graph, Result, Target, Tensor, ensure, error};
 use tenfuse_passes::{Lowered, Pipeline, lower, update_in_place};
 use tenfuse_runtime::Machine;

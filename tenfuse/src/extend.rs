@@ -33,13 +33,14 @@
 //! A new field changes what a kernel means only for a target that accepts a new kind of [`Claim`],
 //! so decline those that you do not know. Which nodes and kernels a model turns into is not stable.
 
+pub use tenfuse_host::HostBuffer;
 pub use tenfuse_ir::graph::{
     BlockSpec, Control, ConvSpec, Input, Lookup, Output, Span, WindowSpec,
 };
 pub use tenfuse_ir::{
     Address, Atom, BinaryOp, Builder, Claim, CompareOp, Composite, Condition, Device, Fault, Guard,
-    HostBuffer, Launch, Memory, Node, Op, Origin, PackJob, PeakRates, Queue, Real, ReduceOp,
-    Relation, Source, Target, Term, UnaryOp, Value, kernel,
+    Launch, Memory, Node, Op, Origin, PackJob, PeakRates, Queue, Real, ReduceOp, Relation, Source,
+    Target, Term, UnaryOp, Value, kernel,
 };
 pub use tenfuse_passes::Site;
 

@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use tenfuse_ir::{Graph, Hold, Result, Sources, StandardFloats, bail, ensure, open_file, text};
+use tenfuse_host::{Hold, Sources, StandardFloats, install_pager, open_file};
+use tenfuse_ir::graph::Extras;
+use tenfuse_ir::{Graph, Result, bail, ensure, text};
 
 use crate::files;
-use crate::tfx::{self, Extras};
+use crate::tfx;
 
 /// How [`load_with`] opens a model.
 #[derive(Clone, Debug, Default)]
@@ -51,7 +53,7 @@ pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
 
 /// As [`load`], with options.
 pub fn load_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Graph> {
-    let (path, _floats) = (&*locate(path.as_ref(), options)?, StandardFloats::enter());
+    let (path, _floats) = (&*locate(path.as_ref(), options)?, enter());
     if files::extension(path) == "tfir" {
         return load_text(path);
     }
@@ -86,7 +88,7 @@ fn load_binary(path: &Path, hold: Hold) -> Result<Graph> {
 
 /// Opens a model that is in memory: the bytes of a `.tfx` file, or ONNX without external data.
 pub fn load_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
-    let _floats = StandardFloats::enter();
+    let _floats = enter();
     if bytes.as_ref().starts_with(&tfx::MAGIC) {
         tfx::read(Bytes::from_owner(bytes))
     } else {
@@ -96,21 +98,27 @@ pub fn load_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
 
 /// Opens an ONNX model that is in memory. It cannot have external data.
 pub fn load_onnx_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
-    let (bytes, _floats) = (Bytes::from_owner(bytes), StandardFloats::enter());
+    let (bytes, _floats) = (Bytes::from_owner(bytes), enter());
     let graph = tenfuse_onnx::from_bytes(bytes.clone())?;
     Ok(if graph.is_deferred() { with_source(graph, bytes) } else { graph })
 }
 
+/// Readies the process's memory and the thread's floating-point mode for work on weights.
+fn enter() -> StandardFloats {
+    install_pager();
+    StandardFloats::enter()
+}
+
 /// A deferred graph has no text, so it is saved as the model that it is built from.
 fn with_source(graph: Graph, onnx: Bytes) -> Graph {
-    graph.attach(Extras { onnx: Some(onnx), ..Extras::default() })
+    graph.with_extras(Extras { onnx: Some(onnx), ..Extras::default() })
 }
 
 /// Does work that reads a graph's constants: in the standard floating-point mode, and only to
 /// succeed if their files are still as they were loaded.
 pub(crate) fn reading<T>(graph: &Graph, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _floats = StandardFloats::enter();
-    let source = graph.attachment::<Extras>().and_then(|extras| extras.onnx.as_deref());
+    let _floats = enter();
+    let source = graph.extras().and_then(|extras| extras.onnx.as_deref());
     Sources::of(source).guard(|| Sources::of_graph(graph).guard(work))
 }
 

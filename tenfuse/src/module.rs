@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use tenfuse_host::{Sources, StandardFloats};
 use tenfuse_ir::{
-    DType, Graph, Port, Result, RunOptions, Scalar, Sources, StandardFloats, Tensor, bail, ensure,
-    error, interp, list,
+    DType, Graph, Port, Result, RunOptions, Scalar, Tensor, bail, ensure, error, interp, list,
 };
 use tenfuse_runtime::{Machine, Request};
 

@@ -3,11 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tenfuse_backend_cuda::Precompiled;
+use tenfuse_ir::graph::{Numerics, Precompiled};
 use tenfuse_ir::{DType, Graph, Result, Target};
 use tenfuse_passes::{Pipeline, Precision};
-
-use crate::tfx::Extras;
 
 /// How to compile. The defaults are the best target present, every core, and every optimisation.
 ///
@@ -24,37 +22,6 @@ pub struct CompileOptions {
     /// The names of outputs, each with an input that it should overwrite when it is carried.
     pub(crate) updates: Vec<(String, String)>,
     pub(crate) outlives_files: bool,
-}
-
-/// The options that affect results, as far as they have been given.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Numerics {
-    pub tf32: Option<bool>,
-    pub precision: Option<DType>,
-    pub kept_in_f32: Vec<String>,
-    pub opt_level: Option<u8>,
-    pub disabled_passes: Vec<String>,
-}
-
-impl Numerics {
-    /// These options, with those that were not given taken from `saved`.
-    fn or(&self, saved: &Self) -> Self {
-        let joined = |own: &[String], saved: &[String], is_replaced: bool| {
-            let more = saved.iter().filter(|name| !is_replaced && !own.contains(name));
-            own.iter().chain(more).cloned().collect()
-        };
-        Self {
-            tf32: self.tf32.or(saved.tf32),
-            precision: self.precision.or(saved.precision),
-            kept_in_f32: joined(&self.kept_in_f32, &saved.kept_in_f32, self.precision.is_some()),
-            opt_level: self.opt_level.or(saved.opt_level),
-            disabled_passes: joined(
-                &self.disabled_passes,
-                &saved.disabled_passes,
-                self.opt_level.is_some(),
-            ),
-        }
-    }
 }
 
 type CustomPass = dyn Fn(&Graph) -> Result<Graph> + Send + Sync;
@@ -173,7 +140,7 @@ impl CompileOptions {
 
     /// These options, completed by what the graph's file held.
     pub(crate) fn for_graph(&self, graph: &Graph) -> Self {
-        let Some(saved) = graph.attachment::<Extras>() else { return self.clone() };
+        let Some(saved) = graph.extras() else { return self.clone() };
         let numerics = self.numerics.or(&saved.numerics);
         Self { numerics, precompiled: saved.precompiled.clone(), ..self.clone() }
     }

@@ -4,13 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use tenfuse_ir::graph::Extras;
 use tenfuse_ir::{Error, Graph, Result, RunOptions, Tensor, bail, ensure};
 use tenfuse_passes::Precision;
 use tenfuse_passes::quantize::{Plan, Quantizer, Settings};
 
 use crate::compile::thread_pool;
 use crate::load::reading;
-use crate::tfx::Extras;
 use crate::{CompileOptions, compile};
 
 /// How many bits [`quantize`] gives most weights. It parses from `int8` or `int4`.
@@ -214,10 +214,10 @@ fn check_sample(sample: &Sample) -> Result<()> {
 
 /// Hands on the options that the original's file held, but not its kernels.
 pub(crate) fn with_saved_options(quantized: Graph, original: &Graph) -> Graph {
-    let Some(saved) = original.attachment::<Extras>() else { return quantized };
+    let Some(saved) = original.extras() else { return quantized };
     let mut numerics = saved.numerics.clone();
     let remains =
         |name: &String| Precision::new(&quantized, None, std::slice::from_ref(name)).is_ok();
     numerics.kept_in_f32.retain(remains);
-    quantized.attach(Extras { numerics, ..Extras::default() })
+    quantized.with_extras(Extras { numerics, ..Extras::default() })
 }

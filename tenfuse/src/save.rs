@@ -4,13 +4,14 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
+use tenfuse_ir::graph::Extras;
 use tenfuse_ir::{Graph, Result, bail, ensure, text};
 
 use crate::CompileOptions;
 use crate::compile::precompile;
 use crate::files::{self, Draft, io_error};
 use crate::load::reading;
-use crate::tfx::{self, Extras};
+use crate::tfx;
 
 /// Writes a graph for [`load`](crate::load) to open: as one file if the name ends in `.tfx`, or as
 /// text IR if it ends in `.tfir`, with its large weights in a `.safetensors` file of the same name.
@@ -65,7 +66,7 @@ fn extras(graph: &Graph, options: &CompileOptions) -> Result<Extras> {
     Ok(Extras {
         precompiled: precompile(graph, &options)?.map(Arc::new).or(options.precompiled),
         numerics: options.numerics,
-        onnx: graph.attachment::<Extras>().and_then(|extras| extras.onnx.clone()),
+        onnx: graph.extras().and_then(|extras| extras.onnx.clone()),
     })
 }
 

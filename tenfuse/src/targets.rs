@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tenfuse_backend_cranelift::CpuTarget;
 use tenfuse_backend_cuda::{Arch, CudaTarget};
-use tenfuse_ir::{ErrorKind, MOST_THREADS, Result, Target, default_threads, ensure, error};
+use tenfuse_host::{MOST_THREADS, default_threads};
+use tenfuse_ir::{ErrorKind, Result, Target, ensure, error};
 
 use crate::options::{Choice, CompileOptions};
 

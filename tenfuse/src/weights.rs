@@ -1,7 +1,8 @@
 //! Getting a program's constants ready for its device, without holding them all twice.
 
 use rayon::prelude::*;
-use tenfuse_ir::{PackJob, Result, Sources, Target, Tensor, ensure};
+use tenfuse_host::Sources;
+use tenfuse_ir::{PackJob, Result, Target, Tensor, ensure};
 use tenfuse_passes::Constant;
 
 /// A batch of this many bytes keeps the threads busy, and fills a few huge pages.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::shell::{self, cargo};
 
 /// What a program that runs an object file links.
-const RUNTIMES: [&str; 3] = ["runtime", "runtime-cpu", "runtime-c"];
+const RUNTIMES: [&str; 4] = ["host", "runtime", "runtime-cpu", "runtime-c"];
 const COMPILER: &str = "cranelift-codegen";
 
 /// Crates, each with those that it uses. Ours go by their folders, and others by their names.

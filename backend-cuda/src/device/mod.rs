@@ -49,7 +49,7 @@ impl CudaDevice {
         let (mut modules, mut homes) = (Vec::new(), Vec::new());
         for Cubin { image, functions, .. } in cubins {
             // The driver reads the image as an ELF file, in place.
-            let mut aligned = tenfuse_ir::HostBuffer::zeroed(image.len())?;
+            let mut aligned = tenfuse_host::HostBuffer::zeroed(image.len())?;
             aligned.as_mut().copy_from_slice(image);
             // SAFETY: the image is all that NVRTC made, and the driver copies what it needs.
             let module = unsafe {

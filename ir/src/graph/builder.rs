@@ -49,7 +49,7 @@ impl From<Graph> for Builder {
             measured.extend(binder.map(|_| symbol.clone()));
         }
         let guarded = graph.guards.iter().map(|guard| guard.condition.clone()).collect();
-        let graph = Graph { attachment: None, ..graph };
+        let graph = Graph { extras: None, ..graph };
         Self { graph, guarded, symbols, measured, ..Self::default() }
     }
 }

@@ -9,6 +9,7 @@ mod builder;
 mod composite;
 mod control;
 mod deferred;
+mod extras;
 mod infer;
 mod lineage;
 mod op;
@@ -17,7 +18,6 @@ mod shared;
 mod sugar;
 mod verify;
 
-use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Index;
 use std::sync::Arc;
@@ -30,6 +30,7 @@ pub use self::composite::Composite;
 pub use self::control::Control;
 use self::deferred::Deferred;
 pub use self::deferred::{Given, Key};
+pub use self::extras::{Binary, Extras, Numerics, Precompiled};
 pub use self::lineage::Lineage;
 pub use self::op::{ConvSpec, Lookup, Op, Span, WindowSpec};
 use self::shared::Shared;
@@ -89,7 +90,7 @@ pub struct Graph {
     inherited: Vec<Arc<str>>,
     functions: Arc<BTreeMap<Arc<str>, Graph>>,
     deferred: Option<Arc<Deferred>>,
-    attachment: Option<Arc<dyn Any + Send + Sync>>,
+    extras: Option<Arc<Extras>>,
 }
 
 impl Graph {
@@ -134,10 +135,10 @@ impl Graph {
     /// the model's file, unless the graph owns them.
     pub fn weights(&self) -> crate::Result<Vec<(Arc<str>, Tensor)>> {
         self.require_specialized()?;
-        crate::Sources::of_graph(self).check().map(|()| self.weight_views())
+        crate::pager::current().check(self).map(|()| self.weight_views())
     }
 
-    /// The same, for a caller that guards whichever it reads.
+    /// As [`Graph::weights`], for a caller that itself checks whether their files have changed.
     #[doc(hidden)]
     pub fn weight_views(&self) -> Vec<(Arc<str>, Tensor)> {
         let mut seen = rustc_hash::FxHashSet::default();
@@ -157,17 +158,17 @@ impl Graph {
         Self { outputs: vec![Output { name: value.to_string(), value }].into(), ..self.clone() }
     }
 
-    /// The same graph, with what its file held besides. No graph that is built from it has that.
+    /// The same graph, with what else its file held. A graph that is built from it has none of that.
     #[doc(hidden)]
     #[must_use]
-    pub fn attach(self, attachment: impl Any + Send + Sync) -> Self {
-        Self { attachment: Some(Arc::new(attachment)), ..self }
+    pub fn with_extras(self, extras: Extras) -> Self {
+        Self { extras: Some(Arc::new(extras)), ..self }
     }
 
-    /// What [`Graph::attach`] was given, if it has this type.
+    /// What [`Graph::with_extras`] was given.
     #[doc(hidden)]
-    pub fn attachment<T: Any>(&self) -> Option<&T> {
-        self.attachment.as_deref()?.downcast_ref()
+    pub fn extras(&self) -> Option<&Extras> {
+        self.extras.as_deref()
     }
 
     /// A value's shape.

@@ -1,8 +1,6 @@
-//! Fast conversions, and handing pages back to a file.
+//! Fast conversions, and the memory of new tensors.
 
-use std::io::Write;
-
-use tenfuse_ir::{DType, Hold, Tensor, open_file};
+use tenfuse_ir::{DType, Tensor};
 
 #[test]
 fn casts_agree_with_those_of_scalars_at_any_alignment() {
@@ -22,23 +20,14 @@ fn casts_agree_with_those_of_scalars_at_any_alignment() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
-fn releasing_pages_shrinks_a_mapping_and_changes_no_tensor() {
-    let contents = vec![7u8; 4 << 20];
-    let mut file = tempfile::NamedTempFile::new().unwrap();
-    file.write_all(&contents).unwrap();
-    let mapping = open_file(file.path(), Hold::Mapped).unwrap();
-    let start = format!("\n{:x}-", mapping.as_ptr().addr());
-    let resident_kib = || {
-        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
-        let figure = maps.split_once(&start).unwrap().1.split_once("Rss:").unwrap().1;
-        figure.split_whitespace().next().unwrap().parse::<usize>().unwrap()
-    };
-    let mapped = Tensor::from_owner(DType::U8, &[contents.len()], mapping).unwrap();
-    let owned = Tensor::new(&[contents.len()], contents.clone()).unwrap();
-    assert!(mapped == owned && resident_kib() == 4096);
-    mapped.release_pages();
-    owned.release_pages();
-    assert_eq!(resident_kib(), 0);
-    assert!(mapped.bytes() == contents && owned.bytes() == contents);
+fn without_a_pager_new_tensors_are_aligned_and_start_as_zeros() {
+    for len in [1, 63, 64, 65, 4 << 20] {
+        let fill = |bytes: &mut [u8]| {
+            bytes[len - 1] = 7;
+            Ok(())
+        };
+        let tensor = Tensor::from_fill(DType::U8, &[len], fill).unwrap();
+        assert_eq!(tensor.bytes().as_ptr().addr() % 64, 0);
+        assert_eq!(tensor.bytes(), [vec![0; len - 1], vec![7]].concat());
+    }
 }

@@ -6,8 +6,9 @@ use bytes::{Buf, BufMut, Bytes};
 use flate2::Compression;
 use flate2::read::{ZlibDecoder, ZlibEncoder};
 use rustc_hash::FxHashMap;
+use tenfuse_host::{HostBuffer, release_pages};
 use tenfuse_ir::limits::TFX_BYTES;
-use tenfuse_ir::{HostBuffer, Result, Tensor, bail, ensure, error, release_pages};
+use tenfuse_ir::{Result, Tensor, bail, ensure, error};
 
 use crate::files::io_error;
 

@@ -14,24 +14,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use serde_json::{Map, Value, json};
-use tenfuse_backend_cuda::{Precompiled, Program};
+use tenfuse_backend_cuda::Arch;
+use tenfuse_ir::graph::{Binary, Extras, Precompiled};
 use tenfuse_ir::{DType, Error, Graph, Result, Tensor, bail, error, limits, text};
 
 use self::container::Contents;
 pub use self::container::MAGIC;
 use crate::files;
-use crate::options::Numerics;
 
 const PRODUCER: &str = concat!("tenfuse ", env!("CARGO_PKG_VERSION"));
-
-/// What a file holds besides its graph, to which this is attached.
-#[derive(Default)]
-pub(crate) struct Extras {
-    pub numerics: Numerics,
-    pub precompiled: Option<Arc<Precompiled>>,
-    /// The model that a deferred graph is built from.
-    pub onnx: Option<Bytes>,
-}
 
 /// Whether a file is named as a `.tfx` file, or starts as one.
 pub fn is_file(path: &Path) -> bool {
@@ -62,12 +53,13 @@ pub(crate) fn contents(graph: &Graph, extras: &Extras) -> Result<Contents> {
         manifest["tensors"] = tensors.collect::<Map<_, _>>().into();
     }
     if let Some(precompiled) = &extras.precompiled {
-        let programs = precompiled.programs.iter().map(|Program { source, cubin }| {
+        let programs = precompiled.binaries.iter().map(|Binary { source, code }| {
             let source = contents.compressed(source.as_bytes())?;
-            Ok(json!({"source": source, "cubin": contents.compressed(cubin)?}))
+            Ok(json!({"source": source, "cubin": contents.compressed(code)?}))
         });
         let programs: Vec<Value> = programs.collect::<Result<_>>()?;
-        manifest["cuda"] = json!({"arch": precompiled.arch.to_string(), "programs": programs});
+        manifest["cuda"] =
+            json!({"arch": Arch(precompiled.arch).to_string(), "programs": programs});
     }
     contents.finish(manifest.to_string().as_bytes())
 }
@@ -95,7 +87,7 @@ pub(crate) fn read(file: Bytes) -> Result<Graph> {
     };
     // Another version may call the same source otherwise, or compile it with other options.
     let kernels = sections.kernels(&manifest["cuda"]).filter(|_| manifest["producer"] == PRODUCER);
-    Ok(graph.attach(Extras { numerics, precompiled: kernels.map(Arc::new), onnx }))
+    Ok(graph.with_extras(Extras { numerics, precompiled: kernels.map(Arc::new), onnx }))
 }
 
 fn parse(source: &str, tensors: &FxHashMap<String, Tensor>) -> Result<Graph> {
@@ -135,10 +127,10 @@ impl Sections {
         let programs = cuda["programs"].as_array()?.iter().map(|program| {
             let (source, cubin) = (self.text(&program["source"])?, self.get(&program["cubin"])?);
             room = room.checked_sub((source.len() + cubin.len()) as u64)?;
-            Some(Program { source: source.into(), cubin: cubin.to_vec() })
+            Some(Binary { source: source.into(), code: cubin.to_vec() })
         });
-        let arch = cuda["arch"].as_str()?.parse().ok()?;
-        Some(Precompiled { arch, programs: programs.collect::<Option<_>>()? })
+        let Arch(arch) = cuda["arch"].as_str()?.parse().ok()?;
+        Some(Precompiled { arch, binaries: programs.collect::<Option<_>>()? })
     }
 }
 
@@ -167,9 +159,8 @@ mod tests {
 
     #[test]
     fn only_what_cannot_change_results_is_passed_over() {
-        let has_kernels = |graph: Result<Graph>| {
-            graph.unwrap().attachment::<Extras>().unwrap().precompiled.is_some()
-        };
+        let has_kernels =
+            |graph: Result<Graph>| graph.unwrap().extras().unwrap().precompiled.is_some();
         assert!(has_kernels(open(|x| x["notes"] = json!(1))));
         assert!(!has_kernels(open(|x| x["producer"] = json!("tenfuse 99.0.0"))));
         assert!(!has_kernels(open(|x| x["cuda"]["arch"] = json!("future"))));

@@ -1,10 +1,9 @@
 //! The manifest's record of the options that affect results.
 
 use serde_json::{Map, Value, json};
+use tenfuse_ir::graph::Numerics;
 use tenfuse_ir::{DType, Result, error};
 use tenfuse_passes::Pipeline;
-
-use crate::options::Numerics;
 
 pub(super) fn write(numerics: &Numerics) -> Value {
     let Numerics { tf32, precision, kept_in_f32, opt_level, disabled_passes } = numerics;

@@ -1,7 +1,8 @@
 //! Fitting a checkpoint to a trainer.
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::{Port, Result, Sources, Tensor, ensure, list};
+use tenfuse_host::Sources;
+use tenfuse_ir::{Port, Result, Tensor, ensure, list};
 use tenfuse_passes::training::lineages;
 
 use super::checkpoint::{Checkpoint, Tensors};

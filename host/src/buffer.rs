@@ -4,10 +4,9 @@ use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
 use memmap2::MmapMut;
+use tenfuse_ir::pager::ALIGNMENT;
+use tenfuse_ir::{Address, Memory, Result, error};
 
-use crate::{Result, error};
-
-const ALIGNMENT: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Zero-initialised bytes, aligned to a cache line. Large buffers ask for huge pages, which
@@ -63,6 +62,12 @@ impl HostBuffer {
     /// Whether there are no bytes.
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+}
+
+impl Memory for HostBuffer {
+    fn address(&self) -> Address {
+        self.as_ptr() as Address
     }
 }
 

@@ -17,10 +17,11 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use bytes::Bytes;
 use memmap2::Mmap;
+use tenfuse_ir::{Error, Result, ensure, error};
 
 pub use self::sources::Sources;
 use self::version::Version;
-use crate::{Error, HostBuffer, Result, ensure, error};
+use crate::{HostBuffer, install_pager};
 
 /// A file of up to this many bytes is always read, which is as quick as mapping it.
 const SMALL_FILE: u64 = 256 << 10;
@@ -75,8 +76,9 @@ impl Drop for Listed {
 }
 
 /// The contents of a regular file. Tensors that view a mapping can
-/// [release](crate::Tensor::release_pages) their pages.
+/// [release](tenfuse_ir::Tensor::release_pages) their pages.
 pub fn open_file(path: &Path, hold: Hold) -> Result<Bytes> {
+    install_pager();
     // Opening a pipe would wait for a writer.
     let metadata = fs::metadata(path).map_err(unreadable)?;
     ensure!(!metadata.is_dir(), Io, "this is a folder, not a file");

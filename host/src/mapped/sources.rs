@@ -6,8 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use tenfuse_ir::{Graph, Op, Result, ensure, error};
+
 use super::Mapping;
-use crate::{Graph, Op, Result, ensure, error};
 
 /// The mapped files that some data lies in.
 #[derive(Clone, Default)]
@@ -57,7 +58,8 @@ impl Sources {
     /// Does work that reads the files, and fails if one changed before it ended.
     pub fn guard<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check()?;
-        // The same constant may have had two values, which is a cause for any failure.
+        // If a file changes during the work, one constant may be read with two values, and anything
+        // may then fail or panic. The change is the real cause, so it is what gets reported.
         let result = catch_unwind(AssertUnwindSafe(work));
         self.check()?;
         result.unwrap_or_else(|panic| resume_unwind(panic))

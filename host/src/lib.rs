@@ -1,0 +1,17 @@
+//! What tenfuse asks of the operating system: memory, mapped files, and the process's settings.
+//!
+//! This crate is internal: use `tenfuse`, which re-exports what is stable.
+
+mod buffer;
+mod cache;
+mod float_mode;
+mod mapped;
+mod pager;
+mod threads;
+
+pub use buffer::HostBuffer;
+pub use cache::cache_folder;
+pub use float_mode::StandardFloats;
+pub use mapped::{Hold, Sources, open_file, release as release_pages};
+pub use pager::install_pager;
+pub use threads::{MOST_THREADS, default_threads};
