@@ -7,8 +7,8 @@ use cranelift_module::{Module, ModuleError, default_libcall_names};
 use tenfuse_ir::{Error, Result, error};
 use tenfuse_runtime_cpu::KernelFn;
 
+use crate::codegen::{Codegen, Compiled};
 use crate::lower::signature;
-use crate::machine::{Compiled, Machine};
 
 /// Owns machine code, and frees it when dropped. The mutex only makes it `Sync`.
 pub struct Code(Mutex<Option<JITModule>>);
@@ -16,22 +16,22 @@ pub struct Code(Mutex<Option<JITModule>>);
 impl Code {
     /// Makes the functions callable for as long as the result lives.
     pub fn link(
-        machine: &Machine,
+        codegen: &Codegen,
         functions: &[Option<Compiled>],
     ) -> Result<(Self, Vec<Option<KernelFn>>)> {
         let failed = |cause: ModuleError| -> Error {
             error!(Device, "cannot make generated code executable: {cause}")
         };
         let mut code = Self(Mutex::new(None));
-        let builder = JITBuilder::with_isa(machine.isa.clone(), default_libcall_names());
+        let builder = JITBuilder::with_isa(codegen.isa.clone(), default_libcall_names());
         let module = code.module().insert(JITModule::new(builder));
-        let signature = signature(machine, 2);
+        let signature = signature(codegen, 2);
         let mut ids = Vec::with_capacity(functions.len());
         for function in functions {
             let define = |function: &Compiled| {
                 let id = module.declare_anonymous_function(&signature).map_err(failed)?;
                 let bytes = &function.bytes;
-                module.define_function_bytes(id, Machine::ALIGNMENT, bytes, &[]).map_err(failed)?;
+                module.define_function_bytes(id, Codegen::ALIGNMENT, bytes, &[]).map_err(failed)?;
                 Ok::<_, Error>(id)
             };
             ids.push(function.as_ref().map(define).transpose()?);

@@ -11,10 +11,10 @@
 //! 4. Cranelift compiles that if its vectors have 128 bits, and `wide` if they have more.
 //! 5. `jit` makes it executable, or `object` puts it in an object file.
 
+mod codegen;
 mod epilogue;
 mod jit;
 mod lower;
-mod machine;
 mod object;
 mod pack;
 mod plan;

@@ -15,8 +15,8 @@ use tenfuse_ir::{Error, Result, Tensor, ensure, error};
 use tenfuse_runtime_cpu::image::{self, Descriptor, Manifest, Stamp, Stored};
 use tenfuse_runtime_cpu::{Isa, Plan};
 
+use crate::codegen::{Codegen, Compiled};
 use crate::lower::signature;
-use crate::machine::{Compiled, Machine};
 
 /// The flag of a section that may lie more than 2 GiB from the code.
 const SHF_X86_64_LARGE: u32 = 0x1000_0000;
@@ -42,22 +42,22 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 
 impl Object {
     pub(crate) fn new(
-        machine: &Machine,
+        codegen: &Codegen,
         isa: Isa,
         symbol: &str,
         kernels: Vec<(Plan, Option<Compiled>)>,
         contents: Contents,
     ) -> Result<Self> {
-        let builder = ObjectBuilder::new(machine.isa.clone(), symbol, default_libcall_names());
+        let builder = ObjectBuilder::new(codegen.isa.clone(), symbol, default_libcall_names());
         let mut module = ObjectModule::new(builder.map_err(failed)?);
         let (plans, functions): (Vec<_>, Vec<_>) = kernels.into_iter().unzip();
-        let functions = define_functions(&mut module, machine, symbol, &functions)?;
+        let functions = define_functions(&mut module, codegen, symbol, &functions)?;
 
         let mut layout = Layout::default();
         let (constants, packed_bytes) = layout.place_constants(contents.constants);
         let defaults = contents.defaults.into_iter().map(|it| Some(layout.place(it?))).collect();
         let manifest = Manifest {
-            features: machine.features(),
+            features: codegen.features(),
             isa: isa.name().into(),
             program: contents.program,
             plans,
@@ -99,11 +99,11 @@ impl Object {
 /// Defines the functions, under local names for debuggers and profilers, and returns their table.
 fn define_functions(
     module: &mut ObjectModule,
-    machine: &Machine,
+    codegen: &Codegen,
     symbol: &str,
     functions: &[Option<Compiled>],
 ) -> Result<DataId> {
-    let signature = signature(machine, 2);
+    let signature = signature(codegen, 2);
     let mut table = data(vec![0; functions.len().max(1) * size_of::<usize>()]);
     for (kernel, function) in functions.iter().enumerate() {
         let Some(function) = function else { continue };
@@ -111,7 +111,7 @@ fn define_functions(
             module.declare_function(&format!("{symbol}.k{kernel}"), Linkage::Local, &signature);
         let id = id.map_err(failed)?;
         let bytes = &function.bytes;
-        module.define_function_bytes(id, Machine::ALIGNMENT, bytes, &[]).map_err(failed)?;
+        module.define_function_bytes(id, Codegen::ALIGNMENT, bytes, &[]).map_err(failed)?;
         let entry = module.declare_func_in_data(id, &mut table);
         table.write_function_addr((kernel * size_of::<usize>()) as u32, entry);
     }

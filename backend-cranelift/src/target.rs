@@ -8,9 +8,9 @@ use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{Claim, DType, Device, PackJob, Result, Target, Tensor, bail, ensure, error};
 use tenfuse_runtime_cpu::{CpuDevice, Isa, Loaded, Plan, Pool};
 
+use crate::codegen::{Codegen, Compiled};
 use crate::jit::Code;
 use crate::lower::lower;
-use crate::machine::{Compiled, Machine};
 use crate::object::{Contents, Object};
 use crate::pack;
 use crate::plan::plan;
@@ -24,7 +24,7 @@ const WIDTH: &str = "TENFUSE_WIDTH";
 /// Compiles kernels to machine code, and runs them on this process's threads.
 #[derive(Clone)]
 pub struct CpuTarget {
-    machine: Machine,
+    codegen: Codegen,
     /// The most lanes of f32 in a vector of generated code.
     lanes: usize,
     /// The instruction set of the contraction routines, which weights are packed for.
@@ -39,17 +39,17 @@ impl CpuTarget {
         ensure!(threads != Some(0), Input, "the number of threads must be at least 1");
         let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
         let pool = Pool::new(threads.unwrap_or_else(cores))?;
-        Self::of(Machine::host()?, Isa::chosen()?, Some(Arc::new(pool)))
+        Self::of(Codegen::host()?, Isa::chosen()?, Some(Arc::new(pool)))
     }
 
-    fn of(machine: Machine, isa: Isa, pool: Option<Arc<Pool>>) -> Result<Self> {
+    fn of(codegen: Codegen, isa: Isa, pool: Option<Arc<Pool>>) -> Result<Self> {
         let bits = match std::env::var_os(WIDTH).unwrap_or_default().to_string_lossy().as_ref() {
             "128" => 128,
             "256" => 256,
             "512" | "" => 512,
             other => bail!(Input, "{WIDTH} is '{other}'; choose 128, 256 or 512"),
         };
-        let target = Self { lanes: machine.most_lanes(), machine, isa, pool };
+        let target = Self { lanes: codegen.most_lanes(), codegen, isa, pool };
         Ok(target.with_isa(isa).with_width(bits))
     }
 
@@ -74,7 +74,7 @@ impl CpuTarget {
     /// A target for x86-64 with AVX2 and FMA, whose [`Target::emit`] prints the same on every
     /// machine. It cannot load kernels.
     pub fn x86_64_avx2() -> Result<Self> {
-        Ok(Self { machine: Machine::x86_64_avx2()?, lanes: 8, isa: Isa::best(), pool: None })
+        Ok(Self { codegen: Codegen::x86_64_avx2()?, lanes: 8, isa: Isa::best(), pool: None })
     }
 
     /// A target for [`CpuTarget::object`], for `native` or a level such as `x86-64-v3`. The default
@@ -83,30 +83,30 @@ impl CpuTarget {
         let avx2 = Isa::available().find(|isa| isa.name() == "avx2");
         let cpu = cpu.unwrap_or(if avx2.is_some() { "x86-64-v3" } else { "native" });
         if cpu == "native" {
-            return Self::of(Machine::host()?, Isa::chosen()?, None);
+            return Self::of(Codegen::host()?, Isa::chosen()?, None);
         }
-        let machine = Machine::level(cpu)?;
-        let isa = if machine.fma { avx2 } else { Some(Isa::PORTABLE) };
+        let codegen = Codegen::level(cpu)?;
+        let isa = if codegen.fma { avx2 } else { Some(Isa::PORTABLE) };
         let isa = isa.ok_or_else(|| error!(Device, "packing weights for {cpu} needs AVX2 here"))?;
-        Self::of(machine, isa, None)
+        Self::of(codegen, isa, None)
     }
 
     /// Compiles a program's kernels to an object file that exports `symbol`.
     pub fn object(&self, symbol: &str, contents: Contents) -> Result<Object> {
         let kernels = self.compile(&contents.program.kernels)?;
-        Object::new(&self.machine, self.isa, symbol, kernels, contents)
+        Object::new(&self.codegen, self.isa, symbol, kernels, contents)
     }
 
     fn generate(&self, mut schedule: Schedule, listing: bool) -> Result<Compiled> {
         schedule.lanes = schedule.best_lanes(self.lanes);
         if schedule.is_wide() {
-            let lowered = lower(&schedule, &self.machine);
+            let lowered = lower(&schedule, &self.codegen);
             if let Some(compiled) = wide::compile(&lowered, schedule.lanes, listing)? {
                 return Ok(compiled);
             }
             schedule.lanes = NARROW;
         }
-        self.machine.compile(lower(&schedule, &self.machine).function, listing)
+        self.codegen.compile(lower(&schedule, &self.codegen).function, listing)
     }
 
     fn compile(&self, kernels: &[Kernel]) -> Result<Vec<(Plan, Option<Compiled>)>> {
@@ -161,7 +161,7 @@ unsafe impl Target for CpuTarget {
             let text = match plan(kernel)?.1 {
                 None => "; runs wholly in a routine of the runtime\n".into(),
                 Some(schedule) if stage == "clif" => {
-                    lower(&schedule, &self.machine).function.display().to_string()
+                    lower(&schedule, &self.codegen).function.display().to_string()
                 }
                 Some(schedule) => self.generate(schedule, true)?.listing,
             };
@@ -176,7 +176,7 @@ unsafe impl Target for CpuTarget {
             bail!(Device, "this cpu target only writes code, and cannot run it");
         };
         let (plans, functions): (Vec<_>, Vec<_>) = self.compile(kernels)?.into_iter().unzip();
-        let (code, entries) = Code::link(&self.machine, &functions)?;
+        let (code, entries) = Code::link(&self.codegen, &functions)?;
         let loaded = plans.into_iter().zip(entries);
         let loaded = loaded.map(|(plan, function)| Loaded { plan, function }).collect();
         // SAFETY: each function was generated for its plan, and lives in `code`.

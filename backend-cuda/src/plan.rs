@@ -9,7 +9,7 @@ use crate::code::Function;
 pub(crate) const MOST_BLOCKS: i64 = i32::MAX as i64;
 
 /// Picks the steps of one launch. It is not called when a parallel extent is 0.
-pub(crate) type Planner = Box<dyn Fn(&Call) -> Result<Plan> + Send + Sync>;
+pub(crate) type Planner = Box<dyn Fn(&Call) -> Result<LaunchPlan> + Send + Sync>;
 
 /// The CUDA side of one kernel.
 pub(crate) struct Generated {
@@ -40,7 +40,7 @@ impl Call<'_> {
 
 /// What one launch of a kernel does.
 #[derive(Debug, Default)]
-pub(crate) struct Plan {
+pub(crate) struct LaunchPlan {
     /// Run in order. One with an empty grid is skipped.
     pub steps: SmallVec<[Step; 2]>,
     /// The bytes of scratch memory that the steps share.
@@ -69,7 +69,7 @@ impl Step {
     }
 }
 
-impl From<Step> for Plan {
+impl From<Step> for LaunchPlan {
     fn from(step: Step) -> Self {
         Self { steps: [step].into_iter().collect(), scratch: 0 }
     }

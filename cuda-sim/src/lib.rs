@@ -5,7 +5,7 @@
 //!
 //! A kernel's source travels from `nvrtc` to `driver` behind its cubin (`image`). At its first
 //! launch it is cut out of the module (`source`), compiled by g++ with a call before each access to
-//! memory (`object`), and run with a stack for each thread (`machine`).
+//! memory (`object`), and run with a stack for each thread (`grid`).
 
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
@@ -13,9 +13,9 @@ mod allocation;
 mod driver;
 mod error;
 mod gpu;
+mod grid;
 mod image;
 mod kernel;
-mod machine;
 mod nvrtc;
 mod object;
 mod source;

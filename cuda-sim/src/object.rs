@@ -13,13 +13,13 @@ use libloading::Library;
 use crate::error::{Code, Result};
 
 const HEADER: &str = concat!(
-    include_str!("../include/machine.h"),
+    include_str!("../include/scheduler.h"),
     include_str!("../include/builtins.h"),
     include_str!("../include/maths.h"),
     include_str!("../include/twins.h"),
 );
 
-/// The sanitizers are used for their instrumentation alone: `machine.h` supplies what they call.
+/// The sanitizers are used for their instrumentation alone: `scheduler.h` supplies what they call.
 const FLAGS: &str = "-std=c++17 -w -pipe -fPIC -fwhole-program -ftoplevel-reorder -ffixed-r15 \
     -fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables -fno-stack-protector \
     -fno-strict-aliasing -fwrapv -ffp-contract=off -fno-math-errno \

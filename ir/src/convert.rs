@@ -30,12 +30,12 @@ impl Tensor {
     fn convert<F: Pod, T: Pod>(&self, dtype: DType, step: impl Fn(&[F], &mut [T])) -> Result<Self> {
         Self::from_fill(dtype, self.shape(), |bytes| {
             // The source may not be aligned.
-            let mut stage = [F::zeroed(); PIECE];
+            let mut staging = [F::zeroed(); PIECE];
             let pieces = bytemuck::cast_slice_mut(bytes).chunks_mut(PIECE);
-            for (to, from) in pieces.zip(self.bytes().chunks(size_of_val(&stage))) {
-                let stage = &mut stage[..to.len()];
-                bytemuck::cast_slice_mut(stage).copy_from_slice(from);
-                step(stage, to);
+            for (to, from) in pieces.zip(self.bytes().chunks(size_of_val(&staging))) {
+                let staging = &mut staging[..to.len()];
+                bytemuck::cast_slice_mut(staging).copy_from_slice(from);
+                step(staging, to);
             }
             Ok(())
         })

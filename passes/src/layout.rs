@@ -11,7 +11,7 @@ use tenfuse_ir::graph::Lookup;
 use tenfuse_ir::{Composite, Graph, Op, Size, Value};
 
 use crate::anchors::facts;
-use crate::fuse::{Kind, Plan, is_given, is_opaque};
+use crate::fuse::{Fusion, Kind, is_given, is_opaque};
 use crate::pattern::Pattern;
 use crate::views::{Coords, address, positions, pull, push, typical_stride};
 
@@ -26,13 +26,13 @@ pub(crate) fn row_major(rank: usize) -> Order {
 }
 
 /// The order of each value that is given or is a member of a group.
-pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
-    let graph = plan.graph;
-    let wishes = wishes(plan);
+pub(crate) fn assign(fusion: &Fusion<'_>) -> SecondaryMap<Value, Order> {
+    let graph = fusion.graph;
+    let wishes = wishes(fusion);
     let mut orders = SecondaryMap::<Value, Order>::with_capacity(graph.nodes().len());
     for (value, node) in graph.nodes() {
         let rank = node.ty.rank();
-        if !is_given(graph, value) && plan.home[value].is_none() {
+        if !is_given(graph, value) && fusion.home[value].is_none() {
             continue;
         }
         orders[value] = match (&node.op, &wishes[value]) {
@@ -44,15 +44,15 @@ pub(crate) fn assign(plan: &Plan<'_>) -> SecondaryMap<Value, Order> {
             (Op::Concat(_), _) if node.inputs.len() == 1 => row_major(rank),
             (op, _) if let Some(anchor) = facts(op) => anchor.layout.order(rank),
             (op @ Op::Gather(_), _) if !resamples(op, rank) && !is_pointwise(op) => row_major(rank),
-            _ => inherited(plan, &orders, value).unwrap_or_else(|| row_major(rank)),
+            _ => inherited(fusion, &orders, value).unwrap_or_else(|| row_major(rank)),
         };
     }
     orders
 }
 
 /// The orders that readers ask for. An output's wish comes first, since it saves a copy.
-fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
-    let graph = plan.graph;
+fn wishes(fusion: &Fusion<'_>) -> SecondaryMap<Value, Option<Order>> {
+    let graph = fusion.graph;
     let mut wishes = SecondaryMap::<Value, Option<Order>>::new();
     let outputs = graph.outputs().iter().map(|output| (output.value, None, true));
     let operands = graph.nodes().flat_map(|(value, node)| {
@@ -66,23 +66,23 @@ fn wishes(plan: &Plan<'_>) -> SecondaryMap<Value, Option<Order>> {
         node.inputs[..wishing].iter().map(move |&input| (input, order.clone(), false))
     });
     for (viewed, order, is_output) in outputs.chain(operands) {
-        wish(plan, &mut wishes, viewed, order, is_output);
+        wish(fusion, &mut wishes, viewed, order, is_output);
     }
     for mask in graph.nodes().filter_map(|(value, _)| attention_mask(graph, value)) {
-        wish(plan, &mut wishes, mask, None, false);
+        wish(fusion, &mut wishes, mask, None, false);
     }
     // A transposing gather is slow, so the step before a resampling lies as its result will.
     for (value, node) in graph.nodes().rev() {
         let Some(order) = wishes[value].clone() else { continue };
-        let is_inlined = |operand: Value| plan.home[operand].is_none();
+        let is_inlined = |operand: Value| fusion.home[operand].is_none();
         if matches!(node.op, Op::Scan(..)) {
             // A scan's operand and result lie alike.
-            wish(plan, &mut wishes, node.inputs[0], Some(order), false);
+            wish(fusion, &mut wishes, node.inputs[0], Some(order), false);
         } else if resamples(&node.op, order.len()) {
             let data = node.inputs[0];
-            if plan.home[data]
+            if fusion.home[data]
                 .expand()
-                .is_some_and(|home| plan.groups[home].kind == Kind::Pointwise)
+                .is_some_and(|home| fusion.groups[home].kind == Kind::Pointwise)
             {
                 wishes[data].get_or_insert(order);
             }
@@ -105,21 +105,21 @@ fn attention_mask(graph: &Graph, value: Value) -> Option<Value> {
 
 /// Asks for the value beneath `viewed` to lie so that the view has an order, by default row-major.
 fn wish(
-    plan: &Plan<'_>,
+    fusion: &Fusion<'_>,
     wishes: &mut SecondaryMap<Value, Option<Order>>,
     viewed: Value,
     order: Option<Order>,
     is_output: bool,
 ) {
-    let (graph, base) = (plan.graph, plan.graph.base(viewed));
-    let Some(home) = plan.home[base].expand().filter(|_| wishes[base].is_none()) else {
+    let (graph, base) = (fusion.graph, fusion.graph.base(viewed));
+    let Some(home) = fusion.home[base].expand().filter(|_| wishes[base].is_none()) else {
         return;
     };
     let Some(coords) = pushed(graph, viewed) else { return };
     let order = order.unwrap_or_else(|| row_major(coords.len()));
     let wish = order_of(graph.shape(base), &address(graph.shape(viewed), &order, &coords));
     // A contraction writes rows of its last axis, and is slow at anything else.
-    let contracts = plan.groups[home].kind == Kind::Epilogue;
+    let contracts = fusion.groups[home].kind == Kind::Epilogue;
     wishes[base] = wish.filter(|wish| match facts(&graph[base].op) {
         Some(_) if !contracts => wish.last() == Some(&(wish.len() - 1)),
         _ => is_output || !contracts,
@@ -136,8 +136,12 @@ fn pushed(graph: &Graph, viewed: Value) -> Option<Coords> {
 }
 
 /// The order of the first operand in memory that a member reads all of.
-fn inherited(plan: &Plan<'_>, orders: &SecondaryMap<Value, Order>, member: Value) -> Option<Order> {
-    let graph = plan.graph;
+fn inherited(
+    fusion: &Fusion<'_>,
+    orders: &SecondaryMap<Value, Order>,
+    member: Value,
+) -> Option<Order> {
+    let graph = fusion.graph;
     let shape = graph.shape(member);
     let operands = |value: Value| graph[value].inputs.iter().rev().copied();
     let mut pending: Vec<_> = operands(member).map(|input| (input, positions(shape))).collect();
@@ -145,7 +149,7 @@ fn inherited(plan: &Plan<'_>, orders: &SecondaryMap<Value, Order>, member: Value
         let op = &graph[value].op;
         if graph[value].ty.rank() != coords.len() || graph.viewed_constant(value).is_some() {
             continue;
-        } else if is_given(graph, value) || plan.home[value].is_some() {
+        } else if is_given(graph, value) || fusion.home[value].is_some() {
             let found = order_of(shape, &address(graph.shape(value), &orders[value], &coords));
             if found.is_some() {
                 return found;

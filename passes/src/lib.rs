@@ -35,7 +35,7 @@ mod widened;
 mod windows;
 
 pub use autodiff::{Differentiated, differentiate, no_such};
-pub use fuse::Plans;
+pub use fuse::Fused;
 pub use lower::{Constant, Lowered, Packing, Parts, lower, update_in_place};
 pub use pipeline::Pipeline;
 pub use precision::Precision;

@@ -7,7 +7,7 @@ use tenfuse_ir::{Graph, Result, Target, ensure, list};
 
 use crate::contractions::shape_contractions;
 use crate::convolutions::{flatten_volumes, gather_weights};
-use crate::fuse::{Plans, fuse};
+use crate::fuse::{Fused, fuse};
 use crate::legalize::legalize;
 use crate::loops::lighten_loops;
 use crate::precision::{Precision, mix_precision};
@@ -173,7 +173,7 @@ impl Pipeline {
     }
 
     /// Groups the nodes of a legalised graph into kernels.
-    pub fn fuse<'a>(&mut self, graph: &'a Graph) -> Plans<'a> {
+    pub fn fuse<'a>(&mut self, graph: &'a Graph) -> Fused<'a> {
         let enabled = self.runs(FUSE.0, FUSE.1);
         self.timed(FUSE.0, || fuse(graph, enabled))
     }

@@ -128,11 +128,11 @@ impl Epilogue {
         !matches!(self.sink, Sink::Store(_))
     }
 
-    /// How a kernel finishes the tile that starts at `at`. A staged tile goes to `stage`.
-    pub(crate) fn finish(&self, at: Position, stage: View) -> Finish {
+    /// How a kernel finishes the tile that starts at `at`. A staged tile goes to `staging`.
+    pub(crate) fn finish(&self, at: Position, staging: View) -> Finish {
         let out = match self.sink {
             Sink::Store(to) => View::new(to.data.wrapping_offset(to.offset(at)), to.row_stride, 1),
-            Sink::Transposed { .. } | Sink::Call { .. } => stage,
+            Sink::Transposed { .. } | Sink::Call { .. } => staging,
         };
         let residual = self.residual.map(|r| (r.data.wrapping_offset(r.offset(at)), r.row_stride));
         let bias = self.bias.map(|bias| bias.wrapping_add(at.column));
@@ -142,8 +142,8 @@ impl Epilogue {
     /// Hands a finished tile of `[rows, columns]` to the sink, if the result is staged.
     ///
     /// # Safety
-    /// The sink is valid, and `stage` holds the tile.
-    pub(crate) unsafe fn deliver(&self, at: Position, stage: View, [rows, columns]: [usize; 2]) {
+    /// The sink is valid, and `staging` holds the tile.
+    pub(crate) unsafe fn deliver(&self, at: Position, staging: View, [rows, columns]: [usize; 2]) {
         if let Sink::Transposed { to, height, isa } = self.sink {
             let mut done = 0;
             while done < rows {
@@ -152,13 +152,13 @@ impl Epilogue {
                 let to = View::new(to.data.wrapping_offset(corner), to.row_stride, 1);
                 let count = (rows - done).min(height - row);
                 // SAFETY: the caller's promise.
-                unsafe { copy(isa, stage.skip(done, 0).transposed(), to, [columns, count]) };
+                unsafe { copy(isa, staging.skip(done, 0).transposed(), to, [columns, count]) };
                 done += count;
             }
         } else if let Sink::Call { function, context } = self.sink {
             let tile = Tile {
-                data: stage.data,
-                stride: stage.row_stride as i64,
+                data: staging.data,
+                stride: staging.row_stride as i64,
                 batch: at.batch as i64,
                 row: at.row as i64,
                 rows: rows as i64,

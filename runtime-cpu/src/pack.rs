@@ -10,7 +10,7 @@ use crate::conv::stem;
 use crate::error::require;
 use crate::format::Format;
 use crate::integer::pack::{IntegerPlan, Shape, Source};
-use crate::panels::{Panels, STAGE};
+use crate::panels::{Panels, STAGING};
 use crate::simd::with_instructions;
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::view::{View, copy};
@@ -381,18 +381,18 @@ impl FloatPlan {
     /// Transposing in that order and then moving whole rows keeps both steps vectorised.
     unsafe fn fill_reordering(&self, from: View, columns: Range<usize>, to: Panels) {
         let (isa, channels, taps) = (self.isa, self.channels(), self.kernel[0] * self.kernel[1]);
-        let mut stage = [0.0; STAGE];
-        for rows in chunks(0..channels * taps, STAGE / isa.panel()) {
-            // SAFETY: the rows exist in the source and the panel, and fit in the stage.
+        let mut staging = [0.0; STAGING];
+        for rows in chunks(0..channels * taps, STAGING / isa.panel()) {
+            // SAFETY: the rows exist in the source and the panel, and fit in the staging buffer.
             unsafe {
-                let staged = View::rows(stage.as_mut_ptr(), isa.panel());
+                let staged = View::rows(staging.as_mut_ptr(), isa.panel());
                 copy(
                     isa,
                     from.skip(rows.start, columns.start),
                     staged,
                     [rows.len(), columns.len()],
                 );
-                for (row, weights) in rows.zip(stage.chunks_exact(isa.panel())) {
+                for (row, weights) in rows.zip(staging.chunks_exact(isa.panel())) {
                     let to = to.skip(row % taps * channels + row / taps, 0);
                     to.format.store(weights, isa.lanes(), to.data.cast_mut());
                 }

@@ -12,7 +12,7 @@ use crate::view::{View, copy, copy_elements};
 /// as streams, and enough to write several cache lines of each panel.
 const BAND: usize = 16;
 /// Floats in the stack buffer through which weights pass when they need a second step.
-pub(crate) const STAGE: usize = 128 * 2 * MAX_LANES;
+pub(crate) const STAGING: usize = 128 * 2 * MAX_LANES;
 
 /// A matrix in panels. Strides count 32-bit words.
 #[derive(Clone, Copy)]
@@ -72,7 +72,7 @@ impl Panels {
     /// # Safety
     /// `from` is valid, and the panels are writable and large enough.
     pub unsafe fn fill(self, isa: Isa, from: View, [depth, columns]: [usize; 2]) {
-        let mut stage = [0.0; STAGE];
+        let mut staging = [0.0; STAGING];
         let (panel, count) = (isa.panel(), columns.div_ceil(isa.panel()));
         let mut fill_piece = |rows: Range<usize>, index: usize| {
             let size = [rows.len(), panel.min(columns - index * panel)];
@@ -81,15 +81,15 @@ impl Panels {
             if from.column_stride == 1 {
                 (BAND..2 * BAND).for_each(|row| prefetch(from.at(row, 0)));
             }
-            // SAFETY: the piece lies within both matrices, and fits in the stage.
+            // SAFETY: the piece lies within both matrices, and fits in the staging buffer.
             unsafe {
                 if self.format == Format::F64 && from.column_stride != 1 {
                     let pairs = |of: View| View { column_stride: 2 * of.column_stride, ..of };
                     copy_elements::<f64>(pairs(from), pairs(to.panel(0)), [size[0], size[1] / 2]);
                 } else if matches!(self.format, Format::Bf16 | Format::F16) {
-                    copy(isa, from, View::rows(stage.as_mut_ptr(), panel), size);
+                    copy(isa, from, View::rows(staging.as_mut_ptr(), panel), size);
                     self.format.store(
-                        &stage[..rows.len() * panel],
+                        &staging[..rows.len() * panel],
                         isa.lanes(),
                         to.data.cast_mut(),
                     );
@@ -105,7 +105,7 @@ impl Panels {
             }
         } else {
             for index in 0..count {
-                chunks(0..depth, STAGE / panel).for_each(|rows| fill_piece(rows, index));
+                chunks(0..depth, STAGING / panel).for_each(|rows| fill_piece(rows, index));
             }
         }
     }

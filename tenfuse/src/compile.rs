@@ -76,14 +76,14 @@ fn print_stage(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<S
     let target = targets::select_for_stage(options, stage)?;
     let target = target.ok_or_else(|| error!(Input, "the interpreter has no stage '{stage}'"))?;
     let legal = pipeline.legalize(&simplified, &*target)?;
-    let plan = pipeline.fuse(&legal);
+    let fused = pipeline.fuse(&legal);
     let program = || {
-        let program = lower(&plan, &*target).program;
+        let program = lower(&fused, &*target).program;
         program.verify().map(|()| program)
     };
     Ok(match stage {
-        "fused" => plan.to_string(),
-        "dot" => plan.to_dot(),
+        "fused" => fused.to_string(),
+        "dot" => fused.to_dot(),
         "bytecode" => program()?.to_string(),
         "kernels" => {
             let kernels = program()?.kernels.into_iter().enumerate();
@@ -102,8 +102,8 @@ pub(crate) fn lower_for(
 ) -> Result<Lowered> {
     let simplified = simplify(pipeline, graph, options)?;
     let legal = pipeline.legalize(&simplified, target)?;
-    let plan = pipeline.fuse(&legal);
-    Ok(pipeline.timed("lower", || lower(&plan, target)))
+    let fused = pipeline.fuse(&legal);
+    Ok(pipeline.timed("lower", || lower(&fused, target)))
 }
 
 /// A pool of our own honours the thread limit, and leaves no threads behind to hinder a fork.

@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tenfuse_ir::graph::Extras;
 use tenfuse_ir::{Error, Graph, Result, RunOptions, Tensor, bail, ensure};
 use tenfuse_passes::Precision;
-use tenfuse_passes::quantize::{Plan, Quantizer, Settings};
+use tenfuse_passes::quantize::{Quantizer, Selection, Settings};
 
 use crate::compile::thread_pool;
 use crate::load::reading;
@@ -180,7 +180,7 @@ pub(crate) fn prepare(
     }
     let (is_calibrated, has_full_range) = (samples.is_some(), options.has_full_range);
     let settings = Settings { bits: scheme.bits(), block, is_calibrated, has_full_range };
-    let mut plan = pool.install(|| Plan::new(graph, settings, &options.keep))?;
+    let mut selection = pool.install(|| Selection::new(graph, settings, &options.keep))?;
     if let Some(samples) = samples {
         ensure!(
             !samples.is_empty(),
@@ -188,19 +188,19 @@ pub(crate) fn prepare(
             "the calibration data is empty: give at least one sample"
         );
         let (bar, probe) =
-            (options.bar("calibrating", samples.len()), compile(&plan.probe()?, &on_cpu)?);
+            (options.bar("calibrating", samples.len()), compile(&selection.probe()?, &on_cpu)?);
         for (sample, number) in bar.wrap_iter(samples.iter()).zip(1..) {
             let observed = check_sample(sample).and_then(|()| {
                 let outputs = probe.run_with(sample, &options.run)?;
                 let outputs: Vec<&Tensor> = outputs.iter().map(|(_, tensor)| tensor).collect();
-                pool.install(|| plan.observe(&outputs))
+                pool.install(|| selection.observe(&outputs))
             });
             observed.map_err(|error| error.at(format_args!("calibration sample {number}")))?;
         }
     }
-    let bar = options.bar("quantising", plan.weight_count());
+    let bar = options.bar("quantising", selection.weight_count());
     let advance = |weights: usize| options.run.check_cancel().map(|()| bar.inc(weights as u64));
-    pool.install(|| plan.encode(&advance))
+    pool.install(|| selection.encode(&advance))
 }
 
 fn check_sample(sample: &Sample) -> Result<()> {

@@ -293,7 +293,7 @@ impl Lowering<'_> {
     }
 
     /// Reads a value of type `dtype` that an earlier loop left.
-    pub fn recall(&mut self, held: Held, dtype: DType) -> Lanes {
+    pub fn reload(&mut self, held: Held, dtype: DType) -> Lanes {
         let (array, origin) = match held {
             Held::Scalar(value) => return Lanes::One(value),
             Held::Column(array) => (array, self.column_origin),

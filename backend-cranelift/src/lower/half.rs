@@ -69,12 +69,12 @@ impl Builder {
             (self.round_off(magnitude, LOST, REBIAS), self.like(bits, HALF_INFINITY.into()));
         let normal = self.ins().umin(rounded, limit);
         // The last place of 0.5 is the least subnormal half, so adding it does the rounding.
-        let anchor = u64::from(0.5f32.to_bits());
+        let half_bits = u64::from(0.5f32.to_bits());
         let (size, one_half) =
-            (self.reinterpret(self.ty(value), magnitude), self.like(value, anchor));
+            (self.reinterpret(self.ty(value), magnitude), self.like(value, half_bits));
         let sum = self.ins().fadd(size, one_half);
-        let (sum, anchor) = (self.reinterpret(int, sum), self.like(bits, anchor));
-        let subnormal = self.ins().isub(sum, anchor);
+        let (sum, half_bits) = (self.reinterpret(int, sum), self.like(bits, half_bits));
+        let subnormal = self.ins().isub(sum, half_bits);
         let is_normal = self.exceeds(magnitude, REBIAS + (1 << 23) - 1);
         let (number, nan) = (self.choose(is_normal, normal, subnormal), self.like(bits, 0x7e00));
         let (size, sign) = (self.choose(is_nan, nan, number), self.mask(high, 0x8000));

@@ -32,21 +32,21 @@ pub use self::elementary::can_inline;
 use self::lanes::Lanes;
 use self::skips::Skip;
 use self::sweep::{Span, Task};
-use crate::machine::Machine;
+use crate::codegen::Codegen;
 use crate::schedule::{Nest, Schedule};
 use crate::walk::{Walk, accesses, common_multiple, gcd};
 
 /// The C signature of a function that takes `words` pointers or integers, and returns nothing.
-pub fn signature(machine: &Machine, words: usize) -> Signature {
-    let mut signature = Signature::new(machine.isa.default_call_conv());
+pub fn signature(codegen: &Codegen, words: usize) -> Signature {
+    let mut signature = Signature::new(codegen.isa.default_call_conv());
     signature.params = vec![AbiParam::new(I64); words];
     signature
 }
 
 /// Generates a [`tenfuse_runtime_cpu::KernelFn`].
-pub fn lower(schedule: &Schedule, machine: &Machine) -> Lowered {
+pub fn lower(schedule: &Schedule, codegen: &Codegen) -> Lowered {
     let kernel = &schedule.kernel;
-    let (mut b, params) = Builder::new(signature(machine, 2), schedule.lanes);
+    let (mut b, params) = Builder::new(signature(codegen, 2), schedule.lanes);
     b.overwrites = kernel.in_place;
     let zero = b.int(0);
     let mut uses = SecondaryMap::new();
@@ -54,7 +54,7 @@ pub fn lower(schedule: &Schedule, machine: &Machine) -> Lowered {
     operands.chain(kernel.stores.iter().map(|store| store.value)).for_each(|reg| uses[reg] += 1);
     let mut lowering = Lowering {
         b,
-        machine,
+        codegen,
         schedule,
         kernel,
         arguments: params[0],
@@ -98,7 +98,7 @@ enum Held {
 
 struct Lowering<'a> {
     b: Builder,
-    machine: &'a Machine,
+    codegen: &'a Codegen,
     schedule: &'a Schedule,
     kernel: &'a Kernel,
     arguments: Value,
@@ -124,7 +124,7 @@ struct Lowering<'a> {
     values: SecondaryMap<Reg, Option<Lanes>>,
     /// Where stores go that must not happen.
     nowhere: Option<StackSlot>,
-    /// What lets the current stage pass over points.
+    /// What lets the current round pass over points.
     skips: Vec<Skip>,
 }
 
@@ -227,7 +227,7 @@ impl<'a> Lowering<'a> {
     fn routine_call(&mut self, routine: Routine) -> impl FnOnce(&mut Builder, [Value; 4]) + use<> {
         let table = self.field(self.arguments, offset_of!(Arguments, routines));
         let offset = 8 * routine.index().expect("the schedule names only routines that exist");
-        let signature = signature(self.machine, 4);
+        let signature = signature(self.codegen, 4);
         move |b, args| b.call(signature, table, offset, &args)
     }
 }

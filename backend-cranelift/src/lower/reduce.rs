@@ -1,4 +1,4 @@
-//! Kernels with reduced axes. Each *stage* is one sweep over them.
+//! Kernels with reduced axes. Each *round* is one sweep over them.
 //!
 //! Sums of floats are formed in blocks, whose totals are added up in f64. The order of the terms
 //! depends only on the sizes, never on how rows are divided among threads.
@@ -30,15 +30,15 @@ fn total_dtype(op: ReduceOp, dtype: DType) -> DType {
     if op == ReduceOp::Sum && dtype.is_float() { DType::F64 } else { dtype }
 }
 
-struct Stage {
+struct Round {
     reductions: Vec<Reduction>,
     /// What it does besides reducing.
     tasks: Vec<Task>,
-    /// A value that it leaves for later stages, and where.
+    /// A value that it leaves for later rounds, and where.
     parked: Option<(Reg, Held)>,
 }
 
-impl Stage {
+impl Round {
     fn with_totals(&self) -> Vec<Task> {
         let totals = self.reductions.iter().map(|r| Task::Total(r.op, r.operand));
         totals.chain(self.tasks.iter().copied()).collect()
@@ -50,10 +50,10 @@ impl<'a> Lowering<'a> {
         self.dependence(task).axes & self.kernel.reduced_axes() != 0
     }
 
-    fn stages(&self) -> Vec<Stage> {
+    fn rounds(&self) -> Vec<Round> {
         let dependences = &self.schedule.dependences;
         let last = dependences.values().map(|dependence| dependence.stage).max().unwrap_or(0);
-        let stage = |number: u32| Stage {
+        let round = |number: u32| Round {
             reductions: Vec::from_iter(self.kernel.body.iter().filter_map(|(reg, inst)| {
                 let Expr::Reduce(op, operand) = inst.expr else { return None };
                 let reduction = Reduction { reg, op, operand, dtype: inst.dtype };
@@ -62,16 +62,16 @@ impl<'a> Lowering<'a> {
             tasks: self.effects(|t| self.is_inner(t) && self.dependence(t).stage == number),
             parked: None,
         };
-        let mut stages: Vec<Stage> = (0..=last).map(stage).collect();
-        stages.retain(|stage| !stage.reductions.is_empty() || !stage.tasks.is_empty());
-        self.park(&mut stages);
-        stages
+        let mut rounds: Vec<Round> = (0..=last).map(round).collect();
+        rounds.retain(|round| !round.reductions.is_empty() || !round.tasks.is_empty());
+        self.park(&mut rounds);
+        rounds
     }
 
-    /// Finds a routine's result that several stages need, like the exponentials of a softmax, and
-    /// lets the first leave it in an output that only the last stage writes.
-    fn park(&self, stages: &mut [Stage]) {
-        let Some((last, earlier)) = stages.split_last_mut() else { return };
+    /// Finds a routine's result that several rounds need, like the exponentials of a softmax, and
+    /// lets the first leave it in an output that only the last round writes.
+    fn park(&self, rounds: &mut [Round]) {
+        let Some((last, earlier)) = rounds.split_last_mut() else { return };
         let is_free = |store: usize, dtype: DType| {
             let store = &self.kernel.stores[store];
             let axes = self.kernel.axes.iter().zip(0..);
@@ -100,7 +100,7 @@ impl<'a> Lowering<'a> {
     /// Loops over the reduced axes but the last `inner`, if the row has any points.
     fn reduced_nest(
         &mut self,
-        stage: &Stage,
+        round: &Round,
         inner: usize,
         carried: &mut [Value],
         body: Body<'a, '_>,
@@ -110,7 +110,7 @@ impl<'a> Lowering<'a> {
         let extents: Vec<Value> = (first..rank).map(|axis| self.span(axis).end).collect();
         let least = extents[1..].iter().fold(extents[0], |least, &next| self.b.min(least, next));
         let guard = self.b.open_guard(least, carried);
-        self.skips = self.skips_of(&stage.with_totals());
+        self.skips = self.skips_of(&round.with_totals());
         self.nest(first..rank - inner, carried, body);
         self.skips.clear();
         self.b.close_guard(guard, carried);
@@ -120,24 +120,24 @@ impl<'a> Lowering<'a> {
     pub fn reduce_row(&mut self) {
         let lane = self.schedule.lane;
         let rows = (lane > self.schedule.parallel()).then(|| lane - 1);
-        for stage in self.stages() {
+        for round in self.rounds() {
             let identity =
                 |r: &Reduction| self.b.constant(r.op.identity(total_dtype(r.op, r.dtype)));
-            let mut totals: Vec<Value> = stage.reductions.iter().map(identity).collect();
+            let mut totals: Vec<Value> = round.reductions.iter().map(identity).collect();
             self.reduced_nest(
-                &stage,
+                &round,
                 1 + usize::from(rows.is_some()),
                 &mut totals,
                 &mut |this, totals| {
                     let (rows, lanes) = (rows.map(|axis| this.span(axis)), this.span(lane));
-                    this.sweep(rows, lanes, &stage.with_totals(), totals);
+                    this.sweep(rows, lanes, &round.with_totals(), totals);
                 },
             );
-            for (r, total) in stage.reductions.iter().zip(totals) {
+            for (r, total) in round.reductions.iter().zip(totals) {
                 let result = self.b.cast(total_dtype(r.op, r.dtype), r.dtype, total);
                 self.held[r.reg] = Some(Held::Scalar(result));
             }
-            stage.parked.into_iter().for_each(|(reg, place)| self.held[reg] = Some(place));
+            round.parked.into_iter().for_each(|(reg, place)| self.held[reg] = Some(place));
         }
         self.start_point(1, 0);
         self.perform(&self.effects(|task| !self.is_inner(task)));
@@ -204,10 +204,10 @@ impl<'a> Lowering<'a> {
         self.blocks(lanes, block, &mut [], &mut |this, lanes, _| {
             let zero = this.b.int(0);
             this.column_origin = this.b.sub(zero, lanes.start);
-            for stage in this.stages() {
-                this.hold_columns(lanes, &stage.with_totals());
-                this.column_stage(lanes, &stage, group);
-                stage.parked.into_iter().for_each(|(reg, place)| this.held[reg] = Some(place));
+            for round in this.rounds() {
+                this.hold_columns(lanes, &round.with_totals());
+                this.column_stage(lanes, &round, group);
+                round.parked.into_iter().for_each(|(reg, place)| this.held[reg] = Some(place));
             }
             this.sweep(None, lanes, &this.effects(|task| !this.is_inner(task)), &mut []);
         });
@@ -229,21 +229,21 @@ impl<'a> Lowering<'a> {
         places.into_iter().for_each(|(reg, place)| self.held[reg] = Some(place));
     }
 
-    fn column_stage(&mut self, lanes: Span, stage: &Stage, group: usize) {
+    fn column_stage(&mut self, lanes: Span, round: &Round, group: usize) {
         let short = self.schedule.reduced_count().as_usize().is_some_and(|n| n <= COLUMN_BLOCK);
         // Each reduction has running results, and a long sum also the totals of earlier blocks.
         let mut arrays: Vec<(Reduction, Array, Option<Array>)> = Vec::new();
-        for &r in &stage.reductions {
+        for &r in &round.reductions {
             let blocked = !short && r.op == ReduceOp::Sum && r.dtype.is_float();
             let running = self.filled(lanes, r.op, r.dtype);
             arrays.push((r, running, blocked.then(|| self.filled(lanes, r.op, DType::F64))));
         }
         let folds = arrays.iter().map(|&(r, running, _)| Task::Fold(r.op, r.operand, running));
-        let tasks: Vec<Task> = folds.chain(stage.tasks.iter().copied()).collect();
+        let tasks: Vec<Task> = folds.chain(round.tasks.iter().copied()).collect();
         let sums: Vec<(Array, Array)> =
             arrays.iter().filter_map(|&(_, running, totals)| Some((running, totals?))).collect();
 
-        self.reduced_nest(stage, 1, &mut [], &mut |this, _| {
+        self.reduced_nest(round, 1, &mut [], &mut |this, _| {
             let rows = this.span(this.kernel.axes.len() - 1);
             if sums.is_empty() {
                 return this.sweep(Some(rows), lanes, &tasks, &mut []);
@@ -282,7 +282,7 @@ impl<'a> Lowering<'a> {
 
     /// Moves the current column's running sum into its total.
     fn flush(&mut self, running: Array, totals: Array) {
-        let [part, total] = [running, totals].map(|a| self.recall(Held::Column(a), totals.dtype));
+        let [part, total] = [running, totals].map(|a| self.reload(Held::Column(a), totals.dtype));
         let sum = self.binary(ReduceOp::Sum.binary(), totals.dtype, total, part);
         self.keep(Held::Column(totals), totals.dtype, sum);
         let zero = Lanes::One(self.b.constant(ReduceOp::Sum.identity(running.dtype)));
@@ -293,7 +293,7 @@ impl<'a> Lowering<'a> {
     fn spread(&mut self, lanes: Span, op: ReduceOp, from: Array, to: Array, group: usize) {
         if group == 1 && self.b.is_wide() {
             return self.across(lanes, 1, &mut [], &mut |this, _, _| {
-                let total = this.recall(Held::Column(from), from.dtype);
+                let total = this.reload(Held::Column(from), from.dtype);
                 this.keep(Held::Column(to), from.dtype, total);
             });
         }
@@ -306,7 +306,7 @@ impl<'a> Lowering<'a> {
         let mut total = [self.b.constant(op.identity(from.dtype))];
         self.along(Some(members), &mut total, &mut |this, total| {
             enter(this);
-            let part = this.recall(Held::Column(from), from.dtype);
+            let part = this.reload(Held::Column(from), from.dtype);
             let sum = this.binary(op.binary(), from.dtype, Lanes::One(total[0]), part);
             total[0] = this.b.lane(sum, from.dtype, 0);
         });

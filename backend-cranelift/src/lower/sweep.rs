@@ -423,7 +423,7 @@ impl<'a> Lowering<'a> {
         for &task in tasks {
             match task {
                 Task::Fold(op, reg, array) => {
-                    let total = self.recall(Held::Column(array), array.dtype);
+                    let total = self.reload(Held::Column(array), array.dtype);
                     let total = self.combine(op.binary(), total, reg);
                     self.keep(Held::Column(array), array.dtype, total);
                 }

@@ -36,7 +36,7 @@ impl Lowering<'_> {
     pub fn value(&mut self, reg: Reg) -> Lanes {
         let value = match (self.values[reg], self.held[reg]) {
             (Some(value), _) => value,
-            (_, Some(held)) => self.recall(held, self.dtype(reg)),
+            (_, Some(held)) => self.reload(held, self.dtype(reg)),
             _ => self.compute(reg),
         };
         self.values[reg] = Some(value);
@@ -103,7 +103,7 @@ impl Lowering<'_> {
                 })
             }
             Expr::Anchor => self.anchor(dtype),
-            Expr::Reduce(..) => unreachable!("{reg} is held from its stage on"),
+            Expr::Reduce(..) => unreachable!("{reg} is held from its round on"),
             ref other => unlisted(other),
         }
     }
@@ -143,7 +143,7 @@ impl Lowering<'_> {
         };
         let (index, when) = (at(index), when.map(at));
         let (when, extent) = (self.where_live(lane, when), self.limit(extent, lane));
-        let (arguments, signature) = (self.arguments, signature(self.machine, 3));
+        let (arguments, signature) = (self.arguments, signature(self.codegen, 3));
         let operands: Vec<Value> = [index, extent].into_iter().chain(when).collect();
         self.b.once(reg.as_u32(), &operands, |b| {
             let sign = b.ins().sshr_imm_u(index, 63);
@@ -229,7 +229,7 @@ impl Lowering<'_> {
         let dequantizes = [a, b].iter().any(|&factor| {
             matches!(self.kernel.body[factor].expr, Expr::Cast(x) if self.dtype(x) == DType::I32)
         });
-        (self.machine.fma && self.dtype(reg).is_float() && alone && !dequantizes).then_some([a, b])
+        (self.codegen.fma && self.dtype(reg).is_float() && alone && !dequantizes).then_some([a, b])
     }
 
     /// Applies `op` to a value and an instruction's result.

@@ -11,7 +11,7 @@ use regalloc2::{Allocation, Block, Edit, InstOrEdit, Output, PReg, RegClass};
 
 use super::code::{Action, Address, Arg, Base, KEPT, Listing};
 use super::table::MOVE;
-use crate::machine::Compiled;
+use crate::codegen::Compiled;
 
 /// Where the constants start, and what the stack is aligned to.
 const LINE: usize = 64;

@@ -30,8 +30,8 @@ mod vector;
 use regalloc2::RegallocOptions;
 use tenfuse_ir::{Result, error};
 
+use crate::codegen::Compiled;
 use crate::lower::Lowered;
-use crate::machine::Compiled;
 
 /// Compiles a function with vectors of `lanes`, unless it has an operation that is not known here.
 pub fn compile(lowered: &Lowered, lanes: usize, listing: bool) -> Result<Option<Compiled>> {

@@ -157,7 +157,7 @@ fn rows() -> Kernel {
     d.0
 }
 
-/// Two stages of a reduction whose lanes run across its rows, of a length that is an argument.
+/// Two rounds of a reduction whose lanes run across its rows, of a length that is an argument.
 fn columns() -> Kernel {
     let length = Size::from(Atom::Param { index: 0, signed: false });
     let axes = [(length.clone(), false), (length.floor_div(9), true)];

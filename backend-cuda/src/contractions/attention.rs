@@ -4,9 +4,9 @@ use tenfuse_ir::kernel::{Attention, Kernel};
 use tenfuse_ir::{DType, Result, Scalar, Size, bail};
 
 use super::view::{Coordinates, View, batch_coordinates, count, index};
-use super::{Machine, start};
+use super::{Hardware, start};
 use crate::code::{Code, Function, literal, put};
-use crate::plan::{Call, Generated, Plan, Step, ceil_div};
+use crate::plan::{Call, Generated, LaunchPlan, Step, ceil_div};
 
 /// The widest head. A warp holds 16 rows of the output in registers.
 pub(super) const WIDEST: usize = 128;
@@ -20,7 +20,7 @@ const TEMPLATES: &str = include_str!("attention.cu");
 
 /// An attention anchor, with what its functions have in common.
 struct Heads<'a> {
-    machine: Machine,
+    hardware: Hardware,
     kernel: &'a Kernel,
     attention: &'a Attention,
     batch: Coordinates,
@@ -33,12 +33,12 @@ struct Heads<'a> {
 
 /// Writes the functions of an attention kernel. Their names start with `name`.
 pub(super) fn generate(
-    machine: Machine,
+    hardware: Hardware,
     name: &str,
     kernel: &Kernel,
     attention: &Attention,
 ) -> Result<Generated> {
-    let heads = Heads::new(machine, kernel, attention)?;
+    let heads = Heads::new(hardware, kernel, attention)?;
     let (batch, queries, keys) =
         (count(&heads.batch), heads.queries.clone(), attention.keys.clone());
     let mut functions = Vec::new();
@@ -61,7 +61,7 @@ pub(super) fn generate(
             return Ok(Step { shared, ..Step::new(at, blocks, threads) }.into());
         }
         let blocks = batch * queries;
-        let mut plan = Plan::from(Step::new(single, blocks, 256));
+        let mut plan = LaunchPlan::from(Step::new(single, blocks, 256));
         let Some(join) = join else { return Ok(plan) };
         let splits = (2 * call.processors / blocks).min(keys / LEAST_SPAN).max(1);
         let span = ceil_div(keys, splits * LEAST_SPAN).max(1) * LEAST_SPAN;
@@ -79,7 +79,7 @@ pub(super) fn generate(
 }
 
 impl<'a> Heads<'a> {
-    fn new(machine: Machine, kernel: &'a Kernel, attention: &'a Attention) -> Result<Self> {
+    fn new(hardware: Hardware, kernel: &'a Kernel, attention: &'a Attention) -> Result<Self> {
         let (batch, matrix) = kernel.axes.split_at(kernel.axes.len() - 2);
         let (batch, queries) = (batch_coordinates(batch), matrix[0].extent.clone());
         let Attention { query, key, value, keys, .. } = attention.clone();
@@ -92,7 +92,7 @@ impl<'a> Heads<'a> {
             View::matrix(key, &batch, ["line", "k"], keys.clone(), depth.into()),
             View::matrix(value, &batch, ["k", "line"], width.into(), keys),
         ];
-        Ok(Self { machine, kernel, attention, batch, queries, depth, width, views })
+        Ok(Self { hardware, kernel, attention, batch, queries, depth, width, views })
     }
 
     fn batch_names(&self) -> impl Iterator<Item = &str> {
@@ -154,20 +154,20 @@ impl<'a> Heads<'a> {
     }
 
     fn tiled(&self, name: &str) -> Function {
-        let machine = self.machine;
+        let hardware = self.hardware;
         let depth = ceil_div(self.depth, 16) * 16;
-        let grain = if machine.tensor_cores { 16 } else { 32 };
+        let grain = if hardware.tensor_cores { 16 } else { 32 };
         let width = ceil_div(self.width, grain) * grain;
         // Wide heads of f32 leave neither the registers nor the shared memory for 64 keys.
-        let keys = if depth.max(width) > 16 * machine.chunk() { 32 } else { 64 };
-        let direct = machine.tensor_cores && machine.dtype.is_half();
+        let keys = if depth.max(width) > 16 * hardware.chunk() { 32 } else { 64 };
+        let direct = hardware.tensor_cores && hardware.dtype.is_half();
         let bytes = |warps: i64| {
-            machine.tile_bytes(16 * warps, depth, true)
-                + machine.tile_bytes(keys, depth, self.views[1].deep)
-                + machine.tile_bytes(width, keys, self.views[2].deep)
+            hardware.tile_bytes(16 * warps, depth, true)
+                + hardware.tile_bytes(keys, depth, self.views[1].deep)
+                + hardware.tile_bytes(width, keys, self.views[2].deep)
                 + if direct { 0 } else { 16 * warps * (keys + 4) * 4 }
         };
-        let warps = if bytes(4) <= machine.shared { 4 } else { 2 };
+        let warps = if bytes(4) <= hardware.shared { 4 } else { 2 };
         let (rows, shared) = (16 * warps, bytes(warps));
 
         let mut code = start(self.kernel, TEMPLATES);
@@ -182,7 +182,7 @@ impl<'a> Heads<'a> {
         self.declare_operands(&mut code);
         code.line("const auto finish = [=](i64 row, i64 column, float result) {");
         self.store(&mut code, "result");
-        let (arithmetic, zero_nan) = (machine.arithmetic(), self.zero_nan(&mut code));
+        let (arithmetic, zero_nan) = (hardware.arithmetic(), self.zero_nan(&mut code));
         put!(
             code,
             "}};
@@ -196,7 +196,7 @@ impl<'a> Heads<'a> {
 
     fn single(&self, name: &str, split: bool) -> Function {
         let mut code = self.start_by_query();
-        let chunks = ceil_div(self.depth.max(self.width), self.machine.chunk());
+        let chunks = ceil_div(self.depth.max(self.width), self.hardware.chunk());
         let (team, width) = ((chunks as u64).next_power_of_two().max(4), self.width);
         let keys = code.size(&self.attention.keys);
         self.declare_operands(&mut code);

@@ -41,14 +41,14 @@ pub(crate) fn generate(
     kernel: &Kernel,
     anchor: &Anchor,
 ) -> Result<Generated> {
-    let machine = Machine::new(config, kernel.buffers[anchor.operands()[0].buffer].dtype);
+    let hardware = Hardware::new(config, kernel.buffers[anchor.operands()[0].buffer].dtype);
     let Generated { functions, planner } = match anchor {
         Anchor::MatMul(matmul) => {
-            schedule::generate(machine, name, Product::matmul(kernel, matmul))
+            schedule::generate(hardware, name, Product::matmul(kernel, matmul))
         }
         Anchor::Conv(conv) if depthwise::suits(conv) => depthwise::generate(name, kernel, conv),
-        Anchor::Conv(conv) => schedule::generate(machine, name, Product::conv(kernel, conv)),
-        Anchor::Attention(attention) => attention::generate(machine, name, kernel, attention)?,
+        Anchor::Conv(conv) => schedule::generate(hardware, name, Product::conv(kernel, conv)),
+        Anchor::Attention(attention) => attention::generate(hardware, name, kernel, attention)?,
         other => unlisted(other),
     };
     // Every allocation is aligned, so no function has a variant for a buffer that is not.
@@ -62,7 +62,7 @@ pub(crate) fn generate(
 
 /// What a GPU offers for operands of one type.
 #[derive(Clone, Copy, Debug)]
-struct Machine {
+struct Hardware {
     dtype: DType,
     /// Whether products run on the tensor cores.
     tensor_cores: bool,
@@ -72,7 +72,7 @@ struct Machine {
     shared: i64,
 }
 
-impl Machine {
+impl Hardware {
     fn new(config: Config, dtype: DType) -> Self {
         let ampere = config.arch >= Arch(80);
         Self {

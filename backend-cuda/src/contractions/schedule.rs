@@ -8,10 +8,10 @@ use tenfuse_ir::{Result, Size};
 use super::product::Product;
 use super::tiling::{LEAST_SPAN, Shape, Tiling};
 use super::view::is_multiple;
-use super::{Machine, start};
+use super::{Hardware, start};
 use crate::code::{Code, Function, put};
 use crate::loops::Epilogue;
-use crate::plan::{Call, Generated, Plan, Step, ceil_div};
+use crate::plan::{Call, Generated, LaunchPlan, Step, ceil_div};
 
 /// The most rows that the matrix-vector functions take.
 const VECTOR_ROWS: i64 = 4;
@@ -46,18 +46,18 @@ struct Cut {
 }
 
 impl Method {
-    fn cut(self, machine: Machine, shape: Shape, processors: i64) -> Cut {
+    fn cut(self, hardware: Hardware, shape: Shape, processors: i64) -> Cut {
         let (columns, grain, shift) = match self {
             Self::Tiled(tiling) => {
                 let (blocks, splits) = (tiling.blocks(shape), tiling.splits(shape, processors));
-                return Cut { blocks, splits, grain: tiling.depth(machine), shift: None };
+                return Cut { blocks, splits, grain: tiling.depth(hardware), shift: None };
             }
             Self::Vector { deep: true } => {
-                let loads = ceil_div(shape.depth, 4 * machine.chunk()).clamp(4, 256);
+                let loads = ceil_div(shape.depth, 4 * hardware.chunk()).clamp(4, 256);
                 let team = (loads as u64).next_power_of_two() as i64;
-                (256 / team, 4 * team * machine.chunk(), Some(team.ilog2().into()))
+                (256 / team, 4 * team * hardware.chunk(), Some(team.ilog2().into()))
             }
-            Self::Vector { deep: false } => (8 * machine.chunk(), 128, None),
+            Self::Vector { deep: false } => (8 * hardware.chunk(), 128, None),
         };
         // Memory runs at full speed only with a few blocks on every multiprocessor.
         let blocks = shape.batch * ceil_div(shape.columns, columns);
@@ -72,30 +72,30 @@ impl Method {
 }
 
 /// Writes the functions of a product. Their names start with `name`.
-pub(super) fn generate(machine: Machine, name: &str, product: Product) -> Generated {
+pub(super) fn generate(hardware: Hardware, name: &str, product: Product) -> Generated {
     let sizes = product.shape();
-    let methods = methods(machine, &product);
+    let methods = methods(hardware, &product);
     // A function can split the depth if it would at the fewest outputs that the kernel may have.
     let [batch, rows, columns] = [0, 1, 2].map(|at| sizes[at].as_const().unwrap_or(1));
     let thinnest =
         Shape { batch, rows, columns, depth: sizes[3].as_const().unwrap_or(64 * LEAST_SPAN) };
-    let may_split = |method: &Method| method.cut(machine, thinnest, USUAL_PROCESSORS).splits > 1;
+    let may_split = |method: &Method| method.cut(hardware, thinnest, USUAL_PROCESSORS).splits > 1;
     let methods: Vec<(Method, bool)> = methods.iter().map(|it| (*it, may_split(it))).collect();
 
     let write = |&(method, split): &(Method, bool)| match method {
-        Method::Vector { deep } => vector(machine, name, &product, deep, split),
-        Method::Tiled(tiling) => tiled(machine, name, &product, tiling, split),
+        Method::Vector { deep } => vector(hardware, name, &product, deep, split),
+        Method::Tiled(tiling) => tiled(hardware, name, &product, tiling, split),
     };
     let mut functions: Vec<Function> = methods.iter().map(write).collect();
     if methods.iter().any(|(_, split)| *split) {
         functions.push(join(name, &product));
     }
     let blocks = functions.iter().map(|function| (function.threads, function.shared)).collect();
-    let planner = Planner { machine, sizes, methods, blocks };
+    let planner = Planner { hardware, sizes, methods, blocks };
     Generated { functions, planner: Box::new(move |call| planner.plan(call)) }
 }
 
-fn methods(machine: Machine, product: &Product) -> Vec<Method> {
+fn methods(hardware: Hardware, product: &Product) -> Vec<Method> {
     let sizes = product.shape();
     let vector = Method::Vector { deep: product.b.deep };
     if sizes[1].at_most(VECTOR_ROWS) {
@@ -105,7 +105,7 @@ fn methods(machine: Machine, product: &Product) -> Vec<Method> {
         sizes.each_ref().map(|size| size.as_const().unwrap_or(LARGE));
     let shape = Shape { batch, rows, columns, depth };
     let varies = sizes[..3].iter().any(|size| size.as_const().is_none());
-    let tilings = match Tiling::best(machine, shape, USUAL_PROCESSORS) {
+    let tilings = match Tiling::best(hardware, shape, USUAL_PROCESSORS) {
         best if !varies || best == Tiling::SMALL => vec![best],
         _ if depth <= SHALLOW => vec![if columns <= 32 { Tiling::NARROW } else { Tiling::MEDIUM }],
         best => vec![Tiling::SMALL, best],
@@ -118,7 +118,7 @@ fn methods(machine: Machine, product: &Product) -> Vec<Method> {
 }
 
 struct Planner {
-    machine: Machine,
+    hardware: Hardware,
     sizes: [Size; 4],
     /// What each function does, and whether it can split the depth. The one that joins is last.
     methods: Vec<(Method, bool)>,
@@ -127,17 +127,17 @@ struct Planner {
 }
 
 impl Planner {
-    fn plan(&self, call: &Call) -> Result<Plan> {
+    fn plan(&self, call: &Call) -> Result<LaunchPlan> {
         let [batch, rows, columns, depth] = self.sizes.each_ref().map(|size| call.size(size));
         let shape = Shape { batch: batch?, rows: rows?, columns: columns?, depth: depth? };
         let time = |at: usize| match self.methods[at].0 {
             Method::Vector { .. } if shape.rows <= VECTOR_ROWS => 0.0,
             Method::Vector { .. } => f64::INFINITY,
-            Method::Tiled(tiling) => tiling.time(self.machine, shape, call.processors),
+            Method::Tiled(tiling) => tiling.time(self.hardware, shape, call.processors),
         };
         let at = (0..self.methods.len()).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0);
         let ((method, may_split), (threads, shared)) = (self.methods[at], self.blocks[at]);
-        let cut = method.cut(self.machine, shape, call.processors);
+        let cut = method.cut(self.hardware, shape, call.processors);
         let mut step = Step { shared, ..Step::new(at, cut.blocks, threads) };
         step.arguments.extend(cut.shift);
         if !may_split {
@@ -147,7 +147,7 @@ impl Planner {
         let splits = ceil_div(shape.depth, span).max(1);
         step.grid[1] = splits;
         step.arguments.push(span);
-        let mut plan = Plan::from(step);
+        let mut plan = LaunchPlan::from(step);
         if splits > 1 {
             let outputs = shape.batch * shape.rows * shape.columns;
             let mut join = Step::new(self.methods.len(), ceil_div(outputs, 256), 256);
@@ -192,7 +192,13 @@ fn describe(code: &mut Code, product: &Product, epilogue: &Epilogue, split: bool
     code.line("};");
 }
 
-fn tiled(machine: Machine, name: &str, product: &Product, tiling: Tiling, split: bool) -> Function {
+fn tiled(
+    hardware: Hardware,
+    name: &str,
+    product: &Product,
+    tiling: Tiling,
+    split: bool,
+) -> Function {
     let mut code = start(product.kernel, include_str!("tiled.cu"));
     let Tiling { rows, columns, warp_rows, slices, .. } = tiling;
     let [down, across] = product.store_strides().map(|stride| stride == Some(Size::ONE));
@@ -201,11 +207,11 @@ fn tiled(machine: Machine, name: &str, product: &Product, tiling: Tiling, split:
     let epilogue = if in_fours { Epilogue::widest(product.kernel) } else { Epilogue::single() };
     let lanes = epilogue.lanes();
     // Where the epilogue is a large share of the time, its loads must not wait for each other.
-    let unroll = if lanes == 1 || machine.tensor_cores && slices == 1 { 4 } else { 1 };
-    let shared = tiling.shared(machine, [product.a.deep, product.b.deep]);
+    let unroll = if lanes == 1 || hardware.tensor_cores && slices == 1 { 4 } else { 1 };
+    let shared = tiling.shared(hardware, [product.a.deep, product.b.deep]);
     let (m, n) = (code.size(&product.a.lines), code.size(&product.b.lines));
     let (arithmetic, depth, stages) =
-        (machine.arithmetic(), tiling.depth(machine), Tiling::stages(machine));
+        (hardware.arithmetic(), tiling.depth(hardware), Tiling::stages(hardware));
     put!(
         code,
         "typedef tf_tiled<{arithmetic}, {rows}, {columns}, {depth}, {warp_rows}, {slices}, {stages}, {shared}> Tiled;
@@ -222,7 +228,7 @@ fn tiled(machine: Machine, name: &str, product: &Product, tiling: Tiling, split:
     Function { shared: shared as u32, cost: 40 + warp_rows as u32, ..function }
 }
 
-fn vector(machine: Machine, name: &str, product: &Product, deep: bool, split: bool) -> Function {
+fn vector(hardware: Hardware, name: &str, product: &Product, deep: bool, split: bool) -> Function {
     let mut code = start(product.kernel, include_str!("vector.cu"));
     let most = product.a.lines.as_const().unwrap_or(VECTOR_ROWS);
     let (m, n) = (code.size(&product.a.lines), code.size(&product.b.lines));
@@ -230,7 +236,7 @@ fn vector(machine: Machine, name: &str, product: &Product, deep: bool, split: bo
         code.argument("shift");
         ("tf_vector_deep", "256 >> shift".into(), " shift,")
     } else {
-        ("tf_vector_wide", (8 * machine.chunk()).to_string(), "")
+        ("tf_vector_wide", (8 * hardware.chunk()).to_string(), "")
     };
     let tiles = if deep {
         format!("(({n} - 1) >> (8 - shift)) + 1")

@@ -1,6 +1,6 @@
 //! The shapes of tile, and which suits a product.
 
-use super::Machine;
+use super::Hardware;
 use crate::plan::ceil_div;
 
 /// The sizes of a product at one launch.
@@ -48,10 +48,10 @@ impl Tiling {
         Self::SMALL,
     ];
 
-    /// The tiling that should be fastest, of those that fit the machine.
-    pub fn best(machine: Machine, shape: Shape, processors: i64) -> Self {
-        let fits = |tiling: &Self| tiling.shared(machine, [true; 2]) <= machine.shared;
-        let time = |tiling: &Self| tiling.time(machine, shape, processors);
+    /// The tiling that should be fastest, of those that fit the hardware.
+    pub fn best(hardware: Hardware, shape: Shape, processors: i64) -> Self {
+        let fits = |tiling: &Self| tiling.shared(hardware, [true; 2]) <= hardware.shared;
+        let time = |tiling: &Self| tiling.time(hardware, shape, processors);
         let fitting = Self::ALL.into_iter().filter(fits);
         fitting.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(Self::SMALL)
     }
@@ -61,20 +61,20 @@ impl Tiling {
     }
 
     /// The elements of the depth in one stage.
-    pub fn depth(self, machine: Machine) -> i64 {
-        self.chunks * machine.chunk()
+    pub fn depth(self, hardware: Hardware) -> i64 {
+        self.chunks * hardware.chunk()
     }
 
     /// The tensor cores use up a stage sooner, so more must be on their way.
-    pub fn stages(machine: Machine) -> i64 {
-        2 + i64::from(machine.copies_ahead) + i64::from(machine.tensor_cores)
+    pub fn stages(hardware: Hardware) -> i64 {
+        2 + i64::from(hardware.copies_ahead) + i64::from(hardware.tensor_cores)
     }
 
     /// The bytes of shared memory for operands that are deep or not. The sums reuse them.
-    pub fn shared(self, machine: Machine, deep: [bool; 2]) -> i64 {
-        let tile = |lines, deep| machine.tile_bytes(lines, self.depth(machine), deep);
+    pub fn shared(self, hardware: Hardware, deep: [bool; 2]) -> i64 {
+        let tile = |lines, deep| hardware.tile_bytes(lines, self.depth(hardware), deep);
         let stage = tile(self.rows, deep[0]) + tile(self.columns, deep[1]);
-        (Self::stages(machine) * stage).max(self.slices * self.rows * (self.columns + 4) * 4)
+        (Self::stages(hardware) * stage).max(self.slices * self.rows * (self.columns + 4) * 4)
     }
 
     pub fn blocks(self, shape: Shape) -> i64 {
@@ -88,13 +88,13 @@ impl Tiling {
     }
 
     /// The work of the busiest multiprocessor, in multiplications at the largest tile's speed.
-    pub fn time(self, machine: Machine, shape: Shape, processors: i64) -> f64 {
-        let (splits, stage) = (self.splits(shape, processors), self.depth(machine));
+    pub fn time(self, hardware: Hardware, shape: Shape, processors: i64) -> f64 {
+        let (splits, stage) = (self.splits(shape, processors), self.depth(hardware));
         let waves = ceil_div(self.blocks(shape) * splits, processors);
         // Filling the pipeline and the epilogue cost about as much as another stage.
         let depth = (ceil_div(shape.depth, splits * stage) + 1) * stage;
         let area = self.rows * self.columns;
-        waves as f64 * area as f64 * depth as f64 / self.speed[usize::from(machine.tensor_cores)]
+        waves as f64 * area as f64 * depth as f64 / self.speed[usize::from(hardware.tensor_cores)]
     }
 }
 
@@ -102,18 +102,18 @@ impl Tiling {
 mod tests {
     use tenfuse_ir::DType;
 
-    use super::{Machine, Shape, Tiling};
+    use super::{Hardware, Shape, Tiling};
     use crate::arch::{Arch, Config};
 
-    fn machine(arch: u32, dtype: DType) -> Machine {
-        Machine::new(Config { arch: Arch(arch), tf32: false }, dtype)
+    fn hardware(arch: u32, dtype: DType) -> Hardware {
+        Hardware::new(Config { arch: Arch(arch), tf32: false }, dtype)
     }
 
     #[test]
     fn few_rows_still_fill_most_of_a_large_gpu() {
         for (rows, columns, depth) in [(128, 768, 768), (128, 3072, 768), (49, 512, 4608)] {
             let shape = Shape { batch: 1, rows, columns, depth };
-            let tiling = Tiling::best(machine(90, DType::F32), shape, 132);
+            let tiling = Tiling::best(hardware(90, DType::F32), shape, 132);
             let blocks = tiling.blocks(shape) * tiling.splits(shape, 132);
             assert!(blocks >= 96, "{blocks} blocks of {tiling:?} for {shape:?}");
         }
@@ -123,7 +123,7 @@ mod tests {
     fn a_large_product_takes_the_largest_tile_that_fits() {
         let shape = Shape { batch: 1, rows: 8192, columns: 8192, depth: 8192 };
         for (arch, columns) in [(75, 64), (80, 128)] {
-            let tiling = Tiling::best(machine(arch, DType::F16), shape, 108);
+            let tiling = Tiling::best(hardware(arch, DType::F16), shape, 108);
             assert_eq!((tiling.rows, tiling.columns), (128, columns));
         }
     }

@@ -4,7 +4,7 @@ use tenfuse_ir::kernel::{Kernel, StoreMode};
 
 use super::checks;
 use super::lanes::Lanes;
-use super::sweep::Sweep;
+use super::work::Work;
 use crate::code::{Code, Scope, put};
 
 /// An epilogue for the results in an array `sums`, which are neighbours along the last axis.
@@ -39,6 +39,6 @@ impl Epilogue {
             put!(code, "const i64 {name} = {position};");
         }
         let (results, stores) = (checks(kernel).collect(), kernel.stores.iter().collect());
-        Sweep { results, stores, ..Sweep::default() }.write(code, scope, &self.0);
+        Work { results, stores, ..Work::default() }.write(code, scope, &self.0);
     }
 }

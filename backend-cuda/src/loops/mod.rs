@@ -8,7 +8,7 @@ mod lanes;
 mod layout;
 mod pointwise;
 mod reduce;
-mod sweep;
+mod work;
 
 use tenfuse_ir::Size;
 use tenfuse_ir::kernel::{Expr, Kernel, Reg};

@@ -8,7 +8,7 @@ use tenfuse_ir::Size;
 use tenfuse_ir::kernel::{Expr, Kernel};
 
 use super::lanes::Lanes;
-use super::sweep::Sweep;
+use super::work::Work;
 use super::{axes, checks, count};
 use crate::code::{Code, Function, Scope, put};
 use crate::plan::{Generated, Step, ceil_div};
@@ -55,7 +55,7 @@ fn function(name: &str, kernel: &Kernel, lanes: &Lanes) -> (Function, Size) {
     }
 
     let stores = kernel.stores.iter().collect();
-    let sweep = Sweep { results: checks(kernel).collect(), stores, ..Sweep::default() };
+    let work = Work { results: checks(kernel).collect(), stores, ..Work::default() };
     let is_ragged =
         |extent: &&Size| lanes.divides(extent) != Some(true) && !lanes.multiples.contains(extent);
     if let Some(extent) = kernel.axes.last().map(|axis| &axis.extent).filter(is_ragged) {
@@ -64,10 +64,10 @@ fn function(name: &str, kernel: &Kernel, lanes: &Lanes) -> (Function, Size) {
         put!(code, "#pragma unroll 1\nfor (i64 tail = x{axis}; tail < {extent}; ++tail) {{");
         let mut tail = scope.clone();
         tail.positions[axis] = "tail".into();
-        sweep.write(&mut code, tail, &Lanes::single());
+        work.write(&mut code, tail, &Lanes::single());
         code.line("}\nreturn;\n}");
     }
-    sweep.write(&mut code, scope, lanes);
+    work.write(&mut code, scope, lanes);
     (code.finish(format!("{name}_pointwise{}", lanes.suffix()), THREADS), groups)
 }
 

@@ -1,4 +1,4 @@
-//! Kernels with reduced axes. A team of threads makes one pass over its row for each stage.
+//! Kernels with reduced axes. A team of threads makes one pass over its row for each round.
 //!
 //! A *resident* function holds the row in registers, so that a softmax or a normalisation reads
 //! memory once. A *streamed* one takes any row, and reads it again in each pass. It also serves
@@ -12,10 +12,10 @@ use tenfuse_ir::{ReduceOp, Size, error};
 
 use super::lanes::Lanes;
 use super::layout::{Direction, Layout, MOST_THREADS};
-use super::sweep::{Sweep, kept};
+use super::work::{Work, kept};
 use super::{axes, checks, count};
 use crate::code::{Code, Function, Scope, binary, literal, put, value_type};
-use crate::plan::{Call, Generated, Plan, ceil_div};
+use crate::plan::{Call, Generated, LaunchPlan, ceil_div};
 
 const SUPPORT: &str = include_str!("reduce.cu");
 /// The registers that a thread may spend on each value that it keeps, and on all of them.
@@ -31,7 +31,7 @@ struct Pass<'a> {
     checks: Vec<Reg>,
     stores: Vec<&'a Store>,
     /// The values that it takes from registers, and those that it leaves there, if resident.
-    recalls: Vec<Reg>,
+    reuses: Vec<Reg>,
     keeps: Vec<Reg>,
 }
 
@@ -76,8 +76,8 @@ pub(super) fn generate(name: &str, kernel: &Kernel) -> Generated {
         if lanes.multiples.is_empty() { wide } else { add(&single, Form::Streamed(direction)) };
 
     let results: usize = reduction.passes.iter().map(|pass| pass.reductions.len()).sum();
-    let stages = reduction.passes.iter().filter(|pass| !pass.reductions.is_empty()).count();
-    let ends_with_pass = reduction.passes.len() > stages;
+    let rounds = reduction.passes.iter().filter(|pass| !pass.reductions.is_empty()).count();
+    let ends_with_pass = reduction.passes.len() > rounds;
     let planner = move |call: &Call| {
         let (suited, rows) = (lanes.suit(call)?, call.size(&rows)?);
         let groups = call.size(if suited { &groups } else { &points })?;
@@ -89,12 +89,12 @@ pub(super) fn generate(name: &str, kernel: &Kernel) -> Generated {
             return Ok(step.into());
         }
         let layout = Layout::streamed(direction, rows, groups, call.processors);
-        let mut plan = Plan::default();
-        for stage in 0..=if layout.parts > 1 { stages } else { 0 } {
+        let mut plan = LaunchPlan::default();
+        for round in 0..=if layout.parts > 1 { rounds } else { 0 } {
             let mut step = layout.step(if suited { wide } else { narrow }, rows);
             step.arguments.extend([layout.team, layout.parts].map(|n| n.ilog2().into()));
-            step.arguments.push(stage as i64);
-            if stage == stages && !ends_with_pass {
+            step.arguments.push(round as i64);
+            if round == rounds && !ends_with_pass {
                 step.grid[1] = 1;
             }
             plan.steps.push(step);
@@ -114,21 +114,21 @@ impl<'a> Reduction<'a> {
         let of_index = |store: &Store| Dependence::of_index(&store.index, &regs);
         let (row_stores, stores): (Vec<_>, Vec<_>) =
             kernel.stores.iter().partition(|store| of_index(store).axes & reduced == 0);
-        let pass = |stage: u32| {
+        let pass = |round: u32| {
             let reductions = kernel.body.iter().filter_map(|(reg, inst)| match inst.expr {
-                Expr::Reduce(op, operand) if regs[operand].stage == stage => {
+                Expr::Reduce(op, operand) if regs[operand].stage == round => {
                     Some((reg, op, operand))
                 }
                 _ => None,
             });
-            let is_due = |value: Dependence| value.stage == stage && value.axes & reduced != 0;
+            let is_due = |value: Dependence| value.stage == round && value.axes & reduced != 0;
             let stores =
                 stores.iter().filter(|store| is_due(of_index(store).union(regs[store.value])));
             Pass {
                 reductions: reductions.collect(),
                 checks: checks(kernel).filter(|&reg| is_due(regs[reg])).collect(),
                 stores: stores.copied().collect(),
-                recalls: Vec::new(),
+                reuses: Vec::new(),
                 keeps: Vec::new(),
             }
         };
@@ -140,16 +140,16 @@ impl<'a> Reduction<'a> {
         reduction
     }
 
-    /// Has each pass recall whatever an earlier one computed, so that nothing is computed twice.
+    /// Has each pass reuse whatever an earlier one computed, so that nothing is computed twice.
     fn choose_kept(&mut self) {
         let (last, reduced) = (self.kernel.axes.len() - 1, self.kernel.reduced_axes());
         let mut computed_in = SecondaryMap::<Reg, Option<usize>>::new();
         for at in 0..self.passes.len() {
             let known = |reg: Reg| computed_in[reg].is_some() || self.regs[reg].axes & reduced == 0;
-            for reg in self.passes[at].sweep().reach(self.kernel, known) {
+            for reg in self.passes[at].work().reach(self.kernel, known) {
                 match computed_in[reg] {
                     Some(earlier) => {
-                        self.passes[at].recalls.push(reg);
+                        self.passes[at].reuses.push(reg);
                         if !self.passes[earlier].keeps.contains(&reg) {
                             self.passes[earlier].keeps.push(reg);
                         }
@@ -195,8 +195,8 @@ impl<'a> Reduction<'a> {
         put!(code, "__shared__ u64 slots[{threads}];");
         self.find_row(&mut code, lanes, form);
         let mut slot = 0;
-        for (stage, pass) in self.passes.iter().enumerate() {
-            self.row_values(&mut code, &mut scope, stage);
+        for (round, pass) in self.passes.iter().enumerate() {
+            self.row_values(&mut code, &mut scope, round);
             for &(reg, op, _) in &pass.reductions {
                 let dtype = self.kernel.body[reg].dtype;
                 put!(code, "{} {reg}_part = {};", value_type(dtype), literal(op.identity(dtype)));
@@ -206,7 +206,7 @@ impl<'a> Reduction<'a> {
                     self.resident_pass(&mut code, &scope, lanes, pass, trips);
                     self.combine(&mut code, &mut scope, pass);
                 }
-                Form::Streamed(_) => self.streamed_stage(&mut code, &mut scope, lanes, stage, slot),
+                Form::Streamed(_) => self.streamed_round(&mut code, &mut scope, lanes, round, slot),
             }
             slot += pass.reductions.len();
         }
@@ -229,7 +229,7 @@ impl<'a> Reduction<'a> {
             }
             Form::Resident { .. } => code.argument("team_bits"),
             Form::Streamed(_) => {
-                ["team_bits", "part_bits", "stage"]
+                ["team_bits", "part_bits", "this_round"]
                     .into_iter()
                     .for_each(|name| code.argument(name));
                 code.scratch("u64");
@@ -261,11 +261,11 @@ impl<'a> Reduction<'a> {
         }
     }
 
-    /// Computes what is the same along the row and needs no more than `stage` passes.
-    fn row_values(&self, code: &mut Code, scope: &mut Scope, stage: usize) {
+    /// Computes what is the same along the row and needs no more than `round` passes.
+    fn row_values(&self, code: &mut Code, scope: &mut Scope, round: usize) {
         for reg in self.kernel.body.keys() {
             let Dependence { axes, stage: needs, .. } = self.regs[reg];
-            if axes & self.kernel.reduced_axes() == 0 && needs as usize <= stage {
+            if axes & self.kernel.reduced_axes() == 0 && needs as usize <= round {
                 scope.compute(code, reg);
             }
         }
@@ -280,42 +280,42 @@ impl<'a> Reduction<'a> {
         pass: &Pass,
         trips: i64,
     ) {
-        let mut sweep = Sweep { recalled: pass.recalls.clone(), ..pass.sweep() };
-        sweep.guard = Some("live && inside");
+        let mut work = Work { reused: pass.reuses.clone(), ..pass.work() };
+        work.guard = Some("live && inside");
         for &reg in &pass.keeps {
             let dtype = value_type(self.kernel.body[reg].dtype);
             put!(code, "{dtype} {reg}_kept[{trips}][{}];", lanes.width);
-            sweep.statements.push(format!("{} = {reg};", kept(reg, lanes)));
+            work.statements.push(format!("{} = {reg};", kept(reg, lanes)));
         }
         for &(reg, op, operand) in &pass.reductions {
-            sweep.statements.push(format!("if (inside) {}", self.accumulate(reg, op, operand)));
+            work.statements.push(format!("if (inside) {}", self.accumulate(reg, op, operand)));
         }
         put!(code, "#pragma unroll\nfor (int trip = 0; trip < {trips}; ++trip) {{");
         code.line("const bool inside = first + (trip << team_bits) < (int)groups;");
         code.line("const i64 at = inside ? first + (trip << team_bits) : 0;");
         lanes.locate(code, "at", &lanes.grouped(axes(self.kernel, true)));
-        sweep.write(code, scope.clone(), lanes);
+        work.write(code, scope.clone(), lanes);
         code.line("}");
     }
 
     /// A pass and the exchange that ends it. Its reductions have the places in scratch memory from
     /// number `slot` on.
-    fn streamed_stage(
+    fn streamed_round(
         &self,
         code: &mut Code,
         scope: &mut Scope,
         lanes: &Lanes,
-        stage: usize,
+        round: usize,
         slot: usize,
     ) {
-        let pass = &self.passes[stage];
+        let pass = &self.passes[round];
         if pass.reductions.is_empty() {
             return self.streamed_pass(code, scope, lanes, pass);
         }
         let place = |at: usize, part: &str| {
             format!("scratch[(({}ll << part_bits) + {part}) * rows + row]", slot + at)
         };
-        put!(code, "if (stage <= {stage}) {{");
+        put!(code, "if (this_round <= {round}) {{");
         self.streamed_pass(code, scope, lanes, pass);
         code.line("} else {\n#pragma unroll 1");
         code.line("for (int part = member; part < 1 << part_bits; part += 1 << team_bits) {");
@@ -326,7 +326,7 @@ impl<'a> Reduction<'a> {
         }
         code.line("}\n}");
         self.combine(code, scope, pass);
-        put!(code, "if (part_bits > 0 && stage == {stage}) {{");
+        put!(code, "if (part_bits > 0 && this_round == {round}) {{");
         for (at, (reg, ..)) in pass.reductions.iter().enumerate() {
             put!(code, "if (live && member == 0) {} = tf_to_bits({reg});", place(at, "blockIdx.y"));
         }
@@ -339,11 +339,7 @@ impl<'a> Reduction<'a> {
         code.line("for (i64 trip = 0; trip < (live ? trips : 0); ++trip) {");
         code.line("const i64 at = first + trip * step;");
         lanes.locate(code, "at", &lanes.grouped(axes(self.kernel, true)));
-        Sweep { statements: statements.collect(), ..pass.sweep() }.write(
-            code,
-            scope.clone(),
-            lanes,
-        );
+        Work { statements: statements.collect(), ..pass.work() }.write(code, scope.clone(), lanes);
         code.line("}");
     }
 
@@ -373,9 +369,9 @@ impl<'a> Reduction<'a> {
 }
 
 impl<'a> Pass<'a> {
-    fn sweep(&self) -> Sweep<'a> {
+    fn work(&self) -> Work<'a> {
         let operands = self.reductions.iter().map(|&(_, _, operand)| operand);
         let results = operands.chain(self.checks.iter().copied()).collect();
-        Sweep { results, stores: self.stores.clone(), ..Sweep::default() }
+        Work { results, stores: self.stores.clone(), ..Work::default() }
     }
 }

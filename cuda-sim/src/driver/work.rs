@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::state::{self, Handle, State};
 use crate::allocation::{Allocation, is_device_address, storage};
 use crate::error::{Result, require};
+use crate::grid::Grid;
 use crate::kernel::{Kernel, Shape};
-use crate::machine::Grid;
 
 #[derive(Clone, Copy)]
 pub enum Place {

@@ -8,7 +8,7 @@
 //!   reduced extent is 0. The others happen at every point of the reduced axes.
 //! - [`Expr::Reduce`] combines its operand over all reduced axes, and so depends on none of them.
 //!   Later instructions may use it together with the reduced axes again: that is a further
-//!   *stage*, and is how a softmax or a normalisation is one kernel.
+//!   *round*, and is how a softmax or a normalisation is one kernel.
 //! - Buffers do not overlap, and none is both loaded and stored. Only buffers have half types:
 //!   a load widens to f32 and a store rounds. A buffer that is read may be unaligned on the host.
 //! - Indices count elements and need 64 bits. They are in bounds wherever `when` holds; where it
@@ -177,7 +177,7 @@ pub enum StoreMode {
 pub struct Dependence {
     /// Bit `i` is set if it changes along axis `i`.
     pub axes: u64,
-    /// How many passes over the reduced axes must end before it can be computed.
+    /// How many rounds, each one pass over the reduced axes, must end before it can be computed.
     pub stage: u32,
 }
 

@@ -10,14 +10,14 @@ use tenfuse_ir::{
     BinaryOp, Builder, Composite, DType, Op, Real, Result, Scalar, Size, Value, bail,
 };
 
+use super::backward::{Backward, Cotangent};
 use super::movement::unbroadcast;
-use super::sweep::{Cotangent, Sweep};
 use crate::pattern::Pattern;
 
 /// Beyond this, the derivative of either GELU is exactly 0 or 1 even in f64.
 const GELU_SATURATES: f64 = 40.0;
 
-impl Sweep<'_> {
+impl Backward<'_> {
     #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) fn composite(
         &mut self,

@@ -5,9 +5,9 @@ use tenfuse_ir::spell::widened;
 use tenfuse_ir::spell::window::{AutoPad, Geometry};
 use tenfuse_ir::{BinaryOp, Builder, Op, ReduceOp, Result, Scalar, Size, Value};
 
-use super::sweep::{Cotangent, Sweep};
+use super::backward::{Backward, Cotangent};
 
-impl Sweep<'_> {
+impl Backward<'_> {
     pub(super) fn dot(&mut self, [left, right]: [Value; 2], g: Cotangent) -> Result<()> {
         // The right operand is usually a weight. With its gradient first, the other one's readers
         // can join its kernel.

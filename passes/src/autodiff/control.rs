@@ -12,7 +12,7 @@ use tenfuse_ir::graph::Control;
 use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Graph, Op, Result, Size, TensorType, Value};
 
-use super::sweep::{Cotangent, Sweep, backward};
+use super::backward::{Backward, Cotangent, backward};
 use super::tape::all_reach;
 use super::{input_like, loosened, zeros_like};
 
@@ -193,7 +193,7 @@ impl Loop<'_> {
     }
 }
 
-impl Sweep<'_> {
+impl Backward<'_> {
     pub(super) fn control(
         &mut self,
         node: Value,

@@ -5,11 +5,11 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{BinaryOp, DType, Node, Op, ReduceOp, Result, Size, UnaryOp, Value, unlisted};
 
-use super::sweep::{Cotangent, Sweep};
+use super::backward::{Backward, Cotangent};
 use super::zeros_like;
 use crate::pattern::Pattern;
 
-impl Sweep<'_> {
+impl Backward<'_> {
     #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) fn unary(&mut self, op: UnaryOp, x: Value, y: Value, g: Cotangent) -> Result<()> {
         use UnaryOp::*;

@@ -1,16 +1,16 @@
 //! Reverse-mode differentiation, as a pass from graph to graph.
 //!
 //! The result is the graph with more nodes and outputs, so it is simplified, fused and compiled like
-//! any other, and can be differentiated again. `sweep` walks the nodes backwards, and the other
+//! any other, and can be differentiated again. `backward` walks the nodes backwards, and the other
 //! files hold the rules.
 
+mod backward;
 mod composite;
 mod contraction;
 mod control;
 mod elementwise;
 mod movement;
 mod reduction;
-mod sweep;
 mod tape;
 mod totals;
 mod weights;
@@ -86,8 +86,8 @@ pub fn differentiate(
 
     let sources = sources(&b, wrt)?;
     let mut library = Library::new(b.functions().clone());
-    let seed = sweep::Cotangent { value: seed, masked: false };
-    let gradients = sweep::backward(&mut b, &mut library, &[(output, seed)], &sources)?;
+    let seed = backward::Cotangent { value: seed, masked: false };
+    let gradients = backward::backward(&mut b, &mut library, &[(output, seed)], &sources)?;
     let gradients = gradients.into_iter().map(|gradient| gradient.value);
     library.define_in(&mut b)?;
     Ok(Differentiated { builder: b, gradients: sources.into_iter().zip(gradients).collect() })

@@ -8,8 +8,8 @@ use tenfuse_ir::{
     BinaryOp, Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value, unlisted,
 };
 
+use super::backward::{Backward, Cotangent};
 use super::reduction::{Zeros, product_of_others};
-use super::sweep::{Cotangent, Sweep};
 use super::zeros_like;
 use crate::pattern::Pattern;
 
@@ -18,7 +18,7 @@ const MOST_SHIFTS: usize = 8;
 /// The most gradients of slices that are joined as one concat.
 const MOST_JOINED: usize = 16;
 
-impl Sweep<'_> {
+impl Backward<'_> {
     pub(super) fn reshape(&mut self, x: Value, g: Cotangent) -> Result<()> {
         let shape = self.b.shape(x).to_vec();
         self.pass(x, |s| Ok(g.with(s.b.reshape(g.value, &shape)?)))

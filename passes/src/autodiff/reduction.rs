@@ -4,10 +4,10 @@ use tenfuse_ir::spell::formula::{Term, formula};
 use tenfuse_ir::spell::{along_axis, reversed};
 use tenfuse_ir::{Builder, Op, ReduceOp, Result, Value, unlisted};
 
+use super::backward::{Backward, Cotangent};
 use super::movement::added_at;
-use super::sweep::{Cotangent, Sweep};
 
-impl Sweep<'_> {
+impl Backward<'_> {
     #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) fn reduce(
         &mut self,

@@ -10,11 +10,11 @@ use tenfuse_ir::graph::Control;
 use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Graph, Op, Result, Size, TensorType, Value};
 
+use super::backward::Backward;
 use super::control::{Request, add_inputs, function_within, rank_0, types};
-use super::sweep::Sweep;
 use super::totals::{Totals, has_valid_sizes};
 
-impl Sweep<'_> {
+impl Backward<'_> {
     /// Whether a body has no barrier, and spells its sizes as its caller does.
     pub(super) fn can_tape(&self, body: &str, arguments: &[Value]) -> bool {
         let body = &self.library.given[body];
@@ -41,7 +41,7 @@ impl Sweep<'_> {
         }
         let gradients: Vec<Value> = gradients.iter().map(|gradient| gradient.value).collect();
         let (flowing, summed) = gradients.split_at(last.len());
-        let totals = Totals::plan(&step, summed);
+        let totals = Totals::new(&step, summed);
 
         let is_kept = worth_keeping(&body, carried);
         let mut needed = SecondaryMap::<Value, bool>::new();

@@ -27,7 +27,7 @@ enum Sum {
     Linear,
 }
 
-/// The plan for some gradients.
+/// How some gradients are to be summed.
 pub(super) struct Totals<'a> {
     gradients: &'a [Value],
     /// The values to sum, in the graph's order.
@@ -77,7 +77,7 @@ fn choose(step: &Graph, value: Value, ways: &SecondaryMap<Value, Option<Sum>>) -
 }
 
 impl<'a> Totals<'a> {
-    pub fn plan(step: &Graph, gradients: &'a [Value]) -> Self {
+    pub fn new(step: &Graph, gradients: &'a [Value]) -> Self {
         let mut ways = SecondaryMap::<Value, Option<Sum>>::new();
         for (value, node) in step.nodes() {
             let is_float = node.ty.dtype.is_float();

@@ -14,7 +14,7 @@ const MOST_ATOMS: usize = 128;
 impl Fuser<'_> {
     /// The operands that a node reads at its own coordinates, or for a reduction along its rows.
     fn aligned_operands(&self, value: Value) -> &[Value] {
-        let node = &self.plan.graph[value];
+        let node = &self.fusion.graph[value];
         match node.op {
             Op::Gather(_) => &node.inputs[1..],
             Op::Reduce(..) => &node.inputs,
@@ -27,14 +27,14 @@ impl Fuser<'_> {
     pub(super) fn candidates(&self, value: Value) -> Vec<Link> {
         let operands = self.aligned_operands(value).iter();
         let mut links: Vec<Link> = operands.filter_map(|&x| self.states[x].link.clone()).collect();
-        links.sort_by_key(|link| Reverse(self.plan.groups[link.group].turn));
+        links.sort_by_key(|link| Reverse(self.fusion.groups[link.group].turn));
         links.dedup();
         links
     }
 
     /// The groups that must have ended before a node is computed along `link`.
     pub(super) fn needs(&self, value: Value, link: Option<&Link>) -> SmallVec<[GroupId; 2]> {
-        let inputs = &self.plan.graph[value].inputs;
+        let inputs = &self.fusion.graph[value].inputs;
         let first_aligned = inputs.len() - self.aligned_operands(value).len();
         let mut needs = SmallVec::new();
         for (position, &input) in inputs.iter().enumerate() {
@@ -50,9 +50,9 @@ impl Fuser<'_> {
 
     /// The state of a view: it keeps its operand's link if it can be followed forwards.
     pub(super) fn through_view(&self, view: Value) -> State {
-        let operand = &self.states[self.plan.graph[view].inputs[0]];
+        let operand = &self.states[self.fusion.graph[view].inputs[0]];
         let link = operand.link.as_ref().and_then(|link| {
-            let pushed = push(self.plan.graph, view, &link.coords).filter(|coords| {
+            let pushed = push(self.fusion.graph, view, &link.coords).filter(|coords| {
                 let mut atoms = 0;
                 coords.iter().for_each(|coord| coord.visit(&mut |_| atoms += 1));
                 atoms <= MOST_ATOMS
@@ -65,9 +65,9 @@ impl Fuser<'_> {
 
     /// The link of a broadcast that repeats one value per row back over the reduced axes.
     fn along_rows(&self, view: Value, link: &Link) -> Option<Link> {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         let (Op::Broadcast(shape), true) = (&graph[view].op, link.per_row) else { return None };
-        let mut reduced = self.plan.groups[link.group].reduced.iter();
+        let mut reduced = self.fusion.groups[link.group].reduced.iter();
         let mut coords = link.coords.clone();
         for (axis, from) in graph.shape(graph[view].inputs[0]).iter().enumerate() {
             if *from != shape[axis] {
@@ -80,7 +80,7 @@ impl Fuser<'_> {
     }
 
     pub(super) fn may_join(&self, value: Value, link: &Link) -> Result<(), Refusal> {
-        let (groups, needs) = (&self.plan.groups, self.needs(value, Some(link)));
+        let (groups, needs) = (&self.fusion.groups, self.needs(value, Some(link)));
         let group = &groups[link.group];
         if needs.contains(&link.group) {
             return Err(Refusal::OtherElements);
@@ -92,7 +92,7 @@ impl Fuser<'_> {
         if group.is_read && needs.iter().any(|&need| groups[need].turn > group.turn) {
             return Err(Refusal::Order);
         }
-        let Op::Reduce(_, axes) = &self.plan.graph[value].op else { return Ok(()) };
+        let Op::Reduce(_, axes) = &self.fusion.graph[value].op else { return Ok(()) };
         let used = |summed: bool, index: u32| {
             let coords = link.coords.iter().enumerate();
             let mut coords = coords.filter(|(axis, _)| axes.contains(axis) == summed);

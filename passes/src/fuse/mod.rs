@@ -102,13 +102,13 @@ enum Refusal {
 }
 
 /// The result of fusion.
-pub struct Plans<'a> {
-    pub(crate) main: Plan<'a>,
-    pub(crate) functions: Vec<(&'a Arc<str>, Plan<'a>)>,
+pub struct Fused<'a> {
+    pub(crate) main: Fusion<'a>,
+    pub(crate) functions: Vec<(&'a Arc<str>, Fusion<'a>)>,
 }
 
 /// The groups of one function.
-pub(crate) struct Plan<'a> {
+pub(crate) struct Fusion<'a> {
     pub(crate) graph: &'a Graph,
     pub(crate) groups: PrimaryMap<GroupId, Group>,
     /// The group that each member is in.
@@ -119,7 +119,7 @@ pub(crate) struct Plan<'a> {
 }
 
 struct Fuser<'a> {
-    plan: Plan<'a>,
+    fusion: Fusion<'a>,
     states: SecondaryMap<Value, State>,
     demand: SecondaryMap<Value, Demand>,
     turns: usize,
@@ -129,13 +129,13 @@ struct Fuser<'a> {
 }
 
 /// Groups the nodes of a legalised graph. Unless `enabled`, only views are inlined.
-pub(crate) fn fuse(graph: &Graph, enabled: bool) -> Plans<'_> {
+pub(crate) fn fuse(graph: &Graph, enabled: bool) -> Fused<'_> {
     let functions = graph.functions().iter().map(|(name, f)| (name, fuse_function(f, enabled)));
-    Plans { main: fuse_function(graph, enabled), functions: functions.collect() }
+    Fused { main: fuse_function(graph, enabled), functions: functions.collect() }
 }
 
-fn fuse_function(graph: &Graph, enabled: bool) -> Plan<'_> {
-    let plan = Plan {
+fn fuse_function(graph: &Graph, enabled: bool) -> Fusion<'_> {
+    let fusion = Fusion {
         graph,
         groups: PrimaryMap::new(),
         home: SecondaryMap::new(),
@@ -144,14 +144,14 @@ fn fuse_function(graph: &Graph, enabled: bool) -> Plan<'_> {
     };
     let demand = profit::demands(graph);
     let mut fuser =
-        Fuser { plan, states: SecondaryMap::new(), demand, turns: 0, barrier: 0, enabled };
+        Fuser { fusion, states: SecondaryMap::new(), demand, turns: 0, barrier: 0, enabled };
     for (value, _) in graph.nodes() {
         if fuser.demand[value].reads > 0 && !is_given(graph, value) {
             fuser.place(value);
         }
     }
-    fuser.plan.mark_stored();
-    fuser.plan
+    fuser.fusion.mark_stored();
+    fuser.fusion
 }
 
 /// Whether a node's value is in memory from the start.
@@ -168,11 +168,11 @@ pub(crate) fn is_opaque(op: &Op) -> bool {
 
 impl Fuser<'_> {
     fn place(&mut self, value: Value) {
-        let node = &self.plan.graph[value];
+        let node = &self.fusion.graph[value];
         match node.op {
             _ if node.op.is_view() => self.states[value] = self.through_view(value),
             // Loading a half widens it anyway.
-            _ if widened_constant(self.plan.graph, value).is_some() => {}
+            _ if widened_constant(self.fusion.graph, value).is_some() => {}
             _ if let Some(anchor) = facts(&node.op) => {
                 self.start(value, if anchor.has_epilogue { Kind::Epilogue } else { Kind::Alone });
             }
@@ -225,14 +225,14 @@ impl Fuser<'_> {
                     self.join(value, link);
                     return true;
                 }
-                Err(refusal) => self.plan.refusals.push((value, link.group, refusal)),
+                Err(refusal) => self.fusion.refusals.push((value, link.group, refusal)),
             }
         }
         false
     }
 
     fn start(&mut self, value: Value, kind: Kind) {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         let domain = if kind == Kind::Reduction { graph[value].inputs[0] } else { value };
         let rank = graph[domain].ty.rank();
         let order =
@@ -242,7 +242,7 @@ impl Fuser<'_> {
         let mut coords = vec![Size::ZERO; rank];
         order.iter().zip(positions(&shape)).for_each(|(&axis, at)| coords[axis] = at);
         self.turns += 1;
-        let group = self.plan.groups.push(Group {
+        let group = self.fusion.groups.push(Group {
             kind: if kind == Kind::Reduction { Kind::Pointwise } else { kind },
             axes: shape.into_iter().map(|extent| Axis::new(extent, false)).collect(),
             members: Vec::new(),
@@ -256,22 +256,22 @@ impl Fuser<'_> {
     fn join(&mut self, value: Value, mut link: Link) {
         let id = link.group;
         for need in self.needs(value, Some(&link)) {
-            self.plan.groups[need].is_read = true;
-            if self.plan.groups[need].turn > self.plan.groups[id].turn {
+            self.fusion.groups[need].is_read = true;
+            if self.fusion.groups[need].turn > self.fusion.groups[id].turn {
                 self.turns += 1;
-                self.plan.groups[id].turn = self.turns;
+                self.fusion.groups[id].turn = self.turns;
             }
         }
-        let (node, group) = (&self.plan.graph[value], &mut self.plan.groups[id]);
+        let (node, group) = (&self.fusion.graph[value], &mut self.fusion.groups[id]);
         group.members.push((value, link.coords.clone()));
         if let Op::Reduce(_, axes) = &node.op {
             if group.kind == Kind::Pointwise {
-                group.reduce_over(axes, self.plan.graph.shape(node.inputs[0]), &link.coords);
+                group.reduce_over(axes, self.fusion.graph.shape(node.inputs[0]), &link.coords);
             }
             axes.iter().for_each(|&axis| link.coords[axis] = Size::ZERO);
             link.per_row = true;
         }
-        self.plan.home[value] = id.into();
+        self.fusion.home[value] = id.into();
         self.states[value] = match group.kind {
             Kind::Alone => State { needs: [id].into_iter().collect(), ..State::default() },
             _ => State { link: Some(link), ..State::default() },
@@ -291,7 +291,7 @@ impl Group {
     }
 }
 
-impl Plan<'_> {
+impl Fusion<'_> {
     /// The groups in the order that they run.
     pub(crate) fn schedule(&self) -> Vec<GroupId> {
         let mut order: Vec<GroupId> = self.groups.keys().collect();

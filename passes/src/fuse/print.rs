@@ -1,11 +1,11 @@
-//! Showing a plan: as a listing, and as a Graphviz graph.
+//! Showing the groups that fusion made: as a listing, and as a Graphviz graph.
 
 use std::fmt::{self, Write};
 
 use cranelift_entity::EntityRef;
 use tenfuse_ir::{Value, list};
 
-use super::{Kind, Plan, Plans, Refusal, is_given};
+use super::{Fused, Fusion, Kind, Refusal, is_given};
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -16,13 +16,13 @@ impl fmt::Display for Refusal {
             Self::OtherRows => "it does not reduce the rows of that group",
             Self::Full => "that group is full",
             Self::SplitsColumns => "it would divide the column index in an epilogue",
-            Self::Recomputes => "each stage would repeat a costly function",
+            Self::Recomputes => "each round would repeat a costly function",
             Self::Serial => "a single row would serialise that group",
         })
     }
 }
 
-impl Plan<'_> {
+impl Fusion<'_> {
     fn label(&self, value: Value) -> String {
         let node = &self.graph[value];
         format!("{value}: {} = {} {}", node.ty, node.op.name(), list(&node.inputs))
@@ -52,29 +52,31 @@ fn quoted(text: &str) -> String {
     format!("\"{}\"", escaped.replace(char::is_control, " "))
 }
 
-impl Plans<'_> {
+impl Fused<'_> {
     /// The graph in Graphviz's language, with a box round each group and each function.
     pub fn to_dot(&self) -> String {
         let mut dot = String::from("digraph {\n  node [shape=box];\n");
         // Writing to a string cannot fail.
         let _ = self.main.write_dot("", &mut dot);
-        for (position, (name, plan)) in self.functions.iter().enumerate() {
+        for (position, (name, fusion)) in self.functions.iter().enumerate() {
             dot += &format!("  subgraph cluster_f{position} {{ label={};\n", quoted(name));
-            let _ = plan.write_dot(&format!("f{position}"), &mut dot);
+            let _ = fusion.write_dot(&format!("f{position}"), &mut dot);
             dot += "  }\n";
         }
         dot + "}\n"
     }
 }
 
-impl fmt::Display for Plans<'_> {
+impl fmt::Display for Fused<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.main)?;
-        self.functions.iter().try_for_each(|(name, plan)| write!(f, "\nfunction {name:?}\n{plan}"))
+        self.functions
+            .iter()
+            .try_for_each(|(name, fusion)| write!(f, "\nfunction {name:?}\n{fusion}"))
     }
 }
 
-impl fmt::Display for Plan<'_> {
+impl fmt::Display for Fusion<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for id in self.schedule() {
             let group = &self.groups[id];

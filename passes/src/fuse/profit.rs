@@ -111,18 +111,18 @@ fn own_cost(op: &Op) -> u32 {
 impl Fuser<'_> {
     /// The work per element of computing a node from memory.
     pub(super) fn cost(&self, value: Value) -> u32 {
-        let node = &self.plan.graph[value];
+        let node = &self.fusion.graph[value];
         let operands: u32 = distinct(&node.inputs).map(|input| self.states[input].cost).sum();
         // A pad is free on its own, but a chain of them is not.
         let nested = matches!(node.op, Op::Pad(_))
-            && self.plan.home[self.plan.graph.base(node.inputs[0])].is_none();
+            && self.fusion.home[self.fusion.graph.base(node.inputs[0])].is_none();
         own_cost(&node.op) + u32::from(nested) + u32::from(self.may_contract(value)) + operands
     }
 
     /// Whether a node adds an inlined product that has other readers. That becomes an FMA only in a
     /// kernel without those, so the sum must cost too much to be computed twice, with two results.
     fn may_contract(&self, value: Value) -> bool {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         let inlined = graph[value].inputs.iter().filter(|&&input| self.states[input].cost > 0);
         let is_shared = |product: Value| {
             graph[product].op == Op::Binary(BinaryOp::Mul) && self.demand[product].reads > 1
@@ -133,13 +133,13 @@ impl Fuser<'_> {
     }
 
     pub(super) fn regroupings(&self, value: Value) -> u32 {
-        let operands = self.plan.graph[value].inputs.iter();
+        let operands = self.fusion.graph[value].inputs.iter();
         let beneath = operands.map(|&input| self.states[input].regroupings).max();
-        beneath.unwrap_or(0) + u32::from(regroups(self.plan.graph, value))
+        beneath.unwrap_or(0) + u32::from(regroups(self.fusion.graph, value))
     }
 
     pub(super) fn may_inline(&self, value: Value, cost: u32) -> bool {
-        let (node, demand) = (&self.plan.graph[value], &self.demand[value]);
+        let (node, demand) = (&self.fusion.graph[value], &self.demand[value]);
         if !self.enabled {
             // The products of a spelled-out contraction would not fit in memory.
             return node.op == Op::Binary(BinaryOp::Mul)
@@ -157,7 +157,7 @@ impl Fuser<'_> {
     /// Whether a node is a step in dequantising bytes. Each reader does that for itself, so that
     /// memory holds the bytes and not the floats.
     pub(super) fn widens_bytes(&self, value: Value) -> bool {
-        let (graph, demand) = (self.plan.graph, &self.demand[value]);
+        let (graph, demand) = (self.fusion.graph, &self.demand[value]);
         let is_byte = |value: Value| matches!(graph.dtype(value), DType::U8 | DType::I8);
         let operand = |&value: &Value| match (&graph[value].op, &graph[value].inputs[..]) {
             _ if is_byte(value) => None,
@@ -173,7 +173,7 @@ impl Fuser<'_> {
 
     /// Equal parts are told apart by a quotient, so the choice of part leaves the inner loop.
     pub(super) fn inlines_concat(&self, value: Value) -> bool {
-        let (graph, demand) = (self.plan.graph, &self.demand[value]);
+        let (graph, demand) = (self.fusion.graph, &self.demand[value]);
         let parts = &graph[value].inputs;
         self.may_inline(value, self.cost(value))
             && (demand.reads == 1 && !demand.moved)
@@ -184,7 +184,7 @@ impl Fuser<'_> {
     /// The group just before, if it is elementwise work on a tensor that this node reads as well.
     /// Joining it saves reading that twice.
     pub(super) fn sibling(&self, value: Value) -> Option<Link> {
-        let (graph, (id, group)) = (self.plan.graph, self.plan.groups.last()?);
+        let (graph, (id, group)) = (self.fusion.graph, self.fusion.groups.last()?);
         let (shape, leader) = (graph.shape(value), group.members[0].0);
         let fits = self.enabled
             && group.kind == Kind::Pointwise
@@ -198,8 +198,9 @@ impl Fuser<'_> {
     /// A recent group that starts by reducing the same rows of the same value, as when both a
     /// minimum and a maximum are wanted. Joining it saves reading those twice.
     pub(super) fn twin(&self, value: Value) -> Option<Link> {
-        let graph = self.plan.graph;
-        let mut recent = self.plan.groups.iter().rev().take(RECENT_GROUPS).filter(|_| self.enabled);
+        let graph = self.fusion.graph;
+        let mut recent =
+            self.fusion.groups.iter().rev().take(RECENT_GROUPS).filter(|_| self.enabled);
         recent.find_map(|(id, group)| {
             let (leader, coords) = &group.members[0];
             let is_twin = group.kind == Kind::Reduction
@@ -213,10 +214,10 @@ impl Fuser<'_> {
 
     /// The values in memory that an elementwise node reads at its own coordinates, or a slice of.
     fn read_whole(&self, value: Value) -> Vec<Value> {
-        let (graph, mut found, mut pending) = (self.plan.graph, Vec::new(), vec![value]);
+        let (graph, mut found, mut pending) = (self.fusion.graph, Vec::new(), vec![value]);
         while let Some(next) = pending.pop() {
             let op = &graph[next].op;
-            let is_inlined = next == value || self.plan.home[next].is_none();
+            let is_inlined = next == value || self.fusion.home[next].is_none();
             if is_inlined && op.is_elementwise() {
                 pending.extend(distinct(&graph[next].inputs));
             } else if matches!(op, Op::Slice(_)) {
@@ -230,7 +231,7 @@ impl Fuser<'_> {
     }
 
     pub(super) fn should_join(&self, value: Value, link: &Link) -> Result<(), Refusal> {
-        let (graph, group) = (self.plan.graph, &self.plan.groups[link.group]);
+        let (graph, group) = (self.fusion.graph, &self.fusion.groups[link.group]);
         if group.members.len() >= LARGEST_GROUP {
             return Err(Refusal::Full);
         }

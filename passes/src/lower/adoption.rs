@@ -29,7 +29,7 @@ impl Lowering<'_> {
     /// Emits the groups and the results. A function's scatters that only its caller reads come last,
     /// after all else that reads their data. Callers take the first `handed` outputs.
     pub(super) fn work(&mut self, handed: usize) {
-        let (plan, graph) = (self.plan, self.plan.graph);
+        let (fusion, graph) = (self.fusion, self.fusion.graph);
         let mut is_last = SecondaryMap::<Value, bool>::new();
         if self.starts.is_some() {
             for (value, node) in graph.nodes() {
@@ -38,14 +38,14 @@ impl Lowering<'_> {
             }
         }
         let waits = |id: GroupId| {
-            plan.groups[id].kind == Kind::Alone && is_last[plan.groups[id].members[0].0]
+            fusion.groups[id].kind == Kind::Alone && is_last[fusion.groups[id].members[0].0]
         };
-        let (schedule, mut results) = (plan.schedule(), vec![None; graph.outputs().len()]);
+        let (schedule, mut results) = (fusion.schedule(), vec![None; graph.outputs().len()]);
         for last in [false, true] {
             if last {
                 let waiting = schedule.iter().filter(|&&id| waits(id));
-                self.stage_updates(&Vec::from_iter(
-                    waiting.map(|&id| plan.groups[id].members[0].0),
+                self.set_updates_aside(&Vec::from_iter(
+                    waiting.map(|&id| fusion.groups[id].members[0].0),
                 ));
             }
             schedule.iter().filter(|&&id| waits(id) == last).for_each(|&id| self.group(id));
@@ -60,22 +60,22 @@ impl Lowering<'_> {
     }
 
     /// Computes those updates of some scatters that are made from data which one may overwrite.
-    pub(super) fn stage_updates(&mut self, scatters: &[Value]) {
-        let (graph, mut changing) = (self.plan.graph, FxHashSet::default());
+    pub(super) fn set_updates_aside(&mut self, scatters: &[Value]) {
+        let (graph, mut changing) = (self.fusion.graph, FxHashSet::default());
         for &scatter in scatters {
             let place = self.place(scatter);
             changing.extend(self.adoptable(graph[scatter].inputs[0], &place));
         }
         for &scatter in scatters {
-            if changing.is_empty() || self.staged.contains_key(&scatter) {
+            if changing.is_empty() || self.set_aside.contains_key(&scatter) {
                 continue;
             }
             let updates = graph[scatter].inputs[1];
             let (shape, mut trial) = (graph.shape(updates), Draft::over(graph.shape(updates)));
             self.element(&mut trial, updates, positions(shape), None);
             if trial.arguments.iter().any(|buffer| changing.contains(buffer)) {
-                let staged = self.copy(updates, &row_major(shape.len()), Storage::Arena);
-                self.staged.insert(scatter, staged);
+                let copy = self.copy(updates, &row_major(shape.len()), Storage::Arena);
+                self.set_aside.insert(scatter, copy);
             }
         }
     }
@@ -89,11 +89,11 @@ impl Lowering<'_> {
     /// The buffer of `value`, if writing that at the start of `place` moves no element.
     fn adoptable(&mut self, value: Value, place: &Place) -> Option<BufferId> {
         self.starts.as_ref()?;
-        let shape = self.plan.graph.shape(value);
+        let shape = self.fusion.graph.shape(value);
         let at = positions(shape);
         let stays = place.address(&at) == address(shape, &row_major(shape.len()), &at);
         let source = self.row_major_buffer(value).filter(|_| stays)?;
-        let (buffer, ty) = (&self.function.buffers[source], &self.plan.graph[value].ty);
+        let (buffer, ty) = (&self.function.buffers[source], &self.fusion.graph[value].ty);
         let is_constant = matches!(buffer.storage, Storage::Constant(_));
         (!is_constant && buffer.ty.bytes() == ty.bytes()).then_some(source)
     }

@@ -14,7 +14,7 @@ use crate::views::{address, positions, pull_to_base};
 impl Lowering<'_> {
     /// The anchor for a group's leader. It emits copies of the operands that need one.
     pub(super) fn anchor(&mut self, draft: &mut Draft, leader: Value) -> Option<Anchor> {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         let describe = facts(&graph[leader].op)?.describe;
         describe(
             graph,
@@ -44,12 +44,12 @@ impl Lowering<'_> {
                 BufferId::reserved_value()
             }
         };
-        Operand::new(draft.anchor_argument(buffer, self.plan.graph.dtype(value)), offset, strides)
+        Operand::new(draft.anchor_argument(buffer, self.fusion.graph.dtype(value)), offset, strides)
     }
 
     /// A value as a strided view of what lies beneath it, if it is one.
     fn strided(&mut self, value: Value) -> Option<View> {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         let (base, coords) = pull_to_base(graph, value, positions(graph.shape(value)));
         let (source, index) = if Parts::of(graph, base).is_some() {
             (Source::Constant(base), address(graph.shape(base), &row_major(coords.len()), &coords))
@@ -76,8 +76,8 @@ impl Lowering<'_> {
                     .chain([&operand.offset])
                     .all(|size| size.as_const().is_some())
             });
-            let parts = Parts::of(self.plan.graph, constant).expect("`strided` found it");
-            let ty = &self.plan.graph[constant].ty;
+            let parts = Parts::of(self.fusion.graph, constant).expect("`strided` found it");
+            let ty = &self.fusion.graph[constant].ty;
             let packs = fixed && self.target.packs(kernel, buffer);
             let stays_narrow = packs && self.target.widens_weights();
             let dtype = if stays_narrow { parts.dtype() } else { ty.dtype };
@@ -99,13 +99,13 @@ struct Reader<'a, 'b> {
 
 impl Operands for Reader<'_, '_> {
     fn strided(&mut self, position: usize) -> Option<Operand> {
-        let (value, graph) = (*self.inputs.get(position)?, self.lowering.plan.graph);
+        let (value, graph) = (*self.inputs.get(position)?, self.lowering.fusion.graph);
         let view = self.lowering.strided(value);
         Some(self.lowering.operand(self.draft, value, view, &row_major(graph[value].ty.rank())))
     }
 
     fn image(&mut self, position: usize) -> Option<Operand> {
-        let (value, graph) = (*self.inputs.get(position)?, self.lowering.plan.graph);
+        let (value, graph) = (*self.inputs.get(position)?, self.lowering.fusion.graph);
         let few = graph.shape(value)[1].at_most(FEW_CHANNELS);
         let view = self.lowering.strided(value).filter(|view| few || view.strides[1] == 1);
         let mut image = self.lowering.operand(self.draft, value, view, &CHANNELS_LAST);

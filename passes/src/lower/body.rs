@@ -136,7 +136,7 @@ impl Lowering<'_> {
         mut coords: Coords,
         when: Option<Reg>,
     ) -> Reg {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         if let Some(fill) = graph.splat(value) {
             return draft.constant(fill);
         }
@@ -145,12 +145,12 @@ impl Lowering<'_> {
             coords = pull(graph, value, &coords);
             value = graph[value].inputs[0];
         }
-        let home = self.plan.home[value].expand();
+        let home = self.fusion.home[value].expand();
         if home.is_some() && home == draft.group {
             // Fusion let it be read here only at the coordinates that it is computed at.
             let reg = draft.elements[&(value, Coords::new(), None)];
             // Another kernel may compute the same reader from what is stored, and so rounded.
-            let is_rounded = self.rounded[value] || self.plan.stored[value];
+            let is_rounded = self.rounded[value] || self.fusion.stored[value];
             return if is_rounded { draft.narrow(graph.dtype(value), reg) } else { reg };
         }
         if home.is_some() || is_given(graph, value) {
@@ -167,7 +167,7 @@ impl Lowering<'_> {
     }
 
     fn compute(&mut self, draft: &mut Draft, value: Value, at: &Coords, when: Option<Reg>) -> Reg {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         let (node, dtype) = (&graph[value], graph.dtype(value).computed());
         draft.nodes.push(value);
         let mut operand =
@@ -219,7 +219,7 @@ impl Lowering<'_> {
         at: &Coords,
         when: Option<Reg>,
     ) -> Reg {
-        let len = &self.plan.graph.shape(parts[0])[axis];
+        let len = &self.fusion.graph.shape(parts[0])[axis];
         let (which, mut inner) = (at[axis].floor_div(len), at.clone());
         inner[axis] = at[axis].modulo(len);
         let mut result = None;
@@ -240,7 +240,7 @@ impl Lowering<'_> {
         at: &Coords,
         mut when: Option<Reg>,
     ) -> (Coords, Option<Reg>) {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         let node = &graph[value];
         let mut indices =
             node.inputs[if matches!(node.op, Op::Gather(_)) { 1 } else { 2 }..].iter();

@@ -1,4 +1,4 @@
-//! Lowering: from a fusion plan to kernels and the program that launches them.
+//! Lowering: from the groups that fusion made to kernels and the program that launches them.
 
 mod adoption;
 mod anchors;
@@ -24,7 +24,7 @@ use self::body::Draft;
 use self::shared::Shared;
 pub use self::shared::{Constant, Packing, Parts};
 pub use self::updates::update_in_place;
-use crate::fuse::{GroupId, Kind, Plan, Plans};
+use crate::fuse::{Fused, Fusion, GroupId, Kind};
 use crate::layout::{self, Order};
 use crate::views::{address, positions};
 
@@ -54,7 +54,7 @@ impl Place {
 
 /// The state of lowering one function.
 struct Lowering<'a> {
-    plan: &'a Plan<'a>,
+    fusion: &'a Fusion<'a>,
     target: &'a dyn Target,
     shared: &'a mut Shared,
     function_positions: &'a FxHashMap<&'a Arc<str>, usize>,
@@ -69,26 +69,26 @@ struct Lowering<'a> {
     /// The copies that adoptions could replace. The first function has none.
     starts: Option<Vec<Start>>,
     /// The scatters whose updates have been computed ahead of them.
-    staged: FxHashMap<Value, Place>,
+    set_aside: FxHashMap<Value, Place>,
 }
 
 /// Makes the program for a graph that has been fused.
-pub fn lower(plans: &Plans<'_>, target: &dyn Target) -> Lowered {
-    let function_positions = plans.functions.iter().map(|(name, _)| *name).zip(1..).collect();
+pub fn lower(fused: &Fused<'_>, target: &dyn Target) -> Lowered {
+    let function_positions = fused.functions.iter().map(|(name, _)| *name).zip(1..).collect();
     let mut shared = Shared::default();
     let mut handed = FxHashMap::<&Arc<str>, usize>::default();
-    let all = [&plans.main].into_iter().chain(plans.functions.iter().map(|(_, plan)| plan));
-    for (_, node) in all.flat_map(|plan| plan.graph.nodes()) {
+    let all = [&fused.main].into_iter().chain(fused.functions.iter().map(|(_, fusion)| fusion));
+    for (_, node) in all.flat_map(|fusion| fusion.graph.nodes()) {
         let Op::Control(control, _) = &node.op else { continue };
         for name in control.functions() {
             let most = handed.entry(name).or_default();
             *most = control.handed().max(*most);
         }
     }
-    let named = plans.functions.iter().map(|(name, plan)| (Some(name), plan));
-    let functions = [(None, &plans.main)].into_iter().chain(named).map(|(name, plan)| {
+    let named = fused.functions.iter().map(|(name, fusion)| (Some(name), fusion));
+    let functions = [(None, &fused.main)].into_iter().chain(named).map(|(name, fusion)| {
         let mut lowering = Lowering {
-            plan,
+            fusion,
             target,
             shared: &mut shared,
             function_positions: &function_positions,
@@ -96,13 +96,13 @@ pub fn lower(plans: &Plans<'_>, target: &dyn Target) -> Lowered {
                 name: name.map_or("main", |name| name).into(),
                 ..Function::default()
             },
-            orders: layout::assign(plan),
-            rounded: rounding::shared_halves(plan.graph),
+            orders: layout::assign(fusion),
+            rounded: rounding::shared_halves(fusion.graph),
             buffers: SecondaryMap::new(),
             returned: FxHashMap::default(),
             registers: FxHashMap::default(),
             starts: name.map(|_| Vec::new()),
-            staged: FxHashMap::default(),
+            set_aside: FxHashMap::default(),
         };
         if name.is_none() {
             lowering.find_appends();
@@ -118,10 +118,10 @@ pub fn lower(plans: &Plans<'_>, target: &dyn Target) -> Lowered {
 impl Lowering<'_> {
     /// Where a given or stored value is.
     fn place(&mut self, value: Value) -> Place {
-        let node = &self.plan.graph[value];
+        let node = &self.fusion.graph[value];
         let buffer = self.buffers[value].unwrap_or_else(|| match &node.op {
             Op::Input(position) => self.buffer(&node.ty, Storage::Input(*position)),
-            _ if let Some(parts) = Parts::of(self.plan.graph, value) => {
+            _ if let Some(parts) = Parts::of(self.fusion.graph, value) => {
                 self.constant(&node.ty, parts, node.ty.dtype, None)
             }
             Op::Result(position) => self.returned[&node.inputs[0]][*position],
@@ -149,7 +149,7 @@ impl Lowering<'_> {
     }
 
     fn group(&mut self, id: GroupId) {
-        let (graph, group) = (self.plan.graph, &self.plan.groups[id]);
+        let (graph, group) = (self.fusion.graph, &self.fusion.groups[id]);
         let leader = group.members[0].0;
         match graph[leader].op {
             Op::Concat(axis) if group.kind == Kind::Alone => return self.concat(leader, axis),
@@ -168,7 +168,7 @@ impl Lowering<'_> {
         draft.kernel.anchor = self.anchor(&mut draft, leader);
         for (member, coords) in &group.members {
             let reg = self.member(&mut draft, *member, coords);
-            if self.plan.stored[*member] {
+            if self.fusion.stored[*member] {
                 let mut coords = coords.clone();
                 if let Op::Reduce(_, axes) = &graph[*member].op {
                     axes.iter().for_each(|&axis| coords[axis] = Size::ZERO);
@@ -181,7 +181,7 @@ impl Lowering<'_> {
 
     /// Computes `value` into `place`, moved along by `shift`, on behalf of `node`.
     fn write(&mut self, node: Value, value: Value, place: &Place, shift: Option<(usize, &Size)>) {
-        let shape = self.plan.graph.shape(value);
+        let shape = self.fusion.graph.shape(value);
         let (mut draft, mut coords) = (Draft::over(shape), positions(shape));
         draft.nodes.push(node);
         draft.moves = shift.is_some_and(|(_, offset)| *offset == 0) && self.appends(node);
@@ -195,7 +195,7 @@ impl Lowering<'_> {
 
     /// Computes a value into a new buffer.
     fn copy(&mut self, value: Value, order: &[usize], storage: Storage) -> Place {
-        let ty = self.plan.graph[value].ty.clone();
+        let ty = self.fusion.graph[value].ty.clone();
         let place = Place { buffer: self.buffer(&ty, storage), ty, order: order.into() };
         self.write(value, value, &place, None);
         place
@@ -203,7 +203,7 @@ impl Lowering<'_> {
 
     /// One kernel for each part, so that none needs a condition.
     fn concat(&mut self, value: Value, axis: usize) {
-        let (graph, place) = (self.plan.graph, self.place(value));
+        let (graph, place) = (self.fusion.graph, self.place(value));
         let mut offset = Size::ZERO;
         for &part in graph[value].inputs.iter().filter(|&&part| graph.shape(part)[axis] != 0) {
             self.write(value, part, &place, Some((axis, &offset)));
@@ -215,18 +215,18 @@ impl Lowering<'_> {
     }
 
     fn scatter(&mut self, value: Value) {
-        let (graph, place) = (self.plan.graph, self.place(value));
+        let (graph, place) = (self.fusion.graph, self.place(value));
         let (Op::Scatter(lookups, op), inputs) = (&graph[value].op, &graph[value].inputs) else {
             return;
         };
         let shape = graph.shape(inputs[1]);
         let (mut draft, at) = (Draft::over(shape), positions(shape));
         draft.nodes.push(value);
-        self.stage_updates(&[value]);
+        self.set_updates_aside(&[value]);
         self.write(value, inputs[0], &place, None);
         self.note_start(inputs[0], &place, true);
-        let update = match self.staged.remove(&value) {
-            Some(staged) => draft.load(&staged, &at, None),
+        let update = match self.set_aside.remove(&value) {
+            Some(copy) => draft.load(&copy, &at, None),
             None => self.element(&mut draft, inputs[1], at.clone(), None),
         };
         let (coords, _) = self.look_up(&mut draft, value, lookups, &at, None);

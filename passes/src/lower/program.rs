@@ -36,7 +36,7 @@ impl Lowering<'_> {
         let kernel = self.shared.kernel(kernel);
         nodes.sort_unstable();
         nodes.dedup();
-        let origin = Origin::merge(nodes.iter().map(|&node| &self.plan.graph[node].origin));
+        let origin = Origin::merge(nodes.iter().map(|&node| &self.fusion.graph[node].origin));
         let name = if moves { "move".into() } else { self.name(&nodes) };
         self.emit(&name, origin, Action::Launch(Call { kernel, buffers, sizes, checks, moves }));
     }
@@ -44,7 +44,7 @@ impl Lowering<'_> {
     /// The first few distinct operations among the nodes, such as `dot_add_erf`.
     fn name(&self, nodes: &[Value]) -> String {
         let mut names: Vec<&str> = Vec::new();
-        for op in nodes.iter().map(|&node| &self.plan.graph[node].op) {
+        for op in nodes.iter().map(|&node| &self.fusion.graph[node].op) {
             if !op.is_view() && !names.contains(&op.name()) && names.len() < NAMED_OPS {
                 names.push(op.name());
             }
@@ -53,7 +53,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn finish(mut self, is_main: bool) -> Function {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         let work = std::mem::take(&mut self.function.code);
         let mut last_use = SecondaryMap::<BufferId, usize>::new();
         for (time, instr) in work.iter().enumerate() {

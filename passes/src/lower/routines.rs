@@ -8,7 +8,7 @@ use super::Lowering;
 impl Lowering<'_> {
     /// A scan sees its operand and its result with their axes as they lie in memory.
     pub(super) fn scan(&mut self, value: Value, op: ReduceOp, axis: usize) {
-        let (graph, place) = (self.plan.graph, self.place(value));
+        let (graph, place) = (self.fusion.graph, self.place(value));
         let (operand, order) = (graph[value].inputs[0], &place.order);
         let found = self.buffer_in_order(operand, order);
         let buffer = found.unwrap_or_else(|| self.copy(operand, order, Storage::Arena).buffer);
@@ -21,7 +21,7 @@ impl Lowering<'_> {
     /// A routine that lists positions along an axis, best first. It lists only as many as are read,
     /// which makes a sort a selection.
     pub(super) fn listing(&mut self, value: Value, routine: Routine, axis: usize) {
-        let node = &self.plan.graph[value];
+        let node = &self.fusion.graph[value];
         let inputs = node.inputs.iter().map(|&input| self.dense(input)).collect();
         let mut ty = node.ty.clone();
         if let Some(len) = self.read_prefix(value, axis) {
@@ -34,7 +34,7 @@ impl Lowering<'_> {
 
     /// How much of the start of an axis is read, if nothing else is, and that is known in time.
     fn read_prefix(&self, value: Value, axis: usize) -> Option<Size> {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         if graph.outputs().iter().any(|output| output.value == value) {
             return None;
         }
@@ -50,7 +50,7 @@ impl Lowering<'_> {
     }
 
     fn host(&mut self, value: Value, routine: Routine, inputs: Vec<Dense>, output: Dense) {
-        let node = &self.plan.graph[value];
+        let node = &self.fusion.graph[value];
         for input in &inputs {
             self.emit("copy to host", node.origin.clone(), Action::Fetch(input.buffer));
         }

@@ -14,7 +14,7 @@ use crate::views::{address, is_invertible, positions, pull_to_base};
 impl Lowering<'_> {
     /// Gives room to grow to each output that is an input with more joined on, and to that input.
     pub(super) fn find_appends(&mut self) {
-        let (graph, binders) = (self.plan.graph, self.plan.graph.binders());
+        let (graph, binders) = (self.fusion.graph, self.fusion.graph.binders());
         for (output, value) in graph.outputs().iter().map(|output| output.value).enumerate() {
             let node = &graph[value];
             let Op::Concat(axis) = node.op else { continue };
@@ -47,17 +47,17 @@ impl Lowering<'_> {
         self.function
             .appends
             .iter()
-            .any(|append| self.plan.graph.outputs()[append.output].value == value)
+            .any(|append| self.fusion.graph.outputs()[append.output].value == value)
     }
 
     pub(super) fn measure(&mut self, value: Value, symbols: &[Arc<str>]) {
-        let node = &self.plan.graph[value];
+        let node = &self.fusion.graph[value];
         let vector = self.fetched(value, node.inputs[0]).buffer;
         self.emit("measure", node.origin.clone(), Action::Measure(vector, symbols.into()));
     }
 
     pub(super) fn invoke(&mut self, value: Value, control: &Control, types: &[TensorType]) {
-        let node = &self.plan.graph[value];
+        let node = &self.fusion.graph[value];
         let operands = node.inputs.iter().map(|&input| self.dense(input)).collect();
         let results: Vec<_> = types.iter().map(|ty| self.buffer(ty, Storage::Returned)).collect();
         self.returned.insert(value, results.clone());
@@ -73,7 +73,7 @@ impl Lowering<'_> {
         let dense = self.dense(value);
         self.emit(
             "copy to host",
-            self.plan.graph[reader].origin.clone(),
+            self.fusion.graph[reader].origin.clone(),
             Action::Fetch(dense.buffer),
         );
         dense
@@ -81,7 +81,7 @@ impl Lowering<'_> {
 
     /// A value in row-major order, copied if it does not lie so.
     pub(super) fn dense(&mut self, value: Value) -> Dense {
-        let ty = self.plan.graph[value].ty.clone();
+        let ty = self.fusion.graph[value].ty.clone();
         let found = self.row_major_buffer(value);
         let buffer =
             found.unwrap_or_else(|| self.copy(value, &row_major(ty.rank()), Storage::Arena).buffer);
@@ -90,17 +90,17 @@ impl Lowering<'_> {
 
     /// The buffer that holds exactly the elements of `value`, in row-major order, if there is one.
     pub(super) fn row_major_buffer(&mut self, value: Value) -> Option<BufferId> {
-        self.buffer_in_order(value, &row_major(self.plan.graph[value].ty.rank()))
+        self.buffer_in_order(value, &row_major(self.fusion.graph[value].ty.rank()))
     }
 
     /// The same for any order of its axes.
     pub(super) fn buffer_in_order(&mut self, value: Value, order: &[usize]) -> Option<BufferId> {
-        let graph = self.plan.graph;
+        let graph = self.fusion.graph;
         let mut base = value;
         while is_invertible(&graph[base].op) {
             base = graph[base].inputs[0];
         }
-        (self.plan.home[base].is_some() || is_given(graph, base)).then_some(())?;
+        (self.fusion.home[base].is_some() || is_given(graph, base)).then_some(())?;
         let (shape, place) = (graph.shape(value), self.place(base));
         let at = positions(shape);
         let wanted = address(shape, order, &at);
@@ -110,12 +110,12 @@ impl Lowering<'_> {
 
     /// The buffer that the caller gets for the output at a position.
     pub(super) fn result(&mut self, position: usize) -> BufferId {
-        let value = self.plan.graph.outputs()[position].value;
+        let value = self.fusion.graph.outputs()[position].value;
         let appended = self.function.appends.iter().any(|append| append.output == position);
         let own = if appended { self.buffers[value] } else { self.row_major_buffer(value) };
         let Some(buffer) = own.filter(|&b| self.function.buffers[b].storage == Storage::Arena)
         else {
-            let order = row_major(self.plan.graph[value].ty.rank());
+            let order = row_major(self.fusion.graph[value].ty.rank());
             let place = self.copy(value, &order, Storage::Result);
             self.note_start(value, &place, false);
             return place.buffer;

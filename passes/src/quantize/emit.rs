@@ -12,16 +12,16 @@ use super::activations::moves;
 use super::encode::{Format, Stored};
 use super::layers::{Layers, weight_name};
 use super::ranges::Coding;
-use super::{Layer, Plan, Role, parts, source_of};
+use super::{Layer, Role, Selection, parts, source_of};
 use crate::pattern::Pattern;
 use crate::rewrite::{Site, rewrite};
 use crate::simplify::dead_code;
 use crate::training::weights_to_inputs;
 
-/// A plan with all its codes and scales chosen.
+/// A selection with all its codes and scales chosen.
 pub struct Quantizer {
-    pub(super) plan: Plan,
-    /// One for each of the plan's matrices.
+    pub(super) selection: Selection,
+    /// One for each of the selection's matrices.
     pub(super) stored: Vec<Stored>,
     /// One for each of its points.
     pub(super) codings: Vec<Coding>,
@@ -73,11 +73,11 @@ impl Quantizer {
         &self,
         mut rule: impl FnMut(&mut Part, &mut Builder, &Site) -> Result<Option<Value>>,
     ) -> Result<Graph> {
-        let root = &self.plan.graph;
-        let mut remaining = parts(root).zip(&self.plan.layers);
+        let root = &self.selection.graph;
+        let mut remaining = parts(root).zip(&self.selection.layers);
         root.map_functions(|_| {
             let (graph, layers) = remaining.next().expect("each part has its layers");
-            let points = self.plan.activations.points.iter().copied().zip(&self.codings);
+            let points = self.selection.activations.points.iter().copied().zip(&self.codings);
             let points = points.filter(|_| std::ptr::eq(graph, root)).collect();
             let (weights, coded) = Default::default();
             let mut part = Part { quantizer: self, graph, layers, points, weights, coded };
@@ -135,7 +135,7 @@ impl Part<'_> {
             Op::Conv(_) => layer.is_none(),
             // It may be the padding of a max pool, whose codes `moved` makes at its end.
             Op::Pad(_) if graph.float(site.node.inputs[1]) == Some(f64::NEG_INFINITY) => true,
-            _ => moved.is_some() || self.quantizer.plan.keep.holds(graph, site.value),
+            _ => moved.is_some() || self.quantizer.selection.keep.holds(graph, site.value),
         };
         let mut inputs = site.inputs.to_vec();
         for (input, &old) in inputs.iter_mut().zip(&site.node.inputs).filter(|_| !is_exact) {
@@ -182,7 +182,8 @@ impl Part<'_> {
     /// The codes of a value that only moves the elements of one that has codes.
     fn moved(&mut self, b: &mut Builder, value: Value) -> Result<Option<Coded>> {
         let graph = self.graph;
-        let steps = moves(graph, value).filter(|_| !self.quantizer.plan.keep.holds(graph, value));
+        let steps =
+            moves(graph, value).filter(|_| !self.quantizer.selection.keep.holds(graph, value));
         let Some(steps) = steps else { return Ok(None) };
         let Some(Coded { mut codes, coding }) = self.coded(b, graph[steps[0]].inputs[0])? else {
             return Ok(None);
@@ -223,12 +224,12 @@ impl Part<'_> {
         layer: Layer,
         inputs: &[Value],
     ) -> Result<Value> {
-        let (plan, ty) = (&self.quantizer.plan, &site.node.ty);
+        let (selection, ty) = (&self.quantizer.selection, &site.node.ty);
         let [codes, scale] = self.weights(b, layer.matrix)?;
-        let blocks = match plan.formats[layer.matrix] {
+        let blocks = match selection.formats[layer.matrix] {
             Format::Blocks { bits, block } => {
                 let spec = BlockSpec::new(bits, block).rounding(true);
-                let depth = plan.matrices[layer.matrix].depth;
+                let depth = selection.matrices[layer.matrix].depth;
                 Some(BlockMatrix { spec, depth, codes, scale, zero: None })
             }
             Format::Channels { .. } => None,
@@ -266,7 +267,7 @@ impl Part<'_> {
         if let Some(&known) = self.weights.get(&position) {
             return Ok(known);
         }
-        let (matrix, reader) = (&self.quantizer.plan.matrices[position], b.origin().clone());
+        let (matrix, reader) = (&self.quantizer.selection.matrices[position], b.origin().clone());
         let Stored { codes, scales } = &self.quantizer.stored[position];
         b.set_origin(matrix.origin.clone());
         let mut declare = |kind: &str, tensor: &Tensor| {
@@ -280,12 +281,13 @@ impl Part<'_> {
     }
 
     fn label(&self, value: Value) -> Label {
-        let (plan, Layer { matrix, leaf, .. }) = (&self.quantizer.plan, self.layers[&value]);
+        let (selection, Layer { matrix, leaf, .. }) =
+            (&self.quantizer.selection, self.layers[&value]);
         let (node, op) = match source_of(self.graph, value) {
             Some(source) => (source.name.to_string(), source.op.to_string()),
             None => (value.to_string(), self.graph[value].op.name().into()),
         };
-        let bits = plan.formats[matrix].bits();
+        let bits = selection.formats[matrix].bits();
         Label { node, op, weight: weight_name(self.graph, value, leaf), bits }
     }
 }

@@ -34,7 +34,7 @@ pub(super) enum Role {
 #[derive(Clone, Copy)]
 pub(super) struct Layer {
     pub role: Role,
-    /// The position of its matrix among the plan's.
+    /// The position of its matrix among the selection's.
     pub matrix: usize,
     /// The largest tensor that its weights come from.
     pub leaf: Value,

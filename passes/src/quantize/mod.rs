@@ -1,6 +1,6 @@
 //! Quantising a graph: its weights always, and the activations of its convolutions if there is data.
 //!
-//! A *layer* is a product, a convolution or a lookup whose one operand is fixed. A [`Plan`] lists
+//! A *layer* is a product, a convolution or a lookup whose one operand is fixed. A [`Selection`] lists
 //! the layers and says how each one's matrix is stored. Its caller runs the calibration, since
 //! nothing in this crate can run a graph quickly.
 
@@ -42,7 +42,7 @@ pub struct Settings {
 }
 
 /// What is to be quantised in a graph, and what calibration has seen so far.
-pub struct Plan {
+pub struct Selection {
     graph: Graph,
     keep: Keep,
     /// The layers of each of the graph's [`parts`].
@@ -55,7 +55,7 @@ pub struct Plan {
     histograms: Vec<Histogram>,
 }
 
-impl Plan {
+impl Selection {
     /// Finds the layers that no pattern in `keep` names.
     pub fn new(graph: &Graph, settings: Settings, keep: &[String]) -> Result<Self> {
         graph.require_specialized()?;
@@ -81,7 +81,7 @@ impl Plan {
         Ok(Self { graph, keep, layers, matrices, formats, activations, histograms })
     }
 
-    /// The graph to run on each sample, for [`Plan::observe`].
+    /// The graph to run on each sample, for [`Selection::observe`].
     pub fn probe(&self) -> Result<Graph> {
         let mut b = Builder::from(self.graph.clone());
         b.take_outputs();
@@ -92,7 +92,7 @@ impl Plan {
         b.finish()
     }
 
-    /// Records the outputs of the [`Plan::probe`].
+    /// Records the outputs of the [`Selection::probe`].
     pub fn observe(&mut self, outputs: &[&Tensor]) -> Result<()> {
         let seen = self.histograms.par_iter_mut().zip(outputs);
         seen.try_for_each(|(histogram, x)| x.values().map(|values| histogram.add(&values)))?;
@@ -114,7 +114,7 @@ impl Plan {
         let stored = each.map(|(matrix, &format)| encode(matrix, format, advance));
         let stored = stored.collect::<Result<_>>()?;
         let codings = self.histograms.par_iter().map(Histogram::coding).collect();
-        Ok(Quantizer { plan: self, stored, codings })
+        Ok(Quantizer { selection: self, stored, codings })
     }
 }
 

@@ -68,12 +68,12 @@ pub(super) unsafe fn multiply(
     context.run_items(columns.count(), useful, m * columns.longest(), &|task, scratch| {
         let ((coded, a, epilogue), part) = (shared.get(), columns.piece(task));
         let at = Position { batch: 0, row: 0, column: part.start };
-        let stage = View::rows(scratch, columns.longest());
-        let (finish, size) = (epilogue.finish(at, stage), [m, part.len()]);
+        let staging = View::rows(scratch, columns.longest());
+        let (finish, size) = (epilogue.finish(at, staging), [m, part.len()]);
         // SAFETY: the caller's promise; tasks cover disjoint columns of the result.
         unsafe {
             dispatch!(isa, coded.few_rows(*a, m, part, &finish));
-            epilogue.deliver(at, stage, size);
+            epilogue.deliver(at, staging, size);
         }
     })
 }

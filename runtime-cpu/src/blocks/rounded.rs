@@ -53,12 +53,12 @@ pub(super) unsafe fn multiply(
         }
     })?;
 
-    let plan = Plan::new(isa, threads, [m, n, k], coded.spec.bits, method.rows);
-    let (tasks, floats) = (plan.rows.count() * plan.columns.count(), method.rows * plan.width);
-    context.run_items(tasks, plan.useful_tasks, floats, &|task, scratch| {
-        let (&(_, left, coded, epilogue), (rows, columns)) = (shared.get(), plan.task(task));
-        let stage = View::rows(scratch, plan.width);
-        for columns in chunks(columns, plan.width) {
+    let cuts = Cuts::new(isa, threads, [m, n, k], coded.spec.bits, method.rows);
+    let (tasks, floats) = (cuts.rows.count() * cuts.columns.count(), method.rows * cuts.width);
+    context.run_items(tasks, cuts.useful_tasks, floats, &|task, scratch| {
+        let (&(_, left, coded, epilogue), (rows, columns)) = (shared.get(), cuts.task(task));
+        let staging = View::rows(scratch, cuts.width);
+        for columns in chunks(columns, cuts.width) {
             for rows in chunks(rows.clone(), method.rows) {
                 let at = Position { batch: 0, row: rows.start, column: columns.start };
                 let strip = Strip {
@@ -66,12 +66,12 @@ pub(super) unsafe fn multiply(
                     segment: rounder.segment,
                     rows: rows.len(),
                     columns: columns.clone(),
-                    finish: epilogue.finish(at, stage),
+                    finish: epilogue.finish(at, staging),
                 };
                 // SAFETY: the caller's promise; tasks cover disjoint parts of the result.
                 unsafe {
                     (method.multiply)(coded, &strip);
-                    epilogue.deliver(at, stage, [rows.len(), columns.len()]);
+                    epilogue.deliver(at, staging, [rows.len(), columns.len()]);
                 }
             }
         }
@@ -79,7 +79,7 @@ pub(super) unsafe fn multiply(
 }
 
 /// How a product is cut up, which affects no bit of the result.
-struct Plan {
+struct Cuts {
     rows: Split,
     columns: Split,
     /// The columns whose codes stay in cache while a task's rows pass over them.
@@ -87,7 +87,7 @@ struct Plan {
     useful_tasks: usize,
 }
 
-impl Plan {
+impl Cuts {
     fn new(isa: Isa, threads: usize, [m, n, k]: [usize; 3], bits: usize, strip: usize) -> Self {
         // Reading a code takes as long as multiplying several rows by it.
         let useful_tasks = useful_tasks(threads, volume([m.max(bits * 2), n, k]) / 4);

@@ -59,21 +59,21 @@ pub(super) unsafe fn run(
             row: (index * height + ys.start) * width + xs.start,
             column: channels.start,
         };
-        let stage = View::rows(scratch, channels.len().next_multiple_of(isa.lanes()));
+        let staging = View::rows(scratch, channels.len().next_multiple_of(isa.lanes()));
         let size = [ys.len() * xs.len(), channels.len()];
         let patch = Patch {
             isa,
             op,
             image: index,
             weights: weights.skip(0, channels.start / isa.panel()),
-            finish: epilogue.finish(at, stage),
+            finish: epilogue.finish(at, staging),
             pixels: [ys, xs],
             channels,
         };
         // SAFETY: the caller's promise; tasks cover disjoint parts of the result.
         unsafe {
             patch.compute();
-            epilogue.deliver(at, stage, size);
+            epilogue.deliver(at, staging, size);
         }
     })
 }

@@ -61,7 +61,7 @@ pub(super) unsafe fn run(
     }
 
     let layout = Layout::new(isa, op, axes, [ys.longest(), xs.longest()]);
-    let stage_floats = ys.longest() * xs.longest() * channels.longest();
+    let staging_floats = ys.longest() * xs.longest() * channels.longest();
     let run_floats = volume([terms, size_of::<Run>() / size_of::<f32>()]).next_multiple_of(LINE);
     let is_summed = op.filter.sums_lanes(isa);
     // How the weights of one vector of results lie: the rows for each tap, and their distance.
@@ -70,7 +70,7 @@ pub(super) unsafe fn run(
         false => [op.filter.group_inputs(), weights.row_stride as usize],
     };
     let own_floats = volume([is_summed.into(), op.filter.taps(), rows[0], rows[1]]);
-    let floats = layout.floats().saturating_add(run_floats + stage_floats + own_floats);
+    let floats = layout.floats().saturating_add(run_floats + staging_floats + own_floats);
     let shared = Unchecked((op, weights, epilogue));
     context.run_items(ys.count() * others, wanted, floats, &|mut index, scratch| {
         let &(op, weights, epilogue) = shared.get();
@@ -80,7 +80,7 @@ pub(super) unsafe fn run(
             piece
         });
         // SAFETY: the caller's promise; tasks cover disjoint parts of the result, and the scratch
-        // has room for a run of each term, the patch and the stage.
+        // has room for a run of each term, the patch and the staging buffer.
         unsafe {
             let patch = scratch.add(run_floats);
             let task = Task {
@@ -94,7 +94,7 @@ pub(super) unsafe fn run(
                 is_summed,
                 own_weights: scratch.add(floats - own_floats),
                 patch,
-                stage: View::rows(patch.add(layout.floats()), channels.len()),
+                staging: View::rows(patch.add(layout.floats()), channels.len()),
                 image: index,
                 pixels: [ys, xs],
                 channels,
@@ -152,19 +152,19 @@ struct Task<'a> {
     is_summed: bool,
     own_weights: *mut f32,
     patch: *mut f32,
-    stage: View,
+    staging: View,
     image: usize,
     pixels: [Range<usize>; 2],
     channels: Range<usize>,
 }
 
 impl Task<'_> {
-    /// Where the task's part of line `y` starts in the result and in the stage.
+    /// Where the task's part of line `y` starts in the result and in the staging buffer.
     fn line(&self, y: usize) -> (Position, View) {
         let ([ys, xs], [height, width]) = (&self.pixels, self.op.output_size);
         let row = (self.image * height + y) * width + xs.start;
         let at = Position { batch: 0, row, column: self.channels.start };
-        (at, self.stage.skip((y - ys.start) * xs.len(), 0))
+        (at, self.staging.skip((y - ys.start) * xs.len(), 0))
     }
 
     unsafe fn compute(&self) {
@@ -230,8 +230,8 @@ impl Task<'_> {
         };
         let (column, lanes) = (channels.start - self.channels.start, channels.len());
         for line in 0..lines {
-            let (at, stage) = self.line(y + line * down.spacing);
-            let finish = self.epilogue.finish(at, stage).down(x - self.pixels[1].start);
+            let (at, staging) = self.line(y + line * down.spacing);
+            let finish = self.epilogue.finish(at, staging).down(x - self.pixels[1].start);
             for pixels in strips.pieces() {
                 let strip = Strip::<BROADCAST> {
                     runs: &self.runs,
@@ -266,9 +266,11 @@ impl Task<'_> {
         let [ys, xs] = self.pixels.clone();
         // The rows of a tile are consecutive in the result.
         let together = if xs.len() == self.op.output_size[1] { ys.len() } else { 1 };
-        for (at, stage) in ys.step_by(together).map(|y| self.line(y)) {
+        for (at, staging) in ys.step_by(together).map(|y| self.line(y)) {
             // SAFETY: the caller has computed the task.
-            unsafe { self.epilogue.deliver(at, stage, [together * xs.len(), self.channels.len()]) };
+            unsafe {
+                self.epilogue.deliver(at, staging, [together * xs.len(), self.channels.len()])
+            };
         }
     }
 }

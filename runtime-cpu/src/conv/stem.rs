@@ -145,18 +145,18 @@ pub(super) unsafe fn run(
 
     let (layout, mut table) = (Layout::new(op, [ys.longest(), xs.longest()]), [0; MOST_TERMS]);
     let offsets = layout.offsets(filter, &mut table);
-    let stage_floats = xs.longest() * parts.longest();
-    let floats = stage_floats + layout.planes * layout.plane;
+    let staging_floats = xs.longest() * parts.longest();
+    let floats = staging_floats + layout.planes * layout.plane;
     let shared = Unchecked((op, weights, epilogue));
     context.run_items(op.images * ys.count() * xs.count(), wanted, floats, &|item, scratch| {
         let &(op, weights, epilogue) = shared.get();
         let (band, xs) = (item / xs.count(), xs.piece(item % xs.count()));
         let (image, ys) = (band / ys.count(), ys.piece(band % ys.count()));
-        let (stage, patch) =
-            (View::rows(scratch, parts.longest()), scratch.wrapping_add(stage_floats));
+        let (staging, patch) =
+            (View::rows(scratch, parts.longest()), scratch.wrapping_add(staging_floats));
         let strips = Split::at_most(xs.len(), 1, STRIP_ROWS);
         // SAFETY: the caller's promise; tasks cover disjoint parts of the result, and the scratch
-        // has room for the stage and the copy, which holds every term of the task's windows.
+        // has room for the staging buffer and the copy, which holds every term of the task's windows.
         unsafe {
             layout.fill(isa, op, image, [&ys, &xs], patch);
             for (line, y) in ys.enumerate() {
@@ -166,7 +166,7 @@ pub(super) unsafe fn run(
                 for part in parts.pieces() {
                     let at = Position { batch: 0, row, column: part.start };
                     let weights = weights.skip(0, part.start / isa.panel());
-                    let finish = epilogue.finish(at, stage);
+                    let finish = epilogue.finish(at, staging);
                     for pixels in strips.pieces() {
                         let strip =
                             Strip { windows: windows.skip(pixels.start, 0), offsets, weights };
@@ -177,7 +177,7 @@ pub(super) unsafe fn run(
                             [pixels.len(), part.len()],
                         );
                     }
-                    epilogue.deliver(at, stage, [xs.len(), part.len()]);
+                    epilogue.deliver(at, staging, [xs.len(), part.len()]);
                 }
             }
         }

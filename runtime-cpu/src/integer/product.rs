@@ -140,7 +140,7 @@ struct Band<'a> {
 
 impl<O: Operands> Job<'_, O> {
     /// The most columns of the result in a block, with room for the padding of its last vector.
-    fn stage_width(&self) -> usize {
+    fn staging_width(&self) -> usize {
         let shape = self.products.shape;
         let groups = self.width.div_ceil(shape.group_columns(self.isa)) + 1;
         let packed = (groups * shape.columns + self.isa.lanes()).next_multiple_of(LINE);
@@ -149,7 +149,7 @@ impl<O: Operands> Job<'_, O> {
 
     /// The rows that are delivered together.
     fn band(&self) -> usize {
-        (DELIVERY / self.stage_width()).max(1).next_multiple_of(self.products.method.tile[0])
+        (DELIVERY / self.staging_width()).max(1).next_multiple_of(self.products.method.tile[0])
     }
 
     /// The words of scratch for the table, the left rows, the right block, the sums, what they start
@@ -159,7 +159,7 @@ impl<O: Operands> Job<'_, O> {
             (&self.products, self.rows.longest());
         let right = if packed.is_some() { 0 } else { Quads::bytes(shape.words(), self.width) / 4 };
         let table = volume([rows, shape.segments(), size_of::<usize>() / 4]);
-        let (left, sums) = (volume([rows, operands.scratch()]), self.band() * self.stage_width());
+        let (left, sums) = (volume([rows, operands.scratch()]), self.band() * self.staging_width());
         [table, left, right, sums, self.width, self.width, rows, rows]
             .map(|words| words.saturating_add(LINE - 1) / LINE * LINE)
     }
@@ -236,10 +236,10 @@ impl<O: Operands> Job<'_, O> {
                         );
                     }
                     let (row, column) = (rows.start + own.start, block.columns.start);
-                    let stage = View::rows(sums.cast(), self.stage_width());
+                    let staging = View::rows(sums.cast(), self.staging_width());
                     epilogue.deliver(
                         Position { batch: product, row, column },
-                        stage,
+                        staging,
                         [own.len(), block.columns.len()],
                     );
                 }
@@ -257,7 +257,7 @@ impl<O: Operands> Job<'_, O> {
     /// Sums the products of the codes as they are.
     #[inline(always)]
     unsafe fn multiply(&self, block: &Block, band: &Band, ahead: &mut (*const u8, usize)) {
-        let (Products { shape, method, .. }, stride) = (&self.products, self.stage_width());
+        let (Products { shape, method, .. }, stride) = (&self.products, self.staging_width());
         let strips = Split::new(band.p.len(), 1, band.p.len().div_ceil(method.tile[0]));
         let together = if shape.columns <= self.isa.lanes() { shape.groups } else { 1 };
         for Part { groups, start, columns } in self.parts(block, together) {
@@ -292,7 +292,7 @@ impl<O: Operands> Job<'_, O> {
         has_p: bool,
         (totals, has_totals): (&mut [i32], bool),
     ) {
-        let (Products { shape, method, .. }, stride) = (&self.products, self.stage_width());
+        let (Products { shape, method, .. }, stride) = (&self.products, self.staging_width());
         for Part { groups, start, columns } in self.parts(block, 1) {
             for (row, (&p, total)) in band.p.iter().zip(&mut *totals).enumerate() {
                 // SAFETY: the caller passes a block and a band of one task.

@@ -32,11 +32,11 @@ impl Form {
         let words = to.len() / self.words();
         let narrow = to.len() - words;
         fill(&mut to[narrow..]);
-        let mut stage = [0; 64];
-        for start in (0..narrow).step_by(stage.len()) {
-            let stage = &mut stage[..(words - start).min(64)];
-            stage.copy_from_slice(&to[narrow + start..][..stage.len()]);
-            for (to, word) in to[2 * start..].as_chunks_mut().0.iter_mut().zip(stage) {
+        let mut staging = [0; 64];
+        for start in (0..narrow).step_by(staging.len()) {
+            let staging = &mut staging[..(words - start).min(64)];
+            staging.copy_from_slice(&to[narrow + start..][..staging.len()]);
+            for (to, word) in to[2 * start..].as_chunks_mut().0.iter_mut().zip(staging) {
                 *to = [*word & 0x00ff_00ff, *word >> 8 & 0x00ff_00ff];
             }
         }

@@ -76,7 +76,7 @@ pub(crate) struct Products<'a> {
 
 /// How the products are cut up. Only `depths` affects the bits of the result, and it does not
 /// depend on the number of threads.
-struct Plan {
+struct Cuts {
     isa: Isa,
     rows: Split,
     columns: Split,
@@ -92,7 +92,7 @@ struct Plan {
     useful_tasks: usize,
 }
 
-impl Plan {
+impl Cuts {
     fn new(isa: Isa, threads: usize, of: &Products) -> Self {
         let Products { count, m, n, k, .. } = *of;
         let words = of.format.element_words();
@@ -235,38 +235,38 @@ impl Products<'_> {
             unsafe { block.multiply(isa, &finish, [self.m, self.n]) };
             return Ok(());
         }
-        let plan = Plan::new(isa, threads, self);
-        let tasks = self.count * plan.rows.count() * plan.columns.count();
+        let cuts = Cuts::new(isa, threads, self);
+        let tasks = self.count * cuts.rows.count() * cuts.columns.count();
         let this = Unchecked(self);
         context.run_items(
             tasks,
-            plan.useful_tasks,
-            plan.scratch().iter().sum(),
+            cuts.useful_tasks,
+            cuts.scratch().iter().sum(),
             &|task, scratch| {
                 // SAFETY: the caller's promise; tasks cover disjoint parts of the result.
-                unsafe { this.get().run_task(&plan, task, scratch) }
+                unsafe { this.get().run_task(&cuts, task, scratch) }
             },
         )
     }
 
-    unsafe fn run_task(&self, plan: &Plan, task: usize, scratch: *mut f32) {
-        let isa = plan.isa;
-        let (product, rows, columns) = plan.task(task);
-        let [left_floats, right_floats, _] = plan.scratch();
-        let left_copy = View::new(scratch, plan.left_stride() as isize, plan.words as isize);
+    unsafe fn run_task(&self, cuts: &Cuts, task: usize, scratch: *mut f32) {
+        let isa = cuts.isa;
+        let (product, rows, columns) = cuts.task(task);
+        let [left_floats, right_floats, _] = cuts.scratch();
+        let left_copy = View::new(scratch, cuts.left_stride() as isize, cuts.words as isize);
         let right_copy = scratch.wrapping_add(left_floats);
-        let sums = View::rows(right_copy.wrapping_add(right_floats), plan.columns.longest());
+        let sums = View::rows(right_copy.wrapping_add(right_floats), cuts.columns.longest());
         let origin = (self.origin)(product);
 
-        for depths in plan.depths.pieces() {
+        for depths in cuts.depths.pieces() {
             let depth = depths.len();
             let left = match self.left {
-                Left::Strided(left) if !plan.copies_left => {
+                Left::Strided(left) if !cuts.copies_left => {
                     left(product).skip(rows.start, depths.start)
                 }
                 Left::Strided(left) => {
                     let from = left(product).skip(rows.start, depths.start);
-                    // SAFETY: the block lies within the operand, and the plan made room for it.
+                    // SAFETY: the block lies within the operand, and the cuts made room for it.
                     unsafe {
                         match self.format {
                             Format::F64 => {
@@ -282,7 +282,7 @@ impl Products<'_> {
                     left_copy
                 }
             };
-            for part in chunks(columns.clone(), plan.block_columns) {
+            for part in chunks(columns.clone(), cuts.block_columns) {
                 let mut next = None;
                 let right = match self.right {
                     Right::Packed(right) => {
@@ -291,7 +291,7 @@ impl Products<'_> {
                         } else if depths.end < self.k {
                             (product, depths.end, columns.start)
                         } else {
-                            let (product, _, columns) = plan.task(task + 1);
+                            let (product, _, columns) = cuts.task(task + 1);
                             (product % self.count, 0, columns.start)
                         };
                         if rows.len() > STRIP_ROWS {
@@ -301,14 +301,14 @@ impl Products<'_> {
                     }
                     Right::Coded(coded) => {
                         let panels = Panels::dense(isa, right_copy, depth, Format::F32);
-                        // SAFETY: the block lies within the operand, and the plan made room for it.
+                        // SAFETY: the block lies within the operand, and the cuts made room for it.
                         unsafe { coded.decode(isa, depths.clone(), part.clone(), panels) };
                         panels
                     }
-                    Right::Strided(right) if plan.packs_right => {
+                    Right::Strided(right) if cuts.packs_right => {
                         let from = right(product).skip(depths.start, part.start);
                         let panels = Panels::dense(isa, right_copy, depth, self.format);
-                        // SAFETY: the block lies within the operand, and the plan made room for it.
+                        // SAFETY: the block lies within the operand, and the cuts made room for it.
                         unsafe { panels.fill(isa, from, [depth, part.len()]) };
                         panels
                     }
@@ -344,7 +344,7 @@ impl Products<'_> {
         isa: Isa,
         block: &Block,
         at: Position,
-        stage: View,
+        staging: View,
         [rows, columns]: [usize; 2],
     ) {
         let mut delivered = 0;
@@ -365,16 +365,16 @@ impl Products<'_> {
                 );
                 let count = (done - delivered).min(self.result_rows - row);
                 let corner = Position { batch: at.batch + batch, row, ..at };
-                // SAFETY: these rows of the stage are finished.
+                // SAFETY: these rows of the staging buffer are finished.
                 unsafe {
-                    self.epilogue.deliver(corner, stage.skip(delivered, 0), [count, columns])
+                    self.epilogue.deliver(corner, staging.skip(delivered, 0), [count, columns])
                 };
                 delivered += count;
             }
         };
         // SAFETY: the caller's promise.
         unsafe {
-            block.multiply_and(isa, &self.epilogue.finish(at, stage), [rows, columns], deliver)
+            block.multiply_and(isa, &self.epilogue.finish(at, staging), [rows, columns], deliver)
         };
     }
 }

@@ -90,11 +90,11 @@ pub(crate) unsafe fn run(
     let [input_stride, product_stride] =
         [row_stride, columns.longest()].map(|floats| spread(batches.longest() * floats));
     let block = [depths.longest(), columns.longest()];
-    let stage_floats = batches.longest() * shape.side * columns.longest();
+    let staging_floats = batches.longest() * shape.side * columns.longest();
     let floats = POINTS * (input_stride + product_stride + Transformed::point_floats(block));
     let shared = Unchecked((op, weights, epilogue));
     let items = batches.count() * parts.count();
-    context.run_items(items, wanted, floats + stage_floats, &|index, scratch| {
+    context.run_items(items, wanted, floats + staging_floats, &|index, scratch| {
         let &(op, weights, epilogue) = shared.get();
         let products = scratch.wrapping_add(POINTS * input_stride);
         let batch = Batch {
@@ -107,7 +107,7 @@ pub(crate) unsafe fn run(
             inputs: (View::rows(scratch, row_stride), input_stride),
             products: (View::rows(products, columns.longest()), product_stride),
             made: Transformed::new(isa, products.wrapping_add(POINTS * product_stride), block),
-            stage: View::rows(scratch.wrapping_add(floats), columns.longest()),
+            staging: View::rows(scratch.wrapping_add(floats), columns.longest()),
         };
         // SAFETY: the caller's promise; tasks cover disjoint parts of the result.
         unsafe {
@@ -133,7 +133,7 @@ struct Batch<'a> {
     inputs: (View, usize),
     products: (View, usize),
     made: Transformed,
-    stage: View,
+    staging: View,
 }
 
 fn point((first, stride): (View, usize), point: usize) -> View {
@@ -223,7 +223,7 @@ impl Batch<'_> {
 
     /// Takes the batch from its transformed inputs to the results in some columns.
     unsafe fn compute(&self, depths: Split, columns: Range<usize>) {
-        let Self { isa, op, epilogue, stage, .. } = *self;
+        let Self { isa, op, epilogue, staging, .. } = *self;
         let weights = self.weights.skip(0, columns.start / isa.panel());
         let channels = op.filter.in_channels;
         // SAFETY: the scratch has room for a block of these terms and columns.
@@ -258,13 +258,13 @@ impl Batch<'_> {
                 let row = (corner.image * height + corner.y) * width + corner.x;
                 let at = Position { batch: 0, row, column: columns.start };
                 let size = [(rows.len() * self.shape.side).min(width - corner.x), columns.len()];
-                let run = Run { corner, rows, weights, finish: epilogue.finish(at, stage), size };
+                let run = Run { corner, rows, weights, finish: epilogue.finish(at, staging), size };
                 match self.shape.side {
                     4 => vectorised!(isa, V => self.finish::<V, 4>(&run)),
                     5 => vectorised!(isa, V => self.finish::<V, 5>(&run)),
                     _ => vectorised!(isa, V => self.finish::<V, 6>(&run)),
                 }
-                epilogue.deliver(at, stage, size);
+                epilogue.deliver(at, staging, size);
             }
         }
     }

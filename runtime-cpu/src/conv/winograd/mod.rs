@@ -170,7 +170,7 @@ impl Tiling {
     }
 
     /// The floats in which results wait for a tile function.
-    fn stage_floats(&self) -> usize {
+    fn staging_floats(&self) -> usize {
         spread(self.tile.outputs().pow(2) * self.batches.longest() * self.columns.longest())
     }
 
@@ -202,7 +202,7 @@ impl Tiling {
     ) -> Result<(), Error> {
         let whole = (!self.is_shared).then(|| Transformed::new(self.isa, shared, self.matrix));
         let call = Unchecked(Call { tiling: self, op, weights, whole, epilogue });
-        let (side, floats) = (self.tile.side(), self.product_floats() + self.stage_floats());
+        let (side, floats) = (self.tile.side(), self.product_floats() + self.staging_floats());
         if !self.is_shared {
             // SAFETY: the caller's promise; tasks write different columns or points.
             context.pool().run(self.columns.count() * side, &|task, _| unsafe {
@@ -311,13 +311,13 @@ impl Call<'_> {
         scratch: *mut f32,
     ) {
         let tiling = self.tiling;
-        let stage = scratch.wrapping_add(tiling.product_floats());
-        let (rows, made) = (0..tiling.tile.side(), stage.wrapping_add(tiling.stage_floats()));
-        // SAFETY: the caller passes room for the products, the stage and a row of weights, in turn.
+        let staging = scratch.wrapping_add(tiling.product_floats());
+        let (rows, made) = (0..tiling.tile.side(), staging.wrapping_add(tiling.staging_floats()));
+        // SAFETY: the caller passes room for the products, the staging buffer and a row of weights, in turn.
         unsafe {
             self.multiply(tiles.len(), part, rows, inputs, [scratch, made]);
             for line in tiling.lines(&tiles) {
-                self.finish(&tiles, line, part, scratch, stage);
+                self.finish(&tiles, line, part, scratch, staging);
             }
         }
     }
@@ -344,10 +344,10 @@ impl Call<'_> {
                 call.multiply(tiles.len(), part, row..row + 1, inputs, [products(part), made])
             };
         })?;
-        context.run_with_scratch(lines.len() * parts, tiling.stage_floats(), &|task, stage| {
+        context.run_with_scratch(lines.len() * parts, tiling.staging_floats(), &|task, staging| {
             let (line, part) = (lines.start + task / parts, task % parts);
             // SAFETY: the products are complete, and tasks finish different parts of the result.
-            unsafe { both.get().0.finish(&tiles, line, part, products(part), stage) };
+            unsafe { both.get().0.finish(&tiles, line, part, products(part), staging) };
         })
     }
 
@@ -413,7 +413,7 @@ impl Call<'_> {
         line: usize,
         part: usize,
         products: *const f32,
-        stage: *mut f32,
+        staging: *mut f32,
     ) {
         let Self { tiling, op, epilogue, .. } = *self;
         let (isa, side, row_stride) = (tiling.isa, tiling.tile.outputs(), tiling.columns.longest());
@@ -431,7 +431,7 @@ impl Call<'_> {
             let row = (first.image * height + first.y + y * tiling.dilations[0]) * width + first.x;
             (
                 Position { batch: 0, row, column: columns.start },
-                View::rows(stage, row_stride).skip(y * pixels, 0),
+                View::rows(staging, row_stride).skip(y * pixels, 0),
             )
         };
         let lines: [Finish; MAX_OUTPUTS] =
@@ -457,9 +457,9 @@ impl Call<'_> {
                 }
             }
         }
-        for (at, stage) in (0..line_count).map(line) {
+        for (at, staging) in (0..line_count).map(line) {
             // SAFETY: the line is finished.
-            unsafe { epilogue.deliver(at, stage, [pixels, columns.len()]) };
+            unsafe { epilogue.deliver(at, staging, [pixels, columns.len()]) };
         }
     }
 }

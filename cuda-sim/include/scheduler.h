@@ -1,4 +1,4 @@
-// The interface between a kernel and the simulator's scheduler (src/machine/block.rs).
+// The interface between a kernel and the simulator's scheduler (src/grid/block.rs).
 //
 // Register r15 holds the address of a `Registers` while a kernel runs. It is read with inline
 // assembly, which the sanitizers do not instrument.

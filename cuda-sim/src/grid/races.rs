@@ -3,7 +3,7 @@
 //! This compares accesses and not results, so it does not depend on the order in which threads
 //! run, and atomics do not disturb it.
 
-/// `sim::Access` in `machine.h`.
+/// `sim::Access` in `scheduler.h`.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u32)]
 pub enum Access {

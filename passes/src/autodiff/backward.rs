@@ -42,7 +42,7 @@ enum Flow {
 }
 
 /// A backward pass in progress.
-pub(super) struct Sweep<'a> {
+pub(super) struct Backward<'a> {
     pub b: &'a mut Builder,
     pub library: &'a mut Library,
     flows: SecondaryMap<Value, Flow>,
@@ -65,19 +65,19 @@ pub(super) fn backward(
     sources: &[Value],
 ) -> Result<Vec<Cotangent>> {
     let (flows, cotangents, results, recalled, last_heavy, cuts) = Default::default();
-    let mut sweep = Sweep { b, library, flows, cotangents, results, recalled, last_heavy, cuts };
-    for &source in sources.iter().filter(|&&source| sweep.b.dtype(source).is_float()) {
-        sweep.flows[source] = Flow::Float;
+    let mut walk = Backward { b, library, flows, cotangents, results, recalled, last_heavy, cuts };
+    for &source in sources.iter().filter(|&&source| walk.b.dtype(source).is_float()) {
+        walk.flows[source] = Flow::Float;
     }
-    let nodes = sweep.trace_from(0);
+    let nodes = walk.trace_from(0);
     for &(value, seed) in seeds {
-        sweep.pass(value, |_| Ok(seed))?;
+        walk.pass(value, |_| Ok(seed))?;
     }
-    sweep.reverse(nodes)?;
-    sources.iter().map(|&source| sweep.gradient(source)).collect()
+    walk.reverse(nodes)?;
+    sources.iter().map(|&source| walk.gradient(source)).collect()
 }
 
-impl Sweep<'_> {
+impl Backward<'_> {
     /// Works out the flow of the nodes from this position on, and gives their positions.
     fn trace_from(&mut self, start: usize) -> std::ops::Range<usize> {
         let nodes = start..self.b.nodes().len();

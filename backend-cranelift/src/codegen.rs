@@ -24,15 +24,15 @@ pub struct Compiled {
     pub listing: String,
 }
 
-/// A processor to compile for.
+/// Cranelift, set up to generate code for one kind of processor.
 #[derive(Clone)]
-pub struct Machine {
+pub struct Codegen {
     pub isa: OwnedTargetIsa,
     /// Whether it fuses a multiply and an add.
     pub fma: bool,
 }
 
-impl Machine {
+impl Codegen {
     /// A function starts on a cache line, so that its speed does not depend on its neighbours.
     pub const ALIGNMENT: u64 = 64;
 

@@ -15,7 +15,7 @@ use crate::source;
 
 const WARP: usize = 32;
 
-/// What a kernel finds at `r15`. `machine.h` knows the offsets.
+/// What a kernel finds at `r15`. `scheduler.h` knows the offsets.
 #[repr(C)]
 struct Registers {
     thread_index: [u32; 3],

@@ -8,12 +8,12 @@ use crate::code::{Code, Scope, from_memory, memory_type, put, to_memory};
 
 /// What to do at each point.
 #[derive(Default)]
-pub(super) struct Sweep<'a> {
+pub(super) struct Work<'a> {
     /// Instructions to compute, besides those that the stores need.
     pub results: Vec<Reg>,
     pub stores: Vec<&'a Store>,
     /// Instructions whose values are in the array that [`kept`] names.
-    pub recalled: Vec<Reg>,
+    pub reused: Vec<Reg>,
     /// Statements that use the results, for each lane.
     pub statements: Vec<String>,
     /// A condition on the stores.
@@ -25,7 +25,7 @@ pub(super) fn kept(reg: Reg, lanes: &Lanes) -> String {
     format!("{reg}_kept[trip][{}]", if lanes.width == 1 { "0" } else { "lane" })
 }
 
-impl Sweep<'_> {
+impl Work<'_> {
     /// The instructions that it reaches, in order. It looks no further than those that are `known`.
     pub fn reach(&self, kernel: &Kernel, known: impl Fn(Reg) -> bool) -> Vec<Reg> {
         let mut wanted = EntitySet::new();
@@ -45,7 +45,7 @@ impl Sweep<'_> {
     /// Writes it, in a block where `scope` has the positions of the first lane.
     pub fn write(&self, code: &mut Code, mut scope: Scope, lanes: &Lanes) {
         let (kernel, width) = (code.kernel, lanes.width);
-        let mut regs = self.reach(kernel, |reg| scope.has(reg) || self.recalled.contains(&reg));
+        let mut regs = self.reach(kernel, |reg| scope.has(reg) || self.reused.contains(&reg));
         regs.retain(|&reg| !scope.has(reg));
         if width == 1 {
             self.point(code, &mut scope, lanes, &regs);
@@ -56,7 +56,7 @@ impl Sweep<'_> {
         for &reg in &regs {
             if dependences[reg].axes >> axis & 1 == 0 {
                 scope.compute(code, reg);
-            } else if lanes.loads.contains(&reg) && !self.recalled.contains(&reg) {
+            } else if lanes.loads.contains(&reg) && !self.reused.contains(&reg) {
                 load(code, &mut scope, reg, width);
             }
         }
@@ -93,7 +93,7 @@ impl Sweep<'_> {
     fn point(&self, code: &mut Code, scope: &mut Scope, lanes: &Lanes, regs: &[Reg]) {
         for &reg in regs {
             match code.kernel.body[reg].expr {
-                _ if self.recalled.contains(&reg) => scope.bind(code, reg, &kept(reg, lanes)),
+                _ if self.reused.contains(&reg) => scope.bind(code, reg, &kept(reg, lanes)),
                 Expr::Anchor => scope.bind(code, reg, "sums[lane]"),
                 Expr::Load { buffer, .. } if lanes.loads.contains(&reg) => {
                     let dtype = code.kernel.buffers[buffer].dtype;
