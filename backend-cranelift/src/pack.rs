@@ -103,8 +103,8 @@ impl AsRef<[u8]> for Slice {
     }
 }
 
-/// Packs the weights of each job. Those in a half type are rearranged as f32, and the plan then
-/// finds that they are exact in the narrower type.
+/// Packs the weights of each job. Weights in a half type are widened to f32 first. The packer then
+/// finds that they are exact in the half type, and stores them so.
 pub fn pack(jobs: &[PackJob<'_>], isa: Isa) -> Result<Vec<Tensor>> {
     let widen = |job: &PackJob<'_>| match job.tensor.dtype() {
         DType::U8 | DType::I8 => Ok(job.tensor.clone()),

@@ -160,9 +160,9 @@ impl Schedule {
         (self.is_wide() || self.narrow_vectors_pay) && !in_order
     }
 
-    /// The most lanes, up to `most`, that pay: those that the lane axis fills over half of, that no
-    /// part of it starts within, and that leave every access in one piece which narrow
-    /// vectors do.
+    /// The most lanes, up to `most`, that pay. The lane axis must fill over half of such a vector,
+    /// no thread's part of the axis may start in the middle of one, and every access that is
+    /// contiguous for narrow vectors must stay so.
     pub fn best_lanes(&self, most: usize) -> usize {
         let apart = |lanes: usize| {
             let walks = accesses(&self.kernel).map(|(index, _)| self.walk_with(index, lanes));

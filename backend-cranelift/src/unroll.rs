@@ -20,7 +20,7 @@ pub fn unroll(kernel: &Kernel) -> Option<Kernel> {
     let extents = kernel.axes[parallel..].iter().map(|axis| axis.extent.as_usize());
     let extents: Vec<usize> = extents.collect::<Option<_>>()?;
     let points = extents.iter().try_fold(1usize, |points, &extent| points.checked_mul(extent))?;
-    // A fault is reported by the number of its instruction.
+    // A fault is reported by the number of its instruction, which unrolling would change.
     let checks = kernel.body.values().any(|inst| matches!(inst.expr, Expr::Check { .. }));
     if parallel == 0 || checks || !(2..=MOST_POINTS).contains(&points) {
         return None;
@@ -49,7 +49,7 @@ pub fn unroll(kernel: &Kernel) -> Option<Kernel> {
     for (reg, inst) in kernel.body.iter() {
         let mut push = |expr| result.body.push(Inst::new(inst.dtype, expr));
         let made = if let Expr::Reduce(op, operand) = inst.expr {
-            // A sum of negative zeros is positive.
+            // A sum starts from +0, so that a sum of negative zeros is positive.
             let start = (op == ReduceOp::Sum).then(|| push(Expr::Const(op.identity(inst.dtype))));
             let terms = start.into_iter().chain((0..points).map(|at| copy(&copies, operand, at)));
             Vec::from_iter(terms.reduce(|total, term| push(Expr::Binary(op.binary(), total, term))))

@@ -36,14 +36,14 @@ pub const NPZ_BYTES: u64 = volume(64 << 30, 1 << 22);
 /// The bytes that the compressed sections of a `.tfx` file come to. Weights are not among them.
 pub const TFX_BYTES: u64 = volume(2 << 30, 1 << 22);
 
-/// The [work](crate::interp::work) of all that one import folds, and the multiply-adds of one node
-/// that the pass folds.
+/// The total [work](crate::interp::work) of the nodes that one ONNX import folds. It is also the
+/// most multiply-adds in any one node that the `fold-constants` pass evaluates.
 pub const FOLDING_WORK: usize = volume(1 << 26, 1 << 18) as usize;
-/// The multiply-adds of all the products of constants that one graph has compiled code work out.
+/// The total multiply-adds that the `fold-products` pass spends on one graph.
 pub const PRODUCT_WORK: usize = volume(1 << 38, 1 << 18) as usize;
-/// The elements that the pass may make in all, beyond [`FOLDING_GROWTH`].
+/// The elements that the `fold-constants` pass may make for any graph, however few its constants.
 pub const FOLDED_ELEMENTS: usize = 1 << 28;
-/// The elements that the pass may make for each one of a graph's constants.
+/// The further elements that it may make for each element of the graph's constants.
 pub const FOLDING_GROWTH: usize = 16;
 
 /// A fuzzer would take honest work near a limit for a hang, so its builds have a lower one.

@@ -138,7 +138,8 @@ impl Bindings {
         Ok(())
     }
 
-    /// The shape of what a loop collects if it never runs: 0 wherever only an iteration could tell.
+    /// The shape of what a loop collects if it never runs. A size that only an iteration could
+    /// decide is 0.
     pub fn empty_stack(&self, ty: &TensorType) -> Vec<usize> {
         let element = ty.shape[1..].iter().map(|size| self.count(size).unwrap_or(0));
         [0].into_iter().chain(element).collect()

@@ -84,8 +84,8 @@ pub unsafe trait Target: Send + Sync {
         false
     }
 
-    /// Whether the weights that it packs for an f32 contraction may be given in a half type, which
-    /// it then keeps them in.
+    /// Whether it accepts weights in a half type for an f32 contraction. It then packs them in that
+    /// type, and widens them as it multiplies.
     fn widens_weights(&self) -> bool {
         false
     }

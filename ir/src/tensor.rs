@@ -218,7 +218,8 @@ impl Hash for Tensor {
     fn hash<H: Hasher>(&self, state: &mut H) {
         // A prefix tells weights apart without paging them all in.
         (self.dtype, &self.shape, &self.data[..self.data.len().min(256)]).hash(state);
-        // Even a prefix maps up to a huge page, which for every weight adds up to most of a file.
+        // Reading even a prefix can bring in a whole huge page. Over all the weights that would be
+        // most of the file, so the pages are handed back.
         self.release_pages();
     }
 }

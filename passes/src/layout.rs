@@ -40,7 +40,7 @@ pub(crate) fn assign(fusion: &Fusion<'_>) -> SecondaryMap<Value, Order> {
                 row_major(rank)
             }
             (_, Some(order)) => order.clone(),
-            // A copy of one part is there to lay it out afresh.
+            // A concat of one part is a copy that exists to give the value a new layout.
             (Op::Concat(_), _) if node.inputs.len() == 1 => row_major(rank),
             (op, _) if let Some(anchor) = facts(op) => anchor.layout.order(rank),
             (op @ Op::Gather(_), _) if !resamples(op, rank) && !is_pointwise(op) => row_major(rank),
@@ -71,7 +71,8 @@ fn wishes(fusion: &Fusion<'_>) -> SecondaryMap<Value, Option<Order>> {
     for mask in graph.nodes().filter_map(|(value, _)| attention_mask(graph, value)) {
         wish(fusion, &mut wishes, mask, None, false);
     }
-    // A transposing gather is slow, so the step before a resampling lies as its result will.
+    // A gather that also transposes is slow, so the operand of a resampling is asked to have the
+    // same order as its result.
     for (value, node) in graph.nodes().rev() {
         let Some(order) = wishes[value].clone() else { continue };
         let is_inlined = |operand: Value| fusion.home[operand].is_none();

@@ -11,7 +11,8 @@ use crate::pattern::Pattern;
 use crate::rewrite::rewrite;
 use crate::widened::widen_constant;
 
-/// A group with no more outputs than this uses a copy of its windows too little to pay for it.
+/// With no more outputs than this in a group, a copy of the windows is not read often enough to pay
+/// for making it.
 const FEW_OUTPUTS: i64 = 3;
 
 /// Inlines composites, and spells out the contractions that the target has no routine for. What

@@ -11,9 +11,11 @@ use crate::views::{is_invertible, positions, pull_to_base};
 
 /// The most products that become one, since all their results then live as long as any does.
 const MOST_MERGED: usize = 4;
-/// A shorter sum does not outweigh the epilogue that a product loses.
+/// The shortest sum of a product that is merged. A merged product loses its own epilogue, and with
+/// a shorter sum that costs more than merging gains.
 const SHORTEST_SUM: usize = 256;
-/// A product with more weights takes so long that starting it once more does not show.
+/// The most weights of a product that is merged. A larger one takes so long that saving its launch
+/// would not show.
 const MOST_WEIGHTS: usize = 1 << 20;
 /// Each result starts on a cache line, and on a panel of packed weights.
 const COLUMN_UNIT: usize = 32;
@@ -150,7 +152,8 @@ fn merge(b: &mut Builder, graph: &Graph, site: &Site<'_>, set: &[Projection<'_>]
     for it in set {
         match it.bias {
             Some(bias) => biases.extend(bias.scalars()),
-            // Adding this changes no number.
+            // Adding -0.0 changes no number, where adding 0.0 would change the sign of a negative
+            // zero.
             None => biases.extend(vec![Scalar::from_f64(dtype, -0.0); it.columns()]),
         }
     }

@@ -31,7 +31,8 @@ pub(crate) fn split_reductions(graph: &Graph) -> Result<Graph> {
         if even.is_none() && b.shape(x).iter().filter(|size| **size != 1).count() != 1 {
             return Ok(None);
         }
-        // An extreme must stay equal to an element, as that one's other readers see it.
+        // Only a sum is widened. A maximum or minimum must equal one of the elements exactly as
+        // other readers see it, which is rounded.
         let wide = if op == ReduceOp::Sum { b.cast(x, ty.dtype.computed())? } else { x };
         let (wide, first) = match even {
             Some((shape, first)) => (b.reshape(wide, &shape)?, first),

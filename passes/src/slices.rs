@@ -122,8 +122,8 @@ impl Part {
         })
     }
 
-    /// Picks it from the whole. What is a broadcast along another axis stays one, since a target may
-    /// need that of zero points.
+    /// Picks this part from the whole value. A broadcast along another axis stays a broadcast,
+    /// since a target may need zero points in that form.
     fn take(&self, b: &mut Builder, graph: &Graph, mut whole: Value) -> Result<Value> {
         let shape = b.shape(whole).to_vec();
         for axis in (0..shape.len()).filter(|&axis| axis != self.axis) {

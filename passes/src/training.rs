@@ -42,7 +42,7 @@ pub fn defaults_to_weights(graph: &Graph, chosen: &dyn Fn(&Input) -> bool) -> Re
         return Ok(graph.clone());
     }
     graph.require_specialized()?;
-    // Each node makes one, so values keep their numbers.
+    // Each node becomes exactly one node, so values keep their numbers.
     let mut b = Builder::new();
     for (value, node) in graph.nodes() {
         b.set_origin(node.origin.clone());

@@ -7,9 +7,9 @@ use std::sync::OnceLock;
 
 /// What is assumed where the system does not say.
 const USUAL: usize = 512 << 10;
-/// A smaller report is taken to be wrong ...
+/// The least size that is believed. A smaller report is taken to be wrong.
 const LEAST: usize = 256 << 10;
-/// ... and a larger cache to be shared between cores.
+/// The most that is used. A larger cache is taken to be shared between cores.
 const MOST: usize = 2 << 20;
 
 /// The floats that fit in one core's level 2 cache.

@@ -128,7 +128,9 @@ impl Epilogue {
         !matches!(self.sink, Sink::Store(_))
     }
 
-    /// How a kernel finishes the tile that starts at `at`. A staged tile goes to `staging`.
+    /// How a kernel finishes the tile that starts at `at`. If the sink cannot be written directly,
+    /// the result is *staged*: the tile goes to the buffer `staging`, for [`Self::deliver`] to hand
+    /// on.
     pub(crate) fn finish(&self, at: Position, staging: View) -> Finish {
         let out = match self.sink {
             Sink::Store(to) => View::new(to.data.wrapping_offset(to.offset(at)), to.row_stride, 1),

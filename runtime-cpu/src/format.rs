@@ -76,8 +76,8 @@ impl Format {
         }
     }
 
-    /// The narrowest format that holds every weight exactly. Finding that out reads narrow weights
-    /// in full, and others hardly at all.
+    /// The narrowest format that holds every weight exactly. The search stops at the first weight
+    /// that does not fit, so it reads all the weights only if they do turn out to be narrow.
     ///
     /// # Safety
     /// `source` is valid for these sizes.
@@ -138,7 +138,7 @@ unsafe fn all(source: Tensor4, sizes: [usize; 4], test: impl Fn(f32) -> bool) ->
             let passes = |offset| test(unsafe { start.offset(offset).read_unaligned() });
             let whole =
                 |step: isize| run.clone().fold(true, |all, i| all & passes(i as isize * step));
-            // With a literal step the loop is vectorised.
+            // Passing the step as a literal lets the compiler vectorise the loop.
             if step == 1 { whole(1) } else { whole(step) }
         })
     })

@@ -208,7 +208,7 @@ impl PackPlan {
     ) -> Result<Self, Error> {
         let has_words = bytes.is_multiple_of(4) && strides[0] == 1 && strides[1] % 4 == 0;
         require(has_words, "codes must lie in whole words along their columns")?;
-        // Words of codes move as floats do.
+        // Packing only moves 32-bit words, so the codes can be treated as floats.
         let source = Tensor4 { data: data.cast(), strides: [strides[1] / 4, 1, 0, 0] };
         let plan = FloatPlan::new(isa, [1, bytes / 4, n], source, [1, 1], Format::F32)?;
         Ok(Self::floats(FloatPlan { code_bits: Some(bits), ..plan }))

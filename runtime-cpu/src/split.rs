@@ -4,8 +4,8 @@ use std::ops::Range;
 
 /// Multiply-adds that take about two microseconds. Less is not worth another thread's cache misses.
 const TASK_WORK: usize = 100_000;
-/// Tasks for each thread, so that a thread that falls behind can be relieved. A long job gets
-/// twice as many, since it does not notice their cost.
+/// Tasks for each thread, so that others can take over from a thread that falls behind. A long job
+/// gets twice as many, since their overhead is then negligible.
 const TASKS_PER_THREAD: usize = 4;
 
 /// How many tasks a job of `work` multiply-adds is worth: 1 means that it should not fork.

@@ -163,7 +163,8 @@ impl<'a> Invoke<'a> {
         }
         let Some(start) = callee.restart.filter(|_| steady) else { return Ok(Next::Enter) };
         for (argument, &result) in frame.passed[..carried].iter().zip(&function.results[1..]) {
-            // Only the memory that has been exchanged is not as the callee's setup left it.
+            // The rest of the callee's setup still holds. Only the results, whose memory was
+            // exchanged, need to be allocated again.
             if function.buffers[result].storage == Storage::Result {
                 callee.allocate(cx, result, argument.bytes())?;
             }

@@ -45,7 +45,8 @@ pub(crate) struct Frame {
     /// The position of `bindings` in the call's trace, while they stay the same.
     pub traced: Option<usize>,
     pub addresses: SecondaryMap<BufferId, Address>,
-    /// What it has passed to its callee; in a loop, the values so far of what it collects follow.
+    /// What it has passed to its callee. In a loop, the values that have been collected so far
+    /// follow those.
     pub passed: Vec<Argument>,
     /// The buffer of each input that is read, and the owner of its memory in this run.
     pub inputs: Vec<Option<(BufferId, Option<Owner>)>>,

@@ -112,7 +112,7 @@ impl<'c> Trace<'c> {
             copied: copied - std::mem::replace(&mut self.copied, copied),
             counters,
         });
-        // Reading counters is slow, and is not the next instruction's doing.
+        // Reading counters is slow, and that time must not be charged to the next instruction.
         self.mark = if self.collectors.is_empty() { now } else { Instant::now() };
         Ok(())
     }

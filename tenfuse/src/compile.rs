@@ -17,7 +17,8 @@ use crate::{CompileOptions, targets, weights};
 pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let mut options = options.for_graph(graph);
     reading(graph, || match compile_as_given(graph, &options) {
-        // Saved kernels may have been all that made `auto` choose a GPU, and then not have fitted.
+        // `auto` may have chosen a GPU only because the file has kernels for it. If those turn out
+        // not to fit this graph, the choice is made again without them.
         Err(error) if error.kind() == ErrorKind::Device && options.precompiled.take().is_some() => {
             compile_as_given(graph, &options)
         }

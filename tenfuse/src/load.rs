@@ -114,8 +114,8 @@ fn with_source(graph: Graph, onnx: Bytes) -> Graph {
     graph.with_extras(Extras { onnx: Some(onnx), ..Extras::default() })
 }
 
-/// Does work that reads a graph's constants: in the standard floating-point mode, and only to
-/// succeed if their files are still as they were loaded.
+/// Does work that reads a graph's constants, in the standard floating-point mode. It fails if their
+/// files have changed since they were loaded.
 pub(crate) fn reading<T>(graph: &Graph, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let _floats = enter();
     let source = graph.extras().and_then(|extras| extras.onnx.as_deref());

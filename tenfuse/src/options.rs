@@ -72,8 +72,9 @@ impl CompileOptions {
         Self { threads: Some(threads), ..self }
     }
 
-    /// Makes a module copy the weights that its calls would read from a mapped file. Unlike owning
-    /// them from the start, this holds none twice, but saving or a deferred graph still needs the file.
+    /// Makes a module copy the weights that its calls would read from a mapped file. Unlike
+    /// [`LoadOptions::own_weights`](crate::LoadOptions::own_weights), this never holds a weight
+    /// twice. But saving the module, or compiling a deferred graph, still needs the file.
     #[doc(hidden)]
     #[must_use]
     pub fn outlive_files(self) -> Self {

@@ -24,7 +24,8 @@ pub struct State {
 
 enum Values {
     Device(Carried),
-    /// For the interpreter, and where each call may run another program. By input.
+    /// Values that are kept on the host, by input. This serves the interpreter, and a deferred
+    /// graph, where each call may run another program.
     Host(Vec<Option<Tensor>>),
 }
 

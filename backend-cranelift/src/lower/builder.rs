@@ -344,8 +344,8 @@ impl Builder {
         (block, self.function.layout.last_inst(block))
     }
 
-    /// Takes turns among the runs of instructions between marks, which must not depend on each
-    /// other through memory. A processor looks too few instructions ahead to overlap long runs.
+    /// Interleaves the runs of instructions between marks, which must not depend on each other
+    /// through memory. A processor looks too few instructions ahead to overlap long runs by itself.
     pub fn interleave(&mut self, marks: &[Mark]) {
         let block = self.scopes[self.current].block;
         let FunctionStencil { layout, dfg, .. } = &mut self.function.stencil;

@@ -163,7 +163,8 @@ impl Lowering<'_> {
         let (positions, low, high) = if is_small(index) && is_small(extent) {
             (self.ramp(index, step, I32), self.b.int(0), self.index(extent, 0))
         } else {
-            // Seen from the first lane, a bound that is far away may as well be nearer.
+            // Only the distance from the first lane matters, so a bound that lies beyond the vector
+            // can be clamped to its end.
             let [low, high] = [Size::ZERO - index, extent - index].map(|distance| {
                 let (distance, far) = (self.index(&distance, 0), self.b.int(SMALL));
                 let (distance, behind) = (self.b.min(distance, far), self.b.int(-SMALL));

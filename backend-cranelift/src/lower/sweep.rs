@@ -1,4 +1,4 @@
-//! The two innermost loops: over the lane axis, and over the *rows* axis around it.
+//! A *sweep* is the two innermost loops: over the lane axis, and over the *rows* axis around it.
 //!
 //! A body that calls routines runs in *strips* of a few hundred points. For each, one pass writes
 //! the routines' operands to the stack, the routines run, and the next pass reads their results.

@@ -162,7 +162,8 @@ impl Lowering<'_> {
         })
     }
 
-    /// Calls a routine on one element. Sweeps see to those whose operands vary by lane.
+    /// Calls a routine on one element. If the operands vary by lane, [`Self::sweep`] calls it on a
+    /// whole strip instead.
     fn call_once(&mut self, reg: Reg, routine: Routine) -> Value {
         let (dtype, wide) = (self.dtype(reg), routine_dtype(routine));
         let mut operands = Vec::new();
@@ -225,7 +226,8 @@ impl Lowering<'_> {
     fn factors(&self, reg: Reg) -> Option<[Reg; 2]> {
         let Expr::Binary(BinaryOp::Mul, a, b) = self.kernel.body[reg].expr else { return None };
         let alone = self.uses[reg] == 1 && self.held[reg].is_none();
-        // What is dequantised is often quantised again, where a last bit can change the code.
+        // A dequantisation is not fused into an FMA. Its result is often quantised again, where a
+        // difference in the last bit can change the code.
         let dequantizes = [a, b].iter().any(|&factor| {
             matches!(self.kernel.body[factor].expr, Expr::Cast(x) if self.dtype(x) == DType::I32)
         });

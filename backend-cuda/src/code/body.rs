@@ -146,9 +146,10 @@ impl Code<'_> {
     }
 }
 
-/// Whether a product must not fuse into an addition. Fused into one user and rounded for another, it
-/// would have two values, and `exp(x * scale - max(x * scale))` could overflow. The other user may be
-/// in another kernel, which computes the product too, so none fuses into a subtraction.
+/// Whether a product must not fuse into an addition. If it were fused for one user and rounded for
+/// another it would have two values, and `exp(x * scale - max(x * scale))` could overflow. The
+/// other user may be out of sight, in another kernel that computes the product too, so no product
+/// ever fuses into a subtraction.
 fn must_round(kernel: &Kernel, reg: Reg) -> bool {
     let mut users = kernel.body.values().filter(|inst| inst.expr.operands().contains(&reg));
     let subtracts =

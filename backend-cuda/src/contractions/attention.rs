@@ -110,7 +110,8 @@ impl<'a> Heads<'a> {
             let at = index(code, mask, self.batch_names().chain(["row", "column"]));
             format!("fmaf(product, {scale}, tf_widen(b{}[{at}]))", mask.buffer)
         } else {
-            // Fused into the subtraction of the maximum, the product would not cancel it.
+            // The product is rounded here. If it fused into the subtraction of the maximum, the
+            // highest score less the maximum would not be exactly 0.
             format!("__fmul_rn(product, {scale})")
         };
         if self.attention.zero_nan {

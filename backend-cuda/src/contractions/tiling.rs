@@ -36,7 +36,8 @@ impl Tiling {
     /// For few columns.
     pub const NARROW: Self =
         Self { rows: 128, columns: 32, warp_rows: 32, slices: 1, chunks: 4, speed: [0.7, 0.4] };
-    /// Neither idles a GPU on a small product nor starves it on a large one.
+    /// A compromise: small enough to keep a GPU busy on a small product, and large enough not to
+    /// wait for memory on a large one.
     pub const MEDIUM: Self =
         Self { rows: 64, columns: 64, warp_rows: 32, slices: 2, chunks: 8, speed: [0.75, 0.5] };
 

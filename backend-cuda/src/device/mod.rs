@@ -82,7 +82,7 @@ fn entry(function: Function, module: sys::CUmodule) -> Result<Entry> {
     let mut handle = ptr::null_mut();
     // SAFETY: the module is loaded, and the name ends in NUL.
     unsafe { call!(cuModuleGetFunction(&mut handle, module, symbol.as_ptr())) }?;
-    // Beyond 48 KiB of static and dynamic shared memory together, a function must ask.
+    // A function that needs over 48 KiB of shared memory, static and dynamic together, must opt in.
     if shared > 0 {
         let most = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the function was just found.

@@ -100,7 +100,8 @@ impl CudaQueue {
             return issue(self.grow_scratch(planned.scratch)?);
         }
         if let Seen::Again = seen {
-            // The launches work without a graph, which takes memory of its own.
+            // Recording can fail, since a graph takes memory of its own. That is no error: the
+            // launches work without one.
             *seen = match record(&library.context, &planned, fault, scratch) {
                 Ok(graph) => Seen::Recorded(run.clone(), graph),
                 Err(_) => Seen::Refused,

@@ -65,8 +65,8 @@ impl<G> History<G> {
 
 /// Makes a graph in which each step waits for the one before.
 ///
-/// Capturing a stream would be shorter. But while any stream graphs, synchronising the device is an
-/// error, also for other threads and libraries.
+/// Capturing a stream would take less code. But while any stream is being captured, synchronising
+/// the device is an error, also for other threads and libraries.
 pub(super) fn record(
     context: &Arc<Context>,
     planned: &Planned<'_>,

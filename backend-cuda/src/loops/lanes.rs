@@ -115,7 +115,8 @@ impl Lanes {
                 return Ok(false);
             }
         }
-        // `Memory` promises more, so no function is compiled for this case alone.
+        // `Memory` guarantees a stricter alignment, so no function is compiled just for a
+        // misaligned buffer.
         let aligned = self.aligned.iter().all(|&(buffer, bytes)| call.is_aligned(buffer, bytes));
         ensure!(aligned || !self.multiples.is_empty(), Internal, "a CUDA buffer is misaligned");
         Ok(aligned)

@@ -129,8 +129,8 @@ impl Graph {
         self.deferred.as_ref().map_or(&[], |deferred| &deferred.keys)
     }
 
-    /// Whether the graph takes a rank or an axis from its inputs. It then has only ports, of which
-    /// the outputs are as the model declares them, and can be compiled or specialised.
+    /// Whether the graph takes a rank or an axis from its inputs. Such a graph has no nodes yet,
+    /// only its inputs and the outputs that the model declares. It can be compiled or specialised.
     pub fn is_deferred(&self) -> bool {
         self.deferred.is_some()
     }
@@ -155,7 +155,7 @@ impl Graph {
         while let Some(deferred) = graph.deferred.clone() {
             let values = deferred.keys.iter().map(|key| given.value(key));
             let Some(values) = values.collect::<Option<Vec<_>>>() else { break };
-            // A caller may only have lent the tensors' memory.
+            // The new graph may keep these values, and the caller may only have lent their memory.
             let values: Vec<Tensor> = values.iter().map(Tensor::copied).collect::<Result<_>>()?;
             graph = (deferred.build)(&values)?;
             taken.extend(deferred.keys.iter().cloned().zip(values));
@@ -238,7 +238,7 @@ impl Graph {
             let operands: Vec<Value> = node.inputs.iter().map(|input| copies[input]).collect();
             b.set_origin(node.origin.clone());
             let copy = b.add(op, &operands).and_then(|copy| {
-                // Inference may spell a size otherwise than substitution does.
+                // Type inference and substitution may write the same size in different ways.
                 b.conform(copy, &given.ty(&node.ty).shape, "a size has changed")
             });
             copies.insert(value, copy.map_err(|error| error.at(&node.origin))?);

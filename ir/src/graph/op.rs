@@ -53,8 +53,9 @@ pub enum Op {
     /// Sliding windows along an axis, which then counts the windows. A new last axis runs within
     /// each window.
     Window(WindowSpec),
-    /// The operand, read from memory. No rewrite looks through it and no kernel is joined along it,
-    /// so what is derived from it is computed here, and not beside the operand and then stored.
+    /// An identity that reads its operand from memory. No rewrite or fusion crosses it. Without it,
+    /// what is derived from the operand might be computed in the operand's kernel and stored until
+    /// it is needed; with it, that is computed where it is used.
     Recall,
     /// `(x, fill)`: adds this many of the rank-0 `fill` before and after each axis.
     Pad(Vec<(Size, Size)>),

@@ -18,7 +18,7 @@ const NARROW_ROUNDS: [(u32, u64); 4] =
 
 impl Graph {
     /// The name of the optional rank-0 i64 input that chooses a call's random numbers. If a call of
-    /// a module leaves it out, it is the number of earlier calls that did.
+    /// a module leaves it out, its value is the number of earlier calls that also left it out.
     pub const DRAW: &'static str = "tenfuse.draw";
 }
 
@@ -127,7 +127,8 @@ fn draw_type() -> TensorType {
     TensorType::new(DType::I64, [0_usize; 0])
 }
 
-/// What sets a stream apart. Its start differs from a key's, or equal numbers would cancel.
+/// A hash of the stream's number. It starts from another state than a key does, since otherwise a
+/// draw and a stream with the same number would hash alike and cancel.
 fn salt(stream: u64) -> u64 {
     let round = |x: u64, &(shift, factor): &(u32, u64)| (x ^ (x >> shift)).wrapping_mul(factor);
     WIDE_ROUNDS.iter().fold(!stream.wrapping_add(1).wrapping_mul(GOLDEN), round)

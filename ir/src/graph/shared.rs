@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-/// The first items of a list that others may share. Most passes change nothing in most graphs, and
-/// then allocate nothing.
+/// A list that is stored as a prefix of another, for as long as the two agree. Most passes change
+/// nothing in most graphs, and their copy of the nodes then allocates nothing.
 #[derive(Clone)]
 pub(super) struct Shared<T> {
     all: Arc<Vec<T>>,

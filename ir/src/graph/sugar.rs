@@ -102,8 +102,9 @@ impl Builder {
     }
 
     fn broadcast_sizes(&mut self, a: &Size, b: &Size) -> Result<Size> {
-        // `n` against `min(n, limit)` is a slice of a table, such as position embeddings. They
-        // agree exactly when `n` is within the limit, which is the more useful thing to say.
+        // `n` meets `min(n, limit)` when a table, such as position embeddings, was sliced to the
+        // input's length. The two agree exactly when `n` is within the limit, so the guard says
+        // that, which tells the user more than "the shapes differ".
         for (size, other) in [(a, b), (b, a)] {
             if let Some(Atom::Min(inner, limit)) = other.as_atom()
                 && inner == size
@@ -140,7 +141,8 @@ impl Builder {
         for (from, to) in from.iter().zip(shape) {
             self.require(Condition::equal(from, to), complaint)?;
         }
-        // A slice, because a reshape would not tell that each axis keeps its positions.
+        // A slice is used, because after a reshape later passes could not tell that each axis keeps
+        // its positions.
         let spans = shape.iter().map(|size| Span::new(0, size)).collect();
         if from == shape { Ok(x) } else { self.add(Op::Slice(spans), &[x]) }
     }

@@ -150,7 +150,7 @@ fn run_node(node: &Node, operands: &[Tensor], bindings: &Bindings) -> Result<Ten
     }
     let operands: Vec<&Tensor> = operands.iter().collect();
     compute(&op, node.ty.dtype, &shape, &operands, &node.origin).map_err(|error| {
-        // A bad index names its node already, and so does a failure within a decomposition.
+        // The error for a bad index already names its node, as does one from within a composite.
         let named = error.kind() == ErrorKind::Input || matches!(op, Op::Composite(_));
         if named { error } else { located(error) }
     })

@@ -115,10 +115,11 @@ pub enum Expr {
         /// Where this bool is false, memory is not touched and the result is 0.
         when: Option<Reg>,
     },
-    /// Turns an i64 from data into a position, which index expressions name by [`Atom::Checked`].
-    /// A negative one has `extent` added. One that is then out of range gives 0, and the launch
-    /// reports a [`crate::Fault`]. It need not at a point that only feeds reductions, if a `Select`
-    /// gives each its identity there.
+    /// Turns an i64 from data into a position, which index expressions name by [`Atom::Checked`]. A
+    /// negative one has `extent` added. One that is then out of range gives 0, and the launch
+    /// reports a [`crate::Fault`]. The fault may go unreported at a point that cannot affect any
+    /// result: one that only feeds reductions, each through a `Select` that picks its identity
+    /// there.
     Check {
         /// The index from data.
         index: Reg,

@@ -46,9 +46,9 @@ pub struct Function {
     pub inputs: Vec<Port>,
     /// The outputs.
     pub outputs: Vec<Port>,
-    /// The buffer of each output. One that the caller takes has its own: a [`Storage::Result`], or
-    /// in any function but the first a [`Storage::Returned`]. What a loop collects it only reads, so
-    /// that may be an input, or the buffer of another output.
+    /// The buffer of each output. An output that the caller takes has a buffer of its own: a
+    /// [`Storage::Result`], or in any function but the first a [`Storage::Returned`]. An output
+    /// that a loop collects is only read, so its buffer may be an input's or another output's.
     pub results: Vec<BufferId>,
     /// The outputs that extend inputs.
     pub appends: Vec<Append>,
@@ -122,7 +122,8 @@ pub enum Action {
     Upload,
     /// Gives the results to the caller. It ends the first function.
     Download,
-    /// Waits for any fault, since [`Function::updates`] follow. The call cannot be cancelled after it.
+    /// Waits for the device and reports any fault, before [`Function::updates`] overwrite their
+    /// inputs. The call cannot be cancelled after it.
     Commit,
     /// Refuses the call unless these hold.
     Check(Vec<Guard>),
@@ -157,7 +158,8 @@ pub enum Action {
     },
 }
 
-/// A buffer whose first bytes are all those of an input or of a [`Storage::Returned`] buffer.
+/// A buffer that starts with a copy of its *source*, which is an input or a [`Storage::Returned`]
+/// buffer.
 ///
 /// It takes over the source's memory if there is room in that, and if the VM owns it and no caller
 /// needs it. Otherwise the bytes are copied. So a loop writes into a value that it carries, or
@@ -208,7 +210,8 @@ pub struct Call {
 pub enum Routine {
     /// As [`crate::Op::Scan`].
     Scan(ReduceOp, usize),
-    /// As [`crate::Op::Argsort`]. The result may be shorter along the axis, and is then its start.
+    /// As [`crate::Op::Argsort`]. The result may be shorter along the axis, and then lists only the
+    /// first positions.
     Argsort {
         /// The axis.
         axis: usize,

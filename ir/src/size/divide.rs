@@ -46,7 +46,8 @@ impl Size {
         if let Some(Atom::Div(a, b)) = (&rest - rest.constant).as_atom() {
             return quotient + (a + b * rest.constant).floor_div(b * divisor);
         }
-        // Remainders go outside, which is the form that splitting an index gives.
+        // `(a % b) / d` becomes `(a / d) % (b / d)`, which is the form that splitting an index
+        // gives, so that the two compare equal.
         if let Some(Atom::Mod(a, b)) = rest.as_atom()
             && let Some(period) = b.exact_div(&divisor)
         {

@@ -81,7 +81,8 @@ impl Size {
         if low >= 0 || high < 0 || depth == 0 || left.get() == 0 {
             return low >= 0;
         }
-        // Compound atoms sort last and go first: their bounds mention the simpler ones.
+        // Compound atoms are replaced first, since their bounds mention the simpler ones. They sort
+        // last, so the largest atom is the one to take.
         let Some(atom) = self.atoms().max() else { return false };
         if matches!(atom, Atom::Symbol(_) | Atom::Param { .. } | Atom::Overflow) {
             return false;

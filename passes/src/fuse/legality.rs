@@ -88,7 +88,8 @@ impl Fuser<'_> {
         if group.turn < self.barrier {
             return Err(Refusal::Barrier);
         }
-        // A group that nothing reads yet can be put off until its new needs have run.
+        // The node may need groups that run later than this one. If nothing reads this group yet,
+        // it can be moved after them.
         if group.is_read && needs.iter().any(|&need| groups[need].turn > group.turn) {
             return Err(Refusal::Order);
         }

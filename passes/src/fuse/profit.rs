@@ -48,7 +48,8 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    /// Such a value is best computed inside its reduction. In an epilogue it would be stored.
+    /// Whether its one reader leads only to a reduction. It is then best computed inside that
+    /// reduction, since in an epilogue it would have to be stored.
     pub fn only_feeds_a_reduction(&self) -> bool {
         self.reads == 1 && !self.escapes
     }
@@ -119,8 +120,9 @@ impl Fuser<'_> {
         own_cost(&node.op) + u32::from(nested) + u32::from(self.may_contract(value)) + operands
     }
 
-    /// Whether a node adds an inlined product that has other readers. That becomes an FMA only in a
-    /// kernel without those, so the sum must cost too much to be computed twice, with two results.
+    /// Whether a node adds an inlined product that has other readers. A back end fuses the two into
+    /// an FMA only in a kernel that lacks those readers, so two kernels could round the sum
+    /// differently. Such a sum is priced too high to be computed twice.
     fn may_contract(&self, value: Value) -> bool {
         let graph = self.fusion.graph;
         let inlined = graph[value].inputs.iter().filter(|&&input| self.states[input].cost > 0);
@@ -141,7 +143,8 @@ impl Fuser<'_> {
     pub(super) fn may_inline(&self, value: Value, cost: u32) -> bool {
         let (node, demand) = (&self.fusion.graph[value], &self.demand[value]);
         if !self.enabled {
-            // The products of a spelled-out contraction would not fit in memory.
+            // Even without fusion, the products of a contraction that is written as a reduction are
+            // inlined, since they would not fit in memory.
             return node.op == Op::Binary(BinaryOp::Mul)
                 && demand.reads == 1
                 && demand.moved

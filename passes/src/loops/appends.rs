@@ -58,7 +58,8 @@ fn mentions(items: impl Iterator<Item = Vec<Size>>) -> FxHashMap<Arc<str>, usize
 
 fn find(b: &Builder, given: &Given<'_>) -> Vec<Append> {
     let body = given.body;
-    // A function that the body runs might inherit a length.
+    // A function that the body runs might use the growing length as a size, out of sight of the
+    // search below.
     if body.nodes().any(|(_, node)| node.op.is_barrier()) {
         return Vec::new();
     }

@@ -125,7 +125,8 @@ impl Loop<'_> {
                 Source::Row(row) => needed[row.index] = true,
                 Source::Unused | Source::Caller(_) => {}
             }
-            // A product reads its right operand fastest by rows, so that is turned only once.
+            // A product reads its right operand fastest by rows, so a transposed one is copied into
+            // that order once, ahead of the loop.
             if let (Source::Computed, Op::Dot) = (sources[value], &node.op)
                 && let Some(outer) = &self.invariants[node.inputs[1]]
                 && is_transposed(b, outer.value)
@@ -137,7 +138,7 @@ impl Loop<'_> {
     }
 }
 
-/// Whether a value has the axes of a tensor that is no constant in another order, and repeats none.
+/// Whether a value is a transposed view, with no broadcast, of a tensor that is not a constant.
 fn is_transposed(b: &Builder, mut value: Value) -> bool {
     let mut is_permuted = false;
     while let op @ (Op::Permute(_) | Op::Reshape(_) | Op::Slice(_) | Op::Recall) = &b[value].op {

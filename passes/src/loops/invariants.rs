@@ -16,7 +16,7 @@ impl Loop<'_> {
                     .is_fixed(position, b)
                     .then(|| Outside { value: self.arguments[position], source: node.ty.count() }),
                 Op::Measure(_) | Op::Control(..) => None,
-                // An index may be out of range.
+                // An index may be out of range, which must not fail a call whose loop never runs.
                 Op::Gather(_) | Op::Scatter(..) if !surely_runs => None,
                 _ => self.hoist(b, node),
             };

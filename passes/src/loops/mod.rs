@@ -19,7 +19,7 @@ use tenfuse_ir::{Atom, Builder, Graph, Node, Result, Size, TensorType, Value};
 pub(crate) use self::appends::collect_appends;
 use self::walk::{Given, each_loop};
 
-/// How many times larger than its sources a value may be that is computed ahead of a loop.
+/// A value that is computed ahead of a loop may be at most this many times larger than its sources.
 const MOST_GROWTH: usize = 32;
 /// A value may be this long whatever its sources.
 const FREE_ELEMENTS: usize = 1 << 16;

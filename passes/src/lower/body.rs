@@ -147,9 +147,11 @@ impl Lowering<'_> {
         }
         let home = self.fusion.home[value].expand();
         if home.is_some() && home == draft.group {
-            // Fusion let it be read here only at the coordinates that it is computed at.
+            // Fusion allows a member to be read within its group only at the coordinates where it
+            // is computed, so its register already holds the element.
             let reg = draft.elements[&(value, Coords::new(), None)];
-            // Another kernel may compute the same reader from what is stored, and so rounded.
+            // Another kernel may compute the same reader from the stored value, which is rounded.
+            // This one must round too, so that the two agree.
             let is_rounded = self.rounded[value] || self.fusion.stored[value];
             return if is_rounded { draft.narrow(graph.dtype(value), reg) } else { reg };
         }

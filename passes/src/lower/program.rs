@@ -129,7 +129,7 @@ impl Lowering<'_> {
             }
         }
         if !sized.is_empty() {
-            // The first node to need each size stands for it.
+            // Each size is attributed, in errors and profiles, to the first node that needs it.
             sized.sort_by_key(|&(reg, _)| reg);
             sized.dedup_by_key(|&mut (reg, _)| reg);
             let origin = Origin::merge(sized.iter().map(|&(_, origin)| origin));

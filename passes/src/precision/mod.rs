@@ -56,7 +56,8 @@ impl Precision {
         };
         let (mut kept, mut readers) = (chosen, Vec::new());
         for function in functions() {
-            // Whether each value is made of constants alone, and if so whether one is named.
+            // For each value: whether it is made of constants alone, and if so whether any of those
+            // was named to be kept.
             let mut fixed = SecondaryMap::<Value, Option<bool>>::new();
             for (value, node) in function.nodes() {
                 let reads_kept = node.inputs.iter().any(|&input| fixed[input] == Some(true));
@@ -214,7 +215,8 @@ impl Mixer<'_> {
         let (graph, node) = (self.graph, &self.graph[value]);
         let position = match &node.op {
             Op::Gather(lookups) if matches!(lookups[..], [Lookup::Indexed, Lookup::Along(_)]) => 0,
-            // A depthwise filter is a few values for each channel, and not worth its rounding.
+            // A depthwise filter has only a few values for each channel, so narrowing it would lose
+            // accuracy and save next to nothing.
             Op::Conv(spec) if spec.groups > 1 && graph.shape(node.inputs[1])[1] == 1 => {
                 return None;
             }

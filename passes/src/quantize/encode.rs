@@ -81,7 +81,8 @@ impl Grid {
         if extreme == 0.0 {
             return 0.0;
         }
-        // The sums are of the misses, since those of the weights would cancel at 8 bits.
+        // The sums are of the *misses*, the differences between exact and rounded codes. At 8 bits,
+        // sums of the weights themselves would lose the error to cancellation.
         let [mut misses, mut mixed, mut codes] = [[0.0f32; TRIALS]; 3];
         for &weight in weights {
             let unit = weight / extreme;
@@ -109,8 +110,9 @@ impl Grid {
         if scale == 0.0 { 0 } else { self.nearest(weight / scale) as i8 }
     }
 
-    /// Rounds the closest calls of a row the other way, until its misses cancel. What the inputs have
-    /// in common, such as the mean that a ReLU gives them, then meets no error.
+    /// Makes a row's rounding errors sum to about zero, by rounding the weights that were nearest
+    /// to a tie the other way. Whatever the inputs have in common, such as the mean that a ReLU
+    /// gives them, then adds no error to the product.
     fn balance(&self, weights: &[f32], scale: f32, codes: &mut [u8]) {
         let code = |at: usize| f32::from(codes[at].cast_signed());
         let misses: Vec<f32> = (0..codes.len()).map(|at| weights[at] / scale - code(at)).collect();

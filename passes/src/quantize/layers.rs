@@ -15,7 +15,8 @@ use crate::training::defaults_to_weights;
 
 /// A shorter row would be mostly the padding of its block, or its scale.
 pub(super) const SHORTEST_ROW: usize = 16;
-/// A table with fewer weights, such as that of token types, is not worth its loss.
+/// The fewest weights of a table that is quantised. A smaller one, such as that of token types,
+/// saves too little to be worth the loss of accuracy.
 const SMALLEST_TABLE: usize = 4096;
 
 /// What a node does with its weights.
@@ -157,8 +158,9 @@ fn is_narrowable(dtype: DType) -> bool {
     dtype == DType::F32 || dtype.is_half()
 }
 
-/// The values that serve as more than a factor on an activation. Any other lookup is no embedding:
-/// it is a rotation for each position, or the scales of a table that is quantised already.
+/// The values that are used for more than multiplying an activation. A lookup that is only such a
+/// factor is not an embedding: it is a rotation for each position, or the scales of a table that is
+/// quantised already.
 fn more_than_factors(graph: &Graph, fixed: &SecondaryMap<Value, bool>) -> FxHashSet<Value> {
     let readers = graph.nodes().map(|(_, node)| node).filter(|node| match node.op {
         Op::Binary(BinaryOp::Mul) => node.inputs.iter().any(|&x| fixed[beneath(graph, x)]),

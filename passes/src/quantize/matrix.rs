@@ -6,7 +6,8 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use tenfuse_ir::{DType, Origin, Tensor};
 
-/// How many rows are read together. Those of a transposed matrix then use up their cache lines.
+/// How many rows are read together, so that in a transposed matrix every cache line is used in
+/// full.
 pub(super) const BAND: usize = 32;
 
 /// Weights in f32 or a half type, with a row for each output channel or each embedding.

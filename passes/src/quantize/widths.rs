@@ -27,8 +27,9 @@ const LONGEST_ROW: usize = 1 << 16;
 /// - the last products, whose errors no later layer averages out, unless they are much of the model.
 ///
 /// At 8 bits, a product's block is its whole row, unless the model generates text or `block` is
-/// given. Rescaling short blocks takes a third of the arithmetic. A decoder waits for memory
-/// instead, and has the outlying activations that short blocks confine.
+/// given. Short blocks spend a third of the arithmetic on rescaling. A text decoder can afford
+/// that, since it waits for memory anyway, and it needs them to confine the effect of its outlying
+/// activations.
 ///
 /// Whole rows leave their eighth bit unused, unless asked. x86 without VNNI sums pairs of products
 /// in 16 bits, so it must widen weights of the full range, and takes half as long again.

@@ -67,8 +67,9 @@ impl<'a> Matrix<'a> {
         bytes[index as usize].wrapping_add(raised)
     }
 
-    /// Zero points as f32 for the raised codes, unless all are the middle one. Folding would spell
-    /// out each view on the way to them, and those are as large as the weights.
+    /// Zero points as f32 for the raised codes, unless all are the middle one. They are read here
+    /// directly, since constant folding would make a tensor as large as the weights for each view
+    /// on the way.
     fn zero_points(&self, spec: BlockSpec) -> Result<Option<Tensor>> {
         let (bytes, [rows, columns]) = (self.tensor.bytes(), self.size);
         // Raised by 128, a signed byte keeps its order.

@@ -54,8 +54,8 @@ fn narrowed(b: &mut Builder, mut value: Value, axes: &[usize]) -> Result<Option<
     listed(b, value).transpose().map(|vector| vector.or(Some(value)))
 }
 
-/// A view of a constant that has one long axis, as a constant itself. Folding would spell out each
-/// view on the way to it, and those are as large as the weights.
+/// A view of a constant that has one long axis, as a constant itself. It is read here directly,
+/// since constant folding would make a tensor as large as the weights for each view on the way.
 fn listed(b: &mut Builder, value: Value) -> Option<Result<Value>> {
     let (tensor, ty) = (b.viewed_constant(value)?.clone(), b[value].ty.clone());
     let (shape, count) = (ty.static_shape()?, ty.count().as_usize()?);

@@ -76,8 +76,9 @@ struct Mover<'a> {
 }
 
 impl Mover<'_> {
-    /// The codes of a value of the old graph, if they can be had without it. Beneath a maximum,
-    /// only what is dequantised is known not to be NaN, and `takes_any` is false.
+    /// The codes of a value of the old graph, if they can be had without computing its floats.
+    /// Beneath a maximum `takes_any` is false: quantising first would lose a NaN that the maximum
+    /// must pass on, and only dequantised values are known to have none.
     fn codes(
         &self,
         b: &mut Builder,

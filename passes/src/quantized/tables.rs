@@ -42,7 +42,8 @@ impl Function {
     /// The longest function of one tensor of bytes that gives `result`.
     fn longest(graph: &Graph, result: Value) -> Option<Self> {
         let (mut nodes, mut needed, mut found) = (Vec::new(), vec![result], None);
-        // The latest value that is needed cannot be a source of the others.
+        // Values are visited latest first, so the one that is taken here cannot be a source of any
+        // that remain.
         while let Some(value) = needed.pop().filter(|_| nodes.len() < MOST_NODES) {
             if needed.is_empty() && value != result && is_byte(graph, value) {
                 found =

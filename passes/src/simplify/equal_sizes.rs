@@ -16,8 +16,8 @@ pub(crate) fn equal_sizes(graph: &Graph) -> Result<Graph> {
     if facts.is_empty() {
         return Ok(graph.clone());
     }
-    // Two sizes that were spelled alike may simplify differently, and then no longer be known to
-    // match. The graph is right as it stands, so it is kept.
+    // Two sizes that were written alike may simplify differently, and then no longer be known to
+    // match. If the rewrite fails for that reason, the original graph is still right, and is kept.
     Ok(respell(graph, &facts).unwrap_or_else(|_| graph.clone()))
 }
 

@@ -48,7 +48,8 @@ impl Band<'_> {
     /// Whether a cell has no weight, if no score is further than `bound` from zero.
     fn hides(self, cell: usize, bound: f32) -> bool {
         let [_, high] = self.cells[cell];
-        // These sums round as those of the scores do, and rounding keeps order.
+        // These sums round just as those of the scores do, and rounding keeps order, so the bound
+        // also holds for the rounded scores.
         let is_far = (high + bound) - (self.floor - bound) < VANISHES;
         bound.is_finite() && (high == f32::NEG_INFINITY || is_far)
     }

@@ -82,7 +82,8 @@ pub unsafe fn attention(context: &mut Context, op: &Attention) -> Result<(), Err
     }
     let floats = if is_few { few::scratch(op) } else { tiled::scratch(op, blocks.longest()) };
 
-    // Few queries take as long as reading the keys and values, which skipping any would need too.
+    // With few queries the whole cost is reading the keys and values. Deciding which to skip would
+    // read them too, so it would save nothing.
     // SAFETY: the caller's promise, and nothing else here uses the shared scratch.
     let summary = if is_few { None } else { unsafe { Summary::new(context, op, groups) }? };
     let shared = Unchecked((op, summary));

@@ -83,7 +83,8 @@ pub(super) unsafe fn multiply(
 fn steps<V: Vector, const N: usize>(words: V, shift: V) -> [V; N] {
     let (halves, mut steps, bits) = ([words, words.high_halves()], [shift; N], 32 / N);
     for (index, step) in steps.iter_mut().enumerate() {
-        // Scaling a code down from its place takes no instruction of its own, as a shift would.
+        // The code is masked where it lies and not shifted down, which would take an instruction.
+        // The multiply-add that is needed anyway scales it down.
         let (half, unit) = (place(index, bits) / 16, 1u16 << (place(index, bits) % 16));
         let placed = halves[half].masked_integers(((1 << bits) - 1) * unit);
         *step = placed.scale_add(1.0 / f32::from(unit), shift);

@@ -110,8 +110,8 @@ impl Method {
     }
 }
 
-/// The rows in a full tile, which is one panel wide. With 32 registers, both its integer sums and
-/// its totals have one each. With 16, the totals wait in memory.
+/// The rows in a full tile, which is one panel wide. With 32 registers, each of the tile's integer
+/// sums and float totals has a register. With 16, the totals stay in memory.
 const fn tile_rows<D: Dot>() -> usize {
     if D::Floats::REGISTERS == 32 { 6 } else { 4 }
 }
@@ -254,7 +254,7 @@ unsafe fn pair<V: Vector>(panel: Panels, row: usize) -> [V; 2] {
     prefetch(row.wrapping_add(AHEAD / 4));
     // SAFETY: the caller passes a row of the panel.
     unsafe {
-        // With a literal format, the choice is made once for both.
+        // Each arm names its format, so that there is one branch for both loads.
         match panel.format {
             Format::F16 => [Format::F16.load(row, 0), Format::F16.load(row, 1)],
             Format::Bf16 => [Format::Bf16.load(row, 0), Format::Bf16.load(row, 1)],

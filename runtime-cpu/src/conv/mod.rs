@@ -20,9 +20,10 @@ use crate::split::{Split, useful_tasks, volume};
 use crate::view::{View, copy};
 use crate::{Context, Epilogue, Error, Isa, Pool, Tensor4, Weights};
 
-/// The most terms of a direct convolution, so that the weights of a vector stay in the level 1 cache ...
+/// The most terms of a direct convolution, so that the weights of a vector stay in the level 1
+/// cache.
 const FEW_TERMS: usize = 384;
-/// ... and the most input channels if each has to be rearranged.
+/// The most input channels of a direct convolution in which each has to be rearranged.
 const FEW_INPUTS: usize = 16;
 /// An input that fewer taps than this read is not worth a copy.
 const LIGHT_TAPS: usize = 26;
@@ -100,7 +101,8 @@ impl Filter {
             let rows = if self.sums_lanes(isa) { inputs.div_ceil(isa.lanes()) } else { inputs };
             taps > 1 && is_narrow && volume([taps, rows]) <= FEW_TERMS
         } else {
-            // An input that is copied for one tap alone must fill lanes that would otherwise be idle.
+            // With one tap, the copy of the input is read only once. It then pays only if a matrix
+            // product would leave at least half of its lanes idle.
             let narrow = if taps == 1 { isa.lanes() / 2 } else { isa.panel() };
             inputs == 1 || inputs <= FEW_INPUTS && outputs <= narrow
         };
@@ -181,8 +183,8 @@ impl<T> Conv<T> {
         start..positions(taps.end - 1).end.max(start)
     }
 
-    /// Whether no window lies wholly in the padding at either end of `axis`. Such a window's sum is
-    /// exactly zero, which it would not be in a tile with others.
+    /// Whether no window lies wholly in the padding at either end of `axis`. Such a window must sum
+    /// to exactly zero, and in a Winograd tile it would pick up its neighbours' rounding errors.
     fn reaches_input(&self, axis: usize) -> bool {
         self.coordinate(axis, 0, self.filter.kernel[axis] - 1) >= 0
             && self.coordinate(axis, self.output_size[axis] - 1, 0) < self.input_size[axis] as isize

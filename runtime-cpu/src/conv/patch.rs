@@ -14,7 +14,7 @@ use crate::simd::{LINE, MAX_LANES, Vector, vectorised};
 use crate::split::volume;
 use crate::{Filter, Isa};
 
-/// Results that are spaced out must still number this many along an axis.
+/// The fewest results that must remain along an axis once they are spaced out.
 const FEWEST_SPACED: usize = 6;
 /// The widest spacing, which a task's size has to be a multiple of to be worth its overhang.
 const WIDEST_SPACING: usize = 16;

@@ -7,7 +7,8 @@ use crate::Isa;
 use crate::pack::Packed;
 use crate::simd::{Vector, vectorised};
 
-/// With fewer results, looking at the weights takes as long as multiplying by them.
+/// The fewest results for which taps are skipped. The skipped weights must be checked to be finite,
+/// and with fewer results that takes as long as multiplying by them.
 const FEWEST_PIXELS: usize = 32;
 
 /// The rows of the packed weights that a product needs. The others meet only zeros, and are finite.

@@ -51,7 +51,7 @@ impl Bytes {
             // SAFETY: the caller's promise.
             (0..).zip(&mut *to).for_each(|(i, to)| *to = unsafe { *from.offset(i * step) } ^ flip);
         };
-        // With a literal step the loop is vectorised.
+        // Passing the step as a literal lets the compiler vectorise the loop.
         if self.strides[1] == 1 { copy(1) } else { copy(self.strides[1]) }
     }
 }
@@ -59,7 +59,8 @@ impl Bytes {
 /// Four runs of bytes, whose elements at one position make a word.
 #[derive(Clone, Copy)]
 pub(crate) struct Quartet {
-    /// The start of each run that exists, and for the others that of one which does.
+    /// The start of each run. A missing run borrows the start of one that exists, so it is safe to
+    /// read.
     starts: [*const u8; 4],
     /// The bytes of a word that come from memory, and what to flip in a word afterwards.
     present: u32,

@@ -111,7 +111,7 @@ unsafe fn zero_points(from: Bytes, first: usize, to: &mut [i32]) -> bool {
             *to = unsafe { from.get(first + index, 0, true) };
         }
     };
-    // With a literal step the loop is vectorised.
+    // Passing the step as a literal lets the compiler vectorise the loop.
     match from.strides[0] {
         0 => read(0),
         1 => read(1),

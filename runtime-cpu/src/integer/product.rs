@@ -14,9 +14,10 @@ use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::view::View;
 use crate::{Context, Epilogue, Error, Isa};
 
-/// The most rows in a task. Each task reads its weights from beyond the level 2 cache ...
+/// The most rows in a task. Each task reads its weights from beyond the level 2 cache, and shares
+/// that cost among its rows.
 const TASK_ROWS: usize = 72;
-/// ... unless they are so few that a task should have this many multiply-adds.
+/// When the weights are very few, a task takes more rows, so as to have this many multiply-adds.
 const LIGHT_TASK: usize = 1 << 20;
 /// The bytes of weights that the rows of a task pass over before the next are read.
 const BLOCK: usize = 24 * 1024;
@@ -85,7 +86,8 @@ impl<O: Operands> Products<'_, O> {
         let unit = self.method.tile[1] * isa.lanes();
         let columns = Split::new(all, unit, pieces);
         let fitting = (BLOCK / depth).clamp(BLOCK_COLUMNS.0, BLOCK_COLUMNS.1);
-        // A block of small groups is mostly padding that is never read.
+        // With small groups, most of a block is padding that is never read and takes no cache, so
+        // the block can be wider.
         let padding = if shape.groups > 1 { shape.group_columns(isa) / shape.columns } else { 1 };
         let fitting = fitting * padding;
         let width = Split::at_most(columns.longest(), unit, fitting).longest();

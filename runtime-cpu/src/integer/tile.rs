@@ -244,7 +244,8 @@ impl Strip {
                 let mut word = 0;
                 while word < words {
                     if D::MERGES && !APART && *merges.add(word) {
-                        // A loop of its own, or the compiler would join its additions with those below.
+                        // This is a separate loop, since otherwise the compiler would merge its
+                        // additions with those below.
                         loop {
                             prefetch(ahead);
                             prefetch(ahead.wrapping_add(step));

@@ -13,9 +13,10 @@ use crate::{
     Matmul, Matrices, Rows, Sink, Tensor4, Tile, Weights,
 };
 
-/// The hardware does not prefetch rows of at most this many floats ...
+/// The hardware does not prefetch rows that are both short and far apart. A short row has at most
+/// this many floats.
 const NARROW_TILE: usize = 4 * LINE;
-/// ... that are at least this far apart.
+/// Rows that are far apart have at least this many floats between their starts.
 const FAR_ROWS: usize = 1024;
 
 /// A buffer indexed like the result of a contraction, as [`Rows`] is.
@@ -85,8 +86,8 @@ struct Consumer<'a> {
     touched: [Option<Rows<*const f32>>; 2],
 }
 
-/// Hands a tile to a [`Consumer`]. Generated code has no instruction to prefetch with, and
-/// would wait longer for its stores than it computes.
+/// Hands a tile to a [`Consumer`], and prefetches the memory that it will touch. Generated code has
+/// no prefetch instruction, and by itself would wait longer for its stores than it computes.
 unsafe extern "C" fn consume(consumer: *const c_void, tile: *const Tile) {
     // SAFETY: `with_epilogue` passes a consumer, and the routine a tile, that outlive this call.
     let (consumer, at) = unsafe { (&*consumer.cast::<Consumer<'_>>(), &*tile) };

@@ -14,7 +14,8 @@ pub type Bounds = [[i64; 2]; LoopsPlan::MOST_DIVIDED];
 const LEAST_TASK: usize = 60_000;
 /// Spare tasks let a thread that started late, or was interrupted, be helped out.
 const TASKS_PER_THREAD: usize = 4;
-/// The stretch of a vectorised axis below which a task is cut only to give each thread one.
+/// The shortest piece that a vectorised axis is cut into, unless some thread would otherwise have
+/// no task.
 const SHORTEST_STRETCH: usize = 256;
 
 /// A parallel axis.

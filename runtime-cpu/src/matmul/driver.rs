@@ -27,10 +27,12 @@ const STREAMED_DEPTH: usize = 4 * DEPTH;
 const COPIED_DEPTH: usize = 256;
 /// The depth up to which writing the result is a noticeable part of a product's cost.
 const SHALLOW: usize = 256;
-/// So few rows are not split for the sake of more tasks: each task reads all of its weights.
+/// The fewest rows worth a task of their own. Every task reads all the weights, so shorter tasks
+/// would only repeat that read.
 const SHORTEST: usize = 4 * STRIP_ROWS;
-/// One strip passes over this many weights in less time than its operand and its result would take
-/// to travel between cores, as they would at each step of a recurrent layer.
+/// A product of one strip and up to this many weights stays on one thread. Moving its operand and
+/// its result between cores, as each step of a recurrent layer would, takes longer than computing
+/// it.
 const FEW_WEIGHTS: usize = 1 << 16;
 /// A tile function is called once this many elements are ready, to spread the cost of the call.
 const DELIVERY: usize = 1024;
@@ -109,7 +111,8 @@ impl Cuts {
             }
             Right::Strided(_) | Right::Coded(_) => (true, COPIED_DEPTH, 512),
             Right::Packed(_) if copies_left => (false, 2 * COPIED_DEPTH, 512),
-            // So few rows stay in cache at any depth, and whole panels are one stream from memory.
+            // With this few rows the left operand stays in cache at any depth, so blocks can be
+            // deep, which lets each panel be read as one stream from memory.
             Right::Packed(_) if m <= 32 => (false, 2 * DEPTH, 512),
             Right::Packed(_) => (false, DEPTH, 512),
         };

@@ -157,8 +157,9 @@ impl<K: Key> Sorter<K> {
         });
     }
 
-    /// A key that `wanted` of the keys, and seldom many more, do not exceed. The keys are dealt into
-    /// more heaps than that, and each heap that has a low minimum is known to have one such key.
+    /// A key that at least `wanted` keys do not exceed, and seldom many more. The keys are dealt
+    /// into more than `wanted` heaps, and the bound is chosen so that `wanted` heaps have a minimum
+    /// within it.
     fn bound(&mut self, wanted: usize) -> K {
         let Self { keys, minima, .. } = self;
         let (top, rest) = keys.split_at((2 * wanted).next_multiple_of(32));

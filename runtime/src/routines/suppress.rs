@@ -12,7 +12,8 @@ use super::work::{Parts, share, sift, vectorised};
 
 /// The kept boxes that a candidate is compared with at once.
 const LANES: usize = 32;
-/// The candidates that threads compare with the boxes kept before any of them.
+/// How many candidates the threads compare, in parallel, with the boxes that were kept before the
+/// batch began.
 const BATCH: usize = 128;
 
 /// The low corner, the high one, and the area.
@@ -121,8 +122,9 @@ impl Kept {
     fn hide(&self, blocks: std::ops::Range<usize>, own: Bounds) -> bool {
         let overlap = self.overlap;
         if overlap < 0.0 {
-            // Boxes that do not meet now count, so it matters which lanes are spare, and how a
-            // corner that is NaN compares. Otherwise that box's area makes every ratio NaN or 0.
+            // With a negative threshold, even boxes that do not meet suppress each other. So the
+            // empty boxes in spare lanes must be left out, and NaN corners compared exactly. With
+            // any other threshold neither matters, since such a box makes every ratio NaN or 0.
             return (blocks.start * LANES..self.len.min(blocks.end * LANES)).any(|index| {
                 let other = self.blocks[index / LANES].map(|lanes| lanes[index % LANES]);
                 ratio(other, own, f32::min, f32::max) > overlap

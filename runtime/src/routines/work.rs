@@ -119,7 +119,8 @@ pub(super) fn mask<T: Copy, const N: usize>(block: &[T; N], wanted: impl Fn(T) -
     for (one, &element) in ones.iter_mut().zip(block) {
         *one = u8::from(wanted(element));
     }
-    // Seen through, the bytes are taken apart again and compared one at a time.
+    // Without `black_box`, the compiler takes the bytes apart again and compares them one at a
+    // time.
     let words = std::hint::black_box(&ones).as_chunks::<8>().0;
     let mut bits = 0;
     for (index, &word) in words.iter().enumerate() {

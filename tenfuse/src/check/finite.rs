@@ -1,7 +1,7 @@
 //! Finding the first node that makes a NaN or an infinity from finite values.
 //!
 //! The graph is copied with a test after each source node, so one run finds it, in branches and
-//! loops too. What a source node holds only inside its own spelling is not tested.
+//! loops too. Values that are internal to one source node are not tested.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Control;

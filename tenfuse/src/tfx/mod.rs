@@ -40,7 +40,8 @@ pub(crate) fn contents(graph: &Graph, extras: &Extras) -> Result<Contents> {
     } else {
         graph.require_specialized()?;
         let (source, tensors) = text::exact(graph);
-        // The text has limits that a graph lacks, and the time to meet one is now.
+        // The text form has limits that a graph lacks. Parsing it back finds a breach now, and not
+        // when someone opens the file.
         parse(&source, &tensors.iter().cloned().collect()).map_err(|error| {
             error!(Unsupported, "the graph cannot be saved, since its text is refused: {error}")
         })?;
@@ -85,7 +86,8 @@ pub(crate) fn read(file: Bytes) -> Result<Graph> {
         Some(other) => bail!(Unsupported, "the graph has the format '{other}'; update tenfuse"),
         None => return Err(invalid("graph")),
     };
-    // Another version may call the same source otherwise, or compile it with other options.
+    // Kernels from another version are ignored, since it may launch the same source in another way,
+    // or compile it with other options.
     let kernels = sections.kernels(&manifest["cuda"]).filter(|_| manifest["producer"] == PRODUCER);
     Ok(graph.with_extras(Extras { numerics, precompiled: kernels.map(Arc::new), onnx }))
 }
@@ -122,7 +124,8 @@ impl Sections {
     }
 
     fn kernels(&self, cuda: &Value) -> Option<Precompiled> {
-        // Programs are copied, and a manifest could name the same sections for any number.
+        // Programs are copied, and a manifest could name the same sections any number of times, so
+        // their total size is limited.
         let mut room = limits::TFX_BYTES;
         let programs = cuda["programs"].as_array()?.iter().map(|program| {
             let (source, cubin) = (self.text(&program["source"])?, self.get(&program["cubin"])?);

@@ -63,7 +63,7 @@ pub(super) fn choose(graph: &Graph, options: &TrainOptions) -> Result<(Weights, 
     all.retain(|(name, tensor)| {
         let lineage = lineages[&**name];
         let wanted = options.parameters.as_ref().map_or(trainable.contains(name), |patterns| {
-            // Whoever asks for a whole layer does not mean its masks and tables.
+            // A pattern for a whole layer does not choose its buffers, such as masks and tables.
             let mut patterns = patterns.iter().filter(|x| !(lineage.buffer && x.ends_with('*')));
             patterns.any(|pattern| matches(pattern, name, lineage))
         });

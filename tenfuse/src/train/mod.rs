@@ -87,7 +87,8 @@ impl Trainer {
         let step = step::build(&graph, loss, &optimizer, options)?;
         let pairs: Vec<_> =
             step.state.iter().map(|(name, _)| (step::next(name), name.clone())).collect();
-        // A step that read a changed file could not be taken back.
+        // The weights are copied out of their files, since a step that had read a changed file
+        // could not be undone.
         let mut compile = options.compile.clone().outlive_files();
         compile.updates.clone_from(&pairs);
         let module = crate::compile(&step.graph, &compile)?;

@@ -39,8 +39,9 @@ impl Trainer {
                 && trained.contains(&*name)
                 && (!is_plain || own.shape().is_empty())
             {
-                // What wrote version 1 did not know a parameter of rank 0 from a number, nor a
-                // folded one by its original name, and so may have left it alone.
+                // The release that wrote version 1 took a parameter of rank 0 for a plain number,
+                // and did not know a folded parameter by its original name. So its checkpoint may
+                // not have trained this one.
                 self.start_afresh(&mut found, &name, own)?;
             }
         }

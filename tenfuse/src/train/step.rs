@@ -63,7 +63,8 @@ pub(super) fn build(
     b.set_origin(Origin::new("optimizer", "Optimizer"));
     let (values, mut gradients): (Vec<Value>, Vec<Value>) = gradients.into_iter().unzip();
     for gradient in &mut gradients {
-        // Updates must come after everything else, or they could not be in place.
+        // An update can be in place only if it comes after everything else. `recall` keeps it from
+        // fusing into the kernel that computes the gradient.
         let recalled = b.add(Op::Recall, &[*gradient])?;
         *gradient = b.cast(recalled, b.dtype(recalled).computed())?;
     }

@@ -16,7 +16,8 @@ const WEIGHT: f64 = 7.0;
 /// Copying one value of a window.
 const GATHER: f64 = 4.0;
 
-/// The most terms that a batch of tiles along a line holds for each.
+/// The most terms for each tile in the method along lines: pieces of the filter times input
+/// channels.
 const MOST_TERMS: usize = 2048;
 /// A batch has at least as many tiles as the dilation, and should stay in cache.
 const MOST_DILATION: usize = 64;

@@ -279,7 +279,8 @@ impl Batch<'_> {
         columns: usize,
     ) {
         let (channels, all_taps) = (self.op.filter.in_channels, self.op.filter.kernel[1]);
-        // Copies, which the stores below cannot be taken to change.
+        // These are copied to locals, so that the compiler knows that the stores below cannot
+        // change them.
         let (made, step) = (self.made, channels as isize * weights.row_stride);
         for panel in 0..columns.div_ceil(2 * V::LANES) {
             for piece in terms.start / channels..terms.end.div_ceil(channels) {

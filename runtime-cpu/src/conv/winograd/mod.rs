@@ -113,7 +113,8 @@ impl Tiling {
         let is_shared = weights > CACHED_WEIGHTS || tiles < threads.max(2) * PRIVATE_BATCH;
         let mut batches =
             Split::at_most(tiles, together, if is_shared { SHARED_BATCH } else { PRIVATE_BATCH });
-        // Full tiles are worth less than having columns for every thread.
+        // If there are too few columns to give every thread a full tile, narrower pieces are better
+        // than idle threads.
         let unit =
             if is_shared && outputs < threads * isa.tile() { isa.panel() } else { isa.tile() };
         let mut columns = Split::at_most(outputs, unit, COLUMNS);
