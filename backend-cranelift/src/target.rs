@@ -142,6 +142,10 @@ unsafe impl Target for CpuTarget {
         pack::wanted(kernel, buffer)
     }
 
+    fn is_deterministic(&self) -> bool {
+        true
+    }
+
     fn widens_weights(&self) -> bool {
         true
     }

@@ -95,6 +95,11 @@ pub unsafe trait Target: Send + Sync {
         false
     }
 
+    /// Whether the same inputs always give the same bits, however its threads are scheduled.
+    fn is_deterministic(&self) -> bool {
+        false
+    }
+
     /// Rearranges constants, giving the bytes to pass in place of each.
     fn pack(&self, jobs: &[PackJob<'_>]) -> Result<Vec<Tensor>> {
         Ok(jobs.iter().map(|job| job.tensor.clone()).collect())

@@ -25,11 +25,12 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
     detached(py, || Ok(tenfuse::cli::main(arguments)))
 }
 
-/// The names of the targets that can run models here.
+/// The names of the targets that can compile and run models here.
 #[pyfunction]
 fn available_targets(py: Python<'_>) -> PyResult<Vec<String>> {
     detached(py, || {
-        let available = tenfuse::targets().into_iter().filter(|target| target.available);
+        let available =
+            tenfuse::targets().into_iter().filter(|target| target.available && target.compiles);
         Ok(available.map(|target| target.name).collect())
     })
 }

@@ -11,15 +11,9 @@ use crate::arrays::{Given, Output, borrow, python_bytes};
 use crate::errors::detached;
 use crate::interrupt::{Terms, deliver, interruptible};
 
-/// The interpreter's results may be its inputs, its weights or each other. A compiled program
-/// gives each output memory of its own.
-fn shares_memory(module: &tenfuse::Module) -> bool {
-    module.device() == "interp"
-}
-
 fn hand_over(module: &tenfuse::Module, outputs: Outputs) -> Result<Vec<(String, Output)>> {
     let named = outputs.iter().map(|(name, tensor)| {
-        let tensor = if shares_memory(module) { tensor.copied()? } else { tensor.clone() };
+        let tensor = if module.aliases_outputs() { tensor.copied()? } else { tensor.clone() };
         // SAFETY: the memory is a copy, or was allocated for this output, and `outputs` holds the
         // only other handle to it and is dropped here.
         Ok((name.to_owned(), unsafe { Output::new(tensor) }))
@@ -35,6 +29,11 @@ impl Module {
     #[getter]
     fn device(&self) -> &str {
         self.0.device()
+    }
+
+    #[getter]
+    fn runs_on_host(&self) -> bool {
+        self.0.runs_on_host()
     }
 
     fn run(
@@ -96,7 +95,7 @@ impl State {
         receipt: &Bound<'_, PyList>,
     ) -> PyResult<()> {
         let mut inputs = borrow(inputs)?;
-        if shares_memory(&self.module) {
+        if self.module.aliases_outputs() {
             // The state could otherwise keep an array that its owner goes on to change.
             for (_, tensor) in &mut inputs {
                 *tensor = detached(py, || tensor.copied())?;

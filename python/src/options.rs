@@ -27,4 +27,8 @@ impl Options {
     fn outlive_files(&self) -> Self {
         Self(self.0.clone().outlive_files())
     }
+
+    fn is_deterministic(&self, py: Python<'_>) -> PyResult<bool> {
+        crate::errors::detached(py, || self.0.is_deterministic())
+    }
 }

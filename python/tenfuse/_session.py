@@ -73,11 +73,10 @@ class InferenceSession:
             raise UnsupportedError("enable_profiling is not supported; use Module.profile")
         if options.optimized_model_filepath:
             raise UnsupportedError("optimized_model_filepath is not supported")
-        target = choose_target(providers, provider_options)
-        if options.use_deterministic_compute:
-            if target.startswith("cuda"):
-                raise UnsupportedError("use_deterministic_compute is supported only on the CPU")
-            target = "cpu"
+        exact = options.use_deterministic_compute
+        target = choose_target(providers, provider_options, default="cpu" if exact else "auto")
+        if exact and not compile_options(target, 1, None).is_deterministic():
+            raise UnsupportedError("use_deterministic_compute is supported only on the CPU")
         source = normalize(path_or_bytes)
         level = min(options.graph_optimization_level, GraphOptimizationLevel.ORT_ENABLE_LAYOUT)
         # The highest level is the default, which must not override that of a `.tfx` file.
@@ -141,7 +140,7 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """The providers in use, of which the first runs the model."""
-        return [CPU] if self._module.device == "cpu" else [CUDA, CPU]
+        return [CPU] if self._module._native.runs_on_host else [CUDA, CPU]
 
     def get_session_options(self) -> SessionOptions:
         """The options that the session was made with."""

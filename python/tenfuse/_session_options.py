@@ -122,15 +122,20 @@ def disable_telemetry_events() -> None:
 
 
 def choose_target(
-    providers: Sequence[Provider] | None, provider_options: Sequence[ProviderOptions] | None
+    providers: Sequence[Provider] | None,
+    provider_options: Sequence[ProviderOptions] | None,
+    default: str,
 ) -> str:
-    """The target for the first provider that is usable. As in ONNX Runtime, the CPU comes last."""
+    """The target for the first provider that is usable. As in ONNX Runtime, the CPU comes last.
+
+    With no providers it is `default`.
+    """
     if isinstance(providers, str):
         raise InputError(f"providers must be a list, such as [{providers!r}]")
     if provider_options and len(provider_options) != len(providers or ()):
         raise InputError("provider_options must have one dict for each provider")
     if not providers:
-        return "auto"
+        return default
     for position, provider in enumerate(providers):
         name, options = (provider, {}) if isinstance(provider, str) else provider
         options = {**options, **(provider_options[position] if provider_options else {})}

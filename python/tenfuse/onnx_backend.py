@@ -50,8 +50,7 @@ class BackendRep:
 
 def supports_device(device: str) -> bool:
     """Whether models can run on a device here."""
-    target = _target(device)
-    return target != "interp" and target in _native.available_targets()
+    return _target(device) in _native.available_targets()
 
 
 def prepare(

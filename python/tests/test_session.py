@@ -34,6 +34,12 @@ def test_an_ordinary_script_runs() -> None:
     assert_array_equal(session.run(["y"], {"x": [[1, 2]], "bias": [0.5, 0]}), [[[2.5, 4]]])
 
 
+def test_deterministic_compute_runs_on_the_cpu() -> None:
+    session = ort.InferenceSession(MODEL, ort.SessionOptions(use_deterministic_compute=True))
+    assert session.get_providers() == [CPU]
+    assert_array_equal(session.run(["z"], {"x": X}), [-X])
+
+
 def test_metadata_is_read() -> None:
     about = ort.InferenceSession(MODEL).get_modelmeta()
     assert (about.producer_name, about.domain, about.version) == ("maker", "example", 7)
@@ -80,6 +86,7 @@ def test_bad_calls_are_named() -> None:
 def test_the_backend_takes_inputs_in_every_form() -> None:
     assert onnx_backend.supports_device("CPU")
     assert not onnx_backend.supports_device("CUDA:999")
+    assert not onnx_backend.supports_device("INTERP")
     prepared = onnx_backend.prepare(affine(), "CPU")
     assert_array_equal(prepared.run(X), [[[12, 24]], -X])
     assert_array_equal(prepared.run([X])[0], [[12, 24]])

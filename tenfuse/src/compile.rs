@@ -7,6 +7,7 @@ use tenfuse_runtime::Machine;
 
 use crate::load::reading;
 use crate::module::{Engine, Module};
+use crate::targets::DeviceInfo;
 use crate::variants::Variants;
 use crate::{CompileOptions, targets, weights};
 
@@ -31,19 +32,20 @@ fn compile_as_given(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let target = targets::select(options)?;
     if graph.is_deferred() {
         let device = target.map(|target| target.load(&[])).transpose()?;
-        let variants =
-            Variants::new(graph, options, device.as_ref().map_or("interp", |d| d.name()));
-        return Module::new(graph, options, Engine::Deferred(variants.into()), Vec::new());
+        let engine = Engine::Deferred(Variants::new(graph, options).into());
+        return Module::new(graph, options, engine, DeviceInfo::of(device.as_deref()), Vec::new());
     }
     let Some(target) = target else {
-        return Module::new(graph, options, Engine::Interpreter(graph.clone()), Vec::new());
+        let engine = Engine::Interpreter(graph.clone());
+        return Module::new(graph, options, engine, DeviceInfo::of(None), Vec::new());
     };
     let mut lowered = lower_for(&mut pipeline, graph, &*target, options)?;
     if target.claims(Claim::InPlace) {
         update_in_place(&mut lowered.program, &options.updates);
     }
     let machine = pipeline.timed("compile and pack", || load(lowered, &*target, options))?;
-    Module::new(graph, options, Engine::Machine(machine), pipeline.times().into())
+    let device = DeviceInfo::of(Some(machine.device()));
+    Module::new(graph, options, Engine::Machine(machine), device, pipeline.times().into())
 }
 
 /// The machine code to save with a graph, if the options are for a GPU.

@@ -15,6 +15,7 @@ use tenfuse_ir::{
 use tenfuse_runtime::{Machine, Request};
 
 use crate::options::Choice;
+use crate::targets::DeviceInfo;
 use crate::variants::Variants;
 use crate::{CompileOptions, Profile, ProfileOptions, State, weights};
 
@@ -26,6 +27,7 @@ pub struct Module(Arc<Compiled>);
 
 struct Compiled {
     engine: Engine,
+    device: DeviceInfo,
     /// What to save. Weights that are mapped from a file take no memory here.
     graph: Graph,
     options: CompileOptions,
@@ -50,6 +52,7 @@ impl Module {
         graph: &Graph,
         options: &CompileOptions,
         engine: Engine,
+        device: DeviceInfo,
         compile_times: Vec<(&'static str, Duration)>,
     ) -> Result<Self> {
         let mut defaults: Vec<_> = graph.inputs().iter().map(|x| x.default.clone()).collect();
@@ -64,6 +67,7 @@ impl Module {
         };
         Ok(Self(Arc::new(Compiled {
             engine,
+            device,
             sources,
             graph: graph.clone(),
             options: options.clone(),
@@ -87,11 +91,20 @@ impl Module {
 
     /// The device that it runs on, such as `cpu` or `cuda:0`.
     pub fn device(&self) -> &str {
-        match &self.0.engine {
-            Engine::Interpreter(_) => "interp",
-            Engine::Machine(machine) => machine.device().name(),
-            Engine::Deferred(variants) => variants.device(),
-        }
+        &self.0.device.name
+    }
+
+    /// Whether it computes in the host's memory.
+    #[doc(hidden)]
+    pub fn runs_on_host(&self) -> bool {
+        self.0.device.is_host
+    }
+
+    /// Whether an output may share its memory with an input, a weight or another output, as the
+    /// interpreter's do. A compiled program gives each output memory of its own.
+    #[doc(hidden)]
+    pub fn aliases_outputs(&self) -> bool {
+        self.0.device.aliases_outputs
     }
 
     /// How many distinct kernels have been compiled for it.

@@ -9,8 +9,7 @@ use tenfuse_passes::Lowered;
 
 use crate::files::{Draft, io_error};
 use crate::load::reading;
-use crate::options::Choice;
-use crate::{CompileOptions, compile, files, weights};
+use crate::{CompileOptions, compile, files, targets, weights};
 
 /// The header of `libtenfuse_rt.a`.
 const RUNTIME_HEADER: &str = "tenfuse.h";
@@ -61,8 +60,11 @@ pub fn write_object(graph: &Graph, path: impl AsRef<Path>, options: &ObjectOptio
     let hides = header_path.ends_with(RUNTIME_HEADER);
     ensure!(!hides, Input, "{shown}: its header would hide {RUNTIME_HEADER}; choose another name");
     let symbol = symbol(path, options.name.as_deref())?;
-    let on_cpu = matches!(&options.compile.target, Choice::Named(n) if n == "auto" || n == "cpu");
-    ensure!(on_cpu, Input, "only the cpu target writes objects");
+    ensure!(
+        targets::writes_objects(&options.compile),
+        Input,
+        "only the cpu target writes objects"
+    );
     graph.require_specialized()?;
     let (inputs, outputs) = (graph.input_ports(), graph.output_ports());
     for Port { name, .. } in inputs.iter().chain(&outputs) {

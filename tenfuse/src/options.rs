@@ -139,6 +139,12 @@ impl CompileOptions {
         self
     }
 
+    /// Whether the target that these options choose always gives the same bits for the same inputs.
+    #[doc(hidden)]
+    pub fn is_deterministic(&self) -> Result<bool> {
+        Ok(crate::targets::select(self)?.is_none_or(|target| target.is_deterministic()))
+    }
+
     /// These options, completed by what the graph's file held.
     pub(crate) fn for_graph(&self, graph: &Graph) -> Self {
         let Some(saved) = graph.extras() else { return self.clone() };

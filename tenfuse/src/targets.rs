@@ -5,9 +5,11 @@ use std::sync::Arc;
 use tenfuse_backend_cranelift::CpuTarget;
 use tenfuse_backend_cuda::{Arch, CudaTarget};
 use tenfuse_host::{MOST_THREADS, default_threads};
-use tenfuse_ir::{ErrorKind, Result, Target, ensure, error};
+use tenfuse_ir::{Device, ErrorKind, Result, Target, ensure, error};
 
 use crate::options::{Choice, CompileOptions};
+
+const INTERPRETER: &str = "interp";
 
 /// A target, and whether it can be used here.
 #[derive(Clone, Debug)]
@@ -19,6 +21,9 @@ pub struct TargetInfo {
     pub available: bool,
     /// What it is; or, if it is unavailable, why and what to install.
     pub detail: String,
+    /// Whether it compiles models, as every target but the interpreter does.
+    #[doc(hidden)]
+    pub compiles: bool,
 }
 
 /// Lists the targets.
@@ -27,6 +32,7 @@ pub fn targets() -> Vec<TargetInfo> {
         name: name.into(),
         available: found.is_ok(),
         detail: found.unwrap_or_else(|error| error.to_string()),
+        compiles: true,
     };
     let cpu = CpuTarget::new(Some(1)).map(|_| {
         format!("{} code from Cranelift, on {} threads", std::env::consts::ARCH, default_threads())
@@ -37,7 +43,8 @@ pub fn targets() -> Vec<TargetInfo> {
         0 => info("cuda", found),
         _ => info(&format!("cuda:{ordinal}"), found),
     }));
-    listed.push(info("interp", Ok("the reference interpreter: slow, and no passes run".into())));
+    let interpreter = Ok("the reference interpreter: slow, and no passes run".into());
+    listed.push(TargetInfo { compiles: false, ..info(INTERPRETER, interpreter) });
     listed
 }
 
@@ -63,7 +70,7 @@ impl Kind {
             "auto" => Self::Auto,
             "cpu" => Self::Cpu,
             "cuda" => Self::Cuda(0),
-            "interp" => Self::Interpreter,
+            INTERPRETER => Self::Interpreter,
             _ => Self::Cuda(name.strip_prefix("cuda:").and_then(|n| n.parse().ok()).ok_or_else(
                 || {
                     error!(
@@ -73,6 +80,37 @@ impl Kind {
                 },
             )?),
         })
+    }
+}
+
+/// Whether a name selects a target, available or not.
+pub(crate) fn is_name(name: &str) -> bool {
+    Kind::parse(name).is_ok()
+}
+
+/// Whether the options allow the target that writes object files.
+pub(crate) fn writes_objects(options: &CompileOptions) -> bool {
+    let Choice::Named(name) = &options.target else { return false };
+    matches!(Kind::parse(name), Ok(Kind::Auto | Kind::Cpu))
+}
+
+/// What a module knows of the device that it runs on.
+pub(crate) struct DeviceInfo {
+    pub name: String,
+    /// As [`Device::is_host`].
+    pub is_host: bool,
+    /// Whether an output may share its memory with an input, a weight or another output.
+    pub aliases_outputs: bool,
+}
+
+impl DeviceInfo {
+    /// Asks a device, where `None` is the interpreter.
+    pub fn of(device: Option<&dyn Device>) -> Self {
+        Self {
+            name: device.map_or(INTERPRETER, Device::name).into(),
+            is_host: device.is_none_or(Device::is_host),
+            aliases_outputs: device.is_none(),
+        }
     }
 }
 

@@ -14,7 +14,6 @@ const MOST_VARIANTS: usize = 8;
 pub(crate) struct Variants {
     graph: Graph,
     options: CompileOptions,
-    device: String,
     /// The one that was used last comes last.
     recent: Mutex<Vec<Variant>>,
     /// Held while compiling, so that threads which want the same variant compile it once, and those
@@ -28,13 +27,9 @@ struct Variant {
 }
 
 impl Variants {
-    pub fn new(graph: &Graph, options: &CompileOptions, device: &str) -> Self {
-        let (graph, options, device) = (graph.clone(), options.clone(), device.into());
-        Self { graph, options, device, recent: Mutex::default(), compiling: Mutex::default() }
-    }
-
-    pub fn device(&self) -> &str {
-        &self.device
+    pub fn new(graph: &Graph, options: &CompileOptions) -> Self {
+        let (graph, options) = (graph.clone(), options.clone());
+        Self { graph, options, recent: Mutex::default(), compiling: Mutex::default() }
     }
 
     pub fn kernel_count(&self) -> usize {

@@ -249,8 +249,7 @@ fn seconds(text: &str) -> Result<f64, String> {
 }
 
 fn target(text: &str) -> Result<String, String> {
-    let numbered = text.strip_prefix("cuda:").is_some_and(|n| n.parse::<usize>().is_ok());
-    let known = numbered || ["auto", "cpu", "cuda", "interp"].contains(&text);
+    let known = crate::targets::is_name(text);
     known.then(|| text.into()).ok_or("expected auto, cpu, cuda, cuda:N or interp".into())
 }
 
