@@ -60,11 +60,7 @@ pub fn write_object(graph: &Graph, path: impl AsRef<Path>, options: &ObjectOptio
     let hides = header_path.ends_with(RUNTIME_HEADER);
     ensure!(!hides, Input, "{shown}: its header would hide {RUNTIME_HEADER}; choose another name");
     let symbol = symbol(path, options.name.as_deref())?;
-    ensure!(
-        targets::writes_objects(&options.compile),
-        Input,
-        "only the cpu target writes objects"
-    );
+    ensure!(targets::writes_objects(&options.compile), Input, "only the cpu target writes objects");
     graph.require_specialized()?;
     let (inputs, outputs) = (graph.input_ports(), graph.output_ports());
     for Port { name, .. } in inputs.iter().chain(&outputs) {

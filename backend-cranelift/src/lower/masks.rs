@@ -163,8 +163,8 @@ impl Lowering<'_> {
         let (positions, low, high) = if is_small(index) && is_small(extent) {
             (self.ramp(index, step, I32), self.b.int(0), self.index(extent, 0))
         } else {
-            // Only the distance from the first lane matters, so a bound that lies beyond the vector
-            // can be clamped to its end.
+            // Only the distance from the first lane matters, so a bound that is far beyond the
+            // vector can be clamped to fit an i32.
             let [low, high] = [Size::ZERO - index, extent - index].map(|distance| {
                 let (distance, far) = (self.index(&distance, 0), self.b.int(SMALL));
                 let (distance, behind) = (self.b.min(distance, far), self.b.int(-SMALL));
