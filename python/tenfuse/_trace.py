@@ -15,7 +15,7 @@ from . import _native
 from ._arrays import DTYPES, kind
 from ._errors import InputError
 from ._graph import Graph
-from ._var import DTypeLike, Parameter, Size, Var, lower, site, type_name
+from ._var import DTypeLike, Parameter, Size, Var, site, type_name
 from .nn._module import Module, members
 
 
@@ -58,9 +58,9 @@ def trace(function: Callable[..., Any], /, **inputs: Spec) -> Graph:
         if result is None or isinstance(result, (tuple, list)):
             raise InputError(f"a traced function returns a tensor or a dict, not {kind(result)}")
         outputs = result if isinstance(result, Mapping) else {"y": result}
-        return [(str(name), lower(value)) for name, value in outputs.items()]
+        return [(str(name), value) for name, value in outputs.items()]
 
-    specs = [(name, type_name(x.dtype), list(map(lower, x.shape))) for name, x in inputs.items()]
+    specs = [(name, type_name(x.dtype), x.shape) for name, x in inputs.items()]
     native, parameters = _native.trace(specs, run)
     graph = Graph(native)
     graph._parameters = {name: Parameter._of(member) for name, member in parameters}
@@ -75,8 +75,8 @@ def call(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, object]) -> dic
         inputs = [(port.name, value) for port, value in zip(graph.inputs, args, strict=False)]
     else:
         raise InputError(f"the model takes {len(graph.inputs)} inputs, not {len(args)}")
-    lowered = [(name, lower(value)) for name, value in [*inputs, *kwargs.items()]]
-    return {name: Var(value) for name, value in _native.call(site(), graph._native, lowered)}
+    inputs.extend(kwargs.items())
+    return {name: Var(value) for name, value in _native.call(site(), graph._native, inputs)}
 
 
 def _knows(function: Callable[..., Any], names: Mapping[str, object]) -> bool:

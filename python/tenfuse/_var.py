@@ -1,4 +1,7 @@
-"""Traced tensors, symbolic sizes and parameters."""
+"""Traced tensors, symbolic sizes and parameters.
+
+The extension module finds `type_name`, `site`, `lower` and `lift` here by name.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ import numpy as np
 from . import _native
 from ._arrays import DTYPES, Array, kind, lend, receive
 from ._errors import InputError
+from ._native import ops as _ops
+from ._native import sizes as _sizes
 
 Operand: TypeAlias = "Var | Size | float | Array | np.generic"
 Extent: TypeAlias = "int | str | Size | Var"
@@ -72,20 +77,9 @@ def lift(value: Any) -> Any:
     return Size(value) if isinstance(value, _native.Size) else value
 
 
-def apply_many(name: str, *arguments: object) -> list[Any]:
-    """Apply an operation with several results."""
-    return [lift(x) for x in _native.apply(site(), name, [lower(x) for x in arguments])]
-
-
-def apply(name: str, *arguments: object) -> Var:
-    """Apply an operation with one result."""
-    result: Var = apply_many(name, *arguments)[0]
-    return result
-
-
 def as_var(x: Operand) -> Var:
     """An operand as a tensor, for the sake of its shape."""
-    return x if isinstance(x, Var) else apply("flip", x, ())
+    return x if isinstance(x, Var) else _ops.flip(x, ())
 
 
 def subscript(key: object) -> list[object]:
@@ -103,24 +97,26 @@ def subscript(key: object) -> list[object]:
     return [entry(index) for index in (key if isinstance(key, tuple) else (key,))]
 
 
-def _operator(name: str) -> Callable[[Any, Operand], Var]:
-    return lambda self, other: apply(name, self, other)
+def _operator(operation: Callable[[Operand, Operand], Var]) -> Callable[[Any, Operand], Var]:
+    return lambda self, other: operation(self, other)
 
 
-def _reflected(name: str) -> Callable[[Any, Operand], Var]:
-    return lambda self, other: apply(name, other, self)
+def _reflected(operation: Callable[[Operand, Operand], Var]) -> Callable[[Any, Operand], Var]:
+    return lambda self, other: operation(other, self)
 
 
-def _arithmetic(name: str, order: int = 1) -> Callable[[Any, Any], Any]:
-    """An operator of `Size`, which gives a size for two sizes and otherwise a tensor."""
+def _arithmetic(
+    on_sizes: Callable[[Extent, Extent], int | Size], on_tensors: Callable[[Operand, Operand], Var]
+) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    """An operator of `Size` and its reflection. Two sizes give a size, and all else a tensor."""
 
-    def method(self: Size, other: Any) -> Any:
-        operands = [self, other][::order]
-        if isinstance(other, (int, np.integer, Size)):
-            return lift(_native.Size.combine(name, [lower(x) for x in operands]))
-        return apply(name, *operands)
+    def operation(other: object) -> Callable[[Any, Any], Any]:
+        return on_sizes if isinstance(other, (int, np.integer, Size)) else on_tensors
 
-    return method
+    return (
+        lambda self, other: operation(other)(self, other),
+        lambda self, other: operation(other)(other, self),
+    )
 
 
 class Size:
@@ -135,14 +131,14 @@ class Size:
     def __init__(self, name: str | _native.Size, /) -> None:
         self._native = name if isinstance(name, _native.Size) else _native.Size(name)
 
-    __add__, __radd__ = _arithmetic("add"), _arithmetic("add", -1)
-    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", -1)
-    __mul__, __rmul__ = _arithmetic("mul"), _arithmetic("mul", -1)
-    __floordiv__, __rfloordiv__ = _arithmetic("floor_divide"), _arithmetic("floor_divide", -1)
-    __mod__, __rmod__ = _arithmetic("remainder"), _arithmetic("remainder", -1)
-    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
-    __pow__, __rpow__ = _operator("pow"), _reflected("pow")
-    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __add__, __radd__ = _arithmetic(_sizes.add, _ops.add)
+    __sub__, __rsub__ = _arithmetic(_sizes.sub, _ops.sub)
+    __mul__, __rmul__ = _arithmetic(_sizes.mul, _ops.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(_sizes.floor_divide, _ops.floor_divide)
+    __mod__, __rmod__ = _arithmetic(_sizes.remainder, _ops.remainder)
+    __truediv__, __rtruediv__ = _operator(_ops.div), _reflected(_ops.div)
+    __pow__, __rpow__ = _operator(_ops.pow), _reflected(_ops.pow)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, (_ops.lt, _ops.le, _ops.gt, _ops.ge))
 
     def __neg__(self) -> Size:
         negated: Size = self * -1
@@ -181,12 +177,13 @@ def _method(name: str) -> Callable[..., Var]:
     return _function(name)
 
 
-def _spread(name: str) -> Callable[..., Var]:
+def _spread(operation: Callable[[Operand, Any], Var]) -> Callable[..., Var]:
     """A method that takes a sequence, or else its elements."""
 
     def method(self: Var, *elements: object) -> Var:
-        return apply(name, self, elements[0] if len(elements) == 1 else elements)
+        return operation(self, elements[0] if len(elements) == 1 else elements)
 
+    name = operation.__name__
     method.__doc__ = f"`tenfuse.ops.{name}` of this tensor, given a tuple or its elements."
     return method
 
@@ -234,36 +231,36 @@ class Var:
             raise InputError(f"{self} has no axis {dim}")
         return self.shape[dim]
 
-    __add__, __radd__ = _operator("add"), _reflected("add")
-    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
-    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
-    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
-    __pow__, __rpow__ = _operator("pow"), _reflected("pow")
-    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
-    __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
-    __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
-    __xor__, __rxor__ = _operator("bitwise_xor"), _reflected("bitwise_xor")
-    __lt__ = _operator("lt")
-    __le__ = _operator("le")
-    __gt__ = _operator("gt")
-    __ge__ = _operator("ge")
-    __eq__ = _operator("eq")  # type: ignore[assignment]
-    __ne__ = _operator("ne")  # type: ignore[assignment]
+    __add__, __radd__ = _operator(_ops.add), _reflected(_ops.add)
+    __sub__, __rsub__ = _operator(_ops.sub), _reflected(_ops.sub)
+    __mul__, __rmul__ = _operator(_ops.mul), _reflected(_ops.mul)
+    __truediv__, __rtruediv__ = _operator(_ops.div), _reflected(_ops.div)
+    __floordiv__, __rfloordiv__ = _operator(_ops.floor_divide), _reflected(_ops.floor_divide)
+    __mod__, __rmod__ = _operator(_ops.remainder), _reflected(_ops.remainder)
+    __pow__, __rpow__ = _operator(_ops.pow), _reflected(_ops.pow)
+    __matmul__, __rmatmul__ = _operator(_ops.matmul), _reflected(_ops.matmul)
+    __and__, __rand__ = _operator(_ops.bitwise_and), _reflected(_ops.bitwise_and)
+    __or__, __ror__ = _operator(_ops.bitwise_or), _reflected(_ops.bitwise_or)
+    __xor__, __rxor__ = _operator(_ops.bitwise_xor), _reflected(_ops.bitwise_xor)
+    __lt__ = _operator(_ops.lt)
+    __le__ = _operator(_ops.le)
+    __gt__ = _operator(_ops.gt)
+    __ge__ = _operator(_ops.ge)
+    __eq__ = _operator(_ops.eq)  # type: ignore[assignment]
+    __ne__ = _operator(_ops.ne)  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     def __neg__(self) -> Var:
-        return apply("neg", self)
+        return _ops.neg(self)
 
     def __abs__(self) -> Var:
-        return apply("abs", self)
+        return _ops.abs(self)
 
     def __invert__(self) -> Var:
-        return apply("bitwise_not", self)
+        return _ops.bitwise_not(self)
 
     def __getitem__(self, key: object) -> Var:
-        return apply("index", self, subscript(key))
+        return _ops.index(self, subscript(key))
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise InputError("a traced tensor cannot be changed; use ops.index_put or ops.where")
@@ -282,8 +279,8 @@ class Var:
 
     to = astype = _method("cast")
     detach = _method("stop_gradient")
-    reshape = view = _spread("reshape")
-    permute, expand, tile = map(_spread, ("permute", "expand", "tile"))
+    reshape = view = _spread(_ops.reshape)
+    permute, expand, tile = map(_spread, (_ops.permute, _ops.expand, _ops.tile))
     abs, exp, log, sqrt, rsqrt = map(_method, ("abs", "exp", "log", "sqrt", "rsqrt"))
     sin, cos, tanh, sigmoid, relu = map(_method, ("sin", "cos", "tanh", "sigmoid", "relu"))
     square, pow, clip, clamp = map(_method, ("square", "pow", "clip", "clamp"))

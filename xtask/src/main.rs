@@ -29,6 +29,8 @@ enum Task {
     },
     /// Check and test only the Python package
     Python,
+    /// Rewrite the Python stubs from the tables of the extension module
+    Stubs,
     /// Build, install and test an unoptimised wheel
     Wheel,
     /// Test only object files and the C library
@@ -70,6 +72,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test { full } => test::run(full),
         Task::Python => python::lint().and_then(|()| python::test()),
+        Task::Stubs => python::stubs(),
         Task::Wheel => python::wheel(),
         Task::C => c::test(),
         Task::Dist { dev } => dist::run(dev),

@@ -53,10 +53,20 @@ pub fn lint() -> Result<()> {
 
 /// Builds the package in the dev profile, and runs pytest on it.
 pub fn test() -> Result<()> {
+    shell::run(tool("pytest", &["--quiet"]).env("PYTHONPATH", build()?))
+}
+
+/// Builds the package, and rewrites the stubs of the functions that its tables declare.
+pub fn stubs() -> Result<()> {
+    shell::run(tool("python", &["python/tests/test_bindings.py"]).env("PYTHONPATH", build()?))
+}
+
+/// Builds the package in the dev profile, and returns the folder to import from.
+fn build() -> Result<PathBuf> {
     install()?;
     // With an example, Cargo picks the features that `cargo test` does, and so reuses its work.
     shell::run(&mut cargo(&["build", "--workspace", "--locked", "--lib", "--example", "shapes"]))?;
-    shell::run(tool("pytest", &["--quiet"]).env("PYTHONPATH", assemble()?))
+    assemble()
 }
 
 /// Runs the Ray example on the package that [`test()`] built. It starts a private instance.

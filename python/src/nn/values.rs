@@ -1,10 +1,10 @@
 //! Sizes, traced tensors and parameters.
 
 use pyo3::prelude::*;
+use tenfuse::Tensor;
 use tenfuse::nn::{self, Role};
-use tenfuse::{Error, ErrorKind, Tensor};
 
-use super::arguments::{Arguments, choice};
+use super::arguments::choice;
 use super::attached;
 use crate::arrays::{Given, Output, borrow};
 use crate::errors::detached;
@@ -37,24 +37,6 @@ impl Size {
     #[new]
     fn new(name: &str) -> Self {
         Self(tenfuse::Size::symbol(name))
-    }
-
-    #[staticmethod]
-    fn combine(py: Python<'_>, operation: &str, operands: Vec<Bound<PyAny>>) -> PyResult<Extent> {
-        attached(py, || {
-            let mut operands = Arguments::new(operation, operands);
-            let (a, b) = (operands.size()?, operands.size()?);
-            let refusal = |why| Err(Error::new(ErrorKind::Input, format!("{a} and {b}: {why}")));
-            let result = match operation {
-                "add" => &a + &b,
-                "sub" => &a - &b,
-                "mul" => &a * &b,
-                _ if b.at_most(0) => return refusal("a size's divisor must be positive"),
-                "floor_divide" => a.floor_div(&b),
-                _ => a.modulo(&b),
-            };
-            if result.overflowed() { refusal("the result overflows") } else { Ok(result.into()) }
-        })
     }
 }
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from .. import ops
 from .._errors import UnsupportedError
-from .._var import Operand, Parameter, Var, apply_many
+from .._native import layers
+from .._native import ops as native
+from .._var import Operand, Parameter, Var
 from ._layers import Linear, initialize
 from ._module import Module
 
@@ -34,7 +36,7 @@ class MultiheadAttention(Module):
         *,
         batch_first: bool = False,
     ) -> None:
-        initialize(self, "MultiheadAttention", embed_dim, num_heads, bias)
+        initialize(self, layers.MultiheadAttention(embed_dim, num_heads, bias))
         self.embed_dim, self.num_heads = embed_dim, num_heads
         self.dropout, self.batch_first = dropout, batch_first
 
@@ -53,10 +55,19 @@ class MultiheadAttention(Module):
         """As in PyTorch's module, a bool mask is true where a query may *not* look."""
         if need_weights:
             raise UnsupportedError("attention does not keep its weights; leave out need_weights")
-        inputs = [x if self.batch_first else ops.transpose(x, 0, 1) for x in (query, key, value)]
+        if not self.batch_first:
+            query, key, value = (ops.transpose(x, 0, 1) for x in (query, key, value))
         layer = self.in_proj_weight, self.in_proj_bias, self.num_heads, self.dropout
-        options = key_padding_mask, attn_mask, is_causal, past
-        result, keys, values = apply_many("MultiheadAttention", *inputs, *layer, *options)
+        result, keys, values = native.MultiheadAttention(
+            query,
+            key,
+            value,
+            *layer,
+            key_padding_mask=key_padding_mask,
+            attn_mask=attn_mask,
+            is_causal=is_causal,
+            past=past,
+        )
         result = self.out_proj(result)
         return result if self.batch_first else ops.transpose(result, 0, 1), (keys, values)
 
@@ -85,7 +96,9 @@ class GroupedQueryAttention(Module):
         rotary_base: float | None = None,
     ) -> None:
         depth = embed_dim // max(num_heads, 1) if head_dim is None else head_dim
-        initialize(self, "GroupedQueryAttention", embed_dim, num_heads, num_kv_heads, depth, bias)
+        initialize(
+            self, layers.GroupedQueryAttention(embed_dim, num_heads, num_kv_heads, depth, bias)
+        )
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, depth
         self.dropout, self.rotary_base = dropout, rotary_base
 

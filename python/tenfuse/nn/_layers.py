@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from .. import _native, ops
 from .._errors import InputError
-from .._var import Operand, Parameter, PerAxis, Var, lower
+from .._native import layers
+from .._var import Operand, Parameter, PerAxis, Var
 from ._module import Module
 
 __all__ = [
@@ -16,9 +18,9 @@ __all__ = [
 ]  # fmt: skip
 
 
-def initialize(module: Module, layer: str, *arguments: object) -> None:
+def initialize(module: Module, members: _native._Members) -> None:
     """Give a module the parameters of a new layer. Any layers within that are linear."""
-    for path, native in _native.initialize(layer, [lower(x) for x in arguments]):
+    for path, native in members:
         child, _, name = path.rpartition(".")
         owner = vars(module).setdefault(child, object.__new__(Linear)) if child else module
         setattr(owner, name, Parameter._of(native))
@@ -31,7 +33,7 @@ class Linear(Module):
     bias: Parameter | None = None
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
-        initialize(self, "Linear", in_features, out_features, bias)
+        initialize(self, layers.Linear(in_features, out_features, bias))
 
     @property
     def in_features(self) -> int:
@@ -55,7 +57,7 @@ class Embedding(Module):
     def __init__(
         self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
     ) -> None:
-        initialize(self, "Embedding", num_embeddings, embedding_dim, padding_idx)
+        initialize(self, layers.Embedding(num_embeddings, embedding_dim, padding_idx))
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = padding_idx
 
@@ -64,7 +66,7 @@ class Embedding(Module):
 
 
 class _Conv(Module):
-    _axes: ClassVar[int]
+    _make: ClassVar[Callable[[int, int, PerAxis, int, bool], _native._Members]]
     weight: Parameter
     bias: Parameter | None = None
 
@@ -79,7 +81,7 @@ class _Conv(Module):
         groups: int = 1,
         bias: bool = True,
     ) -> None:
-        initialize(self, f"Conv{self._axes}d", in_channels, out_channels, kernel_size, groups, bias)
+        initialize(self, type(self)._make(in_channels, out_channels, kernel_size, groups, bias))
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.stride, self.padding, self.dilation = stride, padding, dilation
 
@@ -89,7 +91,7 @@ class _Conv(Module):
 
 
 class _ConvTranspose(Module):
-    _axes: ClassVar[int]
+    _make: ClassVar[Callable[[int, int, PerAxis, int, bool], _native._Members]]
     weight: Parameter
     bias: Parameter | None = None
 
@@ -105,8 +107,7 @@ class _ConvTranspose(Module):
         bias: bool = True,
         dilation: PerAxis = 1,
     ) -> None:
-        layer = f"ConvTranspose{self._axes}d"
-        initialize(self, layer, in_channels, out_channels, kernel_size, groups, bias)
+        initialize(self, type(self)._make(in_channels, out_channels, kernel_size, groups, bias))
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.stride, self.padding, self.dilation = stride, padding, dilation
         self.output_padding = output_padding
@@ -119,45 +120,45 @@ class _ConvTranspose(Module):
 class Conv1d(_Conv):
     """`ops.conv` over one axis."""
 
-    _axes = 1
+    _make = layers.Conv1d
 
 
 class Conv2d(_Conv):
     """`ops.conv` over two axes."""
 
-    _axes = 2
+    _make = layers.Conv2d
 
 
 class Conv3d(_Conv):
     """`ops.conv` over three axes."""
 
-    _axes = 3
+    _make = layers.Conv3d
 
 
 class ConvTranspose1d(_ConvTranspose):
     """`ops.conv_transpose` over one axis."""
 
-    _axes = 1
+    _make = layers.ConvTranspose1d
 
 
 class ConvTranspose2d(_ConvTranspose):
     """`ops.conv_transpose` over two axes."""
 
-    _axes = 2
+    _make = layers.ConvTranspose2d
 
 
 class ConvTranspose3d(_ConvTranspose):
     """`ops.conv_transpose` over three axes."""
 
-    _axes = 3
+    _make = layers.ConvTranspose3d
 
 
 class _Normalization(Module):
     weight: Parameter | None = None
     bias: Parameter | None = None
 
-    def _initialize(self, layer: str, *arguments: object, eps: float, affine: bool) -> None:
-        initialize(self, layer, *arguments)
+    def _initialize(self, members: _native._Members, eps: float, affine: bool) -> None:
+        initialize(self, members)
         self.eps = eps
         if not affine:
             self.weight = self.bias = None
@@ -173,7 +174,7 @@ class LayerNorm(_Normalization):
         elementwise_affine: bool = True,
         bias: bool = True,
     ) -> None:
-        self._initialize("LayerNorm", normalized_shape, eps=eps, affine=elementwise_affine)
+        self._initialize(layers.LayerNorm(normalized_shape), eps, elementwise_affine)
         self.normalized_shape = normalized_shape
         if not bias:
             self.bias = None
@@ -188,7 +189,7 @@ class RMSNorm(_Normalization):
     def __init__(
         self, normalized_shape: PerAxis, eps: float = 2.0**-23, elementwise_affine: bool = True
     ) -> None:
-        self._initialize("RMSNorm", normalized_shape, eps=eps, affine=elementwise_affine)
+        self._initialize(layers.RMSNorm(normalized_shape), eps, elementwise_affine)
         self.normalized_shape = normalized_shape
 
     def forward(self, x: Operand) -> Var:
@@ -201,7 +202,7 @@ class GroupNorm(_Normalization):
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
     ) -> None:
-        self._initialize("GroupNorm", num_groups, num_channels, eps=eps, affine=affine)
+        self._initialize(layers.GroupNorm(num_groups, num_channels), eps, affine)
         self.num_groups = num_groups
 
     def forward(self, x: Operand) -> Var:
@@ -218,7 +219,7 @@ class BatchNorm(_Normalization):
     def __init__(
         self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True
     ) -> None:
-        self._initialize("BatchNorm", num_features, eps=eps, affine=affine)
+        self._initialize(layers.BatchNorm(num_features), eps, affine)
         self.momentum = momentum
 
     def forward(self, x: Operand) -> Var:
@@ -243,7 +244,7 @@ class Timesteps(Module):
         scale: float = 1.0,
         max_period: float = 10000,
     ) -> None:
-        initialize(self, "Timesteps", num_channels)
+        initialize(self, layers.Timesteps(num_channels))
         self.num_channels, self.flip_sin_to_cos = num_channels, flip_sin_to_cos
         self.downscale_freq_shift, self.scale = downscale_freq_shift, scale
         self.max_period = max_period
@@ -263,7 +264,7 @@ class TimestepEmbedding(Module):
     def __init__(
         self, in_channels: int, time_embed_dim: int, *, cond_proj_dim: int | None = None
     ) -> None:
-        initialize(self, "TimestepEmbedding", in_channels, time_embed_dim, cond_proj_dim)
+        initialize(self, layers.TimestepEmbedding(in_channels, time_embed_dim, cond_proj_dim))
 
     def forward(self, sample: Operand, condition: Operand | None = None) -> Var:
         """Add the projection of any condition first."""

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .. import _native
 from .._errors import InputError, ModelError
-from .._var import Operand, Var, lower, site
+from .._native import ops as native
+from .._var import Operand, Var
 
 __all__ = ["checkpoint", "cond", "while_loop"]
 
@@ -27,9 +27,10 @@ def cond(
     Only the chosen one runs. Their results must agree in type and rank, but their sizes may differ.
     """
     tree, operands = _Tree("the branches"), _arguments(operands)
-    branches = [lambda _: tree.flatten(true_fn(*operands))]
-    branches.append(lambda _: tree.flatten(false_fn(*operands)))
-    return tree.fill(_native.control(site(), "cond", branches, [lower(pred)]))
+    results = native.cond(
+        pred, lambda: tree.flatten(true_fn(*operands)), lambda: tree.flatten(false_fn(*operands))
+    )
+    return tree.fill(results)
 
 
 def while_loop(
@@ -43,19 +44,18 @@ def while_loop(
     tree = _Tree("the carried values and the body's results")
     initial = tree.flatten(_arguments(carried))
 
-    def body(values: list[_native.Var]) -> list[object]:
+    def body(values: Sequence[Var]) -> list[Operand]:
         results = body_fn(*tree.fill(values))
         return tree.flatten(results if isinstance(results, (tuple, list)) else (results,))
 
-    bodies = [lambda values: [lower(cond_fn(*tree.fill(values)))], body]
-    return tuple(tree.fill(_native.control(site(), "while_loop", bodies, initial)))
+    results = native.while_loop(lambda values: cond_fn(*tree.fill(values)), body, initial)
+    return tuple(tree.fill(results))
 
 
 def checkpoint(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """`function(*args, **kwargs)`. A gradient computes it again, and so keeps less in memory."""
     tree = _Tree("the results")
-    bodies = [lambda _: tree.flatten(function(*args, **kwargs))]
-    return tree.fill(_native.control(site(), "checkpoint", bodies, []))
+    return tree.fill(native.checkpoint(lambda: tree.flatten(function(*args, **kwargs))))
 
 
 def _arguments(values: Sequence[object]) -> tuple[object, ...]:
@@ -71,11 +71,11 @@ class _Tree:
         self._what = what
         self._examples: list[object] = []
 
-    def flatten(self, value: object) -> list[object]:
+    def flatten(self, value: object) -> list[Operand]:
         self._examples = self._examples or [value]
-        return [lower(leaf) for leaf in self._leaves(value, self._examples[0])]
+        return list(self._leaves(value, self._examples[0]))
 
-    def fill(self, leaves: list[_native.Var]) -> Any:
+    def fill(self, leaves: Sequence[Var]) -> Any:
         rest = iter(leaves)
 
         def filled(example: object) -> object:
@@ -83,11 +83,11 @@ class _Tree:
                 return {key: filled(each) for key, each in example.items()}
             if isinstance(example, (tuple, list)):
                 return getattr(example, "_make", type(example))(map(filled, example))
-            return None if example is None else Var(next(rest))
+            return None if example is None else next(rest)
 
         return filled(self._examples[0])
 
-    def _leaves(self, value: Any, example: Any) -> Iterator[object]:
+    def _leaves(self, value: Any, example: Any) -> Iterator[Operand]:
         if _form(value) != _form(example):
             raise ModelError(f"{self._what} differ in form: {example!r} and {value!r}")
         if isinstance(example, (dict, tuple, list)):

@@ -7,18 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
 from .._errors import ModelError
-from .._var import (
-    Dims,
-    DTypeLike,
-    Operand,
-    PerAxis,
-    Shape,
-    Var,
-    apply,
-    apply_many,
-    as_var,
-    type_name,
-)
+from .._native import ops as native
+from .._var import Dims, DTypeLike, Operand, PerAxis, Shape, Var, as_var
 
 __all__ = [
     "adaptive_avg_pool", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
@@ -34,22 +24,22 @@ __all__ = [
 
 def matmul(a: Operand, b: Operand) -> Var:
     """The matrix product as in NumPy: batch axes broadcast, and a vector counts as a matrix."""
-    return apply("matmul", a, b)
+    return native.matmul(a, b)
 
 
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Var:
     """`x` times the transpose of the `[outputs, inputs]` weight, plus the bias."""
-    return apply("linear", x, weight, bias)
+    return native.linear(x, weight, bias)
 
 
 def einsum(equation: str, *operands: Operand) -> Var:
     """Einstein summation, such as "bqd,bkd->bqk". Operands are contracted from left to right."""
-    return apply("einsum", equation, operands)
+    return native.einsum(equation, operands)
 
 
 def embedding(indices: Operand, weight: Operand, padding_idx: int | None = None) -> Var:
     """The rows of `weight` that the indices name. That at `padding_idx` gets no gradient."""
-    return apply("embedding", indices, weight, padding_idx)
+    return native.embedding(indices, weight, padding_idx)
 
 
 def conv(
@@ -65,10 +55,7 @@ def conv(
 
     The padding may also be "valid" or "same".
     """
-    same = padding == "same"
-    if padding in ("same", "valid"):
-        padding = 0
-    return apply("conv", x, weight, bias, groups, stride, padding, same, dilation, 0)
+    return native.conv(x, weight, bias, groups, padding, stride=stride, dilation=dilation)
 
 
 def conv_transpose(
@@ -82,8 +69,16 @@ def conv_transpose(
     dilation: PerAxis = 1,
 ) -> Var:
     """The transpose of `conv`. The weight is `[channels, outputs / groups, *window]`."""
-    geometry = stride, padding, False, dilation, output_padding
-    return apply("conv_transpose", x, weight, bias, groups, *geometry)
+    return native.conv_transpose(
+        x,
+        weight,
+        bias,
+        groups,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        output_padding=output_padding,
+    )
 
 
 def max_pool(
@@ -95,7 +90,14 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Var:
     """The maximum of each window over the axes after the batch and the channels."""
-    return apply("max_pool", x, _each(x, kernel_size), stride, padding, dilation, ceil_mode, False)
+    return native.max_pool(
+        x,
+        _each(x, kernel_size),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
 
 
 def avg_pool(
@@ -107,18 +109,24 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> Var:
     """The mean of each window over the axes after the batch and the channels."""
-    window = _each(x, kernel_size)
-    return apply("avg_pool", x, window, stride, padding, 1, ceil_mode, count_include_pad)
+    return native.avg_pool(
+        x,
+        _each(x, kernel_size),
+        stride=stride,
+        padding=padding,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+    )
 
 
 def adaptive_avg_pool(x: Operand, output_size: PerAxis) -> Var:
     """The means of windows that cover the image evenly, so that it comes to have this size."""
-    return apply("adaptive_avg_pool", x, _each(x, output_size))
+    return native.adaptive_avg_pool(x, _each(x, output_size))
 
 
 def l2_normalize(x: Operand, axes: Dims = -1, eps: float = 1e-12) -> Var:
     """`x / sqrt(max(sum(x * x), eps))` over these axes."""
-    return apply("l2_normalize", x, axes, eps)
+    return native.l2_normalize(x, axes, eps)
 
 
 def layer_norm(
@@ -129,14 +137,14 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Var:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axes."""
-    return apply("layer_norm", x, normalized_shape, weight, bias, eps)
+    return native.layer_norm(x, normalized_shape, weight, bias, eps)
 
 
 def rms_norm(
     x: Operand, normalized_shape: Shape, weight: Operand | None = None, eps: float = 2.0**-23
 ) -> Var:
     """`x / sqrt(mean(x * x) + eps) * weight` over the last axes."""
-    return apply("rms_norm", x, normalized_shape, weight, eps)
+    return native.rms_norm(x, normalized_shape, weight, eps)
 
 
 def group_norm(
@@ -147,14 +155,14 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Var:
     """Standardise each group of channels in each sample, then scale and shift each channel."""
-    return apply("group_norm", x, num_groups, weight, bias, eps)
+    return native.group_norm(x, num_groups, weight, bias, eps)
 
 
 def instance_norm(
     x: Operand, *, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
 ) -> Var:
     """Standardise each channel of each sample, then scale and shift it."""
-    return apply("instance_norm", x, weight, bias, eps)
+    return native.instance_norm(x, weight, bias, eps)
 
 
 def batch_norm(
@@ -171,7 +179,7 @@ def batch_norm(
 
     Training mode uses those of the batch, and moves the running ones towards them by `momentum`.
     """
-    return apply("batch_norm", x, running_mean, running_var, weight, bias, momentum, eps)
+    return native.batch_norm(x, running_mean, running_var, weight, bias, momentum, eps)
 
 
 def scaled_dot_product_attention(
@@ -189,8 +197,15 @@ def scaled_dot_product_attention(
     A bool mask is true where a query may look, and one that may look nowhere gives zeros. The
     keys and values may have fewer heads, along the third last axis, than the queries.
     """
-    options = attn_mask, dropout_p, is_causal, scale
-    return apply("scaled_dot_product_attention", query, key, value, *options)
+    return native.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=attn_mask,
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+    )
 
 
 def multi_head_attention(
@@ -215,12 +230,21 @@ def multi_head_attention(
     new ones after those in `past`. Causal queries and rotary positions follow the past too. The
     keys and values may have fewer heads.
     """
-    attention = attn_mask, dropout_p, is_causal, scale
-    rotary = rotary_base is not None, rotary_base or 0.0, rotary_interleaved, rotary_dim
-    result, keys, values = apply_many(
-        "multi_head_attention", query, key, value, num_heads, *attention, past, *rotary, positions
+    return native.multi_head_attention(
+        query,
+        key,
+        value,
+        num_heads,
+        attn_mask=attn_mask,
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        past=past,
+        rotary_base=rotary_base,
+        rotary_interleaved=rotary_interleaved,
+        rotary_dim=rotary_dim,
+        positions=positions,
     )
-    return result, (keys, values)
 
 
 def rotary_embedding(
@@ -238,8 +262,8 @@ def rotary_embedding(
     never computed in a half type.
     """
     if positions is None:
-        positions = apply("arange", 0, as_var(x).size(-2), 1)
-    return apply("rotary_embedding", x, positions, base, interleaved, dim)
+        positions = native.arange(0, as_var(x).size(-2), 1)
+    return native.rotary_embedding(x, positions, base=base, interleaved=interleaved, dim=dim)
 
 
 def timestep_embedding(
@@ -255,30 +279,37 @@ def timestep_embedding(
 
     All of it is computed in float32, with one cast to `dtype` at the end.
     """
-    options = flip_sin_to_cos, downscale_freq_shift, scale, max_period, type_name(dtype)
-    return apply("timestep_embedding", t, dim, *options)
+    return native.timestep_embedding(
+        t,
+        dim,
+        flip_sin_to_cos=flip_sin_to_cos,
+        downscale_freq_shift=downscale_freq_shift,
+        scale=scale,
+        max_period=max_period,
+        dtype=dtype,
+    )
 
 
 def mse_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Var:
     """`(input - target) ** 2`. The reduction is "mean", "sum" or "none"."""
-    return apply("mse_loss", input, target, reduction)
+    return native.mse_loss(input, target, reduction)
 
 
 def l1_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Var:
     """`abs(input - target)`."""
-    return apply("l1_loss", input, target, reduction)
+    return native.l1_loss(input, target, reduction)
 
 
 def binary_cross_entropy(input: Operand, target: Operand, *, reduction: str = "mean") -> Var:
     """The cross entropy of probabilities, whose logarithms count as at least -100."""
-    return apply("binary_cross_entropy", input, target, reduction)
+    return native.binary_cross_entropy(input, target, reduction)
 
 
 def binary_cross_entropy_with_logits(
     input: Operand, target: Operand, *, pos_weight: Operand | None = None, reduction: str = "mean"
 ) -> Var:
     """`binary_cross_entropy` of the sigmoid of `input`, without overflow."""
-    return apply("binary_cross_entropy_with_logits", input, target, pos_weight, reduction)
+    return native.binary_cross_entropy_with_logits(input, target, pos_weight, reduction)
 
 
 def cross_entropy(
@@ -294,7 +325,14 @@ def cross_entropy(
 
     The target holds class indices and lacks the classes' axis, or holds probabilities and has it.
     """
-    return apply("cross_entropy", input, target, weight, ignore_index, reduction, label_smoothing)
+    return native.cross_entropy(
+        input,
+        target,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
 
 
 def _each(x: Operand, sizes: PerAxis) -> Sequence[int]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from .._var import Dims, Extent, Operand, Var, apply, apply_many, as_var
+from collections.abc import Callable
+
+from .._native import ops as native
+from .._var import Dims, Extent, Operand, Var, as_var
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "logsumexp",
@@ -12,98 +15,98 @@ __all__ = [
 
 def sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Var:
     """The sum, by default over all axes. That of integers or bools is int64."""
-    return apply("sum", x, dim, keepdim)
+    return native.sum(x, dim, keepdim)
 
 
 def prod(x: Operand, dim: Dims = None, keepdim: bool = False) -> Var:
     """The product, which for integers and bools is int64."""
-    return apply("prod", x, dim, keepdim)
+    return native.prod(x, dim, keepdim)
 
 
 def mean(x: Operand, dim: Dims = None, keepdim: bool = False) -> Var:
     """The mean, which for integers and bools is float32."""
-    return apply("mean", x, dim, keepdim)
+    return native.mean(x, dim, keepdim)
 
 
 def amax(x: Operand, dim: Dims = None, keepdim: bool = False) -> Var:
     """The largest element. Ties share the gradient."""
-    return apply("amax", x, dim, keepdim)
+    return native.amax(x, dim, keepdim)
 
 
 def amin(x: Operand, dim: Dims = None, keepdim: bool = False) -> Var:
     """The smallest element. Ties share the gradient."""
-    return apply("amin", x, dim, keepdim)
+    return native.amin(x, dim, keepdim)
 
 
 def any(x: Operand, dim: Dims = None, keepdim: bool = False) -> Var:
     """Whether any element is not zero."""
-    return apply("any", x, dim, keepdim)
+    return native.any(x, dim, keepdim)
 
 
 def all(x: Operand, dim: Dims = None, keepdim: bool = False) -> Var:
     """Whether no element is zero."""
-    return apply("all", x, dim, keepdim)
+    return native.all(x, dim, keepdim)
 
 
 def logsumexp(x: Operand, dim: Dims = None, keepdim: bool = False) -> Var:
     """`log(sum(exp(x)))`, without overflow."""
-    return apply("logsumexp", x, dim, keepdim)
+    return native.logsumexp(x, dim, keepdim)
 
 
 def norm(x: Operand, *, dim: Dims = None, keepdim: bool = False) -> Var:
     """The square root of the sum of squares."""
-    return apply("norm", x, dim, keepdim)
+    return native.norm(x, dim, keepdim)
 
 
 def var(x: Operand, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Var:
     """The sum of squared deviations, divided by the count less `correction`."""
-    return apply("var", x, dim, correction, keepdim)
+    return native.var(x, dim, correction, keepdim)
 
 
 def std(x: Operand, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Var:
     """The square root of `var`."""
-    return apply("std", x, dim, correction, keepdim)
+    return native.std(x, dim, correction, keepdim)
 
 
 def argmax(x: Operand, dim: int | None = None, keepdim: bool = False) -> Var:
     """The position of the first largest element along an axis, or else in the flattened `x`."""
-    return _position("argmax", x, dim, keepdim)
+    return _position(native.argmax, x, dim, keepdim)
 
 
 def argmin(x: Operand, dim: int | None = None, keepdim: bool = False) -> Var:
     """The position of the first smallest element along an axis, or else in the flattened `x`."""
-    return _position("argmin", x, dim, keepdim)
+    return _position(native.argmin, x, dim, keepdim)
 
 
 def cumsum(x: Operand, dim: int) -> Var:
     """The running sum along an axis."""
-    return apply("cumsum", x, dim)
+    return native.cumsum(x, dim)
 
 
 def cumprod(x: Operand, dim: int) -> Var:
     """The running product along an axis."""
-    return apply("cumprod", x, dim)
+    return native.cumprod(x, dim)
 
 
 def argsort(x: Operand, dim: int = -1, descending: bool = False) -> Var:
     """The positions that sort an axis. Equal elements keep their order, and NaN is largest."""
-    return apply("argsort", x, dim, descending)
+    return native.argsort(x, dim, descending)
 
 
 def sort(x: Operand, dim: int = -1, descending: bool = False) -> tuple[Var, Var]:
     """The elements in the order of `argsort`, and their positions."""
-    values, indices = apply_many("sort", x, dim, descending)
-    return values, indices
+    return native.sort(x, dim, descending)
 
 
 def topk(x: Operand, k: Extent, dim: int = -1, largest: bool = True) -> tuple[Var, Var]:
     """The `k` largest or smallest elements along an axis, in order, and their positions."""
-    values, indices = apply_many("topk", x, k, dim, largest)
-    return values, indices
+    return native.topk(x, k, dim, largest)
 
 
-def _position(name: str, x: Operand, dim: int | None, keepdim: bool) -> Var:
+def _position(
+    find: Callable[[Operand, int, bool], Var], x: Operand, dim: int | None, keepdim: bool
+) -> Var:
     if dim is not None:
-        return apply(name, x, dim, keepdim)
-    position = apply(name, apply("flatten", x, 0, -1), 0, False)
+        return find(x, dim, keepdim)
+    position = find(native.flatten(x, 0, -1), 0, False)
     return position.reshape((1,) * as_var(x).ndim) if keepdim else position

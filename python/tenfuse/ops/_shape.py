@@ -3,22 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from .._errors import InputError
-from .._var import (
-    Dims,
-    DTypeLike,
-    Extent,
-    Operand,
-    Shape,
-    Size,
-    Var,
-    apply,
-    apply_many,
-    as_var,
-    subscript,
-    type_name,
-)
+from .._native import ops as native
+from .._var import Dims, DTypeLike, Extent, Operand, Shape, Size, Var, as_var, subscript
 
 __all__ = [
     "arange", "broadcast_to", "cat", "chunk", "concat", "expand", "eye", "flatten", "flip", "full",
@@ -31,12 +20,12 @@ __all__ = [
 
 def zeros(shape: Shape, dtype: DTypeLike = "float32") -> Var:
     """A tensor of zeros. The shape is a tuple, or an integer tensor."""
-    return apply("zeros", shape, type_name(dtype))
+    return native.zeros(shape, dtype)
 
 
 def ones(shape: Shape, dtype: DTypeLike = "float32") -> Var:
     """A tensor of ones. The shape is a tuple, or an integer tensor."""
-    return apply("ones", shape, type_name(dtype))
+    return native.ones(shape, dtype)
 
 
 def full(shape: Shape, value: Operand, dtype: DTypeLike | None = None) -> Var:
@@ -44,22 +33,22 @@ def full(shape: Shape, value: Operand, dtype: DTypeLike | None = None) -> Var:
 
     Unless a type is given, a number gives bool, int64 or float32.
     """
-    return apply("full", shape, value if dtype is None else apply("cast", value, type_name(dtype)))
+    return native.full(shape, value if dtype is None else native.cast(value, dtype))
 
 
 def zeros_like(x: Operand, dtype: DTypeLike | None = None) -> Var:
     """Zeros of the shape of `x`, and by default of its type."""
-    return apply("zeros_like", x) if dtype is None else zeros(as_var(x).shape, dtype)
+    return native.zeros_like(x) if dtype is None else zeros(as_var(x).shape, dtype)
 
 
 def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Var:
     """Ones of the shape of `x`, and by default of its type."""
-    return apply("ones_like", x) if dtype is None else ones(as_var(x).shape, dtype)
+    return native.ones_like(x) if dtype is None else ones(as_var(x).shape, dtype)
 
 
 def full_like(x: Operand, value: Operand, dtype: DTypeLike | None = None) -> Var:
     """One value throughout the shape of `x`, by default in its type."""
-    return apply("full_like", x, value) if dtype is None else full(as_var(x).shape, value, dtype)
+    return native.full_like(x, value) if dtype is None else full(as_var(x).shape, value, dtype)
 
 
 def arange(
@@ -67,119 +56,119 @@ def arange(
 ) -> Var:
     """The integers of Python's `range`, as a vector."""
     bounds = (0, start) if end is None else (start, end)
-    return apply("arange", *bounds, step).to(dtype)
+    return native.arange(*bounds, step).to(dtype)
 
 
 def eye(n: Extent, *, dtype: DTypeLike = "float32") -> Var:
     """The identity matrix."""
-    return apply("eye", n, type_name(dtype))
+    return native.eye(n, dtype)
 
 
 def one_hot(indices: Operand, num_classes: Extent) -> Var:
     """Along a new last axis, 1 at the position that each integer names and 0 elsewhere."""
-    return apply("one_hot", indices, num_classes)
+    return native.one_hot(indices, num_classes)
 
 
 def tril(x: Operand, diagonal: Extent = 0) -> Var:
     """Zero what lies above a diagonal of the last two axes."""
-    return apply("tril", x, diagonal)
+    return native.tril(x, diagonal)
 
 
 def triu(x: Operand, diagonal: Extent = 0) -> Var:
     """Zero what lies below a diagonal of the last two axes."""
-    return apply("triu", x, diagonal)
+    return native.triu(x, diagonal)
 
 
 def shape_of(x: Operand) -> Var:
     """The shape of `x`, as an int64 vector."""
-    return apply("shape_of", x)
+    return native.shape_of(x)
 
 
 def to_sizes(x: Operand) -> tuple[int | Size, ...]:
     """The elements of an integer vector as sizes. A call fails if one is negative."""
-    return tuple(apply_many("to_sizes", x))
+    return native.to_sizes(cast("Shape", x))
 
 
 def reshape(x: Operand, shape: Shape) -> Var:
     """The same elements under another shape, in which one size may be -1."""
-    return apply("reshape", x, shape)
+    return native.reshape(x, shape)
 
 
 def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Var:
     """Merge the axes from one to another, both included."""
-    return apply("flatten", x, start_dim, end_dim)
+    return native.flatten(x, start_dim, end_dim)
 
 
 def unflatten(x: Operand, dim: int, sizes: Shape) -> Var:
     """Split an axis into several, of which one may have the size -1."""
-    return apply("unflatten", x, dim, sizes)
+    return native.unflatten(x, dim, sizes)
 
 
 def unsqueeze(x: Operand, dim: int) -> Var:
     """Insert an axis of size 1."""
-    return apply("unsqueeze", x, dim)
+    return native.unsqueeze(x, dim)
 
 
 def squeeze(x: Operand, dim: Dims = None) -> Var:
     """Remove axes, which must have size 1. By default they are those whose size is a fixed 1."""
     if dim is None:
         dim = [axis for axis, size in enumerate(as_var(x).shape) if size == 1]
-    return apply("squeeze", x, dim)
+    return native.squeeze(x, dim)
 
 
 def permute(x: Operand, dims: Sequence[int]) -> Var:
     """Reorder the axes: axis `i` of the result is axis `dims[i]` of `x`."""
-    return apply("permute", x, dims)
+    return native.permute(x, dims)
 
 
 def transpose(x: Operand, dim0: int, dim1: int) -> Var:
     """Swap two axes."""
-    return apply("transpose", x, dim0, dim1)
+    return native.transpose(x, dim0, dim1)
 
 
 def broadcast_to(x: Operand, shape: Shape) -> Var:
     """Repeat axes of size 1 up to a shape, aligning the last axes."""
-    return apply("broadcast_to", x, shape)
+    return native.broadcast_to(x, shape)
 
 
 def expand(x: Operand, shape: Shape) -> Var:
     """As `broadcast_to`, where -1 keeps a size."""
-    return apply("expand", x, shape)
+    return native.expand(x, shape)
 
 
 def tile(x: Operand, repeats: Shape) -> Var:
     """Repeat the whole of `x` along each of its last axes."""
-    return apply("tile", x, repeats)
+    return native.tile(x, repeats)
 
 
 def repeat_interleave(x: Operand, repeats: Extent, dim: int) -> Var:
     """Repeat each element along an axis, all the same number of times."""
-    return apply("repeat_interleave", x, repeats, dim)
+    return native.repeat_interleave(x, repeats, dim)
 
 
 def flip(x: Operand, dims: Dims) -> Var:
     """Reverse axes."""
-    return apply("flip", x, dims)
+    return native.flip(x, dims)
 
 
 def roll(x: Operand, shift: Extent, dim: int) -> Var:
     """Move the elements of an axis forwards, and those that leave its end to its start."""
-    return apply("roll", x, shift, dim)
+    return native.roll(x, shift, dim)
 
 
 def concat(tensors: Sequence[Operand], dim: int = 0) -> Var:
     """Join tensors along an axis."""
-    return apply("concat", tensors, dim)
+    return native.concat(tensors, dim)
 
 
 def stack(tensors: Sequence[Operand], dim: int = 0) -> Var:
     """Join tensors of one shape along a new axis."""
-    return apply("stack", tensors, dim)
+    return native.stack(tensors, dim)
 
 
 def narrow(x: Operand, dim: int, start: Extent, length: Extent) -> Var:
     """Take neighbouring positions of an axis, which must all exist."""
-    return apply("narrow", x, dim, start, length)
+    return native.narrow(x, dim, start, length)
 
 
 def split(x: Operand, sizes: int | Sequence[Extent], dim: int = 0) -> tuple[Var, ...]:
@@ -189,12 +178,12 @@ def split(x: Operand, sizes: int | Sequence[Extent], dim: int = 0) -> tuple[Var,
         if not isinstance(whole, int) or sizes < 1:
             raise InputError(f"cannot count the parts of size {sizes} in {whole}; list their sizes")
         sizes = [min(sizes, whole - start) for start in range(0, max(whole, 1), sizes)]
-    return tuple(apply_many("split", x, sizes, dim))
+    return native.split(x, sizes, dim)
 
 
 def chunk(x: Operand, chunks: int, dim: int = 0) -> tuple[Var, ...]:
     """Cut an axis into parts of one size, except that the last ones may be shorter or empty."""
-    return tuple(apply_many("chunk", x, chunks, dim))
+    return native.chunk(x, chunks, dim)
 
 
 def index_put(x: Operand, index: object, values: Operand, accumulate: bool = False) -> Var:
@@ -202,32 +191,32 @@ def index_put(x: Operand, index: object, values: Operand, accumulate: bool = Fal
 
     `numpy.s_[1:, 0]` spells an index with slices.
     """
-    return apply("index_put", x, subscript(index), values, accumulate)
+    return native.index_put(x, subscript(index), values, accumulate)
 
 
 def index_select(x: Operand, dim: int, index: Operand) -> Var:
     """Pick slices along an axis, which the axes of `index` replace."""
-    return apply("index_select", x, dim, index)
+    return native.index_select(x, dim, index)
 
 
 def gather(x: Operand, dim: int, index: Operand) -> Var:
     """Pick one element along an axis for each of `index`, which has the rank of `x`."""
-    return apply("gather", x, dim, index)
+    return native.gather(x, dim, index)
 
 
 def scatter(x: Operand, dim: int, index: Operand, src: Operand) -> Var:
     """A copy of `x` with `src` put where `gather` would read it from."""
-    return apply("scatter", x, dim, index, src)
+    return native.scatter(x, dim, index, src)
 
 
 def scatter_add(x: Operand, dim: int, index: Operand, src: Operand) -> Var:
     """As `scatter`, but add the values."""
-    return apply("scatter_add", x, dim, index, src)
+    return native.scatter_add(x, dim, index, src)
 
 
 def nonzero(x: Operand) -> Var:
     """The coordinates of the elements that are not zero, one in each row."""
-    return apply("nonzero", x)
+    return native.nonzero(x)
 
 
 def pad(x: Operand, pad: Shape, mode: str = "constant", value: float = 0.0) -> Var:
@@ -235,7 +224,7 @@ def pad(x: Operand, pad: Shape, mode: str = "constant", value: float = 0.0) -> V
 
     The mode is "constant", "reflect", "replicate" or "circular". A negative amount crops.
     """
-    return apply("pad", x, pad, value, mode)
+    return native.pad(x, pad, mode, value)
 
 
 def interpolate(
@@ -253,7 +242,9 @@ def interpolate(
     """
     if isinstance(size, (int, Size)):
         size = (size,) * (as_var(x).ndim - 2)
-    return apply("interpolate", x, size, scale_factor, mode, bool(align_corners), antialias)
+    return native.interpolate(
+        x, size, scale_factor, mode=mode, align_corners=bool(align_corners), antialias=antialias
+    )
 
 
 cat = concat
