@@ -23,6 +23,7 @@ use crate::simplify::{
 use crate::slices::hoist_slices;
 use crate::windows::separate_windows;
 
+/// A pass's name, the lowest level that runs it, and its function.
 type Pass = (&'static str, u8, fn(&Graph) -> Result<Graph>);
 
 const FOLD: Pass = ("fold-constants", 1, fold_constants);
@@ -33,7 +34,8 @@ const GATHER_WEIGHTS: Pass = ("gather-weights", 1, gather_weights);
 const MERGE: Pass = ("merge-projections", 2, merge_projections);
 const DCE: Pass = ("dce", 1, dead_code);
 
-/// Each pass with its name and the lowest level that runs it.
+/// Later passes rely on these, so they cannot be disabled.
+const PREPARE: &[Pass] = &[("freeze", 0, freeze), ("cut-views", 0, cut_views)];
 const SIMPLIFY: &[Pass] = &[
     ("simplify-inference", 1, simplify_inference),
     ("equal-sizes", 1, equal_sizes),
@@ -133,8 +135,8 @@ impl Pipeline {
 
     /// Freezes the weights and applies the rewrites that hold for every target.
     pub fn simplify(&mut self, graph: &Graph) -> Result<Graph> {
-        let frozen = self.timed("freeze", || graph.map_functions(|f| cut_views(freeze(f)?)))?;
-        let graph = self.apply(SIMPLIFY, frozen)?;
+        let prepared = self.apply(PREPARE, graph.clone())?;
+        let graph = self.apply(SIMPLIFY, prepared)?;
         if graph.functions().is_empty() || !self.runs(LOOPS.0, LOOPS.1) {
             return Ok(graph);
         }

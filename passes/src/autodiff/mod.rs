@@ -112,7 +112,7 @@ fn sources(b: &Builder, names: &[&str]) -> Result<Vec<Value>> {
 /// gradients are single products.
 fn prepare(graph: &Graph) -> Result<Graph> {
     let passes: [fn(&Graph) -> Result<Graph>; 9] = [
-        |graph| cut_views(graph.clone()),
+        cut_views,
         split_layers,
         equal_sizes,
         algebra,

@@ -18,13 +18,13 @@ const MOST_REGROUPINGS: u32 = 5;
 /// ```text
 /// y = slice (.. (transpose x))   =>   y = slice (.. (concat (.. (transpose x))))
 /// ```
-pub(crate) fn cut_views(graph: Graph) -> Result<Graph> {
+pub(crate) fn cut_views(graph: &Graph) -> Result<Graph> {
     let mut lengths = SecondaryMap::<Value, (u32, u32)>::new();
     let mut cuts = FxHashSet::default();
     for (value, node) in graph.nodes().filter(|(_, node)| node.op.is_view()) {
         let operand = node.inputs[0];
         let (mut views, mut regroupings) = lengths[operand];
-        let own = u32::from(regroups(&graph, value));
+        let own = u32::from(regroups(graph, value));
         let is_full = views >= MOST_VIEWS || regroupings + own > MOST_REGROUPINGS;
         if is_full && !graph.shape(operand).is_empty() {
             cuts.insert(operand);
@@ -33,9 +33,9 @@ pub(crate) fn cut_views(graph: Graph) -> Result<Graph> {
         lengths[value] = (views + 1, regroupings + own);
     }
     if cuts.is_empty() {
-        return Ok(graph);
+        return Ok(graph.clone());
     }
-    rewrite(&graph, |b, site| {
+    rewrite(graph, |b, site| {
         let cut = cuts.contains(&site.value).then(|| b.copy(site.node, site.inputs));
         cut.map(|view| b.add(Op::Concat(0), &[view])).transpose()
     })
