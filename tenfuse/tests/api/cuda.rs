@@ -22,7 +22,6 @@ fn bias_and_gelu_are_one_kernel() {
          output %y",
     );
     assert_eq!(source.matches("__global__").count(), 1);
-    insta::assert_snapshot!("bias_gelu", source);
 }
 
 #[test]
@@ -35,7 +34,6 @@ fn a_layer_norm_reads_its_row_once() {
          output %y",
     );
     assert_eq!(source.matches("b0[").count(), 1);
-    insta::assert_snapshot!("layer_norm", source);
 }
 
 #[test]

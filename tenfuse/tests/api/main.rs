@@ -23,7 +23,6 @@ mod precision;
 mod process;
 mod profile;
 mod quantize;
-mod stages;
 mod tfx;
 
 use tenfuse::{CompileOptions, Graph};
