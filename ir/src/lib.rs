@@ -4,6 +4,7 @@
 
 mod convert;
 mod error;
+pub mod formula;
 pub mod graph;
 mod guard;
 pub mod interp;
@@ -17,7 +18,6 @@ mod run_options;
 mod scalar;
 mod signature;
 mod size;
-pub mod spell;
 mod target;
 mod tensor;
 pub mod text;
@@ -30,7 +30,7 @@ pub use names::{list, unlisted};
 pub use origin::{Origin, Source};
 pub use run_options::{CancelToken, RunOptions};
 pub use scalar::{BinaryOp, CompareOp, Real, ReduceOp, Scalar, UnaryOp};
-pub use signature::{Bindings, Port, check_collected, index_out_of_range};
+pub use signature::{Bindings, Port, REFUSED, check_collected, index_out_of_range};
 pub use size::{Atom, Size, Term};
 pub use target::{
     Address, Claim, Device, Fault, Launch, Memory, PackJob, PeakRates, Queue, Target,

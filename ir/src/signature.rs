@@ -218,9 +218,9 @@ impl Bindings {
     }
 }
 
-/// Where [`never_from_end`](crate::spell::never_from_end) moves negative indices to, which is beyond
-/// any axis that fits in memory. An error gives them as they were.
-pub(crate) const REFUSED: std::ops::Range<i64> = -(1 << 62) - (1 << 48)..-(1 << 62);
+/// Where an operator moves negative indices that must not count from the end. This is beyond any
+/// axis that fits in memory, so they fail the call, and the error gives them as they were.
+pub const REFUSED: std::ops::Range<i64> = -(1 << 62) - (1 << 48)..-(1 << 62);
 
 /// The error for an index from data that lies outside an axis.
 pub fn index_out_of_range(origin: &Origin, index: i64, extent: i64) -> Error {

@@ -7,7 +7,9 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::{Builder, Graph, Op, Result, Tensor, Value};
+use tenfuse_ir::{Graph, Op, Result, Tensor};
+
+use tenfuse_ops::inline::renamed;
 
 use crate::parameter::Parameter;
 
@@ -139,24 +141,4 @@ impl Names {
         };
         Ok((graph.map_functions(|function| renamed(function, &rename))?, parameters))
     }
-}
-
-/// A copy of a graph or a function, in which `rename` has changed the names within operations.
-pub(crate) fn renamed(graph: &Graph, rename: &dyn Fn(&mut Op)) -> Result<Graph> {
-    let mut b = Builder::like(graph)?;
-    let mut copies = FxHashMap::<Value, Value>::default();
-    for (value, node) in graph.nodes() {
-        let copy = if let Op::Input(position) = node.op {
-            b.inputs()[position].value
-        } else {
-            let inputs: Vec<Value> = node.inputs.iter().map(|input| copies[input]).collect();
-            let mut node = node.clone();
-            rename(&mut node.op);
-            b.set_origin(node.origin.clone());
-            b.copy(&node, &inputs)
-        };
-        copies.insert(value, copy);
-    }
-    graph.outputs().iter().try_for_each(|output| b.output(&output.name, copies[&output.value]))?;
-    b.finish_function()
 }

@@ -1,6 +1,7 @@
 //! The traces in progress on this thread.
 
 use std::cell::RefCell;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -31,7 +32,7 @@ pub(crate) struct Scope {
     /// The values of the enclosing scope that are this one's last inputs.
     pub captured: Vec<Value>,
     captures: FxHashMap<Value, Value>,
-    weights: FxHashMap<Arc<str>, Value>,
+    pub weights: Weights,
 }
 
 impl Scope {
@@ -57,22 +58,19 @@ impl Scope {
         self.captures.insert(value, input);
         Ok(input)
     }
+}
 
-    /// The one node of a weight. Each function has its own, so that it can be folded and packed.
-    pub fn weight(
-        &mut self,
-        name: Arc<str>,
-        tensor: tenfuse_ir::Tensor,
-        trainable: bool,
-        lineage: Lineage,
-    ) -> Result<Value> {
-        if let Some(&value) = self.weights.get(&name) {
-            return Ok(value);
+/// The one node of each weight in a scope. Each function has its own, so that it can be folded and packed.
+#[derive(Default)]
+pub(crate) struct Weights(FxHashMap<Arc<str>, Value>);
+
+impl Weights {
+    pub fn add(&mut self, b: &mut Builder, weight: Op) -> Result<Value> {
+        let Op::Weight { name, .. } = &weight else { return b.add(weight, &[]) };
+        match self.0.entry(name.clone()) {
+            Entry::Occupied(known) => Ok(*known.get()),
+            Entry::Vacant(place) => Ok(*place.insert(b.add(weight, &[])?)),
         }
-        let value =
-            self.builder.add(Op::weight_with(name.clone(), tensor, trainable, lineage), &[])?;
-        self.weights.insert(name, value);
-        Ok(value)
     }
 }
 
@@ -95,7 +93,6 @@ pub(crate) struct Trace {
     pub paths: Vec<String>,
     pub step: Step,
     pub failure: Option<Error>,
-    functions: usize,
 }
 
 impl Trace {
@@ -105,12 +102,6 @@ impl Trace {
 
     pub fn builder(&mut self) -> &mut Builder {
         &mut self.scope().builder
-    }
-
-    /// A name that no function has.
-    pub fn function_name(&mut self, role: &str) -> Arc<str> {
-        self.functions += 1;
-        format!("{role}{}", self.functions).into()
     }
 
     /// The value of `var` in the innermost scope.
@@ -133,7 +124,9 @@ impl Trace {
                 let (name, tensor) = self.names.weight(parameter)?;
                 let (role, mut lineage) = (parameter.role(), Lineage::default());
                 lineage.buffer = matches!(role, Role::Buffer | Role::Transient);
-                self.scope().weight(name, tensor, role == Role::Trainable, lineage)
+                let Scope { builder, weights, .. } = self.scope();
+                weights
+                    .add(builder, Op::weight_with(name, tensor, role == Role::Trainable, lineage))
             }
             Repr::Failed(error) => Err(error.clone()),
         }

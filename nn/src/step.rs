@@ -3,7 +3,9 @@
 use std::panic::Location;
 use std::path::Path;
 
-use tenfuse_ir::{Builder, Error, Origin, Result, Value, ensure, list};
+use tenfuse_ir::{Builder, Error, Origin, Result, Value, list};
+
+pub(crate) use tenfuse_ops::axis;
 
 use crate::state::{Trace, with_trace};
 use crate::var::Var;
@@ -82,8 +84,16 @@ pub(crate) fn build<const N: usize>(
     operands: [&Var; N],
     add: impl FnOnce(&mut Builder, [Value; N]) -> Result<Value>,
 ) -> Result<Var> {
+    Ok(build_all(operands, |b, values| Ok([add(b, values)?]))?.remove(0))
+}
+
+/// As [`build`], for any number of results.
+pub(crate) fn build_all<const N: usize, T: IntoIterator<Item = Value>>(
+    operands: [&Var; N],
+    add: impl FnOnce(&mut Builder, [Value; N]) -> Result<T>,
+) -> Result<Vec<Var>> {
     let values = values(operands)?;
-    var(builder(|b| add(b, std::array::from_fn(|at| values[at])))?)
+    builder(|b| add(b, std::array::from_fn(|at| values[at])))?.into_iter().map(var).collect()
 }
 
 /// Gives access to the innermost scope's builder. `work` must not call an operation.
@@ -94,6 +104,11 @@ pub(crate) fn builder<T>(work: impl FnOnce(&mut Builder) -> Result<T>) -> Result
 /// The values in the innermost scope.
 pub(crate) fn values<'a>(vars: impl IntoIterator<Item = &'a Var>) -> Result<Vec<Value>> {
     vars.into_iter().map(value).collect()
+}
+
+/// The value of an operand that may be absent.
+pub(crate) fn optional(var: &Option<Var>) -> Result<Option<Value>> {
+    var.as_ref().map(value).transpose()
 }
 
 fn value(var: &Var) -> Result<Value> {
@@ -111,11 +126,4 @@ pub(crate) fn several<const N: usize>(results: Result<Vec<Var>>) -> [Var; N] {
         Ok(results) => results[at].clone(),
         Err(error) => Var::failed(error.clone()),
     })
-}
-
-/// An axis that counts from the end if it is negative.
-pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
-    let count = rank as i64;
-    ensure!((-count..count).contains(&axis), Model, "a tensor of rank {rank} has no axis {axis}");
-    Ok(axis.rem_euclid(count) as usize)
 }

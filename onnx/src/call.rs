@@ -3,14 +3,20 @@
 use std::ops::RangeInclusive;
 
 use tenfuse_ir::{Builder, Result, Size, Tensor, Value, bail, ensure, error, limits, list};
+use tenfuse_ops::axis;
+use tenfuse_ops::random::Source;
 
 use crate::external::ExternalData;
 use crate::fold::{Entry, Folder, Known};
-use crate::function::Attributes;
-use crate::import::Names;
 use crate::item::Item;
 use crate::proto::{self, Attribute};
 use crate::tensor;
+
+/// Adds the nodes for one use of an operator, and returns its first result.
+pub(crate) type Import = fn(&mut Builder, &mut Call) -> Result<Value>;
+
+/// Attributes under the names that they have in one use.
+pub(crate) type Attributes<'a> = Vec<(&'a str, &'a Attribute)>;
 
 /// One use of an operator.
 ///
@@ -27,7 +33,6 @@ pub(crate) struct Call<'a, 'm> {
     results: Vec<Option<Item>>,
     folder: &'a mut Folder,
     external: &'a mut ExternalData,
-    names: &'a mut Names,
 }
 
 impl<'a, 'm> Call<'a, 'm> {
@@ -36,7 +41,7 @@ impl<'a, 'm> Call<'a, 'm> {
         opset: i64,
         operands: Vec<Option<Item>>,
         attributes: Attributes<'m>,
-        (folder, external, names): (&'a mut Folder, &'a mut ExternalData, &'a mut Names),
+        (folder, external): (&'a mut Folder, &'a mut ExternalData),
     ) -> Self {
         Self {
             opset,
@@ -48,7 +53,6 @@ impl<'a, 'm> Call<'a, 'm> {
             results: vec![None; node.output.len()],
             folder,
             external,
-            names,
         }
     }
 
@@ -117,14 +121,15 @@ impl<'a, 'm> Call<'a, 'm> {
         }
     }
 
+    /// Provides the results in order, and returns the first.
+    pub fn give_all(&mut self, values: &[Value]) -> Value {
+        values.iter().enumerate().for_each(|(index, &value)| self.give(index, value));
+        values[0]
+    }
+
     /// What is known about sizes at import.
     pub fn folder(&mut self) -> &mut Folder {
         self.folder
-    }
-
-    /// A name for a function that the operator defines.
-    pub fn function_name(&mut self, role: &str) -> std::sync::Arc<str> {
-        self.names.function(role)
     }
 
     /// An operand of any kind that may be absent.
@@ -178,14 +183,10 @@ impl<'a, 'm> Call<'a, 'm> {
         Ok(matches!(self.folder.known(b, value)?, Some(Known::Constant(_))))
     }
 
-    /// What chooses the random numbers of this call, or of this iteration of a loop.
-    pub fn draw(&mut self, b: &mut Builder) -> Result<Value> {
-        self.folder.draw(b)
-    }
-
-    /// A stream of random numbers that no other node and no seed has.
-    pub fn unseeded_stream(&mut self) -> u64 {
-        self.names.stream()
+    /// Where the node's random numbers come from. Nodes with the same seed get the same ones.
+    pub fn source(&mut self, b: &mut Builder, seed: Option<u32>) -> Result<Source> {
+        let stream = seed.map_or_else(|| self.folder.unseeded_stream(), u64::from);
+        Ok(Source { draw: self.folder.draw(b)?, stream })
     }
 
     /// If the length of a vector operand depends on data, requires it to be `usual`. The rank of the
@@ -302,6 +303,15 @@ impl<'a, 'm> Call<'a, 'm> {
         Ok(self.int(name)?.map_or(default, |value| value != 0))
     }
 
+    /// Accepts attributes only at the value that leaves their feature off.
+    pub fn unused(&mut self, attributes: &[(&str, i64)]) -> Result<()> {
+        for &(name, off) in attributes {
+            let value = self.int(name)?.unwrap_or(off);
+            ensure!(value == off, Unsupported, "{name} = {value} is not supported");
+        }
+        Ok(())
+    }
+
     /// An attribute that counts something, of which there is at least one.
     pub fn count(&mut self, name: &str) -> Result<Option<usize>> {
         self.int(name)?.map(|value| positive(name, value)).transpose()
@@ -380,11 +390,9 @@ pub(crate) fn positive(name: &str, value: i64) -> Result<usize> {
     Ok(value as usize)
 }
 
-/// An axis that counts from the end if it is negative.
-pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
-    let count = rank as i64;
-    ensure!((-count..count).contains(&axis), Model, "a tensor of rank {rank} has no axis {axis}");
-    Ok(axis.rem_euclid(count) as usize)
+/// As [`axes`], or all of them if none are given.
+pub(crate) fn axes_or_all(given: Option<Vec<i64>>, rank: usize) -> Result<Vec<usize>> {
+    given.map_or_else(|| Ok((0..rank).collect()), |given| axes(&given, rank))
 }
 
 /// Different axes, in the order given.

@@ -1,7 +1,10 @@
 //! Decoding files, and saying what one is when it is not ONNX.
 
+use std::path::Path;
+
 use bytes::Bytes;
 use prost::Message;
+use tenfuse_host::{Hold, open_file};
 use tenfuse_ir::limits::MESSAGE_DEPTH;
 use tenfuse_ir::{Result, bail, ensure, error};
 
@@ -64,4 +67,9 @@ fn impostor(bytes: &[u8]) -> Option<&'static str> {
         }
         _ => return None,
     })
+}
+
+/// Reads a mapped file, whose path any error names.
+pub(crate) fn in_file<T>(path: &Path, read: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {
+    open_file(path, Hold::Mapped).and_then(read).map_err(|error| error.at(path.display()))
 }

@@ -1,17 +1,13 @@
-//! Functions that the model defines. Each use is imported in place, in a scope of its own.
+//! Functions that the model defines, and what they come to when they are expanded.
 
 use rustc_hash::FxHashMap;
 use tenfuse_ir::limits::{self, FUNCTION_DEPTH};
 use tenfuse_ir::{Result, bail, ensure, error};
 
-use crate::import::{self, Importer};
-use crate::item::Item;
-use crate::proto::{Attribute, Function, Model, Node};
+use crate::proto::{Function, Model, Node};
 
 /// A function's domain, name and overload.
 type Key<'a> = (&'a str, &'a str, &'a str);
-/// Attributes under the names that they have in one use.
-pub(crate) type Attributes<'a> = Vec<(&'a str, &'a Attribute)>;
 
 pub(crate) struct Functions<'a>(FxHashMap<Key<'a>, &'a Function>);
 
@@ -89,49 +85,4 @@ impl<'a> Functions<'a> {
 
 fn key(node: &Node) -> Key<'_> {
     (&node.domain, &node.op_type, &node.overload)
-}
-
-impl<'a> Importer<'a> {
-    /// A node's attributes. One that refers to the enclosing function's is that one, or is absent.
-    pub(crate) fn attributes(&self, node: &'a Node) -> Attributes<'a> {
-        let resolved = node.attribute.iter().filter_map(|own| {
-            let passed = || self.passed.iter().find(|(name, _)| *name == own.ref_attr_name);
-            Some((&*own.name, if own.ref_attr_name.is_empty() { own } else { passed()?.1 }))
-        });
-        resolved.collect()
-    }
-
-    /// Imports one use of a function.
-    pub(crate) fn inline(&mut self, node: &'a Node, function: &'a Function) -> Result<Vec<Item>> {
-        let (takes, given) = (function.input.len(), node.input.len());
-        ensure!(given <= takes, Model, "the function takes {takes} operands but is given {given}");
-        self.spend(function.bulk())?;
-        let mut passed = self.attributes(node);
-        let defaults = function.attribute_proto.iter().map(|default| (&*default.name, default));
-        for &(name, _) in &passed {
-            let declared = function.attribute.iter().any(|own| own == name)
-                || defaults.clone().any(|(own, _)| own == name);
-            ensure!(declared, Model, "the function has no attribute '{name}'");
-        }
-        passed.extend(defaults);
-        let has_graph = passed.iter().any(|(_, attribute)| attribute.g.is_some());
-        ensure!(!has_graph, Unsupported, "a graph as a function's attribute is not supported");
-        let opset = import::opset(&function.opset_import).unwrap_or(self.opset);
-        let arguments = function.input.iter().zip(&node.input).filter_map(|(own, outer)| {
-            Some((own.as_str(), self.values.get(outer.as_str()).filter(|_| !outer.is_empty())?))
-        });
-        let values = arguments.map(|(name, item)| (name, item.clone())).collect();
-
-        let outer = (
-            std::mem::replace(&mut self.values, values),
-            std::mem::replace(&mut self.passed, passed),
-            std::mem::replace(&mut self.opset, opset),
-        );
-        let results = self.nodes(&function.node, &function.input).and_then(|()| {
-            function.output.iter().take(node.output.len()).map(|name| self.result(name)).collect()
-        });
-        (self.values, self.passed, self.opset) = outer;
-        self.builder.set_origin(import::origin(node));
-        results
-    }
 }

@@ -1,30 +1,22 @@
-//! From a decoded model to a graph.
-
-use std::borrow::Cow;
-use std::collections::BTreeMap;
-use std::sync::Arc;
+//! Importing the initializers and nodes of a graph, in a scope of names.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Key;
-use tenfuse_ir::{
-    Builder, Error, Graph, Op, Origin, Port, Result, Tensor, ensure, error, limits, list,
-};
+use tenfuse_ir::{Builder, Error, Op, Origin, Result, Tensor, ensure, error, limits};
+use tenfuse_ops::bits::split_pairs;
 
-use crate::call::Call;
-use crate::control::is_control;
+use crate::call::{Attributes, Call};
 use crate::external::ExternalData;
-use crate::fold::Folder;
-use crate::function::{Attributes, Functions};
-use crate::inputs::{Dimensions, declared_output};
+use crate::fold::{Assumed, Folder};
+use crate::function::Functions;
+use crate::inputs::Dimensions;
 use crate::item::Item;
-use crate::keys::{self, Assumed};
 use crate::lineage::Lineages;
+use crate::operator::{is_control, operator, origin};
 use crate::{ops, order, proto, tensor};
 
 /// Earlier operator sets have other rules for broadcasting.
 const OLDEST_OPSET: i64 = 7;
-/// Before this version of the format, every initializer had to be listed as an input.
-const FIRST_WITH_DEFAULTS: i64 = 4;
 
 /// Values with their names.
 pub(crate) type Named<'a> = Vec<(&'a str, Item)>;
@@ -34,7 +26,6 @@ pub(crate) struct Importer<'a> {
     pub builder: Builder,
     pub folder: Folder,
     pub values: FxHashMap<&'a str, Item>,
-    pub names: Names,
     pub opset: i64,
     /// How many loops enclose the node being imported.
     pub loops: usize,
@@ -43,138 +34,8 @@ pub(crate) struct Importer<'a> {
     /// The attributes of the model's function that is being imported.
     pub passed: Attributes<'a>,
     pub functions: Functions<'a>,
-    lineages: Lineages<'a>,
-    external: &'a mut ExternalData,
-}
-
-/// Gives each function a name of its own, and each random operator without a seed a stream.
-#[derive(Default)]
-pub(crate) struct Names {
-    functions: usize,
-    streams: u64,
-}
-
-impl Names {
-    pub fn function(&mut self, role: &str) -> Arc<str> {
-        self.functions += 1;
-        format!("{role}{}", self.functions).into()
-    }
-
-    /// Seeds have the streams below 2^32.
-    pub fn stream(&mut self) -> u64 {
-        self.streams += 1;
-        self.streams << 32
-    }
-}
-
-pub(crate) enum Imported {
-    Whole(Graph),
-    /// The rest cannot be imported without the values of these keys.
-    Waiting {
-        inputs: Graph,
-        outputs: Vec<Port>,
-        keys: Vec<Key>,
-    },
-}
-
-pub(crate) fn model(
-    model: &proto::Model,
-    external: &mut ExternalData,
-    assumed: &Assumed,
-) -> Result<Imported> {
-    let graph = model.graph.as_ref().ok_or_else(|| error!(Model, "there is no graph"))?;
-    let functions = Functions::of(model)?;
-    let operators = functions.operators(&graph.node)?;
-    check_operators(&operators)?;
-    let sparse = model.graphs().iter().any(|graph| !graph.sparse_initializer.is_empty());
-    ensure!(!sparse, Unsupported, "sparse initializers are not supported");
-    ensure!(!graph.output.is_empty(), Model, "the graph has no outputs");
-
-    let opset = opset(&model.opset_import).ok_or_else(|| {
-        error!(Model, "the model names no ONNX operator set, so the file may be incomplete")
-    })?;
-    let ((builder, values, names, passed), folder) =
-        (Default::default(), Folder::new(assumed.clone()));
-    let mut importer = Importer {
-        builder,
-        folder,
-        values,
-        names,
-        opset,
-        loops: 0,
-        spent: 0,
-        passed,
-        functions,
-        lineages: Lineages::of(model),
-        external,
-    };
-    let mut initializers = importer.initializers(graph)?;
-    importer.inputs(graph, &mut initializers, model.ir_version >= FIRST_WITH_DEFAULTS)?;
-    // A deferred graph has the same inputs as each of its variants, whichever of those draw.
-    let may_draw = operators.into_iter().any(ops::may_draw);
-    if may_draw && !assumed.is_empty() {
-        importer.builder.draw()?;
-    }
-    importer.folder.input_symbols = importer.builder.symbols().into();
-    importer.assume(assumed)?;
-    let failure = match importer.outputs(graph, initializers) {
-        Ok(()) => return importer.builder.finish().map(Imported::Whole),
-        Err(failure) => failure,
-    };
-    let keys = keys::find(&importer.builder, importer.folder.wants, assumed);
-    if keys.is_empty() {
-        return Err(failure);
-    }
-    let (partial, mut inputs) = (&importer.builder, Builder::new());
-    for input in partial.inputs() {
-        inputs.set_origin(partial[input.value].origin.clone());
-        inputs.input(&input.name, partial[input.value].ty.clone(), input.default.clone())?;
-    }
-    if may_draw {
-        inputs.draw()?;
-    }
-    let outputs = graph.output.iter().map(declared_output).collect::<Result<_>>();
-    let outputs = outputs.map_err(|error| error.at(failure))?;
-    Ok(Imported::Waiting { inputs: inputs.finish()?, outputs, keys })
-}
-
-pub(crate) fn origin(node: &proto::Node) -> Origin {
-    let name = [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty());
-    Origin::new(name.unwrap_or(&node.name), &node.op_type)
-}
-
-fn is_standard(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
-}
-
-/// The name of a node's operator, after its domain unless that is the standard one.
-fn operator(node: &proto::Node) -> Cow<'_, str> {
-    match is_standard(&node.domain) {
-        true => node.op_type.as_str().into(),
-        false => format!("{}.{}", node.domain, node.op_type).into(),
-    }
-}
-
-/// The version of the standard operators among these sets: the highest, if there are several.
-pub(crate) fn opset(sets: &[proto::OperatorSet]) -> Option<i64> {
-    sets.iter().filter(|set| is_standard(&set.domain)).map(|set| set.version).max()
-}
-
-/// Names every unsupported operator at once, so that nobody has to find them one by one.
-fn check_operators(nodes: &[&proto::Node]) -> Result<()> {
-    let mut lacking = BTreeMap::new();
-    for &node in nodes {
-        let name = operator(node);
-        if !ops::exists(&name) && !is_control(&name) {
-            lacking.entry(name).or_insert((node, 0)).1 += 1;
-        }
-    }
-    let described = lacking.iter().map(|(name, (first, count))| {
-        let more = if *count > 1 { format!(" and {} more", count - 1) } else { String::new() };
-        format!("{name} (node '{}'{more})", origin(first).sources()[0].name)
-    });
-    ensure!(lacking.is_empty(), Unsupported, "unsupported operators: {}", list(described));
-    Ok(())
+    pub lineages: Lineages<'a>,
+    pub external: &'a mut ExternalData,
 }
 
 /// Whether an initializer is a table of 4-bit integers that only has its rows looked up. It then
@@ -198,7 +59,7 @@ impl<'a> Importer<'a> {
         limits::check_nodes(self.spent)
     }
 
-    fn initializers(&mut self, graph: &'a proto::Graph) -> Result<FxHashMap<&'a str, Tensor>> {
+    pub fn initializers(&mut self, graph: &'a proto::Graph) -> Result<FxHashMap<&'a str, Tensor>> {
         let mut initializers: FxHashMap<&str, Tensor> = FxHashMap::default();
         for initializer @ proto::Tensor { name, .. } in &graph.initializer {
             let read = if stays_in_pairs(graph, initializer) {
@@ -215,7 +76,7 @@ impl<'a> Importer<'a> {
     }
 
     /// Adds the model's inputs, taking their defaults from among the initializers.
-    fn inputs(
+    pub fn inputs(
         &mut self,
         graph: &'a proto::Graph,
         initializers: &mut FxHashMap<&str, Tensor>,
@@ -240,7 +101,7 @@ impl<'a> Importer<'a> {
     }
 
     /// Lets the names of the inputs that are keys stand for their values.
-    fn assume(&mut self, assumed: &Assumed) -> Result<()> {
+    pub fn assume(&mut self, assumed: &Assumed) -> Result<()> {
         for (key, tensor) in assumed.iter() {
             let Key::Input(name) = key else { continue };
             self.builder.set_origin(Origin::new(name, "Input"));
@@ -254,7 +115,7 @@ impl<'a> Importer<'a> {
     }
 
     /// Adds the outermost graph's initializers, nodes and outputs.
-    fn outputs(
+    pub fn outputs(
         &mut self,
         graph: &'a proto::Graph,
         initializers: FxHashMap<&str, Tensor>,
@@ -309,7 +170,7 @@ impl<'a> Importer<'a> {
             let value = value.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
             let item = match tensor::nibble_holder((*data_type).into()) {
                 Some(dtype) if stays_in_pairs(graph, initializer) => {
-                    Item::Nibbles(ops::split_pairs(&mut self.builder, value, dtype)?)
+                    Item::Nibbles(split_pairs(&mut self.builder, value, dtype)?)
                 }
                 Some(_) => Item::Nibbles(value),
                 None => Item::Tensor(value),
@@ -344,7 +205,7 @@ impl<'a> Importer<'a> {
         let operand = |name: &String| self.values.get(name.as_str()).filter(|_| !name.is_empty());
         let operands = node.input.iter().map(|name| operand(name).cloned()).collect();
         let attributes = self.attributes(node);
-        let shared = (&mut self.folder, &mut *self.external, &mut self.names);
+        let shared = (&mut self.folder, &mut *self.external);
         (&mut self.builder, Call::new(node, self.opset, operands, attributes, shared))
     }
 

@@ -1,6 +1,8 @@
 //! The values of an ONNX graph. Sequences and optionals exist only here, as tuples of tensors.
 
-use tenfuse_ir::{Builder, DType, Result, Scalar, Size, TensorType, Value, bail, ensure, error};
+use tenfuse_ir::{Builder, DType, Result, Scalar, Size, Value, bail, error};
+use tenfuse_ops::ragged::{Packed, common_rank};
+use tenfuse_ops::zeros;
 
 /// What a name in the model stands for.
 #[derive(Clone)]
@@ -20,19 +22,6 @@ pub(crate) enum Sequence {
     Packed(Packed),
 }
 
-/// A sequence of any length, as three vectors.
-#[derive(Clone, Copy)]
-pub(crate) struct Packed {
-    /// The elements of its tensors, one tensor after another.
-    pub data: Value,
-    /// Their shapes, one after another.
-    pub shapes: Value,
-    /// How many elements each has.
-    pub counts: Value,
-    /// The rank of every tensor, unless there has never been one.
-    pub rank: Option<usize>,
-}
-
 /// What must stay the same about an item that crosses a branch or goes round a loop.
 #[derive(Clone, PartialEq)]
 pub(crate) enum Form {
@@ -41,19 +30,8 @@ pub(crate) enum Form {
     Optional(Option<Box<Form>>),
 }
 
-pub(crate) fn zeros(b: &mut Builder, dtype: DType, shape: &[Size]) -> Result<Value> {
-    b.full(shape, Scalar::from_int(dtype, 0))
-}
-
 pub(crate) fn truth(b: &mut Builder, holds: bool) -> Value {
     b.scalar(Scalar::from_int(DType::Bool, holds.into()))
-}
-
-/// The rank that two sequences share.
-pub(crate) fn common_rank(a: Option<usize>, b: Option<usize>) -> Result<Option<usize>> {
-    let agree = a.zip(b).is_none_or(|(a, b)| a == b);
-    ensure!(agree, Unsupported, "tensors of different ranks need a sequence of fixed length");
-    Ok(a.or(b))
 }
 
 impl Sequence {
@@ -81,26 +59,10 @@ impl Sequence {
     }
 
     pub fn packed(&self, b: &mut Builder) -> Result<Packed> {
-        let (dtype, values) = match self {
-            Self::Listed(dtype, values) => (*dtype, values),
-            Self::Packed(packed) => return Ok(*packed),
-        };
-        let types: Vec<TensorType> = values.iter().map(|&value| b[value].ty.clone()).collect();
-        let mut flat = Vec::new();
-        if values.is_empty() {
-            flat.push(zeros(b, dtype, &[Size::ZERO])?);
+        match self {
+            Self::Listed(dtype, values) => Packed::of(b, *dtype, values),
+            Self::Packed(packed) => Ok(*packed),
         }
-        for (&value, ty) in values.iter().zip(&types) {
-            flat.push(b.reshape(value, &[ty.count()])?);
-        }
-        let shapes = types.iter().flat_map(|ty| ty.shape.clone()).collect();
-        Ok(Packed {
-            data: b.concat(&flat, 0)?,
-            shapes: b.add(tenfuse_ir::Op::Sizes(shapes), &[])?,
-            counts: b
-                .add(tenfuse_ir::Op::Sizes(types.iter().map(TensorType::count).collect()), &[])?,
-            rank: self.rank(b)?,
-        })
     }
 }
 

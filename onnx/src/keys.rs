@@ -1,51 +1,14 @@
 //! Specialisation keys: what must be known at import, but comes from a call.
 //!
-//! An operator that needs such a value notes it in the [`Folder`] and fails. If the value follows
+//! An operator that needs such a value notes it in the [`Folder`](crate::fold::Folder) and fails. If the value follows
 //! from small inputs or from sizes, the model becomes a deferred graph, and is imported again, with
 //! those known, for each of their values.
 
-use std::sync::Arc;
-
-use bytes::Bytes;
 use rustc_hash::FxHashSet;
-use tenfuse_host::Sources;
 use tenfuse_ir::graph::Key;
-use tenfuse_ir::{Atom, Builder, Graph, Op, Result, Size, Tensor, Value};
+use tenfuse_ir::{Atom, Builder, Graph, Op};
 
-use crate::external::ExternalData;
-use crate::fold::SMALL;
-use crate::import::{self, Imported};
-use crate::proto;
-
-/// The keys that an import may rely on, with their values.
-pub(crate) type Assumed = Arc<[(Key, Tensor)]>;
-
-/// Something that an import failed for want of.
-#[derive(Clone)]
-pub(crate) enum Want {
-    Value(Value),
-    Size(Size),
-}
-
-/// Imports a model that was decoded from `file`, or defers it.
-pub(crate) fn import(
-    model: Arc<proto::Model>,
-    file: Bytes,
-    mut external: ExternalData,
-    assumed: Assumed,
-) -> Result<Graph> {
-    Ok(match import::model(&model, &mut external, &assumed)? {
-        Imported::Whole(graph) => graph,
-        Imported::Waiting { inputs, outputs, keys } => {
-            let sources = Sources::of(external.open_all(&model).chain([&*file]));
-            inputs.defer(outputs, keys.clone(), move |values| {
-                let more = keys.iter().cloned().zip(values.iter().cloned());
-                let assumed = assumed.iter().cloned().chain(more).collect();
-                sources.guard(|| import(model.clone(), file.clone(), external.clone(), assumed))
-            })
-        }
-    })
-}
+use crate::fold::{Assumed, SMALL, Want};
 
 /// The inputs of a function, and the sizes, that `wants` follow from, unless a loop or a size from
 /// data is in the way.

@@ -1,8 +1,8 @@
 //! ONNX import for tenfuse.
 //!
 //! A model's file and its external data are mapped, and weights stay where they lie, so the time
-//! to import depends on the number of nodes alone. Each operator is one function that spells it in
-//! primitives. What the model computes about shapes is then folded into symbolic sizes.
+//! to import depends on the number of nodes alone. Each operator has a line in a table, which reads its
+//! attributes and calls the function in `tenfuse_ops` that computes it. What the model computes about shapes is then folded into symbolic sizes.
 //!
 //! This crate is internal: use `tenfuse`, which re-exports what is stable.
 
@@ -22,6 +22,8 @@ mod keys;
 mod lineage;
 mod lists;
 mod metadata;
+mod model;
+mod operator;
 mod ops;
 mod order;
 pub mod proto;
@@ -30,10 +32,11 @@ mod tensor;
 use std::path::Path;
 
 use bytes::Bytes;
-use tenfuse_host::{Hold, open_file};
+use tenfuse_host::Hold;
 use tenfuse_ir::{Graph, Result, Tensor};
 
 use crate::external::ExternalData;
+use crate::file::in_file;
 pub use crate::metadata::Metadata;
 
 /// Imports the model in a file, which is mapped.
@@ -66,9 +69,5 @@ pub fn read_tensor(path: &Path) -> Result<Tensor> {
 
 fn import(bytes: Bytes, external: ExternalData) -> Result<Graph> {
     let model = file::decode_model(bytes.clone())?;
-    keys::import(model.into(), bytes, external, keys::Assumed::default())
-}
-
-fn in_file<T>(path: &Path, read: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {
-    open_file(path, Hold::Mapped).and_then(read).map_err(|error| error.at(path.display()))
+    model::import(model.into(), bytes, external, Default::default())
 }

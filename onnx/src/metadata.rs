@@ -7,7 +7,7 @@ use bytes::Bytes;
 use prost::Message;
 use tenfuse_ir::Result;
 
-use crate::{file, in_file};
+use crate::file::{self, in_file};
 
 /// A model's descriptive fields. Text that is not UTF-8 has replacement characters.
 #[derive(Clone, Debug, Default)]

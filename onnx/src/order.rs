@@ -3,7 +3,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::{Result, bail, ensure};
 
-use crate::import::origin;
+use crate::operator::origin;
 use crate::proto::{Graph, Node};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,8 +1,8 @@
 //! Giving convolutions the forms that targets have routines for.
 
 use tenfuse_ir::graph::{ConvSpec, WindowSpec};
-use tenfuse_ir::spell::pad::pad_or_crop;
 use tenfuse_ir::{Builder, Graph, Op, Result, Size, Value};
+use tenfuse_ops::pad::pad_or_crop;
 
 use crate::layout::row_major;
 use crate::rewrite::rewrite;

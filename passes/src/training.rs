@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::{Control, Input};
-use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{
     BinaryOp, Builder, Composite, DType, Graph, Op, Real, Result, Size, Tensor, TensorType, Value,
     ensure,

@@ -6,8 +6,7 @@ use super::{Builder, Composite, Op, Span, Value};
 use crate::BinaryOp::{Div, Rem};
 use crate::ReduceOp::Max;
 use crate::UnaryOp::{Abs, Round};
-use crate::spell::formula::formula;
-use crate::spell::pad::pad_axis;
+use crate::formula::formula;
 use crate::{DType, Result, Size, Tensor, bail, ensure, list};
 
 /// The format of weights in blocks. A weight is `(code - zero) * scale`, where the code is unsigned
@@ -166,7 +165,9 @@ impl BlockMatrix {
         let rows = b.reshape(x, &[shape.iter().product(), depth.into()])?;
         let mut rows = b.cast(rows, DType::F32)?;
         if let padding @ 1.. = depth.next_multiple_of(self.spec.block) - depth {
-            rows = pad_axis(b, rows, 1, (Size::ZERO, padding.into()), 0.0)?;
+            let (padding, zero) =
+                ([0, padding].map(|n| (Size::ZERO, n.into())), b.number(rows, 0.0));
+            rows = b.add(Op::Pad(padding.into()), &[rows, zero])?;
         }
         let mut operands = vec![rows, b.transpose(self.codes)?];
         for parameter in [self.scale].into_iter().chain(self.zero) {

@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cranelift_entity::EntityRef;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -30,6 +31,8 @@ pub struct Builder {
     output_values: FxHashMap<String, Value>,
     /// Whether [`Builder::copy`] has taken a node on trust.
     has_copies: bool,
+    /// How many functions have been named, here and in the builders that share the count.
+    functions_named: Option<Arc<AtomicUsize>>,
 }
 
 impl Deref for Builder {
@@ -67,6 +70,31 @@ impl Builder {
         b.graph.inherited = symbols.into_iter().collect();
         b.symbols.extend(b.graph.inherited.iter().cloned());
         b
+    }
+
+    /// Starts a function for this graph to run. It sees this one's symbols, and has its origin.
+    #[doc(hidden)]
+    pub fn function(&mut self) -> Self {
+        let functions_named = Some(self.functions_named.get_or_insert_default().clone());
+        Self { origin: self.origin.clone(), functions_named, ..Self::inheriting(self.symbols()) }
+    }
+
+    /// A name that this method has not given before, in this builder or in any that is related to it
+    /// by [`Builder::function`].
+    #[doc(hidden)]
+    pub fn function_name(&mut self, role: &str) -> Arc<str> {
+        let earlier = self.functions_named.get_or_insert_default().fetch_add(1, Ordering::Relaxed);
+        format!("{role}{}", earlier + 1).into()
+    }
+
+    /// Ends a function with these results, defines it under a new name, and gives that.
+    #[doc(hidden)]
+    pub fn close(&mut self, role: &str, mut function: Self, results: &[Value]) -> Result<Arc<str>> {
+        for (position, &value) in results.iter().enumerate() {
+            function.output(&format!("result{position}"), value)?;
+        }
+        let name = self.function_name(role);
+        self.define(&name, function.finish_function()?).map(|()| name)
     }
 
     /// Starts a copy of a graph, with its inputs, guards and functions but no other node.

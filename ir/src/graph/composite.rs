@@ -7,6 +7,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use super::{BlockSpec, Builder, ConvSpec, Op, Value};
 use crate::BinaryOp::{Add, Div, Max, Min, Mul, Sub};
+use crate::formula::formula;
 use crate::{
     CompareOp, Condition, DType, Real, ReduceOp, Result, Size, UnaryOp, bail, ensure, list,
 };
@@ -271,7 +272,7 @@ fn centred(b: &mut Builder, x: Value, zero: Value) -> Result<Value> {
     let (ty, other) = (&b[x].ty, &b[zero].ty);
     let fits = matches!(ty.dtype, DType::U8 | DType::I8) && ty == other;
     ensure!(fits, Model, "{ty} and {other} are not 8-bit integers and their zero points");
-    crate::spell::quantize::centred(b, x, Some(zero))
+    formula(b, [x, zero], |[x, zero]| x.cast(DType::I32) - zero.cast(DType::I32))
 }
 
 /// `x * (1 + function(argument)) / 2`.

@@ -3,9 +3,11 @@
 use tenfuse_ir::{DType, Result, ensure};
 
 use super::{Init, Layer, Linear, Parameter, enter, module, optional};
-use crate::ops::{self, AttentionOptions, HeadOptions, KeyValueCache, RotaryOptions, additive};
+use crate::ops::{
+    self, AttentionOptions, HeadOptions, KeyValueCache, RotaryOptions, combined_mask,
+};
 use crate::options::options;
-use crate::step::{several, try_step};
+use crate::step::{several, try_step, var};
 use crate::{Var, shape};
 
 options! {
@@ -103,10 +105,10 @@ impl MultiheadAttention {
                 let by_head = || ops::unflatten(mask, 0, &shape![query.size(0), heads]);
                 masks.push(if mask.rank()? == 3 { by_head() } else { mask.clone() });
             }
-            let masks = masks.into_iter().map(|mask| {
-                additive(&if mask.dtype()? == DType::Bool { !mask } else { mask }, query.dtype()?)
-            });
-            let mask = masks.collect::<Result<Vec<_>>>()?.into_iter().reduce(|a, b| a + b);
+            let masks =
+                masks.into_iter().map(|x| if x.dtype().ok() == Some(DType::Bool) { !x } else { x });
+            let mask = combined_mask(&masks.collect::<Vec<_>>(), query.dtype()?)?;
+            let mask = mask.bias.map(var).transpose()?;
             let attention =
                 AttentionOptions::new().mask(mask).is_causal(options.is_causal).dropout(dropout);
             let options = HeadOptions::new().attention(attention).past(options.past.clone());

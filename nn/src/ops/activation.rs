@@ -1,10 +1,11 @@
 //! Activation functions, and dropout.
 
 use tenfuse_ir::{Composite, Real, Result};
+use tenfuse_ops::activation;
 
+use super::Axes;
 use super::elementwise::functions;
-use super::promote::widened;
-use super::{Axes, exp, expm1, ge, gt, le, log1p, sigmoid, tanh, r#where};
+use super::promote::in_reals;
 use crate::step::{build, node, step};
 use crate::var::Var;
 
@@ -14,48 +15,39 @@ fn composite(composite: Composite, x: &Var) -> Result<Var> {
 
 functions! {
     /// `max(x, 0)`.
-    relu(x) = composite(Composite::Relu, x);
+    relu(x) = build([x], |b, [x]| activation::relu(b, x));
     /// `x`, clipped to `0..=6`. Unlike that of `clip`, its gradient is 0 at the bounds.
-    relu6(x) = Ok(r#where(ge(x, 6), 6, relu(x)));
+    relu6(x) = build([x], |b, [x]| activation::capped_relu(b, x, 6.0));
     /// `x * (1 + erf(x / sqrt(2))) / 2`.
     gelu(x) = composite(Composite::Gelu, x);
     /// The tanh formula for GELU, which differs from it by up to 4.7e-4.
     gelu_tanh(x) = composite(Composite::GeluTanh, x);
     /// `x * sigmoid(x)`.
-    silu(x) = widened(x, |x| x * sigmoid(x));
+    silu(x) = in_reals(x, |b, x| activation::swish(b, x, 1.0));
     /// `log(1 + exp(x))`, without overflow.
-    softplus(x) = widened(x, |x| {
-        // Choosing a side, and not taking `abs` and `max`, keeps every derivative right at 0.
-        let positive = gt(x, 0);
-        r#where(&positive, x, 0) + log1p(exp(r#where(&positive, -x, x)))
-    });
+    softplus(x) = in_reals(x, activation::softplus);
     /// `log(sigmoid(x))`, without overflow.
-    logsigmoid(x) = Ok(-softplus(-x));
+    logsigmoid(x) = in_reals(x, activation::logsigmoid);
     /// `x * tanh(softplus(x))`.
-    mish(x) = widened(x, |x| x * tanh(softplus(x)));
+    mish(x) = in_reals(x, activation::mish);
     /// `x / 6 + 1 / 2`, clipped to `0..=1`. Its gradient is 0 at the bounds.
-    hardsigmoid(x) = widened(x, |x| {
-        r#where(le(x, -3), 0, r#where(ge(x, 3), 1, x * (1.0 / 6.0) + 0.5))
-    });
+    hardsigmoid(x) = in_reals(x, activation::hardsigmoid);
     /// `x * hardsigmoid(x)`.
-    hardswish(x) = widened(x, |x| x * hardsigmoid(x));
+    hardswish(x) = in_reals(x, activation::hardswish);
 }
 
 /// `x` where it is positive, and `negative_slope * x` elsewhere.
 #[track_caller]
 pub fn leaky_relu(x: impl Into<Var>, negative_slope: f64) -> Var {
-    step("leaky_relu", [x.into()], |[x]| Ok(r#where(gt(x, 0), x, x * negative_slope)))
+    step("leaky_relu", [x.into()], |[x]| {
+        in_reals(x, |b, x| activation::leaky_relu(b, x, negative_slope))
+    })
 }
 
 /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
 #[track_caller]
 pub fn elu(x: impl Into<Var>, alpha: f64) -> Var {
-    let elu = |x: &Var| {
-        // An overflow on the side that is not chosen would make the gradient NaN.
-        let positive = gt(x, 0);
-        r#where(&positive, x, expm1(r#where(&positive, 0, x)) * alpha)
-    };
-    step("elu", [x.into()], |[x]| widened(x, elu))
+    step("elu", [x.into()], |[x]| in_reals(x, |b, x| activation::elu(b, x, alpha, 1.0, 1.0)))
 }
 
 /// Softmax over these axes together.

@@ -1,15 +1,12 @@
 //! Attention.
 
-use tenfuse_ir::{Composite, DType, Real, Result, Size, ensure, error};
+use tenfuse_ir::{DType, Result, Size, ensure};
+use tenfuse_ops::attention::{self, Mask, Scoring};
 
-use super::create::diagonals;
 use super::linear::same_type;
-use super::{
-    RotaryOptions, arange, cast, concat, dropout, flatten, isnan, le, matmul, repeat_interleave,
-    rotary_embedding, softmax, transpose, unflatten, r#where,
-};
+use super::{RotaryOptions, arange, concat, rotary_embedding, transpose, unflatten};
 use crate::options::options;
-use crate::step::{build, several, step, try_step, values};
+use crate::step::{build, builder, several, step, try_step, values};
 use crate::var::Var;
 
 options! {
@@ -41,72 +38,44 @@ pub fn scaled_dot_product_attention(
     step("scaled_dot_product_attention", operands, |all| attend(all, options, &Size::ZERO))
 }
 
-/// Repeats each head of `x` for the queries that share it.
-fn shared_heads(x: &Var, query: &Var) -> Result<Var> {
-    let heads = |x: &Var| x.shape().ok()?.iter().nth_back(2)?.as_usize();
-    Ok(match (heads(x), heads(query)) {
-        (Some(own), Some(wanted)) if own > 1 && wanted > own && wanted % own == 0 => {
-            repeat_interleave(x, wanted / own, -3)
-        }
-        _ => x.clone(),
-    })
-}
-
-/// A mask as what to add to the scores.
-pub(crate) fn additive(mask: &Var, dtype: DType) -> Result<Var> {
-    if mask.dtype()? == DType::Bool {
-        return Ok(r#where(mask, cast(0, dtype), f64::NEG_INFINITY));
+/// The sum of masks, as what to add to scores of this type.
+pub(crate) fn combined_mask(masks: &[Var], dtype: DType) -> Result<Mask> {
+    let mut all = Mask::new(dtype);
+    for (mask, value) in masks.iter().zip(values(masks)?) {
+        let fits = mask.dtype()? == DType::Bool || mask.dtype()?.is_float();
+        ensure!(fits, Model, "a mask must hold bools or floats, not be {mask}");
+        builder(|b| all.add(b, value))?;
     }
-    ensure!(mask.dtype()?.is_float(), Model, "a mask must hold bools or floats, not be {mask}");
-    Ok(cast(mask, dtype))
+    Ok(all)
 }
 
 /// The first query is at position `offset` among the keys.
 fn attend(
-    [query, key, value]: [&Var; 3],
+    operands @ [query, key, value]: [&Var; 3],
     options: &AttentionOptions,
     offset: &Size,
 ) -> Result<Var> {
     same_type(query, [key, value])?;
-    let (key, value) = (&shared_heads(key, query)?, &shared_heads(value, query)?);
-    let (dtype, queries, keys, depth) =
-        (query.dtype()?, query.size(-2), key.size(-2), query.size(-1));
-    let scale = options.scale.or_else(|| Some((depth.as_usize()? as f64).sqrt().recip()));
-    let scale = scale.ok_or_else(|| error!(Model, "give a scale, since the depth varies"))?;
-    let mut mask = options.mask.as_ref().map(|mask| additive(mask, dtype)).transpose()?;
-    if options.is_causal {
-        let seen = le(diagonals(queries.clone(), keys.clone()), offset);
-        mask = Some(r#where(seen, mask.unwrap_or_else(|| cast(0, dtype)), f64::NEG_INFINITY));
-    }
-    let zero_nan = options.mask.is_some();
-    if options.dropout != 0.0 {
-        // Without the dropout, which inference removes, the compiler knows this as attention.
-        let scores = matmul(query, transpose(key, -2, -1)) * scale;
-        let weights = softmax(mask.iter().fold(scores, |scores, mask| scores + mask), -1);
-        let weights = if zero_nan { r#where(isnan(&weights), 0, &weights) } else { weights };
-        return Ok(matmul(dropout(weights, options.dropout), value));
-    }
-
-    let (width, mask) = (value.size(-1), values(&mask)?);
-    let tails = [[&queries, &depth], [&keys, &depth], [&keys, &width]].map(|x| x.map(Size::clone));
-    let shapes = [query.shape()?, key.shape()?, value.shape()?];
-    ensure!(shapes.iter().all(|shape| shape.len() >= 2), Model, "each operand needs two axes");
-    let batches = shapes.each_ref().map(|shape| &shape[..shape.len() - 2]);
-    build([query, key, value], |b, given| {
-        let batch =
-            batches.iter().try_fold(Vec::new(), |all, own| b.broadcast_shapes(&all, own))?;
-        let mut operands = Vec::new();
-        for ((x, own), tail) in given.into_iter().zip(batches).zip(&tails) {
-            let complaint = "the keys do not match the queries or the values";
-            let x = b.conform(x, &[own, tail].concat(), complaint)?;
-            operands.push(b.broadcast_to(x, &[&batch[..], tail].concat())?);
+    let mut mask = combined_mask(options.mask.as_slice(), query.dtype()?)?;
+    let (queries, keys) = (query.size(-2), key.size(-2));
+    let heads = operands.map(|x| x.shape().ok()?.iter().nth_back(2)?.as_usize());
+    build(operands, |b, mut operands| {
+        for (x, own) in operands.iter_mut().zip(heads) {
+            // One head, or as many as the queries have, is a matter of broadcasting.
+            if let (Some(own @ 2..), Some(all)) = (own, heads[0])
+                && all > own
+            {
+                *x = attention::share_heads(b, *x, &all.into())?;
+            }
         }
-        let scores = [&batch[..], &[queries, keys]].concat();
-        for mask in mask {
-            let place = format!("the mask is {:?} and the scores are {scores:?}", b.shape(mask));
-            operands.push(b.broadcast_to(mask, &scores).map_err(|error| error.at(place))?);
+        if options.is_causal {
+            let first = b.size_value(offset, DType::I64)?;
+            mask.band(b, first, [&queries, &keys], [None, Some(0)])?;
+            mask.may_hide_all = options.mask.is_some();
         }
-        b.composite(Composite::Attention { scale: Real(scale), zero_nan }, &operands)
+        let scoring =
+            Scoring { scale: options.scale, dropout: options.dropout, ..Scoring::default() };
+        Ok(attention::attend(b, operands, &mask, &scoring)?.0)
     })
 }
 
@@ -158,7 +127,7 @@ pub fn multi_head_attention(
             (key, value) = (concat(&[keys, key], 2), concat(&[values, value], 2));
         }
         let result = attend([&query, &key, &value], &options.attention, &offset)?;
-        Ok(vec![flatten(transpose(result, 1, 2), 2, 3), key, value])
+        Ok(vec![build([&result], |b, [x]| attention::join_heads(b, x))?, key, value])
     });
     let [result, keys, values] = several(results);
     (result, [keys, values])

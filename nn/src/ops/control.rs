@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::{Atom, Builder, DType, Graph, Result, Size, TensorType, Value, ensure, list};
+use tenfuse_ir::{Atom, DType, Graph, Result, Size, TensorType, Value, ensure, list};
 
 use super::promote::implicit;
 use super::reshape;
@@ -17,8 +17,7 @@ use crate::var::{Repr, Var};
 fn function(captured: &[Value], work: &mut dyn FnMut() -> Result<Vec<Var>>) -> Result<Scope> {
     let outer_step = with_trace(|trace| {
         let outer = trace.builder();
-        let mut scope = Scope::new(Builder::inheriting(outer.symbols()));
-        scope.builder.set_origin(outer.origin().clone());
+        let mut scope = Scope::new(outer.function());
         captured.iter().try_for_each(|&value| scope.capture(outer, value).map(drop))?;
         trace.scopes.push(scope);
         // The body's operations have lines of their own.
@@ -37,11 +36,7 @@ fn function(captured: &[Value], work: &mut dyn FnMut() -> Result<Vec<Var>>) -> R
 }
 
 fn define(role: &str, scope: Scope) -> Result<Arc<str>> {
-    let function = scope.builder.finish_function()?;
-    with_trace(|trace| {
-        let name = trace.function_name(role);
-        trace.builder().define(&name, function).map(|()| name)
-    })
+    builder(|b| b.close(role, scope.builder, &[]))
 }
 
 fn result_types(function: &Graph) -> Vec<TensorType> {

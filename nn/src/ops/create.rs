@@ -1,12 +1,11 @@
 //! Making tensors, and passing between sizes and values.
 
-use tenfuse_ir::BinaryOp::{Add, Mul};
-use tenfuse_ir::spell::with_size;
 use tenfuse_ir::{DType, Op, Result, Size, ensure};
+use tenfuse_ops::{create, rank};
 
 use super::elementwise::functions;
 use super::promote::implicit;
-use super::{broadcast_to, cast, eq, ge, le, unsqueeze, r#where};
+use super::{broadcast_to, cast};
 use crate::step::{build, builder, node, step, try_step, values};
 use crate::var::Var;
 
@@ -64,13 +63,8 @@ pub fn arange(start: impl Into<Size>, end: impl Into<Size>, step: i64) -> Var {
     node("arange", [], |b, []| {
         ensure!(step != 0, Model, "the step is 0");
         let distance = ((end - &start) * step.signum()).maximum(0);
-        let mut range = b.add(Op::Iota(distance.ceil_div(step.saturating_abs())), &[])?;
-        for (op, size, neutral) in [(Mul, step.into(), 1), (Add, start, 0)] {
-            if size != neutral {
-                range = with_size(b, op, range, &size)?;
-            }
-        }
-        Ok(range)
+        let operands = [b.size_value(&start, DType::I64)?, b.size_value(&step.into(), DType::I64)?];
+        create::range(b, operands, distance.ceil_div(step.saturating_abs()))
     })
 }
 
@@ -78,35 +72,27 @@ pub fn arange(start: impl Into<Size>, end: impl Into<Size>, step: i64) -> Var {
 #[track_caller]
 pub fn eye(size: impl Into<Size>, dtype: DType) -> Var {
     let size = size.into();
-    step("eye", [], |[]| Ok(cast(eq(diagonals(size.clone(), size), 0), dtype)))
+    node("eye", [], |b, []| create::eye(b, &[size.clone(), size], 0, dtype))
 }
 
 /// Along a new last axis, 1 at the position that each integer names and 0 elsewhere, as i64.
 #[track_caller]
 pub fn one_hot(indices: impl Into<Var>, classes: impl Into<Size>) -> Var {
-    step("one_hot", [indices.into()], |[indices]| {
-        ensure!(indices.dtype()?.is_integer(), Model, "the indices must be integers");
-        Ok(cast(eq(unsqueeze(indices, -1), arange(0, classes, 1)), DType::I64))
+    node("one_hot", [indices.into()], |b, [indices]| {
+        ensure!(b.dtype(indices).is_integer(), Model, "the indices must be integers");
+        let hot = create::one_hot(b, indices, rank(b, indices), &classes.into(), false)?;
+        b.cast(hot, DType::I64)
     })
-}
-
-/// For each element of a matrix, how many diagonals above the main one it lies.
-pub(super) fn diagonals(rows: Size, columns: Size) -> Var {
-    arange(0, columns, 1) - unsqueeze(arange(0, rows, 1), 1)
 }
 
 /// Zeroes what lies above a diagonal of the last two axes. The main one is 0.
 #[track_caller]
 pub fn tril(x: impl Into<Var>, diagonal: impl Into<Size>) -> Var {
-    step("tril", [x.into()], |[x]| {
-        Ok(r#where(le(diagonals(x.size(-2), x.size(-1)), diagonal.into()), x, false))
-    })
+    node("tril", [x.into(), diagonal.into().into()], |b, [x, k]| create::triangle(b, x, k, false))
 }
 
 /// Zeroes what lies below a diagonal of the last two axes. The main one is 0.
 #[track_caller]
 pub fn triu(x: impl Into<Var>, diagonal: impl Into<Size>) -> Var {
-    step("triu", [x.into()], |[x]| {
-        Ok(r#where(ge(diagonals(x.size(-2), x.size(-1)), diagonal.into()), x, false))
-    })
+    node("triu", [x.into(), diagonal.into().into()], |b, [x, k]| create::triangle(b, x, k, true))
 }

@@ -1,9 +1,12 @@
 //! Arithmetic, comparisons and casts.
 
-use tenfuse_ir::{BinaryOp, CompareOp, Composite, DType, Result, Tensor, UnaryOp, ensure};
+use tenfuse_ir::{
+    BinaryOp, Builder, CompareOp, Composite, DType, Result, Tensor, UnaryOp, Value, ensure,
+};
+use tenfuse_ops::{activation, arithmetic};
 
-use super::promote::{common, exact, implicit, overflows, real, widened};
-use crate::step::{build, node, step};
+use super::promote::{common, exact, implicit, in_reals, overflows, real};
+use crate::step::{build, node, optional, step};
 use crate::var::{Repr, Var};
 
 /// Converts the elements. A float becomes an integer by truncating and saturating.
@@ -32,33 +35,31 @@ fn unary(op: UnaryOp, x: &Var) -> Result<Var> {
 }
 
 fn of_real(op: UnaryOp, x: &Var) -> Result<Var> {
-    unary(op, &cast(x, real(x.dtype()?)))
+    in_reals(x, |b, x| b.unary(op, x))
 }
 
 fn rounded(op: UnaryOp, x: &Var) -> Result<Var> {
     if x.dtype()?.is_float() { unary(op, x) } else { Ok(x.clone()) }
 }
 
-/// Applies `op` in `dtype`.
-fn binary_in(dtype: DType, op: BinaryOp, a: &Var, b: &Var) -> Result<Var> {
+/// Applies a function of two operands in `dtype`.
+fn binary_in(
+    dtype: DType,
+    [a, b]: [&Var; 2],
+    apply: impl FnOnce(&mut Builder, [Value; 2]) -> Result<Value>,
+) -> Result<Var> {
     let wide = exact(dtype, &[a, b]);
-    let operands = [&implicit(a, wide)?, &implicit(b, wide)?];
-    Ok(cast(build(operands, |b, [x, y]| b.binary(op, x, y))?, dtype))
+    Ok(cast(build([&implicit(a, wide)?, &implicit(b, wide)?], apply)?, dtype))
 }
 
 fn binary(op: BinaryOp, a: &Var, b: &Var) -> Result<Var> {
-    binary_in(common(&[a, b])?, op, a, b)
+    binary_in(common(&[a, b])?, [a, b], |b, [x, y]| b.binary(op, x, y))
 }
 
 fn compare(op: CompareOp, a: &Var, b: &Var) -> Result<Var> {
     let dtype = common(&[a, b])?;
     let dtype = if overflows(a, dtype) || overflows(b, dtype) { dtype.computed() } else { dtype };
     build([&implicit(a, dtype)?, &implicit(b, dtype)?], |b, [x, y]| b.compare(op, x, y))
-}
-
-/// Whether a remainder of `fmod` and its divisor have different signs.
-fn overshoots(rest: &Var, divisor: &Var) -> Var {
-    ne(rest, 0) & (lt(rest, 0) ^ lt(divisor, 0))
 }
 
 fn power(a: &Var, b: &Var) -> Result<Var> {
@@ -73,14 +74,13 @@ fn power(a: &Var, b: &Var) -> Result<Var> {
 
 fn floor_quotient(a: &Var, b: &Var) -> Result<Var> {
     let dtype = common(&[a, b])?;
-    let (a, b) = (implicit(a, dtype.computed())?, implicit(b, dtype.computed())?);
-    let (quotient, rest) = (binary(BinaryOp::Div, &a, &b)?, fmod(&a, &b));
-    // A float quotient can round up to a whole number that the true one lies below.
-    let whole = match dtype.is_float() {
-        true => r#where(isfinite(&quotient), round((&a - &rest) / &b), &quotient),
-        false => quotient,
-    };
-    Ok(cast(whole - cast(overshoots(&rest, &b), dtype.computed()), dtype))
+    Ok(cast(binary_in(dtype.computed(), [a, b], arithmetic::floor_divide)?, dtype))
+}
+
+fn clipped(x: &Var, bounds: [Option<&Var>; 2]) -> Result<Var> {
+    let dtype = common(&Vec::from_iter([x].into_iter().chain(bounds.into_iter().flatten())))?;
+    let [low, high] = bounds.map(|bound| optional(&bound.map(|x| implicit(x, dtype)).transpose()?));
+    build([&cast(x, dtype)], |b, [x]| activation::clip(b, x, [low?, high?]))
 }
 
 /// Declares operations whose only arguments are their operands.
@@ -102,15 +102,15 @@ functions! {
     /// The magnitude.
     abs(x) = unary(UnaryOp::Abs, x);
     /// -1, 0 or 1.
-    sign(x) = Ok(cast_like(gt(x, 0), x) - cast_like(lt(x, 0), x));
+    sign(x) = build([x], |b, [x]| arithmetic::sign(b, x, false));
     /// `x * x`.
     square(x) = Ok(x * x);
     /// `1 / x`.
-    reciprocal(x) = Ok(1 / x);
+    reciprocal(x) = in_reals(x, arithmetic::reciprocal);
     /// The square root.
     sqrt(x) = of_real(UnaryOp::Sqrt, x);
     /// `1 / sqrt(x)`.
-    rsqrt(x) = widened(x, |x| 1 / sqrt(x));
+    rsqrt(x) = in_reals(x, arithmetic::rsqrt);
     /// The exponential.
     exp(x) = of_real(UnaryOp::Exp, x);
     /// `exp(x) - 1`, accurate near 0.
@@ -136,11 +136,11 @@ functions! {
     /// Rounds to the nearest integer, and ties to the even one.
     round(x) = rounded(UnaryOp::Round, x);
     /// Whether each element is NaN.
-    isnan(x) = Ok(ne(x, x));
+    isnan(x) = build([x], |b, [x]| arithmetic::is_nan(b, x));
     /// Whether each element is infinite.
-    isinf(x) = Ok(eq(abs(x), f64::INFINITY));
+    isinf(x) = in_reals(x, |b, x| arithmetic::is_infinite(b, x, true, true));
     /// Whether each element is neither infinite nor NaN.
-    isfinite(x) = Ok(lt(abs(x), f64::INFINITY));
+    isfinite(x) = in_reals(x, arithmetic::is_finite);
     /// Inverts bools, or the bits of integers.
     bitwise_not(x) = unary(UnaryOp::Not, x);
 
@@ -151,16 +151,13 @@ functions! {
     /// `a * b`.
     mul(a, b) = binary(BinaryOp::Mul, a, b);
     /// `a / b`, which for integers is f32.
-    div(a, b) = binary_in(real(common(&[a, b])?), BinaryOp::Div, a, b);
+    div(a, b) = binary_in(real(common(&[a, b])?), [a, b], |b, [x, y]| b.binary(BinaryOp::Div, x, y));
     /// The quotient, rounded down.
     floor_divide(a, b) = floor_quotient(a, b);
     /// The remainder with the sign of `a`, as Rust's `%`.
     fmod(a, b) = binary(BinaryOp::Rem, a, b);
     /// The remainder with the sign of `b`, as Python's `%`.
-    remainder(a, b) = {
-        let rest = fmod(a, b);
-        Ok(r#where(overshoots(&rest, b), &rest + b, &rest))
-    };
+    remainder(a, b) = binary_in(common(&[a, b])?, [a, b], |b, both| arithmetic::remainder(b, both, false));
     /// `a` to the power `b`.
     pow(a, b) = power(a, b);
     /// The larger, or NaN if either is.
@@ -197,13 +194,9 @@ functions! {
     /// `x`, with `value` where the bool `mask` holds.
     masked_fill(x, mask, value) = Ok(r#where(mask, implicit(value, x.dtype()?)?, x));
     /// Limits `x` to `low..=high`. The gradient passes at the bounds.
-    clip(x, low, high) = {
-        let dtype = common(&[x, low, high])?;
-        let operands = [&cast(x, dtype), &implicit(low, dtype)?, &implicit(high, dtype)?];
-        build(operands, |b, operands| b.composite(Composite::Clip, &operands))
-    };
+    clip(x, low, high) = clipped(x, [Some(low), Some(high)]);
     /// [`clip`] with only a lower bound.
-    clip_min(x, low) = Ok(clip(x, low, cast(f64::INFINITY, common(&[x, low])?)));
+    clip_min(x, low) = clipped(x, [Some(low), None]);
     /// [`clip`] with only an upper bound.
-    clip_max(x, high) = Ok(clip(x, cast(f64::NEG_INFINITY, common(&[x, high])?), high));
+    clip_max(x, high) = clipped(x, [None, Some(high)]);
 }

@@ -1,14 +1,13 @@
 //! Sinusoidal encodings of time and position.
-//!
-//! Their angles reach the thousands, where a half type has steps of 0.5 or more. So they are never
-//! computed in one.
 
-use tenfuse_ir::{DType, Result, Size, Tensor, ensure, error};
+use tenfuse_ir::{DType, Size, ensure, error};
+use tenfuse_ops::encoding::{Frequencies, rotate};
+use tenfuse_ops::pad::pad_axis;
 
 use super::promote::real;
-use super::{PadMode, cast, concat, cos, flatten, narrow, pad, sin, unflatten, unsqueeze};
+use super::{cast, unsqueeze};
 use crate::options::options;
-use crate::step::step;
+use crate::step::{build, step};
 use crate::var::Var;
 
 options! {
@@ -27,14 +26,6 @@ options! {
     }
 }
 
-/// `scale * base^(-i / steps)` for `i` in `0..count`.
-fn frequencies(count: usize, base: f64, steps: f64, scale: f64, dtype: DType) -> Result<Var> {
-    ensure!(base > 0.0, Model, "the frequencies cannot have a base of {base}");
-    let each = (0..count).map(|i| scale * base.powf(-(i as f64) / steps));
-    let each = each.map(|frequency| tenfuse_ir::Scalar::from_f64(dtype, frequency));
-    Ok(Tensor::from_scalars(dtype, &[count], each)?.into())
-}
-
 /// The `[n, dim]` sines and cosines of `n` diffusion timesteps, as in diffusers.
 ///
 /// All of it is computed in f32, with one cast at the end. An odd `dim` ends with a column of zeros.
@@ -48,12 +39,14 @@ pub fn timestep_embedding(t: impl Into<Var>, dim: usize, options: &TimestepOptio
         let half = dim / 2;
         let steps = half as f64 - shift;
         ensure!(steps != 0.0, Model, "half of {dim} less a shift of {shift} is a divisor of 0");
-        let frequencies = frequencies(half, max_period, steps, scale, DType::F32)?;
-        let angles = unsqueeze(cast(t, DType::F32), 1) * frequencies;
-        let mut halves = [sin(&angles), cos(&angles)];
-        halves.rotate_left(options.flip_sin_to_cos.into());
-        let odd = [Size::ZERO, (dim % 2).into()];
-        Ok(cast(pad(concat(&halves, 1), &odd, PadMode::Constant(0.0)), dtype))
+        build([t], |b, [t]| {
+            let frequencies = Frequencies { count: half, base: max_period, steps, scale };
+            let [cos, sin] = frequencies.waves(b, t, DType::F32)?;
+            let both =
+                b.concat(&if options.flip_sin_to_cos { [cos, sin] } else { [sin, cos] }, 1)?;
+            let padded = pad_axis(b, both, 1, (Size::ZERO, (dim % 2).into()), 0.0)?;
+            b.cast(padded, dtype)
+        })
     })
 }
 
@@ -85,24 +78,15 @@ pub fn rotary_embedding(
         ensure!(dim % 2 == 0, Model, "{dim} features do not make pairs");
         let fits = (1..rank.min(3)).contains(&positions.rank()?);
         ensure!(fits, Model, "the positions must be [length] or [batch, length]");
-        let (wide, half) = (dtype.computed(), dim / 2);
-        let mut angles = unsqueeze(cast(positions, wide), -1);
-        while (3..rank).contains(&angles.rank()?) {
-            angles = unsqueeze(angles, 1);
+        let mut positions = positions.clone();
+        while (2..rank - 1).contains(&positions.rank()?) {
+            positions = unsqueeze(positions, 1);
         }
-        let angles = angles * frequencies(half, options.base, half as f64, 1.0, wide)?;
-
-        let mut pairs = [2.into(), half.into()];
-        pairs.rotate_left(options.interleaved.into());
-        let axis = if options.interleaved { -1 } else { -2 };
-        let pairs = unflatten(cast(narrow(x, -1, 0, dim), wide), -1, &pairs);
-        let [a, b] = [0, 1].map(|at| narrow(&pairs, axis, at, 1));
-        let [sin, cos] = [sin(&angles), cos(&angles)].map(|part| unsqueeze(part, axis));
-        let turned = concat(&[&a * &cos - &b * &sin, &b * &cos + &a * &sin], axis);
-        let turned = cast(flatten(turned, -2, -1), dtype);
-        if depth == Size::from(dim) {
-            return Ok(turned);
-        }
-        Ok(concat(&[turned, narrow(x, -1, dim, depth - dim)], -1))
+        let (count, base) = (dim / 2, options.base);
+        build([&cast(x, dtype), &positions], |b, [x, positions]| {
+            let frequencies = Frequencies { count, base, steps: count as f64, scale: 1.0 };
+            let waves = frequencies.waves(b, positions, dtype.computed())?;
+            rotate(b, x, waves, &dim.into(), options.interleaved)
+        })
     })
 }

@@ -2,13 +2,15 @@
 
 use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
 
-use tenfuse_ir::graph::{Lookup, Span};
-use tenfuse_ir::spell::{self, along_axis};
-use tenfuse_ir::{Condition, DType, Op, ReduceOp, Result, Size, ensure};
+use tenfuse_ir::graph::Span;
+use tenfuse_ir::{Condition, DType, ReduceOp, Result, Size, ensure};
+use tenfuse_ops::index::Places;
+use tenfuse_ops::view::Extent;
+use tenfuse_ops::{numbered, rank};
 
 use super::promote::implicit;
-use super::{arange, broadcast_to, cast, flatten, reshape, squeeze, stack, unsqueeze};
-use crate::step::{axis, build, builder, step, values};
+use super::{broadcast_to, flatten, reshape, squeeze, stack, unsqueeze};
+use crate::step::{axis, build, build_all, node, step, values};
 use crate::var::Var;
 
 /// One entry of a subscript. Numbers, ranges and tensors convert to it.
@@ -46,32 +48,14 @@ conversions! {
     &Var => |var| Self::Tensor(var.clone()),
 }
 
-/// No axis is this long, so a larger bound or step means the same, and could overflow.
-const FAR: i64 = 1 << 48;
-
-/// A position that counts from the end if it is negative.
-fn from_start(position: &Size, size: &Size) -> Size {
-    match position.as_const() {
-        Some(FAR..) => size.clone(),
-        Some(far) if far <= -FAR => Size::from(-1),
-        _ if position.is_nonnegative() => position.clone(),
-        _ => position + size * position.less(0),
-    }
-}
-
-/// Each bound is clamped only on the side where it matters: on the other, the span is empty anyway.
 fn span(size: &Size, [start, end]: [&Option<Size>; 2], step: i64) -> Result<Span> {
     ensure!(step != 0, Model, "a slice's step is 0");
-    let [start, end] = [start, end].map(|bound| Some(from_start(bound.as_ref()?, size)));
-    let step = step.clamp(-FAR, FAR);
-    let (start, distance) = if step > 0 {
-        let start = start.map_or(Size::ZERO, |start| start.maximum(0));
-        (start.clone(), end.map_or(size.clone(), |end| end.minimum(size)) - start)
-    } else {
-        let start = start.map_or(size - 1, |start| start.minimum(size - 1));
-        (start.clone(), start - end.map_or((-1).into(), |end| end.maximum(-1)))
+    let axis = Extent(size, &Size::is_nonnegative);
+    let whole = if step > 0 { [Size::ZERO, size.clone()] } else { [size - 1, (-1).into()] };
+    let bound = |given: &Option<Size>, at: usize| {
+        given.as_ref().map_or(whole[at].clone(), |x| axis.position(x))
     };
-    Ok(Span::new(start, distance.maximum(0).ceil_div(step.abs())).step_by(step))
+    Ok(axis.span(bound(start, 0), bound(end, 1), step))
 }
 
 /// `x[subscript]`, as in NumPy. A position out of range fails the call.
@@ -135,7 +119,7 @@ fn subscripted(mut x: Var, subscript: &[Index]) -> Result<Var> {
 
 fn single(x: &Var, at: usize, position: &Size) -> Result<Var> {
     let size = &x.shape()?[at];
-    let start = from_start(position, size);
+    let start = Extent(size, &Size::is_nonnegative).position(position);
     let complaint = format!("index {position} is out of range for axis {at}");
     let slice = build([x], |b, [x]| {
         b.require(Condition::at_most(0, &start), &complaint)?;
@@ -145,50 +129,16 @@ fn single(x: &Var, at: usize, position: &Size) -> Result<Var> {
     Ok(squeeze(slice, at as i64))
 }
 
-fn positions(indices: &Var) -> Result<Var> {
-    ensure!(indices.dtype()?.is_integer(), Model, "indices must be integers, not {indices}");
-    Ok(cast(indices, DType::I64))
-}
-
 /// Looks up some axes in tensors that broadcast, whose axes go to `place` among those that remain.
 fn looked_up(x: &Var, tensors: &[(usize, Var)], place: usize) -> Result<Var> {
-    let indices = tensors.iter().map(|(_, indices)| positions(indices));
-    let indices = values(&indices.collect::<Result<Vec<_>>>()?)?;
-    build([x], |b, [x]| {
-        let mut picks = Vec::new();
-        for &each in &indices {
-            let own = b.shape(each).to_vec();
-            picks = b.broadcast_shapes(&picks, &own)?;
-        }
-        let (mut kept, mut lookups) = (Vec::new(), Vec::new());
-        for (at, size) in b.shape(x).iter().enumerate() {
-            if tensors.iter().any(|(indexed, _)| *indexed == at) {
-                lookups.push(Lookup::Indexed);
-            } else {
-                let shift = if kept.len() < place { 0 } else { picks.len() };
-                lookups.push(Lookup::Along(kept.len() + shift));
-                kept.push(size.clone());
-            }
-        }
-        let shape = [&kept[..place], &picks, &kept[place..]].concat();
-        let mut operands = vec![x];
-        for each in indices {
-            let aligned = [b.shape(each), &vec![Size::ONE; kept.len() - place]].concat();
-            let each = b.reshape(each, &aligned)?;
-            operands.push(b.broadcast_to(each, &shape)?);
-        }
-        b.add(Op::Gather(lookups), &operands)
-    })
+    let indices = values(tensors.iter().map(|(_, indices)| indices))?;
+    let given: Vec<_> = tensors.iter().map(|&(axis, _)| axis).zip(indices).collect();
+    build([x], |b, [x]| Places::by_axis(b, x, &given, place)?.gather(b, x))
 }
 
 /// For each axis, the positions at which `x` is not zero.
 fn coordinates(x: &Var) -> Result<Vec<Var>> {
-    let (shape, flat) = (x.shape()?, values([x])?[0]);
-    let rows = builder(|b| {
-        let found = spell::positions_where(b, flat)?;
-        spell::coordinates(b, found, &shape, 1)
-    })?;
-    rows.into_iter().map(|row| Ok(squeeze(crate::step::var(row)?, 0))).collect()
+    build_all([x], |b, [x]| tenfuse_ops::select::nonzero(b, x))
 }
 
 /// The coordinates of the elements that are not zero, one in each row.
@@ -207,10 +157,11 @@ pub fn index_put(
 ) -> Var {
     step("index_put", [x.into(), values.into()], |[x, values]| {
         let ty = x.ty()?;
-        let places = index(reshape(arange(0, ty.count(), 1), &ty.shape), subscript);
+        let places = index(build([], |b, []| numbered(b, &ty.shape))?, subscript);
         let values = broadcast_to(implicit(values, ty.dtype)?, &places.shape()?);
-        let op = Op::Scatter(vec![Lookup::Indexed], accumulate.then_some(ReduceOp::Sum));
-        let flat = build([&flatten(x, 0, -1), &values, &places], |b, all| b.add(op, &all))?;
+        let flat = build([&flatten(x, 0, -1), &values, &places], |b, [x, values, places]| {
+            Places::flat(places).scatter(b, [x, values], accumulate.then_some(ReduceOp::Sum))
+        })?;
         Ok(reshape(flat, &ty.shape))
     })
 }
@@ -218,32 +169,24 @@ pub fn index_put(
 /// Picks slices along an axis, which the axes of `indices` replace.
 #[track_caller]
 pub fn index_select(x: impl Into<Var>, position: i64, indices: impl Into<Var>) -> Var {
-    step("index_select", [x.into(), indices.into()], |[x, indices]| {
-        build([x, indices], |b, [x, indices]| {
-            b.take(x, indices, axis(position, spell::rank(b, x))?)
-        })
+    node("index_select", [x.into(), indices.into()], |b, [x, indices]| {
+        b.take(x, indices, axis(position, rank(b, x))?)
     })
-}
-
-fn lookups(x: &Var, position: i64, indices: &Var) -> Result<Vec<Lookup>> {
-    let rank = x.rank()?;
-    ensure!(indices.rank()? == rank, Model, "the indices must have {rank} axes");
-    Ok(along_axis(axis(position, rank)?, rank))
 }
 
 /// Picks one element along an axis for each of the `indices`, which have the rank of `x`.
 #[track_caller]
 pub fn gather(x: impl Into<Var>, position: i64, indices: impl Into<Var>) -> Var {
-    step("gather", [x.into(), indices.into()], |[x, indices]| {
-        let op = Op::Gather(lookups(x, position, indices)?);
-        build([x, &positions(indices)?], |b, operands| b.add(op, &operands))
+    node("gather", [x.into(), indices.into()], |b, [x, indices]| {
+        Places::along(b, x, axis(position, rank(b, x))?, indices)?.gather(b, x)
     })
 }
 
 fn scattered([x, indices, values]: [&Var; 3], position: i64, op: Option<ReduceOp>) -> Result<Var> {
-    let op = Op::Scatter(lookups(x, position, indices)?, op);
     let values = broadcast_to(implicit(values, x.dtype()?)?, &indices.shape()?);
-    build([x, &values, &positions(indices)?], |b, operands| b.add(op, &operands))
+    build([x, indices, &values], |b, [x, indices, values]| {
+        Places::along(b, x, axis(position, rank(b, x))?, indices)?.scatter(b, [x, values], op)
+    })
 }
 
 /// A copy of `x` with `values` put where [`gather`] would read them from.

@@ -1,9 +1,9 @@
 //! Matrix products and table lookups.
 
-use tenfuse_ir::{Result, ensure, spell};
+use tenfuse_ir::{Result, ensure};
 
 use super::elementwise::functions;
-use super::{eq, index_select, stop_gradient, transpose, unsqueeze, r#where};
+use super::transpose;
 use crate::step::{build, step, try_step, values};
 use crate::var::Var;
 
@@ -37,7 +37,7 @@ pub fn einsum(equation: &str, operands: &[Var]) -> Var {
     let contract = || {
         operands.first().map_or(Ok(()), |first| same_type(first, operands))?;
         let operands = values(operands)?;
-        build([], |b, []| spell::einsum(b, equation, &operands))
+        build([], |b, []| tenfuse_ops::einsum::einsum(b, equation, &operands))
     };
     try_step("einsum", &Vec::from_iter(operands), contract).unwrap_or_else(Var::failed)
 }
@@ -47,9 +47,9 @@ pub fn einsum(equation: &str, operands: &[Var]) -> Var {
 pub fn embedding(indices: impl Into<Var>, weight: impl Into<Var>, padding_idx: Option<i64>) -> Var {
     step("embedding", [indices.into(), weight.into()], |[indices, weight]| {
         ensure!(weight.rank()? == 2, Model, "the weight must be a matrix");
-        let rows = index_select(weight, 0, indices);
-        let Some(padding) = padding_idx else { return Ok(rows) };
-        let padding = if padding < 0 { weight.size(0) + padding } else { padding.into() };
-        Ok(r#where(unsqueeze(eq(indices, padding), -1), stop_gradient(&rows), &rows))
+        let padding = padding_idx.map(|at| if at < 0 { weight.size(0) + at } else { at.into() });
+        build([weight, indices], |b, [table, at]| {
+            tenfuse_ops::index::embedding(b, table, at, padding)
+        })
     })
 }

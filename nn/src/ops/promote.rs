@@ -1,8 +1,9 @@
 //! Choosing the element type of a result, by PyTorch's rules.
 
-use tenfuse_ir::{DType, Result, Scalar, Size, bail, ensure};
+use tenfuse_ir::{Builder, DType, Result, Scalar, Size, Value, bail, ensure};
 
 use super::cast;
+use crate::step::build;
 use crate::var::{Repr, Var};
 
 fn category(dtype: DType) -> u8 {
@@ -71,8 +72,10 @@ pub(super) fn implicit(var: &Var, dtype: DType) -> Result<Var> {
     Ok(cast(var, dtype))
 }
 
-/// Applies a formula of several steps to floats, in f32 for a half type, and rounds once.
-pub(super) fn widened(x: &Var, formula: impl FnOnce(&Var) -> Var) -> Result<Var> {
-    let dtype = real(x.dtype()?);
-    Ok(cast(formula(&cast(x, dtype.computed())), dtype))
+/// Applies a function of real numbers, to f32 if `x` holds none.
+pub(super) fn in_reals(
+    x: &Var,
+    apply: impl FnOnce(&mut Builder, Value) -> Result<Value>,
+) -> Result<Var> {
+    build([&cast(x, real(x.dtype()?))], |b, [x]| apply(b, x))
 }

@@ -2,14 +2,12 @@
 
 use std::ops::RangeFull;
 
-use tenfuse_ir::spell::{self, position_where, without_axes};
-use tenfuse_ir::{Condition, DType, Op, ReduceOp, Result, Size, ensure};
+use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Size, Value, ensure};
+use tenfuse_ops::{rank, reduce, widened, without_axes};
 
-use super::promote::{real, widened};
-use super::{
-    cast, clip_min, eq, exp, isfinite, log, sqrt, square, squeeze, stop_gradient, r#where,
-};
-use crate::step::{self, axis, build, builder, node, several, step, try_step, values};
+use super::promote::in_reals;
+use super::{cast, squeeze};
+use crate::step::{axis, build, build_all, node, several, step, try_step};
 use crate::var::Var;
 
 /// One axis, an array of them, or `..` for all.
@@ -59,7 +57,7 @@ impl Axes {
 fn reduced(op: ReduceOp, x: &Var, axes: &Axes) -> Result<Var> {
     let axes = axes.of(x)?;
     build([x], |b, [x]| match op {
-        ReduceOp::Sum | ReduceOp::Prod => spell::widened(b, x, |b, x| b.reduce(op, x, &axes)),
+        ReduceOp::Sum | ReduceOp::Prod => widened(b, x, |b, x| b.reduce(op, x, &axes)),
         _ => b.reduce(op, x, &axes),
     })
 }
@@ -70,10 +68,14 @@ fn summable(x: &Var) -> Result<Var> {
     Ok(if keeps { x.clone() } else { cast(x, DType::I64) })
 }
 
-/// The square root of a sum of squares. As in PyTorch, its gradient at 0 is 0 and not NaN.
-fn root(squares: Var) -> Var {
-    let is_zero = eq(&squares, 0);
-    r#where(&is_zero, 0, sqrt(r#where(&is_zero, 1, squares)))
+/// A reduction of real numbers.
+fn of_reals(
+    x: &Var,
+    axes: &Axes,
+    reduce: impl FnOnce(&mut Builder, Value, &[usize]) -> Result<Value>,
+) -> Result<Var> {
+    let axes = axes.of(x)?;
+    in_reals(x, |b, x| reduce(b, x, &axes))
 }
 
 macro_rules! reductions {
@@ -96,10 +98,7 @@ reductions! {
     /// The product, which for integers and bools is i64.
     prod = |x, axes| reduced(ReduceOp::Prod, &summable(x)?, axes);
     /// The mean, which for integers and bools is f32.
-    mean = |x, axes| {
-        let axes = axes.of(x)?;
-        build([&cast(x, real(x.dtype()?))], |b, [x]| b.mean(x, &axes))
-    };
+    mean = |x, axes| of_reals(x, axes, reduce::mean);
     /// The largest element. Ties share the gradient.
     amax = |x, axes| reduced(ReduceOp::Max, x, axes);
     /// The smallest element. Ties share the gradient.
@@ -109,27 +108,18 @@ reductions! {
     /// Whether no element is zero.
     all = |x, axes| reduced(ReduceOp::Min, &cast(x, DType::Bool), axes);
     /// The square root of the sum of squares.
-    norm = |x, axes| widened(x, |x| root(sum(square(x), axes.clone(), true)));
+    norm = |x, axes| of_reals(x, axes, reduce::length);
     /// `log(sum(exp(x)))`, without overflow.
-    logsumexp = |x, axes| widened(x, |x| {
-        let top = stop_gradient(amax(x, axes.clone(), true));
-        let shift = r#where(isfinite(&top), &top, 0);
-        log(sum(exp(x - &shift), axes.clone(), true)) + shift
-    });
-}
-
-fn variance(x: &Var, axes: Axes, correction: i64, keepdim: bool) -> Result<Var> {
-    let (shape, x) = (x.shape()?, &cast(x, real(x.dtype()?).computed()));
-    let count: Size = axes.of(x)?.into_iter().map(|at| &shape[at]).product();
-    let squares = sum(square(x - mean(x, axes.clone(), true)), axes, keepdim);
-    Ok(squares / clip_min(count - correction, 0))
+    logsumexp = |x, axes| of_reals(x, axes, reduce::log_sum_exp);
 }
 
 /// The sum of squared deviations, divided by the count less `correction`.
 #[track_caller]
 pub fn var(x: impl Into<Var>, axes: impl Into<Axes>, correction: i64, keepdim: bool) -> Var {
     step("var", [x.into()], |[x]| {
-        Ok(cast(variance(x, axes.into(), correction, keepdim)?, real(x.dtype()?)))
+        let axes = axes.into();
+        let kept = of_reals(x, &axes, |b, x, axes| reduce::variance(b, x, axes, correction))?;
+        Ok(if keepdim { kept } else { squeeze(kept, axes) })
     })
 }
 
@@ -137,16 +127,16 @@ pub fn var(x: impl Into<Var>, axes: impl Into<Axes>, correction: i64, keepdim: b
 #[track_caller]
 pub fn std(x: impl Into<Var>, axes: impl Into<Axes>, correction: i64, keepdim: bool) -> Var {
     step("std", [x.into()], |[x]| {
-        Ok(cast(root(variance(x, axes.into(), correction, keepdim)?), real(x.dtype()?)))
+        let axes = axes.into();
+        let kept = of_reals(x, &axes, |b, x, axes| reduce::deviation(b, x, axes, correction))?;
+        Ok(if keepdim { kept } else { squeeze(kept, axes) })
     })
 }
 
 fn position_of(op: ReduceOp, x: &Var, position: i64, keepdim: bool) -> Result<Var> {
-    let (shape, at) = (x.shape()?, axis(position, x.rank()?)?);
+    let at = axis(position, x.rank()?)?;
     build([x], |b, [x]| {
-        b.require(Condition::at_most(1, &shape[at]), "an empty axis has no extreme")?;
-        let (best, positions) = (b.reduce(op, x, &[at])?, b.positions(&shape, at)?);
-        let first = position_where(b, x, best, positions, ReduceOp::Min, &[at])?;
+        let first = reduce::position_of(b, x, op, at, false)?;
         if keepdim { Ok(first) } else { without_axes(b, first, &[at]) }
     })
 }
@@ -164,8 +154,8 @@ pub fn argmin(x: impl Into<Var>, position: i64, keepdim: bool) -> Var {
 }
 
 fn running(op: ReduceOp, x: &Var, position: i64) -> Result<Var> {
-    let op = Op::Scan(op, axis(position, x.rank()?)?);
-    build([&summable(x)?], |b, [x]| spell::widened(b, x, |b, x| b.add(op, &[x])))
+    let at = axis(position, x.rank()?)?;
+    build([&summable(x)?], |b, [x]| widened(b, x, |b, x| reduce::running(b, x, op, at, false)))
 }
 
 /// The running sum along an axis.
@@ -184,14 +174,12 @@ pub fn cumprod(x: impl Into<Var>, position: i64) -> Var {
 #[track_caller]
 pub fn argsort(x: impl Into<Var>, position: i64, descending: bool) -> Var {
     node("argsort", [x.into()], |b, [x]| {
-        b.add(Op::Argsort { axis: axis(position, spell::rank(b, x))?, descending }, &[x])
+        b.add(Op::Argsort { axis: axis(position, rank(b, x))?, descending }, &[x])
     })
 }
 
 fn first_sorted(x: &Var, k: Size, position: i64, descending: bool) -> Result<Vec<Var>> {
-    let (at, x) = (axis(position, x.rank()?)?, values([x])?[0]);
-    let (values, indices) = builder(|b| spell::top_k(b, x, k, at, descending))?;
-    Ok(vec![step::var(values)?, step::var(indices)?])
+    build_all([x], |b, [x]| reduce::top_k(b, x, k, axis(position, rank(b, x))?, descending))
 }
 
 /// The elements in the order of [`argsort`], and their positions.

@@ -1,9 +1,9 @@
 //! Padding and interpolation.
 
-use tenfuse_ir::spell::pad::{self, pad_from_within, pad_or_crop};
-use tenfuse_ir::spell::resize::{Mapping, Method, Mode, Rounding, Stretch};
-use tenfuse_ir::spell::scale::{Factor, scaled_sizes};
 use tenfuse_ir::{Condition, DType, Result, Scalar, Size, ensure};
+use tenfuse_ops::pad::{self, pad_from_within, pad_or_crop};
+use tenfuse_ops::resize::{Mapping, Method, Mode, Rounding, Stretch};
+use tenfuse_ops::scale::{Factor, scaled_sizes};
 
 use super::cast;
 use crate::options::options;
@@ -143,17 +143,10 @@ pub fn interpolate(x: impl Into<Var>, resize: &Resize, options: &InterpolateOpti
                     scaled_sizes(b, &image.iter().cloned().zip(factors).collect::<Vec<_>>())?
                 }
             };
-            let mut stretches = Vec::new();
-            for (at, ((from, to), scale)) in image.into_iter().zip(sizes).zip(scales).enumerate() {
-                stretches.push(Stretch {
-                    axis: at + 2,
-                    from,
-                    to,
-                    scale,
-                    given: None,
-                    region: None,
-                });
-            }
+            let axes = (2..).zip(sizes).zip(scales);
+            let stretches =
+                axes.map(|((at, to), scale)| Stretch { scale, ..Stretch::to_size(b, x, at, to) });
+            let stretches = stretches.collect();
             method.apply(b, x, stretches)
         })
     })

@@ -1,12 +1,13 @@
 //! Rearranging, joining and cutting tensors.
 
 use tenfuse_ir::graph::Span;
-use tenfuse_ir::spell::{self, Repeated};
-use tenfuse_ir::{Condition, Result, Size, ensure};
+use tenfuse_ir::{Result, Size, ensure};
+use tenfuse_ops::view::{self, completed};
+use tenfuse_ops::{Repeated, rank, repeat, reversed};
 
 use super::promote::common;
 use super::{Axes, cast};
-use crate::step::{axis, build, builder, node, step, try_step, values};
+use crate::step::{axis, build, build_all, node, step, try_step, values};
 use crate::var::Var;
 
 /// The same elements under another shape, in which one size may be -1.
@@ -16,16 +17,6 @@ pub fn reshape(x: impl Into<Var>, shape: &[Size]) -> Var {
         let shape = completed(shape, &b[x].ty.count())?;
         b.reshape(x, &shape).map_err(|error| error.at(format_args!("to {shape:?}")))
     })
-}
-
-/// Replaces a size of -1 with what makes `count` elements.
-fn completed(shape: &[Size], count: &Size) -> Result<Vec<Size>> {
-    let open = shape.iter().filter(|&size| *size == -1).count();
-    ensure!(open <= 1, Model, "{shape:?} has more than one -1");
-    let known: Size = shape.iter().filter(|&size| *size != -1).product();
-    ensure!(open == 0 || known != 0, Model, "the -1 in {shape:?} could be any size");
-    let rest = || count.exact_div(&known).unwrap_or_else(|| count.floor_div(&known));
-    Ok(shape.iter().map(|size| if *size == -1 { rest() } else { size.clone() }).collect())
 }
 
 /// Merges the axes from `start` to `end`, both included.
@@ -64,20 +55,14 @@ pub fn unsqueeze(x: impl Into<Var>, position: i64) -> Var {
 /// Removes axes, which must have size 1.
 #[track_caller]
 pub fn squeeze(x: impl Into<Var>, axes: impl Into<Axes>) -> Var {
-    node("squeeze", [x.into()], |b, [x]| {
-        let (shape, axes) = (b.shape(x).to_vec(), axes.into().within(spell::rank(b, x))?);
-        for &at in &axes {
-            b.require(Condition::equal(&shape[at], 1), "the axis to squeeze has another size")?;
-        }
-        spell::without_axes(b, x, &axes)
-    })
+    node("squeeze", [x.into()], |b, [x]| view::squeeze(b, x, &axes.into().within(rank(b, x))?))
 }
 
 /// Reorders the axes: axis `i` of the result is axis `order[i]` of `x`.
 #[track_caller]
 pub fn permute(x: impl Into<Var>, order: &[i64]) -> Var {
     node("permute", [x.into()], |b, [x]| {
-        let order = order.iter().map(|&at| axis(at, spell::rank(b, x)));
+        let order = order.iter().map(|&at| axis(at, rank(b, x)));
         b.permute(x, &order.collect::<Result<Vec<_>>>()?)
     })
 }
@@ -86,7 +71,7 @@ pub fn permute(x: impl Into<Var>, order: &[i64]) -> Var {
 #[track_caller]
 pub fn transpose(x: impl Into<Var>, first: i64, second: i64) -> Var {
     node("transpose", [x.into()], |b, [x]| {
-        let rank = spell::rank(b, x);
+        let rank = rank(b, x);
         let mut order = Vec::from_iter(0..rank);
         order.swap(axis(first, rank)?, axis(second, rank)?);
         b.permute(x, &order)
@@ -116,10 +101,10 @@ pub fn expand(x: impl Into<Var>, shape: &[Size]) -> Var {
 #[track_caller]
 pub fn tile(x: impl Into<Var>, repeats: &[Size]) -> Var {
     node("tile", [x.into()], |b, [x]| {
-        let rank = spell::rank(b, x).max(repeats.len());
+        let rank = rank(b, x).max(repeats.len());
         let padded = |sizes: &[Size]| [&vec![Size::ONE; rank - sizes.len()], sizes].concat();
         let x = b.reshape(x, &padded(b.shape(x)))?;
-        spell::repeat(b, x, &padded(repeats), Repeated::Whole)
+        repeat(b, x, &padded(repeats), Repeated::Whole)
     })
 }
 
@@ -127,9 +112,9 @@ pub fn tile(x: impl Into<Var>, repeats: &[Size]) -> Var {
 #[track_caller]
 pub fn repeat_interleave(x: impl Into<Var>, repeats: impl Into<Size>, position: i64) -> Var {
     node("repeat_interleave", [x.into()], |b, [x]| {
-        let mut factors = vec![Size::ONE; spell::rank(b, x)];
-        factors[axis(position, spell::rank(b, x))?] = repeats.into();
-        spell::repeat(b, x, &factors, Repeated::EachElement)
+        let mut factors = vec![Size::ONE; rank(b, x)];
+        factors[axis(position, rank(b, x))?] = repeats.into();
+        repeat(b, x, &factors, Repeated::EachElement)
     })
 }
 
@@ -137,21 +122,15 @@ pub fn repeat_interleave(x: impl Into<Var>, repeats: impl Into<Size>, position: 
 #[track_caller]
 pub fn flip(x: impl Into<Var>, axes: impl Into<Axes>) -> Var {
     node("flip", [x.into()], |b, [x]| {
-        let axes = axes.into().within(spell::rank(b, x))?;
-        axes.into_iter().try_fold(x, |x, at| spell::reversed(b, x, at))
+        let axes = axes.into().within(rank(b, x))?;
+        axes.into_iter().try_fold(x, |x, at| reversed(b, x, at))
     })
 }
 
 /// Moves the elements of an axis forwards, and those that leave its end to its start.
 #[track_caller]
 pub fn roll(x: impl Into<Var>, shift: impl Into<Size>, position: i64) -> Var {
-    step("roll", [x.into()], |[x]| {
-        let size = x.size(position);
-        let moved = shift.into().modulo(&size);
-        let (tail, head) = (&size - &moved, moved);
-        let parts = [narrow(x, position, &tail, head), narrow(x, position, 0, tail)];
-        Ok(reshape(concat(&parts, position), &x.shape()?))
-    })
+    node("roll", [x.into()], |b, [x]| view::roll(b, x, axis(position, rank(b, x))?, &shift.into()))
 }
 
 /// Joins tensors along an axis.
@@ -184,7 +163,7 @@ pub fn narrow(
     length: impl Into<Size>,
 ) -> Var {
     node("narrow", [x.into()], |b, [x]| {
-        let (at, start) = (axis(position, spell::rank(b, x))?, start.into());
+        let (at, start) = (axis(position, rank(b, x))?, start.into());
         let from_end = start.as_const().is_some_and(|start| start < 0);
         let start = if from_end { start + &b.shape(x)[at] } else { start };
         b.slice(x, at, Span::new(start, length))
@@ -196,10 +175,7 @@ pub fn narrow(
 pub fn split(x: impl Into<Var>, lengths: &[Size], position: i64) -> Vec<Var> {
     let x = x.into();
     let parts = try_step("split", &[&x], || {
-        let whole = Condition::equal(lengths.iter().sum::<Size>(), x.size(position));
-        builder(|b| b.require(whole, "the parts do not add up to the axis"))?;
-        let starts = (0..lengths.len()).map(|at| lengths[..at].iter().sum::<Size>());
-        Ok(starts.zip(lengths).map(|(start, len)| narrow(&x, position, start, len)).collect())
+        build_all([&x], |b, [x]| view::split(b, x, axis(position, rank(b, x))?, lengths))
     });
     parts.unwrap_or_else(|error| vec![Var::failed(error); lengths.len()])
 }

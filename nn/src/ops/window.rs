@@ -1,14 +1,12 @@
 //! Convolution and pooling, over the axes after the batch and the channels.
 
-use tenfuse_ir::spell::window::{AutoPad, Geometry, Padding, with_bias};
-use tenfuse_ir::spell::without_axes;
-use tenfuse_ir::{Condition, Result, Size, ensure};
+use tenfuse_ir::{Result, Size, ensure};
+use tenfuse_ops::window::{AutoPad, Geometry, Padding, with_bias};
 
 use super::linear::same_type;
-use super::promote::widened;
-use super::{arange, floor_divide, ge, lt, mean, reshape, sum, unsqueeze, r#where};
+use super::promote::in_reals;
 use crate::options::options;
-use crate::step::{build, builder, step, values};
+use crate::step::{build, optional, step};
 use crate::var::Var;
 
 /// A number for each image axis: an array of them, or one for all.
@@ -107,7 +105,7 @@ fn convolved(
     let extra: Vec<i64> = extra.into_iter().map(|extra| extra as i64).collect();
     let applies = transposed || extra.iter().all(|&extra| extra == 0);
     ensure!(applies, Model, "only a transposed convolution has output padding");
-    let bias = values(&bias)?.pop();
+    let bias = optional(&bias)?;
     build([x, weight], |b, operands| {
         let y = match transposed {
             true => geometry.conv_transpose(b, operands, groups, &extra, None)?,
@@ -159,10 +157,7 @@ fn pooling(x: &Var, window: &[usize], options: &PoolOptions) -> Result<(Geometry
 pub fn max_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> Var {
     step("max_pool", [x.into()], |[x]| {
         let (geometry, padding) = pooling(x, window, options)?;
-        build([x], |b, [x]| {
-            let (_, maxima) = geometry.maxima(b, x, &padding)?;
-            without_axes(b, maxima, &geometry.window_axes())
-        })
+        build([x], |b, [x]| Ok(geometry.max_pool(b, x, &padding)?[0]))
     })
 }
 
@@ -184,28 +179,7 @@ pub fn avg_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> V
 #[track_caller]
 pub fn adaptive_avg_pool(x: impl Into<Var>, sizes: &[usize]) -> Var {
     step("adaptive_avg_pool", [x.into()], |[x]| {
-        let (count, shape) = (sizes.len(), x.shape()?);
-        geometry(x, vec![Size::ONE; count], &ConvOptions::new())?;
-        for size in &shape[2..] {
-            builder(|b| b.require(Condition::at_most(1, size), "the image is empty"))?;
-        }
-        if sizes.iter().all(|&size| size == 1) {
-            return Ok(mean(x, Vec::from_iter(2..2 + count as i64), true));
-        }
-        widened(x, |x| (0..count).fold(x.clone(), |x, at| adapt(&x, at, count, sizes[at].into())))
+        geometry(x, vec![Size::ONE; sizes.len()], &ConvOptions::new())?;
+        in_reals(x, |b, x| tenfuse_ops::pool::adaptive_average(b, x, sizes))
     })
-}
-
-/// Pools one of the `count` image axes.
-fn adapt(x: &Var, at: usize, count: usize, to: Size) -> Var {
-    let (axis, trailing) = (2 + at as i64, vec![Size::ONE; count - at - 1]);
-    let from = x.size(axis);
-    let along = |x: Var, sizes: &[Size]| reshape(x, &[sizes, &trailing].concat());
-    let windows = along(arange(0, &to, 1), &[to.clone(), Size::ONE]);
-    let positions = along(arange(0, &from, 1), std::slice::from_ref(&from));
-    let start = floor_divide(&windows * &from, &to);
-    let end = floor_divide((windows + 1) * &from + (&to - 1), &to);
-    let inside = ge(&positions, &start) & lt(&positions, &end);
-    let sums = sum(r#where(inside, unsqueeze(x, axis), 0), axis + 1, false);
-    sums / along(end - start, &[to])
 }

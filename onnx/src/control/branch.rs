@@ -1,17 +1,18 @@
 //! If.
 
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::{Builder, DType, Result, Value, ensure};
+use tenfuse_ir::{DType, Result, Value, ensure};
+use tenfuse_ops::single;
 
 use crate::import::{Importer, Named};
 use crate::item::Item;
-use crate::{ops, proto};
+use crate::proto;
 
 impl<'a> Importer<'a> {
     pub(super) fn branch(&mut self, node: &'a proto::Node, named: Named<'a>) -> Result<Vec<Item>> {
         let (condition, graphs) = self.read(node, |b, n| {
             let graphs = [n.graph("then_branch")?, n.graph("else_branch")?];
-            Ok((ops::single(b, n.operand(0)?)?, graphs))
+            Ok((single(b, n.operand(0)?)?, graphs))
         })?;
         ensure!(self.builder.dtype(condition) == DType::Bool, Model, "the condition is not a bool");
         // The branches may differ in rank, or one may be invalid for the calls that take the other.
@@ -35,8 +36,8 @@ impl<'a> Importer<'a> {
     ) -> Result<Vec<Item>> {
         let captures = self.captures(named)?;
         let mut import = |graph| {
-            let (mut part, _, named) =
-                self.open(Builder::inheriting(self.builder.symbols()), &[], &captures)?;
+            let function = self.builder.function();
+            let (mut part, _, named) = self.open(function, &[], &captures)?;
             let items = self.within(&mut part, |this| this.subgraph(graph, Vec::new(), named))?;
             Ok::<_, tenfuse_ir::Error>((part, items))
         };
@@ -53,8 +54,10 @@ impl<'a> Importer<'a> {
         let types = types
             .map(|(&a, &b)| self.outside(then.builder[a].ty.clone(), &otherwise.builder[b].ty))
             .collect();
-        let control =
-            Control::If(self.close(then, "then", &ours)?, self.close(otherwise, "else", &theirs)?);
+        let control = Control::If(
+            self.builder.close("then", then.builder, &ours)?,
+            self.builder.close("else", otherwise.builder, &theirs)?,
+        );
         let operands = [&[condition], &captures.passed[..]].concat();
         let mut results = self.builder.control(control, &operands, types)?.into_iter();
         forms.iter().map(|form| form.assemble(&mut results)).collect()

@@ -1,13 +1,13 @@
 //! Making a subgraph a function, and passing it what it captures.
 
-use std::sync::Arc;
-
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::{Atom, Builder, Op, Result, Size, TensorType, Value};
+use tenfuse_ir::{Atom, Builder, Result, Size, TensorType, Value};
 
-use crate::fold::Folder;
+use tenfuse_ops::steps::{constant_chain, copy_constant};
+
+use crate::fold::{Folder, Want};
 use crate::import::{Importer, Named};
-use crate::keys::{self, Want};
+use crate::keys;
 
 /// A function under construction, while another has the importer's attention.
 pub(super) struct Part {
@@ -22,31 +22,6 @@ pub(super) struct Captures<'a> {
     pub named: Named<'a>,
     /// Those that are passed as arguments. The others are constants, and are copied.
     pub passed: Vec<Value>,
-}
-
-/// The views and casts that lead from a constant or sizes to a value, if that is all it is.
-fn constant_chain(b: &Builder, value: Value) -> Option<Vec<Value>> {
-    let mut chain = vec![value];
-    loop {
-        let node = &b[*chain.last()?];
-        match node.op {
-            Op::Constant(_) | Op::Weight { .. } | Op::Sizes(_) | Op::Iota(_) => return Some(chain),
-            _ if node.op.is_view() || matches!(node.op, Op::Cast(_)) => chain.push(node.inputs[0]),
-            _ => return None,
-        }
-    }
-}
-
-/// A copy, within a function, of an outer value that has a [`constant_chain`].
-pub(crate) fn copy_constant(
-    outer: &Builder,
-    value: Value,
-    into: &mut Builder,
-) -> Result<Option<Value>> {
-    let mut chain = constant_chain(outer, value).unwrap_or_default().into_iter().rev();
-    chain.try_fold(None, |operand: Option<Value>, step| {
-        into.add(outer[step].op.clone(), operand.as_slice()).map(Some)
-    })
 }
 
 impl<'a> Importer<'a> {
@@ -72,7 +47,6 @@ impl<'a> Importer<'a> {
         captures: &Captures<'a>,
     ) -> Result<(Part, Vec<Value>, Named<'a>)> {
         let outer = &self.builder;
-        b.set_origin(outer.origin().clone());
         let mut inputs = Vec::new();
         for ty in types.iter().chain(captures.passed.iter().map(|&value| &outer[value].ty)) {
             inputs.push(b.input(&format!("argument{}", inputs.len()), ty.clone(), None)?);
@@ -109,20 +83,6 @@ impl<'a> Importer<'a> {
         });
         self.folder.wants = outer.collect::<Option<_>>().unwrap_or_default();
         result
-    }
-
-    pub(super) fn close(
-        &mut self,
-        mut part: Part,
-        role: &str,
-        outputs: &[Value],
-    ) -> Result<Arc<str>> {
-        for (position, &value) in outputs.iter().enumerate() {
-            part.builder.output(&format!("result{position}"), value)?;
-        }
-        let name = self.names.function(role);
-        self.builder.define(&name, part.builder.finish_function()?)?;
-        Ok(name)
     }
 
     /// A type from within a function as the caller can spell it: with new symbols for the sizes that

@@ -2,21 +2,16 @@
 
 mod branch;
 mod function;
+mod inline;
 mod repeat;
 mod scan;
 
 use tenfuse_ir::{Builder, Result};
 
-pub(crate) use self::function::copy_constant;
 use crate::call::Call;
 use crate::import::{Importer, Named};
 use crate::item::Item;
 use crate::{ops, order, proto};
-
-/// Whether this is an operator with subgraphs.
-pub(crate) fn is_control(operator: &str) -> bool {
-    matches!(operator, "If" | "Loop" | "Scan" | "SequenceMap")
-}
 
 impl<'a> Importer<'a> {
     pub(crate) fn control(&mut self, node: &'a proto::Node) -> Result<Vec<Item>> {

@@ -2,13 +2,12 @@
 
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::limits::LOOP_DEPTH;
-use tenfuse_ir::{
-    BinaryOp, Builder, CompareOp, DType, Result, Scalar, Size, TensorType, Value, ensure,
-};
+use tenfuse_ir::{BinaryOp, Builder, DType, Result, Scalar, Size, TensorType, Value, ensure};
+use tenfuse_ops::{single, steps};
 
 use crate::import::{Importer, Named};
 use crate::item::{Form, Item, truth};
-use crate::{ops, proto};
+use crate::proto;
 
 /// What a loop's body is given in one iteration.
 pub(super) struct Iteration<'a> {
@@ -26,7 +25,7 @@ impl<'a> Importer<'a> {
     pub(super) fn repeat(&mut self, node: &'a proto::Node, named: Named<'a>) -> Result<Vec<Item>> {
         let (body, trips, condition, initial) = self.read(node, |b, n| {
             let [trips, condition] =
-                [0, 1].map(|index| n.optional(index).map(|x| ops::single(b, x)).transpose());
+                [0, 1].map(|index| n.optional(index).map(|x| single(b, x)).transpose());
             let initial =
                 (2..node.input.len()).map(|index| n.item(index)).collect::<Result<_>>()?;
             Ok((n.graph("body")?, trips?, condition?, initial))
@@ -42,7 +41,7 @@ impl<'a> Importer<'a> {
             arguments.extend(step.carried);
             let mut results = this.subgraph(body, arguments, step.captured)?;
             ensure!(!results.is_empty(), Model, "the body gives no condition");
-            let again = ops::single(&mut this.builder, results.remove(0).tensor()?)?;
+            let again = single(&mut this.builder, results.remove(0).tensor()?)?;
             Ok((heeds_condition.then_some(again), results))
         })
     }
@@ -80,7 +79,7 @@ impl<'a> Importer<'a> {
             let operands = [&[entered], &first[..], &[trips], &captures.passed].concat();
             let mut types: Vec<TensorType> =
                 operands[1..=first.len() + 1].iter().map(|&x| self.builder[x].ty.clone()).collect();
-            let mut inner = Builder::inheriting(self.builder.symbols());
+            let mut inner = self.builder.function();
             for (position, ty) in types.iter_mut().enumerate() {
                 let sizes = ty.shape.iter_mut().enumerate();
                 let sizes =
@@ -127,8 +126,10 @@ impl<'a> Importer<'a> {
                     ty
                 });
             let results = results.collect();
-            let control =
-                Control::Loop { body: self.close(part, "body", &outputs)?, carried: first.len() };
+            let control = Control::Loop {
+                body: self.builder.close("body", part.builder, &outputs)?,
+                carried: first.len(),
+            };
             let mut results =
                 self.builder.control(control, &operands, results)?.into_iter().skip(1);
             let items: Vec<Item> =
@@ -158,7 +159,7 @@ impl<'a> Importer<'a> {
             "the body gives back fewer values than it takes"
         );
         let b = &mut self.builder;
-        let next = b.binary_with(BinaryOp::Add, counter, 1.0)?;
+        let next = steps::next(b, counter)?;
         let mut outputs =
             vec![goes_on(b, next, inputs[inputs.len() - 1], again.unwrap_or(condition))?, next];
         let mut joined = Vec::new();
@@ -175,6 +176,6 @@ impl<'a> Importer<'a> {
 }
 
 fn goes_on(b: &mut Builder, counter: Value, trips: Value, condition: Value) -> Result<Value> {
-    let within = b.compare(CompareOp::Lt, counter, trips)?;
+    let within = steps::goes_on(b, counter, trips)?;
     b.binary(BinaryOp::And, within, condition)
 }

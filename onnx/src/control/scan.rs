@@ -1,12 +1,13 @@
 //! Scan and SequenceMap, which run a body for each position of their operands.
 
-use tenfuse_ir::limits::{self};
+use tenfuse_ir::limits;
 use tenfuse_ir::{Builder, Condition, DType, Result, Size, Value, bail, ensure, error};
+use tenfuse_ops::{axis, reversed};
 
-use crate::call::{self, required};
+use crate::call::required;
 use crate::import::{Importer, Named};
 use crate::item::{Item, Sequence};
-use crate::{ops, proto};
+use crate::proto;
 
 impl<'a> Importer<'a> {
     /// Imports the body once for each position in the sequences.
@@ -114,7 +115,7 @@ impl<'a> Importer<'a> {
         for (position, x) in states.split_off(kept).into_iter().enumerate() {
             let rank = b[x].ty.rank();
             let mut order: Vec<usize> = (0..rank).collect();
-            order[..=call::axis(entry(0, position), rank)?].rotate_right(1);
+            order[..=axis(entry(0, position), rank)?].rotate_right(1);
             let x = b.permute(x, &order)?;
             let own = b.shape(x)[0].clone();
             b.require(
@@ -124,7 +125,7 @@ impl<'a> Importer<'a> {
             // No value has the empty name, so these cannot hide one that the body reads.
             named.push((
                 "",
-                Item::Tensor(if entry(1, position) == 0 { x } else { ops::reversed(b, x, 0)? }),
+                Item::Tensor(if entry(1, position) == 0 { x } else { reversed(b, x, 0)? }),
             ));
         }
         let len = len.unwrap_or_default();
@@ -144,9 +145,9 @@ impl<'a> Importer<'a> {
             let (b, stack) = (&mut self.builder, item.tensor()?);
             let shape = [std::slice::from_ref(&len), &b.shape(stack)[1..]].concat();
             let stack = b.conform(stack, &shape, "the scan did not run to the end")?;
-            let stack = if entry(3, position) == 0 { stack } else { ops::reversed(b, stack, 0)? };
+            let stack = if entry(3, position) == 0 { stack } else { reversed(b, stack, 0)? };
             let mut order: Vec<usize> = (0..shape.len()).collect();
-            order[..=call::axis(entry(2, position), shape.len())?].rotate_left(1);
+            order[..=axis(entry(2, position), shape.len())?].rotate_left(1);
             *item = Item::Tensor(b.permute(stack, &order)?);
         }
         Ok(results)

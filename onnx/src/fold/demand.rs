@@ -3,8 +3,8 @@
 use tenfuse_ir::graph::Key;
 use tenfuse_ir::{Atom, Builder, Condition, Result, Scalar, Size, Tensor, Value};
 
-use super::{Folder, Known, whole};
-use crate::keys::Want;
+use super::folder::{Folder, Want};
+use super::ratio::{Known, whole};
 
 impl Folder {
     /// A value's elements, if constants and the assumed keys give them. If not, it is wanted.

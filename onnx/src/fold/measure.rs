@@ -5,12 +5,11 @@ use tenfuse_ir::graph::Span;
 use tenfuse_ir::{
     BinaryOp, Builder, DType, Graph, Op, Result, Size, UnaryOp, Value, error, limits,
 };
+use tenfuse_ops::measure_all;
+use tenfuse_ops::view::BEYOND;
 
-use super::{Folder, Ratio, SMALL};
-
-/// No axis is this long, so a bound or a step beyond it means the same as this one. Exporters
-/// write the limits of int64 for "to the end", which would overflow in arithmetic.
-pub(crate) const BEYOND: i64 = 1 << 48;
+use super::folder::{Folder, SMALL};
+use super::ratio::{Ratio, whole};
 
 /// One element of an operand.
 #[derive(Clone)]
@@ -29,22 +28,6 @@ impl Entry {
         };
         let raised = b.binary_with(BinaryOp::Max, value, -BEYOND as f64)?;
         b.binary_with(BinaryOp::Min, raised, BEYOND as f64)
-    }
-}
-
-pub(crate) fn whole(ratio: &Ratio) -> Result<Size> {
-    ratio.whole().ok_or_else(|| error!(Model, "a size is not an integer"))
-}
-
-/// Measures rank-0 integers together, since each measurement waits for the device.
-pub(crate) fn measure_all(b: &mut Builder, values: &[Value]) -> Result<Vec<Size>> {
-    let vectors = values.iter().map(|&value| {
-        let wide = b.cast(value, DType::I64)?;
-        b.reshape(wide, &[Size::ONE])
-    });
-    match &vectors.collect::<Result<Vec<_>>>()?[..] {
-        [] => Ok(Vec::new()),
-        vectors => b.concat(vectors, 0).and_then(|vector| b.measure(vector)),
     }
 }
 

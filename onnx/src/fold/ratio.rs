@@ -1,12 +1,35 @@
 //! Numbers that are made from sizes, including the floats that a model scales sizes in.
 
-use tenfuse_ir::spell::scale::{float_product, is_short, same_floor_until};
-use tenfuse_ir::{Atom, Builder, Condition, DType, Result, Scalar, Size};
+use std::rc::Rc;
+
+use tenfuse_ir::{Atom, Builder, Condition, DType, Result, Scalar, Size, Tensor, error};
+use tenfuse_ops::scale::{float_product, is_short, same_floor_until};
 
 /// Every integer up to this is exact in f32.
 const EXACT: i64 = 1 << 24;
 /// The length beyond which an expression is left for the graph to compute.
 const MOST_ATOMS: usize = 256;
+
+/// The elements of a value.
+#[derive(Clone)]
+pub(crate) enum Known {
+    Constant(Tensor),
+    /// In row-major order. At least one depends on the sizes of the inputs.
+    Symbolic(Rc<[Ratio]>),
+}
+
+impl Known {
+    pub fn ratios(&self) -> Option<Vec<Ratio>> {
+        match self {
+            Self::Constant(tensor) => tensor.scalars().map(Ratio::from_scalar).collect(),
+            Self::Symbolic(ratios) => Some(ratios.to_vec()),
+        }
+    }
+}
+
+pub(crate) fn whole(ratio: &Ratio) -> Result<Size> {
+    ratio.whole().ok_or_else(|| error!(Model, "a size is not an integer"))
+}
 
 /// A quotient of sizes. Integers and bools have the denominator 1.
 #[derive(Clone)]

@@ -5,11 +5,11 @@ use tenfuse_ir::{
     Value, interp,
 };
 
-use super::{Folder, Known, Ratio};
+use super::ratio::{Known, Ratio};
 
 /// The elements of `value` from those of its operands, if sizes can express them.
 pub(super) fn evaluate(
-    folder: &Folder,
+    is_nonnegative: &dyn Fn(&Size) -> bool,
     b: &mut Builder,
     value: Value,
     operands: &[&Known],
@@ -29,7 +29,7 @@ pub(super) fn evaluate(
 
     let operands: Option<Vec<Vec<Ratio>>> = operands.iter().map(|known| known.ratios()).collect();
     let Some(operands) = operands else { return Ok(None) };
-    let mut algebra = Algebra { dtype: b.dtype(node.inputs[0]), folder, b };
+    let mut algebra = Algebra { dtype: b.dtype(node.inputs[0]), is_nonnegative, b };
     match &node.op {
         Op::Reduce(op, _) if node.ty.count() == 1 => {
             let mut total = operands[0][0].clone();
@@ -76,7 +76,7 @@ fn rearrange(
 /// Arithmetic on single elements of one type.
 struct Algebra<'a> {
     dtype: DType,
-    folder: &'a Folder,
+    is_nonnegative: &'a dyn Fn(&Size) -> bool,
     b: &'a mut Builder,
 }
 
@@ -111,7 +111,7 @@ impl Algebra<'_> {
     }
 
     fn less(&self, x: &Size, y: &Size) -> Size {
-        let nonnegative = |size| self.folder.is_nonnegative(size);
+        let nonnegative = self.is_nonnegative;
         match (x.as_const(), y.as_const()) {
             (Some(..0), _) if nonnegative(y) => Size::ONE,
             (_, Some(..=0)) if nonnegative(x) => Size::ZERO,
@@ -130,7 +130,7 @@ impl Algebra<'_> {
             Some(x) if !self.dtype.is_float() => Some(x),
             None if to == DType::Bool => None,
             // Truncating rounds down above zero and up below it.
-            _ if self.folder.is_nonnegative(&x.numerator) => x.rounded(self.b, false)?,
+            _ if (self.is_nonnegative)(&x.numerator) => x.rounded(self.b, false)?,
             _ => {
                 let (down, up) = (x.rounded(self.b, false)?, x.rounded(self.b, true)?);
                 let both = down.zip(up);
@@ -174,10 +174,10 @@ impl Algebra<'_> {
             (BinaryOp::Div, Some(..0)) => -self.truncating(&x, &-y, Size::floor_div)?,
             (BinaryOp::Rem, Some(..0)) => self.truncating(&x, &-y, Size::modulo)?,
             (_, Some(0)) => return Ok(None),
-            (BinaryOp::Div, _) if self.folder.is_nonnegative(&y) => {
+            (BinaryOp::Div, _) if (self.is_nonnegative)(&y) => {
                 self.truncating(&x, &y, Size::floor_div)?
             }
-            (BinaryOp::Rem, _) if self.folder.is_nonnegative(&y) => {
+            (BinaryOp::Rem, _) if (self.is_nonnegative)(&y) => {
                 self.truncating(&x, &y, Size::modulo)?
             }
             _ => return Ok(None),
@@ -188,7 +188,7 @@ impl Algebra<'_> {
     /// A quotient or remainder that is odd in `x`, from the one that rounds down.
     fn truncating(&mut self, x: &Size, y: &Size, floor: fn(&Size, Size) -> Size) -> Result<Size> {
         self.b.require(Condition::at_most(1, y), "a size is divided by zero")?;
-        if self.folder.is_nonnegative(x) || x.exact_div(y).is_some() {
+        if (self.is_nonnegative)(x) || x.exact_div(y).is_some() {
             return Ok(floor(x, y.clone()));
         }
         Ok(floor(&x.maximum(0), y.clone()) - floor(&(-x).maximum(0), y.clone()))

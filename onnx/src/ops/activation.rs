@@ -1,15 +1,11 @@
 //! Activation functions.
 
-use tenfuse_ir::BinaryOp::{Add, Div, Max, Min, Mul};
-use tenfuse_ir::{Builder, CompareOp, Composite, DType, Result, Scalar, UnaryOp, Value};
+use tenfuse_ir::{BinaryOp, Builder, Composite, Result, UnaryOp, Value, bail};
+use tenfuse_ops::activation as act;
+use tenfuse_ops::recurrent::Activation;
+use tenfuse_ops::single;
 
-use super::formula::formula;
-use super::{Importer, scaled, single, widened};
-use crate::call::Call;
-
-pub(super) fn relu(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    b.composite(Composite::Relu, &[n.operand(0)?])
-}
+use crate::call::{Call, Import};
 
 pub(super) fn gelu(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let is_tanh = n.choice("approximate", &[("none", false), ("tanh", true)])?;
@@ -22,150 +18,59 @@ pub(super) fn clip(b: &mut Builder, n: &mut Call) -> Result<Value> {
         ..11 => Ok(Some(b.number(x, n.float(name, default)?))),
         _ => n.optional(index).map(|bound| single(b, bound)).transpose(),
     };
-    match (bound("min", f32::MIN, 1)?, bound("max", f32::MAX, 2)?) {
-        (Some(low), Some(high)) => b.composite(Composite::Clip, &[x, low, high]),
-        (Some(low), None) => b.binary(Max, x, low),
-        (None, Some(high)) => b.binary(Min, x, high),
-        (None, None) => Ok(x),
+    match [bound("min", f32::MIN, 1)?, bound("max", f32::MAX, 2)?] {
+        [None, None] => Ok(x),
+        bounds => act::clip(b, x, bounds),
     }
 }
 
-/// `alpha * x + beta`, clipped to `0..=1`.
-fn ramp(b: &mut Builder, x: Value, alpha: f64, beta: f64) -> Result<Value> {
-    let line = scaled(b, x, alpha)?;
-    let line = b.binary_with(Add, line, beta)?;
-    let (low, high) = (b.number(x, 0.0), b.number(x, 1.0));
-    b.composite(Composite::Clip, &[line, low, high])
-}
-
-pub(super) fn hard_sigmoid(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (alpha, beta) = (n.float("alpha", 0.2)?, n.float("beta", 0.5)?);
-    widened(b, n.operand(0)?, |b, x| ramp(b, x, alpha, beta))
-}
-
-pub(super) fn hard_swish(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    widened(b, n.operand(0)?, |b, x| {
-        let gate = ramp(b, x, 1.0 / 6.0, 0.5)?;
-        b.binary(Mul, x, gate)
-    })
-}
-
 pub(super) fn swish(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let alpha = n.float("alpha", 1.0)?;
-    widened(b, n.operand(0)?, |b, x| {
-        let argument = scaled(b, x, alpha)?;
-        let gate = b.unary(UnaryOp::Sigmoid, argument)?;
-        b.binary(Mul, x, gate)
-    })
-}
-
-/// `below` where `x` is negative, and `x` elsewhere.
-fn unless_negative(b: &mut Builder, x: Value, below: Value) -> Result<Value> {
-    let zero = b.number(x, 0.0);
-    let negative = b.compare(CompareOp::Lt, x, zero)?;
-    b.select(negative, below, x)
-}
-
-pub(super) fn leaky_relu(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let alpha = n.float("alpha", 0.01)?;
-    widened(b, n.operand(0)?, |b, x| {
-        let below = scaled(b, x, alpha)?;
-        unless_negative(b, x, below)
-    })
-}
-
-pub(super) fn prelu(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let [x, slope] = n.operands()?;
-    let shape = b.shape(x).to_vec();
-    let slope = b.broadcast_to(slope, &shape)?;
-    let below = b.binary(Mul, x, slope)?;
-    unless_negative(b, x, below)
-}
-
-pub(super) fn thresholded_relu(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let x = n.operand(0)?;
-    let (threshold, zero) = (b.number(x, n.float("alpha", 1.0)?), b.number(x, 0.0));
-    let above = b.compare(CompareOp::Lt, threshold, x)?;
-    b.select(above, x, zero)
-}
-
-/// `alpha * (exp(argument) - 1)` where `x` is negative, and `x` elsewhere.
-fn exponential_linear(b: &mut Builder, x: Value, argument: Value, alpha: f64) -> Result<Value> {
-    let below = b.unary(UnaryOp::Expm1, argument)?;
-    let below = scaled(b, below, alpha)?;
-    unless_negative(b, x, below)
-}
-
-pub(super) fn elu(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let alpha = n.float("alpha", 1.0)?;
-    widened(b, n.operand(0)?, |b, x| exponential_linear(b, x, x, alpha))
+    act::swish(b, n.operand(0)?, n.float("alpha", 1.0)?)
 }
 
 pub(super) fn celu(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let alpha = n.float("alpha", 1.0)?;
-    widened(b, n.operand(0)?, |b, x| {
-        let argument = b.binary_with(Div, x, alpha)?;
-        exponential_linear(b, x, argument, alpha)
-    })
+    act::elu(b, n.operand(0)?, alpha, alpha, 1.0)
 }
 
 pub(super) fn selu(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (alpha, gamma) = (n.float("alpha", 1.673_263_2)?, n.float("gamma", 1.050_701)?);
-    widened(b, n.operand(0)?, |b, x| {
-        let elu = exponential_linear(b, x, x, alpha)?;
-        scaled(b, elu, gamma)
-    })
-}
-
-/// `log(1 + exp(x))`, as `max(x, 0) + log1p(exp(-|x|))`, which cannot overflow.
-fn smooth_ramp(b: &mut Builder, x: Value) -> Result<Value> {
-    let steps = [UnaryOp::Abs, UnaryOp::Neg, UnaryOp::Exp, UnaryOp::Log1p];
-    let bend = steps.into_iter().try_fold(x, |x, op| b.unary(op, x))?;
-    let ramp = b.binary_with(Max, x, 0.0)?;
-    b.binary(Add, ramp, bend)
-}
-
-pub(super) fn softplus(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    widened(b, n.operand(0)?, smooth_ramp)
-}
-
-pub(super) fn mish(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    widened(b, n.operand(0)?, |b, x| {
-        let ramp = smooth_ramp(b, x)?;
-        let gate = b.unary(UnaryOp::Tanh, ramp)?;
-        b.binary(Mul, x, gate)
-    })
-}
-
-pub(super) fn softsign(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    widened(b, n.operand(0)?, |b, x| {
-        let magnitude = b.unary(UnaryOp::Abs, x)?;
-        let divisor = b.binary_with(Add, magnitude, 1.0)?;
-        b.binary(Div, x, divisor)
-    })
-}
-
-pub(super) fn shrink(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (x, bias, limit) = (n.operand(0)?, n.float("bias", 0.0)?, n.float("lambd", 0.5)?);
-    let dtype = b.dtype(x);
-    let wide = if dtype.is_float() { dtype.computed() } else { DType::F64 };
-    // A whole bias leaves integers exact, even those that f64 would round.
-    let shifted = if dtype.is_integer() && bias.fract() == 0.0 { dtype } else { wide };
-    let bias = b.scalar(match shifted.is_float() {
-        true => Scalar::from_f64(shifted, bias),
-        false => Scalar::from_int(shifted, bias as i128),
-    });
-    formula(b, [x, bias], |[x, bias]| {
-        let (real, x) = (x.cast(wide), x.cast(shifted));
-        let high = x.like(0.0).unless(real.above(limit), x - bias);
-        high.unless(real.below(-limit), x + bias).cast(dtype)
-    })
+    act::elu(b, n.operand(0)?, n.float("alpha", 1.673_263_2)?, 1.0, n.float("gamma", 1.050_701)?)
 }
 
 /// An activation of the first operand, times the second.
-pub(super) fn gated(b: &mut Builder, n: &mut Call, activation: Importer) -> Result<Value> {
+pub(super) fn gated(b: &mut Builder, n: &mut Call, activation: Import) -> Result<Value> {
     let gate = activation(b, n)?;
     let shape = b.shape(gate).to_vec();
     let value = b.conform(n.operand(1)?, &shape, "the gate and the value differ in shape")?;
-    b.binary(Mul, gate, value)
+    b.binary(BinaryOp::Mul, gate, value)
+}
+
+/// The activation that another operator names. `parameter` gives its first or second, or else the default.
+pub(super) fn named(
+    name: &str,
+    parameter: &mut dyn FnMut(usize, Option<f64>) -> Result<f64>,
+) -> Result<Activation> {
+    type Function = fn(&mut Builder, Value, f64, f64) -> Result<Value>;
+    let (function, defaults): (Function, &[Option<f64>]) = match &*name.to_lowercase() {
+        "relu" => (|b, x, _, _| act::relu(b, x), &[]),
+        "tanh" => (|b, x, _, _| b.unary(UnaryOp::Tanh, x), &[]),
+        "sigmoid" => (|b, x, _, _| b.unary(UnaryOp::Sigmoid, x), &[]),
+        "softsign" => (|b, x, _, _| act::softsign(b, x), &[]),
+        "softplus" => (|b, x, _, _| act::softplus(b, x), &[]),
+        "affine" => (act::affine, &[Some(1.0), Some(0.0)]),
+        "leakyrelu" => (|b, x, slope, _| act::leaky_relu(b, x, slope), &[Some(0.01)]),
+        "thresholdedrelu" => (act::threshold, &[Some(1.0)]),
+        "elu" => (|b, x, alpha, _| act::elu(b, x, alpha, 1.0, 1.0), &[Some(1.0)]),
+        "scaledtanh" => (act::scaled_tanh, &[None, None]),
+        "hardsigmoid" => (act::ramp, &[Some(0.2), Some(0.5)]),
+        "clip" => (clip_between, &[None, None]),
+        _ => bail!(Unsupported, "the activation '{name}' is not supported"),
+    };
+    let [first, second] = [0, 1].map(|at| defaults.get(at).map_or(Ok(0.0), |&x| parameter(at, x)));
+    Ok(Activation(function, first?, second?))
+}
+
+fn clip_between(b: &mut Builder, x: Value, low: f64, high: f64) -> Result<Value> {
+    let bounds = [low, high].map(|bound| Some(b.number(x, bound)));
+    act::clip(b, x, bounds)
 }

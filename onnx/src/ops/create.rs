@@ -1,17 +1,10 @@
 //! Operators that make tensors from attributes, sizes and positions.
 
-use tenfuse_ir::BinaryOp::{Add, And, Div, Max, Mul, Sub};
 use tenfuse_ir::graph::Span;
-use tenfuse_ir::{
-    Builder, CompareOp, Condition, DType, Op, Result, Scalar, Size, Tensor, UnaryOp, Value, bail,
-    ensure,
-};
+use tenfuse_ir::{Builder, DType, Op, Result, Scalar, Size, Tensor, Value, bail, ensure};
+use tenfuse_ops::{self as ops, dimensions, rank, single, zeros};
 
-use super::formula::formula;
-use super::slice::steps_within;
-use super::{rank, single, widened, with_size};
 use crate::call::Call;
-use crate::fold::measure_all;
 use crate::tensor;
 
 pub(super) fn constant(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -41,22 +34,15 @@ pub(super) fn constant_of_shape(b: &mut Builder, n: &mut Call) -> Result<Value> 
 }
 
 pub(super) fn range(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let [start, _, step] = n.operands()?;
+    let [start, limit, step] = n.operands()?.map(|x| single(b, x));
+    let (start, limit, step) = (start?, limit?, step?);
     // The type to add half steps in, which is always f32 here.
     n.int("stash_type")?;
     let len = match n.knows(b, &[0, 1])? && n.is_constant(b, 2)? {
         true => range_length(b, n)?,
-        false => measured_length(b, n)?,
+        false => ops::create::measure_range(b, [start, limit, step])?,
     };
-    let iota = b.add(Op::Iota(len), &[])?;
-    let (start, step) = (single(b, start)?, single(b, step)?);
-    let is = |value, number| b.splat(value).is_some_and(|scalar| scalar.to_f64() == number);
-    let (from_zero, by_one) = (is(start, 0.0), is(step, 1.0));
-    widened(b, start, |b, start| {
-        let (iota, step) = (b.cast(iota, b.dtype(start))?, b.cast(step, b.dtype(start))?);
-        let offsets = if by_one { iota } else { b.binary(Mul, iota, step)? };
-        if from_zero { Ok(offsets) } else { b.binary(Add, offsets, start) }
-    })
+    ops::create::range(b, [start, step], len)
 }
 
 fn range_length(b: &mut Builder, n: &mut Call) -> Result<Size> {
@@ -79,80 +65,25 @@ fn range_length(b: &mut Builder, n: &mut Call) -> Result<Size> {
     Ok(if n.folder().is_nonnegative(&len) { len } else { len.maximum(0) })
 }
 
-/// The length of a range that depends on data.
-fn measured_length(b: &mut Builder, n: &mut Call) -> Result<Size> {
-    let operands: [Value; 3] = n.operands()?;
-    let is_float = b.dtype(operands[0]).is_float();
-    let dtype = if is_float { b.dtype(operands[0]).computed() } else { DType::I64 };
-    let [start, limit, step] = operands.map(|x| single(b, x).and_then(|x| b.cast(x, dtype)));
-    let (distance, step) = (b.binary(Sub, limit?, start?)?, step?);
-    let len = if is_float {
-        let (distance, step) = (b.cast(distance, DType::F64)?, b.cast(step, DType::F64)?);
-        let steps = b.binary(Div, distance, step)?;
-        let steps = b.unary(UnaryOp::Ceil, steps)?;
-        b.binary_with(Max, steps, 0.0)?
-    } else {
-        steps_within(b, distance, step)?
-    };
-    let (moves, is_number) = (b.cast(step, DType::Bool)?, b.compare(CompareOp::Eq, len, len)?);
-    let (valid, zero) = (b.binary(And, moves, is_number)?, b.number(len, 0.0));
-    let len = b.select(valid, len, zero)?;
-    let sizes = measure_all(b, &[len, valid])?;
-    b.require(Condition::equal(&sizes[1], 1), "the step is 0, or a bound is not a number")?;
-    Ok(sizes[0].clone())
-}
-
-/// Column minus row, at each point of the last two axes of `x`.
-fn diagonals(b: &mut Builder, x: Value, dtype: DType) -> Result<Value> {
-    let Some(shape) = b.shape(x).last_chunk::<2>().cloned() else {
-        bail!(Model, "{} is not a matrix", b[x].ty)
-    };
-    let (row, column) = (b.positions(&shape, 0)?, b.positions(&shape, 1)?);
-    formula(b, [row, column], |[row, column]| column.cast(dtype) - row.cast(dtype))
-}
-
 pub(super) fn eye_like(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
-    ensure!(rank(b, x) == 2, Model, "{} is not a matrix", b[x].ty);
-    let dtype = n.int("dtype")?.map_or(Ok(b.dtype(x)), tensor::dtype)?;
-    let k = n.int("k")?.unwrap_or(0);
-    // Narrower positions fill a vector with twice as many.
-    let fits =
-        i32::try_from(k).is_ok() && b.shape(x).iter().all(|n| n.at_most(i64::from(i32::MAX)));
-    let positions = if fits { DType::I32 } else { DType::I64 };
-    let (chosen, diagonals) = (b.size_value(&k.into(), positions)?, diagonals(b, x, positions)?);
-    let eye = b.compare(CompareOp::Eq, diagonals, chosen)?;
-    b.cast(eye, dtype)
+    let (shape, dtype) =
+        (dimensions(b, x)?, n.int("dtype")?.map_or(Ok(b.dtype(x)), tensor::dtype)?);
+    ops::create::eye(b, &shape, n.int("k")?.unwrap_or(0), dtype)
 }
 
 pub(super) fn triangle(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let x = n.operand(0)?;
-    let diagonals = diagonals(b, x, DType::I64)?;
-    let edge = n.optional(1).unwrap_or_else(|| b.number(diagonals, 0.0));
-    let edge = single(b, edge)?;
-    let (low, high) = if n.flag("upper", true)? { (edge, diagonals) } else { (diagonals, edge) };
-    let kept = b.compare(CompareOp::Le, low, high)?;
-    let zero = b.number(x, 0.0);
-    b.select(kept, x, zero)
+    let diagonal = match n.optional(1) {
+        Some(diagonal) => single(b, diagonal)?,
+        None => zeros(b, DType::I64, &[])?,
+    };
+    ops::create::triangle(b, n.operand(0)?, diagonal, n.flag("upper", true)?)
 }
 
 pub(super) fn one_hot(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let [indices, _, values] = n.operands()?;
-    let depth = n.size(b, 1)?;
-    let mut shape = b.shape(indices).to_vec();
-    let axis = n.axis(-1, shape.len() + 1)?;
-    shape.insert(axis, Size::ONE);
-    let indices = b.reshape(indices, &shape)?;
-    let mut indices = b.cast(indices, DType::I64)?;
-    if n.opset >= 11 {
-        let zero = b.number(indices, 0.0);
-        let negative = b.compare(CompareOp::Lt, indices, zero)?;
-        let from_end = with_size(b, Add, indices, &depth)?;
-        indices = b.select(negative, from_end, indices)?;
-    }
-    shape[axis] = depth;
-    let classes = b.positions(&shape, axis)?;
-    let hot = b.compare(CompareOp::Eq, indices, classes)?;
+    let ([indices, _, values], depth) = (n.operands()?, n.size(b, 1)?);
+    let axis = n.axis(-1, rank(b, indices) + 1)?;
+    let hot = ops::create::one_hot(b, indices, axis, &depth, n.opset >= 11)?;
     let values = b.conform(values, &[2.into()], "the values are not a pair")?;
     let (off, on) = (b.slice(values, 0, Span::new(0, 1))?, b.slice(values, 0, Span::new(1, 1))?);
     b.select(hot, on, off)

@@ -1,330 +1,60 @@
-//! The operators of ONNX Runtime's own domain that published transformers use.
+//! The table of the operators in ONNX Runtime's own domain.
 
-use tenfuse_ir::BinaryOp::Add;
-use tenfuse_ir::UnaryOp::Sigmoid;
-use tenfuse_ir::graph::{BlockMatrix, BlockSpec, Span};
-use tenfuse_ir::{
-    Builder, Composite, Condition, DType, Op, Real, Result, Size, Value, bail, ensure,
-};
+use tenfuse_ir::{BinaryOp, Composite, UnaryOp};
+use tenfuse_ops::activation::{leaky_relu, swish};
 
-use super::attention::{
-    Mask, Scoring, attend, join_heads, query_positions, rotate, split_heads, with_past, write_cache,
-};
-use super::formula::formula;
-use super::index::as_indices;
-use super::pad::pad_axis;
-use super::shape::without_axes;
-use super::{Importer, dimensions, rank, stack, widened};
-use crate::call::{Call, positive, required};
-use crate::item::zeros;
+use super::arithmetic::binary;
+use super::fused::{self, on_reals};
+use super::{normalize, quantize, slice, transformers, window};
+use crate::call::{Import, required};
 
-pub(super) fn find(operator: &str) -> Option<Importer> {
+pub(super) fn find(operator: &str) -> Option<Import> {
     Some(match operator {
-        "Attention" => attention,
-        "BiasGelu" => |b, n| gelu(b, n, Composite::Gelu),
-        "FastGelu" => |b, n| gelu(b, n, Composite::GeluTanh),
+        "Attention" => transformers::attention,
+        "BiasGelu" => |b, n| transformers::gelu(b, n, Composite::Gelu),
+        "DequantizeLinear" => quantize::dequantize,
+        "DynamicQuantizeLSTM" => fused::quantized_lstm,
+        "DynamicQuantizeMatMul" => fused::dynamic_matmul,
+        "EmbedLayerNormalization" => transformers::embed_and_normalize,
+        "FastGelu" => |b, n| transformers::gelu(b, n, Composite::GeluTanh),
+        "FusedConv" => fused::conv,
+        "FusedGemm" => fused::gemm,
+        "FusedMatMul" => fused::matmul,
+        "GatherBlockQuantized" => fused::gather_blocks,
         "Gelu" => |b, n| b.composite(Composite::Gelu, &[n.operand(0)?]),
-        "GroupQueryAttention" => group_query_attention,
-        "MatMulNBits" => matmul_n_bits,
-        "MultiHeadAttention" => multi_head_attention,
-        "QuickGelu" => quick_gelu,
-        "RotaryEmbedding" => rotary_embedding,
-        "SkipLayerNormalization" => |b, n| skip_norm(b, n, true),
-        "SkipSimplifiedLayerNormalization" => |b, n| skip_norm(b, n, false),
-        _ => return super::fused::find(operator),
+        "GroupQueryAttention" => transformers::group_query_attention,
+        "MatMulIntegerToFloat" => |b, n| {
+            let sums = quantize::product(b, n, [0, 4, 1, 5])?;
+            fused::rescale(b, sums, [n.operand(2)?, n.operand(3)?], n.optional(6))
+        },
+        "MatMulNBits" => transformers::matmul_n_bits,
+        "MultiHeadAttention" => transformers::multi_head_attention,
+        "QAttention" => fused::quantized_attention,
+        "QEmbedLayerNormalization" => fused::quantized_embedding,
+        "QGemm" => fused::quantized_gemm,
+        "QLinearAdd" => |b, n| on_reals(b, n, &[0, 3], 6, |b, n| binary(b, n, BinaryOp::Add)),
+        "QLinearAveragePool" => |b, n| fused::pool(b, n, window::average_pool),
+        "QLinearConcat" => |b, n| {
+            let starts: Vec<usize> = (2..n.operand_count().max(3)).step_by(3).collect();
+            on_reals(b, n, &starts, 0, slice::concat)
+        },
+        "QLinearGlobalAveragePool" => |b, n| fused::pool(b, n, window::global_average_pool),
+        "QLinearLeakyRelu" => |b, n| {
+            on_reals(b, n, &[0], 3, |b, n| leaky_relu(b, n.operand(0)?, n.float("alpha", 0.01)?))
+        },
+        "QLinearMul" => |b, n| on_reals(b, n, &[0, 3], 6, |b, n| binary(b, n, BinaryOp::Mul)),
+        "QLinearSigmoid" => {
+            |b, n| on_reals(b, n, &[0], 3, |b, n| b.unary(UnaryOp::Sigmoid, n.operand(0)?))
+        }
+        "QLinearSoftmax" => |b, n| {
+            n.opset = required("opset", n.int("opset")?)?;
+            on_reals(b, n, &[0], 3, |b, n| normalize::softmax(b, n, Composite::Softmax))
+        },
+        "QLinearWhere" => fused::quantized_where,
+        "QuickGelu" => |b, n| swish(b, n.operand(0)?, n.float("alpha", 1.702)?),
+        "RotaryEmbedding" => transformers::rotary_embedding,
+        "SkipLayerNormalization" => |b, n| transformers::skip_norm(b, n, true),
+        "SkipSimplifiedLayerNormalization" => |b, n| transformers::skip_norm(b, n, false),
+        _ => return None,
     })
-}
-
-/// `x` plus an addend that may be absent, and that broadcasts to it.
-pub(super) fn plus(b: &mut Builder, x: Value, addend: Option<Value>) -> Result<Value> {
-    let (Some(addend), shape) = (addend, b.shape(x).to_vec()) else { return Ok(x) };
-    let addend = b.broadcast_to(addend, &shape)?;
-    b.binary(Add, x, addend)
-}
-
-/// Accepts attributes only at the value that leaves their feature off.
-pub(super) fn unused(n: &mut Call, attributes: &[(&str, i64)]) -> Result<()> {
-    for &(name, off) in attributes {
-        let value = n.int(name)?.unwrap_or(off);
-        ensure!(value == off, Unsupported, "{name} = {value} is not supported");
-    }
-    Ok(())
-}
-
-/// Consecutive parts of the last axis.
-fn thirds(b: &mut Builder, x: Value, widths: [Size; 3]) -> Result<[Value; 3]> {
-    let Some(whole) = b.shape(x).last() else { bail!(Model, "{} has no axes", b[x].ty) };
-    let fits = Condition::equal(whole, widths.iter().sum::<Size>());
-    b.require(fits, "queries, keys and values do not add up to the width")?;
-    let (mut parts, mut start) = ([x; 3], Size::ZERO);
-    for (part, width) in parts.iter_mut().zip(widths) {
-        *part = b.slice(x, rank(b, x) - 1, Span::new(&start, &width))?;
-        start = start + width;
-    }
-    Ok(parts)
-}
-
-fn gelu(b: &mut Builder, n: &mut Call, composite: Composite) -> Result<Value> {
-    let x = plus(b, n.operand(0)?, n.optional(1))?;
-    b.composite(composite, &[x])
-}
-
-fn quick_gelu(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let alpha = n.float("alpha", 1.702)?;
-    widened(b, n.operand(0)?, |b, x| formula(b, [x], |[x]| x * (x * alpha).map(Sigmoid)))
-}
-
-fn skip_norm(b: &mut Builder, n: &mut Call, centres: bool) -> Result<Value> {
-    let [x, skip, scale] = n.operands()?;
-    let sum = plus(b, x, Some(skip))?;
-    let sum = plus(b, sum, n.optional(if centres { 4 } else { 3 }))?;
-    n.give(3, sum);
-    let axes = vec![crate::call::axis(-1, rank(b, x))?];
-    let epsilon = Real(n.float("epsilon", 1e-12)?);
-    if !centres {
-        return b.composite(Composite::RmsNorm(axes, epsilon), &[sum, scale]);
-    }
-    let operands: Vec<Value> = [sum, scale].into_iter().chain(n.optional(3)).collect();
-    b.composite(Composite::LayerNorm(axes, epsilon), &operands)
-}
-
-/// A product with weights that are packed into bytes, with a scale for each block of a column.
-fn matmul_n_bits(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let [x, packed, scales] = n.operands()?;
-    let [depth, columns, block] =
-        ["K", "N", "block_size"].map(|name| required(name, n.count(name)?));
-    let (depth, columns, block, bits) = (depth?, columns?, block?, n.count("bits")?.unwrap_or(4));
-    ensure!(matches!(bits, 2 | 4 | 8), Unsupported, "weights of {bits} bits are not supported");
-    ensure!(b.dtype(packed) == DType::U8, Model, "{} are not packed weights", b[packed].ty);
-    let dtype = b.dtype(x);
-    ensure!(dtype.computed() == DType::F32, Model, "the input cannot be {dtype}");
-    // The level is the least precision that the input may have. Only 8 bits are faster than f32.
-    let level = n.int("accuracy_level")?.unwrap_or(0);
-    ensure!((0..=4).contains(&level), Model, "accuracy_level is {level}, and not from 0 to 4");
-    unused(n, &[("weight_prepacked", 0)])?;
-    let (spec, blocks) = (BlockSpec::new(bits, block).rounding(level == 4), depth.div_ceil(block));
-    let by_column = |b: &mut Builder, x, len: Size| b.reshape(x, &[columns.into(), len]);
-    let zero = n.optional(3).map(|zero| match b.dtype(zero) {
-        DType::U8 => packed_zeros(b, zero, bits, [columns, blocks]),
-        _ => by_column(b, zero, blocks.into()),
-    });
-    let zero = zero.transpose()?;
-    let codes = by_column(b, packed, Size::from(blocks) * block.div_ceil(8 / bits))?;
-    let scale = by_column(b, scales, blocks.into())?;
-    let product = BlockMatrix { spec, depth, codes, scale, zero }.product(b, x)?;
-    plus(b, product, n.optional(5))
-}
-
-/// The `[columns, blocks]` zero points, from bytes that hold those of a column like its codes.
-fn packed_zeros(
-    b: &mut Builder,
-    bytes: Value,
-    bits: usize,
-    [columns, blocks]: [usize; 2],
-) -> Result<Value> {
-    let (per_byte, radix) = (8 / bits, f64::from(1 << bits));
-    let mut zeros = b.reshape(bytes, &[columns, blocks.div_ceil(per_byte), 1].map(Size::from))?;
-    if per_byte > 1 {
-        // Unlike a broadcast, these steps are no larger than their operands, and so they fold.
-        let digit = |place| formula(b, [zeros], |[x]| x / radix.powi(place as i32) % radix);
-        let digits: Vec<Value> = (0..per_byte).map(digit).collect::<Result<_>>()?;
-        zeros = b.concat(&digits, 2)?;
-    }
-    let zeros = b.reshape(zeros, &[columns, blocks.next_multiple_of(per_byte)].map(Size::from))?;
-    b.slice(zeros, 1, Span::new(0, blocks))
-}
-
-/// Rotates by the rows of the tables at `[batch, length]` positions.
-fn rotate_at(
-    b: &mut Builder,
-    x: Value,
-    [cos, sin, positions]: [Value; 3],
-    width: Option<usize>,
-    interleaved: bool,
-) -> Result<Value> {
-    let [_, half] = dimensions(b, cos)?;
-    let width = width.map_or(half * 2, Size::from);
-    let [cos, sin] = [cos, sin].map(|table| {
-        let table = b.slice(table, 1, Span::new(0, width.floor_div(2)))?;
-        b.take(table, positions, 0)
-    });
-    rotate(b, x, [cos?, sin?], &width, interleaved)
-}
-
-/// The `[batch, length]` positions that follow one start, or one for each sample.
-fn counted_from(b: &mut Builder, starts: Value, length: &Size) -> Result<Value> {
-    let (starts, steps) = (b.along(starts, 0, 2)?, b.add(Op::Iota(length.clone()), &[])?);
-    b.binary(Add, starts, steps)
-}
-
-fn rotary_embedding(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let [mut x, positions, cos, sin] = n.operands()?;
-    unused(n, &[("is_packed_batching", 0)])?;
-    ensure!(n.float("scale", 1.0)? == 1.0, Unsupported, "a scale is not supported");
-    let (heads, width) = (n.count_or_zero("num_heads")?, n.count_or_zero("rotary_embedding_dim")?);
-    let is_flat = rank(b, x) == 3;
-    if is_flat {
-        let [_, half] = dimensions(b, cos)?;
-        let implied = b.shape(x)[2].exact_div(&(half * 2).maximum(1)).and_then(|x| x.as_usize());
-        let implied = implied.filter(|&heads| heads > 0 && width.is_none());
-        x = split_heads(b, x, required("num_heads", heads.or(implied))?)?;
-    }
-    let ([_, _, length, _], mut positions) = (dimensions(b, x)?, as_indices(b, positions)?);
-    if rank(b, positions) < 2 || b[positions].ty.count() == 1 {
-        let start = super::single(b, positions)?;
-        positions = counted_from(b, start, &length)?;
-    }
-    let turned = rotate_at(b, x, [cos, sin, positions], width, n.flag("interleaved", false)?)?;
-    if is_flat { join_heads(b, turned) } else { Ok(turned) }
-}
-
-fn scoring(n: &mut Call) -> Result<Scoring> {
-    let scale = n.optional_float("scale")?.filter(|&scale| scale != 0.0).map(f64::from);
-    Ok(Scoring { scale, ..Scoring::default() })
-}
-
-/// What Attention and MultiHeadAttention share, from the heads on. `new` keys are not from the past.
-fn attend_padded(
-    b: &mut Builder,
-    n: &mut Call,
-    operands: [Value; 3],
-    new: &Size,
-    [padding, bias]: [Option<Value>; 2],
-) -> Result<Value> {
-    let ([batch, _, queries, _], keys) =
-        (dimensions(b, operands[0])?, b.shape(operands[1])[2].clone());
-    let (mut mask, penalty) =
-        (Mask::new(b.dtype(operands[0])), n.float("mask_filter_value", -1e4)?);
-    if let Some(padding) = padding {
-        let visible = match rank(b, padding) {
-            1 => {
-                let lengths =
-                    b.conform(padding, &[batch], "only a mask of lengths is supported")?;
-                let (lengths, all) = (b.along(lengths, 0, 4)?, b.add(Op::Iota(keys.clone()), &[])?);
-                formula(b, [all, lengths], |[all, lengths]| all.below(lengths.cast(DType::I64)))?
-            }
-            rank @ (2 | 3) => {
-                let mut shape = b.shape(padding).to_vec();
-                shape.splice(1..1, vec![Size::ONE; 4 - rank]);
-                let padding = b.reshape(padding, &shape)?;
-                formula(b, [padding], |[padding]| padding.above(0.0))?
-            }
-            rank => bail!(Unsupported, "a mask of rank {rank} is not supported"),
-        };
-        mask.penalise(b, visible, penalty)?;
-    }
-    if n.flag("unidirectional", false)? {
-        b.require(Condition::equal(&queries, new), "causal attention needs a key for each query")?;
-        let first = b.size_value(&(&keys - new), DType::I64)?;
-        let positions = query_positions(b, &queries, first)?;
-        mask.band(b, positions, &keys, [None, Some(0)])?;
-    }
-    bias.into_iter().try_for_each(|bias| mask.add(b, bias))?;
-    let (result, _) = attend(b, operands, &mask, &scoring(n)?)?;
-    join_heads(b, result)
-}
-
-pub(super) fn attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    unused(n, &[("do_rotary", 0), ("past_present_share_buffer", 0), ("rotary_embedding_dim", 0)])?;
-    let (heads, [x, weights]) = (required("num_heads", n.count("num_heads")?)?, n.operands()?);
-    let projected = b.matmul(x, weights)?;
-    let projected = plus(b, projected, n.optional(2))?;
-    let [_, length, whole] = dimensions(b, projected)?;
-    let width = |width| positive("qkv_hidden_sizes", width).map(Size::from);
-    let widths = match n.ints("qkv_hidden_sizes")?.as_deref() {
-        None => [(); 3].map(|()| whole.floor_div(3)),
-        Some(&[query, key, value]) => [width(query)?, width(key)?, width(value)?],
-        Some(_) => bail!(Model, "qkv_hidden_sizes must have 3 entries"),
-    };
-    let [query, key, value] = thirds(b, projected, widths)?.map(|x| split_heads(b, x, heads));
-    let past = [0, 1].map(|half| {
-        let half = n.optional(4).map(|past| b.slice(past, 0, Span::new(half, 1))).transpose()?;
-        half.map(|half| without_axes(b, half, &[0])).transpose()
-    });
-    let [past_keys, past_values] = past;
-    let [key, value] = with_past(b, [key?, value?], [past_keys?, past_values?])?;
-    if n.wants(1) {
-        n.give(1, stack(b, &[key, value], 0)?);
-    }
-    let masks = [n.optional(3), n.optional(5)];
-    attend_padded(b, n, [query?, key, value], &length, masks)
-}
-
-fn multi_head_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let heads = required("num_heads", n.count("num_heads")?)?;
-    ensure!(n.optional(2).is_some(), Unsupported, "packed keys and values are not supported");
-    let (mut operands, mut start): ([Value; 3], _) = (n.operands()?, Size::ZERO);
-    for (index, x) in operands.iter_mut().enumerate() {
-        // Keys and values that come in heads are from a cache, and have had their bias.
-        if index == 0 || rank(b, *x) != 4 {
-            let [_, _, width] = dimensions(b, *x)?;
-            let bias = n.optional(3).map(|all| b.slice(all, 0, Span::new(&start, &width)));
-            *x = plus(b, *x, bias.transpose()?)?;
-            (*x, start) = (split_heads(b, *x, heads)?, start + width);
-        }
-    }
-    let ([query, key, value], new) = (operands, b.shape(operands[1])[2].clone());
-    let [key, value] = with_past(b, [key, value], [n.optional(6), n.optional(7)])?;
-    n.give(1, key);
-    n.give(2, value);
-    let masks = [n.optional(4), n.optional(5)];
-    attend_padded(b, n, [query, key, value], &new, masks)
-}
-
-/// Each sample's cache is filled from the start, and has its own length.
-fn group_query_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    unused(
-        n,
-        &[("causal", 1), ("qk_output", 0), ("kv_cache_bit_width", 0), ("sliding_window_cache", 0)],
-    )?;
-    let smooth = n.int("smooth_softmax")?.is_some_and(|smooth| smooth > 0);
-    ensure!(!smooth, Unsupported, "smooth_softmax is not supported");
-    let heads = required("num_heads", n.count("num_heads")?)?;
-    let shared = required("kv_num_heads", n.count("kv_num_heads")?)?;
-    let (first, counts) = (n.operand(0)?, [heads, shared, shared]);
-    let [batch, length, whole] = dimensions(b, first)?;
-    let mut operands = match n.optional(1) {
-        Some(_) => n.operands()?,
-        None => thirds(b, first, counts.map(|count| whole.floor_div(heads + 2 * shared) * count))?,
-    };
-    for (x, count) in operands.iter_mut().zip(counts) {
-        *x = split_heads(b, *x, count)?;
-        let fits = Condition::equal(&b.shape(*x)[2], &length);
-        b.require(fits, "there is not a key for each query")?;
-    }
-    let (last, total) = (as_indices(b, n.operand(5)?)?, n.size(b, 6)?);
-    let last = b.reshape(last, &[batch, Size::ONE, Size::ONE, Size::ONE])?;
-    // A prompt may be padded at its end, and then has no past.
-    let starts = formula(b, [last], |[last]| (last + 1.0 - &length).max(0.0))?;
-    let (tables, given) = ([n.optional(7), n.optional(8)], n.optional(9));
-    let interleaved = n.flag("rotary_interleaved", false)?;
-    if n.flag("do_rotary", false)? {
-        let [Some(cos), Some(sin)] = tables else { bail!(Model, "do_rotary needs the tables") };
-        let positions = given.map_or_else(|| counted_from(b, starts, &length), Ok)?;
-        for x in &mut operands[..2] {
-            *x = rotate_at(b, *x, [cos, sin, positions], None, interleaved)?;
-        }
-    }
-    for (index, x) in operands.iter_mut().enumerate().skip(1) {
-        let [batch, heads, _, depth] = dimensions(b, *x)?;
-        let empty = [batch, heads, Size::ZERO, depth];
-        let past = n.optional(index + 2).map_or_else(|| zeros(b, b.dtype(*x), &empty), Ok)?;
-        let [_, _, held, _] = dimensions(b, past)?;
-        let places = b.positions(&[held.clone(), Size::ONE], 0)?;
-        // What lies beyond a sample's length may be anything, and 0 times NaN is not 0.
-        let past =
-            formula(b, [past, places, starts], |[x, at, end]| x.unless(at.at_least(end), 0.0))?;
-        let cache = pad_axis(b, past, 2, (Size::ZERO, total.maximum(&held) - &held), 0.0)?;
-        *x = write_cache(b, [cache, *x, starts], 2, false)?;
-        n.give(index, *x);
-        *x = b.slice(*x, 2, Span::new(0, &total))?;
-    }
-    let window = n.int("local_window_size")?.filter(|&size| size != -1);
-    let before = window.map(|size| positive("local_window_size", size).map(|_| size - 1));
-    let (mut mask, positions) = (Mask::new(b.dtype(first)), query_positions(b, &length, starts)?);
-    mask.band(b, positions, &total, [before.transpose()?, Some(0)])?;
-    n.optional(10).into_iter().try_for_each(|bias| mask.add(b, bias))?;
-    let scoring = Scoring { cap: n.float("softcap", 0.0)?, ..scoring(n)? };
-    let (result, _) = attend(b, operands, &mask, &scoring)?;
-    join_heads(b, result)
 }

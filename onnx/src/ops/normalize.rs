@@ -1,16 +1,10 @@
-//! Softmax and the normalisations.
+//! Softmax, the normalisations and the classification losses.
 
-use tenfuse_ir::BinaryOp::{Add, Div, Mul, Pow, Sub};
-use tenfuse_ir::graph::WindowSpec;
-use tenfuse_ir::{
-    Builder, CompareOp, Composite, DType, Op, Real, ReduceOp, Result, Scalar, Size, UnaryOp, Value,
-    bail, ensure,
-};
+use tenfuse_ir::{Builder, Composite, DType, Real, Result, Size, Value, bail, ensure};
+use tenfuse_ops::loss::{Classes, Reduction};
+use tenfuse_ops::{self as ops, as_indices, rank};
+use tenfuse_ops::{Repeated, repeat};
 
-use super::formula::formula;
-use super::pad::pad_or_crop;
-use super::shape::{Repeated, repeat, without_axes};
-use super::{rank, reduce, scaled, widened};
 use crate::call::{self, Call, required};
 use crate::tensor;
 
@@ -27,37 +21,35 @@ fn softmax_axes(n: &mut Call, rank: usize) -> Result<Vec<usize>> {
     Ok(if n.opset < 13 { (n.axis(1, rank)?..rank).collect() } else { vec![n.axis(-1, rank)?] })
 }
 
-/// 1 at the first maximum, and 0 elsewhere.
 pub(super) fn hardmax(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
-    let (dtype, shape, axes) = (b.dtype(x), b.shape(x).to_vec(), softmax_axes(n, rank(b, x))?);
-    let mut within = vec![Size::ONE; shape.len()];
-    axes.iter().for_each(|&axis| within[axis] = shape[axis].clone());
-    let positions = b.add(Op::Iota(within.iter().product()), &[])?;
-    let (positions, max) = (b.reshape(positions, &within)?, b.reduce(ReduceOp::Max, x, &axes)?);
-    let first = reduce::position_where(b, x, max, positions, ReduceOp::Min, &axes)?;
-    formula(b, [positions, first], |[positions, first]| positions.equals(first).cast(dtype))
+    ops::normalize::hardmax(b, x, &softmax_axes(n, rank(b, x))?)
 }
 
-/// The mean and the biased variance.
-fn moments(b: &mut Builder, x: Value, axes: &[usize]) -> Result<[Value; 2]> {
-    let mean = b.mean(x, axes)?;
-    let centred = b.binary(Sub, x, mean)?;
-    let squares = b.binary(Mul, centred, centred)?;
-    Ok([mean, b.mean(squares, axes)?])
+/// The settings of a loss, and its two operands.
+fn classes(b: &mut Builder, n: &mut Call) -> Result<(Classes, Value, Value)> {
+    let (x, labels) = (n.operand(0)?, as_indices(b, n.operand(1)?)?);
+    ensure!(rank(b, x) >= 2, Model, "{} has no axis of classes", b[x].ty);
+    let choices = [("mean", Reduction::Mean), ("sum", Reduction::Sum), ("none", Reduction::None)];
+    let (reduction, ignored) = (n.choice("reduction", &choices)?, n.int("ignore_index")?);
+    Ok((Classes { weight: n.optional(2), ignored, reduction, smoothing: 0.0 }, x, labels))
 }
 
-/// Here the epsilon is added after the root.
+pub(super) fn negative_log_likelihood(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (classes, x, labels) = classes(b, n)?;
+    classes.negative_log_likelihood(b, x, labels)
+}
+
+pub(super) fn cross_entropy(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (classes, x, labels) = classes(b, n)?;
+    Ok(n.give_all(&classes.cross_entropy(b, x, labels)?))
+}
+
 pub(super) fn mean_variance(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (x, epsilon) = (n.operand(0)?, n.float("epsilon", 1e-9)?);
     let axes = call::axes(&n.ints("axes")?.unwrap_or_else(|| vec![0, 2, 3]), rank(b, x))?;
     let axes = if axes.is_empty() { (0..rank(b, x)).collect() } else { axes };
-    widened(b, x, |b, x| {
-        let [mean, variance] = moments(b, x, &axes)?;
-        formula(b, [x, mean, variance], |[x, mean, v]| {
-            (x - mean) / (v.map(UnaryOp::Sqrt) + epsilon)
-        })
-    })
+    ops::normalize::mean_variance(b, x, &axes, epsilon)
 }
 
 fn epsilon(n: &mut Call) -> Result<Real> {
@@ -106,19 +98,12 @@ pub(super) fn batch(b: &mut Builder, n: &mut Call) -> Result<Value> {
         operands[index] = per_channel(b, operands[0], operands[index])?;
     }
     if n.flag("training_mode", false)? {
-        let axes: Vec<usize> = (0..rank(b, operands[0])).filter(|&axis| axis != 1).collect();
-        let wide = b.dtype(operands[0]).computed();
-        let x = b.cast(operands[0], wide)?;
-        for (index, moment) in (3..).zip(moments(b, x, &axes)?) {
-            let (moment, dtype) = (without_axes(b, moment, &axes)?, b.dtype(n.operand(index)?));
-            let running = formula(b, [operands[index], moment], |[old, new]| {
-                (old.cast(wide) * momentum + new * (1.0 - momentum)).cast(dtype)
-            })?;
-            n.give(index - 2, running);
-            // A choice that is never taken tells a trainer which weight holds the running statistic.
-            let always = b.scalar(Scalar::from_int(DType::Bool, 1));
-            let stored = b.cast(operands[index], wide)?;
-            operands[index] = b.select(always, moment, stored)?;
+        let running = [operands[3], operands[4]];
+        let statistics = ops::normalize::batch_statistics(b, operands[0], running, momentum)?;
+        operands[3..].copy_from_slice(&statistics[..2]);
+        for at in [1, 2] {
+            let dtype = b.dtype(n.operand(at + 2)?);
+            n.give(at, b.cast(statistics[at + 1], dtype)?);
         }
     }
     let layer = Composite::BatchNorm { epsilon: epsilon(n)?, momentum: Real(1.0 - momentum) };
@@ -156,10 +141,7 @@ pub(super) fn layer(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (axes, epsilon, stash) = (trailing_axes(b, n, x)?, epsilon(n)?, stash_type(n)?);
     if n.wants(1) || n.wants(2) {
         let wide = b.cast(x, stash.computed())?;
-        let [mean, variance] = moments(b, wide, &axes)?;
-        let padded = b.binary_with(Add, variance, epsilon.0)?;
-        let (one, deviation) = (b.number(wide, 1.0), b.unary(UnaryOp::Sqrt, padded)?);
-        let inverse = b.binary(Div, one, deviation)?;
+        let [mean, inverse] = ops::normalize::statistics(b, wide, &axes, epsilon.0)?;
         n.give(1, b.cast(mean, stash)?);
         n.give(2, b.cast(inverse, stash)?);
     }
@@ -177,40 +159,19 @@ pub(super) fn rms(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.cast(result, dtype)
 }
 
-/// `x` over its norm, and 0 where that is 0. There is no epsilon.
 pub(super) fn lp(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let axis = n.axis(-1, rank(b, x))?;
     let norm = match n.int("p")?.unwrap_or(2) {
-        1 => reduce::sum_of_magnitudes,
-        2 => reduce::length,
+        1 => ops::reduce::sum_of_magnitudes,
+        2 => ops::reduce::length,
         p => bail!(Model, "p must be 1 or 2, not {p}"),
     };
-    widened(b, x, |b, x| {
-        let (norm, zero) = (norm(b, x, &[axis])?, b.number(x, 0.0));
-        let vanishes = b.compare(CompareOp::Eq, norm, zero)?;
-        let quotient = b.binary(Div, x, norm)?;
-        b.select(vanishes, zero, quotient)
-    })
+    ops::normalize::over_norm(b, x, |b, x| norm(b, x, &[axis]))
 }
 
 pub(super) fn local_response(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (x, size) = (n.operand(0)?, required("size", n.count("size")?)?);
-    let (alpha, beta) = (n.float("alpha", 1e-4)?, n.float("beta", 0.75)?);
-    let (bias, rank) = (n.float("bias", 1.0)?, rank(b, x));
-    ensure!(rank > 1, Model, "{} has no axis of channels", b[x].ty);
-    widened(b, x, |b, x| {
-        let mut padding = vec![(Size::ZERO, Size::ZERO); rank];
-        padding[1] = (((size - 1) / 2).into(), (size / 2).into());
-        let (squares, zero) = (b.binary(Mul, x, x)?, b.number(x, 0.0));
-        let padded = pad_or_crop(b, squares, zero, &padding)?;
-        let spec = WindowSpec::new(1, size.into(), 1, 1);
-        let windows = b.add(Op::Window(spec), &[padded])?;
-        let sums = b.reduce(ReduceOp::Sum, windows, &[rank])?;
-        let sums = without_axes(b, sums, &[rank])?;
-        let base = scaled(b, sums, alpha / size as f64)?;
-        let base = b.binary_with(Add, base, bias)?;
-        let divisor = b.binary_with(Pow, base, beta)?;
-        b.binary(Div, x, divisor)
-    })
+    let size = required("size", n.count("size")?)?;
+    let factors = [n.float("alpha", 1e-4)?, n.float("beta", 0.75)?, n.float("bias", 1.0)?];
+    ops::normalize::local_response(b, n.operand(0)?, [(size - 1) / 2, size / 2], factors)
 }

@@ -1,11 +1,9 @@
 //! Padding, which may also crop.
 
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::spell::pad::{Mode, pad_from_within};
-pub(super) use tenfuse_ir::spell::pad::{pad_axis, pad_or_crop};
 use tenfuse_ir::{Builder, Result, Size, Value, ensure};
+use tenfuse_ops::pad::{Mode, pad_from_within, pad_or_crop};
+use tenfuse_ops::{self as ops, rank, single};
 
-use super::{rank, single};
 use crate::call::{self, Call, required};
 
 pub(super) fn pad(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -23,10 +21,7 @@ pub(super) fn pad(b: &mut Builder, n: &mut Call) -> Result<Value> {
         ..11 => b.number(x, n.float("value", 0.0)?),
         _ => n.optional(2).unwrap_or_else(|| b.number(x, 0.0)),
     };
-    let axes = match n.integers(b, 3)? {
-        Some(axes) => call::axes(&axes, rank(b, x))?,
-        None => (0..rank(b, x)).collect(),
-    };
+    let axes = call::axes_or_all(n.integers(b, 3)?, rank(b, x))?;
     ensure!(amounts.len() == 2 * axes.len(), Model, "{amounts:?} are not two pads for each axis");
     let mut padding = vec![(Size::ZERO, Size::ZERO); rank(b, x)];
     for (at, &axis) in axes.iter().enumerate() {
@@ -41,21 +36,9 @@ pub(super) fn pad(b: &mut Builder, n: &mut Call) -> Result<Value> {
     }
 }
 
-/// CenterCropPad. An odd amount has its larger half at the end.
 pub(super) fn center(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (mut x, sizes) = (n.operand(0)?, n.sizes(b, 1)?);
-    let axes = match n.ints("axes")? {
-        Some(axes) => call::axes(&axes, rank(b, x))?,
-        None => (0..rank(b, x)).collect(),
-    };
+    let (x, sizes) = (n.operand(0)?, n.sizes(b, 1)?);
+    let axes = call::axes_or_all(n.ints("axes")?, rank(b, x))?;
     ensure!(sizes.len() == axes.len(), Model, "there is not one size for each axis");
-    let mut shape = b.shape(x).to_vec();
-    for (axis, to) in axes.into_iter().zip(sizes) {
-        let kept = shape[axis].minimum(&to);
-        x = b.slice(x, axis, Span::new((&shape[axis] - &kept).floor_div(2), &kept))?;
-        let before = (&to - &kept).floor_div(2);
-        x = pad_axis(b, x, axis, (before.clone(), &to - kept - before), 0.0)?;
-        shape[axis] = to;
-    }
-    b.reshape(x, &shape)
+    axes.into_iter().zip(&sizes).try_fold(x, |x, (axis, to)| ops::pad::centre(b, x, axis, to))
 }

@@ -1,21 +1,16 @@
 //! Resize and Upsample.
 
-use tenfuse_ir::BinaryOp::{Max, Mul};
 use tenfuse_ir::graph::Span;
-pub(super) use tenfuse_ir::spell::resize::Mode;
-use tenfuse_ir::spell::resize::{Mapping, Method, Rounding, Stretch};
-use tenfuse_ir::spell::scale::{Factor, scaled_sizes};
-use tenfuse_ir::{
-    Builder, CompareOp, Condition, DType, Result, Scalar, Size, Value, ensure, error,
-};
+use tenfuse_ir::{Builder, Condition, DType, Result, Scalar, Size, Value, ensure, error};
+use tenfuse_ops::rank;
+use tenfuse_ops::resize::{Mapping, Method, Mode, Rounding, Stretch};
+use tenfuse_ops::scale::{Factor, scaled_sizes};
 
-use super::{rank, with_size};
 use crate::call::{self, Call, required};
-use crate::fold::{Entry, Ratio, measure_all};
+use crate::fold::{Entry, Ratio};
 
 /// Choosing among scales that are not constants doubles the terms of the choice with each axis.
 const MOST_TERMS: usize = 16;
-const NOT_POSITIVE: &str = "a scale is not positive";
 
 pub(super) fn upsample(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
@@ -46,10 +41,7 @@ pub(super) fn resize(b: &mut Builder, n: &mut Call) -> Result<Value> {
         return upsample(b, n);
     }
     let (x, method) = (n.operand(0)?, read_method(n)?);
-    let axes = match n.ints("axes")? {
-        Some(axes) => call::axes(&axes, rank(b, x))?,
-        None => (0..rank(b, x)).collect(),
-    };
+    let axes = call::axes_or_all(n.ints("axes")?, rank(b, x))?;
     let policies = [("stretch", None), ("not_larger", Some(false)), ("not_smaller", Some(true))];
     let cover = n.choice("keep_aspect_ratio_policy", &policies)?;
     // An empty tensor stands for an absent operand.
@@ -83,7 +75,7 @@ fn by_scales(b: &mut Builder, x: Value, axes: &[usize], scales: &[Entry]) -> Res
     let mut known = Vec::new();
     for (&axis, scale) in axes.iter().zip(scales) {
         if let Entry::Known(ratio @ Ratio { numerator: p, denominator: q, .. }) = scale {
-            b.require(Condition::at_most(1, p.minimum(q)), NOT_POSITIVE)?;
+            b.require(Condition::at_most(1, p.minimum(q)), "a scale is not positive")?;
             let float = ratio.to_scalar().map(|scale| scale.cast(DType::F32));
             known.push((
                 b.shape(x)[axis].clone(),
@@ -92,22 +84,12 @@ fn by_scales(b: &mut Builder, x: Value, axes: &[usize], scales: &[Entry]) -> Res
         }
     }
     let mut known = scaled_sizes(b, &known)?.into_iter();
-    let stretches = axes.iter().zip(scales).map(|(&axis, scale)| {
-        let from = b.shape(x)[axis].clone();
-        let (to, scale, given) = match scale {
-            Entry::Known(Ratio { numerator: p, denominator: q, .. }) => {
-                (known.next().unwrap_or_default(), (p.clone(), q.clone()), None)
-            }
-            Entry::Data(scale) => {
-                let scale = b.cast(*scale, DType::F32)?;
-                let (to, zero) = (with_size(b, Mul, scale, &from)?, b.number(scale, 0.0));
-                let parts = [b.binary(Max, to, zero)?, b.compare(CompareOp::Lt, zero, scale)?];
-                let sizes = measure_all(b, &parts)?;
-                b.require(Condition::at_most(1, &sizes[1]), NOT_POSITIVE)?;
-                (sizes[0].clone(), (sizes[0].clone(), from.clone()), Some(scale))
-            }
-        };
-        Ok(Stretch { axis, from, to, scale, given, region: None })
+    let stretches = axes.iter().zip(scales).map(|(&axis, scale)| match scale {
+        Entry::Known(Ratio { numerator: p, denominator: q, .. }) => {
+            let stretch = Stretch::to_size(b, x, axis, known.next().unwrap_or_default());
+            Ok(Stretch { scale: (p.clone(), q.clone()), ..stretch })
+        }
+        Entry::Data(scale) => Stretch::by_value(b, x, axis, *scale),
     });
     stretches.collect()
 }
@@ -121,10 +103,7 @@ fn by_sizes(
     cover: Option<bool>,
 ) -> Result<Vec<Stretch>> {
     ensure!(sizes.len() == axes.len(), Model, "there is not one size for each axis");
-    let stretch = |(&axis, to): (&usize, Size)| {
-        let from = b.shape(x)[axis].clone();
-        Stretch { axis, scale: (to.clone(), from.clone()), from, to, given: None, region: None }
-    };
+    let stretch = |(&axis, to): (&usize, Size)| Stretch::to_size(b, x, axis, to);
     let mut stretches: Vec<Stretch> = axes.iter().zip(sizes).map(stretch).collect();
     let (Some(cover), Some(first)) = (cover, stretches.first()) else { return Ok(stretches) };
     let (mut p, mut q) = first.scale.clone();

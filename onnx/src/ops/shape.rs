@@ -1,13 +1,11 @@
 //! Operators that read a shape, or rearrange a tensor without losing elements.
 
-pub(super) use tenfuse_ir::spell::{Repeated, repeat, without_axes};
-use tenfuse_ir::{
-    BinaryOp, Builder, CompareOp, Condition, DType, Op, Result, Size, Value, bail, ensure,
-};
+use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
+use tenfuse_ops::{self as ops, measure_all, rank};
+use tenfuse_ops::{Repeated, repeat};
 
-use super::rank;
 use crate::call::{self, Call, required};
-use crate::fold::{Entry, measure_all, whole};
+use crate::fold::{Entry, whole};
 
 pub(super) fn shape(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let shape = b.shape(n.operand(0)?);
@@ -50,14 +48,8 @@ pub(super) fn reshape(b: &mut Builder, n: &mut Call) -> Result<Value> {
             }
         }
     }
-    let mut to = with_measured(b, x, &entries, known, copies)?;
-    if let Some(inferred) = to.iter().position(|size| *size == -1) {
-        ensure!(!to[inferred + 1..].contains(&Size::from(-1)), Model, "{to:?} has -1 twice");
-        let (count, rest) = (b[x].ty.count(), -to.iter().product::<Size>());
-        ensure!(rest != 0, Model, "the -1 in {to:?} could be any size");
-        to[inferred] = count.exact_div(&rest).unwrap_or_else(|| count.floor_div(rest));
-    }
-    b.reshape(x, &to)
+    let to = with_measured(b, x, &entries, known, copies)?;
+    b.reshape(x, &ops::view::completed(&to, &b[x].ty.count())?)
 }
 
 /// Fills in the entries of a new shape that depend on data, any of which may be 0 or -1.
@@ -79,19 +71,9 @@ fn with_measured(
         }
         data.push(size);
     }
-    let rest: Size = known.iter().flatten().product();
-    if !data.is_empty() && !known.contains(&Some((-1).into())) {
-        // With one -1 among them the product is negative, and with two the quotient is.
-        let start = b.size_value(&-rest, DType::I64)?;
-        let others =
-            data.iter().try_fold(start, |product, &size| b.binary(BinaryOp::Mul, product, size))?;
-        let (count, wildcard) =
-            (b.size_value(&b[x].ty.count(), DType::I64)?, b.number(start, -1.0));
-        let inferred = b.binary(BinaryOp::Div, count, others)?;
-        for size in &mut data {
-            let is_wild = b.compare(CompareOp::Eq, *size, wildcard)?;
-            *size = b.select(is_wild, inferred, *size)?;
-        }
+    if !known.contains(&Some((-1).into())) {
+        let (rest, count) = (known.iter().flatten().product(), b[x].ty.count());
+        ops::view::completed_values(b, &mut data, &rest, &count)?;
     }
     let mut measured = measure_all(b, &data)?.into_iter();
     Ok(known.into_iter().filter_map(|size| size.or_else(|| measured.next())).collect())
@@ -100,7 +82,7 @@ fn with_measured(
 pub(super) fn flatten(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let (axis, rank) = (n.int("axis")?.unwrap_or(1), rank(b, x));
-    let axis = if axis == rank as i64 { rank } else { call::axis(axis, rank)? };
+    let axis = if axis == rank as i64 { rank } else { ops::axis(axis, rank)? };
     let (outer, inner) = b.shape(x).split_at(axis);
     let shape = [outer.iter().product(), inner.iter().product()];
     b.reshape(x, &shape)
@@ -120,10 +102,7 @@ pub(super) fn squeeze(b: &mut Builder, n: &mut Call) -> Result<Value> {
             (0..shape.len()).filter(|&axis| shape[axis] == 1).collect()
         }
     };
-    for &axis in &axes {
-        b.require(Condition::equal(&shape[axis], 1), "the axis to squeeze has another size")?;
-    }
-    without_axes(b, x, &axes)
+    ops::view::squeeze(b, x, &axes)
 }
 
 pub(super) fn unsqueeze(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -160,43 +139,12 @@ pub(super) fn tile(b: &mut Builder, n: &mut Call) -> Result<Value> {
     repeat(b, x, &repeats, Repeated::Whole)
 }
 
-/// An image operand, its shape, the side of a block, and whether a block's channels are adjacent.
-fn blocks(b: &Builder, n: &mut Call) -> Result<(Value, [Size; 4], Size, bool)> {
-    let x = n.operand(0)?;
-    let Ok(shape) = <&[Size; 4]>::try_from(b.shape(x)) else {
-        bail!(Model, "{} does not have 4 axes", b[x].ty)
-    };
-    let side = required("blocksize", n.count("blocksize")?)?;
-    Ok((x, shape.clone(), side.into(), n.choice("mode", &[("DCR", false), ("CRD", true)])?))
-}
-
-fn shuffle(
+/// DepthToSpace and SpaceToDepth.
+pub(super) fn blocks(
     b: &mut Builder,
-    x: Value,
-    split: [&Size; 6],
-    order: [usize; 6],
-    joined: [Size; 4],
+    n: &mut Call,
+    rearrange: fn(&mut Builder, Value, &Size, bool) -> Result<Value>,
 ) -> Result<Value> {
-    let x = b.reshape(x, &split.map(Size::clone))?;
-    let x = b.permute(x, &order)?;
-    b.reshape(x, &joined)
-}
-
-pub(super) fn depth_to_space(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (x, [batch, channels, height, width], side, adjacent) = blocks(b, n)?;
-    let depth = channels.floor_div(&side * &side);
-    let joined = [batch.clone(), depth.clone(), &height * &side, &width * &side];
-    if adjacent {
-        shuffle(b, x, [&batch, &depth, &side, &side, &height, &width], [0, 1, 4, 2, 5, 3], joined)
-    } else {
-        shuffle(b, x, [&batch, &side, &side, &depth, &height, &width], [0, 3, 4, 1, 5, 2], joined)
-    }
-}
-
-pub(super) fn space_to_depth(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (x, [batch, channels, height, width], side, adjacent) = blocks(b, n)?;
-    let (rows, columns) = (height.floor_div(&side), width.floor_div(&side));
-    let joined = [batch.clone(), &channels * &side * &side, rows.clone(), columns.clone()];
-    let order = if adjacent { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
-    shuffle(b, x, [&batch, &channels, &rows, &side, &columns, &side], order, joined)
+    let side = required("blocksize", n.count("blocksize")?)?.into();
+    rearrange(b, n.operand(0)?, &side, n.choice("mode", &[("DCR", false), ("CRD", true)])?)
 }

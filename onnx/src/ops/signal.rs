@@ -1,33 +1,19 @@
 //! The Fourier operators, and the windows and filters that go with them.
 
-use std::f64::consts::TAU;
+use tenfuse_ir::{Builder, DType, Result, Size, Value, bail};
+use tenfuse_ops::fourier::Transform;
+use tenfuse_ops::{self as ops, dimensions, rank};
 
-use tenfuse_ir::BinaryOp::Mul;
-use tenfuse_ir::UnaryOp::{Cos, Expm1, Floor, Log1p};
-use tenfuse_ir::graph::{Span, WindowSpec};
-use tenfuse_ir::{Builder, DType, Op, Result, Size, Value, bail, ensure};
-
-use super::formula::formula;
-use super::fourier::Transform;
-use super::{dimensions, rank, single, widened};
-use crate::call::{self, Call, positive};
+use crate::call::{Call, positive};
 use crate::tensor;
 
 fn output_type(n: &mut Call) -> Result<DType> {
     tensor::dtype(n.int("output_datatype")?.unwrap_or(1))
 }
 
-/// A window that is a sum of cosines, with a coefficient for each multiple of the angle.
 pub(super) fn cosine_window(b: &mut Builder, n: &mut Call, coefficients: &[f64]) -> Result<Value> {
-    let (len, dtype) = (n.size(b, 0)?, output_type(n)?);
-    let period = if n.flag("periodic", true)? { len.clone() } else { &len - 1 };
-    let positions = b.add(Op::Iota(len), &[])?;
-    formula(b, [positions], |[positions]| {
-        let angle = positions.cast(DType::F64) * TAU / &period;
-        let terms = coefficients.iter().enumerate().skip(1);
-        let terms = terms.map(|(k, &coefficient)| (angle * k as f64).map(Cos) * coefficient);
-        terms.fold(angle.like(coefficients[0]), |sum, term| sum + term).cast(dtype)
-    })
+    let len = n.size(b, 0)?;
+    ops::signal::cosine_window(b, len, coefficients, n.flag("periodic", true)?, output_type(n)?)
 }
 
 pub(super) fn hamming_window(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -38,30 +24,9 @@ pub(super) fn hamming_window(b: &mut Builder, n: &mut Call) -> Result<Value> {
     cosine_window(b, n, &coefficients)
 }
 
-/// Triangles whose corners are evenly spaced in mels, and are rounded down to whole bins.
 pub(super) fn mel_weights(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (filters, len, dtype) = (n.size(b, 0)?, n.size(b, 1)?, output_type(n)?);
-    let [rate, low, high] = [2, 3, 4].map(|index| single(b, n.operand(index)?));
-    let operands = [b.add(Op::Iota(&filters + 2), &[])?, rate?, low?, high?];
-    let corners = formula(b, operands, |terms| {
-        let [corner, rate, low, high] = terms.map(|term| term.cast(DType::F64));
-        let [low, high] = [low, high].map(|hertz| (hertz / 700.0).map(Log1p));
-        let hertz = (corner * ((high - low) / &(&filters + 2)) + low).map(Expm1) * 700.0;
-        (hertz * &(&len + 1) / rate).map(Floor)
-    })?;
-    // Bins are whole numbers, which f32 holds exactly up to here.
-    let is_exact = dtype.computed() == DType::F32 && len.at_most(1i64 << f32::MANTISSA_DIGITS);
-    let wide = if is_exact { DType::F32 } else { DType::F64 };
-    let corners = b.cast(corners, wide)?;
-    let [left, top, right] = [0, 1, 2].map(|first| b.slice(corners, 0, Span::new(first, &filters)));
-    let bins = b.positions(&[len.floor_div(2) + 1, Size::ONE], 0)?;
-    formula(b, [bins, left?, top?, right?], |[bin, left, top, right]| {
-        let bin = bin.cast(wide);
-        let rises = bin.below(top);
-        let slope =
-            (right - bin).unless(rises, bin - left) / (right - top).unless(rises, top - left);
-        slope.max(0.0).unless(bin.equals(top), 1.0).cast(dtype)
-    })
+    let (filters, len, [_, _, rate, low, high]) = (n.size(b, 0)?, n.size(b, 1)?, n.operands()?);
+    ops::signal::mel_weights(b, filters, len, [rate, low, high], output_type(n)?)
 }
 
 pub(super) fn dft(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -74,18 +39,14 @@ pub(super) fn dft(b: &mut Builder, n: &mut Call) -> Result<Value> {
             Some(_) => bail!(Model, "it needs one axis"),
         },
     };
-    let (axis, mut order) = (call::axis(axis, rank(b, x))?, Vec::from_iter(0..rank(b, x)));
-    ensure!(axis + 1 < order.len(), Model, "the last axis holds the parts of complex numbers");
-    order.swap(axis, rank(b, x) - 2);
+    let axis = ops::axis(axis, rank(b, x))?;
     let (inverse, one_sided) = (n.flag("inverse", false)?, n.flag("onesided", false)?);
     let len = match n.optional(1) {
         Some(_) => n.size(b, 1)?,
         None if inverse && one_sided => (&b.shape(x)[axis] - 1) * 2,
         None => b.shape(x)[axis].clone(),
     };
-    let x = b.permute(x, &order)?;
-    let result = Transform { len, inverse, one_sided }.apply(b, x)?;
-    b.permute(result, &order)
+    Transform { len, inverse, one_sided }.along(b, x, axis)
 }
 
 pub(super) fn stft(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -101,17 +62,6 @@ pub(super) fn stft(b: &mut Builder, n: &mut Call) -> Result<Value> {
         (None, Some(window)) => b[window].ty.count(),
         (None, None) => whole,
     };
-    let (size, stride) = (len.clone(), positive("frame_step", step)?);
     let transform = Transform { len, inverse: false, one_sided: n.flag("onesided", true)? };
-    widened(b, x, |b, x| {
-        let spec = WindowSpec::new(1, size.clone(), stride, 1);
-        let mut frames = b.add(Op::Window(spec), &[x])?;
-        if let Some(window) = window {
-            let window = b.conform(window, &[size], "the window is not as long as a frame")?;
-            let window = b.cast(window, b.dtype(x))?;
-            frames = b.binary(Mul, frames, window)?;
-        }
-        let frames = b.transpose(frames)?;
-        transform.apply(b, frames)
-    })
+    ops::signal::stft(b, x, window, positive("frame_step", step)?, &transform)
 }

@@ -1,16 +1,16 @@
 //! Cutting tensors apart and joining them.
 
-use tenfuse_ir::BinaryOp::{Add, Div, Max, Min, Mul, Sub};
 use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, CompareOp, Condition, DType, Op, Result, Size, UnaryOp, Value, ensure};
+use tenfuse_ir::{Builder, Op, Result, Size, Value, ensure};
+use tenfuse_ops::view::{BEYOND, Extent};
+use tenfuse_ops::{self as ops, rank};
 
-use super::{rank, with_size};
 use crate::call::{self, Call, required};
-use crate::fold::{BEYOND, Entry, Folder, measure_all};
+use crate::fold::{Entry, Folder};
 
 pub(super) fn concat(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let parts = n.variadic()?;
-    let axis = call::axis(required("axis", n.int("axis")?)?, rank(b, parts[0]))?;
+    let axis = ops::axis(required("axis", n.int("axis")?)?, rank(b, parts[0]))?;
     b.concat(&parts, axis)
 }
 
@@ -70,85 +70,15 @@ fn slice_by_data(b: &mut Builder, n: &mut Call, mut x: Value) -> Result<Value> {
             continue;
         }
         let [start, end, step] = [&starts[at], &ends[at], &steps[at]].map(|entry| entry.integer(b));
-        let (bounds, step) = ([start?, end?], step?);
-        let parts = computed_span(b, &size, bounds, step)?;
-        let sizes = measure_all(b, &parts)?;
-        x = match fixed_step {
-            Some(step) => {
-                b.slice(x, axis, Span::new(sizes[0].clone(), sizes[1].clone()).step_by(step))?
-            }
-            None => {
-                b.require(Condition::at_most(1, &sizes[2]), "a step is 0")?;
-                let positions = b.add(Op::Iota(sizes[1].clone()), &[])?;
-                let offsets = b.binary(Mul, positions, step)?;
-                let positions = b.binary(Add, offsets, parts[0])?;
-                b.take(x, positions, axis)?
-            }
-        };
+        x = ops::view::slice_by_values(b, x, axis, [start?, end?, step?], fixed_step)?;
     }
     Ok(x)
 }
 
-/// As [`span`], on rank-0 values: the start, the length, and the magnitude of the step.
-fn computed_span(
-    b: &mut Builder,
-    size: &Size,
-    bounds: [Value; 2],
-    step: Value,
-) -> Result<[Value; 3]> {
-    let zero = b.number(step, 0.0);
-    let backwards = b.compare(CompareOp::Lt, step, zero)?;
-    let (shift, extent) = (b.cast(backwards, DType::I64)?, b.size_value(size, DType::I64)?);
-    let (lowest, highest) = (b.unary(UnaryOp::Neg, shift)?, b.binary(Sub, extent, shift)?);
-    let [start, end] = [(bounds[0], zero), (bounds[1], lowest)].map(|(bound, lowest)| {
-        let (negative, from_end) =
-            (b.compare(CompareOp::Lt, bound, zero)?, with_size(b, Add, bound, size)?);
-        let position = b.select(negative, from_end, bound)?;
-        let raised = b.binary(Max, position, lowest)?;
-        b.binary(Min, raised, highest)
-    });
-    let (start, end, magnitude) = (start?, end?, b.unary(UnaryOp::Abs, step)?);
-    let distance = b.binary(Sub, end, start)?;
-    let len = steps_within(b, distance, step)?;
-    Ok([b.binary(Max, start, zero)?, len, magnitude])
-}
-
-/// How many steps start before a distance is covered: the quotient rounded up, and at least 0.
-pub(super) fn steps_within(b: &mut Builder, distance: Value, step: Value) -> Result<Value> {
-    let whole = b.binary(Div, distance, step)?;
-    let (covered, zero) = (b.binary(Mul, whole, step)?, b.number(step, 0.0));
-    let left = b.binary(Sub, distance, covered)?;
-    let (forwards, backwards) =
-        (b.compare(CompareOp::Lt, zero, left)?, b.compare(CompareOp::Lt, left, zero)?);
-    let rising = b.compare(CompareOp::Lt, zero, step)?;
-    let short = b.select(rising, forwards, backwards)?;
-    let extra = b.cast(short, b.dtype(step))?;
-    let count = b.binary(Add, whole, extra)?;
-    b.binary(Max, count, zero)
-}
-
-/// The positions from `start` up to `end` that lie within an axis.
-///
-/// A bound is clamped only on the side where it matters: on the other, the span is empty anyway.
-/// That gives `x[1:]` and `x[:-1]` the same expression for their length.
+/// Unlike in NumPy, a start before the axis is its first position even if the step is negative.
 fn span(folder: &Folder, size: &Size, start: &Size, end: &Size, step: i64) -> Span {
-    let position = |bound: &Size| match bound.as_const() {
-        Some(BEYOND..) => size.clone(),
-        Some(bound) if bound <= -BEYOND => Size::from(-1),
-        _ if folder.is_nonnegative(bound) => bound.clone(),
-        _ => bound + size * bound.less(0),
-    };
-    let nonnegative =
-        |size: Size| if folder.is_nonnegative(&size) { size } else { size.maximum(0) };
-    let step = step.clamp(-BEYOND, BEYOND);
-    let (start, distance) = if step > 0 {
-        let start = nonnegative(position(start));
-        (start.clone(), position(end).minimum(size) - start)
-    } else {
-        let start = nonnegative(position(start)).minimum(size - 1);
-        (start.clone(), start - position(end).maximum(-1))
-    };
-    Span::new(start, nonnegative(distance).ceil_div(step.abs())).step_by(step)
+    let axis = Extent(size, &|size| folder.is_nonnegative(size));
+    axis.span(axis.raised(axis.position(start)), axis.position(end), step)
 }
 
 pub(super) fn split(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -167,14 +97,5 @@ pub(super) fn split(b: &mut Builder, n: &mut Call) -> Result<Value> {
     };
     let fits = lengths.len() == count && declared == count;
     ensure!(fits, Model, "the number of parts is not the number of results, {count}");
-    let total: Size = lengths.iter().sum();
-    b.require(Condition::equal(total, size), "the parts do not add up to the axis")?;
-
-    let (mut start, mut parts) = (Size::ZERO, Vec::new());
-    for (index, len) in lengths.into_iter().enumerate() {
-        parts.push(b.slice(x, axis, Span::new(&start, &len))?);
-        n.give(index, parts[index]);
-        start = start + len;
-    }
-    Ok(parts[0])
+    Ok(n.give_all(&ops::view::split(b, x, axis, &lengths)?))
 }

@@ -1,55 +1,21 @@
 //! Operators that carry a state along an axis, other than the recurrent networks.
 
-use tenfuse_ir::ReduceOp::{Max, Min, Sum};
-use tenfuse_ir::UnaryOp::{Abs, Exp, Log1p, Sigmoid, Sqrt};
-use tenfuse_ir::graph::{Span, WindowSpec};
-use tenfuse_ir::{Builder, Condition, DType, Op, Result, Scalar, Size, Value, bail, ensure};
+use tenfuse_ir::{Builder, Result, Value};
+use tenfuse_ops::stateful::LinearAttention;
+use tenfuse_ops::{self as ops, rank};
 
-use super::attention::{join_heads, share_heads, split_heads};
-use super::formula::formula;
-use super::index::along_axis;
-use super::pad::pad_axis;
-use super::reduce::position_where;
-use super::steps::{iterate, slice_at};
-use super::window::with_bias;
-use super::{dimensions, rank, widened};
 use crate::call::{Call, required};
-use crate::item::zeros;
-
-/// The state that an operand gives, or else zeros.
-fn initial(b: &mut Builder, given: Option<Value>, dtype: DType, shape: &[Size]) -> Result<Value> {
-    let Some(given) = given else { return zeros(b, dtype, shape) };
-    let given = b.conform(given, shape, "the past state has the wrong shape")?;
-    b.cast(given, dtype)
-}
 
 pub(super) fn causal_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let [x, weights] = n.operands()?;
-    let ([batch, channels, length], [_, _, taps]) = (dimensions(b, x)?, dimensions(b, weights)?);
-    let shape = [channels.clone(), Size::ONE, taps.clone()];
-    let weights = b.conform(weights, &shape, "there is not one filter per channel")?;
-    let dilation = n.count("dilation")?.unwrap_or(1);
+    let (operands @ [x, _], dilation) = (n.operands()?, n.count("dilation")?.unwrap_or(1));
     let gated = n.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
-    let history = (&taps - 1) * dilation;
-    let past = initial(b, n.optional(3), b.dtype(x), &[batch, channels, history.clone()])?;
-    let joined = b.concat(&[past, x], 2)?;
-    n.give(1, b.slice(joined, 2, Span::new(&length, history))?);
-    widened(b, joined, |b, joined| {
-        // With no new element the filter would not fit, so it runs over one zero that is dropped.
-        let padded = pad_axis(b, joined, 2, (Size::ZERO, length.less(1)), 0.0)?;
-        // A convolution would want channels last, and so transpose its operand and its result.
-        let windows = b.add(Op::Window(WindowSpec::new(2, taps, 1, dilation)), &[padded])?;
-        let weights = b.cast(weights, b.dtype(joined))?;
-        let y = formula(b, [windows, weights], |[x, weights]| (x * weights).reduce(Sum, &[3]))?;
-        let y = super::shape::without_axes(b, y, &[3])?;
-        let y = b.slice(y, 2, Span::new(0, &length))?;
-        let bias = n.optional(2).map(|bias| b.cast(bias, b.dtype(y))).transpose()?;
-        let y = with_bias(b, y, bias)?;
-        formula(b, [y], |[y]| if gated { y * y.map(Sigmoid) } else { y })
-    })
+    let [y, present] =
+        ops::stateful::causal_conv(b, operands, [n.optional(2), n.optional(3)], dilation)?;
+    n.give(1, present);
+    let y = if gated { ops::activation::swish(b, y, 1.0)? } else { y };
+    b.cast(y, b.dtype(x))
 }
 
-/// Each head's state is a matrix, with a row for each element of a key.
 pub(super) fn linear_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let rules = [
         ("gated_delta", (true, true)),
@@ -63,140 +29,19 @@ pub(super) fn linear_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let query_heads = required("q_num_heads", n.count("q_num_heads")?)?;
     let key_heads = required("kv_num_heads", n.count("kv_num_heads")?)?;
     let heads = n.count_or_zero("v_num_heads")?.unwrap_or(key_heads);
-    let [query, key, value] = n.operands()?;
-    let (dtype, wide, past) = (b.dtype(query), b.dtype(query).computed(), n.optional(3));
-    let ([batch, length, _], readers) = (dimensions(b, query)?, query_heads.max(heads).into());
-    let prepared = |b: &mut Builder, x, own: usize, shared: &Size| {
-        let [_, _, width] = dimensions(b, x)?;
-        let x =
-            b.conform(x, &[batch.clone(), length.clone(), width], "the operands differ in length")?;
-        let x = b.cast(x, wide)?;
-        let x = split_heads(b, x, own)?;
-        share_heads(b, x, shared)
+    let attention = LinearAttention {
+        heads: [query_heads, key_heads, heads],
+        decay: decays.then(|| n.operand(4)).transpose()?,
+        rate: corrects.then(|| n.operand(5)).transpose()?,
+        past: n.optional(3),
+        scale: Some(n.float("scale", 0.0)?).filter(|&scale| scale != 0.0),
+        keeps_states: n.wants(2),
     };
-    let writers = heads.into();
-    let mut fixed = vec![
-        prepared(b, query, query_heads, &readers)?,
-        prepared(b, key, key_heads, &writers)?,
-        prepared(b, value, heads, &writers)?,
-    ];
-    let (depth, width) = (b.shape(fixed[1])[3].clone(), b.shape(fixed[2])[3].clone());
-    b.require(Condition::equal(&b.shape(fixed[0])[3], &depth), "queries and keys differ in depth")?;
-    if decays {
-        fixed.push(prepared(b, n.operand(4)?, heads, &writers)?);
-    }
-    if corrects {
-        let rate = n.operand(5)?;
-        let own = if b.shape(rate).last() == Some(&Size::ONE) { 1 } else { heads };
-        let rate = prepared(b, rate, own, &writers)?;
-        let shape = [batch.clone(), writers.clone(), length.clone(), Size::ONE];
-        fixed.push(b.conform(rate, &shape, "there is not one beta per head")?);
-    }
-    let state = initial(b, past, wide, &[batch.clone(), writers, depth.clone(), width])?;
-    let keeps_states = n.wants(2);
-    let results = iterate(b, n, &length, &[state], &fixed, &|b, time, state, fixed| {
-        let (mut state, mut columns) = (state[0], Vec::new());
-        for &operand in fixed {
-            let now = slice_at(b, operand, time, 2)?;
-            let shape = [b.shape(now), &[Size::ONE]].concat();
-            columns.push(b.reshape(now, &shape)?);
-        }
-        let (query, key, mut value) = (columns[0], columns[1], b.transpose(columns[2])?);
-        if decays {
-            state = formula(b, [state, columns[3]], |[state, decay]| state * decay.map(Exp))?;
-        }
-        if corrects {
-            let operands = [state, key, value, columns[columns.len() - 1]];
-            value = formula(b, operands, |[state, key, value, rate]| {
-                rate * (value - (state * key).reduce(Sum, &[2]))
-            })?;
-        }
-        state = formula(b, [state, key, value], |[state, key, value]| state + key * value)?;
-        let shared = share_heads(b, state, &readers)?;
-        let read = formula(b, [shared, query], |[state, query]| (state * query).reduce(Sum, &[2]))?;
-        let read = super::shape::without_axes(b, read, &[2])?;
-        Ok([state, read].into_iter().chain(keeps_states.then_some(state)).collect())
-    })?;
-    let state_type = past.map_or(dtype, |past| b.dtype(past));
-    n.give(1, b.cast(results[0], state_type)?);
-    if keeps_states {
-        let states = b.permute(results[2], &[1, 0, 2, 3, 4])?;
-        n.give(2, b.cast(states, state_type)?);
-    }
-    let (read, scale) = (b.permute(results[1], &[1, 2, 0, 3])?, n.float("scale", 0.0)?);
-    let read = join_heads(b, read)?;
-    formula(b, [read], |[x]| {
-        if scale == 0.0 { x / x.like(&depth).map(Sqrt) } else { x * scale }.cast(dtype)
-    })
+    let results = attention.apply(b, n.operands()?)?;
+    Ok(n.give_all(&results))
 }
 
-/// One pair at a time, since no single shift keeps every prefix from underflowing. The total is in
-/// f64. What each step adds to it need not be, since all of that comes to at most `log(len)`.
 pub(super) fn log_cumulative_sum_exp(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
-    let (dtype, axis, mut shape) = (b.dtype(x), n.axis(0, rank(b, x))?, b.shape(x).to_vec());
-    ensure!(dtype.is_float(), Model, "it does not apply to {dtype}");
-    let len = shape.remove(axis);
-    let empty = b.full(&shape, Scalar::from_f64(DType::F64, f64::NEG_INFINITY))?;
-    let results = iterate(b, n, &len, &[empty], &[x], &|b, position, sum, fixed| {
-        let next = slice_at(b, fixed[0], position, axis)?;
-        let sum = formula(b, [sum[0], next], |[sum, next]| {
-            let next = next.cast(DType::F64);
-            let gap = (sum - next).map(Abs).unless(sum.equals(next), 0.0);
-            sum.max(next) + (-gap).cast(dtype.computed()).map(Exp).map(Log1p).cast(DType::F64)
-        })?;
-        Ok(vec![sum, b.cast(sum, dtype)?])
-    })?;
-    let mut order: Vec<usize> = (0..=shape.len()).collect();
-    order[..=axis].rotate_left(1);
-    b.permute(results[1], &order)
-}
-
-/// Gaussian elimination with partial pivoting, one column in each step.
-pub(super) fn determinant(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let x = n.operand(0)?;
-    let shape = b.shape(x).to_vec();
-    let [outer @ .., size, _] = &shape[..] else { bail!(Model, "{} is no matrix", b[x].ty) };
-    ensure!(b.dtype(x).is_float(), Model, "it does not apply to {}", b[x].ty);
-    let x = b.conform(x, &[outer, &[size.clone(), size.clone()]].concat(), "it is not square")?;
-    if *size == 0 {
-        let one = b.number(x, 1.0);
-        return b.broadcast_to(one, outer);
-    }
-    let layout = [outer.iter().product(), size.clone(), size.clone()];
-    let matrices = b.reshape(x, &layout)?;
-    let result = widened(b, matrices, |b, matrices| {
-        let one = b.number(matrices, 1.0);
-        let ones = b.broadcast_to(one, &[layout[0].clone(), Size::ONE, Size::ONE])?;
-        let results = iterate(b, n, size, &[ones, matrices], &[], &|b, step, states, _| {
-            let (at, rows) = (b.along(step, 0, 1)?, b.positions(&[size.clone(), Size::ONE], 0)?);
-            let column = b.take(states[1], at, 2)?;
-            let candidates = formula(b, [column, rows, at], |[x, row, at]| {
-                x.map(Abs).unless(row.below(at), -1.0)
-            })?;
-            let largest = b.reduce(Max, candidates, &[1])?;
-            let chosen = position_where(b, candidates, largest, rows, Min, &[1])?;
-            let sources = formula(b, [rows, at, chosen], |[row, at, chosen]| {
-                row.unless(row.equals(at), chosen).unless(row.equals(chosen), at)
-            })?;
-            let mut rows_of = |x: Value, rows: Value| {
-                let shape = [&b.shape(rows)[..2], &b.shape(x)[2..]].concat();
-                let rows = b.broadcast_to(rows, &shape)?;
-                b.add(Op::Gather(along_axis(1, 3)), &[x, rows])
-            };
-            // The swapped matrix has one reader, and so is never stored.
-            let (swapped, row) = (rows_of(states[1], sources)?, rows_of(states[1], chosen)?);
-            let (column, pivot) = (rows_of(column, sources)?, rows_of(column, chosen)?);
-            let product =
-                formula(b, [states[0], pivot, chosen, at], |[product, pivot, chosen, at]| {
-                    product * (-pivot).unless(chosen.equals(at), pivot)
-                })?;
-            let reduced = formula(b, [swapped, row, column, pivot], |[x, row, column, pivot]| {
-                x - (column / pivot).unless(pivot.equals(0.0), 0.0) * row
-            })?;
-            Ok(vec![product, reduced])
-        })?;
-        Ok(results[0])
-    })?;
-    b.reshape(result, outer)
+    ops::stateful::log_cumulative_sum_exp(b, x, n.axis(0, rank(b, x))?)
 }

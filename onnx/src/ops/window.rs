@@ -1,17 +1,11 @@
 //! Convolution and pooling, which slide a window over the axes after the batch and the channels.
 
-use tenfuse_ir::graph::Lookup;
-use tenfuse_ir::spell::position_where;
-pub(super) use tenfuse_ir::spell::window::with_bias;
-use tenfuse_ir::spell::window::{AutoPad, Geometry, image};
-use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Size, UnaryOp, Value, ensure};
+use tenfuse_ir::{Builder, Composite, ReduceOp, Result, Size, Value, ensure};
+use tenfuse_ops::reduce::p_norm;
+use tenfuse_ops::window::{AutoPad, Geometry, image, with_bias};
+use tenfuse_ops::{self as ops, rank};
 
-use super::formula::formula;
-use super::index::as_indices;
-use super::shape::without_axes;
-use super::{rank, widened};
 use crate::call::{Call, positive, required};
-use crate::item::zeros;
 
 /// Reads the attributes. The window is that of the `weights`, if there are any.
 pub(super) fn read_geometry(
@@ -92,34 +86,21 @@ pub(super) fn conv_transpose(b: &mut Builder, n: &mut Call) -> Result<Value> {
     with_bias(b, y, n.optional(2))
 }
 
+pub(super) fn col_to_im(b: &mut Builder, n: &mut Call) -> Result<Value> {
+    let (x, image, window) = (n.operand(0)?, n.sizes(b, 1)?, n.sizes(b, 2)?);
+    ensure!(image.len() == window.len(), Model, "the image and the block differ in rank");
+    ops::overlap::fold(b, x, &with_window(n, image, window)?)
+}
+
 pub(super) fn max_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let geometry = read_geometry(b, n, x, None)?;
-    let (padding, axes) =
-        (geometry.pool_padding(n.flag("ceil_mode", false)?), geometry.window_axes());
-    let (windows, max) = geometry.maxima(b, x, &padding)?;
-    let column_major = n.flag("storage_order", false)?;
-    if n.wants(1) {
-        let shape = b.shape(x).to_vec();
-        let positions = b.add(Op::Iota(shape.iter().product()), &[])?;
-        let positions = b.reshape(positions, &shape)?;
-        let positions =
-            geometry.windows(b, positions, &padding, ReduceOp::Min.identity(DType::I64))?;
-        let first = position_where(b, windows, max, positions, ReduceOp::Min, &axes)?;
-        let first = if column_major { by_columns(b, first, &shape[2..])? } else { first };
-        n.give(1, without_axes(b, first, &axes)?);
+    let padding = geometry.pool_padding(n.flag("ceil_mode", false)?);
+    let [max, mut positions] = geometry.max_pool(b, x, &padding)?;
+    if n.flag("storage_order", false)? {
+        positions = ops::pool::by_columns(b, positions, &geometry.image)?;
     }
-    without_axes(b, max, &axes)
-}
-
-/// Converts row-major positions to those in which the image's axes count in reverse order.
-fn by_columns(b: &mut Builder, positions: Value, image: &[Size]) -> Result<Value> {
-    let count = |sizes: &[Size]| sizes.iter().product::<Size>();
-    formula(b, [positions], |[at]| {
-        image.iter().enumerate().fold(at - at % &count(image), |sum, (axis, size)| {
-            sum + at / &count(&image[axis + 1..]) % size * &count(&image[..axis])
-        })
-    })
+    Ok(n.give_all(&[max, positions]))
 }
 
 pub(super) fn average_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -147,50 +128,34 @@ pub(super) fn global_average_pool(b: &mut Builder, n: &mut Call) -> Result<Value
 pub(super) fn global_max_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let axes: Vec<usize> = (2..rank(b, x)).collect();
-    b.composite(tenfuse_ir::Composite::FirstMax(axes), &[x])
+    b.composite(Composite::FirstMax(axes), &[x])
 }
 
-/// The p-norm of what `sums` adds up.
-fn norms(
-    b: &mut Builder,
-    n: &mut Call,
-    sums: &dyn Fn(&mut Builder, Value) -> Result<Value>,
-) -> Result<Value> {
-    let p = n.count("p")?.unwrap_or(2) as f64;
-    widened(b, n.operand(0)?, |b, x| {
-        ensure!(b.dtype(x).is_float(), Model, "it does not apply to {}", b[x].ty);
-        let powers = formula(b, [x], |[x]| x.map(UnaryOp::Abs).pow(p))?;
-        let sums = sums(b, powers)?;
-        formula(b, [sums], |[sums]| sums.pow(p.recip()))
-    })
+fn power(n: &mut Call) -> Result<f64> {
+    Ok(n.count("p")?.unwrap_or(2) as f64)
 }
 
 pub(super) fn lp_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let x = n.operand(0)?;
     let geometry = read_geometry(b, n, x, None)?;
     let padding = geometry.pool_padding(n.flag("ceil_mode", false)?);
-    norms(b, n, &|b, x| geometry.sums(b, x, &padding))
+    p_norm(b, n.operand(0)?, power(n)?, |b, x| geometry.sums(b, x, &padding))
 }
 
 pub(super) fn global_lp_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    norms(b, n, &|b, x| b.reduce(ReduceOp::Sum, x, &Vec::from_iter(2..rank(b, x))))
+    p_norm(b, n.operand(0)?, power(n)?, |b, x| {
+        b.reduce(ReduceOp::Sum, x, &Vec::from_iter(2..rank(b, x)))
+    })
 }
 
 /// The indices count through the whole of the result.
 pub(super) fn max_unpool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let [x, indices] = n.operands()?;
-    let (geometry, pooled) = (read_geometry(b, n, x, None)?, b.shape(x).to_vec());
+    let geometry = read_geometry(b, n, x, None)?;
     ensure!(geometry.auto_pad == AutoPad::Explicit, Model, "it takes no auto_pad");
-    let image = geometry.pads.iter().enumerate().map(|(axis, (before, after))| {
-        (&geometry.image[axis] - 1) * geometry.strides[axis] + geometry.span(axis) - before - after
-    });
     let shape = match n.optional(2) {
         Some(_) => n.sizes(b, 2)?,
-        None => pooled[..2].iter().cloned().chain(image).collect(),
+        None => b.shape(x)[..2].iter().cloned().chain(geometry.unpooled()).collect(),
     };
-    let indices = as_indices(b, indices)?;
-    let indices = b.conform(indices, &pooled, "there is not one index for each element")?;
-    let empty = zeros(b, b.dtype(x), &[shape.iter().product()])?;
-    let flat = b.add(Op::Scatter(vec![Lookup::Indexed], None), &[empty, x, indices])?;
-    b.reshape(flat, &shape)
+    ops::pool::max_unpool(b, x, indices, &shape)
 }

@@ -40,7 +40,7 @@ fn broken_nodes() {
         ("y = Concat(x, x)", "'axis' is missing"),
         ("y = MatMul(x, x)", "inner sizes"),
         ("s = [4, -1]; y = Reshape(x, s)", "changes the number of elements"),
-        ("s = [-1, -1]; y = Reshape(x, s)", "-1 twice"),
+        ("s = [-1, -1]; y = Reshape(x, s)", "more than one -1"),
         ("a = [0]; y = Squeeze(x, a)", "axis to squeeze"),
         ("z = [0]; y = Slice(x, z, z, z, z)", "a step is 0"),
         ("y, y2 = Split(x) axis=1", "do not add up"),

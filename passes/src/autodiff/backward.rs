@@ -3,8 +3,8 @@
 use cranelift_entity::{EntityRef, SecondaryMap};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Node, Op, Result, UnaryOp, Value, bail};
 
 use super::control::Library;

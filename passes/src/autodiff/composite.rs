@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI};
 
 use tenfuse_ir::ReduceOp::{Min, Sum};
 use tenfuse_ir::UnaryOp::{Erf, Exp, Sigmoid, Sqrt};
-use tenfuse_ir::spell::formula::formula;
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::{
     BinaryOp, Builder, Composite, DType, Op, Real, Result, Scalar, Size, Value, bail,
 };

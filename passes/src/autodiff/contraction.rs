@@ -1,9 +1,9 @@
 //! The derivatives of products and convolutions, which are products and convolutions again.
 
 use tenfuse_ir::graph::{ConvSpec, Span};
-use tenfuse_ir::spell::widened;
-use tenfuse_ir::spell::window::{AutoPad, Geometry};
 use tenfuse_ir::{BinaryOp, Builder, Op, ReduceOp, Result, Scalar, Size, Value};
+use tenfuse_ops::widened;
+use tenfuse_ops::window::{AutoPad, Geometry};
 
 use super::backward::{Backward, Cotangent};
 

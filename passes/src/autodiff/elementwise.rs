@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use tenfuse_ir::spell::formula::formula;
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::{BinaryOp, DType, Node, Op, ReduceOp, Result, Size, UnaryOp, Value, unlisted};
 
 use super::backward::{Backward, Cotangent};

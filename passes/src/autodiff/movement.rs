@@ -1,12 +1,12 @@
 //! The transposes of the operations that move elements about.
 
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::{Lookup, Span, WindowSpec};
-use tenfuse_ir::spell::formula::formula;
-use tenfuse_ir::spell::pad::pad_axis;
-use tenfuse_ir::spell::{along_axis, combined, reversed, without_axes};
 use tenfuse_ir::{
     BinaryOp, Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value, unlisted,
 };
+use tenfuse_ops::pad::pad_axis;
+use tenfuse_ops::{along_axis, combined, reversed, without_axes};
 
 use super::backward::{Backward, Cotangent};
 use super::reduction::{Zeros, product_of_others};

@@ -1,8 +1,8 @@
 //! The derivatives of reductions and scans.
 
-use tenfuse_ir::spell::formula::{Term, formula};
-use tenfuse_ir::spell::{along_axis, reversed};
+use tenfuse_ir::formula::{Term, formula};
 use tenfuse_ir::{Builder, Op, ReduceOp, Result, Value, unlisted};
+use tenfuse_ops::{along_axis, reversed};
 
 use super::backward::{Backward, Cotangent};
 use super::movement::added_at;

@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use cranelift_entity::SecondaryMap;
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::spell::formula::formula;
 use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Graph, Op, Result, Size, TensorType, Value};
 
 use super::backward::Backward;

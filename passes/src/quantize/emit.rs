@@ -1,12 +1,12 @@
 //! Building the quantised graph.
 
 use rustc_hash::FxHashMap;
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::{BlockMatrix, BlockSpec, Lineage};
-use tenfuse_ir::spell::formula::formula;
-use tenfuse_ir::spell::quantize::{centred, dequantize, over_own_range, quantize};
 use tenfuse_ir::{
     Builder, CompareOp, Composite, DType, Graph, Op, ReduceOp, Result, Scalar, Tensor, Value,
 };
+use tenfuse_ops::quantize::{centred, dequantize, over_own_range, quantize};
 
 use super::activations::moves;
 use super::encode::{Format, Stored};

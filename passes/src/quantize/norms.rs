@@ -1,6 +1,6 @@
 //! Folding batch norms into the convolutions before them, ahead of rounding the filters.
 
-use tenfuse_ir::spell::formula::formula;
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::{BinaryOp, Composite, Graph, Op, Result, Scalar, Size, UnaryOp};
 
 use super::fixed::fixed_values;

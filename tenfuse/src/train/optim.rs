@@ -1,6 +1,6 @@
 //! Optimisers, with PyTorch's formulas and defaults.
 
-use tenfuse_ir::spell::formula::{Term, formula};
+use tenfuse_ir::formula::{Term, formula};
 use tenfuse_ir::{Builder, DType, Result, UnaryOp, Value, ensure};
 
 /// Stochastic gradient descent.

@@ -1,7 +1,7 @@
 //! Building the graph of a whole step: forward, backward and update.
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::spell::formula::formula;
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::{
     BinaryOp, Builder, DType, Graph, Op, Origin, ReduceOp, Result, Size, Tensor, TensorType,
     UnaryOp, Value,

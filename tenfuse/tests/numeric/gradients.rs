@@ -38,7 +38,7 @@ fn summarised(graph: &Graph, name: &str, outputs: &[String]) -> Graph {
         let sum = b.reduce(ReduceOp::Sum, bent, &axes).unwrap();
         terms.push(b.reshape(sum, &[]).unwrap());
     }
-    let total = tenfuse_ir::spell::combined(&mut b, BinaryOp::Add, &terms).unwrap();
+    let total = tenfuse_ops::combined(&mut b, BinaryOp::Add, &terms).unwrap();
     b.output(name, total).unwrap();
     b.finish().unwrap()
 }

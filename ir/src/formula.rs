@@ -37,7 +37,7 @@ fn present(value: Option<Value>) -> Result<Value> {
     value.ok_or_else(|| error!(Internal, "a formula went on after a failure"))
 }
 
-/// What can stand to the right of a term. A number or a size takes the term's element type.
+/// What can stand beside a term. A number or a size takes the term's element type.
 pub trait Operand {
     /// Its value, as the other operand of `term`.
     fn beside(&self, b: &mut Builder, term: Value) -> Result<Value>;
@@ -46,6 +46,12 @@ pub trait Operand {
 impl Operand for Term<'_> {
     fn beside(&self, _: &mut Builder, _: Value) -> Result<Value> {
         present(self.value)
+    }
+}
+
+impl Operand for Value {
+    fn beside(&self, _: &mut Builder, _: Value) -> Result<Value> {
+        Ok(*self)
     }
 }
 
@@ -67,6 +73,16 @@ impl Term<'_> {
         let value = self.value.filter(|_| failure.is_none());
         let value = value.and_then(|x| step(builder, x).map_err(|e| *failure = Some(e)).ok());
         Self { value, ..self }
+    }
+
+    /// Applies any operator.
+    pub fn with(self, step: impl Fn(&mut Builder, Value) -> Result<Value>) -> Self {
+        self.then(&step)
+    }
+
+    /// Whether its elements have this type.
+    pub fn is(self, dtype: DType) -> bool {
+        self.value.is_some_and(|x| self.context.borrow().builder.dtype(x) == dtype)
     }
 
     fn binary(self, op: BinaryOp, other: &dyn Operand) -> Self {
@@ -98,10 +114,10 @@ impl Term<'_> {
     }
 
     /// This term, but `other` where the condition holds.
-    pub fn unless(self, condition: Self, other: impl Operand) -> Self {
+    pub fn unless(self, condition: impl Operand, other: impl Operand) -> Self {
         self.then(&|b, x| {
-            let other = other.beside(b, x)?;
-            b.select(present(condition.value)?, other, x)
+            let (condition, other) = (condition.beside(b, x)?, other.beside(b, x)?);
+            b.select(condition, other, x)
         })
     }
 
@@ -123,6 +139,11 @@ impl Term<'_> {
     /// `self == other`.
     pub fn equals(self, other: impl Operand) -> Self {
         self.compare(CompareOp::Eq, &other)
+    }
+
+    /// `self != other`.
+    pub fn differs(self, other: impl Operand) -> Self {
+        self.compare(CompareOp::Ne, &other)
     }
 
     /// `self < other`.
@@ -155,11 +176,19 @@ macro_rules! operators {
                 self.binary(BinaryOp::$op, &other)
             }
         }
+
+        impl<'f> ops::$name<Term<'f>> for f64 {
+            type Output = Term<'f>;
+
+            fn $method(self, other: Term<'f>) -> Term<'f> {
+                other.like(self).binary(BinaryOp::$op, &other)
+            }
+        }
     )*};
 }
 
 operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem);
-operators!(BitAnd bitand And, BitOr bitor Or);
+operators!(BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor);
 
 impl ops::Neg for Term<'_> {
     type Output = Self;

@@ -3,10 +3,10 @@
 //! Coordinates are computed in f32 and in the order of ONNX's formulas, because which
 //! neighbour is nearest can hang on their last bit.
 
-use super::formula::{Term, formula};
-use super::{Repeated, combined, rank, repeat, with_size, without_axes};
-use crate::BinaryOp::{Add, And, Div, Max, Min, Mul, Sub};
-use crate::{Builder, CompareOp, DType, Op, ReduceOp, Result, Scalar, Size, UnaryOp, Value};
+use crate::parts::{Repeated, combined, iota, measure_all, rank, repeat, with_size, without_axes};
+use tenfuse_ir::BinaryOp::{Add, Div, Mul, Sub};
+use tenfuse_ir::formula::{Term, formula};
+use tenfuse_ir::{Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, UnaryOp, Value};
 
 /// How many neighbours contribute along an axis.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,8 +20,17 @@ pub enum Mode {
 }
 
 impl Mode {
+    /// Where the neighbours lie, from the coordinate rounded down.
+    pub(crate) fn offsets(self) -> &'static [f64] {
+        match self {
+            Self::Nearest => &[0.0],
+            Self::Linear => &[0.0, 1.0],
+            Self::Cubic => &[-1.0, 0.0, 1.0, 2.0],
+        }
+    }
+
     /// A neighbour's weight at a distance. `a` is the coefficient of the cubic.
-    pub fn weight(self, distance: Term, a: f64) -> Term {
+    pub(crate) fn weight(self, distance: Term, a: f64) -> Term {
         let d = distance;
         match self {
             Self::Nearest => d.like(1.0),
@@ -158,56 +167,31 @@ impl Method {
 
     /// The coordinate in the source of each position along an axis of the result.
     fn coordinates(&self, b: &mut Builder, stretch: &Stretch) -> Result<Value> {
-        let Stretch { from, to, region, .. } = stretch;
-        let positions = b.add(Op::Iota(to.clone()), &[])?;
-        let positions = b.cast(positions, DType::F32)?;
-        let (scale, steps) = (stretch.scale(b)?, (to - 1).maximum(1));
-        match self.mapping {
-            Mapping::Asymmetric => return b.binary(Div, positions, scale),
-            Mapping::AlignCorners => {
-                let stretched = with_size(b, Mul, positions, &(from - 1))?;
-                return with_size(b, Div, stretched, &steps);
+        let Stretch { from, to, region, scale: (p, q), given, .. } = stretch;
+        let (operands, steps) = ([iota(b, to)?, stretch.scale(b)?], &(to - 1).maximum(1));
+        formula(b, operands, |[at, scale]| {
+            let (at, last) = (at.cast(DType::F32), &(from - 1));
+            let centre = || (at + 0.5) / scale;
+            match self.mapping {
+                Mapping::Asymmetric => at / scale,
+                Mapping::AlignCorners => at * last / steps,
+                Mapping::TfHalfPixel => centre(),
+                Mapping::HalfPixel => centre() - 0.5,
+                Mapping::PytorchHalfPixel => (centre() - 0.5) * &Size::ONE.less(to),
+                // The offset is half of what rounding the size down has cut off the source.
+                Mapping::HalfPixelSymmetric => match given {
+                    None => centre() - 0.5 + at.like(&(from * p - to * q)) / &(p * 2),
+                    Some(_) => centre() - 0.5 + (at.like(to) / scale - from) * -0.5,
+                },
+                Mapping::Crop => {
+                    let whole = || [at.like(0.0), at.like(1.0)];
+                    let [start, end] = region.map_or_else(whole, |ends| ends.map(|x| at.like(x)));
+                    // A single position lies in the middle of the region.
+                    let at = at + at.like(&to.less(2)) * 0.5;
+                    at.like(last) * start + at * (end - start) * last / steps
+                }
             }
-            Mapping::Crop => {
-                // A single position lies in the middle of the region.
-                let alone = b.size_value(&to.less(2), DType::F32)?;
-                let middle = b.binary_with(Mul, alone, 0.5)?;
-                let positions = b.binary(Add, positions, middle)?;
-                let last = b.size_value(&(from - 1), DType::F32)?;
-                let [start, end] = region.unwrap_or_else(|| [0.0, 1.0].map(|x| b.number(last, x)));
-                let width = b.binary(Sub, end, start)?;
-                let offsets = b.binary(Mul, positions, width)?;
-                let offsets = b.binary(Mul, offsets, last)?;
-                let offsets = with_size(b, Div, offsets, &steps)?;
-                let first = b.binary(Mul, last, start)?;
-                return b.binary(Add, first, offsets);
-            }
-            _ => {}
-        }
-        let centres = b.binary_with(Add, positions, 0.5)?;
-        let centres = b.binary(Div, centres, scale)?;
-        let coordinates = b.binary_with(Sub, centres, 0.5)?;
-        match self.mapping {
-            Mapping::TfHalfPixel => Ok(centres),
-            Mapping::PytorchHalfPixel => with_size(b, Mul, coordinates, &Size::ONE.less(to)),
-            Mapping::HalfPixelSymmetric => {
-                // Half of what rounding the size down has cut off the source.
-                let offset = match (&stretch.scale, stretch.given) {
-                    ((p, q), None) => {
-                        let cut = b.size_value(&(from * p - to * q), DType::F32)?;
-                        with_size(b, Div, cut, &(p * 2))?
-                    }
-                    (_, Some(scale)) => {
-                        let to = b.size_value(to, DType::F32)?;
-                        let covered = b.binary(Div, to, scale)?;
-                        let excess = with_size(b, Sub, covered, from)?;
-                        b.binary_with(Mul, excess, -0.5)?
-                    }
-                };
-                b.binary(Add, coordinates, offset)
-            }
-            _ => Ok(coordinates),
-        }
+        })
     }
 
     fn nearest(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result<Value> {
@@ -229,6 +213,21 @@ impl Method {
         stretch.sample(b, x, rounded)
     }
 
+    /// The weight of the neighbours at whole coordinates.
+    fn weight(
+        &self,
+        b: &mut Builder,
+        stretch: &Stretch,
+        at: Value,
+        distance: Value,
+    ) -> Result<Value> {
+        let inside = stretch.contains(b, at)?;
+        formula(b, [distance, inside], |[distance, inside]| {
+            let weight = self.mode.weight(distance, self.cubic);
+            if self.exclude_outside { weight.unless(!inside, 0.0) } else { weight }
+        })
+    }
+
     /// Interpolates with a kernel that is as much wider as the result is smaller.
     fn filter(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result<Value> {
         let (Stretch { axis, scale: (p, q), .. }, dtype) = (stretch, b.dtype(x));
@@ -238,16 +237,13 @@ impl Method {
         let neighbours = formula(b, [at, taps], |[at, taps]| {
             at.map(UnaryOp::Floor) + (taps + 1.0 - &reach).cast(DType::F32)
         })?;
-        let (scale, inside) = (stretch.scale(b)?, stretch.contains(b, neighbours)?);
-        let weights =
-            formula(b, [neighbours, at, scale, inside], |[neighbour, at, scale, inside]| {
-                let distance = (neighbour - at).map(UnaryOp::Abs) * scale.min(1.0);
-                let weight = self.mode.weight(distance, self.cubic);
-                let weight =
-                    if self.exclude_outside { weight.unless(!inside, 0.0) } else { weight };
-                let weight = weight.cast(dtype);
-                weight / weight.reduce(ReduceOp::Sum, &[1])
-            })?;
+        let scale = stretch.scale(b)?;
+        let distances = formula(b, [neighbours, scale], |[neighbour, scale]| {
+            (neighbour - at).map(UnaryOp::Abs) * scale.min(1.0)
+        })?;
+        let weights = self.weight(b, stretch, neighbours, distances)?;
+        let weights = b.cast(weights, dtype)?;
+        let weights = formula(b, [weights], |[x]| x / x.reduce(ReduceOp::Sum, &[1]))?;
         let shape = [b.shape(weights), &vec![Size::ONE; rank(b, x) - axis - 1]].concat();
         let (samples, weights) = (stretch.sample(b, x, neighbours)?, b.reshape(weights, &shape)?);
         let sums =
@@ -265,29 +261,12 @@ impl Method {
         let at = b.cast(at, b.dtype(x))?;
         let floor = b.unary(UnaryOp::Floor, at)?;
         let fraction = b.binary(Sub, at, floor)?;
-        let a = self.cubic;
-        let (near, far) = ([a + 2.0, -(a + 3.0), 0.0, 1.0], [a, -5.0 * a, 8.0 * a, -4.0 * a]);
-        // Each neighbour's offset from the floor, and its weight as a polynomial of its distance.
-        let taps: &[(f64, &[f64])] = match self.mode {
-            Mode::Cubic => &[(-1.0, &far), (0.0, &near), (1.0, &near), (2.0, &far)],
-            _ => &[(0.0, &[-1.0, 1.0]), (1.0, &[-1.0, 1.0])],
-        };
         let (mut neighbours, mut weights) = (Vec::new(), Vec::new());
-        for &(offset, polynomial) in taps {
+        for &offset in self.mode.offsets() {
             let neighbour = b.binary_with(Add, floor, offset)?;
-            let distance = b.binary_with(Sub, fraction, offset)?;
-            let distance = b.unary(UnaryOp::Abs, distance)?;
-            let mut weight = b.number(distance, polynomial[0]);
-            for &coefficient in &polynomial[1..] {
-                weight = b.binary(Mul, weight, distance)?;
-                weight = b.binary_with(Add, weight, coefficient)?;
-            }
-            if self.exclude_outside {
-                let (inside, zero) = (stretch.contains(b, neighbour)?, b.number(weight, 0.0));
-                weight = b.select(inside, weight, zero)?;
-            }
+            let distance = formula(b, [fraction], |[x]| (x - offset).map(UnaryOp::Abs))?;
+            weights.push(self.weight(b, stretch, neighbour, distance)?);
             neighbours.push(neighbour);
-            weights.push(weight);
         }
         let total = self.exclude_outside.then(|| combined(b, Add, &weights)).transpose()?;
         let (rank, mut terms) = (rank(b, x), Vec::new());
@@ -302,6 +281,22 @@ impl Method {
 }
 
 impl Stretch {
+    /// An axis of `x` that comes to have this size.
+    pub fn to_size(b: &Builder, x: Value, axis: usize, to: Size) -> Self {
+        let from = b.shape(x)[axis].clone();
+        Self { axis, scale: (to.clone(), from.clone()), from, to, given: None, region: None }
+    }
+
+    /// An axis of `x` that is multiplied by a rank-0 scale which depends on data.
+    pub fn by_value(b: &mut Builder, x: Value, axis: usize, scale: Value) -> Result<Self> {
+        let (from, scale) = (b.shape(x)[axis].clone(), b.cast(scale, DType::F32)?);
+        let to = formula(b, [scale], |[scale]| (scale * &from).max(0.0))?;
+        let is_valid = formula(b, [scale], |[scale]| scale.above(0.0))?;
+        let sizes = measure_all(b, &[to, is_valid])?;
+        b.require(Condition::at_most(1, &sizes[1]), "a scale is not positive")?;
+        Ok(Self { given: Some(scale), ..Self::to_size(b, x, axis, sizes[0].clone()) })
+    }
+
     fn scale(&self, b: &mut Builder) -> Result<Value> {
         if let Some(scale) = self.given {
             return Ok(scale);
@@ -316,18 +311,13 @@ impl Stretch {
 
     /// Whether each coordinate lies within the source.
     fn contains(&self, b: &mut Builder, coordinates: Value) -> Result<Value> {
-        let (first, last) =
-            (b.number(coordinates, 0.0), b.size_value(&(&self.from - 1), b.dtype(coordinates))?);
-        let after = b.compare(CompareOp::Le, first, coordinates)?;
-        let before = b.compare(CompareOp::Le, coordinates, last)?;
-        b.binary(And, after, before)
+        formula(b, [coordinates], |[at]| at.at_least(0.0) & at.at_most(&(&self.from - 1)))
     }
 
     /// The slices of `x` at whole coordinates, or at the nearer edge for those outside it.
     fn sample(&self, b: &mut Builder, x: Value, coordinates: Value) -> Result<Value> {
-        let indices = b.cast(coordinates, DType::I64)?;
-        let indices = b.binary_with(Max, indices, 0.0)?;
-        let indices = with_size(b, Min, indices, &(&self.from - 1))?;
+        let last = &(&self.from - 1);
+        let indices = formula(b, [coordinates], |[at]| at.cast(DType::I64).max(0.0).min(last))?;
         b.take(x, indices, self.axis)
     }
 }

@@ -1,9 +1,9 @@
 //! Einstein summation.
 
-use super::{rank, without_axes};
-use crate::BinaryOp::Mul;
-use crate::graph::Lookup;
-use crate::{Builder, Condition, Op, ReduceOp, Result, Size, Value, ensure};
+use crate::parts::{rank, without_axes};
+use tenfuse_ir::BinaryOp::Mul;
+use tenfuse_ir::graph::Lookup;
+use tenfuse_ir::{Builder, Condition, Op, ReduceOp, Result, Size, Value, ensure};
 
 /// A tensor with a label for each axis. Letters stand for themselves, and the axes of an ellipsis
 /// are numbered from the last, starting at 0.

@@ -2,21 +2,21 @@
 
 use tenfuse_ir::BinaryOp::{And, Xor};
 use tenfuse_ir::UnaryOp::Abs;
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{
     Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Tensor, Value, bail, ensure,
 };
 
-use super::formula::formula;
-use super::pad::pad_axis;
-use super::rank;
-use crate::call::{Call, required};
-use crate::tensor;
+use crate::pad::pad_axis;
+use crate::parts::rank;
 
 /// How many digits a number has, and in which radix. The least significant comes first.
 #[derive(Clone, Copy)]
-pub(super) struct Digits {
+pub struct Digits {
+    /// How many values a digit has.
     pub radix: usize,
+    /// How many digits there are.
     pub count: usize,
 }
 
@@ -64,7 +64,7 @@ impl Digits {
 }
 
 /// The 4-bit integers that lie in pairs along the last axis of bytes, each as a u8 or an i8.
-pub(crate) fn split_pairs(b: &mut Builder, pairs: Value, dtype: DType) -> Result<Value> {
+pub fn split_pairs(b: &mut Builder, pairs: Value, dtype: DType) -> Result<Value> {
     let len = &b.shape(pairs)[rank(b, pairs) - 1] * 2;
     let codes = Digits { radix: 16, count: 2 }.split(b, pairs, &len)?;
     if !dtype.is_signed() {
@@ -74,59 +74,85 @@ pub(crate) fn split_pairs(b: &mut Builder, pairs: Value, dtype: DType) -> Result
     formula(b, [raised], |[raised]| raised.cast(dtype) - 8.0)
 }
 
-/// Converts the first operand's rows, as i64. `convert` is given the codes in a group, and then the
-/// pieces of a group and of a word, which are of one size.
-fn repack(
+/// The `[columns, blocks]` zero points, from bytes that hold those of a column like its codes.
+pub fn packed_zeros(
     b: &mut Builder,
-    n: &mut Call,
-    (word, dtype): (DType, DType),
-    convert: impl Fn(&mut Builder, Value, [Digits; 3]) -> Result<Value>,
+    bytes: Value,
+    bits: usize,
+    [columns, blocks]: [usize; 2],
 ) -> Result<Value> {
-    ensure!(matches!(word, DType::U8 | DType::U32), Model, "words cannot be {word}");
-    let group = match (n.count("bits")?, n.count("radix")?, n.count("group_size")?) {
-        (Some(bits @ ..=8), None, None) => Digits { radix: 1 << bits, count: 1 },
-        (None, Some(radix @ 2..=256), Some(count)) => Digits { radix, count },
-        _ => {
-            bail!(Model, "it needs either bits up to 8, or a radix from 2 to 256 and a group_size")
-        }
-    };
-    let Some(range) = (group.radix as i64).checked_pow(group.count as u32) else {
-        bail!(Model, "a group does not fit 63 bits")
-    };
-    let x = n.operand(0)?;
-    let mut order: Vec<usize> = (0..rank(b, x)).collect();
-    order.swap(n.axis(-1, rank(b, x))?, rank(b, x) - 1);
-    let [pieces, word] = Digits::in_common([(range - 1).ilog2() as usize + 1, 8 * word.bytes()]);
-    let x = b.permute(x, &order)?;
-    let x = b.cast(x, DType::I64)?;
-    let rows = convert(b, x, [group, pieces, word])?;
-    let rows = b.cast(rows, dtype)?;
-    b.permute(rows, &order)
+    let (per_byte, radix) = (8 / bits, f64::from(1 << bits));
+    let mut zeros = b.reshape(bytes, &[columns, blocks.div_ceil(per_byte), 1].map(Size::from))?;
+    if per_byte > 1 {
+        // Unlike a broadcast, these steps are no larger than their operands, and so they fold.
+        let digit = |place| formula(b, [zeros], |[x]| x / radix.powi(place as i32) % radix);
+        let digits: Vec<Value> = (0..per_byte).map(digit).collect::<Result<_>>()?;
+        zeros = b.concat(&digits, 2)?;
+    }
+    let zeros = b.reshape(zeros, &[columns, blocks.next_multiple_of(per_byte)].map(Size::from))?;
+    b.slice(zeros, 1, Span::new(0, blocks))
 }
 
-pub(super) fn pack(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let dtype = tensor::dtype(n.int("output_type")?.unwrap_or(2))?;
-    ensure!(b.dtype(n.operand(0)?) == DType::U8, Model, "the codes must be u8");
-    repack(b, n, (dtype, dtype), |b, codes, [group, pieces, word]| {
-        let groups = group.join(b, codes)?;
-        // A code that is too large for its bits must not reach its neighbour's.
-        let groups = match pieces.count {
-            1 => b.binary_with(And, groups, (pieces.radix - 1) as f64)?,
-            _ => groups,
+/// How codes are packed into words: each group of them is a number, of as many bits as it needs.
+#[derive(Clone, Copy)]
+pub struct Packing {
+    /// The codes of a group.
+    pub group: Digits,
+    /// The type of a word, which is u8 or u32.
+    pub word: DType,
+    /// The axis along which the codes lie.
+    pub axis: usize,
+}
+
+impl Packing {
+    /// Converts the rows of `x`, as i64. `convert` is given the pieces of a group and of a word,
+    /// which are of one size.
+    fn convert(
+        self,
+        b: &mut Builder,
+        x: Value,
+        dtype: DType,
+        convert: impl Fn(&mut Builder, Value, [Digits; 2]) -> Result<Value>,
+    ) -> Result<Value> {
+        let Self { group, word, axis } = self;
+        ensure!(matches!(word, DType::U8 | DType::U32), Model, "words cannot be {word}");
+        let Some(range) = (group.radix as i64).checked_pow(group.count as u32) else {
+            bail!(Model, "a group does not fit 63 bits")
         };
-        let len = &b.shape(groups)[rank(b, groups) - 1] * pieces.count;
-        let stream = pieces.split(b, groups, &len)?;
-        word.join(b, stream)
-    })
-}
+        let mut order: Vec<usize> = (0..rank(b, x)).collect();
+        order.swap(axis, rank(b, x) - 1);
+        let pieces = Digits::in_common([(range - 1).ilog2() as usize + 1, 8 * word.bytes()]);
+        let x = b.permute(x, &order)?;
+        let x = b.cast(x, DType::I64)?;
+        let rows = convert(b, x, pieces)?;
+        let rows = b.cast(rows, dtype)?;
+        b.permute(rows, &order)
+    }
 
-pub(super) fn unpack(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (dtype, len) = (b.dtype(n.operand(0)?), n.size(b, 1)?);
-    repack(b, n, (dtype, DType::U8), |b, words, [group, pieces, word]| {
-        let stream = word.split(b, words, &(len.ceil_div(group.count) * pieces.count))?;
-        let groups = pieces.join(b, stream)?;
-        group.split(b, groups, &len)
-    })
+    /// The words that hold u8 codes.
+    pub fn pack(self, b: &mut Builder, codes: Value) -> Result<Value> {
+        ensure!(b.dtype(codes) == DType::U8, Model, "the codes must be u8");
+        self.convert(b, codes, self.word, |b, codes, [pieces, word]| {
+            let groups = self.group.join(b, codes)?;
+            // A code that is too large for its bits must not reach its neighbour's.
+            let groups = match pieces.count {
+                1 => b.binary_with(And, groups, (pieces.radix - 1) as f64)?,
+                _ => groups,
+            };
+            let len = &b.shape(groups)[rank(b, groups) - 1] * pieces.count;
+            let stream = pieces.split(b, groups, &len)?;
+            word.join(b, stream)
+        })
+    }
+
+    /// The `len` codes that words hold.
+    pub fn unpack(self, b: &mut Builder, words: Value, len: &Size) -> Result<Value> {
+        self.convert(b, words, DType::U8, |b, words, [pieces, word]| {
+            let stream = word.split(b, words, &(len.ceil_div(self.group.count) * pieces.count))?;
+            let groups = pieces.join(b, stream)?;
+            self.group.split(b, groups, len)
+        })
+    }
 }
 
 /// The fields of a float.
@@ -205,12 +231,12 @@ impl Format {
 }
 
 /// The float that has the low bits of an i64.
-pub(super) fn float_from_bits(b: &mut Builder, bits: Value, dtype: DType) -> Result<Value> {
+pub(crate) fn float_from_bits(b: &mut Builder, bits: Value, dtype: DType) -> Result<Value> {
     Format::of(dtype).decode(b, bits)
 }
 
-pub(super) fn bit_cast(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (x, to) = (n.operand(0)?, tensor::dtype(required("to", n.int("to")?)?)?);
+/// The elements of another type, of the same width, that have the same bits.
+pub fn bit_cast(b: &mut Builder, x: Value, to: DType) -> Result<Value> {
     let from = b.dtype(x);
     ensure!(from.bytes() == to.bytes(), Model, "{from} and {to} differ in width");
     if from == to {

@@ -1,39 +1,35 @@
-//! Col2Im, which adds each element of each window to the pixel that it would have been read from.
+//! Folding windows back into an image: each of their elements is added to the pixel that it would have
+//! been read from.
 
 use tenfuse_ir::BinaryOp::Add;
 use tenfuse_ir::graph::{Lookup, Span};
-use tenfuse_ir::spell::window::Geometry;
-use tenfuse_ir::{Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
+use tenfuse_ir::{Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value};
 
-use super::pad::pad_or_crop;
-use super::window::with_window;
-use super::{combined, dimensions, rank, widened};
-use crate::call::Call;
-use crate::item::zeros;
+use crate::pad::pad_or_crop;
+use crate::parts::{combined, dimensions, numbered, rank, widened, zeros};
+use crate::window::Geometry;
 
 /// The most shifted copies that are added along an axis, and the most that one is from the next.
 const MOST_SHIFTS: usize = 16;
 
-pub(super) fn col_to_im(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (x, image, window) = (n.operand(0)?, n.sizes(b, 1)?, n.sizes(b, 2)?);
-    ensure!(image.len() == window.len(), Model, "the image and the block differ in rank");
-    let ([batch, rows, places], geometry) = (dimensions(b, x)?, with_window(n, image, window)?);
+/// From `[batch, channels * taps, places]` to `[batch, channels, image..]`.
+pub fn fold(b: &mut Builder, x: Value, geometry: &Geometry) -> Result<Value> {
+    let [batch, rows, places] = dimensions(b, x)?;
     let taps: Size = geometry.window.iter().product();
     b.require(Condition::at_most(1, &taps), "the block is empty")?;
-    let pixels = b.add(Op::Iota(geometry.image.iter().product()), &[])?;
-    let pixels = b.reshape(pixels, &[&[Size::ONE, Size::ONE], &geometry.image[..]].concat())?;
+    let pixels = numbered(b, &[&[Size::ONE, Size::ONE], &geometry.image[..]].concat())?;
     let pixels =
         geometry.windows(b, pixels, &geometry.padding(), Scalar::from_int(DType::I64, -1))?;
     let grid = b.shape(pixels)[2..][..geometry.image.len()].to_vec();
     let pixels = b.reshape(pixels, &[places.clone(), taps.clone()])?;
     let outer = [batch, rows.floor_div(&taps)];
     let x = b.reshape(x, &[&outer[..], &[taps, places]].concat())?;
-    widened(b, x, |b, x| match runs(&geometry) {
+    widened(b, x, |b, x| match runs(geometry) {
         Some(runs) if b.dtype(x) != DType::Bool => {
             let x = b.reshape(x, &[&outer[..], &geometry.window, &grid].concat())?;
-            shifted_sums(b, x, &geometry, &runs)
+            shifted_sums(b, x, geometry, &runs)
         }
-        _ => scattered_sums(b, x, &geometry, pixels),
+        _ => scattered_sums(b, x, geometry, pixels),
     })
 }
 

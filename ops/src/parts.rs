@@ -1,16 +1,81 @@
 //! Small steps that many operations share.
 
-use super::formula::formula;
-use crate::BinaryOp::{Div, Or, Rem};
-use crate::graph::{Lookup, Span};
-use crate::signature::REFUSED;
-use crate::{
-    BinaryOp, Builder, CompareOp, Condition, DType, Op, ReduceOp, Result, Size, Value, ensure,
-};
+use tenfuse_ir::REFUSED;
+use tenfuse_ir::formula::{Term, formula};
+use tenfuse_ir::graph::{Lookup, Span};
+use tenfuse_ir::{BinaryOp, Builder, DType, Op, Result, Size, Value, ensure};
+use tenfuse_ir::{Scalar, error};
 
 /// How many axes a value has.
 pub fn rank(b: &Builder, x: Value) -> usize {
     b.shape(x).len()
+}
+
+/// The sizes of a value that must have `N` axes.
+pub fn dimensions<const N: usize>(b: &Builder, x: Value) -> Result<[Size; N]> {
+    b.shape(x).to_vec().try_into().map_err(|_| error!(Model, "{} does not have {N} axes", b[x].ty))
+}
+
+/// An axis that counts from the end if it is negative.
+pub fn axis(axis: i64, rank: usize) -> Result<usize> {
+    let count = rank as i64;
+    ensure!((-count..count).contains(&axis), Model, "a tensor of rank {rank} has no axis {axis}");
+    Ok(axis.rem_euclid(count) as usize)
+}
+
+/// A tensor of zeros.
+pub fn zeros(b: &mut Builder, dtype: DType, shape: &[Size]) -> Result<Value> {
+    b.full(shape, Scalar::from_int(dtype, 0))
+}
+
+/// The i64 vector `0, 1, ..` of this length.
+pub fn iota(b: &mut Builder, len: impl Into<Size>) -> Result<Value> {
+    b.add(Op::Iota(len.into()), &[])
+}
+
+/// The row-major position of each element of a shape.
+pub fn numbered(b: &mut Builder, shape: &[Size]) -> Result<Value> {
+    let positions = iota(b, shape.iter().product::<Size>())?;
+    b.reshape(positions, shape)
+}
+
+/// The elements as a vector.
+pub fn flat(b: &mut Builder, x: Value) -> Result<Value> {
+    b.reshape(x, &[b[x].ty.count()])
+}
+
+/// The one element of a tensor, with rank 0.
+pub fn single(b: &mut Builder, x: Value) -> Result<Value> {
+    b.reshape(x, &[])
+}
+
+/// Integers as the i64 that gathers and scatters take.
+pub fn as_indices(b: &mut Builder, indices: Value) -> Result<Value> {
+    ensure!(
+        b.dtype(indices).is_integer(),
+        Model,
+        "indices must be integers, not {}",
+        b[indices].ty
+    );
+    b.cast(indices, DType::I64)
+}
+
+/// `x * factor`, which adds no node for a factor of 1.
+pub fn scaled(b: &mut Builder, x: Value, factor: f64) -> Result<Value> {
+    if factor == 1.0 { Ok(x) } else { b.binary_with(BinaryOp::Mul, x, factor) }
+}
+
+/// `x` plus an addend that may be absent, and that broadcasts to it.
+pub fn plus(b: &mut Builder, x: Value, addend: Option<Value>) -> Result<Value> {
+    let (Some(addend), shape) = (addend, b.shape(x).to_vec()) else { return Ok(x) };
+    let addend = b.broadcast_to(addend, &shape)?;
+    b.binary(BinaryOp::Add, x, addend)
+}
+
+/// Measures rank-0 integers together, since each measurement waits for the device.
+pub fn measure_all(b: &mut Builder, values: &[Value]) -> Result<Vec<Size>> {
+    let wide: Vec<Value> = values.iter().map(|&x| b.cast(x, DType::I64)).collect::<Result<_>>()?;
+    if wide.is_empty() { Ok(Vec::new()) } else { stack(b, &wide, 0).and_then(|all| b.measure(all)) }
 }
 
 /// One or more values, combined from left to right.
@@ -42,13 +107,22 @@ pub fn widened(
     b.cast(result, dtype)
 }
 
+/// Applies a formula to floats, [`widened`].
+pub fn of_reals(
+    b: &mut Builder,
+    x: Value,
+    write: impl for<'f> FnOnce(Term<'f>) -> Term<'f>,
+) -> Result<Value> {
+    ensure!(b.dtype(x).is_float(), Model, "it does not apply to {}", b.dtype(x));
+    widened(b, x, |b, x| formula(b, [x], |[x]| write(x)))
+}
+
 /// `x` combined with the value of a size.
 pub fn with_size(b: &mut Builder, op: BinaryOp, x: Value, size: &Size) -> Result<Value> {
     let size = b.size_value(size, b.dtype(x))?;
     b.binary(op, x, size)
 }
 
-/// Removes axes of size 1.
 /// `x` without these axes, which have size 1.
 pub fn without_axes(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
     let kept = b.shape(x).iter().enumerate().filter(|(axis, _)| !axes.contains(axis));
@@ -86,7 +160,7 @@ pub fn repeat(b: &mut Builder, x: Value, factors: &[Size], what: Repeated) -> Re
 /// `x` with one axis in reverse order.
 pub fn reversed(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
     let len = b.shape(x)[axis].clone();
-    if len == 1 { Ok(x) } else { b.slice(x, axis, Span { start: &len - 1, step: -1, len }) }
+    if len == 1 { Ok(x) } else { b.slice(x, axis, Span::new(&len - 1, len).step_by(-1)) }
 }
 
 /// The lookups that index one axis, and follow the indices' own position along the others.
@@ -102,67 +176,4 @@ pub fn never_from_end(b: &mut Builder, indices: Value) -> Result<Value> {
         let is_near = at.below(0.0) & at.at_least((REFUSED.start - REFUSED.end) as f64);
         at.unless(is_near, at + REFUSED.end as f64)
     })
-}
-
-/// Among the `positions` at which `x` is `best`, the one that `choose` reduces to.
-pub fn position_where(
-    b: &mut Builder,
-    x: Value,
-    best: Value,
-    positions: Value,
-    choose: ReduceOp,
-    axes: &[usize],
-) -> Result<Value> {
-    let mut found = b.compare(CompareOp::Eq, x, best)?;
-    if b.dtype(x).is_float() {
-        // If there is a NaN it is the best, and equals nothing.
-        let nan = b.compare(CompareOp::Ne, x, x)?;
-        found = b.binary(Or, found, nan)?;
-    }
-    let never = b.scalar(choose.identity(DType::I64));
-    let candidates = b.select(found, positions, never)?;
-    b.reduce(choose, candidates, axes)
-}
-
-/// The first `k` elements of an axis in sorted order, and their positions.
-pub fn top_k(
-    b: &mut Builder,
-    x: Value,
-    k: Size,
-    axis: usize,
-    descending: bool,
-) -> Result<(Value, Value)> {
-    let size = b.shape(x)[axis].clone();
-    b.require(Condition::at_most(&k, size), "k is more than the axis holds")?;
-    let order = b.add(Op::Argsort { axis, descending }, &[x])?;
-    let indices = b.slice(order, axis, Span::new(0, k))?;
-    let lookups = along_axis(axis, rank(b, x));
-    Ok((b.add(Op::Gather(lookups), &[x, indices])?, indices))
-}
-
-/// The row-major positions at which `x` is not zero.
-pub fn positions_where(b: &mut Builder, x: Value) -> Result<Value> {
-    let x = b.reshape(x, &[b[x].ty.count()])?;
-    let chosen = b.cast(x, DType::Bool)?;
-    let ones = b.cast(chosen, DType::I64)?;
-    let count = b.reduce(ReduceOp::Sum, ones, &[0])?;
-    let count = b.measure(count)?.remove(0);
-    // The sort is stable, and only as much of it is done as is read.
-    let order = b.add(Op::Argsort { axis: 0, descending: true }, &[chosen])?;
-    b.slice(order, 0, Span::new(0, count))
-}
-
-/// The coordinates in `shape` of row-major positions, each laid along `axis` of a matrix.
-pub fn coordinates(
-    b: &mut Builder,
-    positions: Value,
-    shape: &[Size],
-    axis: usize,
-) -> Result<Vec<Value>> {
-    let positions = b.along(positions, axis, 2)?;
-    let each = (0..shape.len()).map(|at| {
-        let steps = with_size(b, Div, positions, &shape[at + 1..].iter().product())?;
-        if at == 0 { Ok(steps) } else { with_size(b, Rem, steps, &shape[at]) }
-    });
-    each.collect()
 }

@@ -1,9 +1,10 @@
 //! Padding, which may also crop.
 
-use super::{rank, with_size};
-use crate::BinaryOp::{Add, Max, Min, Rem, Sub};
-use crate::graph::Span;
-use crate::{Builder, Condition, Op, Result, Size, UnaryOp, Value};
+use crate::parts::{iota, rank};
+use tenfuse_ir::UnaryOp::Abs;
+use tenfuse_ir::formula::formula;
+use tenfuse_ir::graph::Span;
+use tenfuse_ir::{Builder, Condition, Op, Result, Size, Value};
 
 /// Which of its own elements an axis is lengthened with.
 #[derive(Clone, Copy, PartialEq)]
@@ -111,6 +112,17 @@ pub fn pad_axis(
     pad_or_crop(b, x, fill, &padding)
 }
 
+/// Crops an axis or pads it with zeros, about its centre. An odd amount has its larger half at the end.
+pub fn centre(b: &mut Builder, x: Value, axis: usize, to: &Size) -> Result<Value> {
+    let mut shape = b.shape(x).to_vec();
+    let kept = shape[axis].minimum(to);
+    let x = b.slice(x, axis, Span::new((&shape[axis] - &kept).floor_div(2), &kept))?;
+    let before = (to - &kept).floor_div(2);
+    let x = pad_axis(b, x, axis, (before.clone(), to - kept - before), 0.0)?;
+    shape[axis] = to.clone();
+    b.reshape(x, &shape)
+}
+
 /// Applies the negative amounts only.
 fn crop(b: &mut Builder, mut x: Value, padding: &[(Size, Size)]) -> Result<Value> {
     for (axis, (before, after)) in padding.iter().enumerate() {
@@ -136,24 +148,12 @@ fn extend(
     }
     let size = b.shape(x)[axis].clone();
     b.require(Condition::at_most(1, &size), "an empty axis has nothing to pad with")?;
-    let positions = b.add(Op::Iota(&size + before + after), &[])?;
-    let positions = with_size(b, Sub, positions, before)?;
-    let last = &size - 1;
-    let indices = match mode {
+    let (positions, last) = (iota(b, &size + before + after)?, &(&size - 1));
+    let indices = formula(b, [positions], |[at]| match mode {
         // A negative remainder counts from the end, as it should.
-        Mode::Wrap => with_size(b, Rem, positions, &size)?,
-        Mode::Reflect => {
-            let distance = b.unary(UnaryOp::Abs, positions)?;
-            let phase = with_size(b, Rem, distance, &(&last * 2).maximum(1))?;
-            let offset = with_size(b, Sub, phase, &last)?;
-            let offset = b.unary(UnaryOp::Abs, offset)?;
-            let offset = b.unary(UnaryOp::Neg, offset)?;
-            with_size(b, Add, offset, &last)?
-        }
-        Mode::Edge => {
-            let raised = b.binary_with(Max, positions, 0.0)?;
-            with_size(b, Min, raised, &last)?
-        }
-    };
+        Mode::Wrap => (at - before) % &size,
+        Mode::Reflect => -((at - before).map(Abs) % &(last * 2).maximum(1) - last).map(Abs) + last,
+        Mode::Edge => (at - before).max(0.0).min(last),
+    })?;
     b.take(x, indices, axis)
 }

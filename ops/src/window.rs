@@ -1,10 +1,10 @@
 //! Convolution and pooling, which slide a window over the axes after the batch and the channels.
 
-use super::pad::pad_or_crop;
-use super::{rank, widened, without_axes};
-use crate::BinaryOp::{Add, Div};
-use crate::graph::{ConvSpec, Span, WindowSpec};
-use crate::{Builder, Composite, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
+use crate::pad::pad_or_crop;
+use crate::parts::{rank, without_axes};
+use tenfuse_ir::BinaryOp::Add;
+use tenfuse_ir::graph::{ConvSpec, WindowSpec};
+use tenfuse_ir::{Builder, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
 
 /// The amounts before and after each image axis.
 pub type Padding = Vec<(Size, Size)>;
@@ -39,11 +39,11 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    fn axes(&self) -> std::ops::Range<usize> {
+    pub(crate) fn axes(&self) -> std::ops::Range<usize> {
         0..self.image.len()
     }
 
-    fn is_same(&self) -> bool {
+    pub(crate) fn is_same(&self) -> bool {
         matches!(self.auto_pad, AutoPad::SameUpper | AutoPad::SameLower)
     }
 
@@ -52,7 +52,7 @@ impl Geometry {
         (&self.window[axis] - 1) * self.dilations[axis] + 1
     }
 
-    fn halves(&self, total: Size) -> (Size, Size) {
+    pub(crate) fn halves(&self, total: Size) -> (Size, Size) {
         let (less, more) = (total.floor_div(2), &total - total.floor_div(2));
         if self.auto_pad == AutoPad::SameUpper { (less, more) } else { (more, less) }
     }
@@ -96,7 +96,7 @@ impl Geometry {
         let mut x = pad_image(b, x, padding, fill)?;
         for axis in self.axes() {
             let (size, stride) = (self.window[axis].clone(), self.strides[axis]);
-            let spec = WindowSpec { axis: axis + 2, size, stride, dilation: self.dilations[axis] };
+            let spec = WindowSpec::new(axis + 2, size, stride, self.dilations[axis]);
             x = b.add(Op::Window(spec), &[x])?;
         }
         Ok(x)
@@ -117,65 +117,7 @@ impl Geometry {
     /// Correlates an image with `[outputs, channels / groups, window..]`.
     pub fn conv(&self, b: &mut Builder, operands: [Value; 2], groups: usize) -> Result<Value> {
         let (strides, dilations) = (self.strides.clone(), self.dilations.clone());
-        b.add(Op::Conv(ConvSpec { padding: self.padding(), strides, dilations, groups }), &operands)
-    }
-
-    /// A transposed convolution, whose result grows by `extra` at the end of each axis. A `wanted`
-    /// size decides the padding.
-    pub fn conv_transpose(
-        &self,
-        b: &mut Builder,
-        operands: [Value; 2],
-        groups: usize,
-        extra: &[i64],
-        wanted: Option<&[i64]>,
-    ) -> Result<Value> {
-        let spans = self.axes().map(|axis| {
-            let (size, stride) = (&self.image[axis], self.strides[axis]);
-            let full = (size - 1) * stride + self.span(axis) + extra[axis];
-            let (before, after) = match wanted {
-                // A shape that is larger than the full result grows at the end.
-                Some(wanted) if (&full + 1).at_most(wanted[axis]) => {
-                    (Size::ZERO, &full - wanted[axis])
-                }
-                Some(wanted) => self.halves(&full - wanted[axis]),
-                None if self.is_same() => self.halves(&full - size * stride),
-                None => self.pads[axis].clone(),
-            };
-            Span::new(&before, full - &before - after)
-        });
-        self.transposed(b, operands, groups, &spans.collect::<Vec<_>>())
-    }
-
-    /// The windows, and the maximum of each, which keeps the [`Geometry::window_axes`].
-    pub fn maxima(&self, b: &mut Builder, x: Value, padding: &Padding) -> Result<(Value, Value)> {
-        let windows = self.windows(b, x, padding, ReduceOp::Max.identity(b.dtype(x)))?;
-        Ok((windows, b.composite(Composite::FirstMax(self.window_axes()), &[windows])?))
-    }
-
-    /// The mean of each window. Of the `padding`, only the `counted` part counts as elements.
-    pub fn average_pool(
-        &self,
-        b: &mut Builder,
-        x: Value,
-        padding: &Padding,
-        counted: &Padding,
-    ) -> Result<Value> {
-        widened(b, x, |b, x| {
-            let sums = self.sums(b, x, padding)?;
-            let counts = if counted == padding {
-                b.size_value(&self.window.iter().product(), b.dtype(x))?
-            } else {
-                let (mut shape, mut rest) = (vec![Size::ONE; 2], Padding::new());
-                for (axis, (before, after)) in counted.iter().enumerate() {
-                    shape.push(&self.image[axis] + before + after);
-                    rest.push((&padding[axis].0 - before, &padding[axis].1 - after));
-                }
-                let ones = b.full(&shape, Scalar::from_int(b.dtype(x), 1))?;
-                self.sums(b, ones, &rest)?
-            };
-            b.binary(Div, sums, counts)
-        })
+        b.add(Op::Conv(ConvSpec::new(self.padding(), strides, dilations, groups)), &operands)
     }
 }
 
@@ -194,7 +136,7 @@ pub fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result<Value
     b.binary(Add, x, bias)
 }
 
-pub(super) fn pad_image(
+pub(crate) fn pad_image(
     b: &mut Builder,
     x: Value,
     padding: &[(Size, Size)],

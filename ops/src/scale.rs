@@ -3,8 +3,8 @@
 //! The product is rounded to a float first, so it can fall short of an integer that the intended
 //! fraction reaches: in f32, 90 times 1.3 gives 116 and not 117.
 
-use super::with_size;
-use crate::{BinaryOp, Builder, DType, Result, Scalar, Size};
+use crate::parts::{measure_all, with_size};
+use tenfuse_ir::{BinaryOp, Builder, DType, Result, Scalar, Size};
 
 /// What a size is multiplied by.
 pub struct Factor {
@@ -58,16 +58,10 @@ pub fn scaled_sizes(b: &mut Builder, products: &[(Size, Factor)]) -> Result<Vec<
             sizes[place] = (float_product(size, float).to_f64() as i64).into();
         } else {
             let factor = b.scalar(float);
-            let product = with_size(b, BinaryOp::Mul, factor, size)?;
-            let whole = b.cast(product, DType::I64)?;
-            computed.push(b.reshape(whole, &[Size::ONE])?);
+            computed.push(with_size(b, BinaryOp::Mul, factor, size)?);
             places.push(place);
         }
     }
-    if !computed.is_empty() {
-        // They go together, since each measurement waits for the device.
-        let computed = b.concat(&computed, 0)?;
-        places.into_iter().zip(b.measure(computed)?).for_each(|(place, size)| sizes[place] = size);
-    }
+    places.into_iter().zip(measure_all(b, &computed)?).for_each(|(at, size)| sizes[at] = size);
     Ok(sizes)
 }

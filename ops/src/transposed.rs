@@ -1,9 +1,9 @@
 //! Transposed convolution, which is also the gradient of a convolution's image.
 
-use super::reversed;
-use super::window::{Geometry, Padding, pad_image};
-use crate::graph::{ConvSpec, Span};
-use crate::{BinaryOp, Builder, Condition, Op, Result, Scalar, Size, Value};
+use crate::parts::reversed;
+use crate::window::{Geometry, Padding, pad_image};
+use tenfuse_ir::graph::{ConvSpec, Span};
+use tenfuse_ir::{BinaryOp, Builder, Condition, Op, Result, Scalar, Size, Value};
 
 /// The most convolutions that one is split into.
 const MOST_PHASES: usize = 16;
@@ -15,6 +15,33 @@ const CHEAP_ZEROS: usize = 4;
 const FEW_OUTPUTS: i64 = 4;
 
 impl Geometry {
+    /// A transposed convolution, whose result grows by `extra` at the end of each axis. A `wanted`
+    /// size decides the padding.
+    pub fn conv_transpose(
+        &self,
+        b: &mut Builder,
+        operands: [Value; 2],
+        groups: usize,
+        extra: &[i64],
+        wanted: Option<&[i64]>,
+    ) -> Result<Value> {
+        let spans = self.axes().map(|axis| {
+            let (size, stride) = (&self.image[axis], self.strides[axis]);
+            let full = (size - 1) * stride + self.span(axis) + extra[axis];
+            let (before, after) = match wanted {
+                // A shape that is larger than the full result grows at the end.
+                Some(wanted) if (&full + 1).at_most(wanted[axis]) => {
+                    (Size::ZERO, &full - wanted[axis])
+                }
+                Some(wanted) => self.halves(&full - wanted[axis]),
+                None if self.is_same() => self.halves(&full - size * stride),
+                None => self.pads[axis].clone(),
+            };
+            Span::new(&before, full - &before - after)
+        });
+        self.transposed(b, operands, groups, &spans.collect::<Vec<_>>())
+    }
+
     /// Adds `[channels, outputs / groups, window..]` times each element of `x` to the result, at its
     /// position times the stride. Gives these spans of that, with zeros wherever nothing is added.
     pub fn transposed(
@@ -79,7 +106,7 @@ impl Geometry {
         let weights = mirrored(b, weights, groups)?;
         let convolve = |b: &mut Builder, x: Value, padding: Padding| {
             let (strides, dilations) = (vec![1; rank], self.dilations.clone());
-            b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[x, weights])
+            b.add(Op::Conv(ConvSpec::new(padding, strides, dilations, groups)), &[x, weights])
         };
         // A window of one element mixes no positions, so the zeros can go in afterwards.
         if self.window.iter().all(|size| *size == 1) {
@@ -110,7 +137,8 @@ impl Geometry {
         let weights = mirrored(b, weights, groups)?;
         let (padding, strides, dilations) =
             (vec![Default::default(); rank], vec![1; rank], vec![1; rank]);
-        let y = b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[x, weights])?;
+        let y =
+            b.add(Op::Conv(ConvSpec::new(padding, strides, dilations, groups)), &[x, weights])?;
 
         // From `[batch, outputs, window.., image..]`, each axis of the window shrinks to a stride.
         let mut joined = vec![image[0].clone(), &filter[1] * groups];
@@ -165,7 +193,7 @@ impl Geometry {
             let taps = b.shape(weights)[2..].iter().zip(&edges);
             let padding = taps.map(|(taps, (skipped, after))| (taps - 1 - skipped, after.clone()));
             let (padding, strides, dilations) = (padding.collect(), vec![1; rank], vec![1; rank]);
-            b.add(Op::Conv(ConvSpec { padding, strides, dilations, groups }), &[x, weights])
+            b.add(Op::Conv(ConvSpec::new(padding, strides, dilations, groups)), &[x, weights])
         };
         let y = if self.divides(window) {
             let weights = stacked_phases(b, weights, groups, &strides)?;
@@ -175,8 +203,8 @@ impl Geometry {
             let phases = (0..self.strides.iter().product()).map(|mut phase: usize| {
                 let mut own = weights;
                 for (axis, &stride) in self.strides.iter().enumerate().rev() {
-                    let len = (window[axis] - phase % stride).div_ceil(stride).into();
-                    let taps = Span { start: (phase % stride).into(), step: stride as i64, len };
+                    let len = (window[axis] - phase % stride).div_ceil(stride);
+                    let taps = Span::new(phase % stride, len).step_by(stride as i64);
                     (own, phase) = (b.slice(own, axis + 2, taps)?, phase / stride);
                 }
                 let own = mirrored(b, own, groups)?;

@@ -7,12 +7,12 @@
 use std::f64::consts::FRAC_PI_2;
 
 use tenfuse_ir::UnaryOp::{Ceil, Cos};
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
 
-use super::formula::formula;
-use super::pad::pad_axis;
-use super::{dimensions, widened};
+use crate::pad::pad_axis;
+use crate::parts::{dimensions, rank, widened};
 
 /// The longest transform that is one product.
 const LONGEST_DIRECT: usize = 256;
@@ -20,14 +20,27 @@ const LONGEST_DIRECT: usize = 256;
 /// smaller one more passes over memory.
 const LARGEST_FACTOR: usize = 64;
 
-pub(super) struct Transform {
+/// A discrete Fourier transform.
+pub struct Transform {
+    /// Its length, to which the signal is cut or padded with zeros.
     pub len: Size,
+    /// Whether it goes from frequencies to a signal, and so divides by the length.
     pub inverse: bool,
     /// Whether the signal is real, and only the first half of its spectrum is stored.
     pub one_sided: bool,
 }
 
 impl Transform {
+    /// As [`Transform::apply`], along any axis but the last.
+    pub fn along(&self, b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+        let mut order = Vec::from_iter(0..rank(b, x));
+        ensure!(axis + 1 < order.len(), Model, "the last axis holds the parts of complex numbers");
+        order.swap(axis, rank(b, x) - 2);
+        let x = b.permute(x, &order)?;
+        let result = self.apply(b, x)?;
+        b.permute(result, &order)
+    }
+
     /// Transforms the last axis but one. The last holds the real and perhaps the imaginary part.
     pub fn apply(&self, b: &mut Builder, x: Value) -> Result<Value> {
         let (Self { len, .. }, shape) = (self, b.shape(x).to_vec());

@@ -1,0 +1,78 @@
+//! Sinusoidal encodings of time and position.
+//!
+//! Their angles reach the thousands, where a half type has steps of 0.5 or more. So they are never
+//! computed in one.
+
+use tenfuse_ir::BinaryOp::Add;
+use tenfuse_ir::UnaryOp::{Cos, Sin};
+use tenfuse_ir::formula::formula;
+use tenfuse_ir::graph::Span;
+use tenfuse_ir::{Builder, Condition, DType, Op, Result, Scalar, Size, Tensor, Value, ensure};
+
+use crate::parts::{axis, rank, stack};
+
+/// The frequencies `scale * base^(-i / steps)`, for `i` in `0..count`.
+pub struct Frequencies {
+    /// How many there are.
+    pub count: usize,
+    /// What they fall by over `steps` of them.
+    pub base: f64,
+    /// See `base`.
+    pub steps: f64,
+    /// The first.
+    pub scale: f64,
+}
+
+impl Frequencies {
+    /// The cosines and the sines of each position times each frequency, along a new last axis.
+    pub fn waves(&self, b: &mut Builder, positions: Value, dtype: DType) -> Result<[Value; 2]> {
+        let &Self { count, base, steps, scale } = self;
+        ensure!(base > 0.0, Model, "the frequencies cannot have a base of {base}");
+        let each =
+            (0..count).map(|i| Scalar::from_f64(dtype, scale * base.powf(-(i as f64) / steps)));
+        let each = b.add(Op::Constant(Tensor::from_scalars(dtype, &[count], each)?), &[])?;
+        let column = b.reshape(positions, &[b.shape(positions), &[Size::ONE]].concat())?;
+        let angles = formula(b, [column], |[at]| at.cast(dtype) * each)?;
+        Ok([b.unary(Cos, angles)?, b.unary(Sin, angles)?])
+    }
+}
+
+/// Turns pairs among the first `width` elements of the last axis. A pair is two neighbours if
+/// `interleaved`, and else one from each half. The cosines and sines broadcast to `[.., width / 2]`.
+pub fn rotate(
+    b: &mut Builder,
+    x: Value,
+    [cos, sin]: [Value; 2],
+    width: &Size,
+    interleaved: bool,
+) -> Result<Value> {
+    let (shape, last) = (b.shape(x).to_vec(), axis(-1, rank(b, x))?);
+    b.require(Condition::equal(width.modulo(2), 0), "an odd number of elements cannot pair up")?;
+    let (half, dtype) = (width.floor_div(2), b.dtype(x));
+    let ending = |size: &Size| [&shape[..last], std::slice::from_ref(size)].concat();
+    let (cos, sin) = (b.broadcast_to(cos, &ending(&half))?, b.broadcast_to(sin, &ending(&half))?);
+    let (step, second) = if interleaved { (2, Size::ONE) } else { (1, half.clone()) };
+    let mut part = |start| b.slice(x, last, Span::new(start, half.clone()).step_by(step));
+    let (operands, mut parts) = ([part(Size::ZERO)?, part(second)?, cos, sin], Vec::new());
+    for is_first in [true, false] {
+        parts.push(formula(b, operands, |terms| {
+            let [x, y, cos, sin] = terms.map(|term| term.cast(dtype.computed()));
+            if is_first { x * cos - y * sin } else { x * sin + y * cos }.cast(dtype)
+        })?);
+    }
+    if interleaved {
+        let pairs = stack(b, &parts, last + 1)?;
+        parts = vec![b.reshape(pairs, &ending(width))?];
+    }
+    if shape[last] != *width {
+        parts.push(b.slice(x, last, Span::new(width, &shape[last] - width))?);
+    }
+    let joined = b.concat(&parts, last)?;
+    b.reshape(joined, &shape)
+}
+
+/// The `[batch, length]` positions that follow one start, or one for each sample.
+pub fn counted_from(b: &mut Builder, starts: Value, length: &Size) -> Result<Value> {
+    let (starts, steps) = (b.along(starts, 0, 2)?, b.add(Op::Iota(length.clone()), &[])?);
+    b.binary(Add, starts, steps)
+}

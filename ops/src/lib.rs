@@ -1,0 +1,47 @@
+//! The meaning of each operator, written once for every front end.
+//!
+//! An operator is a function that *spells* it: it adds the primitives that compute it to a builder.
+//! Names, defaults and type promotion are left to the front ends. Unless a function says otherwise,
+//! its operands have one element type, and a half type is computed in f32 and rounded once. At a kink,
+//! the gradient is PyTorch's.
+//!
+//! This crate is internal: use `tenfuse`, which re-exports what is stable.
+
+#![forbid(unsafe_code)]
+
+pub mod activation;
+pub mod arithmetic;
+pub mod attention;
+pub mod bits;
+pub mod create;
+pub mod einsum;
+pub mod elementary;
+pub mod encoding;
+pub mod fourier;
+pub mod gguf;
+pub mod index;
+pub mod inline;
+pub mod linear;
+pub mod loss;
+pub mod normalize;
+pub mod overlap;
+pub mod pad;
+mod parts;
+pub mod pool;
+pub mod quantize;
+pub mod ragged;
+pub mod random;
+pub mod recurrent;
+pub mod reduce;
+pub mod resize;
+pub mod sample;
+pub mod scale;
+pub mod select;
+pub mod signal;
+pub mod stateful;
+pub mod steps;
+mod transposed;
+pub mod view;
+pub mod window;
+
+pub use self::parts::*;

@@ -1,0 +1,55 @@
+//! Matrix products.
+
+use tenfuse_ir::{Builder, Result, Scalar, Size, Value, ensure};
+
+use crate::index::Places;
+use crate::parts::{dimensions, plus, scaled};
+
+/// `alpha * left right + beta * addend`. As in BLAS, a beta of 0 leaves the addend unread.
+pub fn gemm(
+    b: &mut Builder,
+    factors: [Value; 2],
+    addend: Option<Value>,
+    [alpha, beta]: [f64; 2],
+) -> Result<Value> {
+    let dtype = b.dtype(factors[0]);
+    let holds = |factor: f64| Scalar::from_f64(dtype, factor).to_f64() == factor;
+    let representable = dtype.is_float() || (holds(alpha) && holds(beta));
+    ensure!(representable, Unsupported, "{dtype} cannot be scaled by {alpha} and {beta}");
+    // A half type may hold neither alpha nor the product that alpha brings back into range.
+    let [left, right] =
+        factors.map(|x| if alpha == 1.0 { Ok(x) } else { b.cast(x, b.dtype(x).computed()) });
+    let product = b.matmul(left?, right?)?;
+    let mut result = scaled(b, product, alpha)?;
+    if let Some(addend) = addend.filter(|_| beta != 0.0) {
+        ensure!(b.dtype(addend) == dtype, Model, "cannot add {} to {dtype}", b[addend].ty);
+        if beta != 1.0 {
+            result = b.cast(result, dtype.computed())?;
+        }
+        let addend = b.cast(addend, b.dtype(result))?;
+        let addend = scaled(b, addend, beta)?;
+        result = plus(b, result, Some(addend))?;
+    }
+    b.cast(result, dtype)
+}
+
+/// Each row of `x` times each of the `[count, depth, columns]` matrices that its row of `groups` picks.
+/// It multiplies by all of them, and picks among the products.
+pub fn grouped_matmul(
+    b: &mut Builder,
+    [x, weights, groups]: [Value; 3],
+    bias: Option<Value>,
+) -> Result<Value> {
+    let ([rows, _], [count, _, columns]) = (dimensions(b, x)?, dimensions(b, weights)?);
+    let [_, picks] = dimensions(b, groups)?;
+    let products = b.matmul(x, weights)?;
+    let products = b.permute(products, &[1, 0, 2])?;
+    let bias =
+        bias.map(|x| b.conform(x, &[count, columns.clone()], "there is not one bias per group"));
+    let products = plus(b, products, bias.transpose()?)?;
+    let groups =
+        b.conform(groups, &[rows.clone(), picks.clone()], "the indices do not fit the rows")?;
+    let groups = b.reshape(groups, &[rows.clone(), picks.clone(), Size::ONE])?;
+    let groups = b.broadcast_to(groups, &[rows, picks, columns])?;
+    Places::along(b, products, 1, groups)?.gather(b, products)
+}

@@ -1,0 +1,101 @@
+//! Pooling.
+
+use tenfuse_ir::formula::formula;
+use tenfuse_ir::{Builder, Composite, Condition, DType, ReduceOp, Result, Scalar, Size, Value};
+
+use crate::index::Places;
+use crate::parts::{as_indices, iota, numbered, rank, widened, without_axes, zeros};
+use crate::reduce::position_where;
+use crate::window::{Geometry, Padding};
+
+impl Geometry {
+    /// The maximum of each window, and its row-major position in `x`.
+    pub fn max_pool(&self, b: &mut Builder, x: Value, padding: &Padding) -> Result<[Value; 2]> {
+        let (axes, shape) = (self.window_axes(), b.shape(x).to_vec());
+        let windows = self.windows(b, x, padding, ReduceOp::Max.identity(b.dtype(x)))?;
+        let max = b.composite(Composite::FirstMax(axes.clone()), &[windows])?;
+        let positions = numbered(b, &shape)?;
+        let positions = self.windows(b, positions, padding, ReduceOp::Min.identity(DType::I64))?;
+        let first = position_where(b, [windows, max, positions], ReduceOp::Min, &axes)?;
+        Ok([without_axes(b, max, &axes)?, without_axes(b, first, &axes)?])
+    }
+
+    /// The mean of each window. Of the `padding`, only the `counted` part counts as elements.
+    pub fn average_pool(
+        &self,
+        b: &mut Builder,
+        x: Value,
+        padding: &Padding,
+        counted: &Padding,
+    ) -> Result<Value> {
+        widened(b, x, |b, x| {
+            let sums = self.sums(b, x, padding)?;
+            let counts = if counted == padding {
+                b.size_value(&self.window.iter().product(), b.dtype(x))?
+            } else {
+                let (mut shape, mut rest) = (vec![Size::ONE; 2], Padding::new());
+                for (axis, (before, after)) in counted.iter().enumerate() {
+                    shape.push(&self.image[axis] + before + after);
+                    rest.push((&padding[axis].0 - before, &padding[axis].1 - after));
+                }
+                let ones = b.full(&shape, Scalar::from_int(b.dtype(x), 1))?;
+                self.sums(b, ones, &rest)?
+            };
+            formula(b, [sums], |[sums]| sums / counts)
+        })
+    }
+
+    /// The size of the image that pooling made this one from, if no window overhung it.
+    pub fn unpooled(&self) -> impl Iterator<Item = Size> {
+        self.pads.iter().enumerate().map(|(axis, (before, after))| {
+            (&self.image[axis] - 1) * self.strides[axis] + self.span(axis) - before - after
+        })
+    }
+}
+
+/// Converts row-major positions to those in which the image's axes count in reverse order.
+pub fn by_columns(b: &mut Builder, positions: Value, image: &[Size]) -> Result<Value> {
+    let count = |sizes: &[Size]| sizes.iter().product::<Size>();
+    formula(b, [positions], |[at]| {
+        image.iter().enumerate().fold(at - at % &count(image), |sum, (axis, size)| {
+            sum + at / &count(&image[axis + 1..]) % size * &count(&image[..axis])
+        })
+    })
+}
+
+/// Zeros of this shape, with each element of `x` at the row-major position that its index gives.
+pub fn max_unpool(b: &mut Builder, x: Value, indices: Value, shape: &[Size]) -> Result<Value> {
+    let (indices, empty) =
+        (as_indices(b, indices)?, zeros(b, b.dtype(x), &[shape.iter().product()])?);
+    let flat = Places::flat(indices).scatter(b, [empty, x], None)?;
+    b.reshape(flat, shape)
+}
+
+/// The means of windows that cover the image evenly, so that it comes to have these sizes.
+pub fn adaptive_average(b: &mut Builder, x: Value, sizes: &[usize]) -> Result<Value> {
+    for size in b.shape(x)[2..].to_vec() {
+        b.require(Condition::at_most(1, size), "the image is empty")?;
+    }
+    if sizes.iter().all(|&size| size == 1) {
+        return b.mean(x, &Vec::from_iter(2..rank(b, x)));
+    }
+    widened(b, x, |b, x| {
+        (2..).zip(sizes).try_fold(x, |x, (axis, &to)| adapt(b, x, axis, &to.into()))
+    })
+}
+
+fn adapt(b: &mut Builder, x: Value, axis: usize, to: &Size) -> Result<Value> {
+    let (mut shape, dtype) = (b.shape(x).to_vec(), b.dtype(x));
+    let from = &shape[axis].clone();
+    shape.insert(axis, Size::ONE);
+    let (windows, positions) = (iota(b, to)?, iota(b, from)?);
+    let [windows, positions] =
+        [(windows, axis), (positions, axis + 1)].map(|(x, at)| b.along(x, at, shape.len()));
+    let operands = [b.reshape(x, &shape)?, windows?, positions?];
+    let means = formula(b, operands, |[x, window, at]| {
+        let (start, end) = (window * from / to, ((window + 1.0) * from + &(to - 1)) / to);
+        let inside = x.like(0.0).unless(at.at_least(start) & at.below(end), x);
+        inside.reduce(ReduceOp::Sum, &[axis + 1]) / (end - start).cast(dtype)
+    })?;
+    without_axes(b, means, &[axis + 1])
+}
