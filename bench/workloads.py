@@ -1,4 +1,4 @@
-"""Time what is more than one call of a float model: int8, generation and training.
+"""Time what is more than one call of a float model: int8, generation, training, own operators.
 
 Each side does the same work on the same threads, they take turns, and their answers must agree.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import median
 from typing import Any
@@ -21,8 +21,9 @@ import tenfuse
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from tenfuse import Spec, Var, ops
+from tenfuse import Spec, Var, nn, ops
 
+import indexed
 from common import ZOO, Tensors, read_npz, relative_error
 
 THREADS = len(os.sched_getaffinity(0))
@@ -150,6 +151,42 @@ def gelu() -> Iterator[Contest]:
     yield "Bias and GELU, forward and backward, 4096 × 3072", "PyTorch", ours, theirs
 
 
+def notation() -> Iterator[Contest]:
+    """Operators written by index notation, beside the built-in ones and PyTorch."""
+    rng = np.random.default_rng(0)
+
+    def prepared(function: Callable[..., Var], x: Any, *weights: Any) -> Callable[[], Tensors]:
+        spec = Spec(("n", *x.shape[1:]))
+        graph = tenfuse.trace(lambda x: function(x, *map(nn.Parameter, weights)), x=spec)
+        return partial(tenfuse.compile(graph, "cpu", THREADS).run, {"x": x})
+
+    operators: list[tuple[str, Callable[..., Var], Callable[..., Var], list[Sequence[int]]]] = [
+        ("A matmul, 512 × 1024 × 1024", indexed.matmul, ops.matmul, [(512, 1024), (1024, 1024)]),
+        (
+            "A 3 × 3 convolution, 8 × 64 × 56²",
+            indexed.conv,
+            ops.conv2d,
+            [(8, 64, 56, 56), (64, 64, 3, 3)],
+        ),
+        ("A softmax, 4096 × 1024", indexed.softmax, lambda x: ops.softmax(x, -1), [(4096, 1024)]),
+    ]
+    for label, own, built_in, shapes in operators:
+        operands = [rng.standard_normal(shape, np.float32) for shape in shapes]
+        ours, theirs = prepared(own, *operands), prepared(built_in, *operands)
+        require(relative_error(ours(), theirs()) < 1e-5, f"{label}: the answers differ")
+        yield f"{label}, by index notation", "The built-in", ours, theirs
+
+    grid = rng.standard_normal((2048, 2048), np.float32)
+    ours, x = prepared(indexed.stencil, grid), torch.from_numpy(grid)
+
+    def sliced() -> Tensors:
+        y = x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:] - 4 * x[1:-1, 1:-1]
+        return {"y": y.numpy()}
+
+    require(relative_error(ours(), sliced()) < 1e-6, "the stencils differ")
+    yield "A five-point stencil, 2048², by index notation", "PyTorch", ours, sliced
+
+
 def turn(work: Work) -> float:
     """The median milliseconds of as many runs as fill a turn."""
     time.sleep(PAUSE_SECONDS)
@@ -163,7 +200,7 @@ def turn(work: Work) -> float:
 
 def main() -> None:
     """Print a table."""
-    turns = {int8: 15, generation: 3, training: 11, gelu: 11}
+    turns = {int8: 15, generation: 3, training: 11, gelu: 11, notation: 11}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(each.__name__ for each in turns))
     names = parser.parse_args().names

@@ -7,8 +7,10 @@ pub use tenfuse_ir::Size;
 use crate::layers::{Module, Parameter, Visitor};
 pub use crate::module::members;
 pub use crate::ops::control::{checkpoint_any, cond_any, while_loop_any};
+pub use crate::ops::custom::{custom_gradient_any, scan_any};
+pub use crate::ops::notation::over_any;
 use crate::state::with_trace;
-pub use crate::trace::trace_any;
+pub use crate::trace::{trace_any, trace_in};
 
 /// Runs operations as if they were called from this line. If one fails, the error is returned, and
 /// the trace can go on.

@@ -7,10 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustc_hash::FxHashMap;
 use tenfuse_ir::graph::Lineage;
-use tenfuse_ir::{Builder, DType, Error, Op, Result, Value, error};
+use tenfuse_ir::{Builder, DType, Error, Op, Result, Value, bail, error};
+use tenfuse_ops::notation::Notation;
+use tenfuse_ops::random::Source;
 
 use crate::names::Names;
-use crate::parameter::Role;
+use crate::parameter;
 use crate::var::{Repr, Var};
 
 thread_local! {
@@ -33,6 +35,18 @@ pub(crate) struct Scope {
     pub captured: Vec<Value>,
     captures: FxHashMap<Value, Value>,
     pub weights: Weights,
+    pub role: Role,
+    /// What chooses its random numbers, once it has needed any.
+    pub draw: Option<Value>,
+}
+
+/// How often a scope's nodes run, each time that those around it do.
+pub(crate) enum Role {
+    Once,
+    /// In each iteration of a loop, which has this counter.
+    Counted(Value),
+    /// For each value of some indices.
+    Indexed(Notation),
 }
 
 impl Scope {
@@ -40,11 +54,16 @@ impl Scope {
         static SCOPES: AtomicU64 = AtomicU64::new(0);
         let id = SCOPES.fetch_add(1, Ordering::Relaxed);
         let (captures, weights) = Default::default();
-        Self { id, builder, captured: Vec::new(), captures, weights }
+        Self { id, builder, captured: Vec::new(), captures, weights, role: Role::Once, draw: None }
     }
 
     pub fn var(&self, value: Value) -> Var {
         Var(Repr::Node(Place { scope: self.id, value }, Arc::new(self.builder[value].ty.clone())))
+    }
+
+    /// The value of the enclosing scope that an input stands for.
+    pub fn outer(&self, input: Value) -> Option<Value> {
+        self.captured.iter().copied().find(|outer| self.captures[outer] == input)
     }
 
     /// The input through which this scope sees a value of the enclosing one.
@@ -93,6 +112,8 @@ pub(crate) struct Trace {
     pub paths: Vec<String>,
     pub step: Step,
     pub failure: Option<Error>,
+    /// How many streams of random numbers are taken.
+    streams: u64,
 }
 
 impl Trace {
@@ -102,6 +123,28 @@ impl Trace {
 
     pub fn builder(&mut self) -> &mut Builder {
         &mut self.scope().builder
+    }
+
+    /// Random numbers that no other operation gets, and that differ in each call and each iteration.
+    pub fn source(&mut self) -> Result<Source> {
+        let mut draw = self.scopes[0].builder.draw()?;
+        for level in 1..self.scopes.len() {
+            let (outer, inner) = self.scopes.split_at_mut(level);
+            let (outer, scope) = (&outer[level - 1].builder, &mut inner[0]);
+            draw = match (scope.draw, scope.capture(outer, draw)?, &scope.role) {
+                (Some(own), ..) | (_, own, Role::Once) => own,
+                (_, draw, &Role::Counted(counter)) => scope.builder.subdraw(draw, counter)?,
+                (_, _, Role::Indexed(_)) => {
+                    bail!(
+                        Unsupported,
+                        "make random numbers outside of index notation, and index them"
+                    )
+                }
+            };
+            scope.draw = Some(draw);
+        }
+        self.streams += 1;
+        Ok(Source { draw, stream: self.streams })
     }
 
     /// The value of `var` in the innermost scope.
@@ -123,10 +166,13 @@ impl Trace {
             Repr::Parameter(parameter) => {
                 let (name, tensor) = self.names.weight(parameter)?;
                 let (role, mut lineage) = (parameter.role(), Lineage::default());
-                lineage.buffer = matches!(role, Role::Buffer | Role::Transient);
+                lineage.buffer =
+                    matches!(role, parameter::Role::Buffer | parameter::Role::Transient);
                 let Scope { builder, weights, .. } = self.scope();
-                weights
-                    .add(builder, Op::weight_with(name, tensor, role == Role::Trainable, lineage))
+                weights.add(
+                    builder,
+                    Op::weight_with(name, tensor, role == parameter::Role::Trainable, lineage),
+                )
             }
             Repr::Failed(error) => Err(error.clone()),
         }
@@ -142,7 +188,7 @@ pub(crate) fn with_trace<T>(work: impl FnOnce(&mut Trace) -> Result<T>) -> Resul
 }
 
 /// Runs `work` with a new trace as the current one, and then gives that trace.
-pub(crate) fn tracing<T>(work: impl FnOnce() -> T) -> (T, Trace) {
+pub(crate) fn tracing<T>(builder: Builder, work: impl FnOnce() -> T) -> (T, Trace) {
     /// Drops the trace if `work` panics.
     struct Unwind(usize);
 
@@ -153,7 +199,8 @@ pub(crate) fn tracing<T>(work: impl FnOnce() -> T) -> (T, Trace) {
     }
 
     let _unwind = Unwind(TRACES.with_borrow(Vec::len));
-    let trace = Trace { scopes: vec![Scope::new(Builder::new())], ..Trace::default() };
+    let paths = builder.origin().sources().iter().map(|source| source.name.to_string()).collect();
+    let trace = Trace { scopes: vec![Scope::new(builder)], paths, ..Trace::default() };
     TRACES.with_borrow_mut(|traces| traces.push(trace));
     let result = work();
     (result, TRACES.with_borrow_mut(Vec::pop).expect("it was pushed above"))

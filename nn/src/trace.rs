@@ -1,6 +1,6 @@
 //! Turning a function into a graph.
 
-use tenfuse_ir::{DType, Graph, Origin, Result, Size, TensorType, ensure};
+use tenfuse_ir::{Builder, DType, Graph, Origin, Result, Size, TensorType, ensure};
 
 use crate::parameter::Parameter;
 use crate::state::{tracing, with_trace};
@@ -71,7 +71,18 @@ pub fn trace_any(
     inputs: &[(&str, Spec)],
     function: impl FnOnce(Vec<Var>) -> Result<Vec<(String, Var)>>,
 ) -> Result<(Graph, Vec<(String, Parameter)>)> {
-    let (result, mut trace) = tracing(|| declare_outputs(function(declare_inputs(inputs)?)?));
+    trace_in(Builder::new(), inputs, function)
+}
+
+/// As [`trace_any`], into a builder that may inherit symbols. If that has an origin, the names of
+/// the nodes start with it.
+pub fn trace_in(
+    builder: Builder,
+    inputs: &[(&str, Spec)],
+    function: impl FnOnce(Vec<Var>) -> Result<Vec<(String, Var)>>,
+) -> Result<(Graph, Vec<(String, Parameter)>)> {
+    let (result, mut trace) =
+        tracing(builder, || declare_outputs(function(declare_inputs(inputs)?)?));
     trace.failure.take().map_or(result, Err)?;
     let graph = std::mem::take(trace.builder()).finish()?;
     trace.names.settle(&graph)

@@ -63,6 +63,12 @@ impl Var {
         Ok(self.ty()?.rank())
     }
 
+    /// What lies at these rank-0 integers along the first axes, as [`ops::compute`] reads its operands.
+    #[track_caller]
+    pub fn at<const N: usize>(&self, indices: [&Var; N]) -> Var {
+        ops::index(self, &indices.map(ops::Index::from))
+    }
+
     /// The size of an axis. If there is no such axis, the trace fails.
     #[track_caller]
     pub fn size(&self, position: i64) -> Size {

@@ -281,6 +281,11 @@ impl<'a, 'm> Call<'a, 'm> {
         self.optional(index).map(|_| self.describing(b, index, Folder::signed_sizes)).transpose()
     }
 
+    /// The name and the kind of each attribute.
+    pub fn attribute_kinds(&self) -> Vec<(&'m str, i32)> {
+        self.attributes.iter().map(|&(name, attribute)| (name, attribute.kind)).collect()
+    }
+
     fn attribute(&mut self, name: &str, kind: i32) -> Result<Option<&'m Attribute>> {
         let Some(index) = self.attributes.iter().position(|(own, _)| *own == name) else {
             return Ok(None);

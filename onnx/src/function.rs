@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 use tenfuse_ir::limits::{self, FUNCTION_DEPTH};
 use tenfuse_ir::{Result, bail, ensure, error};
 
+use crate::custom::Operators;
 use crate::proto::{Function, Model, Node};
 
 /// A function's domain, name and overload.
@@ -22,12 +23,14 @@ struct Extent {
 type Measured<'a> = FxHashMap<Key<'a>, Option<Extent>>;
 
 impl<'a> Functions<'a> {
-    pub fn of(model: &'a Model) -> Result<Self> {
+    /// Those that the user gives a meaning are left out.
+    pub fn of(model: &'a Model, custom: &Operators) -> Result<Self> {
         let mut functions = FxHashMap::default();
         for function @ Function { domain, name, overload, .. } in &model.functions {
             let fresh = functions.insert((&**domain, &**name, &**overload), function).is_none();
             ensure!(fresh, Model, "two functions are '{name}'");
         }
+        functions.retain(|&(domain, name, _), _| custom.named(domain, name).is_none());
         Ok(Self(functions))
     }
 

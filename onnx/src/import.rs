@@ -6,6 +6,7 @@ use tenfuse_ir::{Builder, Error, Op, Origin, Result, Tensor, ensure, error, limi
 use tenfuse_ops::bits::split_pairs;
 
 use crate::call::{Attributes, Call};
+use crate::custom::{self, Operators};
 use crate::external::ExternalData;
 use crate::fold::{Assumed, Folder};
 use crate::function::Functions;
@@ -36,6 +37,7 @@ pub(crate) struct Importer<'a> {
     pub functions: Functions<'a>,
     pub lineages: Lineages<'a>,
     pub external: &'a mut ExternalData,
+    pub custom: &'a Operators,
 }
 
 /// Whether an initializer is a table of 4-bit integers that only has its rows looked up. It then
@@ -211,15 +213,21 @@ impl<'a> Importer<'a> {
 
     fn node(&mut self, node: &'a proto::Node) -> Result<()> {
         let (function, opset) = (self.functions.find(node), self.opset);
+        let meaning = self.custom.find(node);
+        let is_defined = function.is_some() || meaning.is_some();
         ensure!(
-            opset >= OLDEST_OPSET || function.is_some() || ops::is_original(&node.op_type),
+            opset >= OLDEST_OPSET || is_defined || ops::is_original(&node.op_type),
             Unsupported,
             "opset {opset} is older than {OLDEST_OPSET}; upgrade it with `onnx.version_converter`"
         );
-        let results = if function.is_some() || is_control(&node.op_type) {
-            let results = match function {
-                Some(function) => self.inline(node, function)?,
-                None => self.control(node)?,
+        let results = if is_defined || is_control(&node.op_type) {
+            let results = match (function, meaning) {
+                (Some(function), _) => self.inline(node, function)?,
+                (_, Some(meaning)) => {
+                    let (b, mut call) = self.call(node);
+                    custom::import(b, &mut call, &meaning)?.into_iter().map(Item::Tensor).collect()
+                }
+                _ => self.control(node)?,
             };
             let (gives, listed) = (results.len(), node.output.len());
             ensure!(gives >= listed, Model, "it gives {gives} results, not {listed}");

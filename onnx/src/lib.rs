@@ -11,6 +11,7 @@
 mod bulk;
 mod call;
 mod control;
+pub mod custom;
 mod external;
 mod file;
 mod fold;
@@ -35,23 +36,29 @@ use bytes::Bytes;
 use tenfuse_host::Hold;
 use tenfuse_ir::{Graph, Result, Tensor};
 
+use crate::custom::Operators;
 use crate::external::ExternalData;
 use crate::file::in_file;
 pub use crate::metadata::Metadata;
 
 /// Imports the model in a file, which is mapped.
 pub fn load(path: &Path) -> Result<Graph> {
-    in_file(path, |bytes| from_file(bytes, path, Hold::Mapped))
+    in_file(path, |bytes| from_file(bytes, path, Hold::Mapped, Operators::default()))
 }
 
 /// Imports the model whose file at `path` holds `bytes`. `hold` is for its external data.
-pub fn from_file(bytes: Bytes, path: &Path, hold: Hold) -> Result<Graph> {
-    import(bytes, ExternalData::beside(path, hold))
+pub fn from_file(bytes: Bytes, path: &Path, hold: Hold, operators: Operators) -> Result<Graph> {
+    import(bytes, ExternalData::beside(path, hold), operators)
 }
 
 /// Imports a model that has no external data. Its weights are views of `bytes`.
 pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
-    import(Bytes::from_owner(bytes), ExternalData::none())
+    from_bytes_with(Bytes::from_owner(bytes), Operators::default())
+}
+
+/// As [`from_bytes`], with further operators.
+pub fn from_bytes_with(bytes: Bytes, operators: Operators) -> Result<Graph> {
+    import(bytes, ExternalData::none(), operators)
 }
 
 /// The files of external data that a model names, relative to its folder, which none leaves.
@@ -67,7 +74,7 @@ pub fn read_tensor(path: &Path) -> Result<Tensor> {
     })
 }
 
-fn import(bytes: Bytes, external: ExternalData) -> Result<Graph> {
+fn import(bytes: Bytes, external: ExternalData, operators: Operators) -> Result<Graph> {
     let model = file::decode_model(bytes.clone())?;
-    model::import(model.into(), bytes, external, Default::default())
+    model::import(model.into(), bytes, external, operators, Default::default())
 }

@@ -8,6 +8,7 @@ use tenfuse_host::Sources;
 use tenfuse_ir::graph::Key;
 use tenfuse_ir::{Builder, Graph, Port, Result, ensure, error, list};
 
+use crate::custom::Operators;
 use crate::external::ExternalData;
 use crate::fold::{Assumed, Folder};
 use crate::function::Functions;
@@ -25,16 +26,19 @@ pub(crate) fn import(
     model: Arc<proto::Model>,
     file: Bytes,
     mut external: ExternalData,
+    custom: Operators,
     assumed: Assumed,
 ) -> Result<Graph> {
-    Ok(match attempt(&model, &mut external, &assumed)? {
+    Ok(match attempt(&model, &mut external, &custom, &assumed)? {
         Imported::Whole(graph) => graph,
         Imported::Waiting { inputs, outputs, keys } => {
             let sources = Sources::of(external.open_all(&model).chain([&*file]));
             inputs.defer(outputs, keys.clone(), move |values| {
                 let more = keys.iter().cloned().zip(values.iter().cloned());
                 let assumed = assumed.iter().cloned().chain(more).collect();
-                sources.guard(|| import(model.clone(), file.clone(), external.clone(), assumed))
+                sources.guard(|| {
+                    import(model.clone(), file.clone(), external.clone(), custom.clone(), assumed)
+                })
             })
         }
     })
@@ -53,12 +57,13 @@ enum Imported {
 fn attempt(
     model: &proto::Model,
     external: &mut ExternalData,
+    custom: &Operators,
     assumed: &Assumed,
 ) -> Result<Imported> {
     let graph = model.graph.as_ref().ok_or_else(|| error!(Model, "there is no graph"))?;
-    let functions = Functions::of(model)?;
+    let functions = Functions::of(model, custom)?;
     let operators = functions.operators(&graph.node)?;
-    check_operators(&operators)?;
+    check_operators(&operators, custom)?;
     let sparse = model.graphs().iter().any(|graph| !graph.sparse_initializer.is_empty());
     ensure!(!sparse, Unsupported, "sparse initializers are not supported");
     ensure!(!graph.output.is_empty(), Model, "the graph has no outputs");
@@ -78,6 +83,7 @@ fn attempt(
         functions,
         lineages: Lineages::of(model),
         external,
+        custom,
     };
     let mut initializers = importer.initializers(graph)?;
     importer.inputs(graph, &mut initializers, model.ir_version >= FIRST_WITH_DEFAULTS)?;
@@ -110,11 +116,11 @@ fn attempt(
 }
 
 /// Names every unsupported operator at once, so that nobody has to find them one by one.
-fn check_operators(nodes: &[&proto::Node]) -> Result<()> {
+fn check_operators(nodes: &[&proto::Node], custom: &Operators) -> Result<()> {
     let mut lacking = BTreeMap::new();
     for &node in nodes {
         let name = operator(node);
-        if !ops::exists(&name) && !is_control(&name) {
+        if !ops::exists(&name) && !is_control(&name) && custom.find(node).is_none() {
             lacking.entry(name).or_insert((node, 0)).1 += 1;
         }
     }

@@ -11,7 +11,7 @@ pub(crate) fn origin(node: &proto::Node) -> Origin {
     Origin::new(name.unwrap_or(&node.name), &node.op_type)
 }
 
-fn is_standard(domain: &str) -> bool {
+pub(crate) fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 

@@ -7,9 +7,9 @@ use tenfuse_ir::{Builder, Condition, Op, ReduceOp, Result, Size, Value, ensure};
 
 /// A tensor with a label for each axis. Letters stand for themselves, and the axes of an ellipsis
 /// are numbered from the last, starting at 0.
-struct Labelled {
-    value: Value,
-    labels: Vec<u8>,
+pub(crate) struct Labelled<L = u8> {
+    pub value: Value,
+    pub labels: Vec<L>,
 }
 
 /// Contracts the operands from left to right, each pair with one batched product.
@@ -36,15 +36,24 @@ pub fn einsum(b: &mut Builder, equation: &str, values: &[Value]) -> Result<Value
     ensure!(result.iter().all(|label| all.contains(label)), Model, "'{equation}' invents an axis");
     ensure!(distinct(&result) == result, Model, "'{equation}' repeats an axis of the result");
 
+    sum_of_products(b, operands, &result)
+}
+
+/// The product of one or more operands, summed over the labels that the `result` lacks.
+pub(crate) fn sum_of_products<L: Copy + Eq>(
+    b: &mut Builder,
+    mut operands: Vec<Labelled<L>>,
+    result: &[L],
+) -> Result<Value> {
     let mut product = operands.remove(0);
     while !operands.is_empty() {
         let next = operands.remove(0);
-        let needed: Vec<u8> =
-            operands.iter().flat_map(|x| &x.labels).chain(&result).copied().collect();
+        let needed: Vec<L> =
+            operands.iter().flat_map(|x| &x.labels).chain(result).copied().collect();
         product = contract(b, product, next, &needed)?;
     }
-    let product = sum_except(b, product, &result)?;
-    arranged(b, &product, &result)
+    let product = sum_except(b, product, result)?;
+    arranged(b, &product, result)
 }
 
 /// The labels of a term in which an ellipsis stands for `unnamed` axes.
@@ -86,7 +95,7 @@ fn diagonals(b: &mut Builder, x: Labelled) -> Result<Labelled> {
     Ok(Labelled { value: b.add(Op::Gather(lookups), &operands)?, labels })
 }
 
-fn sum_except(b: &mut Builder, mut x: Labelled, kept: &[u8]) -> Result<Labelled> {
+fn sum_except<L: Eq>(b: &mut Builder, mut x: Labelled<L>, kept: &[L]) -> Result<Labelled<L>> {
     let axes: Vec<usize> =
         (0..x.labels.len()).filter(|&at| !kept.contains(&x.labels[at])).collect();
     let sum = b.reduce(ReduceOp::Sum, x.value, &axes)?;
@@ -95,7 +104,7 @@ fn sum_except(b: &mut Builder, mut x: Labelled, kept: &[u8]) -> Result<Labelled>
 }
 
 /// `x` with its axes in the order of `labels`, and one of size 1 for each that it lacks.
-fn arranged(b: &mut Builder, x: &Labelled, labels: &[u8]) -> Result<Value> {
+fn arranged<L: Eq>(b: &mut Builder, x: &Labelled<L>, labels: &[L]) -> Result<Value> {
     let axes = labels.iter().map(|label| x.labels.iter().position(|own| own == label));
     let size = |axis: Option<usize>| axis.map_or(Size::ONE, |axis| b.shape(x.value)[axis].clone());
     let shape: Vec<Size> = axes.clone().map(size).collect();
@@ -104,12 +113,17 @@ fn arranged(b: &mut Builder, x: &Labelled, labels: &[u8]) -> Result<Value> {
 }
 
 /// The product of two tensors, summed over the labels that are not `needed`.
-fn contract(b: &mut Builder, x: Labelled, y: Labelled, needed: &[u8]) -> Result<Labelled> {
+fn contract<L: Copy + Eq>(
+    b: &mut Builder,
+    x: Labelled<L>,
+    y: Labelled<L>,
+    needed: &[L],
+) -> Result<Labelled<L>> {
     let x = sum_except(b, x, &[needed, &y.labels].concat())?;
     let y = sum_except(b, y, &[needed, &x.labels].concat())?;
-    let (shared, rows): (Vec<u8>, Vec<u8>) = x.labels.iter().partition(|l| y.labels.contains(l));
-    let (batch, inner): (Vec<u8>, Vec<u8>) = shared.iter().partition(|l| needed.contains(l));
-    let columns: Vec<u8> = y.labels.iter().copied().filter(|l| !shared.contains(l)).collect();
+    let (shared, rows): (Vec<L>, Vec<L>) = x.labels.iter().partition(|l| y.labels.contains(l));
+    let (batch, inner): (Vec<L>, Vec<L>) = shared.iter().partition(|l| needed.contains(l));
+    let columns: Vec<L> = y.labels.iter().copied().filter(|l| !shared.contains(l)).collect();
     let labels = [&batch[..], &rows, &columns].concat();
     if inner.is_empty() {
         let (x, y) = (arranged(b, &x, &labels)?, arranged(b, &y, &labels)?);

@@ -50,6 +50,7 @@ pub fn inline(
     }
     let sizes = graph.inherited().iter().map(|name| (name.clone(), Size::symbol(name))).collect();
     let mut copier = Copier { graph, b, sizes };
+    let origin = copier.b.origin().clone();
     let (arguments, guards) = (copier.arguments(arguments)?, graph.staged_guards());
     copier.require(guards.get(&None))?;
     let (live, mut copies) = (graph.live(), FxHashMap::<Value, Value>::default());
@@ -66,6 +67,7 @@ pub fn inline(
         copies.insert(value, copy.map_err(|error| error.at(&node.origin))?);
         copier.require(guards.get(&Some(value)))?;
     }
+    copier.b.set_origin(origin);
     Ok(graph.outputs().iter().map(|output| copies[&output.value]).collect())
 }
 
@@ -144,8 +146,8 @@ impl Copier<'_> {
         }
     }
 
-    /// The graph's functions inherit its symbols by name. So its control node goes into a function of
-    /// its own, where an empty input for each symbol gives it its value.
+    /// The graph's functions inherit its symbols by name. So unless those mean the same here, its control
+    /// node goes into a function of its own, where an empty input for each symbol gives it its value.
     fn control(
         &mut self,
         node: &Node,
@@ -166,6 +168,14 @@ impl Copier<'_> {
         if let Op::Control(original, _) = &node.op {
             let callees = original.functions().into_iter().map(|name| &graph.functions()[name]);
             needed.extend(callees.flat_map(Graph::inherited).cloned());
+        }
+
+        let known = self.b.symbols();
+        let is_same = |symbol| {
+            known.contains(symbol) && self.sizes.get(symbol) == Some(&Size::symbol(symbol))
+        };
+        if needed.iter().all(is_same) {
+            return self.b.add(Op::Control(control, results.into()), operands);
         }
 
         let (mut wrapper, mut arguments) = (Builder::new(), Vec::new());

@@ -24,6 +24,7 @@ pub mod inline;
 pub mod linear;
 pub mod loss;
 pub mod normalize;
+pub mod notation;
 pub mod overlap;
 pub mod pad;
 mod parts;

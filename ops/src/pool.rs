@@ -73,7 +73,7 @@ pub fn max_unpool(b: &mut Builder, x: Value, indices: Value, shape: &[Size]) -> 
 
 /// The means of windows that cover the image evenly, so that it comes to have these sizes.
 pub fn adaptive_average(b: &mut Builder, x: Value, sizes: &[usize]) -> Result<Value> {
-    for size in b.shape(x)[2..].to_vec() {
+    for size in &b.shape(x).to_vec()[2..] {
         b.require(Condition::at_most(1, size), "the image is empty")?;
     }
     if sizes.iter().all(|&size| size == 1) {

@@ -8,7 +8,8 @@ use tenfuse_ir::{
     Builder, Condition, DType, Op, ReduceOp, Result, Size, TensorType, Value, ensure,
 };
 
-use crate::parts::{along_axis, dimensions, of_reals, zeros};
+use crate::parts::{along_axis, dimensions, measure_all, of_reals, single, zeros};
+use crate::reduce::top_k;
 
 /// The most steps of the search for a class.
 const MOST_CLASS_BITS: u32 = 32;
@@ -63,7 +64,35 @@ impl Source {
         Ok([of_reals(b, x, |x| x.like(0.0).unless(kept, x / (1.0 - x.like(ratio))))?, kept])
     }
 
-    /// [`Source::choose`] by the softmax of logits.
+    /// Samples of the i64 classes of `[batch, classes]` weights. The call fails if a weight is negative or
+    /// not finite, or if too few of a row are positive.
+    pub fn multinomial(
+        self,
+        b: &mut Builder,
+        weights: Value,
+        samples: Size,
+        replaces: bool,
+    ) -> Result<Value> {
+        let (shape, weights) = (dimensions::<2>(b, weights)?, b.cast(weights, DType::F64)?);
+        let needed = if replaces { samples.minimum(1) } else { samples.clone() };
+        let is_faulty = formula(b, [weights], |[x]| {
+            let is_short = x.above(0.0).cast(DType::I64).reduce(ReduceOp::Sum, &[1]).below(&needed);
+            (is_short | !(x.at_least(0.0) & x.below(f64::INFINITY)))
+                .reduce(ReduceOp::Max, &[0, 1])
+                .with(single)
+        })?;
+        let faults = Condition::equal(measure_all(b, &[is_faulty])?.remove(0), 0);
+        b.require(faults, "a weight is negative or not finite, or too few are positive")?;
+        if replaces {
+            return self.choose(b, weights, samples);
+        }
+        // The classes come in the order in which exponential clocks with these rates would ring.
+        let shares = self.shares(b, 0, &shape, DType::F64)?;
+        let times = formula(b, [shares, weights], |[share, rate]| -(-share).map(Log1p) / rate)?;
+        Ok(top_k(b, times, samples, 1, false)?[1])
+    }
+
+    /// Samples of the i64 classes of `[batch, classes]` logits, with replacement.
     pub fn choose_by_logits(self, b: &mut Builder, logits: Value, samples: Size) -> Result<Value> {
         dimensions::<2>(b, logits)?;
         let weights = formula(b, [logits], |[logits]| {
@@ -75,7 +104,7 @@ impl Source {
 
     /// Samples of the i64 classes of `[batch, classes]` weights. Each is the number of classes whose
     /// running total does not exceed a uniform share of the whole.
-    pub fn choose(self, b: &mut Builder, weights: Value, samples: Size) -> Result<Value> {
+    fn choose(self, b: &mut Builder, weights: Value, samples: Size) -> Result<Value> {
         let [batch, classes] = dimensions(b, weights)?;
         b.require(Condition::at_most(1, &classes), "there are no classes")?;
         let most = Condition::at_most(&classes, 1i64 << MOST_CLASS_BITS);

@@ -3,7 +3,7 @@
 use tenfuse_ir::BinaryOp::Add;
 use tenfuse_ir::formula::{Operand, formula};
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::{Builder, DType, Op, Result, Size, TensorType, Value};
+use tenfuse_ir::{Atom, Builder, DType, Op, Result, Size, TensorType, Value, ensure};
 
 use crate::parts::zeros;
 
@@ -86,6 +86,14 @@ pub fn run(
     let next = next(&mut body, counter)?;
     let results = [&[goes_on(&mut body, next, count)?, next], given].concat();
     let mut types: Vec<TensorType> = results[1..].iter().map(|&x| body[x].ty.clone()).collect();
+    let known = b.symbols();
+    let mut is_local = |atom: &Atom| matches!(atom, Atom::Symbol(name) if !known.contains(name));
+    let varies = types.iter().flat_map(|ty| &ty.shape).any(|size| size.any(&mut is_local));
+    ensure!(
+        !varies,
+        Model,
+        "a step gives a value whose size depends on data, which cannot be stacked"
+    );
     types[1 + carried..].iter_mut().for_each(|ty| ty.shape.insert(0, count.clone()));
     let operands = [&[goes_on(b, zero, count)?, zero], operands].concat();
     let control = Control::Loop { body: b.close("step", body, &results)?, carried: 1 + carried };

@@ -40,3 +40,4 @@ pub use lower::{Constant, Lowered, Packing, Parts, lower, update_in_place};
 pub use pipeline::Pipeline;
 pub use precision::Precision;
 pub use rewrite::{Site, rewrite};
+pub use simplify::drop_custom_gradients;

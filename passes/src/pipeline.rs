@@ -16,9 +16,9 @@ use crate::quantized::{move_codes, recognize_quantized, tabulate};
 use crate::reductions::split_reductions;
 use crate::sampling::interleave_channels;
 use crate::simplify::{
-    Evaluate, algebra, common_subexpressions, cut_views, dead_code, equal_sizes, fold_constants,
-    fold_inlined_constants, fold_products, fold_scales, freeze, recognize, recognize_attention,
-    simplify_inference,
+    Evaluate, algebra, common_subexpressions, cut_views, dead_code, drop_custom_gradients,
+    equal_sizes, fold_constants, fold_inlined_constants, fold_products, fold_scales, freeze,
+    recognize, recognize_attention, simplify_inference,
 };
 use crate::slices::hoist_slices;
 use crate::windows::separate_windows;
@@ -135,7 +135,8 @@ impl Pipeline {
 
     /// Freezes the weights and applies the rewrites that hold for every target.
     pub fn simplify(&mut self, graph: &Graph) -> Result<Graph> {
-        let prepared = self.apply(PREPARE, graph.clone())?;
+        let graph = self.timed("drop-custom-gradients", || drop_custom_gradients(graph))?;
+        let prepared = self.apply(PREPARE, graph)?;
         let graph = self.apply(SIMPLIFY, prepared)?;
         if graph.functions().is_empty() || !self.runs(LOOPS.0, LOOPS.1) {
             return Ok(graph);

@@ -142,9 +142,13 @@ pub fn training_mode(graph: &Graph, label: &dyn Fn(&str) -> String) -> Result<Gr
     let nested = nodes().any(|(_, node)| {
         matches!(node.op, Op::Composite(Composite::Dropout(_) | Composite::BatchNorm { .. }))
     });
+    // The function of a custom gradient is not part of the model, and stays as it is.
+    let controls =
+        || [graph].into_iter().chain(graph.functions().values()).flat_map(Graph::controls);
+    let exempt =
+        graph.reached(controls().filter(|control| !runs(control)).flat_map(Control::functions));
     let mut roles = FxHashMap::default();
-    for (_, node) in graph.nodes().chain(nodes()).filter(|_| nested) {
-        let Op::Control(control, _) = &node.op else { continue };
+    for control in controls().filter(|_| nested) {
         for name in control.functions() {
             let is_body = matches!(control, Control::Loop { .. });
             let consistent = *roles.entry(name).or_insert(is_body) == is_body;
@@ -157,11 +161,15 @@ pub fn training_mode(graph: &Graph, label: &dyn Fn(&str) -> String) -> Result<Gr
         if std::ptr::eq(function, graph) {
             return mode.outermost(graph, label);
         }
-        match names.next().and_then(|name| roles.get(name)) {
+        match names.next().filter(|name| !exempt.contains(name)).and_then(|name| roles.get(name)) {
             Some(&is_body) => mode.function(function, is_body),
             None => Ok(function.clone()),
         }
     })
+}
+
+fn runs(control: &Control) -> bool {
+    !matches!(control, Control::CustomGradient(_))
 }
 
 struct Mode {
@@ -225,15 +233,19 @@ impl Mode {
         state: &mut [Value],
     ) -> Result<Vec<Value>> {
         let mut copies: Vec<Value> = Vec::new();
-        let shift = if self.nested { state.len() } else { 0 };
+        let nested = self.nested;
+        let takes_state =
+            |op: &Op| nested && matches!(op, Op::Control(control, _) if runs(control));
         let copy_of = |copies: &[Value], value: Value| copies[value.as_u32() as usize];
         for (value, node) in function.nodes() {
             let mut inputs: Vec<Value> = node.inputs.iter().map(|&x| copy_of(&copies, x)).collect();
             b.set_origin(node.origin.clone());
             let copy = match (&node.op, statistics_of(function, value)) {
                 (Op::Input(position), _) => Ok(b.inputs()[first + position].value),
-                (Op::Result(position), _) => b.add(Op::Result(position + shift), &inputs),
-                (Op::Control(control, results), _) if self.nested => {
+                (Op::Result(position), _) if takes_state(&function[node.inputs[0]].op) => {
+                    b.add(Op::Result(position + state.len()), &inputs)
+                }
+                (Op::Control(control, results), _) if takes_state(&node.op) => {
                     inputs.splice(control.conditions()..control.conditions(), state.to_vec());
                     self.control(b, control, results, &inputs, state)
                 }

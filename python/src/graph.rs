@@ -12,6 +12,7 @@ use tenfuse_onnx::Metadata;
 use crate::arrays::{Given, borrow, python_bytes};
 use crate::errors::detached;
 use crate::module::Module;
+use crate::nn::operator;
 use crate::options::Options;
 
 /// Where a model is.
@@ -53,11 +54,15 @@ impl Graph {
         source: Source,
         revision: Option<&str>,
         own_weights: bool,
+        operators: Vec<(String, Py<PyAny>)>,
     ) -> PyResult<Self> {
         let options = LoadOptions::new().own_weights(own_weights);
         let options = revision.into_iter().fold(options, LoadOptions::revision);
+        let options = operators.into_iter().fold(options, |options, (name, function)| {
+            options.operator(&name, move |node| operator::apply(&function, node))
+        });
         let load = || match source {
-            Source::Bytes(bytes) => tenfuse::load_bytes(bytes),
+            Source::Bytes(bytes) => tenfuse::load_bytes_with(bytes, &options),
             Source::Path(path) => tenfuse::load_with(path, &options),
         };
         detached(py, load).map(Self)

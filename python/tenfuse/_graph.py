@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,7 +12,8 @@ import numpy as np
 
 from . import _native
 from ._arrays import DTYPES, kind, lend
-from ._errors import InputError
+from ._errors import Error, InputError
+from ._operators import Operators
 
 if TYPE_CHECKING:
     import onnx
@@ -104,7 +105,13 @@ def _unpickle(tfx: bytes) -> Graph:
     return load(tfx)
 
 
-def load(source: Source, revision: str | None = None, *, own_weights: bool = False) -> Graph:
+def load(
+    source: Source,
+    revision: str | None = None,
+    *,
+    own_weights: bool = False,
+    operators: Mapping[str, Callable[..., Any]] | None = None,
+) -> Graph:
     """Open an `.onnx` or `.tfx` file or its bytes, a `.tfir` file, or an `onnx.ModelProto`.
 
     Only a path can bring external data with it. A `.tfx` file may hold native code: trust it as
@@ -115,11 +122,22 @@ def load(source: Source, revision: str | None = None, *, own_weights: bool = Fal
         revision: The branch, tag or commit of such a file.
         own_weights: Read the weights into memory. Otherwise they are mapped, and once their file
             has been written over, whatever still needs it raises `FileError`.
+        operators: A function for each ONNX operator that is named, such as "my.domain::Op". It is
+            traced for each node, on the inputs by position and the attributes by keyword, and
+            returns a tensor or a tuple of them. An input that is left out is None.
     """
     given = normalize(source)
     if revision is not None and not (isinstance(revision, str) and isinstance(given, str)):
         raise InputError(f"a revision must be a str, for a model on the hub, not {revision!r}")
-    return Graph(_native.Graph(given, revision, bool(own_weights)))
+    custom = Operators(operators)
+    try:
+        return Graph(_native.Graph(given, revision, bool(own_weights), custom.native))
+    except Error as error:
+        if custom.raised is None:
+            raise
+        if not isinstance(custom.raised, Exception):
+            raise custom.raised from None
+        raise error from custom.raised
 
 
 def normalize(source: Source) -> str | bytes:

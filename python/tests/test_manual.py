@@ -41,6 +41,7 @@ MODELS = {
         { flat = Flatten(x) logits = Slice(flat, start, end, axis) }
     """,
     "onnx.md": "(float[n, 3] x, int64[1] axes) => (float[?, ?, ?] y) { y = Unsqueeze(x, axes) }",
+    "operators.md": "(float[n, 3] x) => (float[n, 3] y) { y = my.domain.Op<alpha = 2.0>(x) }",
     "training.md": dense(784, 10) + "}",
 }
 CARRYING = f"""

@@ -7,7 +7,7 @@
 
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::program::{Action, Adoption, BufferId, Dense, Function, Storage};
-use tenfuse_ir::{Address, Result, check_collected, unlisted};
+use tenfuse_ir::{Address, Result, bail, check_collected, unlisted};
 
 use crate::context::Context;
 use crate::frame::{Argument, Frame};
@@ -71,6 +71,7 @@ impl<'a> Invoke<'a> {
             Control::Call(function) => return Ok(Some(function)),
             Control::If(then, otherwise) => return Ok(Some(if taken { then } else { otherwise })),
             Control::Loop { body, carried } => (body, carried),
+            Control::CustomGradient(_) => bail!(Model, "a program cannot hold a custom gradient"),
             ref other => unlisted(other),
         };
         for &stack in &self.results[carried..] {

@@ -25,6 +25,7 @@ mod hub;
 mod load;
 mod module;
 mod object;
+mod operator;
 mod options;
 mod profile;
 mod quantize;
@@ -41,9 +42,13 @@ pub use check::{Comparison, Divergence, LayerLoss, Losses, NonFinite, check, che
 pub use compile::{compile, emit};
 pub use grad::{GradOptions, grad, grad_with};
 pub use half::{bf16, f16};
-pub use load::{LoadOptions, external_files, load, load_bytes, load_onnx_bytes, load_with, locate};
+pub use load::{
+    LoadOptions, external_files, load, load_bytes, load_bytes_with, load_onnx_bytes, load_with,
+    locate,
+};
 pub use module::{Module, Outputs};
 pub use object::{ObjectOptions, write_object};
+pub use operator::{Attribute, OnnxNode};
 pub use options::CompileOptions;
 pub use profile::{GroupBy, HardwareCounters, Profile, ProfileOptions, Row, RowKind};
 pub use quantize::{QuantizeOptions, Scheme, quantize, quantize_with};

@@ -7,7 +7,11 @@ use tenfuse_host::{Hold, Sources, StandardFloats, install_pager, open_file};
 use tenfuse_ir::graph::Extras;
 use tenfuse_ir::{Graph, Result, bail, ensure, text};
 
+use tenfuse_nn::Var;
+use tenfuse_onnx::custom::Operators;
+
 use crate::files;
+use crate::operator::{OnnxNode, meaning};
 use crate::tfx;
 
 /// How [`load_with`] opens a model.
@@ -16,6 +20,7 @@ pub struct LoadOptions {
     pub(crate) hold: Hold,
     pub(crate) revision: Option<String>,
     pub(crate) shows_progress: bool,
+    pub(crate) operators: Operators,
 }
 
 impl LoadOptions {
@@ -37,6 +42,18 @@ impl LoadOptions {
     pub fn revision(self, revision: &str) -> Self {
         Self { revision: Some(revision.into()), ..self }
     }
+
+    /// Gives an ONNX operator a meaning, in place of any that it has. The name is `domain::Name`, or
+    /// `Name` for the standard domain. The function is traced for each node, and gives its results.
+    #[must_use]
+    pub fn operator(
+        mut self,
+        name: &str,
+        function: impl Fn(&OnnxNode) -> Result<Vec<Var>> + Send + Sync + 'static,
+    ) -> Self {
+        self.operators.insert(name, meaning(function));
+        self
+    }
 }
 
 /// Opens an ONNX model, a `.tfx` file, or text IR if the name ends in `.tfir`. The weights of text IR
@@ -57,7 +74,7 @@ pub fn load_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Graph>
     if files::extension(path) == "tfir" {
         return load_text(path);
     }
-    load_binary(path, options.hold).map_err(|error| error.at(path.display()))
+    load_binary(path, options).map_err(|error| error.at(path.display()))
 }
 
 /// The file that a name stands for, which is downloaded if need be.
@@ -74,33 +91,47 @@ pub fn locate(path: &Path, options: &LoadOptions) -> Result<PathBuf> {
     }
 }
 
-fn load_binary(path: &Path, hold: Hold) -> Result<Graph> {
-    let bytes = open_file(path, hold)?;
+fn load_binary(path: &Path, LoadOptions { hold, operators, .. }: &LoadOptions) -> Result<Graph> {
+    let bytes = open_file(path, *hold)?;
     Sources::of([&*bytes]).guard(|| {
         if tfx::is_file(path) {
             return tfx::read(bytes);
         }
-        let graph = tenfuse_onnx::from_file(bytes.clone(), path, hold)?;
-        let is_whole = graph.is_deferred() && tenfuse_onnx::external_files(path)?.is_empty();
+        let graph = tenfuse_onnx::from_file(bytes.clone(), path, *hold, operators.clone())?;
+        let is_whole = graph.is_deferred()
+            && operators.is_empty()
+            && tenfuse_onnx::external_files(path)?.is_empty();
         Ok(if is_whole { with_source(graph, bytes) } else { graph })
     })
 }
 
 /// Opens a model that is in memory: the bytes of a `.tfx` file, or ONNX without external data.
 pub fn load_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
-    let _floats = enter();
-    if bytes.as_ref().starts_with(&tfx::MAGIC) {
-        tfx::read(Bytes::from_owner(bytes))
+    load_bytes_with(bytes, &LoadOptions::new())
+}
+
+/// As [`load_bytes`], with the [operators](LoadOptions::operator) of these options.
+pub fn load_bytes_with(
+    bytes: impl AsRef<[u8]> + Send + 'static,
+    options: &LoadOptions,
+) -> Result<Graph> {
+    let (bytes, _floats) = (Bytes::from_owner(bytes), enter());
+    if bytes.starts_with(&tfx::MAGIC) {
+        tfx::read(bytes)
     } else {
-        load_onnx_bytes(bytes)
+        import(bytes, &options.operators)
     }
 }
 
 /// Opens an ONNX model that is in memory. It cannot have external data.
 pub fn load_onnx_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
-    let (bytes, _floats) = (Bytes::from_owner(bytes), enter());
-    let graph = tenfuse_onnx::from_bytes(bytes.clone())?;
-    Ok(if graph.is_deferred() { with_source(graph, bytes) } else { graph })
+    let _floats = enter();
+    import(Bytes::from_owner(bytes), &Operators::default())
+}
+
+fn import(bytes: Bytes, operators: &Operators) -> Result<Graph> {
+    let graph = tenfuse_onnx::from_bytes_with(bytes.clone(), operators.clone())?;
+    Ok(if graph.is_deferred() && operators.is_empty() { with_source(graph, bytes) } else { graph })
 }
 
 /// Readies the process's memory and the thread's floating-point mode for work on weights.
@@ -109,7 +140,8 @@ fn enter() -> StandardFloats {
     StandardFloats::enter()
 }
 
-/// A deferred graph has no text, so it is saved as the model that it is built from.
+/// A deferred graph has no text, so it is saved as the model that it is built from. That would
+/// lack the user's operators, so with those it must be specialised first.
 fn with_source(graph: Graph, onnx: Bytes) -> Graph {
     graph.with_extras(Extras { onnx: Some(onnx), ..Extras::default() })
 }

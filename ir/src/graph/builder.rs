@@ -31,6 +31,8 @@ pub struct Builder {
     output_values: FxHashMap<String, Value>,
     /// Whether [`Builder::copy`] has taken a node on trust.
     has_copies: bool,
+    /// Whether this is the body of a loop over indices, which may run no times.
+    pub(super) is_elemental: bool,
     /// How many functions have been named, here and in the builders that share the count.
     functions_named: Option<Arc<AtomicUsize>>,
 }
@@ -77,6 +79,13 @@ impl Builder {
     pub fn function(&mut self) -> Self {
         let functions_named = Some(self.functions_named.get_or_insert_default().clone());
         Self { origin: self.origin.clone(), functions_named, ..Self::inheriting(self.symbols()) }
+    }
+
+    /// As [`Builder::function`], for a body that computes one element of a tensor. It may index an empty
+    /// axis, since that tensor may have no elements either.
+    #[doc(hidden)]
+    pub fn elemental_function(&mut self) -> Self {
+        Self { is_elemental: true, ..self.function() }
     }
 
     /// A name that this method has not given before, in this builder or in any that is related to it

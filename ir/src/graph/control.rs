@@ -4,7 +4,7 @@
 //! table on the outermost graph. A function sees only its inputs and the symbols that it inherits.
 //! Shapes are checked as they cross into and out of it, so nothing about them needs proving here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -32,6 +32,11 @@ pub enum Control<F = Arc<str>> {
         /// How many values it carries.
         carried: usize,
     },
+    /// `(outputs.., inputs.., others..)`: gives the outputs as they are, and a gradient to the inputs.
+    ///
+    /// The function takes a cotangent for each output and then the operands, and gives the gradient of
+    /// each input. Only differentiation runs it, and the cotangents pass on to the outputs too.
+    CustomGradient(F),
 }
 
 impl<F> Control<F> {
@@ -41,13 +46,16 @@ impl<F> Control<F> {
             Self::Call(_) => "call",
             Self::If(..) => "if",
             Self::Loop { .. } => "loop",
+            Self::CustomGradient(_) => "custom_gradient",
         }
     }
 
     /// The functions that it may run.
     pub fn functions(&self) -> Vec<&F> {
         match self {
-            Self::Call(function) | Self::Loop { body: function, .. } => vec![function],
+            Self::Call(function)
+            | Self::Loop { body: function, .. }
+            | Self::CustomGradient(function) => vec![function],
             Self::If(then, otherwise) => vec![then, otherwise],
         }
     }
@@ -57,6 +65,7 @@ impl<F> Control<F> {
     pub fn map<G>(&self, rename: impl Fn(&F) -> G) -> Control<G> {
         match self {
             Self::Call(function) => Control::Call(rename(function)),
+            Self::CustomGradient(function) => Control::CustomGradient(rename(function)),
             Self::If(then, otherwise) => Control::If(rename(then), rename(otherwise)),
             Self::Loop { body, carried } => Control::Loop { body: rename(body), carried: *carried },
         }
@@ -65,7 +74,7 @@ impl<F> Control<F> {
     /// How many operands come before the functions' arguments: 1 if there is a condition.
     #[doc(hidden)]
     pub fn conditions(&self) -> usize {
-        usize::from(!matches!(self, Self::Call(_)))
+        usize::from(matches!(self, Self::If(..) | Self::Loop { .. }))
     }
 
     /// How many of a function's first outputs it keeps, as opposed to copying them to a stack.
@@ -82,6 +91,11 @@ impl<F> Control<F> {
             types.iter().map(|ty| (ty.dtype, ty.rank())).collect()
         };
         let ([operands, mut results], [inputs, mut outputs]) = (outer.map(kinds), inner.map(kinds));
+        if let Self::CustomGradient(_) = self {
+            let given = operands.strip_prefix(&results[..]);
+            return inputs == [&results[..], &operands].concat()
+                && given.is_some_and(|x| x.starts_with(&outputs));
+        }
         let condition = &[(DType::Bool, 0)][..self.conditions()];
         if let Self::Loop { carried, .. } = *self {
             let returned = inputs.get(..carried).map(|carried| [condition, carried].concat());
@@ -143,6 +157,31 @@ impl Graph {
     #[must_use]
     pub fn with_functions(self, functions: BTreeMap<Arc<str>, Graph>) -> Graph {
         Graph { functions: Arc::new(functions), ..self }
+    }
+
+    /// The names of these functions and of all that they may run.
+    #[doc(hidden)]
+    pub fn reached<'a>(
+        &'a self,
+        from: impl IntoIterator<Item = &'a Arc<str>>,
+    ) -> BTreeSet<&'a Arc<str>> {
+        let (mut pending, mut seen) = (Vec::from_iter(from), BTreeSet::new());
+        while let Some(name) = pending.pop() {
+            let function = self.functions.get(name).filter(|_| seen.insert(name));
+            pending.extend(
+                function.into_iter().flat_map(Graph::controls).flat_map(Control::functions),
+            );
+        }
+        seen
+    }
+
+    /// What each of its own control nodes does.
+    #[doc(hidden)]
+    pub fn controls(&self) -> impl Iterator<Item = &Control> {
+        self.nodes().filter_map(|(_, node)| match &node.op {
+            Op::Control(control, _) => Some(control),
+            _ => None,
+        })
     }
 
     /// The barrier that binds each symbol, or `None` for those that have values on entry.

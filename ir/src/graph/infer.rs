@@ -1,6 +1,6 @@
 //! The type of each primitive's result, and the conditions on sizes that it needs.
 
-use super::{Builder, ConvSpec, Lookup, Op, Span, Value, WindowSpec};
+use super::{Builder, Control, ConvSpec, Lookup, Op, Span, Value, WindowSpec};
 use crate::{Condition, DType, ReduceOp, Result, Size, TensorType, bail, ensure, list};
 
 /// Strides and dilations beyond this could overflow index arithmetic.
@@ -23,6 +23,11 @@ impl Builder {
         Ok(match (op, &types[..]) {
             (Op::Measure(symbols), [x]) if *x == TensorType::new(DType::I64, [symbols.len()]) => {
                 placeholder
+            }
+            (Op::Control(Control::CustomGradient(_), results), _)
+                if !types.starts_with(results) =>
+            {
+                bail!(Model, "the results ({}) are not the first operands", list(results))
             }
             (Op::Control(..), _) => placeholder,
             (Op::Suppress, [boxes, scores, limits @ ..]) if scores.rank() == 3 => {
@@ -205,6 +210,7 @@ impl Builder {
         let shape = &indices[0].shape;
         for (lookup, size) in lookups.iter().zip(&data.shape) {
             match *lookup {
+                Lookup::Indexed if self.is_elemental => {}
                 Lookup::Indexed => {
                     let condition = Condition::at_most(indices[0].count().minimum(1), size);
                     self.require(condition, "every index is out of range for an empty axis")?;

@@ -23,6 +23,7 @@ impl Interpreter<'_> {
         let call = |name, arguments: &[Tensor]| self.call(node, name, arguments, bindings);
         let results = match control {
             Control::Call(function) => call(function, operands)?,
+            Control::CustomGradient(_) => operands[..types.len()].to_vec(),
             Control::If(then, otherwise) => {
                 call(if holds(operands) { then } else { otherwise }, &operands[1..])?
             }

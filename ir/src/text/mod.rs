@@ -160,7 +160,7 @@ fn define(
         (op @ ("input" | "weight" | "constant"), _) => {
             return Err(Fault::new(span, format!("this {op} needs a type, such as `: f32[2, 3]`")));
         }
-        ("call" | "if" | "loop", _) => {
+        ("call" | "if" | "loop" | "custom_gradient", _) => {
             let value = operation::control(b, scope, definition.op, &mut arguments, declared)?;
             return arguments.finish().map(|()| value);
         }

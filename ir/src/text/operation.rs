@@ -62,6 +62,7 @@ pub(super) fn control(
     let mut function = |key: &str| Ok(arguments.required(key)?.text()?.into());
     let control = match name {
         "call" => Control::Call(function("function")?),
+        "custom_gradient" => Control::CustomGradient(function("function")?),
         "if" => Control::If(function("then")?, function("else")?),
         _ => Control::Loop {
             body: function("body")?,

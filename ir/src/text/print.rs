@@ -78,6 +78,7 @@ fn whole(graph: &Graph, form: Form, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 && !matches!(
                     node.op,
                     Op::Composite(Composite::CodedDot(_) | Composite::IntegerConv(_))
+                        | Op::Control(Control::CustomGradient(_), _)
                 )
         })
     });

@@ -1,6 +1,6 @@
 //! Calling a finished graph within a trace.
 
-use tenfuse_ir::{Graph, Op, Result, Value, ensure, error, list};
+use tenfuse_ir::{DType, Graph, Op, Result, Value, ensure, error, list};
 use tenfuse_ops::inline::inline;
 
 use crate::names::join;
@@ -48,6 +48,11 @@ fn arguments(
         let (name, wanted) = (&input.name, &graph[input.value].ty);
         match (given.iter().find(|(own, _)| own == name), &input.default) {
             (Some((_, var)), _) => trace.value(var),
+            (None, _) if name == Graph::DRAW => {
+                let (source, b) = (trace.source()?, trace.builder());
+                let stream = b.size_value(&(source.stream as i64).into(), DType::I64)?;
+                b.subdraw(source.draw, stream)
+            }
             // A default that is left alone serves as a weight, as an ONNX initializer would.
             (None, Some(default)) if wanted.dtype.is_float() && *wanted == default.ty() => {
                 let (trainable, lineage) = (wanted.rank() > 0, input.lineage.clone());

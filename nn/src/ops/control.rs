@@ -5,20 +5,22 @@
 use std::sync::Arc;
 
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::{Atom, DType, Graph, Result, Size, TensorType, Value, ensure, list};
+use tenfuse_ir::{Atom, Builder, DType, Graph, Result, Size, TensorType, Value, ensure, list};
+use tenfuse_ops::steps;
 
 use super::promote::implicit;
 use super::reshape;
-use crate::state::{Scope, with_trace};
+use crate::state::{Role, Scope, with_trace};
 use crate::step::{builder, several, try_step, values, var};
 use crate::var::{Repr, Var};
 
-/// Traces `work` in a new function, which from the start has inputs for the values `captured`.
-fn function(captured: &[Value], work: &mut dyn FnMut() -> Result<Vec<Var>>) -> Result<Scope> {
+/// Traces `work` in a new scope, and gives that with the values that `work` gave.
+pub(super) fn scoped(
+    open: impl FnOnce(&mut Builder) -> Result<Scope>,
+    work: impl FnOnce() -> Result<Vec<Var>>,
+) -> Result<(Scope, Vec<Value>)> {
     let outer_step = with_trace(|trace| {
-        let outer = trace.builder();
-        let mut scope = Scope::new(outer.function());
-        captured.iter().try_for_each(|&value| scope.capture(outer, value).map(drop))?;
+        let scope = open(trace.builder())?;
         trace.scopes.push(scope);
         // The body's operations have lines of their own.
         Ok(std::mem::take(&mut trace.step))
@@ -28,14 +30,44 @@ fn function(captured: &[Value], work: &mut dyn FnMut() -> Result<Vec<Var>>) -> R
         trace.step = outer_step;
         Ok(trace.scopes.pop())
     })?;
-    let mut scope = scope.expect("it was pushed above");
-    for (at, value) in outputs?.into_iter().enumerate() {
+    Ok((scope.expect("it was pushed above"), outputs?))
+}
+
+/// Traces `work` in a new function, which from the start has inputs for the values `captured`.
+pub(super) fn function(
+    captured: &[Value],
+    work: &mut dyn FnMut() -> Result<Vec<Var>>,
+) -> Result<Scope> {
+    let open = |outer: &mut Builder| {
+        let mut scope = Scope::new(outer.function());
+        captured.iter().try_for_each(|&value| scope.capture(outer, value).map(drop))?;
+        Ok(scope)
+    };
+    let (mut scope, outputs) = scoped(open, work)?;
+    for (at, value) in outputs.into_iter().enumerate() {
         scope.builder.output(&format!("result{at}"), value)?;
     }
     Ok(scope)
 }
 
-fn define(role: &str, scope: Scope) -> Result<Arc<str>> {
+/// Adds inputs of these types to the innermost function.
+pub(super) fn parameters<'a>(types: impl IntoIterator<Item = &'a TensorType>) -> Result<Vec<Var>> {
+    let input = |ty: &TensorType| {
+        builder(|b| b.input(&format!("argument{}", b.inputs().len()), ty.clone(), None))
+    };
+    types.into_iter().map(|ty| var(input(ty)?)).collect()
+}
+
+/// Adds the innermost function's counter, so that each iteration gets random numbers of its own.
+pub(super) fn counter() -> Result<Value> {
+    let counter = values(&parameters([&TensorType::new::<Size>(DType::I64, [])])?)?[0];
+    with_trace(|trace| {
+        trace.scope().role = Role::Counted(counter);
+        Ok(counter)
+    })
+}
+
+pub(super) fn define(role: &str, scope: Scope) -> Result<Arc<str>> {
     builder(|b| b.close(role, scope.builder, &[]))
 }
 
@@ -142,28 +174,37 @@ pub fn while_loop_any(
         let first = values([&condition(&inline(|| holds(vars))?)?])?;
         // The axes of each carried value that are known to change.
         let mut varying: Vec<Vec<bool>> = start.iter().map(|ty| vec![false; ty.rank()]).collect();
+        // Only a body that draws random numbers needs a counter, which it carries last.
+        let mut counts = false;
         loop {
             let mut inputs = start.clone();
             let scope = function(&[], &mut || {
-                let next = carried(&start, body(declare_carried(&mut inputs, &varying)?)?)?;
-                Ok([condition(&holds(next.clone())?)?].into_iter().chain(next).collect())
+                let (given, counter) =
+                    (declare_carried(&mut inputs, &varying)?, counts.then(counter));
+                let next = carried(&start, body(given)?)?;
+                let counter = counter.map(|counter| var(builder(|b| steps::next(b, counter?))?));
+                let again = condition(&holds(next.clone())?)?;
+                Ok([again].into_iter().chain(next).chain(counter.transpose()?).collect())
             })?;
             let (outputs, before) = (result_types(&scope.builder), varying.clone());
             for ((input, output), varies) in inputs.iter().zip(&outputs[1..]).zip(&mut varying) {
                 let changes = input.shape.iter().zip(&output.shape).map(|(a, b)| a != b);
                 varies.iter_mut().zip(changes).for_each(|(varies, changes)| *varies |= changes);
             }
-            if varying == before {
-                let operands = [first, initial, scope.captured.clone()].concat();
-                let control = Control::Loop { body: define("body", scope)?, carried: start.len() };
-                return run(control, &operands, &[inputs]);
+            if varying == before && (counts || scope.draw.is_none()) {
+                let zero = counts.then(|| Var::from(0));
+                inputs.extend(zero.as_ref().map(Var::ty).transpose()?);
+                let operands = [first, initial, values(&zero)?, scope.captured.clone()].concat();
+                let control = Control::Loop { body: define("body", scope)?, carried: inputs.len() };
+                return Ok(run(control, &operands, &[inputs])?[..start.len()].to_vec());
             }
+            counts |= scope.draw.is_some();
         }
     })
 }
 
 /// Runs the caller's code in the current scope, where its operations have lines of their own.
-fn inline<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn inline<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let (step, origin) = with_trace(|trace| {
         Ok((std::mem::take(&mut trace.step), trace.builder().origin().clone()))
     })?;
@@ -177,18 +218,16 @@ fn inline<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// Adds a loop body's inputs, after giving their `types` a new symbol for each size that varies.
 fn declare_carried(types: &mut [TensorType], varying: &[Vec<bool>]) -> Result<Vec<Var>> {
-    let inputs = types.iter_mut().zip(varying).enumerate().map(|(at, (ty, varies))| {
-        var(builder(|b| {
-            let sizes = ty.shape.iter_mut().zip(varies).filter(|(_, varies)| **varies);
-            sizes.for_each(|(size, _)| *size = Size::symbol(&b.fresh_symbol()));
-            b.input(&format!("carried{at}"), ty.clone(), None)
-        })?)
-    });
-    inputs.collect()
+    for (ty, varies) in types.iter_mut().zip(varying) {
+        for (size, _) in ty.shape.iter_mut().zip(varies).filter(|(_, varies)| **varies) {
+            *size = Size::symbol(&builder(|b| Ok(b.fresh_symbol()))?);
+        }
+    }
+    parameters(&*types)
 }
 
 /// Checks what a loop's body gives. A number takes the type that is carried.
-fn carried(start: &[TensorType], mut next: Vec<Var>) -> Result<Vec<Var>> {
+pub(super) fn carried(start: &[TensorType], mut next: Vec<Var>) -> Result<Vec<Var>> {
     for (var, ty) in next.iter_mut().zip(start) {
         if matches!(var.0, Repr::Number(_)) && (ty.dtype.is_float() || !var.dtype()?.is_float()) {
             *var = implicit(var, ty.dtype)?;

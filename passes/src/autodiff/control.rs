@@ -11,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::{BinaryOp, Builder, Composite, DType, Graph, Op, Result, Size, TensorType, Value};
+use tenfuse_ops::inline::inline;
 
 use super::backward::{Backward, Cotangent, backward};
 use super::tape::all_reach;
@@ -209,6 +210,9 @@ impl Backward<'_> {
             masked |= g.masked;
             seeds.insert(position, total);
         }
+        if let Control::CustomGradient(function) = control {
+            return self.custom(node, function, operands, (seeds, masked));
+        }
         let arguments = &operands[control.conditions()..];
         let mut inputs: Vec<usize> =
             (0..arguments.len()).filter(|&position| self.needs(arguments[position])).collect();
@@ -239,6 +243,47 @@ impl Backward<'_> {
         };
         inputs.iter().zip(gradients).zip(masks).try_for_each(|((&position, value), masked)| {
             self.pass(arguments[position], |_| Ok(Cotangent { value, masked }))
+        })
+    }
+
+    /// Gives the inputs of a custom gradient what its function makes of the cotangents.
+    fn custom(
+        &mut self,
+        node: Value,
+        name: &Arc<str>,
+        operands: &[Value],
+        (seeds, masked): (BTreeMap<usize, Value>, bool),
+    ) -> Result<()> {
+        let function = self.library.given[name].clone();
+        let (outputs, rest) = operands.split_at(function.inputs().len() - operands.len());
+        let inputs = &rest[..function.outputs().len()];
+        for (&position, &value) in &seeds {
+            self.pass(outputs[position], |_| Ok(Cotangent { value, masked }))?;
+        }
+        if seeds.is_empty() || !inputs.iter().any(|&input| self.needs(input)) {
+            return Ok(());
+        }
+        // The function sees the node's results, so that a second derivative goes through the node again.
+        let (mut cotangents, mut results) = (Vec::new(), Vec::new());
+        for (position, &output) in outputs.iter().enumerate() {
+            let seed =
+                seeds.get(&position).map_or_else(|| zeros_like(self.b, output), |&g| Ok(g))?;
+            cotangents.push(self.b.cast(seed, self.b.dtype(output))?);
+            results.push(self.b.add(Op::Result(position), &[node])?);
+        }
+        let (arguments, wanted) = ([&cotangents, &results, rest].concat(), types(self.b, inputs));
+        let gradients = match function.nodes().any(|(_, node)| node.op.is_barrier()) {
+            true => self.b.control(Control::Call(name.clone()), &arguments, wanted.clone())?,
+            false => inline(self.b, &function, &arguments, &|name| name.into(), &mut |b, op| {
+                b.add(op, &[])
+            })?,
+        };
+        inputs.iter().zip(gradients).zip(wanted).try_for_each(|((&input, gradient), ty)| {
+            self.pass(input, |s| {
+                let value =
+                    s.b.conform(gradient, &ty.shape, "a gradient lacks its input's shape")?;
+                Ok(Cotangent { value, masked: true })
+            })
         })
     }
 

@@ -109,8 +109,10 @@ impl<'a> Flows<'a> {
             sources[to].push(from);
             readers[from].extend(keeps_size.then_some(to));
         };
+        let is_custom = |control: &Control| matches!(control, Control::CustomGradient(_));
         let callees = |control: &Control| -> Vec<usize> {
-            control.functions().iter().filter_map(|name| names.binary_search(name).ok()).collect()
+            let run = control.functions().into_iter().filter(|_| !is_custom(control));
+            run.filter_map(|name| names.binary_search(&name).ok()).collect()
         };
         let carried = |control: &Control| match *control {
             Control::Loop { carried, .. } => carried,
@@ -139,9 +141,10 @@ impl<'a> Flows<'a> {
                         let from = functions[callee].outputs()[output].value;
                         link((callee, from), (caller, value), true);
                     }
-                    // A loop may not run at all.
-                    if position < carried(control) {
-                        link((caller, invoker.inputs[1 + position]), (caller, value), true);
+                    // A loop may not run at all, and a custom gradient passes its operands on.
+                    if position < carried(control) || is_custom(control) {
+                        let first = invoker.inputs[control.conditions() + position];
+                        link((caller, first), (caller, value), true);
                     }
                 } else {
                     let operands = super::operands(node).len();

@@ -4,6 +4,7 @@ mod arguments;
 mod callback;
 mod layers;
 mod modules;
+pub(crate) mod operator;
 mod ops;
 mod results;
 mod sizes;

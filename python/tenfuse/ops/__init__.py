@@ -6,7 +6,9 @@ sizes, names of sizes or scalar tensors, or is itself an integer tensor.
 
 # ruff: noqa: F403
 from ._control import *
+from ._custom import *
 from ._elementwise import *
 from ._layers import *
+from ._random import *
 from ._reduce import *
 from ._shape import *

@@ -6,12 +6,13 @@ dicts of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._errors import InputError, ModelError
+from .._errors import InputError
 from .._native import ops as native
 from .._var import Operand, Var
+from ._tree import Tree
 
 __all__ = ["checkpoint", "cond", "while_loop"]
 
@@ -26,7 +27,7 @@ def cond(
 
     Only the chosen one runs. Their results must agree in type and rank, but their sizes may differ.
     """
-    tree, operands = _Tree("the branches"), _arguments(operands)
+    tree, operands = Tree("the branches"), _arguments(operands)
     results = native.cond(
         pred, lambda: tree.flatten(true_fn(*operands)), lambda: tree.flatten(false_fn(*operands))
     )
@@ -41,7 +42,7 @@ def while_loop(
     Types and ranks must stay. Sizes may change, and the body is then traced again with symbols for
     them.
     """
-    tree = _Tree("the carried values and the body's results")
+    tree = Tree("the carried values and the body's results")
     initial = tree.flatten(_arguments(carried))
 
     def body(values: Sequence[Var]) -> list[Operand]:
@@ -54,7 +55,7 @@ def while_loop(
 
 def checkpoint(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """`function(*args, **kwargs)`. A gradient computes it again, and so keeps less in memory."""
-    tree = _Tree("the results")
+    tree = Tree("the results")
     return tree.fill(native.checkpoint(lambda: tree.flatten(function(*args, **kwargs))))
 
 
@@ -62,44 +63,3 @@ def _arguments(values: Sequence[object]) -> tuple[object, ...]:
     if not isinstance(values, (tuple, list)):
         raise InputError(f"the values must be in a tuple, such as (x,), and not be {values!r}")
     return tuple(values)
-
-
-class _Tree:
-    """A nesting of tensors, which the first value that is flattened sets."""
-
-    def __init__(self, what: str) -> None:
-        self._what = what
-        self._examples: list[object] = []
-
-    def flatten(self, value: object) -> list[Operand]:
-        self._examples = self._examples or [value]
-        return list(self._leaves(value, self._examples[0]))
-
-    def fill(self, leaves: Sequence[Var]) -> Any:
-        rest = iter(leaves)
-
-        def filled(example: object) -> object:
-            if isinstance(example, dict):
-                return {key: filled(each) for key, each in example.items()}
-            if isinstance(example, (tuple, list)):
-                return getattr(example, "_make", type(example))(map(filled, example))
-            return None if example is None else next(rest)
-
-        return filled(self._examples[0])
-
-    def _leaves(self, value: Any, example: Any) -> Iterator[Operand]:
-        if _form(value) != _form(example):
-            raise ModelError(f"{self._what} differ in form: {example!r} and {value!r}")
-        if isinstance(example, (dict, tuple, list)):
-            for key in example if isinstance(example, dict) else range(len(example)):
-                yield from self._leaves(value[key], example[key])
-        elif example is not None:
-            yield value
-
-
-def _form(value: object) -> object:
-    if isinstance(value, dict):
-        return set(value)
-    if isinstance(value, (tuple, list)):
-        return len(value)
-    return None if value is None else "tensor"

@@ -9,6 +9,7 @@ use tenfuse_ir::{
     BinaryOp, Builder, CompareOp, DType, Graph, Node, Op, ReduceOp, Result, Scalar, Size, Tensor,
     TensorType, UnaryOp, Value,
 };
+use tenfuse_passes::drop_custom_gradients;
 
 use super::{NonFinite, source_of};
 
@@ -22,7 +23,7 @@ pub(super) struct Suspects(Vec<NonFinite>);
 impl Suspects {
     /// The same graph with one more output, the last, which is for [`Suspects::culprit`].
     pub fn watch(&mut self, graph: &Graph) -> Result<Graph> {
-        graph.map_functions(|function| self.watch_function(function))
+        drop_custom_gradients(graph)?.map_functions(|function| self.watch_function(function))
     }
 
     pub fn culprit(&self, verdict: &Tensor) -> Option<NonFinite> {

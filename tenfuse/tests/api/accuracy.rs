@@ -93,7 +93,7 @@ fn exact(name: &str) -> fn(f64, f64) -> f64 {
 }
 
 /// The ONNX model `y = operator(x)` on a vector, in opset 24.
-fn imported(operator: &str) -> Graph {
+pub fn onnx_model(operator: &str) -> Vec<u8> {
     let field = |number: u8, parts: &[&[u8]]| {
         let bytes = parts.concat();
         [&[(number << 3) | 2, bytes.len() as u8], &bytes[..]].concat()
@@ -102,7 +102,11 @@ fn imported(operator: &str) -> Graph {
     let node = field(1, &[&x, &field(2, &[b"y"]), &field(4, &[operator.as_bytes()])]);
     let vector = field(2, &[&field(1, &[&[8, 1], &field(2, &[&field(1, &[])])])]);
     let graph = field(7, &[&node, &field(11, &[&x, &vector]), &field(12, &[&y])]);
-    tenfuse::load_onnx_bytes([&[8, 8], &graph[..], &field(8, &[&[16, 24]])].concat()).unwrap()
+    [&[8, 8], &graph[..], &field(8, &[&[16, 24]])].concat()
+}
+
+fn imported(operator: &str) -> Graph {
+    tenfuse::load_onnx_bytes(onnx_model(operator)).unwrap()
 }
 
 /// A graph from `x`, and from `z` if the function takes two operands, to `y`.

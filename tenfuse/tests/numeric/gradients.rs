@@ -108,9 +108,13 @@ fn check_at(graph: &Graph, calls: impl IntoIterator<Item = Inputs>) {
 
 /// Checks a graph in f64. Each entry of `calls` has a value for each of `symbols`.
 fn differentiates<const N: usize>(text: &str, symbols: [&str; N], calls: &[[i64; N]]) {
-    let (graph, mut rng) = (graph(text), Rng(7));
+    matches_differences(&graph(text), symbols, calls);
+}
+
+pub fn matches_differences<const N: usize>(graph: &Graph, symbols: [&str; N], calls: &[[i64; N]]) {
+    let mut rng = Rng(7);
     let sizes = |values: &[i64; N]| symbols.into_iter().zip(*values).collect::<Vec<_>>();
-    check_at(&graph, calls.iter().map(|values| draw(&graph, &sizes(values), &mut rng)));
+    check_at(graph, calls.iter().map(|values| draw(graph, &sizes(values), &mut rng)));
 }
 
 /// Checks some operations of `%x` and `%y`, which are declared by `inputs`, in one graph.

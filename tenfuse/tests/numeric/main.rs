@@ -12,6 +12,7 @@ mod gradients;
 mod harness;
 mod loops;
 mod movement;
+mod notation;
 mod precision;
 mod quantized;
 mod random;

@@ -2,12 +2,21 @@
 //! defaults and its documentation.
 
 mod control;
+mod custom;
 mod elementwise;
 mod layers;
+mod random;
 mod reduce;
 mod shape;
 
 use super::table::Entry;
 
-pub(super) const TABLES: &[&[Entry]] =
-    &[control::TABLE, elementwise::TABLE, layers::TABLE, reduce::TABLE, shape::TABLE];
+pub(super) const TABLES: &[&[Entry]] = &[
+    control::TABLE,
+    custom::TABLE,
+    elementwise::TABLE,
+    layers::TABLE,
+    random::TABLE,
+    reduce::TABLE,
+    shape::TABLE,
+];

@@ -1,0 +1,121 @@
+//! Reading a tensor at subscripts that are affine in the indices.
+
+use tenfuse_ir::graph::{Span, WindowSpec};
+use tenfuse_ir::{Builder, Condition, Op, Result, Size, Value, bail};
+
+use super::indices::{Indices, Lifted, factors, union};
+use crate::parts::{flat, reversed};
+
+/// A tensor with a subscript for each axis. All of them are within range.
+#[derive(Clone)]
+pub(super) struct Read {
+    pub data: Value,
+    pub subscripts: Vec<Size>,
+}
+
+/// What must not be negative for a subscript to be within an axis: at its start, and at its end.
+pub(super) fn bounds(subscript: &Size, size: &Size) -> [Size; 2] {
+    [subscript.clone(), size - 1 - subscript]
+}
+
+/// How far an axis must be padded, before and after, to hold an affine subscript. It is padded only where
+/// `facts` show that what is read there is not used. Otherwise the subscript is required to fit.
+pub(super) fn overhang(
+    b: &mut Builder,
+    all: &Indices,
+    (subscript, size): (&Size, &Size),
+    facts: &[Size],
+    place: &str,
+) -> Result<(Size, Size)> {
+    let [before, after] = bounds(subscript, size).map(|bound| {
+        let (Some([least, _]), Some([low, high])) = (all.range(&bound), all.range(subscript))
+        else {
+            bail!(Internal, "{subscript} is not affine")
+        };
+        if facts.iter().any(|fact| all.holds(&(&bound - fact))) {
+            return Ok((-least).maximum(0));
+        }
+        let complaint =
+            format!("the index of {place} runs from {low} to {high}, which is out of range");
+        let used = factors(subscript).into_iter().flatten();
+        let any: Size = used.map(|(index, _)| all.extent(index).minimum(1)).product();
+        if least.at_most(-1) && any != 0 {
+            bail!(Model, "{complaint}; pad the tensor, or choose with `where` on the index");
+        }
+        b.require(Condition::at_most(0, least * any), &complaint).map(|()| Size::ZERO)
+    });
+    Ok((before?, after?))
+}
+
+/// Indices that together step evenly along an axis. The first is the outermost.
+struct Run {
+    indices: Vec<usize>,
+    len: Size,
+    step: Size,
+}
+
+/// The runs of a subscript whose factors are all positive. `i * n + j` is one if `j` runs up to `n`.
+fn runs(all: &Indices, terms: Vec<(usize, Size)>) -> Vec<Run> {
+    let single = |(index, step)| Run { indices: vec![index], len: all.extent(index).clone(), step };
+    let mut runs: Vec<Run> = terms.into_iter().map(single).collect();
+    loop {
+        let mut pairs = (0..runs.len()).flat_map(|a| (0..runs.len()).map(move |b| (a, b)));
+        let tile =
+            |&(a, b): &(usize, usize)| a != b && runs[a].step == &runs[b].step * &runs[b].len;
+        let Some((outer, inner)) = pairs.find(tile) else { return runs };
+        let indices = [&runs[outer].indices[..], &runs[inner].indices].concat();
+        let (len, step) = (&runs[outer].len * &runs[inner].len, runs[inner].step.clone());
+        runs[outer] = Run { indices, len, step };
+        runs.remove(inner);
+    }
+}
+
+impl Read {
+    /// The elements as a view, unless an index steps by a size that is not a constant.
+    pub fn view(&self, b: &mut Builder, all: &Indices) -> Result<Option<Lifted>> {
+        let terms: Option<Vec<_>> = self.subscripts.iter().map(factors).collect();
+        let Some(terms) = terms else { return Ok(None) };
+        let used: Vec<usize> = terms.iter().flatten().map(|&(index, _)| index).collect();
+        if union([&used[..]]).len() < used.len() {
+            // An index on several axes, as on a diagonal, takes even steps through the elements.
+            let sizes = self.subscripts.iter().zip(b.shape(self.data));
+            let position = sizes.fold(Size::ZERO, |outer, (at, size)| outer * size + at);
+            return Self { data: flat(b, self.data)?, subscripts: vec![position] }.view(b, all);
+        }
+
+        // The indices along each axis of `x`.
+        let (mut x, mut labels) = (self.data, vec![Vec::new(); terms.len()]);
+        let mut backwards = Vec::new();
+        for (axis, mut terms) in terms.into_iter().enumerate() {
+            for (index, factor) in terms.iter_mut().filter(|(_, factor)| factor.at_most(0)) {
+                backwards.push(*index);
+                *factor = -&*factor;
+            }
+            let runs = runs(all, terms);
+            let step = |run: &Run| run.step.as_usize().filter(|&step| step <= i32::MAX as usize);
+            let steps: Option<Vec<usize>> = runs.iter().map(step).collect();
+            let (Some(steps), Some([low, high])) = (steps, all.range(&self.subscripts[axis]))
+            else {
+                return Ok(None);
+            };
+            let span = match &runs[..] {
+                [only] => Span::new(low, &only.len).step_by(steps[0] as i64),
+                _ => Span::new(&low, high - &low + 1),
+            };
+            x = b.slice(x, axis, span)?;
+            for at in (1..runs.len()).rev() {
+                let stride = if at == 1 { steps[0] } else { 1 };
+                let window = WindowSpec::new(axis, runs[at].len.clone(), stride, steps[at]);
+                x = b.add(Op::Window(window), &[x])?;
+                labels.push(runs[at].indices.clone());
+            }
+            labels[axis] = runs.first().map_or(Vec::new(), |run| run.indices.clone());
+        }
+        let indices = labels.concat();
+        let mut value = b.reshape(x, &all.extents(&indices))?;
+        for (axis, _) in indices.iter().enumerate().filter(|(_, at)| backwards.contains(at)) {
+            value = reversed(b, value, axis)?;
+        }
+        Ok(Some(Lifted { value, indices }))
+    }
+}
