@@ -2,17 +2,19 @@
 //!
 //! A short transform is one product. A long one is split by the factors of its length (Cooley and
 //! Tukey). One whose length is unknown, or has a large prime factor, becomes a convolution of a
-//! length that does split (Bluestein). Complex numbers are pairs along the last axis.
+//! length that does split (Bluestein). An unknown length takes an unknown number of splits, so those
+//! run in a loop. Complex numbers are pairs along the last axis.
 
 use std::f64::consts::FRAC_PI_2;
 
-use tenfuse_ir::UnaryOp::{Ceil, Cos};
+use tenfuse_ir::UnaryOp::{Ceil, Cos, Log};
 use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
 
 use crate::pad::pad_axis;
-use crate::parts::{dimensions, rank, widened};
+use crate::parts::{dimensions, iota, measure_all, rank, widened};
+use crate::steps::iterate;
 
 /// The longest transform that is one product.
 const LONGEST_DIRECT: usize = 256;
@@ -118,18 +120,29 @@ fn multiply(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
     })
 }
 
-/// Sums `[rows, at most len, parts]` into `[rows, kept..]` by one product.
-fn direct(b: &mut Builder, x: Value, len: &Size, kept: &[Size; 2], sign: f64) -> Result<Value> {
-    let [rows, read, parts] = dimensions(b, x)?;
-    let layout = [read.clone(), parts.clone(), kept[0].clone(), kept[1].clone()];
+/// The real matrix of a transform from some of its positions and parts to some others.
+fn matrix(
+    b: &mut Builder,
+    len: &Size,
+    [read, kept]: [&[Size; 2]; 2],
+    sign: f64,
+    dtype: DType,
+) -> Result<Value> {
+    let layout = [&read[..], kept].concat();
     let [j, from, k, to] = [0, 1, 2, 3].map(|axis| b.positions(&layout, axis));
     let angles = formula(b, [j?, from?, k?, to?], |[j, from, k, to]| {
         (j * k * 4.0 + ((from - to) * sign + 4.0) * len) % &(len * 4)
     })?;
     let steps = b.add(Op::Iota(len * 4), &[])?;
-    let cosines = cosine(b, steps, len, b.dtype(x))?;
+    let cosines = cosine(b, steps, len, dtype)?;
     let matrix = b.take(cosines, angles, 0)?;
-    let matrix = b.reshape(matrix, &[&read * &parts, &kept[0] * &kept[1]])?;
+    b.reshape(matrix, &[&read[0] * &read[1], &kept[0] * &kept[1]])
+}
+
+/// Sums `[rows, at most len, parts]` into `[rows, kept..]` by one product.
+fn direct(b: &mut Builder, x: Value, len: &Size, kept: &[Size; 2], sign: f64) -> Result<Value> {
+    let [rows, read, parts] = dimensions(b, x)?;
+    let matrix = matrix(b, len, [&[read.clone(), parts.clone()], kept], sign, b.dtype(x))?;
     let x = b.reshape(x, &[rows.clone(), read * parts])?;
     let sums = b.matmul(x, matrix)?;
     b.reshape(sums, &[rows, kept[0].clone(), kept[1].clone()])
@@ -169,35 +182,122 @@ fn factored(b: &mut Builder, x: Value, factors: &[Size], sign: f64) -> Result<Va
     b.reshape(x, &[rows, len, two])
 }
 
+/// A transform of length `radix` to the power `count`, as a loop in which every stage has the same
+/// shapes (Pease). The spectrum is in the order of its positions' reversed digits. A convolution does
+/// not mind that, since its way back undoes the stages one by one.
+struct Stages {
+    count: Size,
+    radix: Size,
+    /// The length over the radix.
+    others: Size,
+}
+
+impl Stages {
+    /// The fewest that are `least` long, which is over 1. Sizes have no roots, so these are measured.
+    fn covering(b: &mut Builder, least: &Size) -> Result<Self> {
+        let least = b.size_value(least, DType::F64)?;
+        // Rounding errors cannot carry this across a whole power.
+        let nearly = formula(b, [least], |[least]| least - 0.5)?;
+        let count =
+            formula(b, [nearly], |[x]| (x.map(Log) / (LARGEST_FACTOR as f64).ln()).map(Ceil))?;
+        let radix = formula(b, [nearly, count], |[x, count]| x.pow(1.0 / count).map(Ceil))?;
+        let others = formula(b, [radix, count], |[radix, count]| {
+            radix.cast(DType::I64).pow(count.cast(DType::I64) - 1.0)
+        })?;
+        let sizes = measure_all(b, &[count, radix, others])?;
+        let [count, radix, others] = [0, 1, 2].map(|at| sizes[at].clone());
+        Ok(Self { count, radix, others })
+    }
+
+    fn len(&self) -> Size {
+        &self.radix * &self.others
+    }
+
+    /// Takes `[rows, len, 2]` to its spectrum, or back without dividing. `roots` are the `[len, 2]` powers
+    /// of exp(-2πi / len).
+    fn run(&self, b: &mut Builder, x: Value, roots: Value, back: bool) -> Result<Value> {
+        let (Self { count, radix, others }, [rows, len, two]) = (self, dimensions(b, x)?);
+        let (whole, sign) = ([radix.clone(), two.clone()], if back { 1.0 } else { -1.0 });
+        let matrix = matrix(b, radix, [&whole; 2], sign, b.dtype(x))?;
+        let [digit_first, digit_last] = [[radix, others], [others, radix]]
+            .map(|[outer, inner]| [&rows, outer, inner, &two].map(Size::clone));
+        let given = iterate(b, count, &[x], &[matrix, roots], &|b, step, x, fixed| {
+            let (rest, digit) = (b.positions(&[others.clone(), Size::ONE], 0)?, iota(b, radix)?);
+            let turns = formula(b, [step, rest, digit], |[step, rest, digit]| {
+                // The low digits of the rest are the frequencies that earlier stages found.
+                let found = step.like(radix).pow(if back { -step + &(count - 1) } else { step });
+                // A negative index counts from the end, which gives the conjugate.
+                (rest - rest % found) * -sign * digit
+            })?;
+            let twiddles = b.take(fixed[1], turns, 0)?;
+            let summed = |b: &mut Builder, x: Value| {
+                let x = b.reshape(x, &[&rows * others, radix * 2])?;
+                let sums = b.matmul(x, fixed[0])?;
+                b.reshape(sums, &digit_last)
+            };
+            let x = if back {
+                let x = b.reshape(x[0], &digit_last)?;
+                let x = multiply(b, x, twiddles)?;
+                let x = summed(b, x)?;
+                b.permute(x, &[0, 2, 1, 3])?
+            } else {
+                let x = b.reshape(x[0], &digit_first)?;
+                let x = b.permute(x, &[0, 2, 1, 3])?;
+                let x = summed(b, x)?;
+                multiply(b, x, twiddles)?
+            };
+            Ok(vec![b.reshape(x, &[&rows, &len, &two].map(Size::clone))?])
+        })?;
+        Ok(given[0])
+    }
+
+    /// As [`cyclic`].
+    fn cyclic(&self, b: &mut Builder, x: Value, filter: Value) -> Result<Value> {
+        let ([rows, _, two], len) = (dimensions(b, x)?, self.len());
+        let turns = b.positions(&[len.clone(), Size::ONE], 0)?;
+        let (roots, x) = (phase(b, turns, &len, -1.0, b.dtype(x))?, padded(b, x, &len)?);
+        let x = b.reshape(x, &[rows, len, two])?;
+        let (x, filter) = (self.run(b, x, roots, false)?, self.run(b, filter, roots, false)?);
+        let x = multiply(b, x, filter)?;
+        self.run(b, x, roots, true)
+    }
+}
+
+/// The cyclic convolution of `[rows, at most period, 2]` with a `[1, period, 2]` filter, times the period.
+fn cyclic(b: &mut Builder, x: Value, filter: Value, factors: &[Size]) -> Result<Value> {
+    let (x, filter) = (factored(b, x, factors, -1.0)?, factored(b, filter, factors, -1.0)?);
+    let x = multiply(b, x, filter)?;
+    factored(b, x, factors, 1.0)
+}
+
 /// A transform of any length, from 2jk = j² + k² - (k - j)².
 fn convolved(b: &mut Builder, x: Value, len: &Size, sign: f64) -> Result<Value> {
-    let least = len * 2;
-    let factors =
-        match least.as_usize().and_then(usize::checked_next_power_of_two).and_then(factors) {
-            Some(factors) => factors,
-            None => {
-                // Sizes have no roots, so this one is measured.
-                let least = b.size_value(&least, DType::F64)?;
-                let root =
-                    formula(b, [least], |[x]| (x + 0.5).pow(1.0 / 3.0).map(Ceil).cast(DType::I64))?;
-                vec![b.measure(root)?.remove(0); 3]
-            }
-        };
-    let (period, dtype): (Size, _) = (factors.iter().product(), b.dtype(x));
-    let chirp = |b: &mut Builder, count: &Size, sign: f64| {
+    let (least, dtype) = (len * 2, b.dtype(x));
+    // The period is at least twice the length, so only the filter's far half counts from the end.
+    let chirp = |b: &mut Builder, count: &Size, period: &Size, sign: f64| {
         let j = b.positions(&[Size::ONE, count.clone(), Size::ONE], 1)?;
         let squares = formula(b, [j], |[j]| {
-            let distance = j.min(-j + &period);
+            let distance = j.min(-j + period);
             distance * distance
         })?;
-        phase(b, squares, &(len * 2), sign, dtype)
+        phase(b, squares, &least, sign, dtype)
     };
-    let (inward, filter) = (chirp(b, &dimensions::<3>(b, x)?[1], sign)?, chirp(b, &period, -sign)?);
+    let inward = chirp(b, &dimensions::<3>(b, x)?[1], &least, sign)?;
     let x = multiply(b, x, inward)?;
-    let (x, filter) = (factored(b, x, &factors, -1.0)?, factored(b, filter, &factors, -1.0)?);
-    let x = multiply(b, x, filter)?;
-    let x = factored(b, x, &factors, 1.0)?;
-    let (x, outward) = (b.slice(x, 1, Span::new(0, len))?, chirp(b, len, sign)?);
+    let x = match least.as_usize().and_then(usize::checked_next_power_of_two).and_then(factors) {
+        Some(factors) => {
+            let period = factors.iter().product();
+            let filter = chirp(b, &period, &period, -sign)?;
+            cyclic(b, x, filter, &factors)?
+        }
+        None => {
+            let stages = Stages::covering(b, &least)?;
+            let filter = chirp(b, &stages.len(), &stages.len(), -sign)?;
+            stages.cyclic(b, x, filter)?
+        }
+    };
+    let [_, period, _] = dimensions(b, x)?;
+    let (x, outward) = (b.slice(x, 1, Span::new(0, len))?, chirp(b, len, &least, sign)?);
     let x = multiply(b, x, outward)?;
     formula(b, [x], |[x]| x / &period)
 }
