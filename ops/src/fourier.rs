@@ -7,7 +7,7 @@
 
 use std::f64::consts::FRAC_PI_2;
 
-use tenfuse_ir::UnaryOp::{Ceil, Cos, Log};
+use tenfuse_ir::UnaryOp::{Ceil, Cos, Log, Sqrt};
 use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
@@ -22,17 +22,36 @@ const LONGEST_DIRECT: usize = 256;
 /// smaller one more passes over memory.
 const LARGEST_FACTOR: usize = 64;
 
+/// What the sums of a transform are divided by.
+#[derive(Clone, Copy)]
+pub enum Divisor {
+    /// Nothing.
+    One,
+    /// The square root of the length.
+    Root,
+    /// The length.
+    Length,
+}
+
 /// A discrete Fourier transform.
 pub struct Transform {
     /// Its length, to which the signal is cut or padded with zeros.
     pub len: Size,
-    /// Whether it goes from frequencies to a signal, and so divides by the length.
+    /// Whether it goes from frequencies to a signal.
     pub inverse: bool,
     /// Whether the signal is real, and only the first half of its spectrum is stored.
     pub one_sided: bool,
+    /// Its scale.
+    pub divisor: Divisor,
 }
 
 impl Transform {
+    /// One that divides by the length if it is an inverse.
+    pub fn new(len: Size, inverse: bool, one_sided: bool) -> Self {
+        let divisor = if inverse { Divisor::Length } else { Divisor::One };
+        Self { len, inverse, one_sided, divisor }
+    }
+
     /// As [`Transform::apply`], along any axis but the last.
     pub fn along(&self, b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
         let mut order = Vec::from_iter(0..rank(b, x));
@@ -71,7 +90,11 @@ impl Transform {
             let spans = [Span::new(0, &b.shape(sums)[0])].into_iter();
             let spans = spans.chain(kept.iter().map(|size| Span::new(0, size))).collect();
             let sums = b.add(Op::Slice(spans), &[sums])?;
-            if self.inverse { formula(b, [sums], |[sums]| sums / len) } else { Ok(sums) }
+            formula(b, [sums], |[sums]| match self.divisor {
+                Divisor::One => sums,
+                Divisor::Root => sums / sums.like(len).map(Sqrt),
+                Divisor::Length => sums / len,
+            })
         })?;
         b.reshape(result, &[outer, &kept].concat())
     }

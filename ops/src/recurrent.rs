@@ -3,10 +3,10 @@
 use tenfuse_ir::BinaryOp::{Add, Mul};
 use tenfuse_ir::formula::{Term, formula};
 use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Result, Size, Value};
+use tenfuse_ir::{Builder, DType, Result, Size, Value};
 
 use crate::activation::clip;
-use crate::parts::{dimensions, plus, rank, reversed};
+use crate::parts::{dimensions, plus, rank, reversed, stack, zeros};
 use crate::steps::{iterate, slice_at};
 
 /// A kind of cell.
@@ -50,6 +50,8 @@ pub struct Cell<'a> {
     pub biases: Option<[Value; 2]>,
     /// What an LSTM's first three gates see of its cell, as `[3 * size]`.
     pub peepholes: Option<Value>,
+    /// The `[narrower, size]` weights by which an LSTM narrows its hidden state, and so the state's weights.
+    pub narrowing: Option<Value>,
 }
 
 impl Cell<'_> {
@@ -65,7 +67,8 @@ impl Cell<'_> {
         lengths: Option<Value>,
         backward: bool,
     ) -> Result<Vec<Value>> {
-        let ([length, _, _], [_, size]) = (dimensions(b, x)?, dimensions(b, self.weights[1])?);
+        let ([length, _, _], [_, size]) =
+            (dimensions(b, x)?, dimensions(b, initial[initial.len() - 1])?);
         let (projection, weights) = (b.transpose(self.weights[0])?, b.transpose(self.weights[1])?);
         let (mut inputs, mut extra) = (b.matmul(x, projection)?, self.peepholes);
         if let Some([mut outer, inner]) = self.biases {
@@ -76,26 +79,42 @@ impl Cell<'_> {
             }
             inputs = b.binary(Add, inputs, outer)?;
         }
-        let fixed: Vec<Value> = [inputs, weights].into_iter().chain(extra).chain(lengths).collect();
-        let mut given = iterate(b, &length, initial, &fixed, &|b, mut time, old, fixed| {
+        let narrowing = self.narrowing.map(|weights| b.transpose(weights)).transpose()?;
+        let optional = [extra, narrowing, lengths];
+        let fixed: Vec<Value> =
+            [inputs, weights].into_iter().chain(optional.into_iter().flatten()).collect();
+        let step = |b: &mut Builder, mut time: Value, old: &[Value], fixed: &[Value]| {
             if backward {
                 time = formula(b, [time], |[time]| -time + &(&length - 1))?;
             }
-            let (operands, extra) = ([time, fixed[0], fixed[1]], extra.map(|_| fixed[2]));
+            let (operands, mut rest) = ([time, fixed[0], fixed[1]], fixed[2..].iter().copied());
+            let [extra, narrowing, lengths] = optional.map(|outer| outer.and_then(|_| rest.next()));
             let mut new = match self.kind {
                 Kind::Gru => vec![self.gru(b, &size, old[0], operands, extra)?],
                 _ => self.step(b, &size, old, operands, extra)?,
             };
+            if let Some(narrowing) = narrowing {
+                new[0] = b.matmul(new[0], narrowing)?;
+            }
             new.push(new[0]);
-            if lengths.is_some() {
+            if let Some(lengths) = lengths {
                 let zero = b.number(fixed[0], 0.0);
-                let over = formula(b, [time], |[time]| time.at_least(fixed[fixed.len() - 1]))?;
+                let over = formula(b, [time], |[time]| time.at_least(lengths))?;
                 for (new, &old) in new.iter_mut().zip(old.iter().chain([&zero])) {
                     *new = b.select(over, old, *new)?;
                 }
             }
             Ok(new)
-        })?;
+        };
+        // One step needs no loop, which nothing could fuse across.
+        if length == 1 {
+            let first = zeros(b, DType::I64, &[])?;
+            let mut given = step(b, first, initial, &fixed)?;
+            given.rotate_right(1);
+            given[0] = stack(b, &given[..1], 0)?;
+            return Ok(given);
+        }
+        let mut given = iterate(b, &length, initial, &fixed, &step)?;
         given.rotate_right(1);
         if backward {
             given[0] = reversed(b, given[0], 0)?;

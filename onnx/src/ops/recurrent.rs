@@ -77,8 +77,9 @@ pub(super) fn recurrent(b: &mut Builder, n: &mut Call, kind: Kind) -> Result<Val
         }
         let (activations, weights) =
             (&activations[direction * defaults.len()..], [projection, weights]);
-        let order = &[0, 1, 2, 3];
-        let cell = Cell { kind, order, activations, clip, variant, weights, biases, peepholes };
+        let (order, narrowing) = (&[0, 1, 2, 3], None);
+        let cell =
+            Cell { kind, order, activations, clip, variant, weights, biases, peepholes, narrowing };
         let given = cell.run(b, x, &initial, lengths, backward)?;
         results.iter_mut().zip(given).for_each(|(all, one)| all.push(one));
     }

@@ -46,7 +46,7 @@ pub(super) fn dft(b: &mut Builder, n: &mut Call) -> Result<Value> {
         None if inverse && one_sided => (&b.shape(x)[axis] - 1) * 2,
         None => b.shape(x)[axis].clone(),
     };
-    Transform { len, inverse, one_sided }.along(b, x, axis)
+    Transform::new(len, inverse, one_sided).along(b, x, axis)
 }
 
 pub(super) fn stft(b: &mut Builder, n: &mut Call) -> Result<Value> {
@@ -62,6 +62,6 @@ pub(super) fn stft(b: &mut Builder, n: &mut Call) -> Result<Value> {
         (None, Some(window)) => b[window].ty.count(),
         (None, None) => whole,
     };
-    let transform = Transform { len, inverse: false, one_sided: n.flag("onesided", true)? };
+    let transform = Transform::new(len, false, n.flag("onesided", true)?);
     ops::signal::stft(b, x, window, positive("frame_step", step)?, &transform)
 }
