@@ -4,11 +4,13 @@
 use tenfuse_ir::Result;
 pub use tenfuse_ir::Size;
 
+pub use crate::layers::recurrent::recurrent_parameters;
 use crate::layers::{Module, Parameter, Visitor};
 pub use crate::module::members;
 pub use crate::ops::control::{checkpoint_any, cond_any, while_loop_any};
 pub use crate::ops::custom::{custom_gradient_any, scan_any};
 pub use crate::ops::notation::over_any;
+pub use crate::ops::recurrent::{Recurrence, RecurrentKind};
 use crate::state::with_trace;
 pub use crate::trace::{trace_any, trace_in};
 
@@ -24,6 +26,7 @@ pub fn at<T>(file: String, line: u32, work: impl FnOnce() -> T) -> Result<T> {
 }
 
 /// Parameters under their paths, as a module.
+#[derive(Debug)]
 pub struct Members(pub Vec<(String, Parameter)>);
 
 impl Module for Members {

@@ -3,10 +3,10 @@
 use std::f64::consts::{FRAC_PI_2, LN_2, PI};
 
 use tenfuse_ir::UnaryOp::{Abs, Cos, Exp, Expm1, Log, Log1p, Sin, Sqrt};
-use tenfuse_ir::formula::Term;
+use tenfuse_ir::formula::{Term, formula};
 use tenfuse_ir::{Builder, DType, Result, Value};
 
-use crate::parts::of_reals;
+use crate::parts::{of_reals, widened};
 
 /// Beyond this, `exp(-x)` is lost beside `exp(x)` even in f64.
 const ONE_SIDED: f64 = 20.0;
@@ -39,6 +39,28 @@ pub fn atan(b: &mut Builder, x: Value) -> Result<Value> {
         let series = (0..terms).rev().fold(last, |rest, k| coefficient(k) - rest * square);
         let angle = gentle * 2.0 / divisor * series;
         odd(x, angle.unless(steep, -angle + FRAC_PI_2))
+    })
+}
+
+/// The angle of the point `(x, y)`, from -π to π. At the origin its gradient is 0.
+pub fn atan2(b: &mut Builder, [y, x]: [Value; 2]) -> Result<Value> {
+    widened(b, y, |b, y| {
+        let x = b.cast(x, b.dtype(y))?;
+        formula(b, [y, x], |[y, x]| {
+            // The reciprocal shows the sign of a zero.
+            let [below, left] = [y, x].map(|v| (v + 1.0 / v).below(0.0));
+            let (height, width) = (y.map(Abs), x.map(Abs));
+            // The angle from the nearer axis has a finite gradient on both of them.
+            let steep = height.above(width);
+            let tangent = y.unless(steep, x) / x.unless(steep, y);
+            // Two zeros count as a tangent of 0, and two infinities as one of 1.
+            let is_zero = width.equals(0.0);
+            let undefined = height.equals(width) & (is_zero | width.equals(f64::INFINITY));
+            let limit = x.like(1.0).unless(is_zero, 0.0);
+            let angle = tangent.unless(undefined, limit.unless(below ^ left, -limit)).with(atan);
+            let half_turn = x.like(PI).unless(below, -PI);
+            angle.unless(left, half_turn + angle).unless(steep, half_turn * 0.5 - angle)
+        })
     })
 }
 

@@ -10,7 +10,7 @@ use crate::parts::{dimensions, plus, rank, reversed, stack, zeros};
 use crate::steps::{iterate, slice_at};
 
 /// A kind of cell.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     /// One activation.
     Plain,

@@ -33,6 +33,12 @@ pub fn cosine_window(
     })
 }
 
+/// A window, but 1 if it has one element, which then stands for its middle and not for an edge.
+pub fn open_if_single(b: &mut Builder, window: Value) -> Result<Value> {
+    let len = b.size_value(&b[window].ty.count(), DType::I64)?;
+    formula(b, [window, len], |[window, len]| window.unless(len.equals(1.0), 1.0))
+}
+
 /// The `[len / 2 + 1, filters]` triangles for a transform of length `len`. Their corners are evenly
 /// spaced in mels, and are rounded down to whole bins. The rate and the edges are in hertz.
 pub fn mel_weights(

@@ -43,7 +43,7 @@ fn rounded(op: UnaryOp, x: &Var) -> Result<Var> {
 }
 
 /// Applies a function of two operands in `dtype`.
-fn binary_in(
+pub(super) fn binary_in(
     dtype: DType,
     [a, b]: [&Var; 2],
     apply: impl FnOnce(&mut Builder, [Value; 2]) -> Result<Value>,

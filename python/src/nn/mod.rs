@@ -6,6 +6,7 @@ mod layers;
 mod modules;
 pub(crate) mod operator;
 mod ops;
+mod recurrent;
 mod results;
 mod sizes;
 mod table;
@@ -39,7 +40,7 @@ fn at<T>(py: Python<'_>, (file, line): Site, work: impl FnOnce() -> Result<T>) -
 }
 
 pub(crate) fn register(native: &Bound<'_, PyModule>) -> PyResult<()> {
-    add_module(native, "layers", Scope::Anywhere, &[layers::TABLE])?;
+    add_module(native, "layers", Scope::Anywhere, &[layers::TABLE, recurrent::TABLE])?;
     add_module(native, "ops", Scope::Trace, ops::TABLES)?;
     add_module(native, "sizes", Scope::Anywhere, &[sizes::TABLE])?;
     native.add_class::<values::Parameter>()?;

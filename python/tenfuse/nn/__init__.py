@@ -8,4 +8,5 @@ from .._var import Parameter as Parameter
 from ._attention import *
 from ._layers import *
 from ._module import *
+from ._recurrent import *
 from ._stateless import *

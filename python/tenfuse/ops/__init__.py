@@ -12,3 +12,5 @@ from ._layers import *
 from ._random import *
 from ._reduce import *
 from ._shape import *
+from ._signal import *
+from ._trigonometry import *

@@ -68,6 +68,7 @@ fn exact(name: &str) -> fn(f64, f64) -> f64 {
         "asin" => |x, _| x.asin(),
         "acos" => |x, _| x.acos(),
         "atan" => |x, _| x.atan(),
+        "atan2" => f64::atan2,
         "sinh" => |x, _| x.sinh(),
         "cosh" => |x, _| x.cosh(),
         "tanh" => |x, _| x.tanh(),
@@ -118,6 +119,19 @@ fn model(name: &str) -> Graph {
         "silu" => ops::silu,
         "mish" => ops::mish,
         "hardswish" => ops::hardswish,
+        "tan" => ops::tan,
+        "asin" => ops::asin,
+        "acos" => ops::acos,
+        "atan" => ops::atan,
+        "sinh" => ops::sinh,
+        "cosh" => ops::cosh,
+        "asinh" => ops::asinh,
+        "acosh" => ops::acosh,
+        "atanh" => ops::atanh,
+        "atan2" => {
+            let inputs = ["x", "z"].map(|name| (name, Spec::new(shape!["n"], DType::F32)));
+            return tenfuse::trace(inputs, |[x, z]| ops::atan2(x, z)).unwrap();
+        }
         _ if name.starts_with(char::is_uppercase) => return imported(name),
         _ if BinaryOp::from_name(name).is_some() => {
             let inputs = "%x = input : f32[n]\n%z = input : f32[n]";

@@ -84,3 +84,20 @@ fn a_function_gives_an_onnx_operator_its_meaning() {
     let values = |name| outputs.get(name).unwrap().values::<f32>().unwrap().to_vec();
     assert_eq!([values("y"), values("dy_dx")], [[8.0, -1.0], [12.0, 3.0]]);
 }
+
+#[test]
+fn a_recurrent_layer_takes_pytorchs_names_and_gates() {
+    let lstm = nn::LSTM::new(1, 1, nn::RecurrentOptions::new().bias(false)).unwrap();
+    let gates = |values: [f32; 4]| Tensor::new(&[4, 1], values.to_vec()).unwrap();
+    let state = [("weight_ih_l0", [0.5, -1.0, 2.0, 1.5]), ("weight_hh_l0", [1.0, 0.25, -2.0, 3.0])];
+    lstm.load_state_dict(&state.map(|(name, values)| (name.to_owned(), gates(values)))).unwrap();
+    let graph = lstm.trace([("x", floats(shape!["n", 1]))], |[x]| {
+        let (output, [_, cell]) = lstm.forward(&x, None, None);
+        ops::concat(&[output, cell], 0)
+    });
+    let inputs = [("x", Tensor::new(&[2, 1], vec![1.0f32, -0.5]).unwrap())];
+    let outputs = tenfuse::compile(&graph.unwrap(), &cpu()).unwrap().run(&inputs).unwrap();
+    let got = outputs.get("y").unwrap().values::<f32>().unwrap();
+    let wanted = [0.43912, -0.08461, -0.13338];
+    assert!(got.len() == 3 && got.iter().zip(wanted).all(|(x, y)| (x - y).abs() < 1e-5), "{got:?}");
+}

@@ -6,8 +6,11 @@ mod custom;
 mod elementwise;
 mod layers;
 mod random;
+mod recurrent;
 mod reduce;
 mod shape;
+mod signal;
+mod trigonometry;
 
 use super::table::Entry;
 
@@ -17,6 +20,9 @@ pub(super) const TABLES: &[&[Entry]] = &[
     elementwise::TABLE,
     layers::TABLE,
     random::TABLE,
+    recurrent::TABLE,
     reduce::TABLE,
     shape::TABLE,
+    signal::TABLE,
+    trigonometry::TABLE,
 ];
