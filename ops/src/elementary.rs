@@ -142,6 +142,8 @@ pub fn acosh(b: &mut Builder, x: Value) -> Result<Value> {
 pub fn atanh(b: &mut Builder, x: Value) -> Result<Value> {
     of_reals(b, x, |x| {
         let a = x.map(Abs);
-        odd(x, (a * 2.0 / (-a + 1.0)).map(Log1p) * 0.5)
+        let ratio = a * 2.0 / (-a + 1.0);
+        // At a pole the logarithm is flat, and would hide the ratio's infinite gradient.
+        odd(x, ratio.map(Log1p).unless(a.equals(1.0), ratio) * 0.5)
     })
 }

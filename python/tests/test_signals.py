@@ -45,6 +45,11 @@ def test_a_function_and_its_slope(name: str) -> None:
     assert_close(got["dy_dx"], (exact(x + 1e-6) - exact(x - 1e-6)) / 2e-6, 1e-8)
 
 
+def test_atanh_is_infinitely_steep_at_its_poles() -> None:
+    got = pulled(ops.atanh, x=Spec((2,))).run({"x": np.float32([-1, 1]), "g": np.float32([1, 1])})
+    assert (got["y"].tolist(), got["dy_dx"].tolist()) == ([-np.inf, np.inf], [np.inf, np.inf])
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_atan2_at_zeros_infinities_and_nan(dtype: Any) -> None:
     sizes = np.array([0, np.finfo(dtype).smallest_subnormal, 0.5, 3, np.inf, np.nan], dtype)
