@@ -44,14 +44,18 @@ pub fn length(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
     of_reals(b, x, |x| (x * x).reduce(Sum, axes).map(Sqrt))
 }
 
-/// The p-norm of what `sums` adds up.
+/// The p-norm of what `sums` adds up. Where that is 0, so is the gradient.
 pub fn p_norm(
     b: &mut Builder,
     x: Value,
     p: f64,
     sums: impl Fn(&mut Builder, Value) -> Result<Value>,
 ) -> Result<Value> {
-    of_reals(b, x, |x| x.map(Abs).pow(p).with(sums).pow(p.recip()))
+    of_reals(b, x, |x| {
+        let sums = x.map(Abs).pow(p).with(sums);
+        let is_zero = sums.equals(0.0);
+        sums.unless(is_zero, 1.0).pow(p.recip()).unless(is_zero, 0.0)
+    })
 }
 
 /// The logarithm of the sum.

@@ -58,7 +58,10 @@ fn neighbours(
             let whole = b.binary_with(Add, base, offset)?;
             let index = formula(b, [whole], |[whole]| pixel(whole, size, outside))?;
             let weight = formula(b, [at, whole], |[at, whole]| {
-                mode.weight((at - whole).map(Abs), -0.75).cast(dtype)
+                // With neither `abs` nor `max`, the slope at a pixel's centre is that towards the next.
+                let distance = if offset > 0.0 { whole - at } else { at - whole };
+                if mode == Mode::Linear { 1.0 - distance } else { mode.weight(distance, -0.75) }
+                    .cast(dtype)
             })?;
             let beyond = formula(b, [whole], |[whole]| whole.below(0.0) | whole.at_least(size))?;
             for (mut indices, mut weights, mut voids) in corners.iter().cloned() {
