@@ -165,6 +165,7 @@ macro_rules! operators {
 
 operators!(Add add add, Sub sub sub, Mul mul mul, Div div div, Rem rem fmod);
 operators!(BitAnd bitand bitwise_and, BitOr bitor bitwise_or, BitXor bitxor bitwise_xor);
+operators!(Shl shl bitwise_left_shift, Shr shr bitwise_right_shift);
 operators!(@unary Neg neg neg: Var, &Var);
 operators!(@unary Not not bitwise_not: Var, &Var);
 

@@ -3,9 +3,10 @@
 use tenfuse_ir::BinaryOp::Add;
 use tenfuse_ir::UnaryOp::{Abs, Exp, Expm1, Log1p, Sigmoid, Tanh};
 use tenfuse_ir::formula::formula;
-use tenfuse_ir::{Builder, Composite, DType, ReduceOp, Result, Scalar, Value};
+use tenfuse_ir::{Builder, Composite, Condition, DType, ReduceOp, Result, Scalar, Value};
 
 use crate::parts::{of_reals, scaled, widened};
+use crate::view::split;
 
 /// `max(x, 0)`.
 pub fn relu(b: &mut Builder, x: Value) -> Result<Value> {
@@ -112,8 +113,9 @@ pub fn softsign(b: &mut Builder, x: Value) -> Result<Value> {
     of_reals(b, x, |x| x / (x.map(Abs) + 1.0))
 }
 
-/// 0 where `|x|` is within `limit`, and elsewhere `x` moved towards 0 by `bias`.
-pub fn shrink(b: &mut Builder, x: Value, limit: f64, bias: f64) -> Result<Value> {
+/// 0 where `|x|` is within `limit`, and elsewhere `x` moved towards 0 by `bias`. NaN gives 0, unless
+/// `keeps_nan`.
+pub fn shrink(b: &mut Builder, x: Value, limit: f64, bias: f64, keeps_nan: bool) -> Result<Value> {
     let dtype = b.dtype(x);
     let wide = if dtype.is_float() { dtype.computed() } else { DType::F64 };
     // A whole bias leaves integers exact, even those that f64 would round.
@@ -124,7 +126,18 @@ pub fn shrink(b: &mut Builder, x: Value, limit: f64, bias: f64) -> Result<Value>
     });
     formula(b, [x], |[x]| {
         let (real, x) = (x.cast(wide), x.cast(shifted));
-        let high = x.like(0.0).unless(real.above(limit), x - bias);
+        let is_high = if keeps_nan { !real.at_most(limit) } else { real.above(limit) };
+        let high = x.like(0.0).unless(is_high, x - bias);
         high.unless(real.below(-limit), x + bias).cast(dtype)
+    })
+}
+
+/// The first half of an axis, times the sigmoid of the second.
+pub fn glu(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+    let len = b.shape(x)[axis].clone();
+    b.require(Condition::equal(len.modulo(2), 0), "the axis to halve has an odd size")?;
+    widened(b, x, |b, x| {
+        let halves = split(b, x, axis, &[len.floor_div(2), len.floor_div(2)])?;
+        formula(b, [halves[0], halves[1]], |[value, gate]| value * gate.map(Sigmoid))
     })
 }

@@ -89,3 +89,12 @@ pub fn one_hot(
         if wraps { index.unless(index.below(0.0), index + len) } else { index }.equals(at)
     })
 }
+
+/// `len` evenly spaced floats, from rank-0 values. Each half counts from its own end, so both are exact.
+pub fn evenly_spaced(b: &mut Builder, [start, end]: [Value; 2], len: &Size) -> Result<Value> {
+    let (dtype, operands) = (b.dtype(start), [iota(b, len)?, start, end]);
+    formula(b, operands, |[at, start, end]| {
+        let (step, left) = ((end - start) / &(len - 1).maximum(1), at.like(&(len - 1)) - at);
+        (start + step * at.cast(dtype)).unless(left.below(at), end - step * left.cast(dtype))
+    })
+}

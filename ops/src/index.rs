@@ -112,9 +112,21 @@ impl Places {
         b.add(Op::Scatter(self.lookups.clone(), op), &[&[x, updates], &self.indices[..]].concat())
     }
 
-    /// The mean of each element and its updates, which integers round down. Every term is divided
-    /// before the sum, which therefore cannot overflow.
-    pub fn scatter_mean(&self, b: &mut Builder, terms: [Value; 2]) -> Result<Value> {
+    /// A copy of `x` in which what is there is replaced by the identity of `op`.
+    pub fn clear(&self, b: &mut Builder, x: Value, op: ReduceOp) -> Result<Value> {
+        let shape = b.shape(self.indices[0]).to_vec();
+        let identities = b.full(&shape, op.identity(b.dtype(x)))?;
+        self.scatter(b, [x, identities], None)
+    }
+
+    /// The mean of each element's updates, and if `with_own` of the element too. Integers round down.
+    /// Every term is divided before the sum, which therefore cannot overflow.
+    pub fn scatter_mean(
+        &self,
+        b: &mut Builder,
+        mut terms: [Value; 2],
+        with_own: bool,
+    ) -> Result<Value> {
         let dtype = b.dtype(terms[0]);
         ensure!(
             dtype != DType::Bool && b.dtype(terms[1]) == dtype,
@@ -130,7 +142,11 @@ impl Places {
             self.scatter(b, [x?, updates?], Some(ReduceOp::Sum))
         };
         let shapes = terms.map(|x| b.shape(x).to_vec());
-        let ones = shapes.map(|shape| b.full(&shape, Scalar::from_int(DType::I64, 1)));
+        let mut ones = shapes.map(|shape| b.full(&shape, Scalar::from_int(DType::I64, 1)));
+        if !with_own {
+            terms[0] = self.clear(b, terms[0], ReduceOp::Sum)?;
+            ones[0] = self.clear(b, ones[0].clone()?, ReduceOp::Sum);
+        }
         let counts = sum(b, ones)?;
         let counts = b.cast(counts, wide)?;
         let pairs = [[terms[0], counts], [terms[1], self.gather(b, counts)?]];

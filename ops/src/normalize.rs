@@ -5,10 +5,11 @@ use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::WindowSpec;
 use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
 
+use crate::activation::clip;
 use crate::arithmetic::rsqrt;
 use crate::pad::pad_axis;
 use crate::parts::{numbered, of_reals, rank, without_axes};
-use crate::reduce::{position_where, variance};
+use crate::reduce::{p_norm, position_where, variance};
 
 /// 1 at the first maximum over these axes, and 0 elsewhere.
 pub fn hardmax(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
@@ -65,6 +66,16 @@ pub fn over_norm(
         let norm = x.with(norm);
         (x / norm).unless(norm.equals(0.0), 0.0)
     })
+}
+
+/// `x` over its p-norm along these axes, which counts as at least `least`.
+pub fn over_p_norm(b: &mut Builder, x: Value, axes: &[usize], p: f64, least: f64) -> Result<Value> {
+    let norm = |b: &mut Builder, x| {
+        let norm = p_norm(b, x, p, |b, x| b.reduce(ReduceOp::Sum, x, axes))?;
+        let least = b.number(norm, least);
+        clip(b, norm, [Some(least), None])
+    };
+    of_reals(b, x, |x| x / x.with(norm))
 }
 
 /// `x / (bias + alpha * mean(x * x))^beta`, where the mean is over the channels within `reach` before

@@ -12,6 +12,16 @@ use crate::window::Geometry;
 /// The most shifted copies that are added along an axis, and the most that one is from the next.
 const MOST_SHIFTS: usize = 16;
 
+/// The windows of `[batch, channels, image..]`, as `[batch, channels * taps, places]`.
+pub fn unfold(b: &mut Builder, x: Value, geometry: &Geometry) -> Result<Value> {
+    let windows = geometry.windows(b, x, &geometry.padding(), Scalar::from_int(b.dtype(x), 0))?;
+    let (shape, grid) = (b.shape(windows).to_vec(), 2..2 + geometry.image.len());
+    let order = [vec![0, 1], geometry.window_axes(), grid.clone().collect()].concat();
+    let (rows, windows) =
+        (&shape[1] * geometry.window.iter().product::<Size>(), b.permute(windows, &order)?);
+    b.reshape(windows, &[shape[0].clone(), rows, shape[grid].iter().product()])
+}
+
 /// From `[batch, channels * taps, places]` to `[batch, channels, image..]`.
 pub fn fold(b: &mut Builder, x: Value, geometry: &Geometry) -> Result<Value> {
     let [batch, rows, places] = dimensions(b, x)?;
@@ -21,6 +31,9 @@ pub fn fold(b: &mut Builder, x: Value, geometry: &Geometry) -> Result<Value> {
     let pixels =
         geometry.windows(b, pixels, &geometry.padding(), Scalar::from_int(DType::I64, -1))?;
     let grid = b.shape(pixels)[2..][..geometry.image.len()].to_vec();
+    let count: Size = grid.iter().product();
+    b.require(Condition::equal(&places, count), "there is not one column for each window")?;
+    b.require(Condition::equal(rows.modulo(&taps), 0), "the rows are not whole windows")?;
     let pixels = b.reshape(pixels, &[places.clone(), taps.clone()])?;
     let outer = [batch, rows.floor_div(&taps)];
     let x = b.reshape(x, &[&outer[..], &[taps, places]].concat())?;

@@ -113,10 +113,13 @@ pub fn pad_axis(
 }
 
 /// Crops an axis or pads it with zeros, about its centre. An odd amount has its larger half at the end.
-pub fn centre(b: &mut Builder, x: Value, axis: usize, to: &Size) -> Result<Value> {
+/// A crop that would start between two elements starts at the first, or if `to_even` at the even one.
+pub fn centre(b: &mut Builder, x: Value, axis: usize, to: &Size, to_even: bool) -> Result<Value> {
     let mut shape = b.shape(x).to_vec();
     let kept = shape[axis].minimum(to);
-    let x = b.slice(x, axis, Span::new((&shape[axis] - &kept).floor_div(2), &kept))?;
+    let cut = &shape[axis] - &kept;
+    let start = if to_even { &cut + cut.floor_div(2).modulo(2) } else { cut }.floor_div(2);
+    let x = b.slice(x, axis, Span::new(start, &kept))?;
     let before = (to - &kept).floor_div(2);
     let x = pad_axis(b, x, axis, (before.clone(), to - kept - before), 0.0)?;
     shape[axis] = to.clone();

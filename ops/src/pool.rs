@@ -4,7 +4,9 @@ use tenfuse_ir::formula::formula;
 use tenfuse_ir::{Builder, Composite, Condition, DType, ReduceOp, Result, Scalar, Size, Value};
 
 use crate::index::Places;
-use crate::parts::{as_indices, iota, numbered, rank, widened, without_axes, zeros};
+use crate::parts::{
+    as_indices, iota, never_from_end, numbered, rank, widened, without_axes, zeros,
+};
 use crate::reduce::position_where;
 use crate::window::{Geometry, Padding};
 
@@ -69,6 +71,30 @@ pub fn max_unpool(b: &mut Builder, x: Value, indices: Value, shape: &[Size]) -> 
         (as_indices(b, indices)?, zeros(b, b.dtype(x), &[shape.iter().product()])?);
     let flat = Places::flat(indices).scatter(b, [empty, x], None)?;
     b.reshape(flat, shape)
+}
+
+/// Converts row-major positions to those within one channel's image.
+pub fn within_image(b: &mut Builder, positions: Value, image: &[Size]) -> Result<Value> {
+    formula(b, [positions], |[at]| at % &image.iter().product::<Size>())
+}
+
+/// As [`max_unpool`], for indices that count within each channel's `image`.
+pub fn max_unpool_images(
+    b: &mut Builder,
+    x: Value,
+    indices: Value,
+    image: &[Size],
+) -> Result<Value> {
+    let shape = b.shape(x).to_vec();
+    let rows = |sizes: &[Size]| [&shape[..2], &[sizes.iter().product()]].concat();
+    let indices = b.conform(indices, &shape, "there is not one index for each element")?;
+    let indices = as_indices(b, indices)?;
+    let indices = never_from_end(b, indices)?;
+    let [x, indices] = [x, indices].map(|x| b.reshape(x, &rows(&shape[2..])));
+    let (x, indices) = (x?, indices?);
+    let empty = zeros(b, b.dtype(x), &rows(image))?;
+    let filled = Places::along(b, empty, 2, indices)?.scatter(b, [empty, x], None)?;
+    b.reshape(filled, &[&shape[..2], image].concat())
 }
 
 /// The means of windows that cover the image evenly, so that it comes to have these sizes.

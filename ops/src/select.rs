@@ -22,6 +22,15 @@ pub fn positions_where(b: &mut Builder, x: Value) -> Result<Value> {
     b.slice(order, 0, Span::new(0, count))
 }
 
+/// The elements of `x` at which `mask` holds, as a vector. The two broadcast.
+pub fn masked(b: &mut Builder, x: Value, mask: Value) -> Result<Value> {
+    let shapes = [x, mask].map(|x| b.shape(x).to_vec());
+    let shape = b.broadcast_shapes(&shapes[0], &shapes[1])?;
+    let (x, mask) = (b.broadcast_to(x, &shape)?, b.broadcast_to(mask, &shape)?);
+    let (x, positions) = (flat(b, x)?, positions_where(b, mask)?);
+    b.take(x, positions, 0)
+}
+
 /// The coordinates in `shape` of a vector of row-major positions: a vector for each axis.
 fn coordinates(b: &mut Builder, positions: Value, shape: &[Size]) -> Result<Vec<Value>> {
     let each = (0..shape.len()).map(|axis| {
@@ -71,6 +80,36 @@ pub fn suppress(
     let mut columns = coordinates(b, positions, &shape)?;
     columns[2] = b.take(kept, positions, 0)?;
     Ok(columns)
+}
+
+/// The positions that [`suppress`] keeps of `[n, 4]` boxes with `[n]` scores, best first. Boxes of
+/// different `[n]` classes leave each other alone.
+pub fn best_boxes(
+    b: &mut Builder,
+    [boxes, scores]: [Value; 2],
+    classes: Option<Value>,
+    overlap: f64,
+) -> Result<Value> {
+    let [count] = dimensions(b, scores)?;
+    let boxes = b.conform(boxes, &[count.clone(), 4.into()], "there is not one box per score")?;
+    let boxes = b.reshape(boxes, &[Size::ONE, count.clone(), 4.into()])?;
+    let mut rows = b.along(scores, 2, 3)?;
+    if let Some(classes) = classes {
+        // Each class that occurs gets a row, in which the other boxes score too little to count.
+        let classes = b.conform(classes, &[count], "there is not one class per score")?;
+        let [distinct, ..] = unique(b, classes, 0, true)?;
+        let operands = [rows, classes, b.along(distinct, 1, 3)?];
+        rows = formula(b, operands, |[x, own, row]| x.unless(own.differs(row), f64::NEG_INFINITY))?;
+    }
+    let most = b.scalar(Scalar::from_int(DType::I64, i64::MAX.into()));
+    let limits = [most, b.number(scores, overlap), b.number(scores, f64::NEG_INFINITY)];
+    let kept = suppress(b, [boxes, rows], limits, false)?[2];
+    if classes.is_none() {
+        return Ok(kept);
+    }
+    let scores = b.take(scores, kept, 0)?;
+    let order = b.add(Op::Argsort { axis: 0, descending: true }, &[scores])?;
+    b.take(kept, order, 0)
 }
 
 fn argsort(b: &mut Builder, x: Value) -> Result<Value> {

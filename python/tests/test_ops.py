@@ -46,6 +46,13 @@ UNARY: dict[str, Callable[[Array], Any]] = {
     "hardswish": lambda x: x * (x + 3).clip(0, 6) / 6,
     "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
     "leaky_relu": lambda x: np.where(x > 0, x, x / 100),
+    "celu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "selu": lambda x: 1.050701 * np.where(x > 0, x, 1.6732632 * np.expm1(x)),
+    "softsign": lambda x: x / (1 + abs(x)),
+    "softshrink": lambda x: x - x.clip(-0.5, 0.5),
+    "hardshrink": lambda x: x * (abs(x) > 0.5),
+    "glu": lambda x: x[..., :2] * sigmoid(x[..., 2:]),
+    "hardmax": lambda x: x == x.max(-1, keepdims=True),
     "dropout": lambda x: x,
 }
 
@@ -351,3 +358,89 @@ def test_a_transposed_convolution_adds_up_its_windows(seed):
     np.testing.assert_allclose(
         tenfuse.compile(graph, "cpu").run({"x": x})["y"], expected, atol=1e-5
     )
+
+
+def test_activations_with_settings() -> None:
+    layers = [tenfuse.nn.CELU(2), tenfuse.nn.Threshold(0.5, 7), tenfuse.nn.Softshrink(1)]
+    x = np.where(X > 1.5, np.nan, X)
+    got = evaluate(lambda x: [ops.prelu(x, Y[:, 0]), *(layer(x) for layer in layers)], x)
+    below = [x * Y[:, :1], 2 * np.expm1(x / 2)]
+    expected = [np.where(x > 0, x, each) for each in below]
+    assert_close(got, [*expected, np.where(x <= 0.5, 7, x), x - x.clip(-1, 1)])
+
+
+def test_norms_of_neighbours() -> None:
+    local = tenfuse.nn.LocalResponseNorm(2, 0.5)
+    got = evaluate(lambda x: [ops.normalize(x, 1), ops.normalize(x, dim=2, eps=2), local(x)], X)
+    means = sliding_window_view(np.pad(X * X, [(0, 0), (1, 0), (0, 0)]), 2, 1).mean(3)
+    norms = [abs(X).sum(1, keepdims=True), np.linalg.norm(X, axis=2, keepdims=True).clip(2)]
+    assert_close(got, [X / norms[0], X / norms[1], X / (1 + means / 2) ** 0.75])
+
+
+def test_the_norm_of_zeros_has_a_gradient() -> None:
+    graph = tenfuse.trace(lambda x: ops.normalize(x, eps=0.5), x=tenfuse.Spec((1, 2)))
+    module = tenfuse.compile(tenfuse.grad(graph, of="y", wrt=["x"]), "cpu")
+    assert_close(module.run({"x": np.zeros((1, 2), np.float32)})["dy_dx"], [[2, 2]])
+
+
+def test_determinants_and_grouped_products() -> None:
+    groups, bias = PICKS.T % 3, normal(3, 4)
+    got = evaluate(lambda x: [ops.det(x[:, 1:]), ops.grouped_matmul(Y.T, x, groups, bias)], X)
+    products = np.einsum("rd,rpdc->rpc", Y.T, X[groups]) + bias[groups]
+    assert_close(got, [np.linalg.det(X[:, 1:]), products])
+
+
+def test_nll_loss() -> None:
+    got = evaluate(tenfuse.nn.NLLLoss(ignore_index=2), Y.T, PICKS[0])
+    assert_close(got, -(Y[4, 0] + Y[0, 1]) / 2)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 6])
+def test_linspace(steps: int) -> None:
+    got = evaluate(lambda end, x: ops.linspace(-1, end, x.size(0)), np.array(0.3), np.ones(steps))
+    assert_close(got, np.linspace(-1, 0.3, steps))
+
+
+@pytest.mark.parametrize("include_self", [True, False])
+def test_scatter_reduce(include_self: bool) -> None:
+    x, index, src = Y[0], np.array([2, 0, 2, 2, 3]), Y[:, 1]
+    ways = ["sum", "prod", "mean", "amax", "amin"]
+    got = evaluate(
+        lambda x: [
+            ops.scatter_reduce(x, 0, index, src, w, include_self=include_self) for w in ways
+        ],
+        x,
+    )
+    own = [[x[at]] if include_self or at not in index else [] for at in range(4)]
+    terms = [[*own[at], *src[index == at]] for at in range(4)]
+    assert_close(got, [[getattr(np, way)(each) for each in terms] for way in ways])
+
+
+def test_selections_of_a_size_that_depends_on_data() -> None:
+    def selected(x: Any) -> list[Any]:
+        every = ops.unique(x, True, True, True, return_index=True)
+        return [*every, ops.unique(x, False), ops.unique(x, dim=1), ops.masked_select(x, x[0] > 1)]
+
+    values, first, inverse, counts = np.unique(PICKS, True, True, True)
+    others = [[4, 0, 2, 1, 3], np.unique(PICKS, axis=1), [4, 2, 2, 1, 2, 0]]
+    assert_close(evaluate(selected, PICKS), [values, inverse.reshape(2, 4), counts, first, *others])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: ops.celu(x, 0), "alpha cannot be 0"),
+        (lambda x: ops.softshrink(x, -1), "lambd cannot be -1"),
+        (lambda x: ops.glu(x, 1), "an odd size"),
+        (lambda x: ops.prelu(x, x), "must be a vector"),
+        (lambda x: ops.det(x), "not square"),
+        (lambda x: ops.normalize(x, math.inf), "positive and finite"),
+        (lambda x: ops.local_response_norm(x, 0), "the size cannot be 0"),
+        (lambda x: ops.masked_select(x, x), "must hold bools"),
+        (lambda x: ops.linspace(0, x, 3), "must have no axes"),
+        (lambda x: ops.unique(x, dim=3), "has no axis 3"),
+    ],
+)
+def test_a_bad_setting_is_refused(function: Any, message: str) -> None:
+    with pytest.raises(tenfuse.ModelError, match=message):
+        tenfuse.trace(function, x=tenfuse.Spec(X.shape))

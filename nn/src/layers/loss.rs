@@ -37,21 +37,30 @@ losses! {
     );
 }
 
-/// [`ops::cross_entropy`].
-#[derive(Clone, Debug, Default)]
-pub struct CrossEntropyLoss(CrossEntropyOptions);
+macro_rules! class_losses {
+    ($($name:ident = $op:ident;)+) => {$(
+        #[doc = concat!("[`ops::", stringify!($op), "`].")]
+        #[derive(Clone, Debug, Default)]
+        pub struct $name(CrossEntropyOptions);
 
-module!(CrossEntropyLoss {});
+        module!($name {});
 
-impl CrossEntropyLoss {
-    /// Makes one.
-    pub fn new(options: CrossEntropyOptions) -> Self {
-        Self(options)
-    }
+        impl $name {
+            /// Makes one.
+            pub fn new(options: CrossEntropyOptions) -> Self {
+                Self(options)
+            }
 
-    /// The loss, within a trace.
-    #[track_caller]
-    pub fn forward(&self, input: &Var, target: &Var) -> Var {
-        ops::cross_entropy(input, target, &self.0)
-    }
+            /// The loss, within a trace.
+            #[track_caller]
+            pub fn forward(&self, input: &Var, target: &Var) -> Var {
+                ops::$op(input, target, &self.0)
+            }
+        }
+    )+};
+}
+
+class_losses! {
+    CrossEntropyLoss = cross_entropy;
+    NLLLoss = nll_loss;
 }

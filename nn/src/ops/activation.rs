@@ -1,12 +1,13 @@
 //! Activation functions, and dropout.
 
-use tenfuse_ir::{Composite, Real, Result};
-use tenfuse_ops::activation;
+use tenfuse_ir::{Composite, Real, Result, ensure};
+use tenfuse_ops::{activation, normalize, rank};
 
 use super::Axes;
 use super::elementwise::functions;
+use super::linear::same_type;
 use super::promote::in_reals;
-use crate::step::{build, node, step};
+use crate::step::{axis, build, node, step};
 use crate::var::Var;
 
 fn composite(composite: Composite, x: &Var) -> Result<Var> {
@@ -34,6 +35,19 @@ functions! {
     hardsigmoid(x) = in_reals(x, activation::hardsigmoid);
     /// `x * hardsigmoid(x)`.
     hardswish(x) = in_reals(x, activation::hardswish);
+    /// `x / (1 + |x|)`.
+    softsign(x) = in_reals(x, activation::softsign);
+    /// [`elu`] with the constants that keep a mean of 0 and a variance of 1.
+    selu(x) = in_reals(x, |b, x| activation::elu(b, x, 1.673_263_242_354_377_2, 1.0, 1.050_700_987_355_480_5));
+    /// [`leaky_relu`] with one slope, or with one for each channel along axis 1.
+    prelu(x, weight) = same_type(x, [weight]).and_then(|()| build([x, weight], |b, [x, weight]| {
+        ensure!(rank(b, weight) <= 1, Model, "the weight must be a vector");
+        let slope = match rank(b, x) {
+            ..2 => tenfuse_ops::single(b, weight)?,
+            rank => b.along(weight, 1, rank)?,
+        };
+        activation::prelu(b, x, slope)
+    }));
 }
 
 /// `x` where it is positive, and `negative_slope * x` elsewhere.
@@ -48,6 +62,52 @@ pub fn leaky_relu(x: impl Into<Var>, negative_slope: f64) -> Var {
 #[track_caller]
 pub fn elu(x: impl Into<Var>, alpha: f64) -> Var {
     step("elu", [x.into()], |[x]| in_reals(x, |b, x| activation::elu(b, x, alpha, 1.0, 1.0)))
+}
+
+/// `x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere.
+#[track_caller]
+pub fn celu(x: impl Into<Var>, alpha: f64) -> Var {
+    step("celu", [x.into()], |[x]| {
+        ensure!(alpha != 0.0, Model, "alpha cannot be 0");
+        in_reals(x, |b, x| activation::elu(b, x, alpha, alpha, 1.0))
+    })
+}
+
+fn shrunk(x: &Var, lambd: f64, bias: f64) -> Result<Var> {
+    ensure!(lambd >= 0.0, Model, "lambd cannot be {lambd}");
+    in_reals(x, |b, x| activation::shrink(b, x, lambd, bias, true))
+}
+
+/// `x` moved towards 0 by `lambd`, but not past it.
+#[track_caller]
+pub fn softshrink(x: impl Into<Var>, lambd: f64) -> Var {
+    step("softshrink", [x.into()], |[x]| shrunk(x, lambd, lambd))
+}
+
+/// 0 where `|x|` is at most `lambd`, and `x` elsewhere.
+#[track_caller]
+pub fn hardshrink(x: impl Into<Var>, lambd: f64) -> Var {
+    step("hardshrink", [x.into()], |[x]| shrunk(x, lambd, 0.0))
+}
+
+/// `value` where `x` is at most `threshold`, and `x` elsewhere.
+#[track_caller]
+pub fn threshold(x: impl Into<Var>, threshold: f64, value: f64) -> Var {
+    node("threshold", [x.into()], |b, [x]| activation::threshold(b, x, threshold, value))
+}
+
+/// The first half of an axis, times the sigmoid of the second.
+#[track_caller]
+pub fn glu(x: impl Into<Var>, position: i64) -> Var {
+    step("glu", [x.into()], |[x]| {
+        in_reals(x, |b, x| activation::glu(b, x, axis(position, rank(b, x))?))
+    })
+}
+
+/// 1 at the first largest element over these axes together, and 0 elsewhere.
+#[track_caller]
+pub fn hardmax(x: impl Into<Var>, axes: impl Into<Axes>) -> Var {
+    node("hardmax", [x.into()], |b, [x]| normalize::hardmax(b, x, &axes.into().within(rank(b, x))?))
 }
 
 /// Softmax over these axes together.

@@ -21,6 +21,10 @@ options! {
         scale: Option<f64> = None,
         /// The share of the weights that training mode drops.
         dropout: f64 = 0.0,
+        /// A bound on the scores, which become `softcap * tanh(score / softcap)` ahead of the mask.
+        softcap: Option<f64> = None,
+        /// How many keys a query sees before its own position, and how many after it.
+        window: [Option<usize>; 2] = [None, None],
     }
 }
 
@@ -56,6 +60,11 @@ fn attend(
     offset: &Size,
 ) -> Result<Var> {
     same_type(query, [key, value])?;
+    let cap = options.softcap.unwrap_or(0.0);
+    let is_valid = options.softcap.is_none() || (cap > 0.0 && cap.is_finite());
+    ensure!(is_valid, Model, "softcap must be positive and finite, not {cap}");
+    let [before, after] = options.window.map(|keys| Some(keys?.try_into().unwrap_or(i64::MAX)));
+    let reach = [before, if options.is_causal { Some(0) } else { after }];
     let mut mask = combined_mask(options.mask.as_slice(), query.dtype()?)?;
     let (queries, keys) = (query.size(-2), key.size(-2));
     let heads = operands.map(|x| x.shape().ok()?.iter().nth_back(2)?.as_usize());
@@ -68,13 +77,14 @@ fn attend(
                 *x = attention::share_heads(b, *x, &all.into())?;
             }
         }
-        if options.is_causal {
+        if reach != [None, None] {
             let first = b.size_value(offset, DType::I64)?;
-            mask.band(b, first, [&queries, &keys], [None, Some(0)])?;
-            mask.may_hide_all = options.mask.is_some();
+            mask.band(b, first, [&queries, &keys], reach)?;
+            // A band that is open to the left always holds the first key.
+            mask.may_hide_all = options.mask.is_some() || before.is_some();
         }
         let scoring =
-            Scoring { scale: options.scale, dropout: options.dropout, ..Scoring::default() };
+            Scoring { scale: options.scale, cap, dropout: options.dropout, ..Scoring::default() };
         Ok(attention::attend(b, operands, &mask, &scoring)?.0)
     })
 }

@@ -68,6 +68,23 @@ pub fn arange(start: impl Into<Size>, end: impl Into<Size>, step: i64) -> Var {
     })
 }
 
+/// `steps` evenly spaced floats from `start` to `end`, which are numbers or rank-0 tensors.
+#[track_caller]
+pub fn linspace(
+    start: impl Into<Var>,
+    end: impl Into<Var>,
+    steps: impl Into<Size>,
+    dtype: DType,
+) -> Var {
+    step("linspace", [start.into(), end.into()], |[start, end]| {
+        ensure!(dtype.is_float(), Model, "it gives floats, not {dtype}");
+        ensure!(start.rank()? + end.rank()? == 0, Model, "the ends must have no axes");
+        let ends = [start, end].map(|x| cast(x, dtype.computed()));
+        let wide = build(ends.each_ref(), |b, ends| create::evenly_spaced(b, ends, &steps.into()))?;
+        Ok(cast(wide, dtype))
+    })
+}
+
 /// The identity matrix.
 #[track_caller]
 pub fn eye(size: impl Into<Size>, dtype: DType) -> Var {

@@ -170,6 +170,10 @@ functions! {
     bitwise_or(a, b) = binary(BinaryOp::Or, a, b);
     /// "Exclusive or" of bools, or of the bits of integers.
     bitwise_xor(a, b) = binary(BinaryOp::Xor, a, b);
+    /// `a << b`, for integers. A shift that is negative or beyond the type's width gives 0.
+    bitwise_left_shift(a, b) = binary_in(common(&[a, b])?, [a, b], |b, both| arithmetic::shift(b, both, true));
+    /// `a >> b`, for integers. It rounds down, so a negative number stays negative.
+    bitwise_right_shift(a, b) = binary_in(common(&[a, b])?, [a, b], |b, both| arithmetic::shift(b, both, false));
 
     /// `a == b`.
     eq(a, b) = compare(CompareOp::Eq, a, b);

@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
 
 use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Condition, DType, ReduceOp, Result, Size, ensure};
+use tenfuse_ir::{Builder, Condition, DType, ReduceOp, Result, Size, Value, ensure};
 use tenfuse_ops::index::Places;
 use tenfuse_ops::view::Extent;
 use tenfuse_ops::{numbered, rank};
@@ -182,10 +182,14 @@ pub fn gather(x: impl Into<Var>, position: i64, indices: impl Into<Var>) -> Var 
     })
 }
 
-fn scattered([x, indices, values]: [&Var; 3], position: i64, op: Option<ReduceOp>) -> Result<Var> {
+fn scattered(
+    [x, indices, values]: [&Var; 3],
+    position: i64,
+    write: impl FnOnce(&Places, &mut Builder, [Value; 2]) -> Result<Value>,
+) -> Result<Var> {
     let values = broadcast_to(implicit(values, x.dtype()?)?, &indices.shape()?);
     build([x, indices, &values], |b, [x, indices, values]| {
-        Places::along(b, x, axis(position, rank(b, x))?, indices)?.scatter(b, [x, values], op)
+        write(&Places::along(b, x, axis(position, rank(b, x))?, indices)?, b, [x, values])
     })
 }
 
@@ -197,7 +201,9 @@ pub fn scatter(
     indices: impl Into<Var>,
     values: impl Into<Var>,
 ) -> Var {
-    step("scatter", [x.into(), indices.into(), values.into()], |all| scattered(all, position, None))
+    step("scatter", [x.into(), indices.into(), values.into()], |all| {
+        scattered(all, position, |at, b, both| at.scatter(b, both, None))
+    })
 }
 
 /// As [`scatter`], but adds the values.
@@ -209,5 +215,48 @@ pub fn scatter_add(
     values: impl Into<Var>,
 ) -> Var {
     let operands = [x.into(), indices.into(), values.into()];
-    step("scatter_add", operands, |all| scattered(all, position, Some(ReduceOp::Sum)))
+    step("scatter_add", operands, |all| {
+        scattered(all, position, |at, b, both| at.scatter(b, both, Some(ReduceOp::Sum)))
+    })
+}
+
+/// How [`scatter_reduce`] combines the values that go to one place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ScatterReduction {
+    /// Into their sum.
+    Sum,
+    /// Into their product.
+    Prod,
+    /// Into their mean, which integers round down.
+    Mean,
+    /// Into the largest.
+    Max,
+    /// Into the smallest.
+    Min,
+}
+
+/// As [`scatter`], but combines the values that go to one place, and if `include_self` what is there.
+#[track_caller]
+pub fn scatter_reduce(
+    x: impl Into<Var>,
+    position: i64,
+    indices: impl Into<Var>,
+    values: impl Into<Var>,
+    reduction: ScatterReduction,
+    include_self: bool,
+) -> Var {
+    step("scatter_reduce", [x.into(), indices.into(), values.into()], |all| {
+        scattered(all, position, |at, b, [x, values]| {
+            let op = match reduction {
+                ScatterReduction::Sum => ReduceOp::Sum,
+                ScatterReduction::Prod => ReduceOp::Prod,
+                ScatterReduction::Mean => return at.scatter_mean(b, [x, values], include_self),
+                ScatterReduction::Max => ReduceOp::Max,
+                ScatterReduction::Min => ReduceOp::Min,
+            };
+            let x = if include_self { x } else { at.clear(b, x, op)? };
+            at.scatter(b, [x, values], Some(op))
+        })
+    })
 }

@@ -3,8 +3,9 @@
 use tenfuse_ir::{Result, ensure};
 
 use super::elementwise::functions;
+use super::promote::in_reals;
 use super::transpose;
-use crate::step::{build, step, try_step, values};
+use crate::step::{build, optional, step, try_step, values};
 use crate::var::Var;
 
 /// Refuses operands of different types: promoting a layer's weights would hide a slow mistake.
@@ -19,6 +20,8 @@ pub(super) fn same_type<'a>(x: &Var, others: impl IntoIterator<Item = &'a Var>) 
 functions! {
     /// The matrix product as in NumPy: batch axes broadcast, and a vector counts as a matrix.
     matmul(a, b) = same_type(a, [b]).and_then(|()| build([a, b], |b, [x, y]| b.matmul(x, y)));
+    /// The determinant of the last two axes.
+    det(x) = in_reals(x, tenfuse_ops::stateful::determinant);
 }
 
 /// `x` times the transpose of the `[outputs, inputs]` weight, plus the bias.
@@ -28,6 +31,24 @@ pub fn linear(x: impl Into<Var>, weight: impl Into<Var>, bias: Option<Var>) -> V
         ensure!(weight.rank()? == 2, Model, "the weight must be a matrix");
         same_type(x, bias.iter().chain([weight]))?;
         Ok(bias.iter().fold(matmul(x, transpose(weight, 0, 1)), |y, bias| y + bias))
+    })
+}
+
+/// Each of the `[rows, depth]` rows times those of the `[count, depth, columns]` weights that its row of
+/// the `[rows, picks]` groups names, plus their `[count, columns]` bias: `[rows, picks, columns]`.
+///
+/// It costs as much as multiplying by all the weights.
+#[track_caller]
+pub fn grouped_matmul(
+    x: impl Into<Var>,
+    weights: impl Into<Var>,
+    groups: impl Into<Var>,
+    bias: Option<Var>,
+) -> Var {
+    step("grouped_matmul", [x.into(), weights.into(), groups.into()], |all @ [x, weights, _]| {
+        same_type(x, bias.iter().chain([weights]))?;
+        let bias = optional(&bias)?;
+        build(all, |b, all| tenfuse_ops::linear::grouped_matmul(b, all, bias))
     })
 }
 

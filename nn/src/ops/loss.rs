@@ -53,7 +53,7 @@ pub fn binary_cross_entropy_with_logits(
 }
 
 options! {
-    /// The form of [`cross_entropy`].
+    /// The form of [`cross_entropy`] and of [`nll_loss`].
     CrossEntropyOptions {
         /// A weight for each class.
         weight: Option<Var> = None,
@@ -78,6 +78,19 @@ pub fn cross_entropy(
     step("cross_entropy", [input.into(), target.into()], |both| {
         let classes = options.classes()?;
         build(both, |b, [logits, target]| Ok(classes.cross_entropy(b, logits, target)?[0]))
+    })
+}
+
+/// As [`cross_entropy`], for an input that holds the logarithms of probabilities.
+#[track_caller]
+pub fn nll_loss(
+    input: impl Into<Var>,
+    target: impl Into<Var>,
+    options: &CrossEntropyOptions,
+) -> Var {
+    step("nll_loss", [input.into(), target.into()], |both| {
+        let classes = options.classes()?;
+        build(both, |b, [logs, target]| classes.negative_log_likelihood(b, logs, target))
     })
 }
 

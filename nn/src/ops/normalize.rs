@@ -1,7 +1,9 @@
 //! Normalisations. Variances are biased, and half types are computed in f32.
 
 use tenfuse_ir::{Composite, Real, Result, Size, ensure};
+use tenfuse_ops::normalize::{local_response, over_p_norm};
 
+use super::promote::in_reals;
 use super::{Axes, full_like, ones, zeros};
 use crate::step::{build, step, values};
 use crate::var::Var;
@@ -11,6 +13,25 @@ use crate::var::Var;
 pub fn l2_normalize(x: impl Into<Var>, axes: impl Into<Axes>, eps: f64) -> Var {
     step("l2_normalize", [x.into()], |[x]| {
         apply(Composite::L2Normalize(axes.into().of(x)?, Real(eps)), x, &[], &[])
+    })
+}
+
+/// `x` over its p-norm along these axes, which counts as at least `eps`.
+#[track_caller]
+pub fn normalize(x: impl Into<Var>, p: f64, axes: impl Into<Axes>, eps: f64) -> Var {
+    step("normalize", [x.into()], |[x]| {
+        ensure!(p > 0.0 && p.is_finite(), Model, "p must be positive and finite, not {p}");
+        let axes = axes.into().of(x)?;
+        in_reals(x, |b, x| over_p_norm(b, x, &axes, p, eps))
+    })
+}
+
+/// `x / (k + alpha * mean(x * x))^beta`, where the mean is over the `size` channels around each.
+#[track_caller]
+pub fn local_response_norm(x: impl Into<Var>, size: usize, alpha: f64, beta: f64, k: f64) -> Var {
+    step("local_response_norm", [x.into()], |[x]| {
+        ensure!((1..=i32::MAX as usize).contains(&size), Model, "the size cannot be {size}");
+        in_reals(x, |b, x| local_response(b, x, [size / 2, (size - 1) / 2], [alpha, beta, k]))
     })
 }
 

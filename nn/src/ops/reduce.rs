@@ -3,7 +3,7 @@
 use std::ops::RangeFull;
 
 use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Size, Value, ensure};
-use tenfuse_ops::{rank, reduce, widened, without_axes};
+use tenfuse_ops::{rank, reduce, stateful, widened, without_axes};
 
 use super::promote::in_reals;
 use super::{cast, squeeze};
@@ -168,6 +168,14 @@ pub fn cumsum(x: impl Into<Var>, position: i64) -> Var {
 #[track_caller]
 pub fn cumprod(x: impl Into<Var>, position: i64) -> Var {
     step("cumprod", [x.into()], |[x]| running(ReduceOp::Prod, x, position))
+}
+
+/// The running [`logsumexp`] along an axis.
+#[track_caller]
+pub fn logcumsumexp(x: impl Into<Var>, position: i64) -> Var {
+    step("logcumsumexp", [x.into()], |[x]| {
+        in_reals(x, |b, x| stateful::log_cumulative_sum_exp(b, x, axis(position, rank(b, x))?))
+    })
 }
 
 /// The positions that sort an axis. Equal elements keep their order, and NaN is largest.

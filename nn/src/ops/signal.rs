@@ -148,7 +148,7 @@ pub fn stft(x: impl Into<Var>, n_fft: impl Into<Size>, options: &StftOptions) ->
             b.require(Condition::at_most(&len, whole), "the signal is shorter than n_fft")?;
             let window = window.map(|window| {
                 let window = b.conform(window, &width, "the window's length must be win_length")?;
-                centre(b, window, 0, &len)
+                centre(b, window, 0, &len, false)
             });
             let transform = Transform { len, inverse: false, one_sided, divisor };
             signal::stft(b, x, window.transpose()?, hop, &transform)

@@ -2,11 +2,12 @@
 
 use tenfuse_ir::{Result, Size, ensure};
 use tenfuse_ops::window::{AutoPad, Geometry, Padding, with_bias};
+use tenfuse_ops::{pool, reduce};
 
 use super::linear::same_type;
 use super::promote::in_reals;
 use crate::options::options;
-use crate::step::{build, optional, step};
+use crate::step::{build, build_all, optional, several, step, try_step};
 use crate::var::Var;
 
 /// A number for each image axis: an array of them, or one for all.
@@ -74,15 +75,25 @@ options! {
     }
 }
 
-fn geometry(x: &Var, window: Vec<Size>, options: &ConvOptions) -> Result<Geometry> {
+pub(super) fn geometry(x: &Var, window: Vec<Size>, options: &ConvOptions) -> Result<Geometry> {
     let (shape, count) = (x.shape()?, window.len());
     let fits = count > 0 && shape.len() == count + 2;
     ensure!(fits, Model, "the input must have a batch, channels and {} more axes", count.max(1));
+    geometry_of(shape[2..].into(), window, options)
+}
+
+/// The image and the window have a size for each axis.
+pub(super) fn geometry_of(
+    image: Vec<Size>,
+    window: Vec<Size>,
+    options: &ConvOptions,
+) -> Result<Geometry> {
+    let count = window.len();
     let pads = options.padding.each("padding", count, 0)?;
     let one_way = !options.same_padding || pads.iter().all(|&pad| pad == 0);
     ensure!(one_way, Model, "padding and same_padding are both given");
     Ok(Geometry {
-        image: shape[2..].into(),
+        image,
         window,
         strides: options.stride.each("stride", count, 1)?,
         dilations: options.dilation.each("dilation", count, 1)?,
@@ -161,6 +172,51 @@ pub fn max_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> V
     })
 }
 
+/// [`max_pool`], and the row-major position of each maximum within its channel's image.
+#[track_caller]
+pub fn max_pool_with_indices(
+    x: impl Into<Var>,
+    window: &[usize],
+    options: &PoolOptions,
+) -> [Var; 2] {
+    let x = &x.into();
+    several(try_step("max_pool_with_indices", &[x], || {
+        let (geometry, padding) = pooling(x, window, options)?;
+        build_all([x], |b, [x]| {
+            let [max, positions] = geometry.max_pool(b, x, &padding)?;
+            Ok([max, pool::within_image(b, positions, &geometry.image)?])
+        })
+    }))
+}
+
+/// Puts the results of [`max_pool_with_indices`] back into an image of zeros. By default that is the
+/// smallest that would pool to `x`.
+#[track_caller]
+pub fn max_unpool(
+    x: impl Into<Var>,
+    indices: impl Into<Var>,
+    window: &[usize],
+    image: Option<&[Size]>,
+    options: &PoolOptions,
+) -> Var {
+    step("max_unpool", [x.into(), indices.into()], |[x, indices]| {
+        let (geometry, _) = pooling(x, window, options)?;
+        let image = image.map_or_else(|| geometry.unpooled().collect(), <[Size]>::to_vec);
+        ensure!(image.len() == window.len(), Model, "{image:?} is not a size for each image axis");
+        build([x, indices], |b, [x, indices]| pool::max_unpool_images(b, x, indices, &image))
+    })
+}
+
+/// The p-norm of each window, which has a size for each image axis.
+#[track_caller]
+pub fn lp_pool(x: impl Into<Var>, p: f64, window: &[usize], options: &PoolOptions) -> Var {
+    step("lp_pool", [x.into()], |[x]| {
+        ensure!(p > 0.0 && p.is_finite(), Model, "p must be positive and finite, not {p}");
+        let (geometry, padding) = pooling(x, window, options)?;
+        in_reals(x, |b, x| reduce::p_norm(b, x, p, |b, x| geometry.sums(b, x, &padding)))
+    })
+}
+
 /// The mean of each window, which has a size for each image axis.
 #[track_caller]
 pub fn avg_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> Var {
@@ -180,6 +236,6 @@ pub fn avg_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> V
 pub fn adaptive_avg_pool(x: impl Into<Var>, sizes: &[usize]) -> Var {
     step("adaptive_avg_pool", [x.into()], |[x]| {
         geometry(x, vec![Size::ONE; sizes.len()], &ConvOptions::new())?;
-        in_reals(x, |b, x| tenfuse_ops::pool::adaptive_average(b, x, sizes))
+        in_reals(x, |b, x| pool::adaptive_average(b, x, sizes))
     })
 }

@@ -46,3 +46,13 @@ fn a_value_is_of_no_use_outside_its_trace() {
     let error = trace([("x", floats(shape![1]))], |[x]| x + escaped).unwrap_err();
     assert!(error.to_string().contains("belongs to another trace"), "{error}");
 }
+
+#[test]
+fn shifts_and_structs_of_options_reach_their_operations() {
+    let graph = trace([("x", floats(shape!["n"]))], |[x]| {
+        let options = ops::QuantizeOptions::new().dtype(DType::I8);
+        let codes = ops::quantize_linear(x, 0.5, Some(1.into()), &options);
+        ops::dequantize_linear(codes >> 1 << 1, 0.5, None, &ops::QuantizeOptions::new())
+    });
+    assert_eq!(run(&graph.unwrap(), &[3], vec![-1.0, 1.0, 100.0]), [-1.0, 1.0, 63.0]);
+}

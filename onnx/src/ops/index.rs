@@ -37,7 +37,7 @@ pub(super) fn scatter(b: &mut Builder, n: &mut Call, by_tuples: bool) -> Result<
     let [x, indices, updates] = n.operands()?;
     let places = if by_tuples { Places::tuples(b, x, indices, 0) } else { elements(b, n) }?;
     if n.string("reduction")? == Some("mean") {
-        return places.scatter_mean(b, [x, updates]);
+        return places.scatter_mean(b, [x, updates], true);
     }
     let all = [
         ("none", None),

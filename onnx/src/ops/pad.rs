@@ -40,5 +40,7 @@ pub(super) fn center(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (x, sizes) = (n.operand(0)?, n.sizes(b, 1)?);
     let axes = call::axes_or_all(n.ints("axes")?, rank(b, x))?;
     ensure!(sizes.len() == axes.len(), Model, "there is not one size for each axis");
-    axes.into_iter().zip(&sizes).try_fold(x, |x, (axis, to)| ops::pad::centre(b, x, axis, to))
+    axes.into_iter()
+        .zip(&sizes)
+        .try_fold(x, |x, (axis, to)| ops::pad::centre(b, x, axis, to, false))
 }

@@ -194,9 +194,9 @@ fn find(operator: &str) -> Option<Import> {
         "ScatterND" => |b, n| index::scatter(b, n, true),
         "Selu" => activation::selu,
         "Shape" => shape::shape,
-        "Shrink" => {
-            |b, n| act::shrink(b, n.operand(0)?, n.float("lambd", 0.5)?, n.float("bias", 0.0)?)
-        }
+        "Shrink" => |b, n| {
+            act::shrink(b, n.operand(0)?, n.float("lambd", 0.5)?, n.float("bias", 0.0)?, false)
+        },
         "Sigmoid" => |b, n| b.unary(UnaryOp::Sigmoid, n.operand(0)?),
         "Sign" => |b, n| ops::arithmetic::sign(b, n.operand(0)?, true),
         "SimplifiedLayerNormalization" => normalize::rms,

@@ -12,10 +12,12 @@ from ._module import Module
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AvgPool1d", "AvgPool2d",
-    "AvgPool3d", "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "Dropout", "ELU", "Flatten",
-    "GELU", "Hardsigmoid", "Hardswish", "Identity", "L1Loss", "LeakyReLU", "LogSoftmax", "MSELoss",
-    "MaxPool1d", "MaxPool2d", "MaxPool3d", "Mish", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax",
-    "Softplus", "Tanh", "Upsample",
+    "AvgPool3d", "BCELoss", "BCEWithLogitsLoss", "CELU", "CrossEntropyLoss", "Dropout", "ELU",
+    "Flatten", "GELU", "GLU", "Hardshrink", "Hardsigmoid", "Hardswish", "Identity", "L1Loss",
+    "LeakyReLU", "LocalResponseNorm", "LogSoftmax", "MSELoss", "MaxPool1d", "MaxPool2d",
+    "MaxPool3d", "Mish", "NLLLoss", "PixelShuffle", "PixelUnshuffle", "ReLU", "ReLU6", "SELU",
+    "SiLU", "Sigmoid", "Softmax", "Softplus", "Softshrink", "Softsign", "Tanh", "Threshold",
+    "Upsample",
 ]  # fmt: skip
 
 
@@ -110,6 +112,104 @@ class ELU(Module):
 
     def forward(self, x: Operand) -> Var:
         return ops.elu(x, self.alpha)
+
+
+class SELU(Module):
+    """`ops.selu`."""
+
+    def forward(self, x: Operand) -> Var:
+        return ops.selu(x)
+
+
+class Softsign(Module):
+    """`ops.softsign`."""
+
+    def forward(self, x: Operand) -> Var:
+        return ops.softsign(x)
+
+
+@dataclass(eq=False)
+class CELU(Module):
+    """`ops.celu`."""
+
+    alpha: float = 1.0
+
+    def forward(self, x: Operand) -> Var:
+        return ops.celu(x, self.alpha)
+
+
+@dataclass(eq=False)
+class Softshrink(Module):
+    """`ops.softshrink`."""
+
+    lambd: float = 0.5
+
+    def forward(self, x: Operand) -> Var:
+        return ops.softshrink(x, self.lambd)
+
+
+@dataclass(eq=False)
+class Hardshrink(Module):
+    """`ops.hardshrink`."""
+
+    lambd: float = 0.5
+
+    def forward(self, x: Operand) -> Var:
+        return ops.hardshrink(x, self.lambd)
+
+
+@dataclass(eq=False)
+class Threshold(Module):
+    """`ops.threshold`."""
+
+    threshold: float
+    value: float
+
+    def forward(self, x: Operand) -> Var:
+        return ops.threshold(x, self.threshold, self.value)
+
+
+@dataclass(eq=False)
+class GLU(Module):
+    """`ops.glu`."""
+
+    dim: int = -1
+
+    def forward(self, x: Operand) -> Var:
+        return ops.glu(x, self.dim)
+
+
+@dataclass(eq=False)
+class PixelShuffle(Module):
+    """`ops.pixel_shuffle`."""
+
+    upscale_factor: int
+
+    def forward(self, x: Operand) -> Var:
+        return ops.pixel_shuffle(x, self.upscale_factor)
+
+
+@dataclass(eq=False)
+class PixelUnshuffle(Module):
+    """`ops.pixel_unshuffle`."""
+
+    downscale_factor: int
+
+    def forward(self, x: Operand) -> Var:
+        return ops.pixel_unshuffle(x, self.downscale_factor)
+
+
+@dataclass(eq=False)
+class LocalResponseNorm(Module):
+    """`ops.local_response_norm`."""
+
+    size: int
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+
+    def forward(self, x: Operand) -> Var:
+        return ops.local_response_norm(x, self.size, self.alpha, self.beta, self.k)
 
 
 @dataclass(eq=False)
@@ -326,4 +426,18 @@ class CrossEntropyLoss(Module):
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class NLLLoss(Module):
+    """`ops.nll_loss`."""
+
+    weight: Operand | None = None
+    ignore_index: int = -100
+    reduction: str = "mean"
+
+    def forward(self, input: Operand, target: Operand) -> Var:
+        return ops.nll_loss(
+            input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
         )

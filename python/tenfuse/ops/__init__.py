@@ -9,8 +9,11 @@ from ._control import *
 from ._custom import *
 from ._elementwise import *
 from ._layers import *
+from ._quantized import *
 from ._random import *
 from ._reduce import *
+from ._sequence import *
 from ._shape import *
 from ._signal import *
 from ._trigonometry import *
+from ._vision import *

@@ -7,19 +7,29 @@ from .._native import ops as native
 from .._var import Dims, DTypeLike, Operand, Var
 
 __all__ = [
-    "abs", "add", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "cast", "ceil",
-    "clamp", "clip", "cos", "div", "dropout", "elu", "eq", "erf", "exp", "expm1", "floor",
-    "floor_divide", "fmod", "ge", "gelu", "gt", "hardsigmoid", "hardswish", "isfinite", "isinf",
-    "isnan", "le", "leaky_relu", "log", "log1p", "log_softmax", "logsigmoid", "lt", "masked_fill",
-    "maximum", "minimum", "mish", "mul", "ne", "neg", "pow", "reciprocal", "relu", "relu6",
-    "remainder", "round", "rsqrt", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sqrt",
-    "square", "stop_gradient", "sub", "tanh", "where",
+    "abs", "add", "bit_cast", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "cast", "ceil", "celu", "clamp", "clip", "cos", "div",
+    "dropout", "elu", "eq", "erf", "exp", "expm1", "floor", "floor_divide", "fmod", "ge", "gelu",
+    "glu", "gt", "hardmax", "hardshrink", "hardsigmoid", "hardswish", "isfinite", "isinf", "isnan",
+    "le", "leaky_relu", "log", "log1p", "log_softmax", "logsigmoid", "lt", "masked_fill", "maximum",
+    "minimum", "mish", "mul", "ne", "neg", "pow", "prelu", "reciprocal", "relu", "relu6",
+    "remainder", "round", "rsqrt", "selu", "sigmoid", "sign", "silu", "sin", "softmax", "softplus",
+    "softshrink", "softsign", "sqrt", "square", "stop_gradient", "sub", "tanh", "threshold",
+    "where",
 ]  # fmt: skip
 
 
 def cast(x: Operand, dtype: DTypeLike) -> Var:
     """Convert the elements. A float becomes an integer by truncating and saturating."""
     return native.cast(x, dtype)
+
+
+def bit_cast(x: Operand, dtype: DTypeLike) -> Var:
+    """The elements of another type, of the same width, that have the same bits.
+
+    Reading those of a NaN fails the call.
+    """
+    return native.bit_cast(x, dtype)
 
 
 def stop_gradient(x: Operand) -> Var:
@@ -207,6 +217,16 @@ def bitwise_xor(a: Operand, b: Operand) -> Var:
     return native.bitwise_xor(a, b)
 
 
+def bitwise_left_shift(a: Operand, b: Operand) -> Var:
+    """`a << b`, for integers. A shift that is negative or beyond the type's width gives 0."""
+    return native.bitwise_left_shift(a, b)
+
+
+def bitwise_right_shift(a: Operand, b: Operand) -> Var:
+    """`a >> b`, for integers. It rounds down, so a negative number stays negative."""
+    return native.bitwise_right_shift(a, b)
+
+
 def eq(a: Operand, b: Operand) -> Var:
     """`a == b`."""
     return native.eq(a, b)
@@ -311,6 +331,51 @@ def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Var:
 def elu(x: Operand, alpha: float = 1.0) -> Var:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return native.elu(x, alpha)
+
+
+def celu(x: Operand, alpha: float = 1.0) -> Var:
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    return native.celu(x, alpha)
+
+
+def selu(x: Operand) -> Var:
+    """`elu` with the constants that keep a mean of 0 and a variance of 1."""
+    return native.selu(x)
+
+
+def prelu(x: Operand, weight: Operand) -> Var:
+    """`leaky_relu` with one slope, or with one for each channel along axis 1."""
+    return native.prelu(x, weight)
+
+
+def softsign(x: Operand) -> Var:
+    """`x / (1 + abs(x))`."""
+    return native.softsign(x)
+
+
+def softshrink(x: Operand, lambd: float = 0.5) -> Var:
+    """`x` moved towards 0 by `lambd`, but not past it."""
+    return native.softshrink(x, lambd)
+
+
+def hardshrink(x: Operand, lambd: float = 0.5) -> Var:
+    """0 where `abs(x)` is at most `lambd`, and `x` elsewhere."""
+    return native.hardshrink(x, lambd)
+
+
+def threshold(x: Operand, threshold: float, value: float) -> Var:
+    """`value` where `x` is at most `threshold`, and `x` elsewhere."""
+    return native.threshold(x, threshold, value)
+
+
+def glu(x: Operand, dim: int = -1) -> Var:
+    """The first half of an axis, times the sigmoid of the second."""
+    return native.glu(x, dim)
+
+
+def hardmax(x: Operand, dim: Dims = -1) -> Var:
+    """1 at the first largest element of an axis, or of several together, and 0 elsewhere."""
+    return native.hardmax(x, dim)
 
 
 def softmax(x: Operand, dim: Dims = -1) -> Var:

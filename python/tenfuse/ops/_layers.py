@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec, TypeVar
 
 from .._errors import ModelError
 from .._native import ops as native
@@ -14,11 +14,14 @@ __all__ = [
     "adaptive_avg_pool", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
     "avg_pool", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "binary_cross_entropy",
     "binary_cross_entropy_with_logits", "conv", "conv1d", "conv2d", "conv3d", "conv_transpose",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cross_entropy", "einsum",
-    "embedding", "group_norm", "instance_norm", "l1_loss", "l2_normalize", "layer_norm", "linear",
-    "matmul", "max_pool", "max_pool1d", "max_pool2d", "max_pool3d", "mse_loss",
-    "multi_head_attention", "rms_norm", "rotary_embedding", "scaled_dot_product_attention",
-    "timestep_embedding",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cross_entropy", "det", "einsum",
+    "embedding", "group_norm", "grouped_matmul", "instance_norm", "l1_loss", "l2_normalize",
+    "layer_norm", "linear", "local_response_norm", "lp_pool", "lp_pool1d", "lp_pool2d", "lp_pool3d",
+    "matmul", "max_pool", "max_pool1d", "max_pool1d_with_indices", "max_pool2d",
+    "max_pool2d_with_indices", "max_pool3d", "max_pool3d_with_indices", "max_pool_with_indices",
+    "max_unpool", "max_unpool1d", "max_unpool2d", "max_unpool3d", "mse_loss",
+    "multi_head_attention", "nll_loss", "normalize", "rms_norm", "rotary_embedding",
+    "scaled_dot_product_attention", "timestep_embedding",
 ]  # fmt: skip
 
 
@@ -30,6 +33,22 @@ def matmul(a: Operand, b: Operand) -> Var:
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Var:
     """`x` times the transpose of the `[outputs, inputs]` weight, plus the bias."""
     return native.linear(x, weight, bias)
+
+
+def grouped_matmul(
+    x: Operand, weights: Operand, groups: Operand, bias: Operand | None = None
+) -> Var:
+    """Each row of `x` times the weights that its row of `groups` names, plus their bias.
+
+    `[rows, depth]`, `[count, depth, columns]` and `[rows, picks]` give `[rows, picks, columns]`.
+    It costs as much as multiplying by all the weights.
+    """
+    return native.grouped_matmul(x, weights, groups, bias)
+
+
+def det(x: Operand) -> Var:
+    """The determinant of the last two axes."""
+    return native.det(x)
 
 
 def einsum(equation: str, *operands: Operand) -> Var:
@@ -100,6 +119,57 @@ def max_pool(
     )
 
 
+def max_pool_with_indices(
+    x: Operand,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> tuple[Var, Var]:
+    """`max_pool`, and the row-major position of each maximum within its channel's image."""
+    window = _each(x, kernel_size)
+    return native.max_pool_with_indices(
+        x, window, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode
+    )
+
+
+def max_unpool(
+    x: Operand,
+    indices: Operand,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    output_size: Shape | None = None,
+) -> Var:
+    """Put the results of `max_pool_with_indices` back into an image of zeros.
+
+    By default that is the smallest that would pool to `x`. Its size may start with the batch and
+    the channels.
+    """
+    if isinstance(output_size, (tuple, list)) and len(output_size) == as_var(x).ndim:
+        output_size = output_size[2:]
+    window = _each(x, kernel_size)
+    return native.max_unpool(x, indices, window, output_size, stride=stride, padding=padding)
+
+
+def lp_pool(
+    x: Operand,
+    norm_type: float,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    ceil_mode: bool = False,
+    *,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+) -> Var:
+    """The p-norm of each window over the axes after the batch and the channels."""
+    window = _each(x, kernel_size)
+    return native.lp_pool(
+        x, norm_type, window, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode
+    )
+
+
 def avg_pool(
     x: Operand,
     kernel_size: PerAxis,
@@ -127,6 +197,18 @@ def adaptive_avg_pool(x: Operand, output_size: PerAxis) -> Var:
 def l2_normalize(x: Operand, axes: Dims = -1, eps: float = 1e-12) -> Var:
     """`x / sqrt(max(sum(x * x), eps))` over these axes."""
     return native.l2_normalize(x, axes, eps)
+
+
+def normalize(x: Operand, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Var:
+    """`x` over its p-norm along `dim`, which counts as at least `eps`."""
+    return native.normalize(x, p, dim, eps)
+
+
+def local_response_norm(
+    x: Operand, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Var:
+    """`x / (k + alpha * mean(x * x)) ** beta`, with a mean over `size` channels around each."""
+    return native.local_response_norm(x, size, alpha, beta, k)
 
 
 def layer_norm(
@@ -191,11 +273,16 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    softcap: float | None = None,
+    window_size: tuple[int | None, int | None] = (None, None),
 ) -> Var:
     """`softmax(scale * query @ key.mT + attn_mask) @ value`, over the last two axes.
 
     A bool mask is true where a query may look, and one that may look nowhere gives zeros. The
     keys and values may have fewer heads, along the third last axis, than the queries.
+
+    With a `softcap`, scores become `softcap * tanh(score / softcap)` ahead of the mask.
+    `window_size` limits how many keys a query sees before its own position, and how many after it.
     """
     return native.scaled_dot_product_attention(
         query,
@@ -205,6 +292,8 @@ def scaled_dot_product_attention(
         dropout_p=dropout_p,
         is_causal=is_causal,
         scale=scale,
+        softcap=softcap,
+        window_size=window_size,
     )
 
 
@@ -223,12 +312,14 @@ def multi_head_attention(
     rotary_interleaved: bool = False,
     rotary_dim: int | None = None,
     positions: Operand | None = None,
+    softcap: float | None = None,
+    window_size: tuple[int | None, int | None] = (None, None),
 ) -> tuple[Var, tuple[Var, Var]]:
     """Attention over projections that are `[batch, length, heads * depth]`.
 
     It gives a result of that form, and the `[batch, heads, length, depth]` keys and values with the
-    new ones after those in `past`. Causal queries and rotary positions follow the past too. The
-    keys and values may have fewer heads.
+    new ones after those in `past`. Causal queries, windows and rotary positions follow the past
+    too. The keys and values may have fewer heads.
     """
     return native.multi_head_attention(
         query,
@@ -244,6 +335,8 @@ def multi_head_attention(
         rotary_interleaved=rotary_interleaved,
         rotary_dim=rotary_dim,
         positions=positions,
+        softcap=softcap,
+        window_size=window_size,
     )
 
 
@@ -335,20 +428,35 @@ def cross_entropy(
     )
 
 
+def nll_loss(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Var:
+    """As `cross_entropy`, for an input that holds the logarithms of probabilities."""
+    return native.nll_loss(
+        input, target, weight=weight, ignore_index=ignore_index, reduction=reduction
+    )
+
+
 def _each(x: Operand, sizes: PerAxis) -> Sequence[int]:
     return sizes if isinstance(sizes, Sequence) else (sizes,) * (as_var(x).ndim - 2)
 
 
 _P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def _over(
-    count: int, general: Callable[Concatenate[Operand, _P], Var]
-) -> Callable[Concatenate[Operand, _P], Var]:
+    count: int, general: Callable[Concatenate[Operand, _P], _R]
+) -> Callable[Concatenate[Operand, _P], _R]:
     """The form of an operation for a fixed number of image axes."""
 
     @functools.wraps(general)
-    def fixed(x: Operand, /, *args: _P.args, **kwargs: _P.kwargs) -> Var:
+    def fixed(x: Operand, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         if as_var(x).ndim != count + 2:
             name = f"{general.__name__}{count}d"
             raise ModelError(f"{name} needs a batch, channels and {count} more axes: {as_var(x)}")
@@ -372,3 +480,12 @@ avg_pool3d = _over(3, avg_pool)
 adaptive_avg_pool1d = _over(1, adaptive_avg_pool)
 adaptive_avg_pool2d = _over(2, adaptive_avg_pool)
 adaptive_avg_pool3d = _over(3, adaptive_avg_pool)
+max_pool1d_with_indices = _over(1, max_pool_with_indices)
+max_pool2d_with_indices = _over(2, max_pool_with_indices)
+max_pool3d_with_indices = _over(3, max_pool_with_indices)
+max_unpool1d = _over(1, max_unpool)
+max_unpool2d = _over(2, max_unpool)
+max_unpool3d = _over(3, max_unpool)
+lp_pool1d = _over(1, lp_pool)
+lp_pool2d = _over(2, lp_pool)
+lp_pool3d = _over(3, lp_pool)

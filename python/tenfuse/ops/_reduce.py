@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from .._native import ops as native
 from .._var import Dims, Extent, Operand, Var, as_var
 
 __all__ = [
-    "all", "amax", "amin", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "logsumexp",
-    "mean", "norm", "prod", "sort", "std", "sum", "topk", "var",
+    "all", "amax", "amin", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum",
+    "logcumsumexp", "logsumexp", "mean", "norm", "prod", "sort", "std", "sum", "topk", "unique",
+    "var",
 ]  # fmt: skip
 
 
@@ -88,6 +90,11 @@ def cumprod(x: Operand, dim: int) -> Var:
     return native.cumprod(x, dim)
 
 
+def logcumsumexp(x: Operand, dim: int) -> Var:
+    """The running `logsumexp` along an axis."""
+    return native.logcumsumexp(x, dim)
+
+
 def argsort(x: Operand, dim: int = -1, descending: bool = False) -> Var:
     """The positions that sort an axis. Equal elements keep their order, and NaN is largest."""
     return native.argsort(x, dim, descending)
@@ -101,6 +108,26 @@ def sort(x: Operand, dim: int = -1, descending: bool = False) -> tuple[Var, Var]
 def topk(x: Operand, k: Extent, dim: int = -1, largest: bool = True) -> tuple[Var, Var]:
     """The `k` largest or smallest elements along an axis, in order, and their positions."""
     return native.topk(x, k, dim, largest)
+
+
+def unique(
+    x: Operand,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+    *,
+    return_index: bool = False,
+) -> Any:
+    """The distinct elements, or slices along `dim`: sorted, or else in order of appearance.
+
+    If more is asked for, a tuple also holds which of them each of `x` is, how often each appears,
+    and where each first does. All NaNs count as one.
+    """
+    distinct, *others = native.unique(x, dim, sorted)
+    asked = zip(others, (return_inverse, return_counts, return_index), strict=True)
+    extras = [other for other, wanted in asked if wanted]
+    return (distinct, *extras) if extras else distinct
 
 
 def _position(

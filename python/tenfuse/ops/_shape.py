@@ -11,10 +11,11 @@ from .._var import Dims, DTypeLike, Extent, Operand, Shape, Size, Var, as_var, s
 
 __all__ = [
     "arange", "broadcast_to", "cat", "chunk", "concat", "expand", "eye", "flatten", "flip", "full",
-    "full_like", "gather", "index_put", "index_select", "interpolate", "narrow", "nonzero",
-    "one_hot", "ones", "ones_like", "pad", "permute", "repeat_interleave", "reshape", "roll",
-    "scatter", "scatter_add", "shape_of", "split", "squeeze", "stack", "tile", "to_sizes",
-    "transpose", "tril", "triu", "unflatten", "unsqueeze", "zeros", "zeros_like",
+    "full_like", "gather", "index_put", "index_select", "interpolate", "linspace", "masked_select",
+    "narrow", "nonzero", "one_hot", "ones", "ones_like", "pad", "permute", "repeat_interleave",
+    "reshape", "roll", "scatter", "scatter_add", "scatter_reduce", "shape_of", "split", "squeeze",
+    "stack", "tile", "to_sizes", "transpose", "tril", "triu", "unflatten", "unsqueeze", "zeros",
+    "zeros_like",
 ]  # fmt: skip
 
 
@@ -57,6 +58,11 @@ def arange(
     """The integers of Python's `range`, as a vector."""
     bounds = (0, start) if end is None else (start, end)
     return native.arange(*bounds, step).to(dtype)
+
+
+def linspace(start: Operand, end: Operand, steps: Extent, *, dtype: DTypeLike = "float32") -> Var:
+    """Evenly spaced floats from `start` to `end`, which are numbers or scalar tensors."""
+    return native.linspace(start, end, steps, dtype)
 
 
 def eye(n: Extent, *, dtype: DTypeLike = "float32") -> Var:
@@ -212,6 +218,21 @@ def scatter(x: Operand, dim: int, index: Operand, src: Operand) -> Var:
 def scatter_add(x: Operand, dim: int, index: Operand, src: Operand) -> Var:
     """As `scatter`, but add the values."""
     return native.scatter_add(x, dim, index, src)
+
+
+def scatter_reduce(
+    x: Operand, dim: int, index: Operand, src: Operand, reduce: str, *, include_self: bool = True
+) -> Var:
+    """As `scatter`, but combine the values that go to one place, and by default what is there.
+
+    The reduction is "sum", "prod", "mean", "amax" or "amin".
+    """
+    return native.scatter_reduce(x, dim, index, src, reduce, include_self)
+
+
+def masked_select(x: Operand, mask: Operand) -> Var:
+    """The elements at which the bool `mask` holds, as a vector. The two broadcast."""
+    return native.masked_select(x, mask)
 
 
 def nonzero(x: Operand) -> Var:

@@ -7,6 +7,7 @@ use crate::nn::table::table;
 
 table! {
     cast(x: Var, dtype: DType) -> Var;
+    bit_cast(x: Var, dtype: DType) -> Var;
     stop_gradient(x: Var) -> Var;
     neg(x: Var) -> Var;
     abs(x: Var) -> Var;
@@ -45,6 +46,8 @@ table! {
     bitwise_and(a: Var, b: Var) -> Var;
     bitwise_or(a: Var, b: Var) -> Var;
     bitwise_xor(a: Var, b: Var) -> Var;
+    bitwise_left_shift(a: Var, b: Var) -> Var;
+    bitwise_right_shift(a: Var, b: Var) -> Var;
     eq(a: Var, b: Var) -> Var;
     ne(a: Var, b: Var) -> Var;
     lt(a: Var, b: Var) -> Var;
@@ -70,6 +73,15 @@ table! {
     gelu_tanh(x: Var) -> Var;
     leaky_relu(x: Var, negative_slope: f64) -> Var;
     elu(x: Var, alpha: f64) -> Var;
+    celu(x: Var, alpha: f64) -> Var;
+    selu(x: Var) -> Var;
+    prelu(x: Var, weight: Var) -> Var;
+    softsign(x: Var) -> Var;
+    softshrink(x: Var, lambd: f64) -> Var;
+    hardshrink(x: Var, lambd: f64) -> Var;
+    threshold(x: Var, threshold: f64, value: f64) -> Var;
+    glu(x: Var, dim: i64) -> Var;
+    hardmax(x: Var, dim: Axes) -> Var;
     softmax(x: Var, dim: Axes) -> Var;
     log_softmax(x: Var, dim: Axes) -> Var;
     dropout(x: Var, p: f64) -> Var;

@@ -15,6 +15,8 @@ use crate::nn::table::table;
 table! {
     matmul(a: Var, b: Var) -> Var;
     linear(x: Var, weight: Var, bias: Option<Var>) -> Var;
+    grouped_matmul(x: Var, weights: Var, groups: Var, bias: Option<Var>) -> Var;
+    det(x: Var) -> Var;
     einsum(equation: &String, operands: &Vec<Var>) -> Var;
     embedding(indices: Var, weight: Var, padding_idx: Option<i64>) -> Var;
 
@@ -34,6 +36,22 @@ table! {
             stride: Option<PerAxis>, padding: PerAxis, dilation: PerAxis, ceil_mode: bool,
         }
     ) -> Var;
+    max_pool_with_indices(
+        x: Var, kernel_size: &Vec<usize>;
+        options: PoolOptions {
+            stride: Option<PerAxis>, padding: PerAxis, dilation: PerAxis, ceil_mode: bool,
+        }
+    ) -> [Var; 2];
+    max_unpool(
+        x: Var, indices: Var, kernel_size: &Vec<usize>, output_size: Option<Vec<Size>>;
+        options: PoolOptions { stride: Option<PerAxis>, padding: PerAxis }
+    ) -> Var => ops::max_unpool(x, indices, kernel_size, output_size.as_deref(), &options);
+    lp_pool(
+        x: Var, norm_type: f64, kernel_size: &Vec<usize>;
+        options: PoolOptions {
+            stride: Option<PerAxis>, padding: PerAxis, dilation: PerAxis, ceil_mode: bool,
+        }
+    ) -> Var;
     avg_pool(
         x: Var, kernel_size: &Vec<usize>;
         options: PoolOptions {
@@ -43,6 +61,8 @@ table! {
     adaptive_avg_pool(x: Var, output_size: &Vec<usize>) -> Var;
 
     l2_normalize(x: Var, axes: Axes, eps: f64) -> Var;
+    normalize(x: Var, p: f64, dim: Axes, eps: f64) -> Var;
+    local_response_norm(x: Var, size: usize, alpha: f64, beta: f64, k: f64) -> Var;
     layer_norm(
         x: Var, normalized_shape: &Vec<Size>, weight: Option<Var>, bias: Option<Var>, eps: f64
     ) -> Var;
@@ -58,14 +78,14 @@ table! {
         query: Var, key: Var, value: Var;
         options: AttentionOptions {
             attn_mask as mask: Option<Var>, dropout_p as dropout: f64, is_causal: bool,
-            scale: Option<f64>,
+            scale: Option<f64>, softcap: Option<f64>, window_size as window: [Option<usize>; 2],
         }
     ) -> Var;
     multi_head_attention(
         query: Var, key: Var, value: Var, num_heads: usize, rotary_base: Option<f64>;
         attention: AttentionOptions {
             attn_mask as mask: Option<Var>, dropout_p as dropout: f64, is_causal: bool,
-            scale: Option<f64>,
+            scale: Option<f64>, softcap: Option<f64>, window_size as window: [Option<usize>; 2],
         };
         rotary: RotaryOptions {
             rotary_interleaved as interleaved: bool, rotary_dim as dim: Option<usize>,
@@ -105,6 +125,10 @@ table! {
     binary_cross_entropy(input: Var, target: Var, reduction: Reduction) -> Var;
     binary_cross_entropy_with_logits(
         input: Var, target: Var, pos_weight: Option<Var>, reduction: Reduction
+    ) -> Var;
+    nll_loss(
+        input: Var, target: Var;
+        options: CrossEntropyOptions { weight: Option<Var>, ignore_index: i64, reduction: Reduction }
     ) -> Var;
     cross_entropy(
         input: Var, target: Var;

@@ -5,12 +5,15 @@ mod control;
 mod custom;
 mod elementwise;
 mod layers;
+mod quantized;
 mod random;
 mod recurrent;
 mod reduce;
+mod sequence;
 mod shape;
 mod signal;
 mod trigonometry;
+mod vision;
 
 use super::table::Entry;
 
@@ -19,10 +22,13 @@ pub(super) const TABLES: &[&[Entry]] = &[
     custom::TABLE,
     elementwise::TABLE,
     layers::TABLE,
+    quantized::TABLE,
     random::TABLE,
     recurrent::TABLE,
     reduce::TABLE,
+    sequence::TABLE,
     shape::TABLE,
     signal::TABLE,
     trigonometry::TABLE,
+    vision::TABLE,
 ];

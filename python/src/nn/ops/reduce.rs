@@ -22,8 +22,10 @@ table! {
 
     cumsum(x: Var, dim: i64) -> Var;
     cumprod(x: Var, dim: i64) -> Var;
+    logcumsumexp(x: Var, dim: i64) -> Var;
 
     argsort(x: Var, dim: i64, descending: bool) -> Var;
     sort(x: Var, dim: i64, descending: bool) -> [Var; 2];
     topk(x: Var, k: Size, dim: i64, largest: bool) -> [Var; 2];
+    unique(x: Var, dim: Option<i64>, sorted: bool) -> [Var; 4];
 }

@@ -2,7 +2,9 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
-use tenfuse::ops::{self, Axes, Index, InterpolateOptions, Interpolation, PadMode, Resize};
+use tenfuse::ops::{
+    self, Axes, Index, InterpolateOptions, Interpolation, PadMode, Resize, ScatterReduction,
+};
 use tenfuse::{DType, Error, ErrorKind, Result, Size, Var};
 
 use crate::nn::arguments::{Argument, Value, arguments, word};
@@ -16,6 +18,7 @@ table! {
     ones_like(x: Var) -> Var;
     full_like(x: Var, value: Var) -> Var;
     arange(start: Size, end: Size, step: i64) -> Var;
+    linspace(start: Var, end: Var, steps: Size, dtype: DType) -> Var;
     eye(n: Size, dtype: DType) -> Var;
     one_hot(indices: Var, num_classes: Size) -> Var;
     tril(x: Var, diagonal: Size) -> Var;
@@ -49,7 +52,11 @@ table! {
     gather(x: Var, dim: i64, index: Var) -> Var;
     scatter(x: Var, dim: i64, index: Var, src: Var) -> Var;
     scatter_add(x: Var, dim: i64, index: Var, src: Var) -> Var;
+    scatter_reduce(
+        x: Var, dim: i64, index: Var, src: Var, reduce: ScatterReduction, include_self: bool
+    ) -> Var;
     nonzero(x: Var) -> Var;
+    masked_select(x: Var, mask: Var) -> Var;
 
     pad(x: Var, pad: &Vec<Size>, mode: PadMode, value: f64) -> Var
         => ops::pad(x, pad, with_constant(mode, value));
@@ -60,6 +67,13 @@ table! {
 }
 
 arguments! {
+    ScatterReduction: "str" = |value| word(value, &[
+        ("sum", ScatterReduction::Sum),
+        ("prod", ScatterReduction::Prod),
+        ("mean", ScatterReduction::Mean),
+        ("amax", ScatterReduction::Max),
+        ("amin", ScatterReduction::Min),
+    ]);
     PadMode: "str" = |value| word(value, &[
         ("constant", PadMode::Constant(0.0)),
         ("reflect", PadMode::Reflect),
