@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use tenfuse_ir::UnaryOp::{Cos, Exp, Log1p, Sqrt};
+use tenfuse_ir::UnaryOp::{Cos, Exp, Log, Log1p, Sqrt};
 use tenfuse_ir::formula::formula;
 use tenfuse_ir::{
     Builder, Condition, DType, Op, ReduceOp, Result, Size, TensorType, Value, ensure,
@@ -84,11 +84,16 @@ impl Source {
         let faults = Condition::equal(measure_all(b, &[is_faulty])?.remove(0), 0);
         b.require(faults, "a weight is negative or not finite, or too few are positive")?;
         if replaces {
+            // The sum of the weights themselves could overflow.
+            let weights = formula(b, [weights], |[x]| x / x.reduce(ReduceOp::Max, &[1]))?;
             return self.choose(b, weights, samples);
         }
         // The classes come in the order in which exponential clocks with these rates would ring.
         let shares = self.shares(b, 0, &shape, DType::F64)?;
-        let times = formula(b, [shares, weights], |[share, rate]| -(-share).map(Log1p) / rate)?;
+        let times = formula(b, [shares, weights], |[share, rate]| {
+            // As logarithms, since a slow clock's time would overflow.
+            (-(-share).map(Log1p)).map(Log) - rate.map(Log)
+        })?;
         Ok(top_k(b, times, samples, 1, false)?[1])
     }
 

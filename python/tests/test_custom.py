@@ -62,6 +62,14 @@ def test_a_custom_gradient_survives_a_change_of_precision() -> None:
         np.testing.assert_allclose(module.run(x)["y"], expected, atol=2)
 
 
+def test_numbers_take_the_type_of_the_tensors() -> None:
+    scaled = ops.custom_gradient(lambda x, s: x * s, lambda x, _y, g: (g[0] * x[1], None))
+    function = lambda x: ops.scan(lambda c, v: (c + scaled(v, 0.1), None), 0.2, x)[0]  # noqa: E731
+    graph = tenfuse.grad(tenfuse.trace(function, x=Spec((1,), "float64")), of="y", wrt=["x"])
+    outputs = tenfuse.compile(graph).run({"x": np.ones(1)})
+    assert (outputs["y"], outputs["dy_dx"]) == (0.2 + 0.1, 0.1)
+
+
 def test_several_values_and_a_second_derivative() -> None:
     def backward(inputs: Any, outputs: Any, cotangents: Any) -> Any:
         return 10 * outputs[0] * cotangents[0] + cotangents[2], None
@@ -139,6 +147,7 @@ def test_the_gradient_of_a_scan_reaches_what_it_closes_over() -> None:
         ),
         (lambda x: ops.scan(lambda c, v: (c, x[x > v]), 0.0, x), "cannot be stacked"),
         (lambda x: ops.scan(lambda c, v: (c, c), x), "no length"),
+        (lambda x: ops.scan(lambda c, v: (c, v), 0.0, x[0]), "no axis to scan"),
     ],
 )
 def test_refusals(function: Callable[..., Any], message: str) -> None:
@@ -163,6 +172,14 @@ def test_random_numbers_have_their_distributions() -> None:
     for wrong in ([1, -1, 1], [1, np.nan, 1], [0, 0, 1]):
         with pytest.raises(tenfuse.InputError, match="a weight is negative or not finite, or too"):
             evaluate(lambda p: ops.multinomial(p, 2), np.array(wrong, np.float32))
+
+
+@pytest.mark.parametrize("replacement", [False, True])
+@pytest.mark.parametrize("weight", [1e-310, 1e308])
+def test_a_class_without_weight_is_never_drawn(weight: float, replacement: bool) -> None:
+    weights = np.tile([0, weight, weight, 0], (50, 1))
+    drawn = evaluate(lambda p: ops.multinomial(p, 2, replacement=replacement), weights)
+    assert set(drawn.flat) == {1, 2}
 
 
 def test_no_two_uses_iterations_or_calls_draw_alike() -> None:

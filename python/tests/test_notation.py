@@ -286,6 +286,67 @@ def test_an_index_that_may_not_fit_is_checked_on_each_call() -> None:
         module.run({"x": normal(3), "y": normal(4)})
 
 
+GUARDED: list[tuple[Callable[..., Any], list[float] | None]] = [
+    (lambda x, ids, i: where(i >= 0, where(i < 3, x[i + 1], 0), 0), [2, 3, 4, 0]),
+    (lambda x, ids, i: where(i >= 1, x[(i - 1) // 2], 0), [0, 1, 1, 2]),
+    (lambda x, ids, i: where(i < 2, x[2 * i + 1], 0), [2, 4, 0, 0]),
+    (lambda x, ids, i: where((i == 1) | (i == 3), x[i - 1], 0), [0, 1, 0, 3]),
+    (lambda x, ids, i: where(ids[i] >= 0, x[ids[i]], 0), [4, 0, 2, 0]),
+    (lambda x, ids, i: where(i + ids[0] < 4, x[i + ids[0]], 0), [4, 0, 0, 0]),
+    (
+        lambda x, ids, i: (y := x[2 * i - 4], where(i == 2, y, 0) + where(i == 3, y, 0))[1],
+        [0, 0, 1, 3],
+    ),
+    (lambda x, ids, i: where(i >= 10**10, x[i - 10**10], 5), [5, 5, 5, 5]),
+    (
+        lambda x, ids, i: reduce("sum", (2,), lambda r: where(r < i, x[(i - 1) // 1], 0)),
+        [0, 1, 4, 6],
+    ),
+    (lambda x, ids, i: where(i > 0, x[i - 2], 0), None),
+    (lambda x, ids, i: where(i > 0, 0, x[i - 1]), None),
+    (lambda x, ids, i: where((i > 0) | (x[i] > 0), x[i - 1], 0), None),
+    (lambda x, ids, i: where(ids[i] > -2, x[ids[i]], 0), None),
+]
+
+
+@pytest.mark.parametrize(("element", "expected"), GUARDED)
+@pytest.mark.parametrize("fixed", [(), [4]])
+def test_only_a_read_that_is_chosen_must_be_in_range(
+    element: Any, expected: Any, fixed: Any
+) -> None:
+    def run() -> Any:
+        x, ids = np.array([1, 2, 3, 4], np.float32), np.array([3, -1, 1, -7])
+        function = lambda x, ids: compute(x.shape, lambda i: element(x, ids, i))  # noqa: E731
+        return evaluate(function, x, ids, fixed=fixed)
+
+    if expected is None:
+        with pytest.raises(tenfuse.InputError, match="index -1 is out of range"):
+            run()
+    else:
+        assert_close(run(), expected)
+
+
+def test_an_empty_index_of_a_sliding_subscript() -> None:
+    def function(x: tenfuse.Var, w: tenfuse.Var) -> tenfuse.Var:
+        return compute((2,), lambda i: reduce("sum", w.shape, lambda r: x[i + r] * w[r]))
+
+    assert_close(evaluate(function, normal(3), normal(0), fixed=[0, 3]), [0, 0])
+    with pytest.raises(tenfuse.InputError, match="has an empty index"):
+        evaluate(function, normal(3), normal(0))
+
+
+@pytest.mark.parametrize("target", ["cpu", "interp"])
+def test_narrow_types_are_summed_in_wider_ones(target: str) -> None:
+    total = lambda x: reduce("sum", x.shape, lambda r: x[r])  # noqa: E731
+    assert evaluate(total, np.full(4, 100, np.uint8), target=target) == 400
+
+    def scaled(a: tenfuse.Var, b: tenfuse.Var) -> tenfuse.Var:
+        return compute((2, 2), lambda i, j: reduce("sum", (2,), lambda r: a[i, r] * b[j, r] * 1024))
+
+    a, b = np.full((2, 2), 256, np.float16), np.full((2, 2), 2**-10, np.float16)
+    assert (evaluate(scaled, a, b, target=target) == 512).all()
+
+
 def leaks(x: tenfuse.Var) -> tenfuse.Var:
     kept = []
     return compute(
@@ -298,9 +359,7 @@ def leaks(x: tenfuse.Var) -> tenfuse.Var:
     [
         (lambda x: compute(x.shape, lambda i: x[i - 1]), "runs from -1 to n - 2, which is out of"),
         (lambda x: compute(x.shape, lambda i: x[i + 1]), "runs from 1 to n, which is out of"),
-        (lambda x: compute(x.shape, lambda i: where(i > 0, x[i - 2], 0)), "out of range"),
-        (lambda x: compute(x.shape, lambda i: where(i > 0, 0, x[i - 1])), "out of range"),
-        (lambda x: compute(x.shape, lambda i: where((i > 0) | (x[i] > 0), x[i - 1], 0)), "out of"),
+        (lambda x: compute(x.shape, lambda i: ops.dropout(x[i], 0.5)), "dropout does not apply"),
         (lambda x: compute(x.shape, lambda i: where(i > 0, y := x[i - 1], 0) + y), "out of range"),
         (lambda x: compute(x.shape, lambda i: x[i] + x), r"one element, not f32\[n\]"),
         (lambda x: compute(x.shape, lambda i, j: x[i]), "must take 1 indices"),

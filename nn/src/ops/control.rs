@@ -234,7 +234,12 @@ pub(super) fn carried(start: &[TensorType], mut next: Vec<Var>) -> Result<Vec<Va
         }
     }
     let types = next.iter().map(Var::ty).collect::<Result<Vec<_>>>()?;
-    ensure!(alike(start, &types), Model, "the body gives ({}), unlike what it takes", list(&types));
+    let (given, taken) = (list(&types), list(start));
+    ensure!(
+        alike(start, &types),
+        Model,
+        "the body gives ({given}), unlike what it takes, ({taken})"
+    );
     Ok(next)
 }
 

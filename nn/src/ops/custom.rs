@@ -41,12 +41,18 @@ pub fn custom_gradient_any(
     backward: &mut dyn FnMut([Vec<Var>; 3]) -> Result<Vec<Var>>,
 ) -> Result<Vec<Var>> {
     try_step("custom_gradient", &Vec::from_iter(inputs), || {
-        let stopped = inputs.iter().map(stop_gradient).collect();
+        // A number stays one, so that it takes the type of what it meets.
+        let is_number = |x: &Var| matches!(x.0, Repr::Number(_) | Repr::Size(_));
+        let or_numbers = |tensors: Vec<Var>| {
+            let pairs = inputs.iter().zip(tensors);
+            pairs.map(|(x, tensor)| if is_number(x) { x.clone() } else { tensor }).collect()
+        };
+        let stopped = or_numbers(inputs.iter().map(stop_gradient).collect());
         let outputs = inline(|| forward(stopped))?;
         let (given, results) = (types(inputs)?, types(&outputs)?);
         let scope = function(&[], &mut || {
             let (cotangents, outputs) = (parameters(&results)?, parameters(&results)?);
-            let gradients = backward([parameters(&given)?, outputs, cotangents])?;
+            let gradients = backward([or_numbers(parameters(&given)?), outputs, cotangents])?;
             let (count, wanted) = (gradients.len(), given.len());
             ensure!(count == wanted, Model, "backward gives {count} gradients for {wanted} inputs");
             gradients.iter().zip(&given).map(|(gradient, ty)| as_gradient(gradient, ty)).collect()
@@ -69,7 +75,8 @@ fn as_gradient(gradient: &Var, input: &TensorType) -> Result<Var> {
 
 /// Runs `body(carry, slices)` on each slice along the first axis of `xs`, in order. It gives the next
 /// carry, which keeps its types, and values to collect. The results are the last carry, and each
-/// collected value stacked along a new first axis.
+/// collected value stacked along a new first axis. A float number in `first` takes the type of the first
+/// floats in `xs`.
 #[track_caller]
 pub fn scan<const C: usize, const X: usize, const Y: usize>(
     mut body: impl FnMut([Var; C], [Var; X]) -> ([Var; C], [Var; Y]),
@@ -93,6 +100,7 @@ pub fn scan_any(
     length: Option<Size>,
 ) -> Result<Vec<Var>> {
     try_step("scan", &Vec::from_iter(first.iter().chain(xs)), || {
+        ensure!(types(xs)?.iter().all(|ty| ty.rank() > 0), Model, "an input has no axis to scan");
         let lengths: Vec<Size> = length.into_iter().chain(xs.iter().map(|x| x.size(0))).collect();
         ensure!(!lengths.is_empty(), Model, "there is nothing to scan, and no length");
         builder(|b| b.require(Condition::at_most(0, &lengths[0]), "the length is negative"))?;
@@ -101,6 +109,12 @@ pub fn scan_any(
                 b.require(Condition::equal(&lengths[0], other), "the inputs differ in length")
             })?;
         }
+        let float = types(xs)?.into_iter().map(|ty| ty.dtype).find(|dtype| dtype.is_float());
+        let typed = first.iter().map(|x| match (&x.0, float) {
+            (Repr::Number(number), Some(dtype)) if number.dtype().is_float() => implicit(x, dtype),
+            _ => Ok(x.clone()),
+        });
+        let first = &typed.collect::<Result<Vec<_>>>()?;
         let start = types(first)?;
         let (scope, given) = scoped(
             |outer| Ok(Scope::new(outer.function())),

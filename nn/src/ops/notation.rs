@@ -1,10 +1,10 @@
 //! Operations that are written by index notation.
 
-use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Size, Value, bail, error};
+use tenfuse_ir::{Builder, Op, ReduceOp, Result, Size, Value, bail, error};
 use tenfuse_ops::notation::{Notation, spell};
 
-use super::cast;
 use super::control::{inline, scoped};
+use super::reduce::summable;
 use crate::state::{Role, Scope, with_trace};
 use crate::step::{several, try_step, values, var};
 use crate::var::Var;
@@ -12,7 +12,7 @@ use crate::var::Var;
 /// The tensor of this shape whose elements `element` gives.
 ///
 /// It is called once, with a rank-0 i64 for each axis, and reads tensors with [`Var::at`]. An index
-/// that is out of range is refused, or else fails the call. It never counts from the end.
+/// that is out of range is refused, or else fails the call. One that uses an index never counts from the end.
 #[track_caller]
 pub fn compute<const N: usize>(shape: [Size; N], element: impl FnOnce([Var; N]) -> Var) -> Var {
     over_any(None, &shape, |at| Ok(element(several(Ok(at))))).unwrap_or_else(Var::failed)
@@ -74,9 +74,11 @@ fn nested(
     let given = indices.iter().map(|&index| var(index)).collect::<Result<_>>()?;
     let element = inline(|| {
         let element = element(given)?;
-        let counts =
-            element.dtype()? == DType::Bool && matches!(op, Some(ReduceOp::Sum | ReduceOp::Prod));
-        Ok(if counts { cast(element, DType::I64) } else { element })
+        if matches!(op, Some(ReduceOp::Sum | ReduceOp::Prod)) {
+            summable(&element)
+        } else {
+            Ok(element)
+        }
     })?;
     let element = values([&element])?[0];
     var(with_notation(|notation, body| notation.over(body, &indices, element, op))?)

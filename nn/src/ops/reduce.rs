@@ -63,7 +63,7 @@ fn reduced(op: ReduceOp, x: &Var, axes: &Axes) -> Result<Var> {
 }
 
 /// `x` in the type in which it is summed.
-fn summable(x: &Var) -> Result<Var> {
+pub(super) fn summable(x: &Var) -> Result<Var> {
     let keeps = x.dtype()?.is_float() || x.dtype()? == DType::U64;
     Ok(if keeps { x.clone() } else { cast(x, DType::I64) })
 }

@@ -10,6 +10,8 @@ use super::indices::Indices;
 
 /// The most nodes of a condition that are searched for comparisons.
 const LONGEST_CONDITION: usize = 256;
+/// More ways than this count as one, with the conditions that they share.
+const MOST_WAYS: usize = 8;
 
 /// What an input of the body stands for, unless it is a value from outside.
 pub(super) enum Leaf {
@@ -64,27 +66,29 @@ impl Notation {
     }
 }
 
+/// The conditions of the selects between a value and the result, each with the truth that chooses it.
+pub(super) type Way = Vec<(Value, bool)>;
+
 /// What is known of the values of a body.
 pub(super) struct Analysis<'a> {
     notation: &'a Notation,
     body: &'a Graph,
     /// The i64 values whose elements are all one polynomial of indices and sizes.
     pub sizes: FxHashMap<Value, Size>,
-    /// For each value that the result needs, expressions that are not negative wherever it is used.
-    /// They come from the conditions of the selects that lie between it and the result.
-    pub facts: FxHashMap<Value, Vec<Size>>,
+    /// For each value that the result needs, the ways by which it reaches the result.
+    pub ways: FxHashMap<Value, Vec<Way>>,
 }
 
 impl<'a> Analysis<'a> {
     pub fn new(notation: &'a Notation, body: &'a Graph, result: Value) -> Self {
-        let (sizes, facts) = Default::default();
-        let mut this = Self { notation, body, sizes, facts };
+        let (sizes, ways) = Default::default();
+        let mut this = Self { notation, body, sizes, ways };
         for (value, _) in body.nodes() {
             let size = this.size(value).filter(|size| !size.overflowed());
             this.sizes.extend(size.map(|size| (value, size)));
         }
-        this.facts.insert(result, Vec::new());
-        body.nodes().rev().for_each(|(value, _)| this.pass_facts(value));
+        this.ways.insert(result, vec![Way::new()]);
+        body.nodes().rev().for_each(|(value, _)| this.pass_ways(value));
         this
     }
 
@@ -107,22 +111,40 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    fn pass_facts(&mut self, value: Value) {
-        let (Some(known), node) = (self.facts.get(&value).cloned(), &self.body[value]) else {
-            return;
-        };
-        let operands = match self.notation.leaves.get(&value) {
+    /// The values that one is computed from.
+    pub fn operands(&self, value: Value) -> &'a [Value] {
+        match self.notation.leaves.get(&value) {
             Some(Leaf::Over { element, .. }) => std::slice::from_ref(element),
-            _ => &node.inputs,
-        };
-        for (position, &operand) in operands.iter().enumerate() {
-            let mut own = known.clone();
-            if node.op == Op::Select && position > 0 {
-                own.extend(self.implied(node.inputs[0], position == 1).0);
-            }
-            let common = self.facts.entry(operand).or_insert_with(|| own.clone());
-            common.retain(|fact| own.contains(fact));
+            _ => &self.body[value].inputs,
         }
+    }
+
+    fn pass_ways(&mut self, value: Value) {
+        let (Some(own), node) = (self.ways.get(&value).cloned(), &self.body[value]) else { return };
+        let within = |part: &Way, whole: &Way| part.iter().all(|step| whole.contains(step));
+        for (position, &operand) in self.operands(value).iter().enumerate() {
+            let step =
+                (node.op == Op::Select && position > 0).then(|| (node.inputs[0], position == 1));
+            let ways = self.ways.entry(operand).or_default();
+            for way in own.iter().map(|way| way.iter().copied().chain(step).collect()) {
+                if !ways.iter().any(|other| within(other, &way)) {
+                    ways.retain(|other| !within(&way, other));
+                    ways.push(way);
+                }
+            }
+            if ways.len() > MOST_WAYS {
+                let mut shared = ways.remove(0);
+                shared.retain(|step| ways.iter().all(|way| way.contains(step)));
+                *ways = vec![shared];
+            }
+        }
+    }
+
+    /// For each way of a value, the expressions that are not negative along it.
+    pub fn facts(&self, value: Value) -> Vec<Vec<Size>> {
+        let along =
+            |way: &Way| way.iter().flat_map(|&(x, truth)| self.implied(x, truth).0).collect();
+        self.ways[&value].iter().map(along).collect()
     }
 
     /// The expressions that are not negative if a condition has this truth, and whether that is all that

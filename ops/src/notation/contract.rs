@@ -35,6 +35,19 @@ pub(super) fn contract(
     mut factors: Vec<Factor>,
     summed: &[usize],
 ) -> Result<Option<Lifted>> {
+    // A half type may not hold the product of some of the factors.
+    let dtype = b.dtype(factors[0].lifted.value);
+    if factors.len() > 2 && dtype.is_half() {
+        for Factor { lifted, read } in &mut factors {
+            lifted.value = b.cast(lifted.value, dtype.computed())?;
+            read.iter_mut()
+                .try_for_each(|x| b.cast(x.data, dtype.computed()).map(|y| x.data = y))?;
+        }
+        let Some(Lifted { value, indices }) = contract(b, all, factors, summed)? else {
+            return Ok(None);
+        };
+        return Ok(Some(Lifted { value: b.cast(value, dtype)?, indices }));
+    }
     while let Some((from, into)) = absorbable(&factors) {
         let indices = factors[into].lifted.indices.clone();
         let (x, y) = (factors[into].lifted.value, factors[from].lifted.aligned(b, all, &indices)?);
@@ -43,7 +56,8 @@ pub(super) fn contract(
         factors.remove(from);
     }
     let mut indices = union(factors.iter().map(|factor| &factor.lifted.indices[..]));
-    if factors.len() < 2 || !summed.iter().all(|index| indices.contains(index)) {
+    let is_empty = all.extents(&indices).contains(&Size::ZERO);
+    if factors.len() < 2 || is_empty || !summed.iter().all(|index| indices.contains(index)) {
         return Ok(None);
     }
     if let [x, y] = &factors[..] {

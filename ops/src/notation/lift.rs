@@ -1,17 +1,18 @@
 //! Lifting each node of a body.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenfuse_ir::formula::formula;
 use tenfuse_ir::graph::{Lookup, Span};
 use tenfuse_ir::{
-    BinaryOp, Builder, Composite, DType, Graph, Node, Op, ReduceOp, Result, Size, Value, bail,
-    ensure,
+    BinaryOp, Builder, Composite, DType, Graph, Node, Op, ReduceOp, Result, Size, UnaryOp, Value,
+    bail, ensure,
 };
 
 use super::body::{Analysis, Leaf, Notation};
 use super::contract::{Factor, contract};
 use super::indices::{Indices, Lifted, factors, union};
 use super::read::{Read, bounds, overhang};
-use crate::parts::{iota, never_from_end, with_size, without_axes};
+use crate::parts::{combined, iota, never_from_end, with_size, without_axes};
 use crate::view::Extent;
 
 /// A longer product is not taken apart any further.
@@ -26,14 +27,22 @@ pub fn spell(
     outer: &mut dyn FnMut(&mut Builder, Value) -> Result<Value>,
 ) -> Result<Value> {
     if let Some((_, node)) = body.nodes().find(|(_, node)| node.op.is_barrier()) {
-        let what = "control flow and sizes that depend on data";
+        let what = "control flow, custom gradients or sizes that depend on data";
         bail!(Unsupported, "{}: index notation cannot hold {what}; move them out", node.origin);
     }
     body.guards().iter().try_for_each(|guard| b.guard(guard.clone()))?;
     let (analysis, origin) = (Analysis::new(notation, body, result), b.origin().clone());
     let (all, lifted, reads) = (notation.indices.clone(), Default::default(), Default::default());
     let mut lifter = Lifter { b, body, analysis: &analysis, all, lifted, reads };
-    for (value, node) in body.nodes().filter(|(value, _)| analysis.facts.contains_key(value)) {
+    // What needs no read comes first, so that any condition on the indices alone is there to guard one.
+    let mut order = Vec::from_iter(body.nodes().filter(|(x, _)| analysis.ways.contains_key(x)));
+    let mut from_reads = FxHashSet::default();
+    for &(value, node) in &order {
+        let follows = analysis.operands(value).iter().any(|x| from_reads.contains(x));
+        from_reads.extend((follows || matches!(node.op, Op::Gather(_))).then_some(value));
+    }
+    order.sort_by_key(|(value, _)| from_reads.contains(value));
+    for (value, node) in order {
         lifter.b.set_origin(node.origin.clone());
         let lifted = match (&node.op, notation.leaves.get(&value)) {
             (_, Some(leaf)) => lifter.leaf(leaf),
@@ -131,11 +140,7 @@ impl Lifter<'_> {
                 node.op.clone()
             }
             Op::Composite(
-                Composite::Relu
-                | Composite::Gelu
-                | Composite::GeluTanh
-                | Composite::Dropout(_)
-                | Composite::StopGradient,
+                Composite::Relu | Composite::Gelu | Composite::GeluTanh | Composite::StopGradient,
             ) => node.op.clone(),
             op if op.is_elementwise() => op.clone(),
             op => bail!(
@@ -154,7 +159,9 @@ impl Lifter<'_> {
         [(1, 2), (2, 1)].into_iter().find_map(|(chosen, other)| {
             let (read, fill) = (select.inputs[chosen], &self.lifted[&select.inputs[other]]);
             let (facts, is_all) = self.analysis.implied(select.inputs[0], chosen == 1);
-            let is_plain = self.reads.contains_key(&read) && self.b.shape(fill.value).is_empty();
+            let is_plain = matches!(self.body[read].op, Op::Gather(_))
+                && self.reads.contains_key(&read)
+                && self.b.shape(fill.value).is_empty();
             let (&data, subscripts) = self.body[read].inputs.split_first().filter(|_| is_plain)?;
             let pairs = subscripts.iter().zip(self.body.shape(data));
             let bounds: Vec<Size> =
@@ -182,7 +189,7 @@ impl Lifter<'_> {
                 (_, Some(&at)) => {
                     given.next();
                     let place = format!("axis {axis} of {}", self.body[inputs[0]].ty);
-                    self.subscript(at, size, &self.analysis.facts[&gather], &place)?
+                    self.subscript(at, size, gather, &place)?
                 }
                 _ => bail!(Internal, "{gather} lacks an index"),
             });
@@ -238,28 +245,67 @@ impl Lifter<'_> {
 
     /// A value of the body as the subscript of an axis. It counts from the end only if it is the same for
     /// all values of the indices.
-    fn subscript(
-        &mut self,
-        at: Value,
-        size: &Size,
-        facts: &[Size],
-        place: &str,
-    ) -> Result<Subscript> {
+    fn subscript(&mut self, at: Value, size: &Size, read: Value, place: &str) -> Result<Subscript> {
         let mut positions = self.lifted[&at].clone();
         let mut affine = self.analysis.sizes.get(&at).filter(|x| factors(x).is_some()).cloned();
-        match (&mut affine, positions.indices.is_empty()) {
-            (Some(fixed), true) => {
-                *fixed = Extent(size, &Size::is_nonnegative).position(fixed);
-                let position = self.b.size_value(fixed, DType::I64)?;
-                positions.value = self.b.broadcast_to(position, self.body.shape(at))?;
-            }
-            (None, false) => positions.value = never_from_end(self.b, positions.value)?,
-            _ => {}
+        if let Some(fixed) = affine.as_mut().filter(|_| positions.indices.is_empty()) {
+            *fixed = Extent(size, &Size::is_nonnegative).position(fixed);
+            let position = self.b.size_value(fixed, DType::I64)?;
+            positions.value = self.b.broadcast_to(position, self.body.shape(at))?;
         }
-        let padding =
-            affine.as_ref().map(|at| overhang(self.b, &self.all, (at, size), facts, place));
-        let padding = padding.transpose()?.unwrap_or_default();
-        Ok(Subscript { affine, source: Source::Positions(positions), padding })
+        let facts = self.analysis.facts(read);
+        let is_guarded = self.analysis.ways[&read].iter().all(|way| !way.is_empty());
+        let facts = is_guarded.then_some(&facts[..]);
+        if let Some(at) = &affine
+            && let Some(padding) = overhang(self.b, &self.all, (at, size), facts, place)?
+        {
+            return Ok(Subscript { affine, source: Source::Positions(positions), padding });
+        }
+        // The gather checks each position as it runs, so one that is not used becomes 0.
+        if let Some(used) = self.usage(read, &positions.indices)? {
+            let used = used.aligned(self.b, &self.all, &positions.indices)?;
+            let own = vec![Size::ONE; positions.own_shape(self.b).len()];
+            let used = self.b.reshape(used, &[self.b.shape(used), &own].concat())?;
+            positions.value =
+                formula(self.b, [positions.value], |[x]| x.like(0.0).unless(used, x))?;
+        }
+        if affine.is_some() || !positions.indices.is_empty() {
+            positions.value = never_from_end(self.b, positions.value)?;
+        }
+        Ok(Subscript {
+            affine: None,
+            source: Source::Positions(positions),
+            padding: Default::default(),
+        })
+    }
+
+    /// Whether the result uses a value, for each value of these indices, unless it may always do so. A
+    /// condition that is not lifted yet may depend on the value, and counts as either truth.
+    fn usage(&mut self, value: Value, indices: &[usize]) -> Result<Option<Lifted>> {
+        let mut ways = self.analysis.ways[&value].clone();
+        ways.iter_mut().for_each(|way| way.retain(|(x, _)| self.lifted.contains_key(x)));
+        if ways.iter().any(Vec::is_empty) {
+            return Ok(None);
+        }
+        let mut others = union(ways.iter().flatten().map(|(x, _)| &self.lifted[x].indices[..]));
+        let indices = Vec::from_iter(others.extract_if(.., |index| indices.contains(index)));
+        let (b, axes) = (&mut *self.b, [&indices[..], &others].concat());
+        let any_after = |b: &mut Builder, x: Value, kept: usize| {
+            let rest = Vec::from_iter(kept..b.shape(x).len());
+            b.reduce(ReduceOp::Max, x, &rest).and_then(|x| without_axes(b, x, &rest))
+        };
+        let mut taken = Vec::new();
+        for way in ways {
+            let steps = way.into_iter().map(|(condition, truth)| {
+                let x = self.lifted[&condition].aligned(b, &self.all, &axes)?;
+                let x = if truth { x } else { b.unary(UnaryOp::Not, x)? };
+                any_after(b, x, axes.len())
+            });
+            let steps: Vec<Value> = steps.collect::<Result<_>>()?;
+            taken.push(combined(b, BinaryOp::And, &steps)?);
+        }
+        let used = combined(b, BinaryOp::Or, &taken)?;
+        Ok(Some(Lifted { value: any_after(b, used, indices.len())?, indices }))
     }
 }
 

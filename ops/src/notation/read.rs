@@ -4,7 +4,7 @@ use tenfuse_ir::graph::{Span, WindowSpec};
 use tenfuse_ir::{Builder, Condition, Op, Result, Size, Value, bail};
 
 use super::indices::{Indices, Lifted, factors, union};
-use crate::parts::{flat, reversed};
+use crate::parts::{flat, reversed, zeros};
 
 /// A tensor with a subscript for each axis. All of them are within range.
 #[derive(Clone)]
@@ -18,33 +18,50 @@ pub(super) fn bounds(subscript: &Size, size: &Size) -> [Size; 2] {
     [subscript.clone(), size - 1 - subscript]
 }
 
-/// How far an axis must be padded, before and after, to hold an affine subscript. It is padded only where
-/// `facts` show that what is read there is not used. Otherwise the subscript is required to fit.
+/// An axis is not padded further than this.
+const MOST_PADDING: i64 = 1 << 20;
+
+/// How far an axis must be padded, before and after, to hold an affine subscript.
+///
+/// A read that a `where` guards has `facts` for each way in which it is used. The axis is padded where
+/// those show that what is read is not used. If they leave that open, there is no answer, and each
+/// position must be checked. Otherwise the subscript is required to fit.
 pub(super) fn overhang(
     b: &mut Builder,
     all: &Indices,
     (subscript, size): (&Size, &Size),
-    facts: &[Size],
+    facts: Option<&[Vec<Size>]>,
     place: &str,
-) -> Result<(Size, Size)> {
+) -> Result<Option<(Size, Size)>> {
     let [before, after] = bounds(subscript, size).map(|bound| {
-        let (Some([least, _]), Some([low, high])) = (all.range(&bound), all.range(subscript))
+        let (Some([least, _]), Some([low, high]), Some(terms)) =
+            (all.range(&bound), all.range(subscript), factors(&bound))
         else {
             bail!(Internal, "{subscript} is not affine")
         };
-        if facts.iter().any(|fact| all.holds(&(&bound - fact))) {
-            return Ok((-least).maximum(0));
+        let any: Size = terms.iter().map(|&(index, _)| all.extent(index).minimum(1)).product();
+        let never_fits = least.at_most(-1) && any != 0;
+        if let Some(ways) = facts.filter(|_| !least.is_nonnegative()) {
+            let proves = |fact: &Size| all.holds(&(&bound - fact));
+            if ways.iter().all(|facts| facts.iter().any(proves)) {
+                return Ok((!least.at_most(-MOST_PADDING)).then(|| (-least).maximum(0)));
+            }
+            // A fact bears on the bound if both fall as some index moves.
+            let falls = |(index, factor): &(usize, Size)| (*index, factor.at_most(0));
+            let mut others = ways.iter().flatten().filter_map(factors).flatten();
+            if never_fits || others.any(|other| terms.iter().any(|own| falls(own) == falls(&other)))
+            {
+                return Ok(None);
+            }
         }
         let complaint =
             format!("the index of {place} runs from {low} to {high}, which is out of range");
-        let used = factors(subscript).into_iter().flatten();
-        let any: Size = used.map(|(index, _)| all.extent(index).minimum(1)).product();
-        if least.at_most(-1) && any != 0 {
+        if never_fits {
             bail!(Model, "{complaint}; pad the tensor, or choose with `where` on the index");
         }
-        b.require(Condition::at_most(0, least * any), &complaint).map(|()| Size::ZERO)
+        b.require(Condition::at_most(0, least * any), &complaint).map(|()| Some(Size::ZERO))
     });
-    Ok((before?, after?))
+    Ok(before?.zip(after?))
 }
 
 /// Indices that together step evenly along an axis. The first is the outermost.
@@ -76,7 +93,12 @@ impl Read {
         let terms: Option<Vec<_>> = self.subscripts.iter().map(factors).collect();
         let Some(terms) = terms else { return Ok(None) };
         let used: Vec<usize> = terms.iter().flatten().map(|&(index, _)| index).collect();
-        if union([&used[..]]).len() < used.len() {
+        let indices = union([&used[..]]);
+        if all.extents(&indices).contains(&Size::ZERO) {
+            let value = zeros(b, b.dtype(self.data), &all.extents(&indices))?;
+            return Ok(Some(Lifted { value, indices }));
+        }
+        if indices.len() < used.len() {
             // An index on several axes, as on a diagonal, takes even steps through the elements.
             let sizes = self.subscripts.iter().zip(b.shape(self.data));
             let position = sizes.fold(Size::ZERO, |outer, (at, size)| outer * size + at);
@@ -98,6 +120,10 @@ impl Read {
             else {
                 return Ok(None);
             };
+            for Run { len, .. } in runs.iter().filter(|_| runs.len() > 1) {
+                let complaint = "a subscript that slides, as `i + r` does, has an empty index";
+                b.require(Condition::at_most(1, len), complaint)?;
+            }
             let span = match &runs[..] {
                 [only] => Span::new(low, &only.len).step_by(steps[0] as i64),
                 _ => Span::new(&low, high - &low + 1),

@@ -19,8 +19,8 @@ def compute(shape: Shape, element: Callable[..., Operand]) -> Var:
     """The tensor of this shape whose elements `element(i, j, ...)` gives.
 
     The function is called once, with a scalar int64 tensor for each axis. An index that is out of
-    range is refused, or else fails the call, and never counts from the end. A read may be out of
-    range where `where` does not choose it, if the condition compares the indices.
+    range is refused, or else fails the call, unless `where` does not choose what it reads. A
+    subscript that uses an index never counts from the end.
     """
     return native.compute(shape, _by_index("compute", element))
 
@@ -51,8 +51,8 @@ def custom_gradient(
     """A function that computes `forward(*inputs)`, and whose gradient `backward` gives.
 
     `backward(inputs, outputs, cotangents)` gets three tuples of tensors, and returns a gradient for
-    each input, or None for 0. Whatever else `forward` uses, such as a parameter or a keyword
-    argument, gets its gradient in the usual way.
+    each input, or None for 0. Whatever else `forward` uses, such as a parameter, gets
+    its gradient in the usual way.
     """
     if not (callable(forward) and callable(backward)):
         raise InputError("custom_gradient takes two functions")
@@ -63,12 +63,10 @@ def custom_gradient(
         return [0 if gradient is None else gradient for gradient in listed]
 
     @functools.wraps(forward, updated=())
-    def function(*inputs: Operand, **settings: object) -> Any:
+    def function(*inputs: Operand) -> Any:
         tree = Tree("the results")
         return tree.fill(
-            native.custom_gradient(
-                inputs, lambda given: tree.flatten(forward(*given, **settings)), gradients
-            )
+            native.custom_gradient(inputs, lambda given: tree.flatten(forward(*given)), gradients)
         )
 
     # Its inputs go by position, whatever `forward` calls them.
