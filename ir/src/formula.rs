@@ -67,6 +67,15 @@ impl Operand for &Size {
     }
 }
 
+macro_rules! with_operand {
+    ($($name:ident = $kind:ident($op:expr), $doc:literal;)+) => {$(
+        #[doc = $doc]
+        pub fn $name(self, other: impl Operand) -> Self {
+            self.$kind($op, &other)
+        }
+    )+};
+}
+
 impl Term<'_> {
     fn then(self, step: &dyn Fn(&mut Builder, Value) -> Result<Value>) -> Self {
         let Context { builder, failure } = &mut *self.context.borrow_mut();
@@ -121,39 +130,14 @@ impl Term<'_> {
         })
     }
 
-    /// The smaller of the two.
-    pub fn min(self, other: impl Operand) -> Self {
-        self.binary(BinaryOp::Min, &other)
-    }
-
-    /// The larger of the two.
-    pub fn max(self, other: impl Operand) -> Self {
-        self.binary(BinaryOp::Max, &other)
-    }
-
-    /// This term to a power.
-    pub fn pow(self, other: impl Operand) -> Self {
-        self.binary(BinaryOp::Pow, &other)
-    }
-
-    /// `self == other`.
-    pub fn equals(self, other: impl Operand) -> Self {
-        self.compare(CompareOp::Eq, &other)
-    }
-
-    /// `self != other`.
-    pub fn differs(self, other: impl Operand) -> Self {
-        self.compare(CompareOp::Ne, &other)
-    }
-
-    /// `self < other`.
-    pub fn below(self, other: impl Operand) -> Self {
-        self.compare(CompareOp::Lt, &other)
-    }
-
-    /// `self <= other`.
-    pub fn at_most(self, other: impl Operand) -> Self {
-        self.compare(CompareOp::Le, &other)
+    with_operand! {
+        min = binary(BinaryOp::Min), "The smaller of the two.";
+        max = binary(BinaryOp::Max), "The larger of the two.";
+        pow = binary(BinaryOp::Pow), "This term to a power.";
+        equals = compare(CompareOp::Eq), "`self == other`.";
+        differs = compare(CompareOp::Ne), "`self != other`.";
+        below = compare(CompareOp::Lt), "`self < other`.";
+        at_most = compare(CompareOp::Le), "`self <= other`.";
     }
 
     /// `self > other`.

@@ -127,3 +127,38 @@ pub(crate) fn several<const N: usize>(results: Result<Vec<Var>>) -> [Var; N] {
         Err(error) => Var::failed(error.clone()),
     })
 }
+
+/// Declares operations with one result. A parameter without a type is an operand: callers give anything
+/// that converts to a [`Var`], and the body sees a `&Var`.
+macro_rules! functions {
+    (@type) => { impl Into<Var> };
+    (@type $ty:ty) => { $ty };
+    (@note $operands:ident $operand:ident) => {
+        let $operand: &Var = &$operand.into();
+        $operands.push($operand);
+    };
+    (@note $operands:ident $other:ident $ty:ty) => {};
+    ($($(#[$doc:meta])+ $name:ident($($parameter:ident $(: $ty:ty)?),+) = $body:expr;)+) => {$(
+        $(#[$doc])+
+        #[track_caller]
+        #[allow(unused_mut, clippy::vec_init_then_push)]
+        pub fn $name($($parameter: functions!(@type $($ty)?)),+) -> Var {
+            let (name, mut operands) = (stringify!($name).trim_start_matches("r#"), Vec::new());
+            $(functions!(@note operands $parameter $($ty)?);)+
+            $crate::step::try_step(name, &operands, || $body).unwrap_or_else(Var::failed)
+        }
+    )+};
+}
+pub(crate) use functions;
+
+/// Implements `From` for a type.
+macro_rules! conversions {
+    ($to:ty: $($(<const $n:ident>)? |$value:tt: $from:ty| $result:expr,)+) => {$(
+        impl $(<const $n: usize>)? From<$from> for $to {
+            fn from($value: $from) -> Self {
+                $result
+            }
+        }
+    )+};
+}
+pub(crate) use conversions;

@@ -8,7 +8,7 @@ use tenfuse_ir::{DType, Error, Result, Scalar, Size, Tensor, TensorType, error};
 use crate::ops;
 use crate::parameter::Parameter;
 use crate::state::Place;
-use crate::step::{axis, try_step};
+use crate::step::{axis, conversions, try_step};
 
 /// A tensor within [`trace`](crate::trace): its type is known, and its elements are not.
 ///
@@ -102,28 +102,18 @@ impl fmt::Debug for Var {
     }
 }
 
-macro_rules! conversions {
-    ($($from:ty => |$value:ident| $repr:expr,)+) => {$(
-        impl From<$from> for Var {
-            fn from($value: $from) -> Self {
-                Self($repr)
-            }
-        }
-    )+};
-}
-
-conversions! {
-    &Var => |var| var.0.clone(),
-    bool => |flag| Repr::Number(Scalar::from_int(DType::Bool, flag.into())),
-    i32 => |number| Repr::Number(Scalar::from_int(DType::I64, number.into())),
-    i64 => |number| Repr::Number(Scalar::from_int(DType::I64, number.into())),
-    f32 => |number| Repr::Number(Scalar::from_f64(DType::F64, number.into())),
-    f64 => |number| Repr::Number(Scalar::from_f64(DType::F64, number)),
-    Size => |size| Repr::Size(size),
-    &Size => |size| Repr::Size(size.clone()),
-    Tensor => |tensor| Repr::Constant(tensor),
-    &Tensor => |tensor| Repr::Constant(tensor.clone()),
-    &Parameter => |parameter| Repr::Parameter(parameter.clone()),
+conversions! { Var:
+    |var: &Var| Self(var.0.clone()),
+    |flag: bool| Self(Repr::Number(Scalar::from_int(DType::Bool, flag.into()))),
+    |number: i32| Self(Repr::Number(Scalar::from_int(DType::I64, number.into()))),
+    |number: i64| Self(Repr::Number(Scalar::from_int(DType::I64, number.into()))),
+    |number: f32| Self(Repr::Number(Scalar::from_f64(DType::F64, number.into()))),
+    |number: f64| Self(Repr::Number(Scalar::from_f64(DType::F64, number))),
+    |size: Size| Self(Repr::Size(size)),
+    |size: &Size| Self(Repr::Size(size.clone())),
+    |tensor: Tensor| Self(Repr::Constant(tensor)),
+    |tensor: &Tensor| Self(Repr::Constant(tensor.clone())),
+    |parameter: &Parameter| Self(Repr::Parameter(parameter.clone())),
 }
 
 macro_rules! operators {

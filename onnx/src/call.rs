@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use tenfuse_ir::{Builder, Result, Size, Tensor, Value, bail, ensure, error, limits, list};
-use tenfuse_ops::axis;
 use tenfuse_ops::random::Source;
+use tenfuse_ops::{axes, axis};
 
 use crate::external::ExternalData;
 use crate::fold::{Entry, Folder, Known};
@@ -327,6 +327,11 @@ impl<'a, 'm> Call<'a, 'm> {
         self.int(name)?.filter(|&value| value != 0).map(|value| positive(name, value)).transpose()
     }
 
+    /// As [`Call::count`], for an attribute that the operator cannot do without.
+    pub fn required_count(&mut self, name: &str) -> Result<usize> {
+        required(name, self.count(name)?)
+    }
+
     /// An attribute that is an axis of a tensor of this rank.
     pub fn axis(&mut self, default: i64, rank: usize) -> Result<usize> {
         axis(self.int("axis")?.unwrap_or(default), rank)
@@ -366,10 +371,7 @@ impl<'a, 'm> Call<'a, 'm> {
     }
 
     pub fn graph(&mut self, name: &str) -> Result<&'m proto::Graph> {
-        required(
-            name,
-            self.attribute(name, Attribute::GRAPH)?.and_then(|attribute| attribute.g.as_deref()),
-        )
+        required(name, self.attribute(name, Attribute::GRAPH)?.and_then(|a| a.g.as_deref()))
     }
 
     /// Accepts an attribute that declares a type, since types are inferred.
@@ -395,19 +397,7 @@ pub(crate) fn positive(name: &str, value: i64) -> Result<usize> {
     Ok(value as usize)
 }
 
-/// As [`axes`], or all of them if none are given.
+/// Different axes, or all of them if none are given.
 pub(crate) fn axes_or_all(given: Option<Vec<i64>>, rank: usize) -> Result<Vec<usize>> {
     given.map_or_else(|| Ok((0..rank).collect()), |given| axes(&given, rank))
-}
-
-/// Different axes, in the order given.
-pub(crate) fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
-    limits::check_axes(rank)?;
-    let mut axes = Vec::new();
-    for &each in given {
-        let axis = axis(each, rank)?;
-        ensure!(!axes.contains(&axis), Model, "axis {axis} is listed twice");
-        axes.push(axis);
-    }
-    Ok(axes)
 }

@@ -1,25 +1,20 @@
 //! Activation functions.
 
-use tenfuse_ir::BinaryOp::Add;
-use tenfuse_ir::UnaryOp::{Abs, Exp, Expm1, Log1p, Sigmoid, Tanh};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::{Builder, Composite, Condition, DType, ReduceOp, Result, Scalar, Value};
-
-use crate::parts::{of_reals, scaled, widened};
+use crate::prelude::*;
 use crate::view::split;
 
 /// `max(x, 0)`.
-pub fn relu(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn relu(b: &mut Builder, x: Value) -> Result {
     b.composite(Composite::Relu, &[x])
 }
 
 /// `x`, limited to `0..=top`. Unlike that of [`clip`], its gradient is 0 at the bounds.
-pub fn capped_relu(b: &mut Builder, x: Value, top: f64) -> Result<Value> {
+pub fn capped_relu(b: &mut Builder, x: Value, top: f64) -> Result {
     formula(b, [x], |[x]| x.with(relu).unless(x.at_least(top), top))
 }
 
 /// Limits `x` to the bounds that are given, which broadcast. The gradient passes at the bounds.
-pub fn clip(b: &mut Builder, x: Value, [low, high]: [Option<Value>; 2]) -> Result<Value> {
+pub fn clip(b: &mut Builder, x: Value, [low, high]: [Option<Value>; 2]) -> Result {
     let mut open = |op: ReduceOp| b.scalar(op.identity(b.dtype(x)));
     let low = low.unwrap_or_else(|| open(ReduceOp::Max));
     let high = high.unwrap_or_else(|| open(ReduceOp::Min));
@@ -27,17 +22,17 @@ pub fn clip(b: &mut Builder, x: Value, [low, high]: [Option<Value>; 2]) -> Resul
 }
 
 /// `slope * x + offset`.
-pub fn affine(b: &mut Builder, x: Value, slope: f64, offset: f64) -> Result<Value> {
+pub fn affine(b: &mut Builder, x: Value, slope: f64, offset: f64) -> Result {
     of_reals(b, x, |x| x * slope + offset)
 }
 
 /// `slope * x + offset`, limited to `0..=1`.
-pub fn ramp(b: &mut Builder, x: Value, slope: f64, offset: f64) -> Result<Value> {
+pub fn ramp(b: &mut Builder, x: Value, slope: f64, offset: f64) -> Result {
     of_reals(b, x, |x| (x * slope + offset).with(|b, line| capped_relu(b, line, 1.0)))
 }
 
 /// `x / 6 + 1 / 2`, limited to `0..=1`.
-pub fn hardsigmoid(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn hardsigmoid(b: &mut Builder, x: Value) -> Result {
     // In f64 a sixth is rounded down, so a fused multiply-add would not reach 0 at -3.
     let (shift, offset) = if b.dtype(x) == DType::F64 { (3.0, 0.0) } else { (-0.0, 0.5) };
     let x = if shift == 0.0 { x } else { b.binary_with(Add, x, shift)? };
@@ -45,29 +40,28 @@ pub fn hardsigmoid(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// `x * hardsigmoid(x)`.
-pub fn hardswish(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn hardswish(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| x * x.with(hardsigmoid))
 }
 
 /// `x * sigmoid(alpha * x)`.
-pub fn swish(b: &mut Builder, x: Value, alpha: f64) -> Result<Value> {
+pub fn swish(b: &mut Builder, x: Value, alpha: f64) -> Result {
     of_reals(b, x, |x| x * x.with(|b, x| scaled(b, x, alpha)).map(Sigmoid))
 }
 
 /// `height * tanh(slope * x)`.
-pub fn scaled_tanh(b: &mut Builder, x: Value, height: f64, slope: f64) -> Result<Value> {
+pub fn scaled_tanh(b: &mut Builder, x: Value, height: f64, slope: f64) -> Result {
     of_reals(b, x, |x| (x * slope).map(Tanh) * height)
 }
 
 /// `x` where it is positive, and elsewhere `x` times the slope, which broadcasts to it.
-pub fn prelu(b: &mut Builder, x: Value, slope: Value) -> Result<Value> {
-    let shape = b.shape(x).to_vec();
-    let slope = b.broadcast_to(slope, &shape)?;
+pub fn prelu(b: &mut Builder, x: Value, slope: Value) -> Result {
+    let slope = spread_over(b, slope, x)?;
     formula(b, [x], |[x]| (x * slope).unless(x.above(0.0), x))
 }
 
 /// [`prelu`] with one slope.
-pub fn leaky_relu(b: &mut Builder, x: Value, slope: f64) -> Result<Value> {
+pub fn leaky_relu(b: &mut Builder, x: Value, slope: f64) -> Result {
     widened(b, x, |b, x| {
         let slope = b.number(x, slope);
         prelu(b, x, slope)
@@ -75,12 +69,12 @@ pub fn leaky_relu(b: &mut Builder, x: Value, slope: f64) -> Result<Value> {
 }
 
 /// `x` where it is above `limit`, and `fill` elsewhere.
-pub fn threshold(b: &mut Builder, x: Value, limit: f64, fill: f64) -> Result<Value> {
+pub fn threshold(b: &mut Builder, x: Value, limit: f64, fill: f64) -> Result {
     formula(b, [x], |[x]| x.unless(x.at_most(limit), fill))
 }
 
 /// `x` where it is positive and `alpha * (exp(x / width) - 1)` elsewhere, all times `gain`.
-pub fn elu(b: &mut Builder, x: Value, alpha: f64, width: f64, gain: f64) -> Result<Value> {
+pub fn elu(b: &mut Builder, x: Value, alpha: f64, width: f64, gain: f64) -> Result {
     of_reals(b, x, |x| {
         // An overflow on the side that is not chosen would make the gradient NaN.
         let (positive, argument) = (x.above(0.0), if width == 1.0 { x } else { x / width });
@@ -90,7 +84,7 @@ pub fn elu(b: &mut Builder, x: Value, alpha: f64, width: f64, gain: f64) -> Resu
 }
 
 /// `log(1 + exp(x))`, without overflow.
-pub fn softplus(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn softplus(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {
         // Choosing a side, and not taking `abs` and `max`, keeps every derivative right at 0.
         let positive = x.above(0.0);
@@ -99,23 +93,23 @@ pub fn softplus(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// `log(sigmoid(x))`, without overflow.
-pub fn logsigmoid(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn logsigmoid(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| -(-x).with(softplus))
 }
 
 /// `x * tanh(softplus(x))`.
-pub fn mish(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn mish(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| x * x.with(softplus).map(Tanh))
 }
 
 /// `x / (1 + |x|)`.
-pub fn softsign(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn softsign(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| x / (x.map(Abs) + 1.0))
 }
 
 /// 0 where `|x|` is within `limit`, and elsewhere `x` moved towards 0 by `bias`. NaN gives 0, unless
 /// `keeps_nan`.
-pub fn shrink(b: &mut Builder, x: Value, limit: f64, bias: f64, keeps_nan: bool) -> Result<Value> {
+pub fn shrink(b: &mut Builder, x: Value, limit: f64, bias: f64, keeps_nan: bool) -> Result {
     let dtype = b.dtype(x);
     let wide = if dtype.is_float() { dtype.computed() } else { DType::F64 };
     // A whole bias leaves integers exact, even those that f64 would round.
@@ -133,7 +127,7 @@ pub fn shrink(b: &mut Builder, x: Value, limit: f64, bias: f64, keeps_nan: bool)
 }
 
 /// The first half of an axis, times the sigmoid of the second.
-pub fn glu(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+pub fn glu(b: &mut Builder, x: Value, axis: usize) -> Result {
     let len = b.shape(x)[axis].clone();
     b.require(Condition::equal(len.modulo(2), 0), "the axis to halve has an odd size")?;
     widened(b, x, |b, x| {

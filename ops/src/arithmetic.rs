@@ -1,13 +1,9 @@
 //! Elementwise arithmetic that takes more than one primitive. Operands broadcast.
 
-use tenfuse_ir::UnaryOp::{Abs, Round, Sqrt};
-use tenfuse_ir::formula::{Term, formula};
-use tenfuse_ir::{Builder, Composite, DType, Result, Value, ensure};
-
-use crate::parts::{of_reals, widened};
+use crate::prelude::*;
 
 /// The mean of one or more tensors.
-pub fn average(b: &mut Builder, operands: &[Value]) -> Result<Value> {
+pub fn average(b: &mut Builder, operands: &[Value]) -> Result {
     let wide = b.dtype(operands[0]).computed();
     widened(b, operands[0], |b, first| {
         formula(b, [first], |[first]| {
@@ -18,12 +14,12 @@ pub fn average(b: &mut Builder, operands: &[Value]) -> Result<Value> {
 }
 
 /// `1 / x`.
-pub fn reciprocal(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn reciprocal(b: &mut Builder, x: Value) -> Result {
     formula(b, [x], |[x]| 1.0 / x)
 }
 
 /// `1 / sqrt(x)`.
-pub fn rsqrt(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn rsqrt(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| 1.0 / x.map(Sqrt))
 }
 
@@ -33,7 +29,7 @@ fn overshoots<'f>(rest: Term<'f>, divisor: Term<'f>) -> Term<'f> {
 }
 
 /// The remainder with the divisor's sign. A zero keeps the dividend's, unless `signs_zero`.
-pub fn remainder(b: &mut Builder, operands: [Value; 2], signs_zero: bool) -> Result<Value> {
+pub fn remainder(b: &mut Builder, operands: [Value; 2], signs_zero: bool) -> Result {
     let signs_zero = signs_zero && b.dtype(operands[0]).is_float();
     formula(b, operands, |[x, divisor]| {
         let rest = x % divisor;
@@ -44,7 +40,7 @@ pub fn remainder(b: &mut Builder, operands: [Value; 2], signs_zero: bool) -> Res
 }
 
 /// The quotient, rounded down.
-pub fn floor_divide(b: &mut Builder, operands: [Value; 2]) -> Result<Value> {
+pub fn floor_divide(b: &mut Builder, operands: [Value; 2]) -> Result {
     let dtype = b.dtype(operands[0]);
     formula(b, operands, |[x, divisor]| {
         let (quotient, rest) = (x / divisor, x % divisor);
@@ -58,19 +54,19 @@ pub fn floor_divide(b: &mut Builder, operands: [Value; 2]) -> Result<Value> {
 }
 
 /// -1, 0 or 1. NaN gives 0, unless `keeps_nan`.
-pub fn sign(b: &mut Builder, x: Value, keeps_nan: bool) -> Result<Value> {
+pub fn sign(b: &mut Builder, x: Value, keeps_nan: bool) -> Result {
     let own =
         if keeps_nan { b.composite(Composite::StopGradient, &[x])? } else { b.number(x, 0.0) };
     formula(b, [x, own], |[x, own]| own.unless(x.below(0.0), -1.0).unless(x.above(0.0), 1.0))
 }
 
 /// Whether each element is NaN.
-pub fn is_nan(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn is_nan(b: &mut Builder, x: Value) -> Result {
     formula(b, [x], |[x]| x.differs(x))
 }
 
 /// Whether each float is an infinity of a sign that is asked for.
-pub fn is_infinite(b: &mut Builder, x: Value, negative: bool, positive: bool) -> Result<Value> {
+pub fn is_infinite(b: &mut Builder, x: Value, negative: bool, positive: bool) -> Result {
     formula(b, [x], |[x]| match (negative, positive) {
         (true, true) => x.map(Abs).equals(f64::INFINITY),
         (true, false) => x.equals(f64::NEG_INFINITY),
@@ -80,12 +76,12 @@ pub fn is_infinite(b: &mut Builder, x: Value, negative: bool, positive: bool) ->
 }
 
 /// Whether each float is neither infinite nor NaN.
-pub fn is_finite(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn is_finite(b: &mut Builder, x: Value) -> Result {
     formula(b, [x], |[x]| x.map(Abs).below(f64::INFINITY))
 }
 
 /// A product with a power of two, or a quotient rounded down. Beyond the type's width the power is 0.
-pub fn shift(b: &mut Builder, [x, amount]: [Value; 2], left: bool) -> Result<Value> {
+pub fn shift(b: &mut Builder, [x, amount]: [Value; 2], left: bool) -> Result {
     let dtype = b.dtype(x);
     ensure!(dtype.is_integer(), Model, "{dtype} cannot be shifted");
     let bits = 8 * dtype.bytes();

@@ -1,21 +1,11 @@
 //! Attention, and updates of its cache.
 
-use tenfuse_ir::BinaryOp::Add;
-use tenfuse_ir::UnaryOp::Sqrt;
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::{
-    Builder, Composite, Condition, DType, Op, Real, ReduceOp, Result, Size, Value, bail,
-};
-
 use crate::activation::scaled_tanh;
 use crate::pad::pad_axis;
-use crate::parts::{
-    Repeated, along_axis, as_indices, axis, dimensions, iota, plus, rank, repeat, scaled,
-    without_axes, zeros,
-};
+use crate::prelude::*;
 
 /// From `[batch, length, heads * depth]` to `[batch, heads, length, depth]`.
-pub fn split_heads(b: &mut Builder, x: Value, heads: usize) -> Result<Value> {
+pub fn split_heads(b: &mut Builder, x: Value, heads: usize) -> Result {
     let [batch, length, width] = dimensions(b, x)?;
     b.require(Condition::equal(width.modulo(heads), 0), "the heads do not divide the width")?;
     let x = b.reshape(x, &[batch, length, heads.into(), width.floor_div(heads)])?;
@@ -23,14 +13,14 @@ pub fn split_heads(b: &mut Builder, x: Value, heads: usize) -> Result<Value> {
 }
 
 /// The inverse of [`split_heads`].
-pub fn join_heads(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn join_heads(b: &mut Builder, x: Value) -> Result {
     let [batch, heads, length, depth] = dimensions(b, x)?;
     let x = b.permute(x, &[0, 2, 1, 3])?;
     b.reshape(x, &[batch, length, heads * depth])
 }
 
 /// Repeats each head, along the third last axis, until there are `heads`.
-pub fn share_heads(b: &mut Builder, x: Value, heads: &Size) -> Result<Value> {
+pub fn share_heads(b: &mut Builder, x: Value, heads: &Size) -> Result {
     let (at, mut factors) = (axis(-3, rank(b, x))?, vec![Size::ONE; rank(b, x)]);
     let own = b.shape(x)[at].clone();
     if own == *heads {
@@ -72,10 +62,8 @@ impl Mask {
     pub fn penalise(&mut self, b: &mut Builder, visible: Value, penalty: f64) -> Result<()> {
         let zero = zeros(b, self.dtype, &[])?;
         let bias = formula(b, [zero, visible], |[zero, visible]| {
-            zero.unless(
-                !if visible.is(DType::Bool) { visible } else { visible.above(0.0) },
-                penalty,
-            )
+            let visible = if visible.is(DType::Bool) { visible } else { visible.above(0.0) };
+            zero.unless(!visible, penalty)
         })?;
         self.add(b, bias)
     }
@@ -233,7 +221,7 @@ pub fn write_cache(
     [cache, update, starts]: [Value; 3],
     axis: usize,
     wraps: bool,
-) -> Result<Value> {
+) -> Result {
     let mut shape = b.shape(cache).to_vec();
     let (rank, room) = (shape.len(), shape[axis].clone());
     shape[axis] = b.shape(update).get(axis).cloned().unwrap_or_default();
@@ -251,17 +239,13 @@ pub fn write_cache(
 
 /// Where each sample's `new` keys start, given the i64 position of its last. A prompt may be padded at
 /// its end, and then starts at 0.
-pub fn first_new(b: &mut Builder, last: Value, new: &Size) -> Result<Value> {
+pub fn first_new(b: &mut Builder, last: Value, new: &Size) -> Result {
     formula(b, [last], |[last]| (last + 1.0 - new).max(0.0))
 }
 
 /// Writes `[batch, heads, length, depth]` after what each sample has in `past`, which is lengthened to
 /// `total` if need be.
-pub fn extend_cache(
-    b: &mut Builder,
-    [past, new, starts]: [Value; 3],
-    total: &Size,
-) -> Result<Value> {
+pub fn extend_cache(b: &mut Builder, [past, new, starts]: [Value; 3], total: &Size) -> Result {
     let [_, _, held, _] = dimensions(b, past)?;
     let places = b.positions(&[held.clone(), Size::ONE], 0)?;
     // What lies beyond a sample's length may be anything, and 0 times NaN is not 0.
@@ -271,8 +255,7 @@ pub fn extend_cache(
 }
 
 /// How many ones each row of a `[batch, length]` mask has, as i32.
-pub fn lengths_of(b: &mut Builder, mask: Value) -> Result<Value> {
-    let lengths =
-        formula(b, [mask], |[x]| x.equals(1.0).cast(DType::I32).reduce(ReduceOp::Sum, &[1]))?;
-    without_axes(b, lengths, &[1])
+pub fn lengths_of(b: &mut Builder, mask: Value) -> Result {
+    let ones = formula(b, [mask], |[x]| x.equals(1.0).cast(DType::I32))?;
+    reduced(b, ReduceOp::Sum, ones, &[1])
 }

@@ -1,15 +1,10 @@
 //! Codes that are packed into words, and the bits of floats, by arithmetic alone.
 
 use tenfuse_ir::BinaryOp::{And, Xor};
-use tenfuse_ir::UnaryOp::Abs;
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{
-    Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Tensor, Value, bail, ensure,
-};
+use tenfuse_ir::Tensor;
 
 use crate::pad::pad_axis;
-use crate::parts::rank;
+use crate::prelude::*;
 
 /// How many digits a number has, and in which radix. The least significant comes first.
 #[derive(Clone, Copy)]
@@ -27,14 +22,14 @@ impl Digits {
         bits.map(|bits| Self { radix: 1 << (1 << digit), count: bits >> digit })
     }
 
-    fn powers(self, b: &mut Builder, dtype: DType) -> Result<Value> {
+    fn powers(self, b: &mut Builder, dtype: DType) -> Result {
         let power = |k| Scalar::from_int(dtype, (self.radix as i128).pow(k as u32));
         let powers = Tensor::from_scalars(dtype, &[self.count], (0..self.count).map(power))?;
         b.add(Op::Constant(powers), &[])
     }
 
     /// Replaces the numbers along the last axis by their digits, and keeps the first `len` of those.
-    pub fn split(self, b: &mut Builder, x: Value, len: &Size) -> Result<Value> {
+    pub fn split(self, b: &mut Builder, x: Value, len: &Size) -> Result {
         let (mut shape, last) = (b.shape(x).to_vec(), rank(b, x) - 1);
         let fits = Condition::equal(&shape[last], len.ceil_div(self.count));
         b.require(fits, "the packed data has the wrong length")?;
@@ -50,7 +45,7 @@ impl Digits {
     }
 
     /// The inverse of [`Digits::split`]. Zeros fill the last number.
-    fn join(self, b: &mut Builder, x: Value) -> Result<Value> {
+    fn join(self, b: &mut Builder, x: Value) -> Result {
         let (mut shape, last) = (b.shape(x).to_vec(), rank(b, x) - 1);
         let numbers = shape[last].ceil_div(self.count);
         let x = pad_axis(b, x, last, (Size::ZERO, &numbers * self.count - &shape[last]), 0.0)?;
@@ -64,7 +59,7 @@ impl Digits {
 }
 
 /// The 4-bit integers that lie in pairs along the last axis of bytes, each as a u8 or an i8.
-pub fn split_pairs(b: &mut Builder, pairs: Value, dtype: DType) -> Result<Value> {
+pub fn split_pairs(b: &mut Builder, pairs: Value, dtype: DType) -> Result {
     let len = &b.shape(pairs)[rank(b, pairs) - 1] * 2;
     let codes = Digits { radix: 16, count: 2 }.split(b, pairs, &len)?;
     if !dtype.is_signed() {
@@ -80,7 +75,7 @@ pub fn packed_zeros(
     bytes: Value,
     bits: usize,
     [columns, blocks]: [usize; 2],
-) -> Result<Value> {
+) -> Result {
     let (per_byte, radix) = (8 / bits, f64::from(1 << bits));
     let mut zeros = b.reshape(bytes, &[columns, blocks.div_ceil(per_byte), 1].map(Size::from))?;
     if per_byte > 1 {
@@ -112,8 +107,8 @@ impl Packing {
         b: &mut Builder,
         x: Value,
         dtype: DType,
-        convert: impl Fn(&mut Builder, Value, [Digits; 2]) -> Result<Value>,
-    ) -> Result<Value> {
+        convert: impl Fn(&mut Builder, Value, [Digits; 2]) -> Result,
+    ) -> Result {
         let Self { group, word, axis } = self;
         ensure!(matches!(word, DType::U8 | DType::U32), Model, "words cannot be {word}");
         let Some(range) = (group.radix as i64).checked_pow(group.count as u32) else {
@@ -130,7 +125,7 @@ impl Packing {
     }
 
     /// The words that hold u8 codes.
-    pub fn pack(self, b: &mut Builder, codes: Value) -> Result<Value> {
+    pub fn pack(self, b: &mut Builder, codes: Value) -> Result {
         ensure!(b.dtype(codes) == DType::U8, Model, "the codes must be u8");
         self.convert(b, codes, self.word, |b, codes, [pieces, word]| {
             let groups = self.group.join(b, codes)?;
@@ -146,7 +141,7 @@ impl Packing {
     }
 
     /// The `len` codes that words hold.
-    pub fn unpack(self, b: &mut Builder, words: Value, len: &Size) -> Result<Value> {
+    pub fn unpack(self, b: &mut Builder, words: Value, len: &Size) -> Result {
         self.convert(b, words, DType::U8, |b, words, [pieces, word]| {
             let stream = word.split(b, words, &(len.ceil_div(self.group.count) * pieces.count))?;
             let groups = pieces.join(b, stream)?;
@@ -172,7 +167,7 @@ impl Format {
     }
 
     /// For each exponent, the power of two that scales the significand.
-    fn power(&self, b: &mut Builder, exponents: Value) -> Result<Value> {
+    fn power(&self, b: &mut Builder, exponents: Value) -> Result {
         let bits = |exponent: i32| exponent.max(1) as u64 * self.unit as u64;
         let powers = (0..=self.top).map(|e| Scalar::from_bits(self.dtype, bits(e)).to_f64());
         let powers = Tensor::new(&[self.top as usize + 1], powers.collect())?;
@@ -186,7 +181,7 @@ impl Format {
     }
 
     /// The float that has the low bits of an i64.
-    fn decode(&self, b: &mut Builder, bits: Value) -> Result<Value> {
+    fn decode(&self, b: &mut Builder, bits: Value) -> Result {
         let &Self { dtype, unit, top } = self;
         let magnitude = formula(b, [bits], |[bits]| bits & !bits.like(self.sign()))?;
         let exponent = formula(b, [magnitude], |[magnitude]| magnitude / unit)?;
@@ -202,7 +197,7 @@ impl Format {
 
     /// The bits of a float, as an i32 or an i64. Arithmetic cannot read those of a NaN, so one fails
     /// the call.
-    fn encode(&self, b: &mut Builder, x: Value) -> Result<Value> {
+    fn encode(&self, b: &mut Builder, x: Value) -> Result {
         let (&Self { dtype, unit, top }, axes) = (self, Vec::from_iter(0..rank(b, x)));
         let int = if dtype == DType::F64 { DType::I64 } else { DType::I32 };
         let nans = formula(b, [x], |[x]| {
@@ -231,12 +226,12 @@ impl Format {
 }
 
 /// The float that has the low bits of an i64.
-pub(crate) fn float_from_bits(b: &mut Builder, bits: Value, dtype: DType) -> Result<Value> {
+pub(crate) fn float_from_bits(b: &mut Builder, bits: Value, dtype: DType) -> Result {
     Format::of(dtype).decode(b, bits)
 }
 
 /// The elements of another type, of the same width, that have the same bits.
-pub fn bit_cast(b: &mut Builder, x: Value, to: DType) -> Result<Value> {
+pub fn bit_cast(b: &mut Builder, x: Value, to: DType) -> Result {
     let from = b.dtype(x);
     ensure!(from.bytes() == to.bytes(), Model, "{from} and {to} differ in width");
     if from == to {

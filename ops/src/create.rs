@@ -1,13 +1,9 @@
 //! Tensors that are made from sizes and positions.
 
-use tenfuse_ir::UnaryOp::Ceil;
-use tenfuse_ir::formula::{Term, formula};
-use tenfuse_ir::{Builder, Condition, DType, Result, Size, Value, bail};
-
-use crate::parts::{iota, measure_all};
+use crate::prelude::*;
 
 /// `start, start + step, ..`, from rank-0 values.
-pub fn range(b: &mut Builder, [start, step]: [Value; 2], len: Size) -> Result<Value> {
+pub fn range(b: &mut Builder, [start, step]: [Value; 2], len: Size) -> Result {
     let is = |value, number| b.splat(value).is_some_and(|scalar| scalar.to_f64() == number);
     let (from_zero, by_one, dtype) = (is(start, 0.0), is(step, 1.0), b.dtype(start));
     let operands = [iota(b, len)?, start, step];
@@ -47,13 +43,13 @@ pub(crate) fn steps_within<'f>(distance: Term<'f>, step: Term<'f>) -> Term<'f> {
 }
 
 /// Column minus row, at each point of a matrix.
-fn diagonals(b: &mut Builder, shape: &[Size], dtype: DType) -> Result<Value> {
+fn diagonals(b: &mut Builder, shape: &[Size], dtype: DType) -> Result {
     let (row, column) = (b.positions(shape, 0)?, b.positions(shape, 1)?);
     formula(b, [row, column], |[row, column]| column.cast(dtype) - row.cast(dtype))
 }
 
 /// A matrix with ones on the diagonal that lies `k` above the main one.
-pub fn eye(b: &mut Builder, shape: &[Size; 2], k: i64, dtype: DType) -> Result<Value> {
+pub fn eye(b: &mut Builder, shape: &[Size; 2], k: i64, dtype: DType) -> Result {
     // Narrower positions fill a vector with twice as many.
     let fits = i32::try_from(k).is_ok() && shape.iter().all(|n| n.at_most(i64::from(i32::MAX)));
     let diagonals = diagonals(b, shape, if fits { DType::I32 } else { DType::I64 })?;
@@ -61,7 +57,7 @@ pub fn eye(b: &mut Builder, shape: &[Size; 2], k: i64, dtype: DType) -> Result<V
 }
 
 /// Zeroes what lies below the i64 `diagonal` of the last two axes if `upper`, and else above it.
-pub fn triangle(b: &mut Builder, x: Value, diagonal: Value, upper: bool) -> Result<Value> {
+pub fn triangle(b: &mut Builder, x: Value, diagonal: Value, upper: bool) -> Result {
     let Some(shape) = b.shape(x).last_chunk::<2>().cloned() else {
         bail!(Model, "{} is not a matrix", b[x].ty)
     };
@@ -73,16 +69,9 @@ pub fn triangle(b: &mut Builder, x: Value, diagonal: Value, upper: bool) -> Resu
 
 /// Along a new axis, whether each position is the one that an index names. If `wraps`, a negative index
 /// counts from the end.
-pub fn one_hot(
-    b: &mut Builder,
-    indices: Value,
-    axis: usize,
-    len: &Size,
-    wraps: bool,
-) -> Result<Value> {
+pub fn one_hot(b: &mut Builder, indices: Value, axis: usize, len: &Size, wraps: bool) -> Result {
+    let indices = with_axis(b, indices, axis)?;
     let mut shape = b.shape(indices).to_vec();
-    shape.insert(axis, Size::ONE);
-    let indices = b.reshape(indices, &shape)?;
     shape[axis] = len.clone();
     let operands = [b.cast(indices, DType::I64)?, b.positions(&shape, axis)?];
     formula(b, operands, |[index, at]| {
@@ -91,7 +80,7 @@ pub fn one_hot(
 }
 
 /// `len` evenly spaced floats, from rank-0 values. Each half counts from its own end, so both are exact.
-pub fn evenly_spaced(b: &mut Builder, [start, end]: [Value; 2], len: &Size) -> Result<Value> {
+pub fn evenly_spaced(b: &mut Builder, [start, end]: [Value; 2], len: &Size) -> Result {
     let (dtype, operands) = (b.dtype(start), [iota(b, len)?, start, end]);
     formula(b, operands, |[at, start, end]| {
         let (step, left) = ((end - start) / &(len - 1).maximum(1), at.like(&(len - 1)) - at);

@@ -1,9 +1,6 @@
 //! Einstein summation.
 
-use crate::parts::{rank, without_axes};
-use tenfuse_ir::BinaryOp::Mul;
-use tenfuse_ir::graph::Lookup;
-use tenfuse_ir::{Builder, Condition, Op, ReduceOp, Result, Size, Value, ensure};
+use crate::prelude::*;
 
 /// A tensor with a label for each axis. Letters stand for themselves, and the axes of an ellipsis
 /// are numbered from the last, starting at 0.
@@ -13,7 +10,7 @@ pub(crate) struct Labelled<L = u8> {
 }
 
 /// Contracts the operands from left to right, each pair with one batched product.
-pub fn einsum(b: &mut Builder, equation: &str, values: &[Value]) -> Result<Value> {
+pub fn einsum(b: &mut Builder, equation: &str, values: &[Value]) -> Result {
     let equation = equation.replace(' ', "");
     let (terms, result) =
         equation.split_once("->").map_or((&*equation, None), |(a, b)| (a, Some(b)));
@@ -44,7 +41,7 @@ pub(crate) fn sum_of_products<L: Copy + Eq>(
     b: &mut Builder,
     mut operands: Vec<Labelled<L>>,
     result: &[L],
-) -> Result<Value> {
+) -> Result {
     let mut product = operands.remove(0);
     while !operands.is_empty() {
         let next = operands.remove(0);
@@ -104,7 +101,7 @@ fn sum_except<L: Eq>(b: &mut Builder, mut x: Labelled<L>, kept: &[L]) -> Result<
 }
 
 /// `x` with its axes in the order of `labels`, and one of size 1 for each that it lacks.
-fn arranged<L: Eq>(b: &mut Builder, x: &Labelled<L>, labels: &[L]) -> Result<Value> {
+fn arranged<L: Eq>(b: &mut Builder, x: &Labelled<L>, labels: &[L]) -> Result {
     let axes = labels.iter().map(|label| x.labels.iter().position(|own| own == label));
     let size = |axis: Option<usize>| axis.map_or(Size::ONE, |axis| b.shape(x.value)[axis].clone());
     let shape: Vec<Size> = axes.clone().map(size).collect();

@@ -2,11 +2,7 @@
 
 use std::f64::consts::{FRAC_PI_2, LN_2, PI};
 
-use tenfuse_ir::UnaryOp::{Abs, Cos, Exp, Expm1, Log, Log1p, Sin, Sqrt};
-use tenfuse_ir::formula::{Term, formula};
-use tenfuse_ir::{Builder, DType, Result, Value};
-
-use crate::parts::{of_reals, widened};
+use crate::prelude::*;
 
 /// Beyond this, `exp(-x)` is lost beside `exp(x)` even in f64.
 const ONE_SIDED: f64 = 20.0;
@@ -15,7 +11,7 @@ const ONE_SIDED: f64 = 20.0;
 const DOMINANT: f64 = 1e9;
 
 /// The tangent.
-pub fn tan(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn tan(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| x.map(Sin) / x.map(Cos))
 }
 
@@ -25,7 +21,7 @@ fn odd<'f>(x: Term<'f>, magnitude: Term<'f>) -> Term<'f> {
 }
 
 /// The inverse tangent.
-pub fn atan(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn atan(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {
         // Taking the reciprocal and halving the angle leave a tangent of at most 0.42 for the series.
         let a = x.map(Abs);
@@ -43,7 +39,7 @@ pub fn atan(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// The angle of the point `(x, y)`, from -π to π. At the origin its gradient is 0.
-pub fn atan2(b: &mut Builder, [y, x]: [Value; 2]) -> Result<Value> {
+pub fn atan2(b: &mut Builder, [y, x]: [Value; 2]) -> Result {
     widened(b, y, |b, y| {
         let x = b.cast(x, b.dtype(y))?;
         formula(b, [y, x], |[y, x]| {
@@ -79,7 +75,7 @@ fn small_angle(x: Term) -> (Term, Term) {
 }
 
 /// The inverse sine.
-pub fn asin(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn asin(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {
         let (steep, angle) = small_angle(x);
         let large = angle * -2.0 + FRAC_PI_2;
@@ -88,7 +84,7 @@ pub fn asin(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// The inverse cosine.
-pub fn acos(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn acos(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {
         let (steep, angle) = small_angle(x);
         let twice = angle + angle;
@@ -103,7 +99,7 @@ fn half_exp(a: Term) -> Term {
 }
 
 /// The hyperbolic sine.
-pub fn sinh(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn sinh(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {
         let a = x.map(Abs);
         let grown = a.map(Expm1);
@@ -112,7 +108,7 @@ pub fn sinh(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// The hyperbolic cosine.
-pub fn cosh(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn cosh(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {
         let a = x.map(Abs);
         let exp = a.map(Exp);
@@ -121,7 +117,7 @@ pub fn cosh(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// The inverse hyperbolic sine.
-pub fn asinh(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn asinh(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {
         let a = x.map(Abs);
         let near = (a + a * a / ((a * a + 1.0).map(Sqrt) + 1.0)).map(Log1p);
@@ -130,7 +126,7 @@ pub fn asinh(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// The inverse hyperbolic cosine.
-pub fn acosh(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn acosh(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {
         let excess = x - 1.0;
         let near = (excess + excess.map(Sqrt) * (x + 1.0).map(Sqrt)).map(Log1p);
@@ -139,7 +135,7 @@ pub fn acosh(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// The inverse hyperbolic tangent.
-pub fn atanh(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn atanh(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {
         let a = x.map(Abs);
         let ratio = a * 2.0 / (-a + 1.0);

@@ -3,13 +3,9 @@
 //! Their angles reach the thousands, where a half type has steps of 0.5 or more. So they are never
 //! computed in one.
 
-use tenfuse_ir::BinaryOp::Add;
-use tenfuse_ir::UnaryOp::{Cos, Sin};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Condition, DType, Op, Result, Scalar, Size, Tensor, Value, ensure};
+use tenfuse_ir::Tensor;
 
-use crate::parts::{axis, rank, stack};
+use crate::prelude::*;
 
 /// The frequencies `scale * base^(-i / steps)`, for `i` in `0..count`.
 pub struct Frequencies {
@@ -31,7 +27,7 @@ impl Frequencies {
         let each =
             (0..count).map(|i| Scalar::from_f64(dtype, scale * base.powf(-(i as f64) / steps)));
         let each = b.add(Op::Constant(Tensor::from_scalars(dtype, &[count], each)?), &[])?;
-        let column = b.reshape(positions, &[b.shape(positions), &[Size::ONE]].concat())?;
+        let column = with_axis(b, positions, rank(b, positions))?;
         let angles = formula(b, [column], |[at]| at.cast(dtype) * each)?;
         Ok([b.unary(Cos, angles)?, b.unary(Sin, angles)?])
     }
@@ -45,7 +41,7 @@ pub fn rotate(
     [cos, sin]: [Value; 2],
     width: &Size,
     interleaved: bool,
-) -> Result<Value> {
+) -> Result {
     let (shape, last) = (b.shape(x).to_vec(), axis(-1, rank(b, x))?);
     b.require(Condition::equal(width.modulo(2), 0), "an odd number of elements cannot pair up")?;
     let (half, dtype) = (width.floor_div(2), b.dtype(x));
@@ -72,7 +68,7 @@ pub fn rotate(
 }
 
 /// The `[batch, length]` positions that follow one start, or one for each sample.
-pub fn counted_from(b: &mut Builder, starts: Value, length: &Size) -> Result<Value> {
-    let (starts, steps) = (b.along(starts, 0, 2)?, b.add(Op::Iota(length.clone()), &[])?);
+pub fn counted_from(b: &mut Builder, starts: Value, length: &Size) -> Result {
+    let (starts, steps) = (b.along(starts, 0, 2)?, iota(b, length)?);
     b.binary(Add, starts, steps)
 }

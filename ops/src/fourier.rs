@@ -7,13 +7,8 @@
 
 use std::f64::consts::FRAC_PI_2;
 
-use tenfuse_ir::UnaryOp::{Ceil, Cos, Log, Sqrt};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
-
 use crate::pad::pad_axis;
-use crate::parts::{dimensions, iota, measure_all, rank, widened};
+use crate::prelude::*;
 use crate::steps::iterate;
 
 /// The longest transform that is one product.
@@ -53,7 +48,7 @@ impl Transform {
     }
 
     /// As [`Transform::apply`], along any axis but the last.
-    pub fn along(&self, b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+    pub fn along(&self, b: &mut Builder, x: Value, axis: usize) -> Result {
         let mut order = Vec::from_iter(0..rank(b, x));
         ensure!(axis + 1 < order.len(), Model, "the last axis holds the parts of complex numbers");
         order.swap(axis, rank(b, x) - 2);
@@ -63,7 +58,7 @@ impl Transform {
     }
 
     /// Transforms the last axis but one. The last holds the real and perhaps the imaginary part.
-    pub fn apply(&self, b: &mut Builder, x: Value) -> Result<Value> {
+    pub fn apply(&self, b: &mut Builder, x: Value) -> Result {
         let (Self { len, .. }, shape) = (self, b.shape(x).to_vec());
         let [outer @ .., held, parts] = &shape[..] else { bail!(Model, "there is no signal") };
         let known = *parts == 1 || *parts == 2;
@@ -113,7 +108,7 @@ fn factors(mut len: usize) -> Option<Vec<Size>> {
 }
 
 /// The cosine of `steps`, `unit` of which make a right angle. Whole steps lose no precision.
-fn cosine(b: &mut Builder, steps: Value, unit: &Size, dtype: DType) -> Result<Value> {
+fn cosine(b: &mut Builder, steps: Value, unit: &Size, dtype: DType) -> Result {
     formula(b, [steps], |[steps]| {
         let steps = steps % &(unit * 4);
         let cosine = (steps.cast(DType::F64) / unit * FRAC_PI_2).map(Cos);
@@ -122,7 +117,7 @@ fn cosine(b: &mut Builder, steps: Value, unit: &Size, dtype: DType) -> Result<Va
 }
 
 /// exp(2πi · sign · turns / len), where the last axis of `turns` has size 1.
-fn phase(b: &mut Builder, turns: Value, len: &Size, sign: f64, dtype: DType) -> Result<Value> {
+fn phase(b: &mut Builder, turns: Value, len: &Size, sign: f64, dtype: DType) -> Result {
     let part = b.add(Op::Iota(2.into()), &[])?;
     let steps =
         formula(b, [turns, part], |[turns, part]| turns % len * 4.0 + (part * -sign + 4.0) * len)?;
@@ -130,7 +125,7 @@ fn phase(b: &mut Builder, turns: Value, len: &Size, sign: f64, dtype: DType) -> 
 }
 
 /// The product of complex numbers, of which `x` may have only real parts.
-fn multiply(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
+fn multiply(b: &mut Builder, x: Value, y: Value) -> Result {
     let (last, other) = (b.shape(x).len() - 1, b.shape(y).len() - 1);
     if b.shape(x)[last] == 1 {
         return formula(b, [x, y], |[x, y]| x * y);
@@ -150,7 +145,7 @@ fn matrix(
     [read, kept]: [&[Size; 2]; 2],
     sign: f64,
     dtype: DType,
-) -> Result<Value> {
+) -> Result {
     let layout = [&read[..], kept].concat();
     let [j, from, k, to] = [0, 1, 2, 3].map(|axis| b.positions(&layout, axis));
     let angles = formula(b, [j?, from?, k?, to?], |[j, from, k, to]| {
@@ -163,7 +158,7 @@ fn matrix(
 }
 
 /// Sums `[rows, at most len, parts]` into `[rows, kept..]` by one product.
-fn direct(b: &mut Builder, x: Value, len: &Size, kept: &[Size; 2], sign: f64) -> Result<Value> {
+fn direct(b: &mut Builder, x: Value, len: &Size, kept: &[Size; 2], sign: f64) -> Result {
     let [rows, read, parts] = dimensions(b, x)?;
     let matrix = matrix(b, len, [&[read.clone(), parts.clone()], kept], sign, b.dtype(x))?;
     let x = b.reshape(x, &[rows.clone(), read * parts])?;
@@ -172,13 +167,13 @@ fn direct(b: &mut Builder, x: Value, len: &Size, kept: &[Size; 2], sign: f64) ->
 }
 
 /// Extends `[rows, at most len, parts]` with zeros.
-fn padded(b: &mut Builder, x: Value, len: &Size) -> Result<Value> {
+fn padded(b: &mut Builder, x: Value, len: &Size) -> Result {
     let missing = len - &b.shape(x)[1];
     pad_axis(b, x, 1, (Size::ZERO, missing), 0.0)
 }
 
 /// The transform whose length is the product of `factors`.
-fn factored(b: &mut Builder, x: Value, factors: &[Size], sign: f64) -> Result<Value> {
+fn factored(b: &mut Builder, x: Value, factors: &[Size], sign: f64) -> Result {
     let (first, rest, two) = (&factors[0], &factors[1..], Size::from(2));
     if rest.is_empty() {
         return direct(b, x, first, &[first.clone(), two], sign);
@@ -238,7 +233,7 @@ impl Stages {
 
     /// Takes `[rows, len, 2]` to its spectrum, or back without dividing. `roots` are the `[len, 2]` powers
     /// of exp(-2πi / len).
-    fn run(&self, b: &mut Builder, x: Value, roots: Value, back: bool) -> Result<Value> {
+    fn run(&self, b: &mut Builder, x: Value, roots: Value, back: bool) -> Result {
         let (Self { count, radix, others }, [rows, len, two]) = (self, dimensions(b, x)?);
         let (whole, sign) = ([radix.clone(), two.clone()], if back { 1.0 } else { -1.0 });
         let matrix = matrix(b, radix, [&whole; 2], sign, b.dtype(x))?;
@@ -275,7 +270,7 @@ impl Stages {
     }
 
     /// As [`cyclic`].
-    fn cyclic(&self, b: &mut Builder, x: Value, filter: Value) -> Result<Value> {
+    fn cyclic(&self, b: &mut Builder, x: Value, filter: Value) -> Result {
         let ([rows, _, two], len) = (dimensions(b, x)?, self.len());
         let turns = b.positions(&[len.clone(), Size::ONE], 0)?;
         let (roots, x) = (phase(b, turns, &len, -1.0, b.dtype(x))?, padded(b, x, &len)?);
@@ -287,14 +282,14 @@ impl Stages {
 }
 
 /// The cyclic convolution of `[rows, at most period, 2]` with a `[1, period, 2]` filter, times the period.
-fn cyclic(b: &mut Builder, x: Value, filter: Value, factors: &[Size]) -> Result<Value> {
+fn cyclic(b: &mut Builder, x: Value, filter: Value, factors: &[Size]) -> Result {
     let (x, filter) = (factored(b, x, factors, -1.0)?, factored(b, filter, factors, -1.0)?);
     let x = multiply(b, x, filter)?;
     factored(b, x, factors, 1.0)
 }
 
 /// A transform of any length, from 2jk = j² + k² - (k - j)².
-fn convolved(b: &mut Builder, x: Value, len: &Size, sign: f64) -> Result<Value> {
+fn convolved(b: &mut Builder, x: Value, len: &Size, sign: f64) -> Result {
     let (least, dtype) = (len * 2, b.dtype(x));
     // The period is at least twice the length, so only the filter's far half counts from the end.
     let chirp = |b: &mut Builder, count: &Size, period: &Size, sign: f64| {

@@ -1,12 +1,6 @@
 //! Gathers and scatters.
 
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::{Lookup, Span};
-use tenfuse_ir::{
-    Builder, Composite, DType, Op, ReduceOp, Result, Scalar, Size, Value, bail, ensure,
-};
-
-use crate::parts::{along_axis, as_indices, rank};
+use crate::prelude::*;
 
 /// Where a gather reads or a scatter writes.
 pub struct Places {
@@ -18,11 +12,8 @@ impl Places {
     /// One element along an axis for each of the `indices`, which have the rank of `x`.
     pub fn along(b: &mut Builder, x: Value, axis: usize, indices: Value) -> Result<Self> {
         let count = rank(b, x);
-        ensure!(
-            rank(b, indices) == count,
-            Model,
-            "the indices must have {count} axes, as the data has"
-        );
+        let fits = rank(b, indices) == count;
+        ensure!(fits, Model, "the indices must have {count} axes, as the data has");
         Ok(Self { lookups: along_axis(axis, count), indices: vec![as_indices(b, indices)?] })
     }
 
@@ -91,7 +82,7 @@ impl Places {
     }
 
     /// The elements of `x` that are there.
-    pub fn gather(&self, b: &mut Builder, x: Value) -> Result<Value> {
+    pub fn gather(&self, b: &mut Builder, x: Value) -> Result {
         b.add(Op::Gather(self.lookups.clone()), &[&[x], &self.indices[..]].concat())
     }
 
@@ -101,7 +92,7 @@ impl Places {
         b: &mut Builder,
         [x, updates]: [Value; 2],
         op: Option<ReduceOp>,
-    ) -> Result<Value> {
+    ) -> Result {
         let shape = b.shape(self.indices[0]).to_vec();
         let updates = b.conform(updates, &shape, "the updates do not match the indices")?;
         let op = op.map(|op| match (op, b.dtype(x)) {
@@ -113,7 +104,7 @@ impl Places {
     }
 
     /// A copy of `x` in which what is there is replaced by the identity of `op`.
-    pub fn clear(&self, b: &mut Builder, x: Value, op: ReduceOp) -> Result<Value> {
+    pub fn clear(&self, b: &mut Builder, x: Value, op: ReduceOp) -> Result {
         let shape = b.shape(self.indices[0]).to_vec();
         let identities = b.full(&shape, op.identity(b.dtype(x)))?;
         self.scatter(b, [x, identities], None)
@@ -121,24 +112,16 @@ impl Places {
 
     /// The mean of each element's updates, and if `with_own` of the element too. Integers round down.
     /// Every term is divided before the sum, which therefore cannot overflow.
-    pub fn scatter_mean(
-        &self,
-        b: &mut Builder,
-        mut terms: [Value; 2],
-        with_own: bool,
-    ) -> Result<Value> {
+    pub fn scatter_mean(&self, b: &mut Builder, mut terms: [Value; 2], with_own: bool) -> Result {
         let dtype = b.dtype(terms[0]);
-        ensure!(
-            dtype != DType::Bool && b.dtype(terms[1]) == dtype,
-            Model,
-            "cannot average these types"
-        );
+        let fits = dtype != DType::Bool && b.dtype(terms[1]) == dtype;
+        ensure!(fits, Model, "cannot average these types");
         let wide = match dtype {
             _ if dtype.is_float() => dtype.computed(),
             _ if dtype.is_signed() => DType::I64,
             _ => DType::U64,
         };
-        let sum = |b: &mut Builder, [x, updates]: [Result<Value>; 2]| {
+        let sum = |b: &mut Builder, [x, updates]: [Result; 2]| {
             self.scatter(b, [x?, updates?], Some(ReduceOp::Sum))
         };
         let shapes = terms.map(|x| b.shape(x).to_vec());
@@ -164,15 +147,10 @@ impl Places {
 }
 
 /// The rows of a table that the indices name. That at `padding` gets no gradient.
-pub fn embedding(
-    b: &mut Builder,
-    table: Value,
-    indices: Value,
-    padding: Option<Size>,
-) -> Result<Value> {
+pub fn embedding(b: &mut Builder, table: Value, indices: Value, padding: Option<Size>) -> Result {
     let rows = b.take(table, indices, 0)?;
     let Some(padding) = padding else { return Ok(rows) };
-    let column = b.reshape(indices, &[b.shape(indices), &[Size::ONE]].concat())?;
+    let column = with_axis(b, indices, rank(b, indices))?;
     let fixed = b.composite(Composite::StopGradient, &[rows])?;
     formula(b, [rows, column], |[rows, at]| {
         rows.unless(at.cast(DType::I64).equals(&padding), fixed)
@@ -185,7 +163,7 @@ pub fn reverse_within(
     x: Value,
     lengths: Value,
     [batch, time]: [usize; 2],
-) -> Result<Value> {
+) -> Result {
     let (shape, lengths) = (b.shape(x).to_vec(), as_indices(b, lengths)?);
     let lengths =
         b.conform(lengths, &shape[batch..=batch], "there is not one length per sample")?;

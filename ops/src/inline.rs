@@ -6,7 +6,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::{Atom, Graph, Guard, Node};
-use tenfuse_ir::{Builder, DType, Op, Result, Scalar, Size, TensorType, Value, ensure};
+
+use crate::prelude::*;
 
 /// A copy of a graph or a function, in which `rename` has changed the names within operations.
 pub fn renamed(graph: &Graph, rename: &dyn Fn(&mut Op)) -> Result<Graph> {
@@ -36,7 +37,7 @@ pub fn inline(
     graph: &Graph,
     arguments: &[Value],
     rename: &dyn Fn(&str) -> Arc<str>,
-    weight: &mut dyn FnMut(&mut Builder, Op) -> Result<Value>,
+    weight: &mut dyn FnMut(&mut Builder, Op) -> Result,
 ) -> Result<Vec<Value>> {
     graph.require_specialized()?;
     let prefix = b.function_name("graph");
@@ -126,7 +127,7 @@ impl Copier<'_> {
         fresh
     }
 
-    fn node(&mut self, node: &Node, mut op: Op, operands: &[Value]) -> Result<Value> {
+    fn node(&mut self, node: &Node, mut op: Op, operands: &[Value]) -> Result {
         op.sizes_mut().into_iter().for_each(|size| *size = self.size(size));
         match op {
             Op::Control(control, results) => self.control(node, control, &results, operands),
@@ -137,11 +138,8 @@ impl Copier<'_> {
             op => {
                 // Inference may spell a size otherwise than substitution does.
                 let value = self.b.add(op, operands)?;
-                self.b.conform(
-                    value,
-                    &self.ty(&node.ty).shape,
-                    "a size differs from that in the called graph",
-                )
+                let complaint = "a size differs from that in the called graph";
+                self.b.conform(value, &self.ty(&node.ty).shape, complaint)
             }
         }
     }
@@ -154,7 +152,7 @@ impl Copier<'_> {
         control: Control,
         results: &[TensorType],
         operands: &[Value],
-    ) -> Result<Value> {
+    ) -> Result {
         let graph = self.graph;
         let mut needed = BTreeSet::new();
         let types = node.inputs.iter().map(|&input| &graph[input].ty);

@@ -29,6 +29,7 @@ pub mod overlap;
 pub mod pad;
 mod parts;
 pub mod pool;
+mod prelude;
 pub mod quantize;
 pub mod ragged;
 pub mod random;

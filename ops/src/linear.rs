@@ -1,9 +1,7 @@
 //! Matrix products.
 
-use tenfuse_ir::{Builder, Result, Scalar, Size, Value, ensure};
-
 use crate::index::Places;
-use crate::parts::{dimensions, plus, scaled};
+use crate::prelude::*;
 
 /// `alpha * left right + beta * addend`. As in BLAS, a beta of 0 leaves the addend unread.
 pub fn gemm(
@@ -11,7 +9,7 @@ pub fn gemm(
     factors: [Value; 2],
     addend: Option<Value>,
     [alpha, beta]: [f64; 2],
-) -> Result<Value> {
+) -> Result {
     let dtype = b.dtype(factors[0]);
     let holds = |factor: f64| Scalar::from_f64(dtype, factor).to_f64() == factor;
     let representable = dtype.is_float() || (holds(alpha) && holds(beta));
@@ -39,7 +37,7 @@ pub fn grouped_matmul(
     b: &mut Builder,
     [x, weights, groups]: [Value; 3],
     bias: Option<Value>,
-) -> Result<Value> {
+) -> Result {
     let ([rows, _], [count, _, columns]) = (dimensions(b, x)?, dimensions(b, weights)?);
     let [_, picks] = dimensions(b, groups)?;
     let products = b.matmul(x, weights)?;
@@ -49,7 +47,7 @@ pub fn grouped_matmul(
     let products = plus(b, products, bias.transpose()?)?;
     let groups =
         b.conform(groups, &[rows.clone(), picks.clone()], "the indices do not fit the rows")?;
-    let groups = b.reshape(groups, &[rows.clone(), picks.clone(), Size::ONE])?;
+    let groups = with_axis(b, groups, 2)?;
     let groups = b.broadcast_to(groups, &[rows, picks, columns])?;
     Places::along(b, products, 1, groups)?.gather(b, products)
 }

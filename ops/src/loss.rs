@@ -1,13 +1,8 @@
 //! Losses.
 
-use tenfuse_ir::BinaryOp::Mul;
-use tenfuse_ir::UnaryOp::{Abs, Log};
-use tenfuse_ir::formula::{Term, formula};
-use tenfuse_ir::{Builder, Composite, DType, ReduceOp, Result, Size, TensorType, Value, ensure};
-
 use crate::activation::{clip, softplus};
 use crate::index::Places;
-use crate::parts::{axis, never_from_end, rank, single, widened, without_axes};
+use crate::prelude::*;
 
 /// What keeps the gradient of [`binary_cross_entropy`] finite.
 const LEAST_VARIANCE: f64 = 1e-12;
@@ -26,7 +21,7 @@ pub enum Reduction {
 }
 
 impl Reduction {
-    fn apply(self, b: &mut Builder, losses: Value) -> Result<Value> {
+    fn apply(self, b: &mut Builder, losses: Value) -> Result {
         let axes = Vec::from_iter(0..rank(b, losses));
         let total = match self {
             Self::Mean => b.mean(losses, &axes)?,
@@ -38,7 +33,7 @@ impl Reduction {
 }
 
 /// A target that broadcast would give a wrong loss without a sign, so it must fit exactly.
-fn fitted(b: &mut Builder, target: Value, shape: &[Size], dtype: DType) -> Result<Value> {
+fn fitted(b: &mut Builder, target: Value, shape: &[Size], dtype: DType) -> Result {
     let target = b.conform(target, shape, "the target has the wrong shape")?;
     b.cast(target, dtype)
 }
@@ -49,7 +44,7 @@ fn pointwise(
     [input, target]: [Value; 2],
     reduction: Reduction,
     loss: impl for<'f> FnOnce([Term<'f>; 2]) -> Term<'f>,
-) -> Result<Value> {
+) -> Result {
     ensure!(b.dtype(input).is_float(), Model, "the input must hold floats");
     widened(b, input, |b, input| {
         let TensorType { dtype, shape, .. } = b[input].ty.clone();
@@ -60,25 +55,17 @@ fn pointwise(
 }
 
 /// `(input - target)^2`.
-pub fn squared_error(b: &mut Builder, operands: [Value; 2], reduction: Reduction) -> Result<Value> {
+pub fn squared_error(b: &mut Builder, operands: [Value; 2], reduction: Reduction) -> Result {
     pointwise(b, operands, reduction, |[x, y]| (x - y).with(|b, x| b.binary(Mul, x, x)))
 }
 
 /// `|input - target|`.
-pub fn absolute_error(
-    b: &mut Builder,
-    operands: [Value; 2],
-    reduction: Reduction,
-) -> Result<Value> {
+pub fn absolute_error(b: &mut Builder, operands: [Value; 2], reduction: Reduction) -> Result {
     pointwise(b, operands, reduction, |[x, y]| (x - y).map(Abs))
 }
 
 /// The cross entropy of probabilities, whose logarithms count as at least -100.
-pub fn binary_cross_entropy(
-    b: &mut Builder,
-    operands: [Value; 2],
-    reduction: Reduction,
-) -> Result<Value> {
+pub fn binary_cross_entropy(b: &mut Builder, operands: [Value; 2], reduction: Reduction) -> Result {
     // The logarithm never sees a 0, which would make the gradient NaN.
     fn floored(p: Term) -> Term {
         let log = p.unless(p.equals(0.0), 1.0).map(Log).with(|b, log| {
@@ -104,7 +91,7 @@ pub fn logistic(
     operands: [Value; 2],
     weight: Option<Value>,
     reduction: Reduction,
-) -> Result<Value> {
+) -> Result {
     let weight = weight.map(|x| b.cast(x, b.dtype(operands[0]).computed())).transpose()?;
     pointwise(b, operands, reduction, |[x, y]| {
         let positive =
@@ -142,19 +129,14 @@ impl Classes {
 
     /// The loss of the logarithms of probabilities. The target holds class indices and lacks the
     /// classes' axis, or holds probabilities and has it.
-    pub fn negative_log_likelihood(
-        &self,
-        b: &mut Builder,
-        logs: Value,
-        target: Value,
-    ) -> Result<Value> {
+    pub fn negative_log_likelihood(&self, b: &mut Builder, logs: Value, target: Value) -> Result {
         let smoothing = self.smoothing;
         ensure!((0.0..=1.0).contains(&smoothing), Model, "label_smoothing cannot be {smoothing}");
         ensure!(b.dtype(logs).is_float(), Model, "the input must hold floats");
         widened(b, logs, |b, logs| self.loss(b, logs, target))
     }
 
-    fn loss(&self, b: &mut Builder, logs: Value, target: Value) -> Result<Value> {
+    fn loss(&self, b: &mut Builder, logs: Value, target: Value) -> Result {
         let TensorType { dtype, mut shape, .. } = b[logs].ty.clone();
         let at = axis((shape.len() > 1).into(), shape.len())?;
         let weight = self.weight.map(|weight| {

@@ -1,18 +1,13 @@
 //! What the normalisations need besides their composites, and those that have none.
 
-use tenfuse_ir::UnaryOp::Sqrt;
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::WindowSpec;
-use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
-
 use crate::activation::clip;
 use crate::arithmetic::rsqrt;
 use crate::pad::pad_axis;
-use crate::parts::{numbered, of_reals, rank, without_axes};
+use crate::prelude::*;
 use crate::reduce::{p_norm, position_where, variance};
 
 /// 1 at the first maximum over these axes, and 0 elsewhere.
-pub fn hardmax(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+pub fn hardmax(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     let (dtype, mut within) = (b.dtype(x), vec![Size::ONE; rank(b, x)]);
     axes.iter().for_each(|&axis| within[axis] = b.shape(x)[axis].clone());
     let (positions, max) = (numbered(b, &within)?, b.reduce(ReduceOp::Max, x, axes)?);
@@ -21,7 +16,7 @@ pub fn hardmax(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
 }
 
 /// `(x - mean) / (sqrt(variance) + epsilon)`.
-pub fn mean_variance(b: &mut Builder, x: Value, axes: &[usize], epsilon: f64) -> Result<Value> {
+pub fn mean_variance(b: &mut Builder, x: Value, axes: &[usize], epsilon: f64) -> Result {
     of_reals(b, x, |x| {
         let variance = x.with(|b, x| variance(b, x, axes, 0));
         (x - x.with(|b, x| b.mean(x, axes))) / (variance.map(Sqrt) + epsilon)
@@ -60,8 +55,8 @@ pub fn batch_statistics(
 pub fn over_norm(
     b: &mut Builder,
     x: Value,
-    norm: impl Fn(&mut Builder, Value) -> Result<Value>,
-) -> Result<Value> {
+    norm: impl Fn(&mut Builder, Value) -> Result,
+) -> Result {
     of_reals(b, x, |x| {
         let norm = x.with(norm);
         (x / norm).unless(norm.equals(0.0), 0.0)
@@ -69,7 +64,7 @@ pub fn over_norm(
 }
 
 /// `x` over its p-norm along these axes, which counts as at least `least`.
-pub fn over_p_norm(b: &mut Builder, x: Value, axes: &[usize], p: f64, least: f64) -> Result<Value> {
+pub fn over_p_norm(b: &mut Builder, x: Value, axes: &[usize], p: f64, least: f64) -> Result {
     let norm = |b: &mut Builder, x| {
         let norm = p_norm(b, x, p, |b, x| b.reduce(ReduceOp::Sum, x, axes))?;
         let least = b.number(norm, least);
@@ -85,14 +80,13 @@ pub fn local_response(
     x: Value,
     reach: [usize; 2],
     [alpha, beta, bias]: [f64; 3],
-) -> Result<Value> {
+) -> Result {
     let (rank, size) = (rank(b, x), reach[0] + reach[1] + 1);
     ensure!(rank > 1, Model, "{} has no axis of channels", b[x].ty);
     let sums = |b: &mut Builder, squares| {
         let padded = pad_axis(b, squares, 1, reach.map(Size::from).into(), 0.0)?;
         let windows = b.add(Op::Window(WindowSpec::new(1, size.into(), 1, 1)), &[padded])?;
-        let sums = b.reduce(ReduceOp::Sum, windows, &[rank])?;
-        without_axes(b, sums, &[rank])
+        reduced(b, ReduceOp::Sum, windows, &[rank])
     };
     of_reals(b, x, |x| x / ((x * x).with(sums) * (alpha / size as f64) + bias).pow(beta))
 }

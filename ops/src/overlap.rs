@@ -1,19 +1,15 @@
 //! Folding windows back into an image: each of their elements is added to the pixel that it would have
 //! been read from.
 
-use tenfuse_ir::BinaryOp::Add;
-use tenfuse_ir::graph::{Lookup, Span};
-use tenfuse_ir::{Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, Value};
-
 use crate::pad::pad_or_crop;
-use crate::parts::{combined, dimensions, numbered, rank, widened, zeros};
+use crate::prelude::*;
 use crate::window::Geometry;
 
 /// The most shifted copies that are added along an axis, and the most that one is from the next.
 const MOST_SHIFTS: usize = 16;
 
 /// The windows of `[batch, channels, image..]`, as `[batch, channels * taps, places]`.
-pub fn unfold(b: &mut Builder, x: Value, geometry: &Geometry) -> Result<Value> {
+pub fn unfold(b: &mut Builder, x: Value, geometry: &Geometry) -> Result {
     let windows = geometry.windows(b, x, &geometry.padding(), Scalar::from_int(b.dtype(x), 0))?;
     let (shape, grid) = (b.shape(windows).to_vec(), 2..2 + geometry.image.len());
     let order = [vec![0, 1], geometry.window_axes(), grid.clone().collect()].concat();
@@ -23,7 +19,7 @@ pub fn unfold(b: &mut Builder, x: Value, geometry: &Geometry) -> Result<Value> {
 }
 
 /// From `[batch, channels * taps, places]` to `[batch, channels, image..]`.
-pub fn fold(b: &mut Builder, x: Value, geometry: &Geometry) -> Result<Value> {
+pub fn fold(b: &mut Builder, x: Value, geometry: &Geometry) -> Result {
     let [batch, rows, places] = dimensions(b, x)?;
     let taps: Size = geometry.window.iter().product();
     b.require(Condition::at_most(1, &taps), "the block is empty")?;
@@ -64,14 +60,14 @@ fn shifted_sums(
     mut x: Value,
     geometry: &Geometry,
     runs: &[Vec<(usize, usize)>],
-) -> Result<Value> {
+) -> Result {
     let (count, zero) = (runs.len(), b.number(x, 0.0));
     for (axis, runs) in runs.iter().enumerate() {
         let (stride, dilation) = (geometry.strides[axis], geometry.dilations[axis]);
         let farthest = runs.last().map_or(0, |(tap, _)| tap * dilation / stride);
         let terms = runs.iter().map(|&(tap, len)| {
             let (strides, within) = (tap * dilation / stride, tap * dilation % stride);
-            let mut padding = vec![(Size::ZERO, Size::ZERO); rank(b, x)];
+            let mut padding = vec![Edges::default(); rank(b, x)];
             padding[2 + axis] = (within.into(), (stride - within - len).into());
             padding[2 + count + axis] = (strides.into(), (farthest - strides).into());
             let run = b.slice(x, 2 + axis, Span::new(tap, len))?;
@@ -81,7 +77,7 @@ fn shifted_sums(
         x = combined(b, Add, &terms)?;
     }
     let (mut order, mut shape) = (vec![0, 1], b.shape(x)[..2].to_vec());
-    let mut padding = vec![(Size::ZERO, Size::ZERO); 2];
+    let mut padding = vec![Edges::default(); 2];
     for (axis, (before, _)) in geometry.padding().into_iter().enumerate() {
         let len = &b.shape(x)[2 + count + axis] * geometry.strides[axis];
         order.extend([2 + count + axis, 2 + axis]);
@@ -95,7 +91,7 @@ fn shifted_sums(
 }
 
 /// Takes `[batch, channels, taps, places]`, and the pixel of each place and tap, or -1 in the padding.
-fn scattered_sums(b: &mut Builder, x: Value, geometry: &Geometry, pixels: Value) -> Result<Value> {
+fn scattered_sums(b: &mut Builder, x: Value, geometry: &Geometry, pixels: Value) -> Result {
     let (layout, count): (_, Size) = (b.shape(x).to_vec(), geometry.image.iter().product());
     let pixels = b.transpose(pixels)?;
     let pixels = b.broadcast_to(pixels, &layout)?;

@@ -1,10 +1,6 @@
 //! Padding, which may also crop.
 
-use crate::parts::{iota, rank};
-use tenfuse_ir::UnaryOp::Abs;
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Condition, Op, Result, Size, Value};
+use crate::prelude::*;
 
 /// Which of its own elements an axis is lengthened with.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,12 +14,7 @@ pub enum Mode {
 }
 
 /// Removes elements where an amount is negative, and then repeats some where it is positive.
-pub fn pad_from_within(
-    b: &mut Builder,
-    x: Value,
-    padding: &[(Size, Size)],
-    mode: Mode,
-) -> Result<Value> {
+pub fn pad_from_within(b: &mut Builder, x: Value, padding: &[Edges], mode: Mode) -> Result {
     // Along the last axis each element would be looked up, where three pieces are plain copies.
     if let Some((last, outer)) = padding.split_last()
         && let Some(pieces) = pieces(b, x, outer.len(), last, mode)?
@@ -40,7 +31,7 @@ fn pieces(
     b: &mut Builder,
     x: Value,
     axis: usize,
-    amounts: &(Size, Size),
+    amounts: &Edges,
     mode: Mode,
 ) -> Result<Option<Vec<Value>>> {
     let (Some(before), Some(after)) = (amounts.0.as_usize(), amounts.1.as_usize()) else {
@@ -74,47 +65,36 @@ fn pieces(
 }
 
 /// Pads the first axes, for any amounts.
-fn looked_up(b: &mut Builder, mut x: Value, padding: &[(Size, Size)], mode: Mode) -> Result<Value> {
+fn looked_up(b: &mut Builder, mut x: Value, padding: &[Edges], mode: Mode) -> Result {
     // One axis at a time, since a size that is cropped and not yet extended is a long expression.
     for (axis, (before, after)) in padding.iter().enumerate() {
-        let mut own = vec![(Size::ZERO, Size::ZERO); axis];
+        let mut own = vec![Edges::default(); axis];
         own.push((before.clone(), after.clone()));
         x = crop(b, x, &own)?;
-        x = extend(b, x, axis, &before.maximum(0), &after.maximum(0), mode)?;
+        x = extend(b, x, axis, (before.maximum(0), after.maximum(0)), mode)?;
     }
     Ok(x)
 }
 
 /// Adds `fill` where an amount is positive, and removes elements where it is negative.
-pub fn pad_or_crop(
-    b: &mut Builder,
-    x: Value,
-    fill: Value,
-    padding: &[(Size, Size)],
-) -> Result<Value> {
+pub fn pad_or_crop(b: &mut Builder, x: Value, fill: Value, padding: &[Edges]) -> Result {
     let added = padding.iter().map(|(before, after)| (before.maximum(0), after.maximum(0)));
-    let added: Vec<(Size, Size)> = added.collect();
+    let added: Vec<Edges> = added.collect();
     let grows = added.iter().any(|(before, after)| *before != 0 || *after != 0);
     let x = if grows { b.add(Op::Pad(added), &[x, fill])? } else { x };
     crop(b, x, padding)
 }
 
 /// As [`pad_or_crop`], before and after one axis.
-pub fn pad_axis(
-    b: &mut Builder,
-    x: Value,
-    axis: usize,
-    amounts: (Size, Size),
-    fill: f64,
-) -> Result<Value> {
-    let (mut padding, fill) = (vec![(Size::ZERO, Size::ZERO); rank(b, x)], b.number(x, fill));
+pub fn pad_axis(b: &mut Builder, x: Value, axis: usize, amounts: Edges, fill: f64) -> Result {
+    let (mut padding, fill) = (vec![Edges::default(); rank(b, x)], b.number(x, fill));
     padding[axis] = amounts;
     pad_or_crop(b, x, fill, &padding)
 }
 
 /// Crops an axis or pads it with zeros, about its centre. An odd amount has its larger half at the end.
 /// A crop that would start between two elements starts at the first, or if `to_even` at the even one.
-pub fn centre(b: &mut Builder, x: Value, axis: usize, to: &Size, to_even: bool) -> Result<Value> {
+pub fn centre(b: &mut Builder, x: Value, axis: usize, to: &Size, to_even: bool) -> Result {
     let mut shape = b.shape(x).to_vec();
     let kept = shape[axis].minimum(to);
     let cut = &shape[axis] - &kept;
@@ -127,7 +107,7 @@ pub fn centre(b: &mut Builder, x: Value, axis: usize, to: &Size, to_even: bool) 
 }
 
 /// Applies the negative amounts only.
-fn crop(b: &mut Builder, mut x: Value, padding: &[(Size, Size)]) -> Result<Value> {
+fn crop(b: &mut Builder, mut x: Value, padding: &[Edges]) -> Result {
     for (axis, (before, after)) in padding.iter().enumerate() {
         // Spelled so that the maxima cancel against those of the padding that was added.
         let (start, cut) = (before.maximum(0) - before, after.maximum(0) - after);
@@ -138,18 +118,11 @@ fn crop(b: &mut Builder, mut x: Value, padding: &[(Size, Size)]) -> Result<Value
 }
 
 /// Lengthens an axis with its own elements.
-fn extend(
-    b: &mut Builder,
-    x: Value,
-    axis: usize,
-    before: &Size,
-    after: &Size,
-    mode: Mode,
-) -> Result<Value> {
-    if *before == 0 && *after == 0 {
+fn extend(b: &mut Builder, x: Value, axis: usize, (before, after): Edges, mode: Mode) -> Result {
+    if before == 0 && after == 0 {
         return Ok(x);
     }
-    let size = b.shape(x)[axis].clone();
+    let (size, before) = (b.shape(x)[axis].clone(), &before);
     b.require(Condition::at_most(1, &size), "an empty axis has nothing to pad with")?;
     let (positions, last) = (iota(b, &size + before + after)?, &(&size - 1));
     let indices = formula(b, [positions], |[at]| match mode {

@@ -1,12 +1,7 @@
 //! Pooling.
 
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::{Builder, Composite, Condition, DType, ReduceOp, Result, Scalar, Size, Value};
-
 use crate::index::Places;
-use crate::parts::{
-    as_indices, iota, never_from_end, numbered, rank, widened, without_axes, zeros,
-};
+use crate::prelude::*;
 use crate::reduce::position_where;
 use crate::window::{Geometry, Padding};
 
@@ -29,7 +24,7 @@ impl Geometry {
         x: Value,
         padding: &Padding,
         counted: &Padding,
-    ) -> Result<Value> {
+    ) -> Result {
         widened(b, x, |b, x| {
             let sums = self.sums(b, x, padding)?;
             let counts = if counted == padding {
@@ -56,7 +51,7 @@ impl Geometry {
 }
 
 /// Converts row-major positions to those in which the image's axes count in reverse order.
-pub fn by_columns(b: &mut Builder, positions: Value, image: &[Size]) -> Result<Value> {
+pub fn by_columns(b: &mut Builder, positions: Value, image: &[Size]) -> Result {
     let count = |sizes: &[Size]| sizes.iter().product::<Size>();
     formula(b, [positions], |[at]| {
         image.iter().enumerate().fold(at - at % &count(image), |sum, (axis, size)| {
@@ -66,7 +61,7 @@ pub fn by_columns(b: &mut Builder, positions: Value, image: &[Size]) -> Result<V
 }
 
 /// Zeros of this shape, with each element of `x` at the row-major position that its index gives.
-pub fn max_unpool(b: &mut Builder, x: Value, indices: Value, shape: &[Size]) -> Result<Value> {
+pub fn max_unpool(b: &mut Builder, x: Value, indices: Value, shape: &[Size]) -> Result {
     let (indices, empty) =
         (as_indices(b, indices)?, zeros(b, b.dtype(x), &[shape.iter().product()])?);
     let flat = Places::flat(indices).scatter(b, [empty, x], None)?;
@@ -74,17 +69,12 @@ pub fn max_unpool(b: &mut Builder, x: Value, indices: Value, shape: &[Size]) -> 
 }
 
 /// Converts row-major positions to those within one channel's image.
-pub fn within_image(b: &mut Builder, positions: Value, image: &[Size]) -> Result<Value> {
+pub fn within_image(b: &mut Builder, positions: Value, image: &[Size]) -> Result {
     formula(b, [positions], |[at]| at % &image.iter().product::<Size>())
 }
 
 /// As [`max_unpool`], for indices that count within each channel's `image`.
-pub fn max_unpool_images(
-    b: &mut Builder,
-    x: Value,
-    indices: Value,
-    image: &[Size],
-) -> Result<Value> {
+pub fn max_unpool_images(b: &mut Builder, x: Value, indices: Value, image: &[Size]) -> Result {
     let shape = b.shape(x).to_vec();
     let rows = |sizes: &[Size]| [&shape[..2], &[sizes.iter().product()]].concat();
     let indices = b.conform(indices, &shape, "there is not one index for each element")?;
@@ -98,7 +88,7 @@ pub fn max_unpool_images(
 }
 
 /// The means of windows that cover the image evenly, so that it comes to have these sizes.
-pub fn adaptive_average(b: &mut Builder, x: Value, sizes: &[usize]) -> Result<Value> {
+pub fn adaptive_average(b: &mut Builder, x: Value, sizes: &[usize]) -> Result {
     for size in &b.shape(x).to_vec()[2..] {
         b.require(Condition::at_most(1, size), "the image is empty")?;
     }
@@ -110,14 +100,12 @@ pub fn adaptive_average(b: &mut Builder, x: Value, sizes: &[usize]) -> Result<Va
     })
 }
 
-fn adapt(b: &mut Builder, x: Value, axis: usize, to: &Size) -> Result<Value> {
-    let (mut shape, dtype) = (b.shape(x).to_vec(), b.dtype(x));
-    let from = &shape[axis].clone();
-    shape.insert(axis, Size::ONE);
+fn adapt(b: &mut Builder, x: Value, axis: usize, to: &Size) -> Result {
+    let (from, dtype, count) = (&b.shape(x)[axis].clone(), b.dtype(x), rank(b, x) + 1);
     let (windows, positions) = (iota(b, to)?, iota(b, from)?);
     let [windows, positions] =
-        [(windows, axis), (positions, axis + 1)].map(|(x, at)| b.along(x, at, shape.len()));
-    let operands = [b.reshape(x, &shape)?, windows?, positions?];
+        [(windows, axis), (positions, axis + 1)].map(|(x, at)| b.along(x, at, count));
+    let operands = [with_axis(b, x, axis)?, windows?, positions?];
     let means = formula(b, operands, |[x, window, at]| {
         let (start, end) = (window * from / to, ((window + 1.0) * from + &(to - 1)) / to);
         let inside = x.like(0.0).unless(at.at_least(start) & at.below(end), x);

@@ -1,27 +1,20 @@
 //! Linear quantisation, in which a value is `(code - zero) * scale`. Scales and zero points
 //! broadcast.
 
-use tenfuse_ir::UnaryOp::Round;
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, DType, ReduceOp, Result, Size, Value, ensure};
-
-use crate::parts::{Repeated, axis, rank, repeat, single};
+use crate::prelude::*;
 
 /// The codes of `x`, in the zero point's type. The scale has the type of `x`.
-pub fn quantize(b: &mut Builder, x: Value, scale: Value, zero: Value) -> Result<Value> {
-    let steps = formula(b, [x, scale], |[x, scale]| x / scale)?;
-    encode(b, steps, zero, false)
+pub fn quantize(b: &mut Builder, x: Value, scale: Value, zero: Value) -> Result {
+    b.binary(Div, x, scale).and_then(|steps| encode(b, steps, zero, false))
 }
 
 /// As [`quantize`], saturating to four bits.
-pub fn quantize_nibbles(b: &mut Builder, x: Value, scale: Value, zero: Value) -> Result<Value> {
-    let steps = formula(b, [x, scale], |[x, scale]| x / scale)?;
-    encode(b, steps, zero, true)
+pub fn quantize_nibbles(b: &mut Builder, x: Value, scale: Value, zero: Value) -> Result {
+    b.binary(Div, x, scale).and_then(|steps| encode(b, steps, zero, true))
 }
 
 /// Rounds `x`, adds the zero point, and saturates to that one's type, or to four bits of it.
-fn encode(b: &mut Builder, x: Value, zero: Value, is_narrow: bool) -> Result<Value> {
+fn encode(b: &mut Builder, x: Value, zero: Value, is_narrow: bool) -> Result {
     let (dtype, wide) = (b.dtype(zero), b.dtype(x).computed());
     ensure!(dtype.is_integer(), Model, "cannot quantise to {dtype}");
     formula(b, [x, zero], |[x, zero]| {
@@ -50,13 +43,13 @@ pub fn dequantize(
     scale: Value,
     zero: Option<Value>,
     dtype: DType,
-) -> Result<Value> {
+) -> Result {
     let (steps, wide) = (centred(b, codes, zero)?, dtype.computed());
     formula(b, [steps, scale], |[steps, scale]| (steps.cast(wide) * scale.cast(wide)).cast(dtype))
 }
 
 /// Integers less their zero point, as i32.
-pub fn centred(b: &mut Builder, x: Value, zero: Option<Value>) -> Result<Value> {
+pub fn centred(b: &mut Builder, x: Value, zero: Option<Value>) -> Result {
     let (dtype, shape) = (b.dtype(x), b.shape(x).to_vec());
     ensure!(dtype.is_integer() && dtype.bytes() <= 4, Model, "{} is not quantised", b[x].ty);
     let Some(zero) = zero else { return b.cast(x, DType::I32) };
@@ -75,7 +68,7 @@ pub struct Granularity {
 
 impl Granularity {
     /// The parameter for each element of `x`.
-    pub fn spread(&self, b: &mut Builder, parameter: Value, x: Value) -> Result<Value> {
+    pub fn spread(&self, b: &mut Builder, parameter: Value, x: Value) -> Result {
         if b[parameter].ty.count() == 1 {
             return single(b, parameter);
         }
@@ -95,7 +88,7 @@ impl Granularity {
 }
 
 /// Sums of products of codes as reals, given the scales of the two factors.
-pub fn rescale(b: &mut Builder, sums: Value, [x, y]: [Value; 2]) -> Result<Value> {
+pub fn rescale(b: &mut Builder, sums: Value, [x, y]: [Value; 2]) -> Result {
     let dtype = b.dtype(x);
     formula(b, [sums, x, y], |terms| {
         let [sums, x, y] = terms.map(|term| term.cast(DType::F32));
@@ -104,13 +97,12 @@ pub fn rescale(b: &mut Builder, sums: Value, [x, y]: [Value; 2]) -> Result<Value
 }
 
 /// Quantises sums of products, given the scales of the two factors and of the result.
-pub fn requantize(b: &mut Builder, sums: Value, scales: [Value; 3], zero: Value) -> Result<Value> {
-    let shape = b.shape(sums).to_vec();
+pub fn requantize(b: &mut Builder, sums: Value, scales: [Value; 3], zero: Value) -> Result {
     let factor = formula(b, scales, |scales| {
         let [x, y, result] = scales.map(|scale| scale.cast(DType::F32));
         x * y / result
     })?;
-    let (factor, zero) = (b.broadcast_to(factor, &shape)?, b.broadcast_to(zero, &shape)?);
+    let (factor, zero) = (spread_over(b, factor, sums)?, spread_over(b, zero, sums)?);
     let steps = formula(b, [sums], |[sums]| sums.cast(DType::F32) * factor)?;
     encode(b, steps, zero, false)
 }

@@ -1,13 +1,9 @@
 //! Lists of tensors, whose length and shapes may depend on data.
 
-use tenfuse_ir::BinaryOp::{Mul, Sub};
 use tenfuse_ir::ReduceOp::{Max, Min, Prod, Sum};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Condition, DType, Op, Result, Scalar, Size, Value, ensure, error};
 
 use crate::index::Places;
-use crate::parts::{axis, flat, iota, measure_all, rank, single, with_size, zeros};
+use crate::prelude::*;
 
 /// A list of any length, as three vectors.
 #[derive(Clone, Copy)]
@@ -61,7 +57,7 @@ impl Packed {
     }
 
     /// One of its tensors.
-    pub fn at(&self, b: &mut Builder, position: &Size) -> Result<Value> {
+    pub fn at(&self, b: &mut Builder, position: &Size) -> Result {
         let rank = self.known_rank()?;
         let shape = b.slice(self.shapes, 0, Span::new(position * rank, rank))?;
         let (shape, start) = (b.measure(shape)?, self.offset(b, position)?);
@@ -81,11 +77,8 @@ impl Packed {
                 return b.concat(&[old, new], 0);
             }
             let rest = &b.shape(old)[0] - &end;
-            let parts = [
-                b.slice(old, 0, Span::new(0, start))?,
-                new,
-                b.slice(old, 0, Span::new(end, rest))?,
-            ];
+            let head = b.slice(old, 0, Span::new(0, start))?;
+            let parts = [head, new, b.slice(old, 0, Span::new(end, rest))?];
             b.concat(&parts, 0)
         };
         Ok(Self {
@@ -153,7 +146,7 @@ impl Packed {
     }
 
     /// Joins the tensors along an axis, which is a new one if it `stacks`.
-    pub fn join(&self, b: &mut Builder, along: i64, stacks: bool) -> Result<Value> {
+    pub fn join(&self, b: &mut Builder, along: i64, stacks: bool) -> Result {
         let (rank, count) = (self.known_rank()?, b.shape(self.counts)[0].clone());
         let axis = axis(along, rank + usize::from(stacks))?;
         let mut shapes = b.reshape(self.shapes, &[count.clone(), rank.into()])?;
@@ -201,7 +194,7 @@ fn places(
     shape: &[Size],
     axis: usize,
     [starts, lens, owners]: [Value; 3],
-) -> Result<Value> {
+) -> Result {
     let [outer, inner] =
         [&shape[..axis], &shape[axis + 1..]].map(|sizes| sizes.iter().product::<Size>());
     let grouped = [outer.clone(), shape[axis].clone(), inner.clone()];

@@ -2,13 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use tenfuse_ir::UnaryOp::{Cos, Exp, Log, Log1p, Sqrt};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::{
-    Builder, Condition, DType, Op, ReduceOp, Result, Size, TensorType, Value, ensure,
-};
-
-use crate::parts::{along_axis, dimensions, measure_all, of_reals, single, zeros};
+use crate::prelude::*;
 use crate::reduce::top_k;
 
 /// The most steps of the search for a class.
@@ -25,13 +19,13 @@ pub struct Source {
 
 impl Source {
     /// One of two tensors of numbers that are uniform in [0, 1), in f32 unless `dtype` is wider.
-    fn shares(self, b: &mut Builder, part: u64, shape: &[Size], dtype: DType) -> Result<Value> {
+    fn shares(self, b: &mut Builder, part: u64, shape: &[Size], dtype: DType) -> Result {
         ensure!(dtype.is_float(), Model, "it needs floats, not {dtype}");
         b.uniform(self.draw, self.stream ^ (part << 63), shape, dtype.computed())
     }
 
     /// Numbers that are uniform from `low` up to `high`.
-    pub fn uniform(self, b: &mut Builder, ty: &TensorType, low: f64, high: f64) -> Result<Value> {
+    pub fn uniform(self, b: &mut Builder, ty: &TensorType, low: f64, high: f64) -> Result {
         let shares = self.shares(b, 0, &ty.shape, ty.dtype)?;
         formula(b, [shares], |[share]| {
             // Rounding can reach the upper end, which is outside the range.
@@ -41,7 +35,7 @@ impl Source {
     }
 
     /// Normal numbers, by the Box-Muller transform.
-    pub fn normal(self, b: &mut Builder, ty: &TensorType, mean: f64, scale: f64) -> Result<Value> {
+    pub fn normal(self, b: &mut Builder, ty: &TensorType, mean: f64, scale: f64) -> Result {
         let [tail, turn] = [0, 1].map(|part| self.shares(b, part, &ty.shape, ty.dtype));
         formula(b, [tail?, turn?], |[tail, turn]| {
             let radius = ((-tail).map(Log1p) * -2.0).map(Sqrt);
@@ -50,7 +44,7 @@ impl Source {
     }
 
     /// Bools that are true with these probabilities.
-    pub fn bernoulli(self, b: &mut Builder, p: Value) -> Result<Value> {
+    pub fn bernoulli(self, b: &mut Builder, p: Value) -> Result {
         let TensorType { dtype, shape, .. } = b[p].ty.clone();
         let operands = [self.shares(b, 0, &shape, dtype)?, p];
         formula(b, operands, |[share, p]| share.below(p.cast(dtype.computed())))
@@ -72,7 +66,7 @@ impl Source {
         weights: Value,
         samples: Size,
         replaces: bool,
-    ) -> Result<Value> {
+    ) -> Result {
         let (shape, weights) = (dimensions::<2>(b, weights)?, b.cast(weights, DType::F64)?);
         let needed = if replaces { samples.minimum(1) } else { samples.clone() };
         let is_faulty = formula(b, [weights], |[x]| {
@@ -98,7 +92,7 @@ impl Source {
     }
 
     /// Samples of the i64 classes of `[batch, classes]` logits, with replacement.
-    pub fn choose_by_logits(self, b: &mut Builder, logits: Value, samples: Size) -> Result<Value> {
+    pub fn choose_by_logits(self, b: &mut Builder, logits: Value, samples: Size) -> Result {
         dimensions::<2>(b, logits)?;
         let weights = formula(b, [logits], |[logits]| {
             let logits = logits.cast(DType::F64);
@@ -109,7 +103,7 @@ impl Source {
 
     /// Samples of the i64 classes of `[batch, classes]` weights. Each is the number of classes whose
     /// running total does not exceed a uniform share of the whole.
-    fn choose(self, b: &mut Builder, weights: Value, samples: Size) -> Result<Value> {
+    fn choose(self, b: &mut Builder, weights: Value, samples: Size) -> Result {
         let [batch, classes] = dimensions(b, weights)?;
         b.require(Condition::at_most(1, &classes), "there are no classes")?;
         let most = Condition::at_most(&classes, 1i64 << MOST_CLASS_BITS);

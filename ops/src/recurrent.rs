@@ -1,12 +1,7 @@
 //! RNN, GRU and LSTM. The inputs of all steps are projected at once, before the loop.
 
-use tenfuse_ir::BinaryOp::{Add, Mul};
-use tenfuse_ir::formula::{Term, formula};
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, DType, Result, Size, Value};
-
 use crate::activation::clip;
-use crate::parts::{dimensions, plus, rank, reversed, stack, zeros};
+use crate::prelude::*;
 use crate::steps::{iterate, slice_at};
 
 /// A kind of cell.
@@ -23,11 +18,11 @@ pub enum Kind {
 
 /// A function of `x` and of two parameters, with those parameters.
 #[derive(Clone, Copy)]
-pub struct Activation(pub fn(&mut Builder, Value, f64, f64) -> Result<Value>, pub f64, pub f64);
+pub struct Activation(pub fn(&mut Builder, Value, f64, f64) -> Result, pub f64, pub f64);
 
 impl Activation {
     /// Applies it.
-    pub fn apply(self, b: &mut Builder, x: Value) -> Result<Value> {
+    pub fn apply(self, b: &mut Builder, x: Value) -> Result {
         self.0(b, x, self.1, self.2)
     }
 }
@@ -179,7 +174,7 @@ impl Cell<'_> {
         hidden: Value,
         [time, inputs, weights]: [Value; 3],
         bias: Option<Value>,
-    ) -> Result<Value> {
+    ) -> Result {
         // A row that is picked for each gate is read once, and so needs no kernel of its own.
         let [update, reset, new] =
             self.gates(b, size, inputs)?.map(|all| slice_at(b, all, time, 0));

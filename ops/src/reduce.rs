@@ -1,19 +1,15 @@
 //! Reductions, running totals and selection by rank. Reduced axes remain, with size 1.
 
 use tenfuse_ir::ReduceOp::{Max, Min, Sum};
-use tenfuse_ir::UnaryOp::{Abs, Exp, Log, Sqrt};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Composite, Condition, DType, Op, ReduceOp, Result, Size, Value};
 
 use crate::arithmetic::is_finite;
 use crate::index::Places;
 use crate::pad::pad_axis;
-use crate::parts::{of_reals, widened};
+use crate::prelude::*;
 
 /// The mean, which integers round toward zero. Each of those is divided before the sum, which therefore
 /// cannot overflow.
-pub fn mean(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+pub fn mean(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     let dtype = b.dtype(x);
     if !dtype.is_integer() {
         return b.mean(x, axes);
@@ -30,17 +26,17 @@ pub fn mean(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
 }
 
 /// The sum of the magnitudes.
-pub fn sum_of_magnitudes(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+pub fn sum_of_magnitudes(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     formula(b, [x], |[x]| x.map(Abs).reduce(Sum, axes))
 }
 
 /// The sum of the squares.
-pub fn sum_of_squares(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+pub fn sum_of_squares(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     widened(b, x, |b, x| formula(b, [x], |[x]| (x * x).reduce(Sum, axes)))
 }
 
 /// The square root of the sum of the squares.
-pub fn length(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+pub fn length(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     of_reals(b, x, |x| (x * x).reduce(Sum, axes).map(Sqrt))
 }
 
@@ -49,8 +45,8 @@ pub fn p_norm(
     b: &mut Builder,
     x: Value,
     p: f64,
-    sums: impl Fn(&mut Builder, Value) -> Result<Value>,
-) -> Result<Value> {
+    sums: impl Fn(&mut Builder, Value) -> Result,
+) -> Result {
     of_reals(b, x, |x| {
         let sums = x.map(Abs).pow(p).with(sums);
         let is_zero = sums.equals(0.0);
@@ -59,12 +55,12 @@ pub fn p_norm(
 }
 
 /// The logarithm of the sum.
-pub fn log_of_sum(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+pub fn log_of_sum(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     of_reals(b, x, |x| x.reduce(Sum, axes).map(Log))
 }
 
 /// `log(sum(exp(x)))`, without overflow.
-pub fn log_sum_exp(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+pub fn log_sum_exp(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     of_reals(b, x, |x| {
         // Subtracting the maximum prevents overflow, but an infinite one would make NaN.
         let top = x.reduce(Max, axes).with(|b, top| b.composite(Composite::StopGradient, &[top]));
@@ -74,7 +70,7 @@ pub fn log_sum_exp(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
 }
 
 /// The sum of squared deviations from the mean, divided by the count less `correction`.
-pub fn variance(b: &mut Builder, x: Value, axes: &[usize], correction: i64) -> Result<Value> {
+pub fn variance(b: &mut Builder, x: Value, axes: &[usize], correction: i64) -> Result {
     let count: Size = axes.iter().map(|&axis| &b.shape(x)[axis]).product();
     of_reals(b, x, |x| {
         let centred = x - x.with(|b, x| b.mean(x, axes));
@@ -83,7 +79,7 @@ pub fn variance(b: &mut Builder, x: Value, axes: &[usize], correction: i64) -> R
 }
 
 /// The square root of the [`variance`].
-pub fn deviation(b: &mut Builder, x: Value, axes: &[usize], correction: i64) -> Result<Value> {
+pub fn deviation(b: &mut Builder, x: Value, axes: &[usize], correction: i64) -> Result {
     of_reals(b, x, |x| x.with(|b, x| variance(b, x, axes, correction)).map(Sqrt))
 }
 
@@ -93,7 +89,7 @@ pub(crate) fn position_where(
     [x, best, positions]: [Value; 3],
     choose: ReduceOp,
     axes: &[usize],
-) -> Result<Value> {
+) -> Result {
     let (is_float, never) = (b.dtype(x).is_float(), b.scalar(choose.identity(DType::I64)));
     formula(b, [x, never], |[x, never]| {
         // If there is a NaN it is the best, and equals nothing.
@@ -103,13 +99,7 @@ pub(crate) fn position_where(
 }
 
 /// The position of the first or the last element that is the maximum or the minimum of an axis.
-pub fn position_of(
-    b: &mut Builder,
-    x: Value,
-    op: ReduceOp,
-    axis: usize,
-    last: bool,
-) -> Result<Value> {
+pub fn position_of(b: &mut Builder, x: Value, op: ReduceOp, axis: usize, last: bool) -> Result {
     let shape = b.shape(x).to_vec();
     b.require(Condition::at_most(1, &shape[axis]), "an empty axis has no extreme")?;
     let operands = [x, b.reduce(op, x, &[axis])?, b.positions(&shape, axis)?];
@@ -132,15 +122,8 @@ pub fn top_k(
 }
 
 /// The running total along an axis. If `exclusive`, each element is left out of its own.
-pub fn running(
-    b: &mut Builder,
-    mut x: Value,
-    op: ReduceOp,
-    axis: usize,
-    exclusive: bool,
-) -> Result<Value> {
-    if exclusive {
-        x = pad_axis(b, x, axis, (1.into(), (-1).into()), op.identity(DType::F64).to_f64())?;
-    }
+pub fn running(b: &mut Builder, x: Value, op: ReduceOp, axis: usize, exclusive: bool) -> Result {
+    let (shift, start) = ((1.into(), (-1).into()), op.identity(DType::F64).to_f64());
+    let x = if exclusive { pad_axis(b, x, axis, shift, start)? } else { x };
     b.add(Op::Scan(op, axis), &[x])
 }

@@ -3,10 +3,7 @@
 //! Coordinates are computed in f32 and in the order of ONNX's formulas, because which
 //! neighbour is nearest can hang on their last bit.
 
-use crate::parts::{Repeated, combined, iota, measure_all, rank, repeat, with_size, without_axes};
-use tenfuse_ir::BinaryOp::{Add, Div, Mul, Sub};
-use tenfuse_ir::formula::{Term, formula};
-use tenfuse_ir::{Builder, Condition, DType, Op, ReduceOp, Result, Scalar, Size, UnaryOp, Value};
+use crate::prelude::*;
 
 /// How many neighbours contribute along an axis.
 #[derive(Clone, Copy, PartialEq)]
@@ -125,7 +122,7 @@ impl Method {
     }
 
     /// Resizes `x`.
-    pub fn apply(&self, b: &mut Builder, x: Value, mut stretches: Vec<Stretch>) -> Result<Value> {
+    pub fn apply(&self, b: &mut Builder, x: Value, mut stretches: Vec<Stretch>) -> Result {
         let mut factors = vec![Size::ONE; rank(b, x)];
         stretches.retain(|Stretch { axis, scale: (p, q), region, .. }| match p.exact_div(q) {
             Some(factor) if region.is_none() && (factor == 1 || self.repeats()) => {
@@ -166,7 +163,7 @@ impl Method {
     }
 
     /// The coordinate in the source of each position along an axis of the result.
-    fn coordinates(&self, b: &mut Builder, stretch: &Stretch) -> Result<Value> {
+    fn coordinates(&self, b: &mut Builder, stretch: &Stretch) -> Result {
         let Stretch { from, to, region, scale: (p, q), given, .. } = stretch;
         let (operands, steps) = ([iota(b, to)?, stretch.scale(b)?], &(to - 1).maximum(1));
         formula(b, operands, |[at, scale]| {
@@ -194,7 +191,7 @@ impl Method {
         })
     }
 
-    fn nearest(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result<Value> {
+    fn nearest(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result {
         let mut round = |shift, op| {
             let shifted = if shift == 0.0 { at } else { b.binary_with(Add, at, shift)? };
             b.unary(op, shifted)
@@ -214,13 +211,7 @@ impl Method {
     }
 
     /// The weight of the neighbours at whole coordinates.
-    fn weight(
-        &self,
-        b: &mut Builder,
-        stretch: &Stretch,
-        at: Value,
-        distance: Value,
-    ) -> Result<Value> {
+    fn weight(&self, b: &mut Builder, stretch: &Stretch, at: Value, distance: Value) -> Result {
         let inside = stretch.contains(b, at)?;
         formula(b, [distance, inside], |[distance, inside]| {
             let weight = self.mode.weight(distance, self.cubic);
@@ -229,7 +220,7 @@ impl Method {
     }
 
     /// Interpolates with a kernel that is as much wider as the result is smaller.
-    fn filter(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result<Value> {
+    fn filter(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result {
         let (Stretch { axis, scale: (p, q), .. }, dtype) = (stretch, b.dtype(x));
         let support = if self.mode == Mode::Cubic { 2 } else { 1 };
         let reach = (q * support).ceil_div(p.maximum(1)).maximum(support);
@@ -246,18 +237,11 @@ impl Method {
         let weights = formula(b, [weights], |[x]| x / x.reduce(ReduceOp::Sum, &[1]))?;
         let shape = [b.shape(weights), &vec![Size::ONE; rank(b, x) - axis - 1]].concat();
         let (samples, weights) = (stretch.sample(b, x, neighbours)?, b.reshape(weights, &shape)?);
-        let sums =
-            formula(b, [samples, weights], |[x, w]| (x * w).reduce(ReduceOp::Sum, &[axis + 1]))?;
-        without_axes(b, sums, &[axis + 1])
+        let products = b.binary(Mul, samples, weights)?;
+        reduced(b, ReduceOp::Sum, products, &[axis + 1])
     }
 
-    fn interpolate(
-        &self,
-        b: &mut Builder,
-        x: Value,
-        stretch: &Stretch,
-        at: Value,
-    ) -> Result<Value> {
+    fn interpolate(&self, b: &mut Builder, x: Value, stretch: &Stretch, at: Value) -> Result {
         let at = b.cast(at, b.dtype(x))?;
         let floor = b.unary(UnaryOp::Floor, at)?;
         let fraction = b.binary(Sub, at, floor)?;
@@ -297,7 +281,7 @@ impl Stretch {
         Ok(Self { given: Some(scale), ..Self::to_size(b, x, axis, sizes[0].clone()) })
     }
 
-    fn scale(&self, b: &mut Builder) -> Result<Value> {
+    fn scale(&self, b: &mut Builder) -> Result {
         if let Some(scale) = self.given {
             return Ok(scale);
         }
@@ -310,12 +294,12 @@ impl Stretch {
     }
 
     /// Whether each coordinate lies within the source.
-    fn contains(&self, b: &mut Builder, coordinates: Value) -> Result<Value> {
+    fn contains(&self, b: &mut Builder, coordinates: Value) -> Result {
         formula(b, [coordinates], |[at]| at.at_least(0.0) & at.at_most(&(&self.from - 1)))
     }
 
     /// The slices of `x` at whole coordinates, or at the nearer edge for those outside it.
-    fn sample(&self, b: &mut Builder, x: Value, coordinates: Value) -> Result<Value> {
+    fn sample(&self, b: &mut Builder, x: Value, coordinates: Value) -> Result {
         let last = &(&self.from - 1);
         let indices = formula(b, [coordinates], |[at]| at.cast(DType::I64).max(0.0).min(last))?;
         b.take(x, indices, self.axis)

@@ -1,13 +1,8 @@
 //! Reading an image between its pixels, at coordinates that depend on data.
 
 use tenfuse_ir::BinaryOp::Max;
-use tenfuse_ir::BinaryOp::{Add, Mul};
-use tenfuse_ir::UnaryOp::{Abs, Ceil, Floor, Round};
-use tenfuse_ir::formula::{Term, formula};
-use tenfuse_ir::graph::{Lookup, Span};
-use tenfuse_ir::{Builder, Condition, DType, Op, ReduceOp, Result, Size, Value, bail, ensure};
 
-use crate::parts::{as_indices, combined, dimensions, rank, widened, without_axes};
+use crate::prelude::*;
 use crate::resize::Mode;
 use crate::window::Geometry;
 
@@ -87,7 +82,7 @@ fn neighbours(
 }
 
 /// The element at a fixed position along an axis, which remains with size 1.
-fn entry(b: &mut Builder, x: Value, axis: usize, position: usize) -> Result<Value> {
+fn entry(b: &mut Builder, x: Value, axis: usize, position: usize) -> Result {
     b.slice(x, axis, Span::new(position, 1))
 }
 
@@ -99,7 +94,7 @@ pub fn grid_sample(
     mode: Mode,
     outside: Outside,
     aligned: bool,
-) -> Result<Value> {
+) -> Result {
     let (source, last) = (b.shape(x).to_vec(), rank(b, x).saturating_sub(1));
     ensure!(last > 1 && rank(b, grid) == last + 1, Model, "the grid does not fit {}", b[x].ty);
     let points = b.shape(grid)[1..last].to_vec();
@@ -130,7 +125,7 @@ pub fn grid_sample(
 }
 
 /// The grid for images of these `[batch, channels, image..]` sizes, under each sample's affine map.
-pub fn affine_grid(b: &mut Builder, theta: Value, sizes: &[Size], aligned: bool) -> Result<Value> {
+pub fn affine_grid(b: &mut Builder, theta: Value, sizes: &[Size], aligned: bool) -> Result {
     let [batch, _, image @ ..] = sizes else { bail!(Model, "the size has too few entries") };
     let count = image.len();
     let expected = [batch.clone(), count.into(), (count + 1).into()];
@@ -176,11 +171,7 @@ pub struct RoiAlign {
 ///
 /// The samples lie along `[region, channel, row, column, row in bin, column in bin]`. Every bin has
 /// room for as many as the fullest, and masks the rest.
-pub fn roi_align(
-    b: &mut Builder,
-    [x, regions, owners]: [Value; 3],
-    how: &RoiAlign,
-) -> Result<Value> {
+pub fn roi_align(b: &mut Builder, [x, regions, owners]: [Value; 3], how: &RoiAlign) -> Result {
     let &RoiAlign { bins, scale, ratio, centred, is_mean } = how;
     let ([_, channels, height, width], [count]) = (dimensions(b, x)?, dimensions(b, owners)?);
     let regions = b.conform(regions, &[count.clone(), 4.into()], "the regions are not boxes")?;
@@ -252,7 +243,7 @@ pub fn deform_conv(
     mask: Option<Value>,
     geometry: &Geometry,
     [groups, sets]: [usize; 2],
-) -> Result<Value> {
+) -> Result {
     let (source, filters) = (b.shape(x).to_vec(), b.shape(weights).to_vec());
     let (batch, channels, count) = (&source[0], &source[1], geometry.image.len());
     for condition in [
@@ -316,7 +307,7 @@ pub fn max_roi_pool(
     [x, regions]: [Value; 2],
     bins: [usize; 2],
     scale: f64,
-) -> Result<Value> {
+) -> Result {
     let ([_, channels, height, width], [count, _]) = (dimensions(b, x)?, dimensions(b, regions)?);
     let regions = b.conform(regions, &[count.clone(), 5.into()], "the regions are not boxes")?;
     let wide = b.dtype(x).computed();

@@ -3,8 +3,7 @@
 //! The product is rounded to a float first, so it can fall short of an integer that the intended
 //! fraction reaches: in f32, 90 times 1.3 gives 116 and not 117.
 
-use crate::parts::{measure_all, with_size};
-use tenfuse_ir::{BinaryOp, Builder, DType, Result, Scalar, Size};
+use crate::prelude::*;
 
 /// What a size is multiplied by.
 pub struct Factor {

@@ -1,17 +1,13 @@
 //! Operators that keep some of their data, so that the size of the result depends on it.
 
-use tenfuse_ir::BinaryOp::{Add, Sub};
 use tenfuse_ir::BinaryOp::{Max, Min};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Scalar, Size, Value};
 
 use crate::index::Places;
-use crate::parts::{dimensions, flat, iota, rank, reversed, scaled};
+use crate::prelude::*;
 use crate::steps::iterate;
 
 /// The row-major positions at which `x` is not zero.
-pub fn positions_where(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn positions_where(b: &mut Builder, x: Value) -> Result {
     let x = flat(b, x)?;
     let chosen = b.cast(x, DType::Bool)?;
     let ones = b.cast(chosen, DType::I64)?;
@@ -23,7 +19,7 @@ pub fn positions_where(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// The elements of `x` at which `mask` holds, as a vector. The two broadcast.
-pub fn masked(b: &mut Builder, x: Value, mask: Value) -> Result<Value> {
+pub fn masked(b: &mut Builder, x: Value, mask: Value) -> Result {
     let shapes = [x, mask].map(|x| b.shape(x).to_vec());
     let shape = b.broadcast_shapes(&shapes[0], &shapes[1])?;
     let (x, mask) = (b.broadcast_to(x, &shape)?, b.broadcast_to(mask, &shape)?);
@@ -89,7 +85,7 @@ pub fn best_boxes(
     [boxes, scores]: [Value; 2],
     classes: Option<Value>,
     overlap: f64,
-) -> Result<Value> {
+) -> Result {
     let [count] = dimensions(b, scores)?;
     let boxes = b.conform(boxes, &[count.clone(), 4.into()], "there is not one box per score")?;
     let boxes = b.reshape(boxes, &[Size::ONE, count.clone(), 4.into()])?;
@@ -112,12 +108,12 @@ pub fn best_boxes(
     b.take(kept, order, 0)
 }
 
-fn argsort(b: &mut Builder, x: Value) -> Result<Value> {
+fn argsort(b: &mut Builder, x: Value) -> Result {
     b.add(Op::Argsort { axis: 0, descending: false }, &[x])
 }
 
 /// The stable order of a matrix's rows, as in a dictionary: a sort by each column from the last.
-fn row_order(b: &mut Builder, rows: Value) -> Result<Value> {
+fn row_order(b: &mut Builder, rows: Value) -> Result {
     let [len, width] = dimensions(b, rows)?;
     if width == 1 {
         let column = flat(b, rows)?;

@@ -2,14 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use tenfuse_ir::BinaryOp::Mul;
-use tenfuse_ir::UnaryOp::{Cos, Expm1, Floor, Log1p};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::{Span, WindowSpec};
-use tenfuse_ir::{Builder, DType, Op, Result, Size, Value};
-
 use crate::fourier::Transform;
-use crate::parts::{iota, single, widened};
+use crate::prelude::*;
 
 /// The coefficients of [`cosine_window`] for Hann's window.
 pub const HANN: [f64; 2] = [0.5, -0.5];
@@ -23,7 +17,7 @@ pub fn cosine_window(
     coefficients: &[f64],
     periodic: bool,
     dtype: DType,
-) -> Result<Value> {
+) -> Result {
     let (period, positions) = (if periodic { len.clone() } else { &len - 1 }, iota(b, len)?);
     formula(b, [positions], |[positions]| {
         let angle = positions.cast(DType::F64) * TAU / &period;
@@ -34,7 +28,7 @@ pub fn cosine_window(
 }
 
 /// A window, but 1 if it has one element, which then stands for its middle and not for an edge.
-pub fn open_if_single(b: &mut Builder, window: Value) -> Result<Value> {
+pub fn open_if_single(b: &mut Builder, window: Value) -> Result {
     let len = b.size_value(&b[window].ty.count(), DType::I64)?;
     formula(b, [window, len], |[window, len]| window.unless(len.equals(1.0), 1.0))
 }
@@ -47,7 +41,7 @@ pub fn mel_weights(
     len: Size,
     [rate, low, high]: [Value; 3],
     dtype: DType,
-) -> Result<Value> {
+) -> Result {
     let operands = [iota(b, &filters + 2)?, single(b, rate)?, single(b, low)?, single(b, high)?];
     let corners = formula(b, operands, |terms| {
         let [corner, rate, low, high] = terms.map(|term| term.cast(DType::F64));
@@ -77,7 +71,7 @@ pub fn stft(
     window: Option<Value>,
     stride: usize,
     transform: &Transform,
-) -> Result<Value> {
+) -> Result {
     let size = transform.len.clone();
     widened(b, x, |b, x| {
         let spec = WindowSpec::new(1, size.clone(), stride, 1);

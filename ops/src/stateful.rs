@@ -1,20 +1,16 @@
 //! Operators that carry a state along an axis, other than the recurrent networks.
 
 use tenfuse_ir::ReduceOp::{Max, Min, Sum};
-use tenfuse_ir::UnaryOp::{Abs, Exp, Log1p, Sqrt};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::{Span, WindowSpec};
-use tenfuse_ir::{Builder, Condition, DType, Op, Result, Scalar, Size, Value, bail, ensure};
 
 use crate::attention::{join_heads, share_heads, split_heads};
 use crate::pad::pad_axis;
-use crate::parts::{along_axis, dimensions, widened, without_axes, zeros};
+use crate::prelude::*;
 use crate::reduce::position_where;
 use crate::steps::{iterate, slice_at};
 use crate::window::with_bias;
 
 /// The state that an operand gives, or else zeros.
-fn initial(b: &mut Builder, given: Option<Value>, dtype: DType, shape: &[Size]) -> Result<Value> {
+fn initial(b: &mut Builder, given: Option<Value>, dtype: DType, shape: &[Size]) -> Result {
     let Some(given) = given else { return zeros(b, dtype, shape) };
     let given = b.conform(given, shape, "the past state has the wrong shape")?;
     b.cast(given, dtype)
@@ -79,11 +75,8 @@ impl LinearAttention {
         let ([batch, length, _], readers) = (dimensions(b, query)?, query_heads.max(heads).into());
         let prepared = |b: &mut Builder, x, own: usize, shared: &Size| {
             let [_, _, width] = dimensions(b, x)?;
-            let x = b.conform(
-                x,
-                &[batch.clone(), length.clone(), width],
-                "the operands differ in length",
-            )?;
+            let complaint = "the operands differ in length";
+            let x = b.conform(x, &[batch.clone(), length.clone(), width], complaint)?;
             let x = b.cast(x, wide)?;
             let x = split_heads(b, x, own)?;
             share_heads(b, x, shared)
@@ -95,10 +88,8 @@ impl LinearAttention {
             prepared(b, value, heads, &writers)?,
         ];
         let (depth, width) = (b.shape(fixed[1])[3].clone(), b.shape(fixed[2])[3].clone());
-        b.require(
-            Condition::equal(&b.shape(fixed[0])[3], &depth),
-            "queries and keys differ in depth",
-        )?;
+        let complaint = "queries and keys differ in depth";
+        b.require(Condition::equal(&b.shape(fixed[0])[3], &depth), complaint)?;
         if let Some(decay) = decay {
             fixed.push(prepared(b, decay, heads, &writers)?);
         }
@@ -152,7 +143,7 @@ impl LinearAttention {
 ///
 /// It goes one pair at a time, since no single shift keeps every prefix from underflowing. The total is in
 /// f64. What each step adds to it need not be, since all of that comes to at most `log(len)`.
-pub fn log_cumulative_sum_exp(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+pub fn log_cumulative_sum_exp(b: &mut Builder, x: Value, axis: usize) -> Result {
     let (dtype, mut shape) = (b.dtype(x), b.shape(x).to_vec());
     ensure!(dtype.is_float(), Model, "it does not apply to {dtype}");
     let len = shape.remove(axis);
@@ -172,7 +163,7 @@ pub fn log_cumulative_sum_exp(b: &mut Builder, x: Value, axis: usize) -> Result<
 }
 
 /// The determinant of the last two axes, by Gaussian elimination with partial pivoting.
-pub fn determinant(b: &mut Builder, x: Value) -> Result<Value> {
+pub fn determinant(b: &mut Builder, x: Value) -> Result {
     let shape = b.shape(x).to_vec();
     let [outer @ .., size, _] = &shape[..] else { bail!(Model, "{} is no matrix", b[x].ty) };
     ensure!(b.dtype(x).is_float(), Model, "it does not apply to {}", b[x].ty);

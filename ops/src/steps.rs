@@ -1,18 +1,17 @@
 //! A loop over a number of steps that may be symbolic, for operators that are recurrences.
 
-use tenfuse_ir::BinaryOp::Add;
-use tenfuse_ir::formula::{Operand, formula};
+use tenfuse_ir::Atom;
+use tenfuse_ir::formula::Operand;
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::{Atom, Builder, DType, Op, Result, Size, TensorType, Value, ensure};
 
-use crate::parts::zeros;
+use crate::prelude::*;
 
 /// From the step's number, the states and the fixed values to the next states, in their shapes, and
 /// then the values to collect.
 type Step<'a> = &'a dyn Fn(&mut Builder, Value, &[Value], &[Value]) -> Result<Vec<Value>>;
 
 /// The slice of `x` for one step. An empty axis has no step that could read it.
-pub fn slice_at(b: &mut Builder, x: Value, step: Value, axis: usize) -> Result<Value> {
+pub fn slice_at(b: &mut Builder, x: Value, step: Value, axis: usize) -> Result {
     let mut shape = b.shape(x).to_vec();
     if shape.remove(axis) == 0 { zeros(b, b.dtype(x), &shape) } else { b.take(x, step, axis) }
 }
@@ -39,12 +38,12 @@ pub fn copy_constant(outer: &Builder, value: Value, into: &mut Builder) -> Resul
 }
 
 /// Whether a loop of `count` steps goes on at the rank-0 i64 `counter`.
-pub fn goes_on(b: &mut Builder, counter: Value, count: impl Operand) -> Result<Value> {
+pub fn goes_on(b: &mut Builder, counter: Value, count: impl Operand) -> Result {
     formula(b, [counter], |[counter]| counter.below(count))
 }
 
 /// The counter of a loop's next step.
-pub fn next(b: &mut Builder, counter: Value) -> Result<Value> {
+pub fn next(b: &mut Builder, counter: Value) -> Result {
     b.binary_with(Add, counter, 1.0)
 }
 

@@ -1,9 +1,9 @@
 //! Transposed convolution, which is also the gradient of a convolution's image.
 
-use crate::parts::reversed;
+use tenfuse_ir::graph::ConvSpec;
+
+use crate::prelude::*;
 use crate::window::{Geometry, Padding, pad_image};
-use tenfuse_ir::graph::{ConvSpec, Span};
-use tenfuse_ir::{BinaryOp, Builder, Condition, Op, Result, Scalar, Size, Value};
 
 /// The most convolutions that one is split into.
 const MOST_PHASES: usize = 16;
@@ -24,7 +24,7 @@ impl Geometry {
         groups: usize,
         extra: &[i64],
         wanted: Option<&[i64]>,
-    ) -> Result<Value> {
+    ) -> Result {
         let spans = self.axes().map(|axis| {
             let (size, stride) = (&self.image[axis], self.strides[axis]);
             let full = (size - 1) * stride + self.span(axis) + extra[axis];
@@ -50,7 +50,7 @@ impl Geometry {
         [x, weights]: [Value; 2],
         groups: usize,
         spans: &[Span],
-    ) -> Result<Value> {
+    ) -> Result {
         let filter = b.shape(weights).to_vec();
         let divisible = Condition::equal(filter[0].modulo(groups), 0);
         b.require(divisible, "the input channels leave a remainder over the groups")?;
@@ -82,11 +82,14 @@ impl Geometry {
         }
     }
 
+    fn unstrided(&self, b: &mut Builder, both: [Value; 2], pads: Padding, groups: usize) -> Result {
+        let (strides, dilations) = (vec![1; pads.len()], self.dilations.clone());
+        b.add(Op::Conv(ConvSpec::new(pads, strides, dilations, groups)), &both)
+    }
+
     fn divides(&self, window: &[usize]) -> bool {
-        window
-            .iter()
-            .zip(&self.strides)
-            .all(|(size, &stride)| *size > 0 && size.is_multiple_of(stride))
+        let mut axes = window.iter().zip(&self.strides);
+        axes.all(|(size, &stride)| *size > 0 && size.is_multiple_of(stride))
     }
 
     /// A convolution, by the mirrored weights, of the image with zeros between its elements.
@@ -96,7 +99,7 @@ impl Geometry {
         [x, weights]: [Value; 2],
         groups: usize,
         spans: &[Span],
-    ) -> Result<Value> {
+    ) -> Result {
         let (rank, zero) = (spans.len(), Scalar::from_int(b.dtype(x), 0));
         let edges = spans.iter().enumerate().map(|(axis, Span { start, len, .. })| {
             let spread = &b.shape(x)[axis + 2] * self.strides[axis];
@@ -104,10 +107,7 @@ impl Geometry {
         });
         let edges: Padding = edges.collect();
         let weights = mirrored(b, weights, groups)?;
-        let convolve = |b: &mut Builder, x: Value, padding: Padding| {
-            let (strides, dilations) = (vec![1; rank], self.dilations.clone());
-            b.add(Op::Conv(ConvSpec::new(padding, strides, dilations, groups)), &[x, weights])
-        };
+        let convolve = |b: &mut _, x, padding| self.unstrided(b, [x, weights], padding, groups);
         // A window of one element mixes no positions, so the zeros can go in afterwards.
         if self.window.iter().all(|size| *size == 1) {
             let y = convolve(b, x, vec![Default::default(); rank])?;
@@ -129,16 +129,13 @@ impl Geometry {
         groups: usize,
         window: &[usize],
         spans: &[Span],
-    ) -> Result<Value> {
+    ) -> Result {
         let (rank, filter, image) = (spans.len(), b.shape(weights).to_vec(), b.shape(x).to_vec());
         let mut flat = vec![Size::ONE; 2 + rank];
         (flat[0], flat[1]) = (filter[0].clone(), filter[1..].iter().product());
         let weights = b.reshape(weights, &flat)?;
         let weights = mirrored(b, weights, groups)?;
-        let (padding, strides, dilations) =
-            (vec![Default::default(); rank], vec![1; rank], vec![1; rank]);
-        let y =
-            b.add(Op::Conv(ConvSpec::new(padding, strides, dilations, groups)), &[x, weights])?;
+        let y = self.unstrided(b, [x, weights], vec![Default::default(); rank], groups)?;
 
         // From `[batch, outputs, window.., image..]`, each axis of the window shrinks to a stride.
         let mut joined = vec![image[0].clone(), &filter[1] * groups];
@@ -149,7 +146,7 @@ impl Geometry {
             for shift in 0..count {
                 let len = stride.min(size - shift * stride);
                 let part = b.slice(y, 2 + axis, Span::new(shift * stride, len))?;
-                let mut padding = vec![(Size::ZERO, Size::ZERO); 2 + 2 * rank];
+                let mut padding = vec![Edges::default(); 2 + 2 * rank];
                 padding[2 + axis].1 = (stride - len).into();
                 padding[2 + rank + axis] = (shift.into(), (count - 1 - shift).into());
                 let part = b.add(Op::Pad(padding), &[part, zero])?;
@@ -177,7 +174,7 @@ impl Geometry {
         groups: usize,
         window: &[usize],
         spans: &[Span],
-    ) -> Result<Value> {
+    ) -> Result {
         let (rank, outputs) = (spans.len(), b.shape(weights)[1].clone());
         let strides: Vec<Size> = self.strides.iter().map(|&stride| stride.into()).collect();
         // Whole strides before a span's start are not computed, as far as padding can skip them.
@@ -192,8 +189,8 @@ impl Geometry {
         let convolve = |b: &mut Builder, weights: Value| {
             let taps = b.shape(weights)[2..].iter().zip(&edges);
             let padding = taps.map(|(taps, (skipped, after))| (taps - 1 - skipped, after.clone()));
-            let (padding, strides, dilations) = (padding.collect(), vec![1; rank], vec![1; rank]);
-            b.add(Op::Conv(ConvSpec::new(padding, strides, dilations, groups)), &[x, weights])
+            let padding = padding.collect();
+            self.unstrided(b, [x, weights], padding, groups)
         };
         let y = if self.divides(window) {
             let weights = stacked_phases(b, weights, groups, &strides)?;
@@ -231,12 +228,7 @@ impl Geometry {
 }
 
 /// The weights of all phases, as `[groups * phases * outputs, inputs, taps..]`.
-fn stacked_phases(
-    b: &mut Builder,
-    weights: Value,
-    groups: usize,
-    strides: &[Size],
-) -> Result<Value> {
+fn stacked_phases(b: &mut Builder, weights: Value, groups: usize, strides: &[Size]) -> Result {
     let filter = b.shape(weights).to_vec();
     let mut split = vec![groups.into(), filter[0].floor_div(groups), filter[1].clone()];
     let mut joined = vec![&filter[1] * strides.iter().product::<Size>() * groups, split[1].clone()];
@@ -253,12 +245,12 @@ fn stacked_phases(
 }
 
 /// Follows each element of an image with `stride - 1` zeros along each axis.
-fn spread(b: &mut Builder, x: Value, strides: &[usize]) -> Result<Value> {
+fn spread(b: &mut Builder, x: Value, strides: &[usize]) -> Result {
     let (mut split, mut joined) = (b.shape(x)[..2].to_vec(), b.shape(x)[..2].to_vec());
     let mut gaps = Padding::new();
     for (size, &stride) in b.shape(x)[2..].iter().zip(strides) {
         split.extend([size.clone(), Size::ONE]);
-        gaps.extend([(Size::ZERO, Size::ZERO), (Size::ZERO, (stride - 1).into())]);
+        gaps.extend([Edges::default(), (Size::ZERO, (stride - 1).into())]);
         joined.push(size * stride);
     }
     let x = b.reshape(x, &split)?;
@@ -267,7 +259,7 @@ fn spread(b: &mut Builder, x: Value, strides: &[usize]) -> Result<Value> {
 }
 
 /// Swaps the inputs and outputs within each group of weights, and reverses the window.
-fn mirrored(b: &mut Builder, weights: Value, groups: usize) -> Result<Value> {
+fn mirrored(b: &mut Builder, weights: Value, groups: usize) -> Result {
     let shape = b.shape(weights).to_vec();
     let inputs = shape[0].floor_div(groups);
     let weights = b.reshape(weights, &[&[groups.into(), inputs.clone()], &shape[1..]].concat())?;

@@ -1,13 +1,7 @@
 //! Rearranging and cutting tensors.
 
-use tenfuse_ir::BinaryOp::Mul;
-use tenfuse_ir::UnaryOp::Abs;
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Condition, DType, Result, Size, Value, ensure};
-
 use crate::create::steps_within;
-use crate::parts::{combined, dimensions, measure_all, without_axes};
+use crate::prelude::*;
 
 /// No axis is this long, so a bound or a step beyond it means the same as this one. Exporters
 /// write the limits of int64 for "to the end", which would overflow in arithmetic.
@@ -43,7 +37,7 @@ pub fn completed_values(
 }
 
 /// Removes axes, which must have size 1.
-pub fn squeeze(b: &mut Builder, x: Value, axes: &[usize]) -> Result<Value> {
+pub fn squeeze(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     for &axis in axes {
         let size = b.shape(x)[axis].clone();
         b.require(Condition::equal(size, 1), "the axis to squeeze has another size")?;
@@ -64,7 +58,7 @@ pub fn split(b: &mut Builder, x: Value, axis: usize, lengths: &[Size]) -> Result
 }
 
 /// Moves the elements of an axis forwards, and those that leave its end to its start.
-pub fn roll(b: &mut Builder, x: Value, axis: usize, shift: &Size) -> Result<Value> {
+pub fn roll(b: &mut Builder, x: Value, axis: usize, shift: &Size) -> Result {
     let shape = b.shape(x).to_vec();
     let moved = shift.modulo(&shape[axis]);
     let parts = split(b, x, axis, &[&shape[axis] - &moved, moved])?;
@@ -112,7 +106,7 @@ pub fn slice_by_values(
     axis: usize,
     [start, end, step]: [Value; 3],
     known: Option<i64>,
-) -> Result<Value> {
+) -> Result {
     let size = &b.shape(x)[axis].clone();
     let [start, end] = [(start, 0.0), (end, -1.0)].map(|(bound, least)| {
         formula(b, [bound, step], |[at, step]| {
@@ -141,7 +135,7 @@ fn shuffle(
     split: [&Size; 6],
     order: [usize; 6],
     joined: [Size; 4],
-) -> Result<Value> {
+) -> Result {
     let x = b.reshape(x, &split.map(Size::clone))?;
     let x = b.permute(x, &order)?;
     b.reshape(x, &joined)
@@ -149,7 +143,7 @@ fn shuffle(
 
 /// Moves the channels of `[batch, channels, height, width]` into squares of this side. The channels of
 /// a square are neighbours if `adjacent`.
-pub fn depth_to_space(b: &mut Builder, x: Value, side: &Size, adjacent: bool) -> Result<Value> {
+pub fn depth_to_space(b: &mut Builder, x: Value, side: &Size, adjacent: bool) -> Result {
     let [batch, channels, height, width] = dimensions(b, x)?;
     let depth = channels.floor_div(side * side);
     let joined = [batch.clone(), depth.clone(), &height * side, &width * side];
@@ -161,7 +155,7 @@ pub fn depth_to_space(b: &mut Builder, x: Value, side: &Size, adjacent: bool) ->
 }
 
 /// The inverse of [`depth_to_space`].
-pub fn space_to_depth(b: &mut Builder, x: Value, side: &Size, adjacent: bool) -> Result<Value> {
+pub fn space_to_depth(b: &mut Builder, x: Value, side: &Size, adjacent: bool) -> Result {
     let [batch, channels, height, width] = dimensions(b, x)?;
     let (rows, columns) = (height.floor_div(side), width.floor_div(side));
     let joined = [batch.clone(), &channels * side * side, rows.clone(), columns.clone()];

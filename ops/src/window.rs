@@ -1,13 +1,12 @@
 //! Convolution and pooling, which slide a window over the axes after the batch and the channels.
 
+use tenfuse_ir::graph::ConvSpec;
+
 use crate::pad::pad_or_crop;
-use crate::parts::{rank, without_axes};
-use tenfuse_ir::BinaryOp::Add;
-use tenfuse_ir::graph::{ConvSpec, WindowSpec};
-use tenfuse_ir::{Builder, Op, ReduceOp, Result, Scalar, Size, Value, ensure};
+use crate::prelude::*;
 
 /// The amounts before and after each image axis.
-pub type Padding = Vec<(Size, Size)>;
+pub type Padding = Vec<Edges>;
 
 /// How the padding is chosen.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,7 +51,7 @@ impl Geometry {
         (&self.window[axis] - 1) * self.dilations[axis] + 1
     }
 
-    pub(crate) fn halves(&self, total: Size) -> (Size, Size) {
+    pub(crate) fn halves(&self, total: Size) -> Edges {
         let (less, more) = (total.floor_div(2), &total - total.floor_div(2));
         if self.auto_pad == AutoPad::SameUpper { (less, more) } else { (more, less) }
     }
@@ -86,13 +85,7 @@ impl Geometry {
     }
 
     /// Pads `x`, and adds an axis at the end that runs within the window for each image axis.
-    pub fn windows(
-        &self,
-        b: &mut Builder,
-        x: Value,
-        padding: &Padding,
-        fill: Scalar,
-    ) -> Result<Value> {
+    pub fn windows(&self, b: &mut Builder, x: Value, padding: &Padding, fill: Scalar) -> Result {
         let mut x = pad_image(b, x, padding, fill)?;
         for axis in self.axes() {
             let (size, stride) = (self.window[axis].clone(), self.strides[axis]);
@@ -108,14 +101,13 @@ impl Geometry {
     }
 
     /// The sum of each window.
-    pub fn sums(&self, b: &mut Builder, x: Value, padding: &Padding) -> Result<Value> {
+    pub fn sums(&self, b: &mut Builder, x: Value, padding: &Padding) -> Result {
         let windows = self.windows(b, x, padding, Scalar::from_int(b.dtype(x), 0))?;
-        let sums = b.reduce(ReduceOp::Sum, windows, &self.window_axes())?;
-        without_axes(b, sums, &self.window_axes())
+        reduced(b, ReduceOp::Sum, windows, &self.window_axes())
     }
 
     /// Correlates an image with `[outputs, channels / groups, window..]`.
-    pub fn conv(&self, b: &mut Builder, operands: [Value; 2], groups: usize) -> Result<Value> {
+    pub fn conv(&self, b: &mut Builder, operands: [Value; 2], groups: usize) -> Result {
         let (strides, dilations) = (self.strides.clone(), self.dilations.clone());
         b.add(Op::Conv(ConvSpec::new(self.padding(), strides, dilations, groups)), &operands)
     }
@@ -128,7 +120,7 @@ pub fn image(b: &Builder, x: Value) -> Result<Vec<Size>> {
 }
 
 /// Adds one value for each channel.
-pub fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result<Value> {
+pub fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result {
     let Some(bias) = bias else { return Ok(x) };
     let (channels, rank) = (b.shape(x)[1].clone(), rank(b, x));
     let bias = b.conform(bias, &[channels], "there is not one bias per output channel")?;
@@ -136,12 +128,7 @@ pub fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result<Value
     b.binary(Add, x, bias)
 }
 
-pub(crate) fn pad_image(
-    b: &mut Builder,
-    x: Value,
-    padding: &[(Size, Size)],
-    fill: Scalar,
-) -> Result<Value> {
-    let (fill, none) = (b.scalar(fill), (Size::ZERO, Size::ZERO));
+pub(crate) fn pad_image(b: &mut Builder, x: Value, padding: &[Edges], fill: Scalar) -> Result {
+    let (fill, none) = (b.scalar(fill), Edges::default());
     pad_or_crop(b, x, fill, &[&[none.clone(), none], padding].concat())
 }

@@ -40,7 +40,7 @@ def test_a_shape_error_is_raised_at_its_line_and_the_trace_can_go_on() -> None:
         (lambda x: x[1.5], "expected a size, not 1.5"),
         (lambda x: x[x], "indices must be integers"),
         (lambda x: x.sum(2), "has no axis 2"),
-        (lambda x: x.sum((1, -1)), "lists an axis twice"),
+        (lambda x: x.sum((1, -1)), "axis 1 is listed twice"),
         (lambda x: x.reshape(-1, -1), "more than one -1"),
         (lambda x: x.to("f16"), "not an element type"),
         (lambda x: x.to("uint8") + 300, "300 is out of range for u8"),

@@ -1,14 +1,11 @@
 //! Activation functions, and dropout.
 
-use tenfuse_ir::{Composite, Real, Result, ensure};
-use tenfuse_ops::{activation, normalize, rank};
+use tenfuse_ops::{activation, normalize};
 
 use super::Axes;
-use super::elementwise::functions;
 use super::linear::same_type;
+use super::prelude::*;
 use super::promote::in_reals;
-use crate::step::{axis, build, node, step};
-use crate::var::Var;
 
 fn composite(composite: Composite, x: &Var) -> Result<Var> {
     build([x], |b, x| b.composite(composite, &x))
@@ -48,29 +45,16 @@ functions! {
         };
         activation::prelu(b, x, slope)
     }));
-}
-
-/// `x` where it is positive, and `negative_slope * x` elsewhere.
-#[track_caller]
-pub fn leaky_relu(x: impl Into<Var>, negative_slope: f64) -> Var {
-    step("leaky_relu", [x.into()], |[x]| {
-        in_reals(x, |b, x| activation::leaky_relu(b, x, negative_slope))
-    })
-}
-
-/// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
-#[track_caller]
-pub fn elu(x: impl Into<Var>, alpha: f64) -> Var {
-    step("elu", [x.into()], |[x]| in_reals(x, |b, x| activation::elu(b, x, alpha, 1.0, 1.0)))
-}
-
-/// `x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere.
-#[track_caller]
-pub fn celu(x: impl Into<Var>, alpha: f64) -> Var {
-    step("celu", [x.into()], |[x]| {
+    /// `x` where it is positive, and `negative_slope * x` elsewhere.
+    leaky_relu(x, negative_slope: f64) =
+        in_reals(x, |b, x| activation::leaky_relu(b, x, negative_slope));
+    /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+    elu(x, alpha: f64) = in_reals(x, |b, x| activation::elu(b, x, alpha, 1.0, 1.0));
+    /// `x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere.
+    celu(x, alpha: f64) = {
         ensure!(alpha != 0.0, Model, "alpha cannot be 0");
         in_reals(x, |b, x| activation::elu(b, x, alpha, alpha, 1.0))
-    })
+    };
 }
 
 fn shrunk(x: &Var, lambd: f64, bias: f64) -> Result<Var> {
@@ -78,52 +62,23 @@ fn shrunk(x: &Var, lambd: f64, bias: f64) -> Result<Var> {
     in_reals(x, |b, x| activation::shrink(b, x, lambd, bias, true))
 }
 
-/// `x` moved towards 0 by `lambd`, but not past it.
-#[track_caller]
-pub fn softshrink(x: impl Into<Var>, lambd: f64) -> Var {
-    step("softshrink", [x.into()], |[x]| shrunk(x, lambd, lambd))
-}
-
-/// 0 where `|x|` is at most `lambd`, and `x` elsewhere.
-#[track_caller]
-pub fn hardshrink(x: impl Into<Var>, lambd: f64) -> Var {
-    step("hardshrink", [x.into()], |[x]| shrunk(x, lambd, 0.0))
-}
-
-/// `value` where `x` is at most `threshold`, and `x` elsewhere.
-#[track_caller]
-pub fn threshold(x: impl Into<Var>, threshold: f64, value: f64) -> Var {
-    node("threshold", [x.into()], |b, [x]| activation::threshold(b, x, threshold, value))
-}
-
-/// The first half of an axis, times the sigmoid of the second.
-#[track_caller]
-pub fn glu(x: impl Into<Var>, position: i64) -> Var {
-    step("glu", [x.into()], |[x]| {
-        in_reals(x, |b, x| activation::glu(b, x, axis(position, rank(b, x))?))
-    })
-}
-
-/// 1 at the first largest element over these axes together, and 0 elsewhere.
-#[track_caller]
-pub fn hardmax(x: impl Into<Var>, axes: impl Into<Axes>) -> Var {
-    node("hardmax", [x.into()], |b, [x]| normalize::hardmax(b, x, &axes.into().within(rank(b, x))?))
-}
-
-/// Softmax over these axes together.
-#[track_caller]
-pub fn softmax(x: impl Into<Var>, axes: impl Into<Axes>) -> Var {
-    step("softmax", [x.into()], |[x]| composite(Composite::Softmax(axes.into().of(x)?), x))
-}
-
-/// The logarithm of [`softmax`], without overflow.
-#[track_caller]
-pub fn log_softmax(x: impl Into<Var>, axes: impl Into<Axes>) -> Var {
-    step("log_softmax", [x.into()], |[x]| composite(Composite::LogSoftmax(axes.into().of(x)?), x))
-}
-
-/// `x`. In training mode, a share `p` of the elements is zeroed and the rest are scaled up.
-#[track_caller]
-pub fn dropout(x: impl Into<Var>, p: f64) -> Var {
-    node("dropout", [x.into()], |b, x| b.composite(Composite::Dropout(Real(p)), &x))
+functions! {
+    /// `x` moved towards 0 by `lambd`, but not past it.
+    softshrink(x, lambd: f64) = shrunk(x, lambd, lambd);
+    /// 0 where `|x|` is at most `lambd`, and `x` elsewhere.
+    hardshrink(x, lambd: f64) = shrunk(x, lambd, 0.0);
+    /// `value` where `x` is at most `threshold`, and `x` elsewhere.
+    threshold(x, threshold: f64, value: f64) =
+        build([x], |b, [x]| activation::threshold(b, x, threshold, value));
+    /// The first half of an axis, times the sigmoid of the second.
+    glu(x, position: i64) = in_reals(x, |b, x| activation::glu(b, x, axis(position, rank(b, x))?));
+    /// 1 at the first largest element over these axes together, and 0 elsewhere.
+    hardmax(x, axes: impl Into<Axes>) =
+        build([x], |b, [x]| normalize::hardmax(b, x, &axes.into().within(rank(b, x))?));
+    /// Softmax over these axes together.
+    softmax(x, axes: impl Into<Axes>) = composite(Composite::Softmax(axes.into().of(x)?), x);
+    /// The logarithm of [`softmax`], without overflow.
+    log_softmax(x, axes: impl Into<Axes>) = composite(Composite::LogSoftmax(axes.into().of(x)?), x);
+    /// `x`. In training mode, a share `p` of the elements is zeroed and the rest are scaled up.
+    dropout(x, p: f64) = build([x], |b, x| b.composite(Composite::Dropout(Real(p)), &x));
 }

@@ -1,13 +1,10 @@
 //! Attention.
 
-use tenfuse_ir::{DType, Result, Size, ensure};
 use tenfuse_ops::attention::{self, Mask, Scoring};
 
 use super::linear::same_type;
+use super::prelude::*;
 use super::{RotaryOptions, arange, concat, rotary_embedding, transpose, unflatten};
-use crate::options::options;
-use crate::step::{build, builder, several, step, try_step, values};
-use crate::var::Var;
 
 options! {
     /// What attention may see, and how it weighs it.
@@ -28,18 +25,12 @@ options! {
     }
 }
 
-/// `softmax(scale * query key' + mask) value`, over the last two axes.
-///
-/// The keys and values may have fewer heads, along the third last axis, than the queries.
-#[track_caller]
-pub fn scaled_dot_product_attention(
-    query: impl Into<Var>,
-    key: impl Into<Var>,
-    value: impl Into<Var>,
-    options: &AttentionOptions,
-) -> Var {
-    let operands = [query.into(), key.into(), value.into()];
-    step("scaled_dot_product_attention", operands, |all| attend(all, options, &Size::ZERO))
+functions! {
+    /// `softmax(scale * query key' + mask) value`, over the last two axes.
+    ///
+    /// The keys and values may have fewer heads, along the third last axis, than the queries.
+    scaled_dot_product_attention(query, key, value, options: &AttentionOptions) =
+        attend([query, key, value], options, &Size::ZERO);
 }
 
 /// The sum of masks, as what to add to scores of this type.

@@ -1,17 +1,13 @@
 //! Reading bits as another type, and packing small codes into words.
 
-use tenfuse_ir::{Builder, Condition, DType, Result, Size, Value, ensure};
 use tenfuse_ops::bits::{self, Digits, Packing};
-use tenfuse_ops::rank;
 
-use crate::step::{axis, node};
-use crate::var::Var;
+use super::prelude::*;
 
-/// The elements of another type, of the same width, that have the same bits. Reading those of a NaN
-/// fails the call.
-#[track_caller]
-pub fn bit_cast(x: impl Into<Var>, dtype: DType) -> Var {
-    node("bit_cast", [x.into()], |b, [x]| bits::bit_cast(b, x, dtype))
+functions! {
+    /// The elements of another type, of the same width, that have the same bits. Reading those of a NaN
+    /// fails the call.
+    bit_cast(x, dtype: DType) = build([x], |b, [x]| bits::bit_cast(b, x, dtype));
 }
 
 fn packing(b: &Builder, x: Value, bits: usize, position: i64, word: DType) -> Result<Packing> {
@@ -20,11 +16,11 @@ fn packing(b: &Builder, x: Value, bits: usize, position: i64, word: DType) -> Re
     Ok(Packing { group, word, axis: axis(position, rank(b, x))? })
 }
 
-/// Packs the low `bits` bits of u8 codes along an axis, into words of u8 or u32. The first code takes
-/// the lowest bits, and zeros fill the last word.
-#[track_caller]
-pub fn pack_bits(codes: impl Into<Var>, bits: usize, position: i64, word: DType) -> Var {
-    node("pack_bits", [codes.into()], |b, [x]| packing(b, x, bits, position, word)?.pack(b, x))
+functions! {
+    /// Packs the low `bits` bits of u8 codes along an axis, into words of u8 or u32. The first code takes
+    /// the lowest bits, and zeros fill the last word.
+    pack_bits(codes, bits: usize, position: i64, word: DType) =
+        build([codes], |b, [x]| packing(b, x, bits, position, word)?.pack(b, x));
 }
 
 /// The inverse of [`pack_bits`], for an axis that holds `count` codes.

@@ -1,12 +1,11 @@
 //! Calling a finished graph within a trace.
 
-use tenfuse_ir::{DType, Graph, Op, Result, Value, ensure, error, list};
+use tenfuse_ir::{Graph, list};
 use tenfuse_ops::inline::inline;
 
+use super::prelude::*;
 use crate::names::join;
 use crate::state::{Scope, Trace, with_trace};
-use crate::step::try_step;
-use crate::var::Var;
 
 /// The outputs of a graph, such as an imported model, for these inputs. Optional ones may be left out.
 ///

@@ -5,14 +5,14 @@
 use std::sync::Arc;
 
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::{Atom, Builder, DType, Graph, Result, Size, TensorType, Value, ensure, list};
+use tenfuse_ir::{Atom, Graph, list};
 use tenfuse_ops::steps;
 
+use super::prelude::*;
 use super::promote::implicit;
 use super::reshape;
 use crate::state::{Role, Scope, with_trace};
-use crate::step::{builder, several, try_step, values, var};
-use crate::var::{Repr, Var};
+use crate::step::var;
 
 /// Traces `work` in a new scope, and gives that with the values that `work` gave.
 pub(super) fn scoped(
@@ -100,11 +100,8 @@ fn run(control: Control, operands: &[Value], candidates: &[Vec<TensorType>]) -> 
 
 fn condition(var: &Var) -> Result<Var> {
     let ty = var.ty()?;
-    ensure!(
-        ty.dtype == DType::Bool && ty.count() == 1,
-        Model,
-        "a condition must be one bool, not {ty}"
-    );
+    let fits = ty.dtype == DType::Bool && ty.count() == 1;
+    ensure!(fits, Model, "a condition must be one bool, not {ty}");
     Ok(reshape(var, &[]))
 }
 
@@ -235,11 +232,8 @@ pub(super) fn carried(start: &[TensorType], mut next: Vec<Var>) -> Result<Vec<Va
     }
     let types = next.iter().map(Var::ty).collect::<Result<Vec<_>>>()?;
     let (given, taken) = (list(&types), list(start));
-    ensure!(
-        alike(start, &types),
-        Model,
-        "the body gives ({given}), unlike what it takes, ({taken})"
-    );
+    let fits = alike(start, &types);
+    ensure!(fits, Model, "the body gives ({given}), unlike what it takes, ({taken})");
     Ok(next)
 }
 

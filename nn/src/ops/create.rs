@@ -1,36 +1,21 @@
 //! Making tensors, and passing between sizes and values.
 
-use tenfuse_ir::{DType, Op, Result, Size, ensure};
-use tenfuse_ops::{create, rank};
+use tenfuse_ops::create;
 
-use super::elementwise::functions;
+use super::prelude::*;
 use super::promote::implicit;
 use super::{broadcast_to, cast};
-use crate::step::{build, builder, node, step, try_step, values};
-use crate::var::Var;
-
-/// A tensor of zeros.
-#[track_caller]
-pub fn zeros(shape: &[Size], dtype: DType) -> Var {
-    step("zeros", [], |[]| Ok(full(shape, cast(0, dtype))))
-}
-
-/// A tensor of ones.
-#[track_caller]
-pub fn ones(shape: &[Size], dtype: DType) -> Var {
-    step("ones", [], |[]| Ok(full(shape, cast(1, dtype))))
-}
-
-/// A tensor with one value throughout: a number, which gives bool, i64 or f32, or a rank-0 tensor.
-#[track_caller]
-pub fn full(shape: &[Size], value: impl Into<Var>) -> Var {
-    step("full", [value.into()], |[value]| {
-        ensure!(value.rank()? == 0, Model, "the value must have no axes");
-        Ok(broadcast_to(value, shape))
-    })
-}
 
 functions! {
+    /// A tensor of zeros.
+    zeros(shape: &[Size], dtype: DType) = Ok(full(shape, cast(0, dtype)));
+    /// A tensor of ones.
+    ones(shape: &[Size], dtype: DType) = Ok(full(shape, cast(1, dtype)));
+    /// A tensor with one value throughout: a number, which gives bool, i64 or f32, or a rank-0 tensor.
+    full(shape: &[Size], value) = {
+        ensure!(value.rank()? == 0, Model, "the value must have no axes");
+        Ok(broadcast_to(value, shape))
+    };
     /// Zeros of the shape and type of `x`.
     zeros_like(x) = Ok(full_like(x, 0));
     /// Ones of the shape and type of `x`.
@@ -68,21 +53,15 @@ pub fn arange(start: impl Into<Size>, end: impl Into<Size>, step: i64) -> Var {
     })
 }
 
-/// `steps` evenly spaced floats from `start` to `end`, which are numbers or rank-0 tensors.
-#[track_caller]
-pub fn linspace(
-    start: impl Into<Var>,
-    end: impl Into<Var>,
-    steps: impl Into<Size>,
-    dtype: DType,
-) -> Var {
-    step("linspace", [start.into(), end.into()], |[start, end]| {
+functions! {
+    /// `steps` evenly spaced floats from `start` to `end`, which are numbers or rank-0 tensors.
+    linspace(start, end, steps: impl Into<Size>, dtype: DType) = {
         ensure!(dtype.is_float(), Model, "it gives floats, not {dtype}");
         ensure!(start.rank()? + end.rank()? == 0, Model, "the ends must have no axes");
         let ends = [start, end].map(|x| cast(x, dtype.computed()));
         let wide = build(ends.each_ref(), |b, ends| create::evenly_spaced(b, ends, &steps.into()))?;
         Ok(cast(wide, dtype))
-    })
+    };
 }
 
 /// The identity matrix.
@@ -92,14 +71,13 @@ pub fn eye(size: impl Into<Size>, dtype: DType) -> Var {
     node("eye", [], |b, []| create::eye(b, &[size.clone(), size], 0, dtype))
 }
 
-/// Along a new last axis, 1 at the position that each integer names and 0 elsewhere, as i64.
-#[track_caller]
-pub fn one_hot(indices: impl Into<Var>, classes: impl Into<Size>) -> Var {
-    node("one_hot", [indices.into()], |b, [indices]| {
+functions! {
+    /// Along a new last axis, 1 at the position that each integer names and 0 elsewhere, as i64.
+    one_hot(indices, classes: impl Into<Size>) = build([indices], |b, [indices]| {
         ensure!(b.dtype(indices).is_integer(), Model, "the indices must be integers");
         let hot = create::one_hot(b, indices, rank(b, indices), &classes.into(), false)?;
         b.cast(hot, DType::I64)
-    })
+    });
 }
 
 /// Zeroes what lies above a diagonal of the last two axes. The main one is 0.

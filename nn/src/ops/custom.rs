@@ -1,15 +1,14 @@
 //! Operations that users make from functions: one with a gradient of its own, and a scan.
 
 use tenfuse_ir::graph::Control;
-use tenfuse_ir::{Condition, Result, Size, TensorType, ensure};
 use tenfuse_ops::steps;
 
 use super::control::{carried, counter, define, function, inline, parameters, scoped};
+use super::prelude::*;
 use super::promote::implicit;
 use super::stop_gradient;
 use crate::state::Scope;
-use crate::step::{build, builder, several, try_step, values, var};
-use crate::var::{Repr, Var};
+use crate::step::var;
 
 fn types(vars: &[Var]) -> Result<Vec<TensorType>> {
     vars.iter().map(Var::ty).collect()

@@ -1,15 +1,11 @@
 //! Boxes, as in torchvision. A box is `x1, y1, x2, y2`, and a region is the position of its image in the
 //! batch followed by a box. Neither gets a gradient.
 
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{DType, Result, ensure};
 use tenfuse_ops::sample::{self, RoiAlign};
 use tenfuse_ops::{dimensions, flat, select};
 
+use super::prelude::*;
 use super::{PerAxis, cast, stop_gradient};
-use crate::options::options;
-use crate::step::{build, optional, step};
-use crate::var::Var;
 
 options! {
     /// The method of [`roi_align`].
@@ -30,16 +26,11 @@ fn bins(x: &Var, output_size: &PerAxis) -> Result<[usize; 2]> {
     Ok([bins[0], bins[1]])
 }
 
-/// Cuts `[count, 5]` regions of `[batch, channels, height, width]` into bins, each the mean of a grid of
-/// interpolated samples. A region is the position of its image in the batch, and then `x1, y1, x2, y2`.
-#[track_caller]
-pub fn roi_align(
-    x: impl Into<Var>,
-    regions: impl Into<Var>,
-    output_size: impl Into<PerAxis>,
-    options: &RoiAlignOptions,
-) -> Var {
-    step("roi_align", [x.into(), regions.into()], |[x, regions]| {
+functions! {
+    /// Cuts `[count, 5]` regions of `[batch, channels, height, width]` into bins, each the mean of a grid
+    /// of interpolated samples. A region is the position of its image in the batch, and then `x1, y1, x2,
+    /// y2`.
+    roi_align(x, regions, output_size: impl Into<PerAxis>, options: &RoiAlignOptions) = {
         let &RoiAlignOptions { spatial_scale: scale, sampling_ratio: ratio, aligned } = options;
         ensure!(ratio != Some(0), Model, "sampling_ratio cannot be 0");
         let bins = bins(x, &output_size.into())?;
@@ -52,21 +43,12 @@ pub fn roi_align(
             let operands = [x, b.slice(regions, 1, Span::new(1, 4))?, b.cast(owners, DType::I64)?];
             sample::roi_align(b, operands, &how)
         })
-    })
-}
-
-/// As [`roi_align`], but a bin is the maximum of whole pixels.
-#[track_caller]
-pub fn roi_pool(
-    x: impl Into<Var>,
-    regions: impl Into<Var>,
-    output_size: impl Into<PerAxis>,
-    spatial_scale: f64,
-) -> Var {
-    step("roi_pool", [x.into(), regions.into()], |[x, regions]| {
+    };
+    /// As [`roi_align`], but a bin is the maximum of whole pixels.
+    roi_pool(x, regions, output_size: impl Into<PerAxis>, spatial_scale: f64) = {
         let bins = bins(x, &output_size.into())?;
         build([x, regions], |b, both| sample::max_roi_pool(b, both, bins, spatial_scale))
-    })
+    };
 }
 
 fn suppressed([boxes, scores]: [&Var; 2], classes: Option<Var>, overlap: f64) -> Result<Var> {
@@ -77,13 +59,12 @@ fn suppressed([boxes, scores]: [&Var; 2], classes: Option<Var>, overlap: f64) ->
     })
 }
 
-/// Non-maximum suppression, in f32: the positions of the `[n, 4]` boxes to keep, best first.
-///
-/// A box is `x1, y1, x2, y2`. It is dropped if its intersection over union with a better one that is
-/// kept exceeds `iou_threshold`, or if its score is minus infinity.
-#[track_caller]
-pub fn nms(boxes: impl Into<Var>, scores: impl Into<Var>, iou_threshold: f64) -> Var {
-    step("nms", [boxes.into(), scores.into()], |both| suppressed(both, None, iou_threshold))
+functions! {
+    /// Non-maximum suppression, in f32: the positions of the `[n, 4]` boxes to keep, best first.
+    ///
+    /// A box is `x1, y1, x2, y2`. It is dropped if its intersection over union with a better one that is
+    /// kept exceeds `iou_threshold`, or if its score is minus infinity.
+    nms(boxes, scores, iou_threshold: f64) = suppressed([boxes, scores], None, iou_threshold);
 }
 
 /// As [`nms`], but boxes of different `[n]` classes leave each other alone.

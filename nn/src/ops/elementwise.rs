@@ -1,33 +1,21 @@
 //! Arithmetic, comparisons and casts.
 
-use tenfuse_ir::{
-    BinaryOp, Builder, CompareOp, Composite, DType, Result, Tensor, UnaryOp, Value, ensure,
-};
+use tenfuse_ir::{CompareOp, Tensor};
 use tenfuse_ops::{activation, arithmetic};
 
+use super::prelude::*;
 use super::promote::{common, exact, implicit, in_reals, overflows, real};
-use crate::step::{build, node, optional, step};
-use crate::var::{Repr, Var};
 
-/// Converts the elements. A float becomes an integer by truncating and saturating.
-#[track_caller]
-pub fn cast(x: impl Into<Var>, dtype: DType) -> Var {
-    step("cast", [x.into()], |[x]| match &x.0 {
+functions! {
+    /// Converts the elements. A float becomes an integer by truncating and saturating.
+    cast(x, dtype: DType) = match &x.0 {
         Repr::Number(number) => Ok(Tensor::from(number.cast(dtype)).into()),
         _ => build([x], |b, [x]| b.cast(x, dtype)),
-    })
-}
-
-/// Converts the elements to the type of those of `other`.
-#[track_caller]
-pub fn cast_like(x: impl Into<Var>, other: impl Into<Var>) -> Var {
-    step("cast_like", [x.into(), other.into()], |[x, other]| Ok(cast(x, other.dtype()?)))
-}
-
-/// `x`, which gradients treat as a constant.
-#[track_caller]
-pub fn stop_gradient(x: impl Into<Var>) -> Var {
-    node("stop_gradient", [x.into()], |b, x| b.composite(Composite::StopGradient, &x))
+    };
+    /// Converts the elements to the type of those of `other`.
+    cast_like(x, other) = Ok(cast(x, other.dtype()?));
+    /// `x`, which gradients treat as a constant.
+    stop_gradient(x) = build([x], |b, x| b.composite(Composite::StopGradient, &x));
 }
 
 fn unary(op: UnaryOp, x: &Var) -> Result<Var> {
@@ -82,19 +70,6 @@ fn clipped(x: &Var, bounds: [Option<&Var>; 2]) -> Result<Var> {
     let [low, high] = bounds.map(|bound| optional(&bound.map(|x| implicit(x, dtype)).transpose()?));
     build([&cast(x, dtype)], |b, [x]| activation::clip(b, x, [low?, high?]))
 }
-
-/// Declares operations whose only arguments are their operands.
-macro_rules! functions {
-    ($($(#[$doc:meta])+ $name:ident($($operand:ident),+) = $body:expr;)+) => {$(
-        $(#[$doc])+
-        #[track_caller]
-        pub fn $name($($operand: impl Into<Var>),+) -> Var {
-            let name = stringify!($name).trim_start_matches("r#");
-            step(name, [$($operand.into()),+], |[$($operand),+]| $body)
-        }
-    )+};
-}
-pub(super) use functions;
 
 functions! {
     /// `-x`.

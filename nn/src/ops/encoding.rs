@@ -1,14 +1,11 @@
 //! Sinusoidal encodings of time and position.
 
-use tenfuse_ir::{DType, Size, ensure, error};
 use tenfuse_ops::encoding::{Frequencies, rotate};
 use tenfuse_ops::pad::pad_axis;
 
+use super::prelude::*;
 use super::promote::real;
 use super::{cast, unsqueeze};
-use crate::options::options;
-use crate::step::{build, step};
-use crate::var::Var;
 
 options! {
     /// The form of [`timestep_embedding`].

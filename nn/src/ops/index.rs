@@ -2,16 +2,13 @@
 
 use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
 
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Condition, DType, ReduceOp, Result, Size, Value, ensure};
 use tenfuse_ops::index::Places;
+use tenfuse_ops::numbered;
 use tenfuse_ops::view::Extent;
-use tenfuse_ops::{numbered, rank};
 
+use super::prelude::*;
 use super::promote::implicit;
 use super::{broadcast_to, flatten, reshape, squeeze, stack, unsqueeze};
-use crate::step::{axis, build, build_all, node, step, values};
-use crate::var::Var;
 
 /// One entry of a subscript. Numbers, ranges and tensors convert to it.
 #[derive(Clone, Debug)]
@@ -29,23 +26,13 @@ pub enum Index {
     Tensor(Var),
 }
 
-macro_rules! conversions {
-    ($($from:ty => |$value:pat_param| $index:expr,)+) => {$(
-        impl From<$from> for Index {
-            fn from($value: $from) -> Self {
-                $index
-            }
-        }
-    )+};
-}
-
-conversions! {
-    i64 => |at| Self::At(at.into()),
-    RangeFull => |_| Self::Slice(None, None, 1),
-    Range<i64> => |range| Self::Slice(Some(range.start.into()), Some(range.end.into()), 1),
-    RangeFrom<i64> => |range| Self::Slice(Some(range.start.into()), None, 1),
-    RangeTo<i64> => |range| Self::Slice(None, Some(range.end.into()), 1),
-    &Var => |var| Self::Tensor(var.clone()),
+conversions! { Index:
+    |at: i64| Self::At(at.into()),
+    |_: RangeFull| Self::Slice(None, None, 1),
+    |range: Range<i64>| Self::Slice(Some(range.start.into()), Some(range.end.into()), 1),
+    |range: RangeFrom<i64>| Self::Slice(Some(range.start.into()), None, 1),
+    |range: RangeTo<i64>| Self::Slice(None, Some(range.end.into()), 1),
+    |var: &Var| Self::Tensor(var.clone()),
 }
 
 fn span(size: &Size, [start, end]: [&Option<Size>; 2], step: i64) -> Result<Span> {
@@ -58,10 +45,9 @@ fn span(size: &Size, [start, end]: [&Option<Size>; 2], step: i64) -> Result<Span
     Ok(axis.span(bound(start, 0), bound(end, 1), step))
 }
 
-/// `x[subscript]`, as in NumPy. A position out of range fails the call.
-#[track_caller]
-pub fn index(x: impl Into<Var>, subscript: &[Index]) -> Var {
-    step("index", [x.into()], |[x]| subscripted(x.clone(), subscript))
+functions! {
+    /// `x[subscript]`, as in NumPy. A position out of range fails the call.
+    index(x, subscript: &[Index]) = subscripted(x.clone(), subscript);
 }
 
 fn subscripted(mut x: Var, subscript: &[Index]) -> Result<Var> {
@@ -141,21 +127,11 @@ fn coordinates(x: &Var) -> Result<Vec<Var>> {
     build_all([x], |b, [x]| tenfuse_ops::select::nonzero(b, x))
 }
 
-/// The coordinates of the elements that are not zero, one in each row.
-#[track_caller]
-pub fn nonzero(x: impl Into<Var>) -> Var {
-    step("nonzero", [x.into()], |[x]| Ok(stack(&coordinates(x)?, 1)))
-}
-
-/// A copy of `x` in which `x[subscript]` is replaced by `values`, or has them added.
-#[track_caller]
-pub fn index_put(
-    x: impl Into<Var>,
-    subscript: &[Index],
-    values: impl Into<Var>,
-    accumulate: bool,
-) -> Var {
-    step("index_put", [x.into(), values.into()], |[x, values]| {
+functions! {
+    /// The coordinates of the elements that are not zero, one in each row.
+    nonzero(x) = Ok(stack(&coordinates(x)?, 1));
+    /// A copy of `x` in which `x[subscript]` is replaced by `values`, or has them added.
+    index_put(x, subscript: &[Index], values, accumulate: bool) = {
         let ty = x.ty()?;
         let places = index(build([], |b, []| numbered(b, &ty.shape))?, subscript);
         let values = broadcast_to(implicit(values, ty.dtype)?, &places.shape()?);
@@ -163,23 +139,14 @@ pub fn index_put(
             Places::flat(places).scatter(b, [x, values], accumulate.then_some(ReduceOp::Sum))
         })?;
         Ok(reshape(flat, &ty.shape))
-    })
-}
-
-/// Picks slices along an axis, which the axes of `indices` replace.
-#[track_caller]
-pub fn index_select(x: impl Into<Var>, position: i64, indices: impl Into<Var>) -> Var {
-    node("index_select", [x.into(), indices.into()], |b, [x, indices]| {
-        b.take(x, indices, axis(position, rank(b, x))?)
-    })
-}
-
-/// Picks one element along an axis for each of the `indices`, which have the rank of `x`.
-#[track_caller]
-pub fn gather(x: impl Into<Var>, position: i64, indices: impl Into<Var>) -> Var {
-    node("gather", [x.into(), indices.into()], |b, [x, indices]| {
+    };
+    /// Picks slices along an axis, which the axes of `indices` replace.
+    index_select(x, position: i64, indices) =
+        build([x, indices], |b, [x, indices]| b.take(x, indices, axis(position, rank(b, x))?));
+    /// Picks one element along an axis for each of the `indices`, which have the rank of `x`.
+    gather(x, position: i64, indices) = build([x, indices], |b, [x, indices]| {
         Places::along(b, x, axis(position, rank(b, x))?, indices)?.gather(b, x)
-    })
+    });
 }
 
 fn scattered(
@@ -193,17 +160,10 @@ fn scattered(
     })
 }
 
-/// A copy of `x` with `values` put where [`gather`] would read them from.
-#[track_caller]
-pub fn scatter(
-    x: impl Into<Var>,
-    position: i64,
-    indices: impl Into<Var>,
-    values: impl Into<Var>,
-) -> Var {
-    step("scatter", [x.into(), indices.into(), values.into()], |all| {
-        scattered(all, position, |at, b, both| at.scatter(b, both, None))
-    })
+functions! {
+    /// A copy of `x` with `values` put where [`gather`] would read them from.
+    scatter(x, position: i64, indices, values) =
+        scattered([x, indices, values], position, |at, b, both| at.scatter(b, both, None));
 }
 
 /// As [`scatter`], but adds the values.

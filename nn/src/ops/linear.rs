@@ -1,12 +1,8 @@
 //! Matrix products and table lookups.
 
-use tenfuse_ir::{Result, ensure};
-
-use super::elementwise::functions;
+use super::prelude::*;
 use super::promote::in_reals;
 use super::transpose;
-use crate::step::{build, optional, step, try_step, values};
-use crate::var::Var;
 
 /// Refuses operands of different types: promoting a layer's weights would hide a slow mistake.
 pub(super) fn same_type<'a>(x: &Var, others: impl IntoIterator<Item = &'a Var>) -> Result<()> {
@@ -22,16 +18,12 @@ functions! {
     matmul(a, b) = same_type(a, [b]).and_then(|()| build([a, b], |b, [x, y]| b.matmul(x, y)));
     /// The determinant of the last two axes.
     det(x) = in_reals(x, tenfuse_ops::stateful::determinant);
-}
-
-/// `x` times the transpose of the `[outputs, inputs]` weight, plus the bias.
-#[track_caller]
-pub fn linear(x: impl Into<Var>, weight: impl Into<Var>, bias: Option<Var>) -> Var {
-    step("linear", [x.into(), weight.into()], |[x, weight]| {
+    /// `x` times the transpose of the `[outputs, inputs]` weight, plus the bias.
+    linear(x, weight, bias: Option<Var>) = {
         ensure!(weight.rank()? == 2, Model, "the weight must be a matrix");
         same_type(x, bias.iter().chain([weight]))?;
         Ok(bias.iter().fold(matmul(x, transpose(weight, 0, 1)), |y, bias| y + bias))
-    })
+    };
 }
 
 /// Each of the `[rows, depth]` rows times those of the `[count, depth, columns]` weights that its row of
@@ -63,14 +55,13 @@ pub fn einsum(equation: &str, operands: &[Var]) -> Var {
     try_step("einsum", &Vec::from_iter(operands), contract).unwrap_or_else(Var::failed)
 }
 
-/// The rows of `weight` that the indices name. That at `padding_idx` gets no gradient.
-#[track_caller]
-pub fn embedding(indices: impl Into<Var>, weight: impl Into<Var>, padding_idx: Option<i64>) -> Var {
-    step("embedding", [indices.into(), weight.into()], |[indices, weight]| {
+functions! {
+    /// The rows of `weight` that the indices name. That at `padding_idx` gets no gradient.
+    embedding(indices, weight, padding_idx: Option<i64>) = {
         ensure!(weight.rank()? == 2, Model, "the weight must be a matrix");
         let padding = padding_idx.map(|at| if at < 0 { weight.size(0) + at } else { at.into() });
         build([weight, indices], |b, [table, at]| {
             tenfuse_ops::index::embedding(b, table, at, padding)
         })
-    })
+    };
 }

@@ -3,38 +3,20 @@
 pub use tenfuse_ops::loss::Reduction;
 use tenfuse_ops::loss::{self, Classes};
 
-use crate::options::options;
-use crate::step::{build, node, optional, step};
-use crate::var::Var;
+use super::prelude::*;
 
-/// `(input - target)^2`.
-#[track_caller]
-pub fn mse_loss(input: impl Into<Var>, target: impl Into<Var>, reduction: Reduction) -> Var {
-    node("mse_loss", [input.into(), target.into()], |b, both| {
-        loss::squared_error(b, both, reduction)
-    })
-}
-
-/// `|input - target|`.
-#[track_caller]
-pub fn l1_loss(input: impl Into<Var>, target: impl Into<Var>, reduction: Reduction) -> Var {
-    node("l1_loss", [input.into(), target.into()], |b, both| {
-        loss::absolute_error(b, both, reduction)
-    })
-}
-
-/// The cross entropy of probabilities, whose logarithms count as at least -100.
-///
-/// As in PyTorch, the gradient is `(p - y) / max(p * (1 - p), 1e-12)`.
-#[track_caller]
-pub fn binary_cross_entropy(
-    input: impl Into<Var>,
-    target: impl Into<Var>,
-    reduction: Reduction,
-) -> Var {
-    node("binary_cross_entropy", [input.into(), target.into()], |b, both| {
-        loss::binary_cross_entropy(b, both, reduction)
-    })
+functions! {
+    /// `(input - target)^2`.
+    mse_loss(input, target, reduction: Reduction) =
+        build([input, target], |b, both| loss::squared_error(b, both, reduction));
+    /// `|input - target|`.
+    l1_loss(input, target, reduction: Reduction) =
+        build([input, target], |b, both| loss::absolute_error(b, both, reduction));
+    /// The cross entropy of probabilities, whose logarithms count as at least -100.
+    ///
+    /// As in PyTorch, the gradient is `(p - y) / max(p * (1 - p), 1e-12)`.
+    binary_cross_entropy(input, target, reduction: Reduction) =
+        build([input, target], |b, both| loss::binary_cross_entropy(b, both, reduction));
 }
 
 /// [`binary_cross_entropy`] of the sigmoid of `input`, without overflow. `pos_weight` broadcasts, and
@@ -76,32 +58,21 @@ pub fn cross_entropy(
     options: &CrossEntropyOptions,
 ) -> Var {
     step("cross_entropy", [input.into(), target.into()], |both| {
-        let classes = options.classes()?;
+        let classes = classes(options)?;
         build(both, |b, [logits, target]| Ok(classes.cross_entropy(b, logits, target)?[0]))
     })
 }
 
-/// As [`cross_entropy`], for an input that holds the logarithms of probabilities.
-#[track_caller]
-pub fn nll_loss(
-    input: impl Into<Var>,
-    target: impl Into<Var>,
-    options: &CrossEntropyOptions,
-) -> Var {
-    step("nll_loss", [input.into(), target.into()], |both| {
-        let classes = options.classes()?;
-        build(both, |b, [logs, target]| classes.negative_log_likelihood(b, logs, target))
-    })
+functions! {
+    /// As [`cross_entropy`], for an input that holds the logarithms of probabilities.
+    nll_loss(input, target, options: &CrossEntropyOptions) = {
+        let classes = classes(options)?;
+        build([input, target], |b, [logs, target]| classes.negative_log_likelihood(b, logs, target))
+    };
 }
 
-impl CrossEntropyOptions {
-    fn classes(&self) -> tenfuse_ir::Result<Classes> {
-        let &Self { ignore_index, reduction, label_smoothing: smoothing, .. } = self;
-        Ok(Classes {
-            weight: optional(&self.weight)?,
-            ignored: Some(ignore_index),
-            reduction,
-            smoothing,
-        })
-    }
+fn classes(options: &CrossEntropyOptions) -> Result<Classes> {
+    let &CrossEntropyOptions { ignore_index, reduction, label_smoothing: smoothing, .. } = options;
+    let (weight, ignored) = (optional(&options.weight)?, Some(ignore_index));
+    Ok(Classes { weight, ignored, reduction, smoothing })
 }

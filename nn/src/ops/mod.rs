@@ -19,6 +19,7 @@ mod loss;
 mod normalize;
 pub(crate) mod notation;
 mod patches;
+mod prelude;
 mod promote;
 mod quantized;
 mod random;

@@ -1,38 +1,26 @@
 //! Normalisations. Variances are biased, and half types are computed in f32.
 
-use tenfuse_ir::{Composite, Real, Result, Size, ensure};
 use tenfuse_ops::normalize::{local_response, over_p_norm};
 
+use super::prelude::*;
 use super::promote::in_reals;
 use super::{Axes, full_like, ones, zeros};
-use crate::step::{build, step, values};
-use crate::var::Var;
 
-/// `x / sqrt(max(sum(x * x), eps))` over these axes.
-#[track_caller]
-pub fn l2_normalize(x: impl Into<Var>, axes: impl Into<Axes>, eps: f64) -> Var {
-    step("l2_normalize", [x.into()], |[x]| {
-        apply(Composite::L2Normalize(axes.into().of(x)?, Real(eps)), x, &[], &[])
-    })
-}
-
-/// `x` over its p-norm along these axes, which counts as at least `eps`.
-#[track_caller]
-pub fn normalize(x: impl Into<Var>, p: f64, axes: impl Into<Axes>, eps: f64) -> Var {
-    step("normalize", [x.into()], |[x]| {
+functions! {
+    /// `x / sqrt(max(sum(x * x), eps))` over these axes.
+    l2_normalize(x, axes: impl Into<Axes>, eps: f64) =
+        apply(Composite::L2Normalize(axes.into().of(x)?, Real(eps)), x, &[], &[]);
+    /// `x` over its p-norm along these axes, which counts as at least `eps`.
+    normalize(x, p: f64, axes: impl Into<Axes>, eps: f64) = {
         ensure!(p > 0.0 && p.is_finite(), Model, "p must be positive and finite, not {p}");
         let axes = axes.into().of(x)?;
         in_reals(x, |b, x| over_p_norm(b, x, &axes, p, eps))
-    })
-}
-
-/// `x / (k + alpha * mean(x * x))^beta`, where the mean is over the `size` channels around each.
-#[track_caller]
-pub fn local_response_norm(x: impl Into<Var>, size: usize, alpha: f64, beta: f64, k: f64) -> Var {
-    step("local_response_norm", [x.into()], |[x]| {
+    };
+    /// `x / (k + alpha * mean(x * x))^beta`, where the mean is over the `size` channels around each.
+    local_response_norm(x, size: usize, alpha: f64, beta: f64, k: f64) = {
         ensure!((1..=i32::MAX as usize).contains(&size), Model, "the size cannot be {size}");
         in_reals(x, |b, x| local_response(b, x, [size / 2, (size - 1) / 2], [alpha, beta, k]))
-    })
+    };
 }
 
 /// Adds a composite on `x` and on parameters that must have `shape`.
@@ -58,33 +46,22 @@ fn trailing(x: &Var, shape: &[Size]) -> Result<(Var, Vec<usize>)> {
     Ok((x, (first..own.len()).collect()))
 }
 
-/// `(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes, which have `shape`.
-#[track_caller]
-pub fn layer_norm(
-    x: impl Into<Var>,
-    shape: &[Size],
-    weight: Option<Var>,
-    bias: Option<Var>,
-    eps: f64,
-) -> Var {
-    step("layer_norm", [x.into()], |[x]| {
+functions! {
+    /// `(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes, which have `shape`.
+    layer_norm(x, shape: &[Size], weight: Option<Var>, bias: Option<Var>, eps: f64) = {
         let (x, axes) = trailing(x, shape)?;
         let Some(weight) = weight.or_else(|| Some(full_like(bias.as_ref()?, 1))) else {
             return apply(Composite::Standardize(axes, Real(eps)), &x, &[], &[]);
         };
         let parameters: Vec<Var> = [weight].into_iter().chain(bias).collect();
         apply(Composite::LayerNorm(axes, Real(eps)), &x, &parameters, shape)
-    })
-}
-
-/// `x / sqrt(mean(x * x) + eps) * weight`, over the last axes, which have `shape`.
-#[track_caller]
-pub fn rms_norm(x: impl Into<Var>, shape: &[Size], weight: Option<Var>, eps: f64) -> Var {
-    step("rms_norm", [x.into()], |[x]| {
+    };
+    /// `x / sqrt(mean(x * x) + eps) * weight`, over the last axes, which have `shape`.
+    rms_norm(x, shape: &[Size], weight: Option<Var>, eps: f64) = {
         let (x, axes) = trailing(x, shape)?;
         let composite = if weight.is_some() { Composite::RmsNorm } else { Composite::RmsNormalize };
         apply(composite(axes, Real(eps)), &x, weight.as_slice(), shape)
-    })
+    };
 }
 
 /// Adds a composite whose operands after `x` have one element for each channel.

@@ -1,13 +1,12 @@
 //! Operations that are written by index notation.
 
-use tenfuse_ir::{Builder, Op, ReduceOp, Result, Size, Value, bail, error};
 use tenfuse_ops::notation::{Notation, spell};
 
 use super::control::{inline, scoped};
+use super::prelude::*;
 use super::reduce::summable;
 use crate::state::{Role, Scope, with_trace};
-use crate::step::{several, try_step, values, var};
-use crate::var::Var;
+use crate::step::var;
 
 /// The tensor of this shape whose elements `element` gives.
 ///

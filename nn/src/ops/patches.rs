@@ -1,11 +1,9 @@
 //! Rearranging the pixels of an image.
 
-use tenfuse_ir::{Builder, Condition, Result, Size, Value, bail, ensure};
-use tenfuse_ops::{overlap, pad, rank, view};
+use tenfuse_ops::{overlap, pad, view};
 
+use super::prelude::*;
 use super::window::{ConvOptions, geometry, geometry_of};
-use crate::step::{build, node, step};
-use crate::var::Var;
 
 fn window_sizes(window: &[usize], options: &ConvOptions) -> Result<Vec<Size>> {
     ensure!(!window.contains(&0), Model, "the window {window:?} is empty");
@@ -13,23 +11,18 @@ fn window_sizes(window: &[usize], options: &ConvOptions) -> Result<Vec<Size>> {
     Ok(window.iter().map(|&size| size.into()).collect())
 }
 
-/// The windows that a [`conv`](super::conv) would read, as `[batch, channels * taps, windows]`.
-#[track_caller]
-pub fn unfold(x: impl Into<Var>, window: &[usize], options: &ConvOptions) -> Var {
-    step("unfold", [x.into()], |[x]| {
+functions! {
+    /// The windows that a [`conv`](super::conv) would read, as `[batch, channels * taps, windows]`.
+    unfold(x, window: &[usize], options: &ConvOptions) = {
         let geometry = geometry(x, window_sizes(window, options)?, options)?;
         build([x], |b, [x]| overlap::unfold(b, x, &geometry))
-    })
-}
-
-/// The transpose of [`unfold`]: it adds windows into an image of this size.
-#[track_caller]
-pub fn fold(x: impl Into<Var>, image: &[Size], window: &[usize], options: &ConvOptions) -> Var {
-    node("fold", [x.into()], |b, [x]| {
+    };
+    /// The transpose of [`unfold`]: it adds windows into an image of this size.
+    fold(x, image: &[Size], window: &[usize], options: &ConvOptions) = build([x], |b, [x]| {
         let fits = !image.is_empty() && image.len() == window.len();
         ensure!(fits, Model, "the window {window:?} does not fit the image {image:?}");
         overlap::fold(b, x, &geometry_of(image.into(), window_sizes(window, options)?, options)?)
-    })
+    });
 }
 
 /// Applies a function of `[batch, channels, height, width]` under any number of batch axes.
@@ -51,23 +44,17 @@ fn shuffled(
     b.reshape(y, &shape)
 }
 
-/// From `[.., channels * factor * factor, height, width]` to `[.., channels, height * factor, width *
-/// factor]`.
-#[track_caller]
-pub fn pixel_shuffle(x: impl Into<Var>, factor: usize) -> Var {
-    node("pixel_shuffle", [x.into()], |b, [x]| shuffled(b, x, factor, view::depth_to_space))
-}
-
-/// The inverse of [`pixel_shuffle`].
-#[track_caller]
-pub fn pixel_unshuffle(x: impl Into<Var>, factor: usize) -> Var {
-    node("pixel_unshuffle", [x.into()], |b, [x]| shuffled(b, x, factor, view::space_to_depth))
-}
-
-/// Crops the last axes about their centres to these sizes. One that is too short is padded with zeros.
-#[track_caller]
-pub fn center_crop(x: impl Into<Var>, sizes: &[Size]) -> Var {
-    node("center_crop", [x.into()], |b, [x]| {
+functions! {
+    /// From `[.., channels * factor * factor, height, width]` to `[.., channels, height * factor, width *
+    /// factor]`.
+    pixel_shuffle(x, factor: usize) =
+        build([x], |b, [x]| shuffled(b, x, factor, view::depth_to_space));
+    /// The inverse of [`pixel_shuffle`].
+    pixel_unshuffle(x, factor: usize) =
+        build([x], |b, [x]| shuffled(b, x, factor, view::space_to_depth));
+    /// Crops the last axes about their centres to these sizes. One that is too short is padded with
+    /// zeros.
+    center_crop(x, sizes: &[Size]) = build([x], |b, [x]| {
         let Some(first) = rank(b, x).checked_sub(sizes.len()) else {
             bail!(Model, "{sizes:?} has more sizes than there are axes")
         };
@@ -75,5 +62,5 @@ pub fn center_crop(x: impl Into<Var>, sizes: &[Size]) -> Var {
             b.require(Condition::at_most(0, to), "a size is negative")?;
             pad::centre(b, x, axis, to, true)
         })
-    })
+    });
 }

@@ -1,15 +1,12 @@
 //! Quantised tensors, in which a code stands for `(code - zero_point) * scale`.
 
 use tenfuse_ir::graph::{BlockMatrix, BlockSpec};
-use tenfuse_ir::{DType, Result, Size, bail, ensure};
 use tenfuse_ops::quantize::{self, Granularity};
-use tenfuse_ops::{gguf, rank, single};
+use tenfuse_ops::{gguf, single};
 
+use super::prelude::*;
 use super::promote::{implicit, real};
 use super::{ConvOptions, cast, conv, flatten, matmul, reshape};
-use crate::options::options;
-use crate::step::{build, build_all, node, optional, several, step, try_step};
-use crate::var::{Repr, Var};
 
 options! {
     /// How scales and zero points spread over a tensor. One of a single element serves all of it.
@@ -39,15 +36,9 @@ fn zero_for(zero: &Var, dtype: DType) -> Result<Var> {
     implicit(zero, dtype)
 }
 
-/// The integer codes `round(x / scale) + zero_point`, which saturate.
-#[track_caller]
-pub fn quantize_linear(
-    x: impl Into<Var>,
-    scale: impl Into<Var>,
-    zero_point: Option<Var>,
-    options: &QuantizeOptions,
-) -> Var {
-    step("quantize_linear", [x.into(), scale.into()], |[x, scale]| {
+functions! {
+    /// The integer codes `round(x / scale) + zero_point`, which saturate.
+    quantize_linear(x, scale, zero_point: Option<Var>, options: &QuantizeOptions) = {
         let (zero, each) = (zero_point.unwrap_or_else(|| 0.into()), options.granularity()?);
         let own = if matches!(zero.0, Repr::Number(_)) { DType::U8 } else { zero.dtype()? };
         let (dtype, wide) = (options.dtype.unwrap_or(own), real(x.dtype()?).computed());
@@ -58,18 +49,9 @@ pub fn quantize_linear(
                 quantize::quantize(b, x, scale, zero)
             },
         )
-    })
-}
-
-/// The floats `(codes - zero_point) * scale`.
-#[track_caller]
-pub fn dequantize_linear(
-    codes: impl Into<Var>,
-    scale: impl Into<Var>,
-    zero_point: Option<Var>,
-    options: &QuantizeOptions,
-) -> Var {
-    step("dequantize_linear", [codes.into(), scale.into()], |[codes, scale]| {
+    };
+    /// The floats `(codes - zero_point) * scale`.
+    dequantize_linear(codes, scale, zero_point: Option<Var>, options: &QuantizeOptions) = {
         let (dtype, each) = (options.dtype.unwrap_or(real(scale.dtype()?)), options.granularity()?);
         ensure!(dtype.is_float(), Model, "cannot dequantise to {dtype}");
         let zero = optional(&zero_point.map(|zero| zero_for(&zero, codes.dtype()?)).transpose()?)?;
@@ -78,7 +60,7 @@ pub fn dequantize_linear(
             let scale = each.spread(b, scale, codes)?;
             quantize::dequantize(b, codes, scale, zero, dtype)
         })
-    })
+    };
 }
 
 /// `x` as u8 codes that span its own range and 0, with their f32 scale and their zero point.
@@ -100,17 +82,10 @@ fn centred(codes: &Var, zero: Option<Var>) -> Result<Var> {
     build([codes], |b, [codes]| quantize::centred(b, codes, zero))
 }
 
-/// The exact i32 [`matmul`] of codes, each less a zero point that broadcasts to it.
-#[track_caller]
-pub fn matmul_integer(
-    a: impl Into<Var>,
-    b: impl Into<Var>,
-    a_zero_point: Option<Var>,
-    b_zero_point: Option<Var>,
-) -> Var {
-    step("matmul_integer", [a.into(), b.into()], |[a, b]| {
-        Ok(matmul(centred(a, a_zero_point)?, centred(b, b_zero_point)?))
-    })
+functions! {
+    /// The exact i32 [`matmul`] of codes, each less a zero point that broadcasts to it.
+    matmul_integer(a, b, a_zero_point: Option<Var>, b_zero_point: Option<Var>) =
+        Ok(matmul(centred(a, a_zero_point)?, centred(b, b_zero_point)?));
 }
 
 /// The exact i32 [`conv`] of codes, each less its zero point, for which the padding stands. The weight
@@ -148,19 +123,13 @@ options! {
     }
 }
 
-/// `x` times the transpose of an `[outputs, inputs]` weight that is quantised in blocks along its rows.
-///
-/// The codes are u8 rows of whole blocks, as [`pack_bits`](super::pack_bits) gives them. The scales and
-/// the zero points are `[outputs, blocks]`, and without zero points the middle code stands for 0.
-#[track_caller]
-pub fn matmul_nbits(
-    x: impl Into<Var>,
-    codes: impl Into<Var>,
-    scales: impl Into<Var>,
-    zero_points: Option<Var>,
-    options: &BlockOptions,
-) -> Var {
-    step("matmul_nbits", [x.into(), codes.into(), scales.into()], |[x, codes, scales]| {
+functions! {
+    /// `x` times the transpose of an `[outputs, inputs]` weight that is quantised in blocks along its
+    /// rows.
+    ///
+    /// The codes are u8 rows of whole blocks, as [`pack_bits`](super::pack_bits) gives them. The scales
+    /// and the zero points are `[outputs, blocks]`, and without zero points the middle code stands for 0.
+    matmul_nbits(x, codes, scales, zero_points: Option<Var>, options: &BlockOptions) = {
         let dtype = x.dtype()?;
         ensure!(dtype.computed() == DType::F32, Model, "the input cannot be {dtype}");
         let Some(depth) = x.shape()?.last().and_then(Size::as_usize) else {
@@ -171,7 +140,7 @@ pub fn matmul_nbits(
         build([x, &flatten(codes, 1, -1), scales], |b, [x, codes, scale]| {
             BlockMatrix { spec, depth, codes, scale, zero }.product(b, x)
         })
-    })
+    };
 }
 
 /// The f32s of this shape that a vector of bytes holds, in a block format of GGUF such as `"q4_k"`.

@@ -3,13 +3,10 @@
 //! Each operation has numbers of its own, which differ from call to call and from one iteration of a loop
 //! to the next. A call that gives the input [`Graph::DRAW`](tenfuse_ir::Graph::DRAW) chooses them.
 
-use tenfuse_ir::{Builder, DType, Result, Size, TensorType, Value};
 use tenfuse_ops::random::Source;
-use tenfuse_ops::rank;
 
+use super::prelude::*;
 use crate::state::{Trace, with_trace};
-use crate::step::{build, step};
-use crate::var::Var;
 
 #[track_caller]
 fn drawn<const N: usize>(
@@ -35,16 +32,11 @@ pub fn randn(shape: &[Size], dtype: DType) -> Var {
     drawn("randn", [], |source, b, []| source.normal(b, &TensorType::new(dtype, shape), 0.0, 1.0))
 }
 
-/// [`rand`], in the shape and type of `x`.
-#[track_caller]
-pub fn rand_like(x: impl Into<Var>) -> Var {
-    step("rand_like", [x.into()], |[x]| Ok(rand(&x.shape()?, x.dtype()?)))
-}
-
-/// [`randn`], in the shape and type of `x`.
-#[track_caller]
-pub fn randn_like(x: impl Into<Var>) -> Var {
-    step("randn_like", [x.into()], |[x]| Ok(randn(&x.shape()?, x.dtype()?)))
+functions! {
+    /// [`rand`], in the shape and type of `x`.
+    rand_like(x) = Ok(rand(&x.shape()?, x.dtype()?));
+    /// [`randn`], in the shape and type of `x`.
+    randn_like(x) = Ok(randn(&x.shape()?, x.dtype()?));
 }
 
 /// 1 with each of these probabilities and else 0, in their type. It has no gradient.

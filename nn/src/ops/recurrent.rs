@@ -1,17 +1,16 @@
 //! PyTorch's recurrent layers, as functions of their weights.
 
 use tenfuse_ir::UnaryOp::{Sigmoid, Tanh};
-use tenfuse_ir::{Builder, Result, Size, Value, ensure};
 use tenfuse_ops::activation::relu;
-pub use tenfuse_ops::recurrent::Kind as RecurrentKind;
 use tenfuse_ops::recurrent::{Activation, Cell, Kind};
 use tenfuse_ops::{as_indices, iota, never_from_end};
 
 use super::linear::same_type;
+use super::prelude::*;
 use super::{cast, concat, dropout, index, squeeze, stack, transpose, unsqueeze, zeros};
-use crate::options::options;
-use crate::step::{build, builder, optional, try_step, values, var};
-use crate::var::Var;
+use crate::step::var;
+
+pub use tenfuse_ops::recurrent::Kind as RecurrentKind;
 
 /// The activation of an [`RNN`](crate::layers::RNN).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,12 +141,8 @@ impl Recurrence {
             same_type(x, weights.iter().chain(states.into_iter().flatten()))?;
             ensure!(weights.len() == layout.len(), Model, "it needs {} weights", layout.len());
             let counts = states.is_none_or(|states| states.len() == widths.len());
-            ensure!(
-                counts,
-                Model,
-                "the state must be {}",
-                ["a tensor", "(h, c)"][widths.len() - 1]
-            );
+            let fits = counts;
+            ensure!(fits, Model, "the state must be {}", ["a tensor", "(h, c)"][widths.len() - 1]);
 
             // Every form is run as a batch of sequences, with time first.
             let least = if self.is_cell { 1 } else { 2 };

@@ -2,49 +2,29 @@
 
 use std::ops::RangeFull;
 
-use tenfuse_ir::{Builder, DType, Op, ReduceOp, Result, Size, Value, ensure};
-use tenfuse_ops::{rank, reduce, stateful, widened, without_axes};
+use tenfuse_ops::{reduce, stateful, widened, without_axes};
 
+use super::prelude::*;
 use super::promote::in_reals;
 use super::{cast, squeeze};
-use crate::step::{axis, build, build_all, node, several, step, try_step};
-use crate::var::Var;
 
 /// One axis, an array of them, or `..` for all.
 #[derive(Clone, Debug)]
 pub struct Axes(Option<Vec<i64>>);
 
-impl From<i64> for Axes {
-    fn from(axis: i64) -> Self {
-        [axis].into()
-    }
-}
-
-impl<const N: usize> From<[i64; N]> for Axes {
-    fn from(axes: [i64; N]) -> Self {
-        Self(Some(axes.into()))
-    }
-}
-
-impl From<Vec<i64>> for Axes {
-    fn from(axes: Vec<i64>) -> Self {
-        Self(Some(axes))
-    }
-}
-
-impl From<RangeFull> for Axes {
-    fn from(_: RangeFull) -> Self {
-        Self(None)
-    }
+conversions! { Axes:
+    |axis: i64| [axis].into(),
+    <const N> |axes: [i64; N]| Self(Some(axes.into())),
+    |axes: Vec<i64>| Self(Some(axes)),
+    |_: RangeFull| Self(None),
 }
 
 impl Axes {
     /// The axes of a tensor of this rank, sorted.
     pub(super) fn within(&self, rank: usize) -> Result<Vec<usize>> {
         let Some(given) = &self.0 else { return Ok((0..rank).collect()) };
-        let mut axes = given.iter().map(|&at| axis(at, rank)).collect::<Result<Vec<_>>>()?;
+        let mut axes = tenfuse_ops::axes(given, rank)?;
         axes.sort_unstable();
-        ensure!(axes.is_sorted_by(|a, b| a < b), Model, "{given:?} lists an axis twice");
         Ok(axes)
     }
 
@@ -113,24 +93,19 @@ reductions! {
     logsumexp = |x, axes| of_reals(x, axes, reduce::log_sum_exp);
 }
 
-/// The sum of squared deviations, divided by the count less `correction`.
-#[track_caller]
-pub fn var(x: impl Into<Var>, axes: impl Into<Axes>, correction: i64, keepdim: bool) -> Var {
-    step("var", [x.into()], |[x]| {
+functions! {
+    /// The sum of squared deviations, divided by the count less `correction`.
+    var(x, axes: impl Into<Axes>, correction: i64, keepdim: bool) = {
         let axes = axes.into();
         let kept = of_reals(x, &axes, |b, x, axes| reduce::variance(b, x, axes, correction))?;
         Ok(if keepdim { kept } else { squeeze(kept, axes) })
-    })
-}
-
-/// The square root of [`var`].
-#[track_caller]
-pub fn std(x: impl Into<Var>, axes: impl Into<Axes>, correction: i64, keepdim: bool) -> Var {
-    step("std", [x.into()], |[x]| {
+    };
+    /// The square root of [`var`].
+    std(x, axes: impl Into<Axes>, correction: i64, keepdim: bool) = {
         let axes = axes.into();
         let kept = of_reals(x, &axes, |b, x, axes| reduce::deviation(b, x, axes, correction))?;
         Ok(if keepdim { kept } else { squeeze(kept, axes) })
-    })
+    };
 }
 
 fn position_of(op: ReduceOp, x: &Var, position: i64, keepdim: bool) -> Result<Var> {
@@ -141,16 +116,11 @@ fn position_of(op: ReduceOp, x: &Var, position: i64, keepdim: bool) -> Result<Va
     })
 }
 
-/// The position of the first largest element along an axis.
-#[track_caller]
-pub fn argmax(x: impl Into<Var>, position: i64, keepdim: bool) -> Var {
-    step("argmax", [x.into()], |[x]| position_of(ReduceOp::Max, x, position, keepdim))
-}
-
-/// The position of the first smallest element along an axis.
-#[track_caller]
-pub fn argmin(x: impl Into<Var>, position: i64, keepdim: bool) -> Var {
-    step("argmin", [x.into()], |[x]| position_of(ReduceOp::Min, x, position, keepdim))
+functions! {
+    /// The position of the first largest element along an axis.
+    argmax(x, position: i64, keepdim: bool) = position_of(ReduceOp::Max, x, position, keepdim);
+    /// The position of the first smallest element along an axis.
+    argmin(x, position: i64, keepdim: bool) = position_of(ReduceOp::Min, x, position, keepdim);
 }
 
 fn running(op: ReduceOp, x: &Var, position: i64) -> Result<Var> {
@@ -158,32 +128,18 @@ fn running(op: ReduceOp, x: &Var, position: i64) -> Result<Var> {
     build([&summable(x)?], |b, [x]| widened(b, x, |b, x| reduce::running(b, x, op, at, false)))
 }
 
-/// The running sum along an axis.
-#[track_caller]
-pub fn cumsum(x: impl Into<Var>, position: i64) -> Var {
-    step("cumsum", [x.into()], |[x]| running(ReduceOp::Sum, x, position))
-}
-
-/// The running product along an axis.
-#[track_caller]
-pub fn cumprod(x: impl Into<Var>, position: i64) -> Var {
-    step("cumprod", [x.into()], |[x]| running(ReduceOp::Prod, x, position))
-}
-
-/// The running [`logsumexp`] along an axis.
-#[track_caller]
-pub fn logcumsumexp(x: impl Into<Var>, position: i64) -> Var {
-    step("logcumsumexp", [x.into()], |[x]| {
-        in_reals(x, |b, x| stateful::log_cumulative_sum_exp(b, x, axis(position, rank(b, x))?))
-    })
-}
-
-/// The positions that sort an axis. Equal elements keep their order, and NaN is largest.
-#[track_caller]
-pub fn argsort(x: impl Into<Var>, position: i64, descending: bool) -> Var {
-    node("argsort", [x.into()], |b, [x]| {
+functions! {
+    /// The running sum along an axis.
+    cumsum(x, position: i64) = running(ReduceOp::Sum, x, position);
+    /// The running product along an axis.
+    cumprod(x, position: i64) = running(ReduceOp::Prod, x, position);
+    /// The running [`logsumexp`] along an axis.
+    logcumsumexp(x, position: i64) =
+        in_reals(x, |b, x| stateful::log_cumulative_sum_exp(b, x, axis(position, rank(b, x))?));
+    /// The positions that sort an axis. Equal elements keep their order, and NaN is largest.
+    argsort(x, position: i64, descending: bool) = build([x], |b, [x]| {
         b.add(Op::Argsort { axis: axis(position, rank(b, x))?, descending }, &[x])
-    })
+    });
 }
 
 fn first_sorted(x: &Var, k: Size, position: i64, descending: bool) -> Result<Vec<Var>> {

@@ -1,14 +1,11 @@
 //! Padding and interpolation.
 
-use tenfuse_ir::{Condition, DType, Result, Scalar, Size, ensure};
 use tenfuse_ops::pad::{self, pad_from_within, pad_or_crop};
 use tenfuse_ops::resize::{Mapping, Method, Mode, Rounding, Stretch};
 use tenfuse_ops::scale::{Factor, scaled_sizes};
 
 use super::cast;
-use crate::options::options;
-use crate::step::{build, step};
-use crate::var::Var;
+use super::prelude::*;
 
 /// What [`pad()`] adds.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,17 +1,14 @@
 //! Reading an image at coordinates that depend on data.
 
-use tenfuse_ir::{Size, bail, ensure};
 use tenfuse_ops::resize::Mode;
 use tenfuse_ops::sample::{self, Outside};
 use tenfuse_ops::window::with_bias;
 
 use super::Interpolation;
 use super::linear::same_type;
+use super::prelude::*;
 use super::promote::in_reals;
 use super::window::{ConvOptions, geometry};
-use crate::options::options;
-use crate::step::{build, optional, step};
-use crate::var::Var;
 
 /// What [`grid_sample`] finds beyond an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,14 +55,13 @@ pub fn grid_sample(x: impl Into<Var>, grid: impl Into<Var>, options: &GridOption
     })
 }
 
-/// The grid with which [`grid_sample`] applies the `[batch, axes, axes + 1]` affine maps, and gives a
-/// result of this `[batch, channels, image..]` size.
-#[track_caller]
-pub fn affine_grid(theta: impl Into<Var>, size: &[Size], align_corners: bool) -> Var {
-    step("affine_grid", [theta.into()], |[theta]| {
+functions! {
+    /// The grid with which [`grid_sample`] applies the `[batch, axes, axes + 1]` affine maps, and gives a
+    /// result of this `[batch, channels, image..]` size.
+    affine_grid(theta, size: &[Size], align_corners: bool) = {
         ensure!(size.len() > 2, Model, "{size:?} is not a batch, channels and an image");
         in_reals(theta, |b, theta| sample::affine_grid(b, theta, size, align_corners))
-    })
+    };
 }
 
 /// A [`conv`](super::conv) whose taps are moved, as torchvision's `deform_conv2d`, for any number of axes.

@@ -1,18 +1,15 @@
 //! Keeping some elements, so that the size of the result depends on data.
 
-use tenfuse_ir::{DType, ensure};
-use tenfuse_ops::{flat, rank, select};
+use tenfuse_ops::{flat, select};
 
-use crate::step::{axis, build_all, node, several, try_step};
-use crate::var::Var;
+use super::prelude::*;
 
-/// The elements at which the bool `mask` holds, as a vector. The two broadcast.
-#[track_caller]
-pub fn masked_select(x: impl Into<Var>, mask: impl Into<Var>) -> Var {
-    node("masked_select", [x.into(), mask.into()], |b, [x, mask]| {
+functions! {
+    /// The elements at which the bool `mask` holds, as a vector. The two broadcast.
+    masked_select(x, mask) = build([x, mask], |b, [x, mask]| {
         ensure!(b.dtype(mask) == DType::Bool, Model, "the mask must hold bools");
         select::masked(b, x, mask)
-    })
+    });
 }
 
 /// The distinct slices along an axis, or without one the distinct elements: `sorted`, or else in order

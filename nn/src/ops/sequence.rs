@@ -1,28 +1,20 @@
 //! Operations along time.
 
-use tenfuse_ir::{Condition, ensure};
 use tenfuse_ops::stateful::{self, LinearAttention};
-use tenfuse_ops::{dimensions, index, rank};
+use tenfuse_ops::{dimensions, index};
 
 use super::linear::same_type;
+use super::prelude::*;
 use super::unsqueeze;
-use crate::options::options;
-use crate::step::{axis, build_all, node, optional, several, try_step};
-use crate::var::Var;
 
-/// Reverses the first `lengths` steps of each sample, and leaves the rest in place.
-#[track_caller]
-pub fn reverse_sequence(
-    x: impl Into<Var>,
-    lengths: impl Into<Var>,
-    time_axis: i64,
-    batch_axis: i64,
-) -> Var {
-    node("reverse_sequence", [x.into(), lengths.into()], |b, [x, lengths]| {
-        let axes = [axis(batch_axis, rank(b, x))?, axis(time_axis, rank(b, x))?];
-        ensure!(axes[0] != axes[1], Model, "the samples and the steps lie along one axis");
-        index::reverse_within(b, x, lengths, axes)
-    })
+functions! {
+    /// Reverses the first `lengths` steps of each sample, and leaves the rest in place.
+    reverse_sequence(x, lengths, time_axis: i64, batch_axis: i64) =
+        build([x, lengths], |b, [x, lengths]| {
+            let axes = [axis(batch_axis, rank(b, x))?, axis(time_axis, rank(b, x))?];
+            ensure!(axes[0] != axes[1], Model, "the samples and the steps lie along one axis");
+            index::reverse_within(b, x, lengths, axes)
+        });
 }
 
 options! {

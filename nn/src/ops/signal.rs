@@ -2,16 +2,13 @@
 //!
 //! There is no complex type: a complex tensor has a last axis of 2, as `torch.view_as_real` gives.
 
-use tenfuse_ir::{Condition, DType, Result, Size, bail, ensure};
 use tenfuse_ops::fourier::{Divisor, Transform};
 use tenfuse_ops::pad::centre;
 use tenfuse_ops::signal::{self, BLACKMAN, HANN};
 
+use super::prelude::*;
 use super::promote::{in_reals, real};
 use super::{PadMode, cast, ones, pad, squeeze, transpose, unsqueeze};
-use crate::options::options;
-use crate::step::{axis, build, optional, step};
-use crate::var::Var;
 
 /// Which of a transform and its inverse divides by the length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,34 +58,21 @@ fn transformed(x: &Var, options: &FftOptions, inverse: bool, one_sided: bool) ->
     in_reals(&x, |b, x| Transform { len, inverse, one_sided, divisor }.along(b, x, at))
 }
 
-/// The discrete Fourier transform, in O(n log n) time for any length.
-///
-/// A complex tensor has a last axis of 2, for the real and the imaginary part. In an operand it may be 1,
-/// for only the real part.
-#[track_caller]
-pub fn fft(x: impl Into<Var>, options: &FftOptions) -> Var {
-    step("fft", [x.into()], |[x]| transformed(x, options, false, false))
-}
-
-/// The inverse of [`fft`].
-#[track_caller]
-pub fn ifft(x: impl Into<Var>, options: &FftOptions) -> Var {
-    step("ifft", [x.into()], |[x]| transformed(x, options, true, false))
-}
-
-/// The first `n / 2 + 1` complex frequencies of a real signal. The rest would be their mirror image.
-#[track_caller]
-pub fn rfft(x: impl Into<Var>, options: &FftOptions) -> Var {
-    step("rfft", [x.into()], |[x]| {
+functions! {
+    /// The discrete Fourier transform, in O(n log n) time for any length.
+    ///
+    /// A complex tensor has a last axis of 2, for the real and the imaginary part. In an operand it may
+    /// be 1, for only the real part.
+    fft(x, options: &FftOptions) = transformed(x, options, false, false);
+    /// The inverse of [`fft`].
+    ifft(x, options: &FftOptions) = transformed(x, options, true, false);
+    /// The first `n / 2 + 1` complex frequencies of a real signal. The rest would be their mirror image.
+    rfft(x, options: &FftOptions) = {
         axis(options.dim, x.rank()?)?;
         transformed(&unsqueeze(x, -1), options, false, true)
-    })
-}
-
-/// The real signal that has this [`rfft`]. Its length is even, unless `n` says otherwise.
-#[track_caller]
-pub fn irfft(x: impl Into<Var>, options: &FftOptions) -> Var {
-    step("irfft", [x.into()], |[x]| Ok(squeeze(transformed(x, options, true, true)?, -1)))
+    };
+    /// The real signal that has this [`rfft`]. Its length is even, unless `n` says otherwise.
+    irfft(x, options: &FftOptions) = Ok(squeeze(transformed(x, options, true, true)?, -1));
 }
 
 options! {
@@ -181,27 +165,16 @@ fn cosine_window(len: Size, coefficients: &[f64], options: &WindowOptions) -> Re
     })
 }
 
-/// `0.5 - 0.5 * cos(angle)` over one turn.
-#[track_caller]
-pub fn hann_window(length: impl Into<Size>, options: &WindowOptions) -> Var {
-    step("hann_window", [], |[]| cosine_window(length.into(), &HANN, options))
-}
-
-/// `alpha - beta * cos(angle)` over one turn. Hamming's own numbers are 0.54 and 0.46.
-#[track_caller]
-pub fn hamming_window(
-    length: impl Into<Size>,
-    alpha: f64,
-    beta: f64,
-    options: &WindowOptions,
-) -> Var {
-    step("hamming_window", [], |[]| cosine_window(length.into(), &[alpha, -beta], options))
-}
-
-/// `0.42 - 0.5 * cos(angle) + 0.08 * cos(2 * angle)` over one turn.
-#[track_caller]
-pub fn blackman_window(length: impl Into<Size>, options: &WindowOptions) -> Var {
-    step("blackman_window", [], |[]| cosine_window(length.into(), &BLACKMAN, options))
+functions! {
+    /// `0.5 - 0.5 * cos(angle)` over one turn.
+    hann_window(length: impl Into<Size>, options: &WindowOptions) =
+        cosine_window(length.into(), &HANN, options);
+    /// `alpha - beta * cos(angle)` over one turn. Hamming's own numbers are 0.54 and 0.46.
+    hamming_window(length: impl Into<Size>, alpha: f64, beta: f64, options: &WindowOptions) =
+        cosine_window(length.into(), &[alpha, -beta], options);
+    /// `0.42 - 0.5 * cos(angle) + 0.08 * cos(2 * angle)` over one turn.
+    blackman_window(length: impl Into<Size>, options: &WindowOptions) =
+        cosine_window(length.into(), &BLACKMAN, options);
 }
 
 /// The `[n_fft / 2 + 1, n_mels]` triangles that sum a spectrum into bands between two frequencies.

@@ -2,10 +2,9 @@
 
 use tenfuse_ops::elementary;
 
-use super::elementwise::{binary_in, functions};
+use super::elementwise::binary_in;
+use super::prelude::*;
 use super::promote::{common, in_reals, real};
-use crate::step::step;
-use crate::var::Var;
 
 functions! {
     /// The tangent.

@@ -1,35 +1,20 @@
 //! Convolution and pooling, over the axes after the batch and the channels.
 
-use tenfuse_ir::{Result, Size, ensure};
 use tenfuse_ops::window::{AutoPad, Geometry, Padding, with_bias};
 use tenfuse_ops::{pool, reduce};
 
 use super::linear::same_type;
+use super::prelude::*;
 use super::promote::in_reals;
-use crate::options::options;
-use crate::step::{build, build_all, optional, several, step, try_step};
-use crate::var::Var;
 
 /// A number for each image axis: an array of them, or one for all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PerAxis(Vec<usize>);
 
-impl From<usize> for PerAxis {
-    fn from(all: usize) -> Self {
-        Self(vec![all])
-    }
-}
-
-impl<const N: usize> From<[usize; N]> for PerAxis {
-    fn from(each: [usize; N]) -> Self {
-        Self(each.into())
-    }
-}
-
-impl From<Vec<usize>> for PerAxis {
-    fn from(each: Vec<usize>) -> Self {
-        Self(each)
-    }
+conversions! { PerAxis:
+    |all: usize| Self(vec![all]),
+    <const N> |each: [usize; N]| Self(each.into()),
+    |each: Vec<usize>| Self(each),
 }
 
 impl PerAxis {
@@ -126,29 +111,13 @@ fn convolved(
     })
 }
 
-/// Correlates `[batch, channels, image..]` with `[outputs, channels / groups, window..]`.
-#[track_caller]
-pub fn conv(
-    x: impl Into<Var>,
-    weight: impl Into<Var>,
-    bias: Option<Var>,
-    groups: usize,
-    options: &ConvOptions,
-) -> Var {
-    step("conv", [x.into(), weight.into()], |both| convolved(both, bias, groups, options, false))
-}
-
-/// The transpose of [`conv`]. The weight is `[channels, outputs / groups, window..]`.
-#[track_caller]
-pub fn conv_transpose(
-    x: impl Into<Var>,
-    weight: impl Into<Var>,
-    bias: Option<Var>,
-    groups: usize,
-    options: &ConvOptions,
-) -> Var {
-    let operands = [x.into(), weight.into()];
-    step("conv_transpose", operands, |both| convolved(both, bias, groups, options, true))
+functions! {
+    /// Correlates `[batch, channels, image..]` with `[outputs, channels / groups, window..]`.
+    conv(x, weight, bias: Option<Var>, groups: usize, options: &ConvOptions) =
+        convolved([x, weight], bias, groups, options, false);
+    /// The transpose of [`conv`]. The weight is `[channels, outputs / groups, window..]`.
+    conv_transpose(x, weight, bias: Option<Var>, groups: usize, options: &ConvOptions) =
+        convolved([x, weight], bias, groups, options, true);
 }
 
 fn pooling(x: &Var, window: &[usize], options: &PoolOptions) -> Result<(Geometry, Padding)> {
@@ -163,13 +132,12 @@ fn pooling(x: &Var, window: &[usize], options: &PoolOptions) -> Result<(Geometry
     Ok((geometry, padding))
 }
 
-/// The maximum of each window, which has a size for each image axis.
-#[track_caller]
-pub fn max_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> Var {
-    step("max_pool", [x.into()], |[x]| {
+functions! {
+    /// The maximum of each window, which has a size for each image axis.
+    max_pool(x, window: &[usize], options: &PoolOptions) = {
         let (geometry, padding) = pooling(x, window, options)?;
         build([x], |b, [x]| Ok(geometry.max_pool(b, x, &padding)?[0]))
-    })
+    };
 }
 
 /// [`max_pool`], and the row-major position of each maximum within its channel's image.
@@ -189,38 +157,23 @@ pub fn max_pool_with_indices(
     }))
 }
 
-/// Puts the results of [`max_pool_with_indices`] back into an image of zeros. By default that is the
-/// smallest that would pool to `x`.
-#[track_caller]
-pub fn max_unpool(
-    x: impl Into<Var>,
-    indices: impl Into<Var>,
-    window: &[usize],
-    image: Option<&[Size]>,
-    options: &PoolOptions,
-) -> Var {
-    step("max_unpool", [x.into(), indices.into()], |[x, indices]| {
+functions! {
+    /// Puts the results of [`max_pool_with_indices`] back into an image of zeros. By default that is the
+    /// smallest that would pool to `x`.
+    max_unpool(x, indices, window: &[usize], image: Option<&[Size]>, options: &PoolOptions) = {
         let (geometry, _) = pooling(x, window, options)?;
         let image = image.map_or_else(|| geometry.unpooled().collect(), <[Size]>::to_vec);
         ensure!(image.len() == window.len(), Model, "{image:?} is not a size for each image axis");
         build([x, indices], |b, [x, indices]| pool::max_unpool_images(b, x, indices, &image))
-    })
-}
-
-/// The p-norm of each window, which has a size for each image axis.
-#[track_caller]
-pub fn lp_pool(x: impl Into<Var>, p: f64, window: &[usize], options: &PoolOptions) -> Var {
-    step("lp_pool", [x.into()], |[x]| {
+    };
+    /// The p-norm of each window, which has a size for each image axis.
+    lp_pool(x, p: f64, window: &[usize], options: &PoolOptions) = {
         ensure!(p > 0.0 && p.is_finite(), Model, "p must be positive and finite, not {p}");
         let (geometry, padding) = pooling(x, window, options)?;
         in_reals(x, |b, x| reduce::p_norm(b, x, p, |b, x| geometry.sums(b, x, &padding)))
-    })
-}
-
-/// The mean of each window, which has a size for each image axis.
-#[track_caller]
-pub fn avg_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> Var {
-    step("avg_pool", [x.into()], |[x]| {
+    };
+    /// The mean of each window, which has a size for each image axis.
+    avg_pool(x, window: &[usize], options: &PoolOptions) = {
         ensure!(x.dtype()?.is_float(), Model, "the input must hold floats");
         let (geometry, padding) = pooling(x, window, options)?;
         let counted = match options.count_include_pad {
@@ -228,14 +181,10 @@ pub fn avg_pool(x: impl Into<Var>, window: &[usize], options: &PoolOptions) -> V
             false => vec![(Size::ZERO, Size::ZERO); window.len()],
         };
         build([x], |b, [x]| geometry.average_pool(b, x, &padding, &counted))
-    })
-}
-
-/// The means of windows that cover the image evenly, so that it comes to have these sizes.
-#[track_caller]
-pub fn adaptive_avg_pool(x: impl Into<Var>, sizes: &[usize]) -> Var {
-    step("adaptive_avg_pool", [x.into()], |[x]| {
+    };
+    /// The means of windows that cover the image evenly, so that it comes to have these sizes.
+    adaptive_avg_pool(x, sizes: &[usize]) = {
         geometry(x, vec![Size::ONE; sizes.len()], &ConvOptions::new())?;
         in_reals(x, |b, x| pool::adaptive_average(b, x, sizes))
-    })
+    };
 }

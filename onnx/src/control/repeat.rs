@@ -55,11 +55,8 @@ impl<'a> Importer<'a> {
         named: Named<'a>,
         body: Body<'a, '_>,
     ) -> Result<Vec<Item>> {
-        ensure!(
-            self.loops < LOOP_DEPTH,
-            Unsupported,
-            "loops nest deeper than the limit of {LOOP_DEPTH}"
-        );
+        let fits = self.loops < LOOP_DEPTH;
+        ensure!(fits, Unsupported, "loops nest deeper than the limit of {LOOP_DEPTH}");
         let (captures, b) = (self.captures(named)?, &mut self.builder);
         let zero = b.scalar(Scalar::from_int(DType::I64, 0));
         let trips =
@@ -72,10 +69,9 @@ impl<'a> Importer<'a> {
         let (mut changing, mut all_change) = (Vec::<(usize, usize)>::new(), false);
         loop {
             let mut first = vec![zero];
-            forms
-                .iter()
-                .zip(&initial)
-                .try_for_each(|(f, x)| f.flatten(&mut self.builder, Some(x), &mut first))?;
+            for (form, item) in forms.iter().zip(&initial) {
+                form.flatten(&mut self.builder, Some(item), &mut first)?;
+            }
             let operands = [&[entered], &first[..], &[trips], &captures.passed].concat();
             let mut types: Vec<TensorType> =
                 operands[1..=first.len() + 1].iter().map(|&x| self.builder[x].ty.clone()).collect();
@@ -101,17 +97,12 @@ impl<'a> Importer<'a> {
                 (forms, changing) = (joined, Vec::new());
                 continue;
             }
-            let (given, before): (Vec<TensorType>, _) = (
-                outputs[1..].iter().map(|&x| part.builder[x].ty.clone()).collect(),
-                changing.len(),
-            );
+            let given = Vec::from_iter(outputs[1..].iter().map(|&x| part.builder[x].ty.clone()));
+            let before = changing.len();
             for (position, (from, to)) in types.iter().zip(&given).take(first.len()).enumerate() {
                 let differing = (0..from.rank()).filter(|&axis| from.shape[axis] != to.shape[axis]);
-                let new: Vec<_> = differing
-                    .map(|axis| (position, axis))
-                    .filter(|at| !changing.contains(at))
-                    .collect();
-                changing.extend(new);
+                let new = differing.map(|axis| (position, axis));
+                changing.extend(Vec::from_iter(new.filter(|at| !changing.contains(at))));
             }
             if changing.len() > before && !all_change {
                 continue;
@@ -126,10 +117,8 @@ impl<'a> Importer<'a> {
                     ty
                 });
             let results = results.collect();
-            let control = Control::Loop {
-                body: self.builder.close("body", part.builder, &outputs)?,
-                carried: first.len(),
-            };
+            let body = self.builder.close("body", part.builder, &outputs)?;
+            let control = Control::Loop { body, carried: first.len() };
             let mut results =
                 self.builder.control(control, &operands, results)?.into_iter().skip(1);
             let items: Vec<Item> =
@@ -153,11 +142,8 @@ impl<'a> Importer<'a> {
         let draw = self.folder.draw.map(|draw| self.builder.subdraw(draw, counter));
         self.folder.draw = draw.transpose()?;
         let (again, items) = body(self, Iteration { counter, condition, carried, captured })?;
-        ensure!(
-            items.len() >= forms.len(),
-            Model,
-            "the body gives back fewer values than it takes"
-        );
+        let fits = items.len() >= forms.len();
+        ensure!(fits, Model, "the body gives back fewer values than it takes");
         let b = &mut self.builder;
         let next = steps::next(b, counter)?;
         let mut outputs =

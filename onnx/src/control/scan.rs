@@ -4,7 +4,6 @@ use tenfuse_ir::limits;
 use tenfuse_ir::{Builder, Condition, DType, Result, Size, Value, bail, ensure, error};
 use tenfuse_ops::{axis, reversed};
 
-use crate::call::required;
 use crate::import::{Importer, Named};
 use crate::item::{Item, Sequence};
 use crate::proto;
@@ -56,7 +55,7 @@ impl<'a> Importer<'a> {
             ensure!(n.optional(0).is_none(), Unsupported, "sequence_lens is not supported");
             let operands = (1..node.input.len().max(2)).map(|index| n.operand(index));
             let operands: Vec<Value> = operands.collect::<Result<_>>()?;
-            let count = required("num_scan_inputs", n.count("num_scan_inputs")?)?;
+            let count = n.required_count("num_scan_inputs")?;
             Ok((n.graph("body")?, operands, n.ints("directions")?.unwrap_or_default(), count))
         })?;
         let batch = self.builder.shape(operands[0]).first().cloned().unwrap_or_default();
@@ -86,12 +85,7 @@ impl<'a> Importer<'a> {
             let lists = ["input_axes", "input_directions", "output_axes", "output_directions"];
             let lists = lists.map(|name| Ok(n.ints(&format!("scan_{name}"))?.unwrap_or_default()));
             let lists: Vec<Vec<i64>> = lists.into_iter().collect::<Result<_>>()?;
-            Ok((
-                n.graph("body")?,
-                n.variadic()?,
-                lists,
-                required("num_scan_inputs", n.count("num_scan_inputs")?)?,
-            ))
+            Ok((n.graph("body")?, n.variadic()?, lists, n.required_count("num_scan_inputs")?))
         })?;
         self.scan_along(body, states, &lists, count, named)
     }
@@ -118,26 +112,19 @@ impl<'a> Importer<'a> {
             order[..=axis(entry(0, position), rank)?].rotate_right(1);
             let x = b.permute(x, &order)?;
             let own = b.shape(x)[0].clone();
-            b.require(
-                Condition::equal(len.get_or_insert(own.clone()).clone(), own),
-                "the inputs differ in length",
-            )?;
+            let agrees = Condition::equal(len.get_or_insert(own.clone()).clone(), own);
+            b.require(agrees, "the inputs differ in length")?;
+            let x = if entry(1, position) == 0 { x } else { reversed(b, x, 0)? };
             // No value has the empty name, so these cannot hide one that the body reads.
-            named.push((
-                "",
-                Item::Tensor(if entry(1, position) == 0 { x } else { reversed(b, x, 0)? }),
-            ));
+            named.push(("", Item::Tensor(x)));
         }
         let len = len.unwrap_or_default();
         let (trips, states) =
             (b.size_value(&len, DType::I64)?, states.into_iter().map(Item::Tensor).collect());
         let mut results = self.iterate(Some(trips), None, states, named, &|this, mut step| {
             for (_, scanned) in step.captured.split_off(step.captured.len() - count) {
-                step.carried.push(Item::Tensor(this.builder.take(
-                    scanned.tensor()?,
-                    step.counter,
-                    0,
-                )?));
+                let slice = this.builder.take(scanned.tensor()?, step.counter, 0)?;
+                step.carried.push(Item::Tensor(slice));
             }
             Ok((None, this.subgraph(body, step.carried, step.captured)?))
         })?;

@@ -1,18 +1,16 @@
 //! Activation functions.
 
-use tenfuse_ir::{BinaryOp, Builder, Composite, Result, UnaryOp, Value, bail};
 use tenfuse_ops::activation as act;
 use tenfuse_ops::recurrent::Activation;
-use tenfuse_ops::single;
 
-use crate::call::{Call, Import};
+use super::prelude::*;
 
-pub(super) fn gelu(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn gelu(b: &mut Builder, n: &mut Call) -> Result {
     let is_tanh = n.choice("approximate", &[("none", false), ("tanh", true)])?;
     b.composite(if is_tanh { Composite::GeluTanh } else { Composite::Gelu }, &[n.operand(0)?])
 }
 
-pub(super) fn clip(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn clip(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let mut bound = |name, default, index| match n.opset {
         ..11 => Ok(Some(b.number(x, n.float(name, default)?))),
@@ -24,21 +22,16 @@ pub(super) fn clip(b: &mut Builder, n: &mut Call) -> Result<Value> {
     }
 }
 
-pub(super) fn swish(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn swish(b: &mut Builder, n: &mut Call) -> Result {
     act::swish(b, n.operand(0)?, n.float("alpha", 1.0)?)
 }
 
-pub(super) fn celu(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let alpha = n.float("alpha", 1.0)?;
-    act::elu(b, n.operand(0)?, alpha, alpha, 1.0)
-}
-
-pub(super) fn selu(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn selu(b: &mut Builder, n: &mut Call) -> Result {
     act::elu(b, n.operand(0)?, n.float("alpha", 1.673_263_2)?, 1.0, n.float("gamma", 1.050_701)?)
 }
 
 /// An activation of the first operand, times the second.
-pub(super) fn gated(b: &mut Builder, n: &mut Call, activation: Import) -> Result<Value> {
+pub fn gated(b: &mut Builder, n: &mut Call, activation: Import) -> Result {
     let gate = activation(b, n)?;
     let shape = b.shape(gate).to_vec();
     let value = b.conform(n.operand(1)?, &shape, "the gate and the value differ in shape")?;
@@ -46,11 +39,11 @@ pub(super) fn gated(b: &mut Builder, n: &mut Call, activation: Import) -> Result
 }
 
 /// The activation that another operator names. `parameter` gives its first or second, or else the default.
-pub(super) fn named(
+pub fn named(
     name: &str,
     parameter: &mut dyn FnMut(usize, Option<f64>) -> Result<f64>,
 ) -> Result<Activation> {
-    type Function = fn(&mut Builder, Value, f64, f64) -> Result<Value>;
+    type Function = fn(&mut Builder, Value, f64, f64) -> Result;
     let (function, defaults): (Function, &[Option<f64>]) = match &*name.to_lowercase() {
         "relu" => (|b, x, _, _| act::relu(b, x), &[]),
         "tanh" => (|b, x, _, _| b.unary(UnaryOp::Tanh, x), &[]),
@@ -70,7 +63,7 @@ pub(super) fn named(
     Ok(Activation(function, first?, second?))
 }
 
-fn clip_between(b: &mut Builder, x: Value, low: f64, high: f64) -> Result<Value> {
+fn clip_between(b: &mut Builder, x: Value, low: f64, high: f64) -> Result {
     let bounds = [low, high].map(|bound| Some(b.number(x, bound)));
     act::clip(b, x, bounds)
 }

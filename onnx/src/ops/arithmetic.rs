@@ -1,17 +1,13 @@
 //! Elementwise arithmetic and casts.
 
-use tenfuse_ir::{BinaryOp, Builder, DType, Result, Scalar, Value};
-use tenfuse_ops::{self as ops};
+use super::prelude::*;
 
-use crate::call::{Call, required};
-use crate::tensor;
-
-pub(super) fn binary(b: &mut Builder, n: &mut Call, op: BinaryOp) -> Result<Value> {
+pub fn binary(b: &mut Builder, n: &mut Call, op: BinaryOp) -> Result {
     b.binary(op, n.operand(0)?, n.operand(1)?)
 }
 
 /// The exponent may have another type than the base, whose type the result has.
-pub(super) fn pow(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn pow(b: &mut Builder, n: &mut Call) -> Result {
     let [base, exponent] = n.operands()?;
     let dtype = b.dtype(base);
     let common = match b.dtype(exponent) {
@@ -32,7 +28,7 @@ pub(super) fn pow(b: &mut Builder, n: &mut Call) -> Result<Value> {
 }
 
 /// The result has the divisor's sign, even if it is 0, or with `fmod` the dividend's.
-pub(super) fn modulo(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn modulo(b: &mut Builder, n: &mut Call) -> Result {
     match n.flag("fmod", false)? {
         true => binary(b, n, BinaryOp::Rem),
         false => ops::arithmetic::remainder(b, n.operands()?, true),
@@ -40,44 +36,35 @@ pub(super) fn modulo(b: &mut Builder, n: &mut Call) -> Result<Value> {
 }
 
 /// Applies a function of real numbers. Integers pass through f64.
-pub(super) fn in_reals(
+pub fn in_reals(
     b: &mut Builder,
     x: Value,
-    apply: impl FnOnce(&mut Builder, Value) -> Result<Value>,
-) -> Result<Value> {
+    apply: impl FnOnce(&mut Builder, Value) -> Result,
+) -> Result {
     let dtype = b.dtype(x);
     let real = b.cast(x, if dtype.is_float() { dtype } else { DType::F64 })?;
     let result = apply(b, real)?;
     b.cast(result, dtype)
 }
 
-pub(super) fn is_inf(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let (negative, positive) = (n.flag("detect_negative", true)?, n.flag("detect_positive", true)?);
-    ops::arithmetic::is_infinite(b, n.operand(0)?, negative, positive)
-}
-
-pub(super) fn cast(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn cast(b: &mut Builder, n: &mut Call) -> Result {
     let dtype = tensor::dtype(required("to", n.int("to")?)?)?;
     convert(b, n, dtype)
 }
 
-pub(super) fn cast_like(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn cast_like(b: &mut Builder, n: &mut Call) -> Result {
     let dtype = b.dtype(n.operand(1)?);
     convert(b, n, dtype)
 }
 
-fn convert(b: &mut Builder, n: &mut Call, dtype: DType) -> Result<Value> {
+fn convert(b: &mut Builder, n: &mut Call, dtype: DType) -> Result {
     // These two concern only the 8-bit floats, which are refused by their type.
     n.int("saturate")?;
     n.string("round_mode")?;
     b.cast(n.operand(0)?, dtype)
 }
 
-pub(super) fn bit_cast(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    ops::bits::bit_cast(b, n.operand(0)?, tensor::dtype(required("to", n.int("to")?)?)?)
-}
-
-pub(super) fn bit_shift(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn bit_shift(b: &mut Builder, n: &mut Call) -> Result {
     required("direction", n.string("direction")?)?;
     let left = n.choice("direction", &[("LEFT", true), ("RIGHT", false)])?;
     ops::arithmetic::shift(b, n.operands()?, left)

@@ -1,16 +1,13 @@
 //! Attention, rotary embeddings and updates of a cache.
 
-use tenfuse_ir::{BinaryOp, Builder, Condition, DType, Result, Size, Value, ensure};
 use tenfuse_ops::attention::{
     Mask, Scoring, attend_by_heads, join_heads, split_heads, with_past, write_cache,
 };
 use tenfuse_ops::pad::pad_axis;
-use tenfuse_ops::{self as ops, dimensions, rank, zeros};
 
-use crate::call::{Call, required};
-use crate::tensor;
+use super::prelude::*;
 
-pub(super) fn attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn attention(b: &mut Builder, n: &mut Call) -> Result {
     let mut operands: [Value; 3] = n.operands()?;
     let is_flat = rank(b, operands[0]) == 3;
     for (x, name) in operands.iter_mut().zip(["q_num_heads", "kv_num_heads", "kv_num_heads"]) {
@@ -77,22 +74,22 @@ pub(super) fn attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
 }
 
 /// Rotates `[batch, heads, length, depth]` by tables that broadcast to `[batch, length, width / 2]`.
-pub(super) fn rotate(
+pub fn rotate(
     b: &mut Builder,
     x: Value,
     tables: [Value; 2],
     width: &Size,
     interleaved: bool,
-) -> Result<Value> {
+) -> Result {
     let ([batch, _, length, _], half) = (dimensions(b, x)?, width.floor_div(2));
     let [cos, sin] = tables.map(|table| {
         let table = b.broadcast_to(table, &[batch.clone(), length.clone(), half.clone()])?;
-        b.reshape(table, &[batch.clone(), Size::ONE, length.clone(), half.clone()])
+        ops::with_axis(b, table, 1)
     });
     ops::encoding::rotate(b, x, [cos?, sin?], width, interleaved)
 }
 
-pub(super) fn rotary_embedding(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn rotary_embedding(b: &mut Builder, n: &mut Call) -> Result {
     let [mut x, mut cos, mut sin] = n.operands()?;
     let (is_flat, heads) = (rank(b, x) == 3, n.count_or_zero("num_heads")?);
     if is_flat {
@@ -107,7 +104,7 @@ pub(super) fn rotary_embedding(b: &mut Builder, n: &mut Call) -> Result<Value> {
     if is_flat { join_heads(b, turned) } else { Ok(turned) }
 }
 
-pub(super) fn tensor_scatter(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn tensor_scatter(b: &mut Builder, n: &mut Call) -> Result {
     let [cache, update] = n.operands()?;
     let axis = n.axis(-2, rank(b, cache))?;
     ensure!(axis > 0, Model, "the axis cannot be that of the batch");

@@ -1,13 +1,10 @@
 //! Operators that make tensors from attributes, sizes and positions.
 
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, DType, Op, Result, Scalar, Size, Tensor, Value, bail, ensure};
-use tenfuse_ops::{self as ops, dimensions, rank, single, zeros};
+use tenfuse_ir::Tensor;
 
-use crate::call::Call;
-use crate::tensor;
+use super::prelude::*;
 
-pub(super) fn constant(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn constant(b: &mut Builder, n: &mut Call) -> Result {
     let tensor = if let Some(tensor) = n.tensor("value")? {
         tensor
     } else if let Some(value) = n.int("value_int")? {
@@ -24,7 +21,7 @@ pub(super) fn constant(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.add(Op::Constant(tensor), &[])
 }
 
-pub(super) fn constant_of_shape(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn constant_of_shape(b: &mut Builder, n: &mut Call) -> Result {
     let shape = n.sizes(b, 0)?;
     let fill = n.tensor("value")?.unwrap_or_else(|| Scalar::from_f64(DType::F32, 0.0).into());
     match fill.scalars().next() {
@@ -33,7 +30,7 @@ pub(super) fn constant_of_shape(b: &mut Builder, n: &mut Call) -> Result<Value> 
     }
 }
 
-pub(super) fn range(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn range(b: &mut Builder, n: &mut Call) -> Result {
     let [start, limit, step] = n.operands()?.map(|x| single(b, x));
     let (start, limit, step) = (start?, limit?, step?);
     // The type to add half steps in, which is always f32 here.
@@ -65,14 +62,14 @@ fn range_length(b: &mut Builder, n: &mut Call) -> Result<Size> {
     Ok(if n.folder().is_nonnegative(&len) { len } else { len.maximum(0) })
 }
 
-pub(super) fn eye_like(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn eye_like(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let (shape, dtype) =
         (dimensions(b, x)?, n.int("dtype")?.map_or(Ok(b.dtype(x)), tensor::dtype)?);
     ops::create::eye(b, &shape, n.int("k")?.unwrap_or(0), dtype)
 }
 
-pub(super) fn triangle(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn triangle(b: &mut Builder, n: &mut Call) -> Result {
     let diagonal = match n.optional(1) {
         Some(diagonal) => single(b, diagonal)?,
         None => zeros(b, DType::I64, &[])?,
@@ -80,7 +77,7 @@ pub(super) fn triangle(b: &mut Builder, n: &mut Call) -> Result<Value> {
     ops::create::triangle(b, n.operand(0)?, diagonal, n.flag("upper", true)?)
 }
 
-pub(super) fn one_hot(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn one_hot(b: &mut Builder, n: &mut Call) -> Result {
     let ([indices, _, values], depth) = (n.operands()?, n.size(b, 1)?);
     let axis = n.axis(-1, rank(b, indices) + 1)?;
     let hot = ops::create::one_hot(b, indices, axis, &depth, n.opset >= 11)?;

@@ -1,13 +1,10 @@
 //! Gathers and scatters.
 
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, ReduceOp, Result, Value, ensure};
 use tenfuse_ops::index::Places;
-use tenfuse_ops::{self as ops, rank, without_axes};
 
-use crate::call::{self, Call};
+use super::prelude::*;
 
-pub(super) fn gather(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn gather(b: &mut Builder, n: &mut Call) -> Result {
     let [x, indices] = n.operands()?;
     let axis = n.axis(0, rank(b, x))?;
     // One constant index that is provably in range is a view.
@@ -21,18 +18,18 @@ pub(super) fn gather(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.take(x, indices, axis)
 }
 
-pub(super) fn elements(b: &mut Builder, n: &mut Call) -> Result<Places> {
+pub fn elements(b: &mut Builder, n: &mut Call) -> Result<Places> {
     let [x, indices] = n.operands()?;
     Places::along(b, x, n.axis(0, rank(b, x))?, indices)
 }
 
-pub(super) fn gather_nd(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn gather_nd(b: &mut Builder, n: &mut Call) -> Result {
     let ([x, indices], batch) = (n.operands()?, n.int("batch_dims")?.unwrap_or(0));
     ensure!((0..rank(b, x) as i64).contains(&batch), Model, "batch_dims cannot be {batch}");
     Places::tuples(b, x, indices, batch as usize)?.gather(b, x)
 }
 
-pub(super) fn scatter(b: &mut Builder, n: &mut Call, by_tuples: bool) -> Result<Value> {
+pub fn scatter(b: &mut Builder, n: &mut Call, by_tuples: bool) -> Result {
     use ReduceOp::*;
     let [x, indices, updates] = n.operands()?;
     let places = if by_tuples { Places::tuples(b, x, indices, 0) } else { elements(b, n) }?;
@@ -49,9 +46,9 @@ pub(super) fn scatter(b: &mut Builder, n: &mut Call, by_tuples: bool) -> Result<
     places.scatter(b, [x, updates], n.choice("reduction", &all)?)
 }
 
-pub(super) fn reverse_sequence(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn reverse_sequence(b: &mut Builder, n: &mut Call) -> Result {
     let [x, lengths] = n.operands()?;
     let given = [n.int("batch_axis")?.unwrap_or(1), n.int("time_axis")?.unwrap_or(0)];
-    let axes = call::axes(&given, rank(b, x))?;
+    let axes = ops::axes(&given, rank(b, x))?;
     ops::index::reverse_within(b, x, lengths, [axes[0], axes[1]])
 }

@@ -1,14 +1,13 @@
 //! The table of the operators in ONNX Runtime's own domain.
 
-use tenfuse_ir::{BinaryOp, Composite, UnaryOp};
 use tenfuse_ops::activation::{leaky_relu, swish};
 
 use super::arithmetic::binary;
 use super::fused::{self, on_reals};
+use super::prelude::*;
 use super::{normalize, quantize, slice, transformers, window};
-use crate::call::{Import, required};
 
-pub(super) fn find(operator: &str) -> Option<Import> {
+pub fn find(operator: &str) -> Option<Import> {
     Some(match operator {
         "Attention" => transformers::attention,
         "BiasGelu" => |b, n| transformers::gelu(b, n, Composite::Gelu),

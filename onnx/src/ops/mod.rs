@@ -12,6 +12,7 @@ mod microsoft;
 mod normalize;
 mod packed;
 mod pad;
+mod prelude;
 mod quantize;
 mod random;
 mod recurrent;

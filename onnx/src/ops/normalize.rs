@@ -1,18 +1,11 @@
 //! Softmax, the normalisations and the classification losses.
 
-use tenfuse_ir::{Builder, Composite, DType, Real, Result, Size, Value, bail, ensure};
 use tenfuse_ops::loss::{Classes, Reduction};
-use tenfuse_ops::{self as ops, as_indices, rank};
 use tenfuse_ops::{Repeated, repeat};
 
-use crate::call::{self, Call, required};
-use crate::tensor;
+use super::prelude::*;
 
-pub(super) fn softmax(
-    b: &mut Builder,
-    n: &mut Call,
-    composite: fn(Vec<usize>) -> Composite,
-) -> Result<Value> {
+pub fn softmax(b: &mut Builder, n: &mut Call, composite: fn(Vec<usize>) -> Composite) -> Result {
     let x = n.operand(0)?;
     b.composite(composite(softmax_axes(n, rank(b, x))?), &[x])
 }
@@ -21,7 +14,7 @@ fn softmax_axes(n: &mut Call, rank: usize) -> Result<Vec<usize>> {
     Ok(if n.opset < 13 { (n.axis(1, rank)?..rank).collect() } else { vec![n.axis(-1, rank)?] })
 }
 
-pub(super) fn hardmax(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn hardmax(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     ops::normalize::hardmax(b, x, &softmax_axes(n, rank(b, x))?)
 }
@@ -35,19 +28,19 @@ fn classes(b: &mut Builder, n: &mut Call) -> Result<(Classes, Value, Value)> {
     Ok((Classes { weight: n.optional(2), ignored, reduction, smoothing: 0.0 }, x, labels))
 }
 
-pub(super) fn negative_log_likelihood(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn negative_log_likelihood(b: &mut Builder, n: &mut Call) -> Result {
     let (classes, x, labels) = classes(b, n)?;
     classes.negative_log_likelihood(b, x, labels)
 }
 
-pub(super) fn cross_entropy(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn cross_entropy(b: &mut Builder, n: &mut Call) -> Result {
     let (classes, x, labels) = classes(b, n)?;
     Ok(n.give_all(&classes.cross_entropy(b, x, labels)?))
 }
 
-pub(super) fn mean_variance(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn mean_variance(b: &mut Builder, n: &mut Call) -> Result {
     let (x, epsilon) = (n.operand(0)?, n.float("epsilon", 1e-9)?);
-    let axes = call::axes(&n.ints("axes")?.unwrap_or_else(|| vec![0, 2, 3]), rank(b, x))?;
+    let axes = ops::axes(&n.ints("axes")?.unwrap_or_else(|| vec![0, 2, 3]), rank(b, x))?;
     let axes = if axes.is_empty() { (0..rank(b, x)).collect() } else { axes };
     ops::normalize::mean_variance(b, x, &axes, epsilon)
 }
@@ -62,7 +55,7 @@ fn stash_type(n: &mut Call) -> Result<DType> {
 }
 
 /// Applies a composite, which computes in f32 at least, in f64 if `stash` asks for that.
-fn stashed(b: &mut Builder, op: Composite, operands: &[Value], stash: DType) -> Result<Value> {
+fn stashed(b: &mut Builder, op: Composite, operands: &[Value], stash: DType) -> Result {
     if stash != DType::F64 {
         return b.composite(op, operands);
     }
@@ -72,7 +65,7 @@ fn stashed(b: &mut Builder, op: Composite, operands: &[Value], stash: DType) -> 
 }
 
 /// An operand with one element for each channel of `x`, in the precision that `x` is computed in.
-fn per_channel(b: &mut Builder, x: Value, operand: Value) -> Result<Value> {
+fn per_channel(b: &mut Builder, x: Value, operand: Value) -> Result {
     let Some(channels) = b.shape(x).get(1).cloned() else {
         bail!(Model, "{} has no axis of channels", b[x].ty)
     };
@@ -81,7 +74,7 @@ fn per_channel(b: &mut Builder, x: Value, operand: Value) -> Result<Value> {
     if b.dtype(operand).computed() == dtype { Ok(operand) } else { b.cast(operand, dtype) }
 }
 
-pub(super) fn batch(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn batch(b: &mut Builder, n: &mut Call) -> Result {
     let momentum = n.float("momentum", 0.9)?;
     let mut operands: [Value; 5] = n.operands()?;
     let shape = b.shape(operands[0]).to_vec();
@@ -111,15 +104,15 @@ pub(super) fn batch(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.reshape(result, &shape)
 }
 
-pub(super) fn instance(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn instance(b: &mut Builder, n: &mut Call) -> Result {
     let [x, scale, bias] = n.operands()?;
     let operands = [x, per_channel(b, x, scale)?, per_channel(b, x, bias)?];
     b.composite(Composite::InstanceNorm(epsilon(n)?), &operands)
 }
 
-pub(super) fn group(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn group(b: &mut Builder, n: &mut Call) -> Result {
     let [x, scale, bias] = n.operands()?;
-    let groups = required("num_groups", n.count("num_groups")?)?;
+    let groups = n.required_count("num_groups")?;
     let mut parameter = |mut operand| {
         // Before opset 21 there is one for each group.
         if n.opset < 21 && rank(b, x) > 1 && b.shape(operand) == [Size::from(groups)] {
@@ -136,7 +129,7 @@ fn trailing_axes(b: &Builder, n: &mut Call, x: Value) -> Result<Vec<usize>> {
     Ok((n.axis(-1, rank(b, x))?..rank(b, x)).collect())
 }
 
-pub(super) fn layer(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn layer(b: &mut Builder, n: &mut Call) -> Result {
     let [x, scale] = n.operands()?;
     let (axes, epsilon, stash) = (trailing_axes(b, n, x)?, epsilon(n)?, stash_type(n)?);
     if n.wants(1) || n.wants(2) {
@@ -150,7 +143,7 @@ pub(super) fn layer(b: &mut Builder, n: &mut Call) -> Result<Value> {
 }
 
 /// The result has the type of the scale.
-pub(super) fn rms(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn rms(b: &mut Builder, n: &mut Call) -> Result {
     let [x, scale] = n.operands()?;
     let norm = Composite::RmsNorm(trailing_axes(b, n, x)?, epsilon(n)?);
     let dtype = b.dtype(scale);
@@ -159,7 +152,7 @@ pub(super) fn rms(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.cast(result, dtype)
 }
 
-pub(super) fn lp(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn lp(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let axis = n.axis(-1, rank(b, x))?;
     let norm = match n.int("p")?.unwrap_or(2) {
@@ -170,8 +163,8 @@ pub(super) fn lp(b: &mut Builder, n: &mut Call) -> Result<Value> {
     ops::normalize::over_norm(b, x, |b, x| norm(b, x, &[axis]))
 }
 
-pub(super) fn local_response(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let size = required("size", n.count("size")?)?;
+pub fn local_response(b: &mut Builder, n: &mut Call) -> Result {
+    let size = n.required_count("size")?;
     let factors = [n.float("alpha", 1e-4)?, n.float("beta", 0.75)?, n.float("bias", 1.0)?];
     ops::normalize::local_response(b, n.operand(0)?, [(size - 1) / 2, size / 2], factors)
 }

@@ -1,11 +1,8 @@
 //! Codes that are packed into words or blocks.
 
-use tenfuse_ir::{Builder, DType, Result, Size, Value, bail, ensure};
 use tenfuse_ops::bits::{Digits, Packing};
-use tenfuse_ops::{self as ops, rank};
 
-use crate::call::{Call, required};
-use crate::tensor;
+use super::prelude::*;
 
 fn packing(b: &Builder, n: &mut Call, word: DType) -> Result<Packing> {
     let group = match (n.count("bits")?, n.count("radix")?, n.count("group_size")?) {
@@ -19,17 +16,17 @@ fn packing(b: &Builder, n: &mut Call, word: DType) -> Result<Packing> {
     Ok(Packing { group, word, axis: n.axis(-1, rank)? })
 }
 
-pub(super) fn pack(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn pack(b: &mut Builder, n: &mut Call) -> Result {
     let word = tensor::dtype(n.int("output_type")?.unwrap_or(2))?;
     packing(b, n, word)?.pack(b, n.operand(0)?)
 }
 
-pub(super) fn unpack(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn unpack(b: &mut Builder, n: &mut Call) -> Result {
     let (words, len) = (n.operand(0)?, n.size(b, 1)?);
     packing(b, n, b.dtype(words))?.unpack(b, words, &len)
 }
 
-pub(super) fn dequantize(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn dequantize(b: &mut Builder, n: &mut Call) -> Result {
     let (format, shape) = (required("format", n.string("format")?)?, n.ints("shape")?);
     let shape: Vec<Size> = required("shape", shape)?.into_iter().map(Size::from).collect();
     let dtype = tensor::dtype(n.int("output_dtype")?.unwrap_or(1))?;

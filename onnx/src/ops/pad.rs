@@ -1,12 +1,10 @@
 //! Padding, which may also crop.
 
-use tenfuse_ir::{Builder, Result, Size, Value, ensure};
 use tenfuse_ops::pad::{Mode, pad_from_within, pad_or_crop};
-use tenfuse_ops::{self as ops, rank, single};
 
-use crate::call::{self, Call, required};
+use super::prelude::*;
 
-pub(super) fn pad(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn pad(b: &mut Builder, n: &mut Call) -> Result {
     use Mode::*;
     let x = n.operand(0)?;
     let modes = [
@@ -36,7 +34,7 @@ pub(super) fn pad(b: &mut Builder, n: &mut Call) -> Result<Value> {
     }
 }
 
-pub(super) fn center(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn center(b: &mut Builder, n: &mut Call) -> Result {
     let (x, sizes) = (n.operand(0)?, n.sizes(b, 1)?);
     let axes = call::axes_or_all(n.ints("axes")?, rank(b, x))?;
     ensure!(sizes.len() == axes.len(), Model, "there is not one size for each axis");

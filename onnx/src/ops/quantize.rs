@@ -1,21 +1,18 @@
 //! Quantisation. Products of integers are exact, in i32.
 
-use tenfuse_ir::{Builder, DType, Result, Value, ensure};
 use tenfuse_ops::quantize::{self as linear, Granularity, centred, requantize};
 use tenfuse_ops::window::with_bias;
-use tenfuse_ops::{rank, single, zeros};
 
+use super::prelude::*;
 use super::window::convolve;
-use crate::call::Call;
 use crate::item::Item;
-use crate::tensor;
 
 fn granularity(n: &mut Call) -> Result<Granularity> {
     Ok(Granularity { axis: n.int("axis")?.unwrap_or(1), block: n.count_or_zero("block_size")? })
 }
 
 /// An operand of integers, and whether they have four bits.
-pub(super) fn codes(b: &Builder, item: Item) -> Result<(Value, bool)> {
+pub fn codes(b: &Builder, item: Item) -> Result<(Value, bool)> {
     let (value, is_narrow) = match item {
         Item::Nibbles(value) => (value, true),
         _ => (item.tensor()?, false),
@@ -29,7 +26,7 @@ fn type_code(n: &mut Call, name: &str) -> Result<Option<i64>> {
     Ok(n.int(name)?.filter(|&code| code != 0))
 }
 
-pub(super) fn quantize(b: &mut Builder, n: &mut Call) -> Result<Item> {
+pub fn quantize(b: &mut Builder, n: &mut Call) -> Result<Item> {
     let ([x, scale], granularity) = (n.operands()?, granularity(n)?);
     // This concerns only the 8-bit floats, which are refused by their type.
     n.int("saturate")?;
@@ -58,7 +55,7 @@ pub(super) fn quantize(b: &mut Builder, n: &mut Call) -> Result<Item> {
     Ok(if is_narrow { Item::Nibbles(result) } else { Item::Tensor(result) })
 }
 
-pub(super) fn dequantize(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn dequantize(b: &mut Builder, n: &mut Call) -> Result {
     let ((x, _), scale) = (codes(b, n.item(0)?)?, n.operand(1)?);
     let granularity = granularity(n)?;
     let dtype = type_code(n, "output_dtype")?.map_or(Ok(b.dtype(scale)), tensor::dtype)?;
@@ -69,30 +66,26 @@ pub(super) fn dequantize(b: &mut Builder, n: &mut Call) -> Result<Value> {
 }
 
 /// `x` as u8 over its own range, with the scale and the zero point.
-pub(super) fn dynamic_codes(b: &mut Builder, x: Value) -> Result<[Value; 3]> {
+pub fn dynamic_codes(b: &mut Builder, x: Value) -> Result<[Value; 3]> {
     let axes: Vec<usize> = (0..rank(b, x)).collect();
     let [codes, scale, zero] = linear::over_own_range(b, x, &axes)?;
     Ok([codes, single(b, scale)?, single(b, zero)?])
 }
 
 /// A parameter of a product's left operand, where a vector has one entry for each row.
-fn per_row(b: &mut Builder, parameter: Value) -> Result<Value> {
+fn per_row(b: &mut Builder, parameter: Value) -> Result {
     match rank(b, parameter) {
         1 if b[parameter].ty.count() != 1 => b.along(parameter, 0, 2),
         _ => per_column(b, parameter),
     }
 }
 
-pub(super) fn per_column(b: &mut Builder, parameter: Value) -> Result<Value> {
+pub fn per_column(b: &mut Builder, parameter: Value) -> Result {
     if b[parameter].ty.count() == 1 { single(b, parameter) } else { Ok(parameter) }
 }
 
 /// The product of the operands at these positions, each followed by that of its zero point.
-pub(super) fn product(
-    b: &mut Builder,
-    n: &mut Call,
-    [x, x_zero, y, y_zero]: [usize; 4],
-) -> Result<Value> {
+pub fn product(b: &mut Builder, n: &mut Call, [x, x_zero, y, y_zero]: [usize; 4]) -> Result {
     let x_zero = n.optional(x_zero).map(|zero| per_row(b, zero)).transpose()?;
     let y_zero = n.optional(y_zero).map(|zero| per_column(b, zero)).transpose()?;
     let (x, y) = (centred(b, n.operand(x)?, x_zero)?, centred(b, n.operand(y)?, y_zero)?);
@@ -100,11 +93,7 @@ pub(super) fn product(
 }
 
 /// As [`product`]. Centring comes first, so that the padding stands for the zero point.
-pub(super) fn convolution(
-    b: &mut Builder,
-    n: &mut Call,
-    [x, x_zero, w, w_zero]: [usize; 4],
-) -> Result<Value> {
+pub fn convolution(b: &mut Builder, n: &mut Call, [x, x_zero, w, w_zero]: [usize; 4]) -> Result {
     let (x, w) = (n.operand(x)?, n.operand(w)?);
     let x_zero = n.optional(x_zero).map(|zero| single(b, zero)).transpose()?;
     let w_zero = n.optional(w_zero).map(|zero| b.along(zero, 0, rank(b, w))).transpose()?;
@@ -112,14 +101,14 @@ pub(super) fn convolution(
     convolve(b, n, x, w)
 }
 
-pub(super) fn linear_matmul(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn linear_matmul(b: &mut Builder, n: &mut Call) -> Result {
     let sums = product(b, n, [0, 2, 3, 5])?;
     let (x, y) = (per_row(b, n.operand(1)?)?, per_column(b, n.operand(4)?)?);
     let (result, zero) = (per_row(b, n.operand(6)?)?, per_row(b, n.operand(7)?)?);
     requantize(b, sums, [x, y, result], zero)
 }
 
-pub(super) fn linear_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn linear_conv(b: &mut Builder, n: &mut Call) -> Result {
     let sums = convolution(b, n, [0, 2, 3, 5])?;
     let sums = with_bias(b, sums, n.optional(8))?;
     let (x, weights) = (single(b, n.operand(1)?)?, b.along(n.operand(4)?, 1, rank(b, sums))?);

@@ -1,14 +1,9 @@
 //! Operators that draw random numbers.
 
-use tenfuse_ir::{
-    Builder, Composite, DType, Op, Real, Result, Scalar, Size, TensorType, Value, ensure,
-};
 use tenfuse_ops::random::Source;
-use tenfuse_ops::single;
 
-use crate::call::{Call, required};
+use super::prelude::*;
 use crate::proto;
-use crate::tensor;
 
 /// Whether a node could need the call's draw.
 pub(crate) fn may_draw(node: &proto::Node) -> bool {
@@ -36,28 +31,28 @@ fn result(b: &Builder, n: &mut Call, like: bool) -> Result<TensorType> {
     Ok(TensorType::new(n.int("dtype")?.map_or(Ok(dtype), tensor::dtype)?, shape))
 }
 
-pub(super) fn uniform(b: &mut Builder, n: &mut Call, like: bool) -> Result<Value> {
+pub fn uniform(b: &mut Builder, n: &mut Call, like: bool) -> Result {
     let ty = result(b, n, like)?;
     source(b, n)?.uniform(b, &ty, n.float("low", 0.0)?, n.float("high", 1.0)?)
 }
 
-pub(super) fn normal(b: &mut Builder, n: &mut Call, like: bool) -> Result<Value> {
+pub fn normal(b: &mut Builder, n: &mut Call, like: bool) -> Result {
     let ty = result(b, n, like)?;
     source(b, n)?.normal(b, &ty, n.float("mean", 0.0)?, n.float("scale", 1.0)?)
 }
 
-pub(super) fn bernoulli(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn bernoulli(b: &mut Builder, n: &mut Call) -> Result {
     let (drawn, ty) = (source(b, n)?.bernoulli(b, n.operand(0)?)?, result(b, n, true)?);
     b.cast(drawn, ty.dtype)
 }
 
-pub(super) fn multinomial(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn multinomial(b: &mut Builder, n: &mut Call) -> Result {
     let samples = n.count("sample_size")?.unwrap_or(1);
     let chosen = source(b, n)?.choose_by_logits(b, n.operand(0)?, samples.into())?;
     b.cast(chosen, n.int("dtype")?.map_or(Ok(DType::I32), tensor::dtype)?)
 }
 
-pub(super) fn dropout(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn dropout(b: &mut Builder, n: &mut Call) -> Result {
     let (x, stated) = (n.operand(0)?, n.float("ratio", 0.5)?);
     let (shape, dtype) = (b.shape(x).to_vec(), b.dtype(x));
     let ratio = n.optional(1).unwrap_or_else(|| b.scalar(Scalar::from_f64(DType::F64, stated)));

@@ -1,12 +1,9 @@
 //! RNN, GRU and LSTM.
 
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Condition, Result, Size, Value, ensure};
 use tenfuse_ops::recurrent::{Activation, Cell, Kind};
-use tenfuse_ops::{self as ops, as_indices, dimensions, stack, without_axes, zeros};
 
 use super::activation;
-use crate::call::{Call, required};
+use super::prelude::*;
 
 /// Reads `count` activations. Each takes as many of the listed parameters as it has.
 fn activations(n: &mut Call, defaults: &[&str], count: usize) -> Result<Vec<Activation>> {
@@ -20,7 +17,7 @@ fn activations(n: &mut Call, defaults: &[&str], count: usize) -> Result<Vec<Acti
     names[..count].iter().map(|name| activation::named(name, parameter)).collect()
 }
 
-pub(super) fn recurrent(b: &mut Builder, n: &mut Call, kind: Kind) -> Result<Value> {
+pub fn recurrent(b: &mut Builder, n: &mut Call, kind: Kind) -> Result {
     let (gates, states, defaults, variant): (usize, usize, &[&str], _) = match kind {
         Kind::Plain => (1, 1, &["Tanh"], false),
         Kind::Gru => (3, 1, &["Sigmoid", "Tanh"], n.flag("linear_before_reset", false)?),

@@ -1,18 +1,15 @@
 //! Resize and Upsample.
 
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Condition, DType, Result, Scalar, Size, Value, ensure, error};
-use tenfuse_ops::rank;
 use tenfuse_ops::resize::{Mapping, Method, Mode, Rounding, Stretch};
 use tenfuse_ops::scale::{Factor, scaled_sizes};
 
-use crate::call::{self, Call, required};
+use super::prelude::*;
 use crate::fold::{Entry, Ratio};
 
 /// Choosing among scales that are not constants doubles the terms of the choice with each axis.
 const MOST_TERMS: usize = 16;
 
-pub(super) fn upsample(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn upsample(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let method = Method {
         mode: n.choice("mode", &[("nearest", Mode::Nearest), ("linear", Mode::Linear)])?,
@@ -36,7 +33,7 @@ pub(super) fn upsample(b: &mut Builder, n: &mut Call) -> Result<Value> {
     method.apply(b, x, stretches)
 }
 
-pub(super) fn resize(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn resize(b: &mut Builder, n: &mut Call) -> Result {
     if n.opset < 11 {
         return upsample(b, n);
     }
@@ -57,11 +54,8 @@ pub(super) fn resize(b: &mut Builder, n: &mut Call) -> Result<Value> {
     };
     if method.mapping == Mapping::Crop && has_region {
         let region = b.cast(n.operand(1)?, DType::F32)?;
-        let region = b.conform(
-            region,
-            &[(2 * axes.len()).into()],
-            "roi does not have two ends for each axis",
-        )?;
+        let complaint = "roi does not have two ends for each axis";
+        let region = b.conform(region, &[(2 * axes.len()).into()], complaint)?;
         for (at, stretch) in stretches.iter_mut().enumerate() {
             let [start, end] = [at, at + axes.len()].map(|at| b.slice(region, 0, Span::new(at, 1)));
             stretch.region = Some([start?, end?]);
@@ -77,10 +71,8 @@ fn by_scales(b: &mut Builder, x: Value, axes: &[usize], scales: &[Entry]) -> Res
         if let Entry::Known(ratio @ Ratio { numerator: p, denominator: q, .. }) = scale {
             b.require(Condition::at_most(1, p.minimum(q)), "a scale is not positive")?;
             let float = ratio.to_scalar().map(|scale| scale.cast(DType::F32));
-            known.push((
-                b.shape(x)[axis].clone(),
-                Factor { quotient: (p.clone(), q.clone()), float },
-            ));
+            let factor = Factor { quotient: (p.clone(), q.clone()), float };
+            known.push((b.shape(x)[axis].clone(), factor));
         }
     }
     let mut known = scaled_sizes(b, &known)?.into_iter();
@@ -111,11 +103,8 @@ fn by_sizes(
         let (own, so_far) = (to * &q, &p * from);
         let takes_over = if cover { so_far.less(own) } else { own.less(so_far) };
         (p, q) = (&p + &takes_over * (to - &p), &q + &takes_over * (from - &q));
-        ensure!(
-            p.terms().len() <= MOST_TERMS,
-            Unsupported,
-            "too many axes keep their aspect ratio"
-        );
+        let fits = p.terms().len() <= MOST_TERMS;
+        ensure!(fits, Unsupported, "too many axes keep their aspect ratio");
     }
     for stretch in &mut stretches {
         stretch.to = (&stretch.from * &p * 2 + &q).floor_div(&q * 2);

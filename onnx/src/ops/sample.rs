@@ -1,15 +1,13 @@
 //! Reading an image between its pixels, at coordinates that depend on data.
 
-use tenfuse_ir::{Builder, Result, Value, bail};
 use tenfuse_ops::resize::Mode;
 use tenfuse_ops::sample::{Outside, RoiAlign};
 use tenfuse_ops::window::with_bias;
-use tenfuse_ops::{self as ops};
 
+use super::prelude::*;
 use super::window::read_geometry;
-use crate::call::{Call, positive};
 
-pub(super) fn grid_sample(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn grid_sample(b: &mut Builder, n: &mut Call) -> Result {
     let names = if n.opset < 20 { ["bilinear", "bicubic"] } else { ["linear", "cubic"] };
     let modes = [(names[0], Mode::Linear), ("nearest", Mode::Nearest), (names[1], Mode::Cubic)];
     let (mode, aligned) = (n.choice("mode", &modes)?, n.flag("align_corners", false)?);
@@ -19,12 +17,7 @@ pub(super) fn grid_sample(b: &mut Builder, n: &mut Call) -> Result<Value> {
     ops::sample::grid_sample(b, n.operands()?, mode, outside, aligned)
 }
 
-pub(super) fn affine_grid(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let sizes = n.sizes(b, 1)?;
-    ops::sample::affine_grid(b, n.operand(0)?, &sizes, n.flag("align_corners", false)?)
-}
-
-pub(super) fn roi_align(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn roi_align(b: &mut Builder, n: &mut Call) -> Result {
     let mappings = [("half_pixel", true), ("output_half_pixel", false)];
     let centred = n.opset >= 16 && n.choice("coordinate_transformation_mode", &mappings)?;
     let is_mean = n.choice("mode", &[("avg", true), ("max", false)])?;
@@ -33,7 +26,7 @@ pub(super) fn roi_align(b: &mut Builder, n: &mut Call) -> Result<Value> {
     ops::sample::roi_align(b, n.operands()?, &RoiAlign { bins, scale, ratio, centred, is_mean })
 }
 
-pub(super) fn deform_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn deform_conv(b: &mut Builder, n: &mut Call) -> Result {
     let operands @ [x, weights, _] = n.operands()?;
     let geometry = read_geometry(b, n, x, Some(weights))?;
     let groups = [n.count("group")?, n.count("offset_group")?].map(|count| count.unwrap_or(1));
@@ -41,7 +34,7 @@ pub(super) fn deform_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
     with_bias(b, y, n.optional(3))
 }
 
-pub(super) fn max_roi_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn max_roi_pool(b: &mut Builder, n: &mut Call) -> Result {
     let Some(&[rows, columns]) = n.ints("pooled_shape")?.as_deref() else {
         bail!(Model, "pooled_shape must have 2 entries")
     };

@@ -1,12 +1,11 @@
 //! Operators that keep some of their data, so that the size of the result depends on it.
 
-use tenfuse_ir::{Builder, DType, Result, Scalar, Size, Value, ensure};
+use tenfuse_ops::flat;
 use tenfuse_ops::select::positions_where;
-use tenfuse_ops::{self as ops, flat, rank, single, stack, zeros};
 
-use crate::call::Call;
+use super::prelude::*;
 
-pub(super) fn non_zero(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn non_zero(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     if rank(b, x) == 0 {
         let positions = positions_where(b, x)?;
@@ -25,14 +24,14 @@ fn along_axis(b: &mut Builder, n: &mut Call) -> Result<(Value, usize)> {
     }
 }
 
-pub(super) fn compress(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn compress(b: &mut Builder, n: &mut Call) -> Result {
     let ((x, axis), condition) = (along_axis(b, n)?, n.operand(1)?);
     ensure!(rank(b, condition) == 1, Model, "the condition is {}, not a vector", b[condition].ty);
     let positions = positions_where(b, condition)?;
     b.take(x, positions, axis)
 }
 
-pub(super) fn suppress(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn suppress(b: &mut Builder, n: &mut Call) -> Result {
     let defaults = [(2, DType::I64, 0.0), (3, DType::F32, 0.0), (4, DType::F32, f64::NEG_INFINITY)];
     let [most, overlap, floor] = defaults.map(|(index, dtype, default)| match n.optional(index) {
         Some(limit) => single(b, limit),
@@ -43,7 +42,7 @@ pub(super) fn suppress(b: &mut Builder, n: &mut Call) -> Result<Value> {
     stack(b, &columns, 1)
 }
 
-pub(super) fn unique(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn unique(b: &mut Builder, n: &mut Call) -> Result {
     let (x, axis) = along_axis(b, n)?;
     let results = ops::select::unique(b, x, axis, n.flag("sorted", true)?)?;
     Ok(n.give_all(&results))

@@ -1,14 +1,11 @@
 //! Sequences and optionals, and the table of operators that take or give more than tensors.
 
-use tenfuse_ir::{Builder, Condition, DType, Result, Size, Value, bail, ensure, error};
 use tenfuse_ops::ragged::Packed;
-use tenfuse_ops::{self as ops, rank, single, stack, without_axes};
 
+use super::prelude::*;
 use super::quantize::quantize;
-use crate::call::{Call, required};
 use crate::fold::SMALL;
 use crate::item::{Item, Sequence, truth};
-use crate::tensor;
 
 /// A split into more parts than this is packed, even if their number is known.
 const MOST_LISTED: usize = 1024;
@@ -33,11 +30,8 @@ pub(crate) fn find(operator: &str) -> Option<ItemImporter> {
         "SequenceConstruct" => |b, n| {
             let values = n.variadic()?;
             let dtype = b.dtype(values[0]);
-            ensure!(
-                values.iter().all(|&x| b.dtype(x) == dtype),
-                Model,
-                "the tensors differ in type"
-            );
+            let fits = values.iter().all(|&x| b.dtype(x) == dtype);
+            ensure!(fits, Model, "the tensors differ in type");
             Ok(Item::Sequence(Sequence::Listed(dtype, values)))
         },
         "SequenceEmpty" => |_, n| {
@@ -95,7 +89,7 @@ fn position(b: &mut Builder, n: &mut Call, index: usize, len: &Size, last: &Size
     Ok(position)
 }
 
-fn at(b: &mut Builder, n: &mut Call) -> Result<Value> {
+fn at(b: &mut Builder, n: &mut Call) -> Result {
     let (sequence, _) = (sequence(n)?, n.operand(1)?);
     let len = sequence.len(b);
     let position = position(b, n, 1, &len, &(&len - 1))?;
@@ -161,7 +155,7 @@ fn split(b: &mut Builder, n: &mut Call) -> Result<Sequence> {
     Ok(Sequence::Listed(b.dtype(x), parts))
 }
 
-fn join(b: &mut Builder, n: &mut Call) -> Result<Value> {
+fn join(b: &mut Builder, n: &mut Call) -> Result {
     let sequence = sequence(n)?;
     let (axis, stacks, count) =
         (required("axis", n.int("axis")?)?, n.flag("new_axis", false)?, sequence.len(b));

@@ -1,13 +1,12 @@
 //! Operators that read a shape, or rearrange a tensor without losing elements.
 
-use tenfuse_ir::{Builder, Condition, DType, Op, Result, Size, Value, bail, ensure};
-use tenfuse_ops::{self as ops, measure_all, rank};
+use tenfuse_ops::measure_all;
 use tenfuse_ops::{Repeated, repeat};
 
-use crate::call::{self, Call, required};
+use super::prelude::*;
 use crate::fold::{Entry, whole};
 
-pub(super) fn shape(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn shape(b: &mut Builder, n: &mut Call) -> Result {
     let shape = b.shape(n.operand(0)?);
     let rank = shape.len() as i64;
     let clamped = |axis: i64| (if axis < 0 { axis + rank } else { axis }).clamp(0, rank) as usize;
@@ -18,12 +17,7 @@ pub(super) fn shape(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.add(Op::Sizes(sizes), &[])
 }
 
-pub(super) fn size(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let count = b[n.operand(0)?].ty.count();
-    b.size_value(&count, DType::I64)
-}
-
-pub(super) fn reshape(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn reshape(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let (from, entries) = (b.shape(x).to_vec(), n.entries(b, 1)?);
     let copies = !n.flag("allowzero", false)?;
@@ -79,7 +73,7 @@ fn with_measured(
     Ok(known.into_iter().filter_map(|size| size.or_else(|| measured.next())).collect())
 }
 
-pub(super) fn flatten(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn flatten(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let (axis, rank) = (n.int("axis")?.unwrap_or(1), rank(b, x));
     let axis = if axis == rank as i64 { rank } else { ops::axis(axis, rank)? };
@@ -88,11 +82,11 @@ pub(super) fn flatten(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.reshape(x, &shape)
 }
 
-pub(super) fn squeeze(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn squeeze(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let shape = b.shape(x).to_vec();
     let axes = match n.moved_integers(b, "axes", 13, 1)? {
-        Some(axes) if !axes.is_empty() || n.opset >= 13 => call::axes(&axes, shape.len())?,
+        Some(axes) if !axes.is_empty() || n.opset >= 13 => ops::axes(&axes, shape.len())?,
         _ => {
             for size in shape.iter().filter(|size| size.as_const().is_none()) {
                 let is_one = size.less(2) - size.less(1);
@@ -105,26 +99,26 @@ pub(super) fn squeeze(b: &mut Builder, n: &mut Call) -> Result<Value> {
     ops::view::squeeze(b, x, &axes)
 }
 
-pub(super) fn unsqueeze(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn unsqueeze(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let axes = required("axes", n.moved_integers(b, "axes", 13, 1)?)?;
     let mut shape = b.shape(x).to_vec();
-    let mut axes = call::axes(&axes, shape.len() + axes.len())?;
+    let mut axes = ops::axes(&axes, shape.len() + axes.len())?;
     axes.sort_unstable();
     axes.into_iter().for_each(|axis| shape.insert(axis, Size::ONE));
     b.reshape(x, &shape)
 }
 
-pub(super) fn transpose(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn transpose(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let order = match n.ints("perm")? {
-        Some(order) => call::axes(&order, rank(b, x))?,
+        Some(order) => ops::axes(&order, rank(b, x))?,
         None => (0..rank(b, x)).rev().collect(),
     };
     b.permute(x, &order)
 }
 
-pub(super) fn expand(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn expand(b: &mut Builder, n: &mut Call) -> Result {
     let usual = rank(b, n.operand(0)?);
     n.presume_len(b, 1, usual)?;
     let x = n.operand(0)?;
@@ -133,18 +127,18 @@ pub(super) fn expand(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.broadcast_to(x, &shape)
 }
 
-pub(super) fn tile(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn tile(b: &mut Builder, n: &mut Call) -> Result {
     let (x, repeats) = (n.operand(0)?, n.sizes(b, 1)?);
     ensure!(repeats.len() == rank(b, x), Model, "cannot tile {} by {repeats:?}", b[x].ty);
     repeat(b, x, &repeats, Repeated::Whole)
 }
 
 /// DepthToSpace and SpaceToDepth.
-pub(super) fn blocks(
+pub fn blocks(
     b: &mut Builder,
     n: &mut Call,
-    rearrange: fn(&mut Builder, Value, &Size, bool) -> Result<Value>,
-) -> Result<Value> {
-    let side = required("blocksize", n.count("blocksize")?)?.into();
+    rearrange: fn(&mut Builder, Value, &Size, bool) -> Result,
+) -> Result {
+    let side = n.required_count("blocksize")?.into();
     rearrange(b, n.operand(0)?, &side, n.choice("mode", &[("DCR", false), ("CRD", true)])?)
 }

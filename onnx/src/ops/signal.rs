@@ -1,22 +1,19 @@
 //! The Fourier operators, and the windows and filters that go with them.
 
-use tenfuse_ir::{Builder, DType, Result, Size, Value, bail};
 use tenfuse_ops::fourier::Transform;
-use tenfuse_ops::{self as ops, dimensions, rank};
 
-use crate::call::{Call, positive};
-use crate::tensor;
+use super::prelude::*;
 
 fn output_type(n: &mut Call) -> Result<DType> {
     tensor::dtype(n.int("output_datatype")?.unwrap_or(1))
 }
 
-pub(super) fn cosine_window(b: &mut Builder, n: &mut Call, coefficients: &[f64]) -> Result<Value> {
+pub fn cosine_window(b: &mut Builder, n: &mut Call, coefficients: &[f64]) -> Result {
     let len = n.size(b, 0)?;
     ops::signal::cosine_window(b, len, coefficients, n.flag("periodic", true)?, output_type(n)?)
 }
 
-pub(super) fn hamming_window(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn hamming_window(b: &mut Builder, n: &mut Call) -> Result {
     let coefficients = match n.opset {
         ..29 => [25.0 / 46.0, -21.0 / 46.0],
         _ => [n.float("alpha", 0.54)?, -n.float("beta", 0.46)?],
@@ -24,12 +21,12 @@ pub(super) fn hamming_window(b: &mut Builder, n: &mut Call) -> Result<Value> {
     cosine_window(b, n, &coefficients)
 }
 
-pub(super) fn mel_weights(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn mel_weights(b: &mut Builder, n: &mut Call) -> Result {
     let (filters, len, [_, _, rate, low, high]) = (n.size(b, 0)?, n.size(b, 1)?, n.operands()?);
     ops::signal::mel_weights(b, filters, len, [rate, low, high], output_type(n)?)
 }
 
-pub(super) fn dft(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn dft(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let axis = match n.opset {
         ..20 => n.int("axis")?.unwrap_or(1),
@@ -49,7 +46,7 @@ pub(super) fn dft(b: &mut Builder, n: &mut Call) -> Result<Value> {
     Transform::new(len, inverse, one_sided).along(b, x, axis)
 }
 
-pub(super) fn stft(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn stft(b: &mut Builder, n: &mut Call) -> Result {
     let (mut x, window) = (n.operand(0)?, n.optional(2));
     // PyTorch exports a real signal without the last axis.
     if let [batch, len] = b.shape(x) {

@@ -1,20 +1,17 @@
 //! Cutting tensors apart and joining them.
 
-use tenfuse_ir::graph::Span;
-use tenfuse_ir::{Builder, Op, Result, Size, Value, ensure};
 use tenfuse_ops::view::{BEYOND, Extent};
-use tenfuse_ops::{self as ops, rank};
 
-use crate::call::{self, Call, required};
+use super::prelude::*;
 use crate::fold::{Entry, Folder};
 
-pub(super) fn concat(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn concat(b: &mut Builder, n: &mut Call) -> Result {
     let parts = n.variadic()?;
     let axis = ops::axis(required("axis", n.int("axis")?)?, rank(b, parts[0]))?;
     b.concat(&parts, axis)
 }
 
-pub(super) fn slice(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn slice(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let listed = n.optional(3).and_then(|axes| b[axes].ty.count().as_usize());
     if n.opset >= 10 {
@@ -37,14 +34,14 @@ pub(super) fn slice(b: &mut Builder, n: &mut Call) -> Result<Value> {
     n.folder().note_extents(shape);
     let whole: Vec<Span> = shape.iter().map(|size| Span::new(0, size)).collect();
     let mut spans = whole.clone();
-    for (at, axis) in call::axes(&axes, shape.len())?.into_iter().enumerate() {
+    for (at, axis) in ops::axes(&axes, shape.len())?.into_iter().enumerate() {
         spans[axis] = span(n.folder(), &shape[axis], &starts[at], &ends[at], steps[at]);
     }
     if spans == whole { Ok(x) } else { b.add(Op::Slice(spans), &[x]) }
 }
 
 /// A slice whose bounds or steps are only known when the model runs.
-fn slice_by_data(b: &mut Builder, n: &mut Call, mut x: Value) -> Result<Value> {
+fn slice_by_data(b: &mut Builder, n: &mut Call, mut x: Value) -> Result {
     let (starts, ends) = (n.entries(b, 1)?, n.entries(b, 2)?);
     let count = starts.len();
     let axes = n.integers(b, 3)?.unwrap_or_else(|| (0..count as i64).collect());
@@ -57,7 +54,7 @@ fn slice_by_data(b: &mut Builder, n: &mut Call, mut x: Value) -> Result<Value> {
         Entry::Known(ratio) => ratio.whole(),
         Entry::Data(_) => None,
     };
-    for (at, axis) in call::axes(&axes, rank(b, x))?.into_iter().enumerate() {
+    for (at, axis) in ops::axes(&axes, rank(b, x))?.into_iter().enumerate() {
         let size = b.shape(x)[axis].clone();
         let fixed_step = fixed(&steps[at])
             .and_then(|step| step.as_const())
@@ -81,7 +78,7 @@ fn span(folder: &Folder, size: &Size, start: &Size, end: &Size, step: i64) -> Sp
     axis.span(axis.raised(axis.position(start)), axis.position(end), step)
 }
 
-pub(super) fn split(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn split(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let axis = n.axis(0, rank(b, x))?;
     let (size, count) = (b.shape(x)[axis].clone(), n.result_count().max(1));

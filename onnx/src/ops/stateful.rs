@@ -1,12 +1,10 @@
 //! Operators that carry a state along an axis, other than the recurrent networks.
 
-use tenfuse_ir::{Builder, Result, Value};
 use tenfuse_ops::stateful::LinearAttention;
-use tenfuse_ops::{self as ops, rank};
 
-use crate::call::{Call, required};
+use super::prelude::*;
 
-pub(super) fn causal_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn causal_conv(b: &mut Builder, n: &mut Call) -> Result {
     let (operands @ [x, _], dilation) = (n.operands()?, n.count("dilation")?.unwrap_or(1));
     let gated = n.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
     let [y, present] =
@@ -16,7 +14,7 @@ pub(super) fn causal_conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
     b.cast(y, b.dtype(x))
 }
 
-pub(super) fn linear_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn linear_attention(b: &mut Builder, n: &mut Call) -> Result {
     let rules = [
         ("gated_delta", (true, true)),
         ("linear", (false, false)),
@@ -26,8 +24,8 @@ pub(super) fn linear_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
     let (decays, corrects) = n.choice("update_rule", &rules)?;
     // This is a hint for a schedule, with no effect on the result.
     n.int("chunk_size")?;
-    let query_heads = required("q_num_heads", n.count("q_num_heads")?)?;
-    let key_heads = required("kv_num_heads", n.count("kv_num_heads")?)?;
+    let query_heads = n.required_count("q_num_heads")?;
+    let key_heads = n.required_count("kv_num_heads")?;
     let heads = n.count_or_zero("v_num_heads")?.unwrap_or(key_heads);
     let attention = LinearAttention {
         heads: [query_heads, key_heads, heads],
@@ -39,9 +37,4 @@ pub(super) fn linear_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
     };
     let results = attention.apply(b, n.operands()?)?;
     Ok(n.give_all(&results))
-}
-
-pub(super) fn log_cumulative_sum_exp(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let x = n.operand(0)?;
-    ops::stateful::log_cumulative_sum_exp(b, x, n.axis(0, rank(b, x))?)
 }

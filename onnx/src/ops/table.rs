@@ -1,16 +1,16 @@
 //! The table of the standard operators.
 
-use tenfuse_ir::{BinaryOp, Builder, CompareOp, Composite, ReduceOp, Result, UnaryOp};
-use tenfuse_ops::{self as ops, activation as act, combined, elementary};
+use tenfuse_ir::CompareOp;
+use tenfuse_ops::{activation as act, combined, elementary};
 
 use super::arithmetic::{binary, in_reals};
+use super::prelude::*;
 use super::reduce::reduction;
 use super::{
     activation, arithmetic, attention, create, index, linear, microsoft, normalize, packed, pad,
     quantize, random, recurrent, reduce, resize, sample, select, sequence, shape, signal, slice,
     stateful, window,
 };
-use crate::call::{Call, Import};
 use crate::item::Item;
 
 /// Whether an operator has an importer. Its name starts with any domain but the standard one.
@@ -44,7 +44,10 @@ fn find(operator: &str) -> Option<Import> {
         "Acos" => |b, n| elementary::acos(b, n.operand(0)?),
         "Acosh" => |b, n| elementary::acosh(b, n.operand(0)?),
         "Add" => |b, n| binary(b, n, BinaryOp::Add),
-        "AffineGrid" => sample::affine_grid,
+        "AffineGrid" => |b, n| {
+            let sizes = n.sizes(b, 1)?;
+            ops::sample::affine_grid(b, n.operand(0)?, &sizes, n.flag("align_corners", false)?)
+        },
         "And" | "BitwiseAnd" => |b, n| binary(b, n, BinaryOp::And),
         "ArgMax" => |b, n| reduce::position_of(b, n, ReduceOp::Max),
         "ArgMin" => |b, n| reduce::position_of(b, n, ReduceOp::Min),
@@ -56,14 +59,19 @@ fn find(operator: &str) -> Option<Import> {
         "AveragePool" => window::average_pool,
         "BatchNormalization" => normalize::batch,
         "Bernoulli" => random::bernoulli,
-        "BitCast" => arithmetic::bit_cast,
+        "BitCast" => |b, n| {
+            ops::bits::bit_cast(b, n.operand(0)?, tensor::dtype(required("to", n.int("to")?)?)?)
+        },
         "BitShift" => arithmetic::bit_shift,
         "BlackmanWindow" => |b, n| signal::cosine_window(b, n, &ops::signal::BLACKMAN),
         "Cast" => arithmetic::cast,
         "CastLike" => arithmetic::cast_like,
         "CausalConvWithState" => stateful::causal_conv,
         "Ceil" => |b, n| b.unary(UnaryOp::Ceil, n.operand(0)?),
-        "Celu" => activation::celu,
+        "Celu" => |b, n| {
+            let alpha = n.float("alpha", 1.0)?;
+            act::elu(b, n.operand(0)?, alpha, alpha, 1.0)
+        },
         "CenterCropPad" => pad::center,
         "Clip" => activation::clip,
         "Col2Im" => window::col_to_im,
@@ -89,7 +97,9 @@ fn find(operator: &str) -> Option<Import> {
         "DynamicQuantizeLinear" => {
             |b, n| quantize::dynamic_codes(b, n.operand(0)?).map(|all| n.give_all(&all))
         }
-        "Einsum" => linear::einsum,
+        "Einsum" => |b, n| {
+            ops::einsum::einsum(b, required("equation", n.string("equation")?)?, &n.variadic()?)
+        },
         "Elu" => |b, n| act::elu(b, n.operand(0)?, n.float("alpha", 1.0)?, 1.0, 1.0),
         "Equal" => |b, n| b.compare(CompareOp::Eq, n.operand(0)?, n.operand(1)?),
         "Erf" => |b, n| in_reals(b, n.operand(0)?, |b, x| b.unary(UnaryOp::Erf, x)),
@@ -108,7 +118,10 @@ fn find(operator: &str) -> Option<Import> {
         "Gemm" => linear::gemm,
         "GlobalAveragePool" => window::global_average_pool,
         "GlobalLpPool" => window::global_lp_pool,
-        "GlobalMaxPool" => window::global_max_pool,
+        "GlobalMaxPool" => |b, n| {
+            let x = n.operand(0)?;
+            b.composite(Composite::FirstMax((2..rank(b, x)).collect()), &[x])
+        },
         "Greater" => |b, n| b.compare(CompareOp::Lt, n.operand(1)?, n.operand(0)?),
         "GreaterOrEqual" => |b, n| b.compare(CompareOp::Le, n.operand(1)?, n.operand(0)?),
         "GridSample" => sample::grid_sample,
@@ -122,7 +135,11 @@ fn find(operator: &str) -> Option<Import> {
         "HardSwish" => |b, n| act::hardswish(b, n.operand(0)?),
         "Hardmax" => normalize::hardmax,
         "InstanceNormalization" => normalize::instance,
-        "IsInf" => arithmetic::is_inf,
+        "IsInf" => |b, n| {
+            let (negative, positive) =
+                (n.flag("detect_negative", true)?, n.flag("detect_positive", true)?);
+            ops::arithmetic::is_infinite(b, n.operand(0)?, negative, positive)
+        },
         "IsNaN" => |b, n| ops::arithmetic::is_nan(b, n.operand(0)?),
         "LRN" => normalize::local_response,
         "LSTM" => |b, n| recurrent::recurrent(b, n, ops::recurrent::Kind::Lstm),
@@ -133,7 +150,10 @@ fn find(operator: &str) -> Option<Import> {
         "LinearAttention" => stateful::linear_attention,
         "Log" => |b, n| b.unary(UnaryOp::Log, n.operand(0)?),
         "Log1p" => |b, n| b.unary(UnaryOp::Log1p, n.operand(0)?),
-        "LogCumSumExp" => stateful::log_cumulative_sum_exp,
+        "LogCumSumExp" => |b, n| {
+            let x = n.operand(0)?;
+            ops::stateful::log_cumulative_sum_exp(b, x, n.axis(0, rank(b, x))?)
+        },
         "LogSoftmax" => |b, n| normalize::softmax(b, n, Composite::LogSoftmax),
         "LpNormalization" => normalize::lp,
         "LpPool" => window::lp_pool,
@@ -202,7 +222,10 @@ fn find(operator: &str) -> Option<Import> {
         "SimplifiedLayerNormalization" => normalize::rms,
         "Sin" => |b, n| b.unary(UnaryOp::Sin, n.operand(0)?),
         "Sinh" => |b, n| elementary::sinh(b, n.operand(0)?),
-        "Size" => shape::size,
+        "Size" => |b, n| {
+            let count = b[n.operand(0)?].ty.count();
+            b.size_value(&count, DType::I64)
+        },
         "Slice" => slice::slice,
         "Softmax" => |b, n| normalize::softmax(b, n, Composite::Softmax),
         "SoftmaxCrossEntropyLoss" => normalize::cross_entropy,

@@ -1,21 +1,14 @@
 //! The operators of ONNX Runtime's own domain that published transformers use.
 
-use tenfuse_ir::graph::Span;
 use tenfuse_ir::graph::{BlockMatrix, BlockSpec};
-use tenfuse_ir::{
-    BinaryOp, Builder, Composite, Condition, DType, Real, Result, Size, Value, bail, ensure,
-};
 use tenfuse_ops::attention::{
     Mask, Scoring, attend_by_heads, extend_cache, first_new, join_heads, split_heads, with_past,
 };
 use tenfuse_ops::bits::packed_zeros;
 use tenfuse_ops::encoding::counted_from;
-use tenfuse_ops::{
-    self as ops, as_indices, dimensions, plus, rank, single, stack, without_axes, zeros,
-};
 
 use super::attention::rotate;
-use crate::call::{Call, positive, required};
+use super::prelude::*;
 
 /// Consecutive parts of the last axis.
 fn thirds(b: &mut Builder, x: Value, widths: [Size; 3]) -> Result<[Value; 3]> {
@@ -23,12 +16,12 @@ fn thirds(b: &mut Builder, x: Value, widths: [Size; 3]) -> Result<[Value; 3]> {
     Ok([parts[0], parts[1], parts[2]])
 }
 
-pub(super) fn gelu(b: &mut Builder, n: &mut Call, composite: Composite) -> Result<Value> {
+pub fn gelu(b: &mut Builder, n: &mut Call, composite: Composite) -> Result {
     let x = plus(b, n.operand(0)?, n.optional(1))?;
     b.composite(composite, &[x])
 }
 
-pub(super) fn skip_norm(b: &mut Builder, n: &mut Call, centres: bool) -> Result<Value> {
+pub fn skip_norm(b: &mut Builder, n: &mut Call, centres: bool) -> Result {
     let [x, skip, scale] = n.operands()?;
     let sum = plus(b, x, Some(skip))?;
     let sum = plus(b, sum, n.optional(if centres { 4 } else { 3 }))?;
@@ -43,10 +36,9 @@ pub(super) fn skip_norm(b: &mut Builder, n: &mut Call, centres: bool) -> Result<
 }
 
 /// A product with weights that are packed into bytes, with a scale for each block of a column.
-pub(super) fn matmul_n_bits(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn matmul_n_bits(b: &mut Builder, n: &mut Call) -> Result {
     let [x, packed, scales] = n.operands()?;
-    let [depth, columns, block] =
-        ["K", "N", "block_size"].map(|name| required(name, n.count(name)?));
+    let [depth, columns, block] = ["K", "N", "block_size"].map(|name| n.required_count(name));
     let (depth, columns, block, bits) = (depth?, columns?, block?, n.count("bits")?.unwrap_or(4));
     ensure!(matches!(bits, 2 | 4 | 8), Unsupported, "weights of {bits} bits are not supported");
     ensure!(b.dtype(packed) == DType::U8, Model, "{} are not packed weights", b[packed].ty);
@@ -76,7 +68,7 @@ fn rotate_at(
     [cos, sin, positions]: [Value; 3],
     width: Option<usize>,
     interleaved: bool,
-) -> Result<Value> {
+) -> Result {
     let [_, half] = dimensions(b, cos)?;
     let width = width.map_or(half * 2, Size::from);
     let [cos, sin] = [cos, sin].map(|table| {
@@ -86,7 +78,7 @@ fn rotate_at(
     rotate(b, x, [cos?, sin?], &width, interleaved)
 }
 
-pub(super) fn rotary_embedding(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn rotary_embedding(b: &mut Builder, n: &mut Call) -> Result {
     let [mut x, positions, cos, sin] = n.operands()?;
     n.unused(&[("is_packed_batching", 0)])?;
     ensure!(n.float("scale", 1.0)? == 1.0, Unsupported, "a scale is not supported");
@@ -119,7 +111,7 @@ fn attend_padded(
     operands: [Value; 3],
     new: &Size,
     [padding, bias]: [Option<Value>; 2],
-) -> Result<Value> {
+) -> Result {
     let ([batch, _, queries, _], keys) =
         (dimensions(b, operands[0])?, b.shape(operands[1])[2].clone());
     let (mut mask, penalty) =
@@ -151,9 +143,9 @@ fn attend_padded(
     join_heads(b, result)
 }
 
-pub(super) fn attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn attention(b: &mut Builder, n: &mut Call) -> Result {
     n.unused(&[("do_rotary", 0), ("past_present_share_buffer", 0), ("rotary_embedding_dim", 0)])?;
-    let (heads, [x, weights]) = (required("num_heads", n.count("num_heads")?)?, n.operands()?);
+    let (heads, [x, weights]) = (n.required_count("num_heads")?, n.operands()?);
     let projected = b.matmul(x, weights)?;
     let projected = plus(b, projected, n.optional(2))?;
     let [_, length, whole] = dimensions(b, projected)?;
@@ -177,8 +169,8 @@ pub(super) fn attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
     attend_padded(b, n, [query?, key, value], &length, masks)
 }
 
-pub(super) fn multi_head_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let heads = required("num_heads", n.count("num_heads")?)?;
+pub fn multi_head_attention(b: &mut Builder, n: &mut Call) -> Result {
+    let heads = n.required_count("num_heads")?;
     ensure!(n.optional(2).is_some(), Unsupported, "packed keys and values are not supported");
     let (mut operands, mut start): ([Value; 3], _) = (n.operands()?, Size::ZERO);
     for (index, x) in operands.iter_mut().enumerate() {
@@ -199,7 +191,7 @@ pub(super) fn multi_head_attention(b: &mut Builder, n: &mut Call) -> Result<Valu
 }
 
 /// Each sample's cache is filled from the start, and has its own length.
-pub(super) fn group_query_attention(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn group_query_attention(b: &mut Builder, n: &mut Call) -> Result {
     n.unused(&[
         ("causal", 1),
         ("qk_output", 0),
@@ -208,8 +200,8 @@ pub(super) fn group_query_attention(b: &mut Builder, n: &mut Call) -> Result<Val
     ])?;
     let smooth = n.int("smooth_softmax")?.is_some_and(|smooth| smooth > 0);
     ensure!(!smooth, Unsupported, "smooth_softmax is not supported");
-    let heads = required("num_heads", n.count("num_heads")?)?;
-    let shared = required("kv_num_heads", n.count("kv_num_heads")?)?;
+    let heads = n.required_count("num_heads")?;
+    let shared = n.required_count("kv_num_heads")?;
     let (first, counts) = (n.operand(0)?, [heads, shared, shared]);
     let [batch, length, whole] = dimensions(b, first)?;
     let mut operands = match n.optional(1) {
@@ -252,7 +244,7 @@ pub(super) fn group_query_attention(b: &mut Builder, n: &mut Call) -> Result<Val
 }
 
 /// The sum of BERT's embeddings, normalised. Its second result is the length of each sample's mask.
-pub(super) fn embed_and_normalize(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn embed_and_normalize(b: &mut Builder, n: &mut Call) -> Result {
     let tokens = n.operand(0)?;
     let [batch, length] = dimensions(b, tokens)?;
     let positions = n.optional(8).map_or_else(|| ops::iota(b, length), Ok)?;

@@ -1,14 +1,12 @@
 //! Convolution and pooling, which slide a window over the axes after the batch and the channels.
 
-use tenfuse_ir::{Builder, Composite, ReduceOp, Result, Size, Value, ensure};
 use tenfuse_ops::reduce::p_norm;
-use tenfuse_ops::window::{AutoPad, Geometry, image, with_bias};
-use tenfuse_ops::{self as ops, rank};
+use tenfuse_ops::window::{AutoPad, Geometry, Padding, image, with_bias};
 
-use crate::call::{Call, positive, required};
+use super::prelude::*;
 
 /// Reads the attributes. The window is that of the `weights`, if there are any.
-pub(super) fn read_geometry(
+pub fn read_geometry(
     b: &Builder,
     n: &mut Call,
     x: Value,
@@ -33,7 +31,7 @@ pub(super) fn read_geometry(
 }
 
 /// Reads the attributes other than the window's size.
-pub(super) fn with_window(n: &mut Call, image: Vec<Size>, window: Vec<Size>) -> Result<Geometry> {
+pub fn with_window(n: &mut Call, image: Vec<Size>, window: Vec<Size>) -> Result<Geometry> {
     let count = image.len();
     let strides = steps(n, "strides", count)?.unwrap_or_else(|| vec![1; count]);
     let dilations = steps(n, "dilations", count)?.unwrap_or_else(|| vec![1; count]);
@@ -64,19 +62,19 @@ fn steps(n: &mut Call, name: &str, count: usize) -> Result<Option<Vec<usize>>> {
     steps.map(|steps| steps.into_iter().map(|x| positive(name, x)).collect()).transpose()
 }
 
-pub(super) fn conv(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn conv(b: &mut Builder, n: &mut Call) -> Result {
     let [x, weights] = n.operands()?;
     let y = convolve(b, n, x, weights)?;
     with_bias(b, y, n.optional(2))
 }
 
 /// A convolution with the geometry that the node's attributes give.
-pub(super) fn convolve(b: &mut Builder, n: &mut Call, x: Value, weights: Value) -> Result<Value> {
+pub fn convolve(b: &mut Builder, n: &mut Call, x: Value, weights: Value) -> Result {
     let geometry = read_geometry(b, n, x, Some(weights))?;
     geometry.conv(b, [x, weights], n.count("group")?.unwrap_or(1))
 }
 
-pub(super) fn conv_transpose(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn conv_transpose(b: &mut Builder, n: &mut Call) -> Result {
     let [x, weights] = n.operands()?;
     let geometry = read_geometry(b, n, x, Some(weights))?;
     let (count, groups) = (geometry.image.len(), n.count("group")?.unwrap_or(1));
@@ -86,16 +84,21 @@ pub(super) fn conv_transpose(b: &mut Builder, n: &mut Call) -> Result<Value> {
     with_bias(b, y, n.optional(2))
 }
 
-pub(super) fn col_to_im(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn col_to_im(b: &mut Builder, n: &mut Call) -> Result {
     let (x, image, window) = (n.operand(0)?, n.sizes(b, 1)?, n.sizes(b, 2)?);
     ensure!(image.len() == window.len(), Model, "the image and the block differ in rank");
     ops::overlap::fold(b, x, &with_window(n, image, window)?)
 }
 
-pub(super) fn max_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
+fn read_pool(b: &Builder, n: &mut Call) -> Result<(Value, Geometry, Padding)> {
     let x = n.operand(0)?;
     let geometry = read_geometry(b, n, x, None)?;
     let padding = geometry.pool_padding(n.flag("ceil_mode", false)?);
+    Ok((x, geometry, padding))
+}
+
+pub fn max_pool(b: &mut Builder, n: &mut Call) -> Result {
+    let (x, geometry, padding) = read_pool(b, n)?;
     let [max, mut positions] = geometry.max_pool(b, x, &padding)?;
     if n.flag("storage_order", false)? {
         positions = ops::pool::by_columns(b, positions, &geometry.image)?;
@@ -103,10 +106,8 @@ pub(super) fn max_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     Ok(n.give_all(&[max, positions]))
 }
 
-pub(super) fn average_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let x = n.operand(0)?;
-    let geometry = read_geometry(b, n, x, None)?;
-    let padding = geometry.pool_padding(n.flag("ceil_mode", false)?);
+pub fn average_pool(b: &mut Builder, n: &mut Call) -> Result {
+    let (x, geometry, padding) = read_pool(b, n)?;
     // The padding that counts as elements. The specification leaves open whether that includes the
     // overhang of `ceil_mode`. Its tests count it, but only cover dilated windows. Plain windows
     // come from frameworks that have no dilated average and do not count it.
@@ -119,37 +120,28 @@ pub(super) fn average_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
     geometry.average_pool(b, x, &padding, &counted)
 }
 
-pub(super) fn global_average_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn global_average_pool(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
-    let axes: Vec<usize> = (2..rank(b, x)).collect();
-    b.mean(x, &axes)
-}
-
-pub(super) fn global_max_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let x = n.operand(0)?;
-    let axes: Vec<usize> = (2..rank(b, x)).collect();
-    b.composite(Composite::FirstMax(axes), &[x])
+    b.mean(x, &Vec::from_iter(2..rank(b, x)))
 }
 
 fn power(n: &mut Call) -> Result<f64> {
     Ok(n.count("p")?.unwrap_or(2) as f64)
 }
 
-pub(super) fn lp_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
-    let x = n.operand(0)?;
-    let geometry = read_geometry(b, n, x, None)?;
-    let padding = geometry.pool_padding(n.flag("ceil_mode", false)?);
-    p_norm(b, n.operand(0)?, power(n)?, |b, x| geometry.sums(b, x, &padding))
+pub fn lp_pool(b: &mut Builder, n: &mut Call) -> Result {
+    let (x, geometry, padding) = read_pool(b, n)?;
+    p_norm(b, x, power(n)?, |b, x| geometry.sums(b, x, &padding))
 }
 
-pub(super) fn global_lp_pool(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn global_lp_pool(b: &mut Builder, n: &mut Call) -> Result {
     p_norm(b, n.operand(0)?, power(n)?, |b, x| {
         b.reduce(ReduceOp::Sum, x, &Vec::from_iter(2..rank(b, x)))
     })
 }
 
 /// The indices count through the whole of the result.
-pub(super) fn max_unpool(b: &mut Builder, n: &mut Call) -> Result<Value> {
+pub fn max_unpool(b: &mut Builder, n: &mut Call) -> Result {
     let [x, indices] = n.operands()?;
     let geometry = read_geometry(b, n, x, None)?;
     ensure!(geometry.auto_pad == AutoPad::Explicit, Model, "it takes no auto_pad");

@@ -1,12 +1,10 @@
 //! A traced body, and what can be told of its indices before it is lifted.
 
 use rustc_hash::FxHashMap;
-use tenfuse_ir::{
-    BinaryOp, Builder, CompareOp, Condition, DType, Graph, Op, ReduceOp, Result, Size, TensorType,
-    UnaryOp, Value, ensure,
-};
+use tenfuse_ir::{CompareOp, Graph};
 
 use super::indices::Indices;
+use crate::prelude::*;
 
 /// The most nodes of a condition that are searched for comparisons.
 const LONGEST_CONDITION: usize = 256;
@@ -32,14 +30,14 @@ pub struct Notation {
 }
 
 impl Notation {
-    fn leaf(&mut self, body: &mut Builder, ty: TensorType, leaf: Leaf) -> Result<Value> {
+    fn leaf(&mut self, body: &mut Builder, ty: TensorType, leaf: Leaf) -> Result {
         let value = body.input(&format!("leaf{}", self.leaves.len()), ty, None)?;
         self.leaves.insert(value, leaf);
         Ok(value)
     }
 
     /// A new index, which runs from 0 up to `extent`.
-    pub fn index(&mut self, body: &mut Builder, extent: &Size) -> Result<Value> {
+    pub fn index(&mut self, body: &mut Builder, extent: &Size) -> Result {
         body.require(Condition::at_most(0, extent), "a size is negative")?;
         let index = Leaf::Index(self.indices.add(extent.clone()));
         self.leaf(body, TensorType::new::<Size>(DType::I64, []), index)
@@ -53,7 +51,7 @@ impl Notation {
         indices: &[Value],
         element: Value,
         op: Option<ReduceOp>,
-    ) -> Result<Value> {
+    ) -> Result {
         let ty = &body[element].ty;
         ensure!(ty.rank() == 0, Model, "the function must give one element, not {ty}");
         let indices = indices.iter().filter_map(|value| match self.leaves.get(value) {

@@ -1,12 +1,11 @@
 //! Sums of products, as matrix products and convolutions.
 
-use tenfuse_ir::graph::{ConvSpec, Span};
-use tenfuse_ir::{BinaryOp, Builder, Op, Result, Size, Value};
+use tenfuse_ir::graph::ConvSpec;
 
 use super::indices::{Indices, Lifted, factors, union};
 use super::read::Read;
 use crate::einsum::{Labelled, sum_of_products};
-use crate::parts::reversed;
+use crate::prelude::*;
 
 /// The most image axes that the routines for convolution take.
 const MOST_WINDOWS: usize = 3;

@@ -1,6 +1,8 @@
 //! Indices, the expressions that are made of them, and values that have an axis for each.
 
-use tenfuse_ir::{Atom, Builder, Result, Size, Value};
+use tenfuse_ir::Atom;
+
+use crate::prelude::*;
 
 /// The extent of each index. An index is known by its place here, and in a [`Size`] it is the axis
 /// with that number.
@@ -81,7 +83,7 @@ impl Lifted {
     }
 
     /// The value with an axis for each of the `wanted` indices, among which are its own.
-    pub fn aligned(&self, b: &mut Builder, all: &Indices, wanted: &[usize]) -> Result<Value> {
+    pub fn aligned(&self, b: &mut Builder, all: &Indices, wanted: &[usize]) -> Result {
         let axes = wanted.iter().map(|index| self.indices.iter().position(|own| own == index));
         let (shape, own) = (b.shape(self.value).to_vec(), self.own_shape(b));
         let order: Vec<usize> =

@@ -1,18 +1,13 @@
 //! Lifting each node of a body.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::formula::formula;
-use tenfuse_ir::graph::{Lookup, Span};
-use tenfuse_ir::{
-    BinaryOp, Builder, Composite, DType, Graph, Node, Op, ReduceOp, Result, Size, UnaryOp, Value,
-    bail, ensure,
-};
+use tenfuse_ir::{Graph, Node};
 
 use super::body::{Analysis, Leaf, Notation};
 use super::contract::{Factor, contract};
 use super::indices::{Indices, Lifted, factors, union};
 use super::read::{Read, bounds, overhang};
-use crate::parts::{combined, iota, never_from_end, with_size, without_axes};
+use crate::prelude::*;
 use crate::view::Extent;
 
 /// A longer product is not taken apart any further.
@@ -24,8 +19,8 @@ pub fn spell(
     b: &mut Builder,
     (notation, body): (&Notation, &Graph),
     result: Value,
-    outer: &mut dyn FnMut(&mut Builder, Value) -> Result<Value>,
-) -> Result<Value> {
+    outer: &mut dyn FnMut(&mut Builder, Value) -> Result,
+) -> Result {
     if let Some((_, node)) = body.nodes().find(|(_, node)| node.op.is_barrier()) {
         let what = "control flow, custom gradients or sizes that depend on data";
         bail!(Unsupported, "{}: index notation cannot hold {what}; move them out", node.origin);
@@ -53,11 +48,8 @@ pub fn spell(
     }
     lifter.b.set_origin(origin);
     let Lifted { value, indices } = &lifter.lifted[&result];
-    ensure!(
-        indices.is_empty(),
-        Model,
-        "an index is used outside the function that it was given to"
-    );
+    let fits = indices.is_empty();
+    ensure!(fits, Model, "an index is used outside the function that it was given to");
     Ok(*value)
 }
 

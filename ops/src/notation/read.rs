@@ -1,10 +1,7 @@
 //! Reading a tensor at subscripts that are affine in the indices.
 
-use tenfuse_ir::graph::{Span, WindowSpec};
-use tenfuse_ir::{Builder, Condition, Op, Result, Size, Value, bail};
-
 use super::indices::{Indices, Lifted, factors, union};
-use crate::parts::{flat, reversed, zeros};
+use crate::prelude::*;
 
 /// A tensor with a subscript for each axis. All of them are within range.
 #[derive(Clone)]
