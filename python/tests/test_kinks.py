@@ -23,6 +23,7 @@ BLIND = "mask = Constant <value = bool[2, 2] {1, 1, 0, 0}> ()"
 Case = tuple[str, Callable[[Any], Any], Any, Any, Any]
 CASES: dict[str, Case] = {
     "relu": ("y = Relu(x)", ops.relu, [-INF, 0, INF], [0, 0, INF], [0, 0, 1]),
+    "softsign": ("y = Softsign(x)", ops.softsign, [-1, 0, 3], [-0.5, 0, 0.75], [0.25, 1, 0.0625]),
     "leaky_relu": (
         "y = LeakyRelu <alpha = 0.25> (x)",
         lambda x: ops.leaky_relu(x, 0.25),

@@ -54,7 +54,7 @@ def model(text: str) -> onnx.ModelProto:
     return onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 21]> model ' + text)
 
 
-def blocks(page: Path, language: str) -> list[str]:
+def blocks(page: Path, language: str) -> list[Any]:
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
@@ -99,6 +99,13 @@ def test_python(page: Path) -> None:
             run_traced(block, names)
         else:
             exec(block, names)
+
+
+@pages_with(r"\w+ title=\S+")
+def test_excerpts(page: Path) -> None:
+    """A block with a title quotes that file, which the other tests compile and run."""
+    for path, text in blocks(page, r"\w+ title=(\S+)"):
+        assert text in (ROOT / path).read_text(), path
 
 
 def command(*arguments: str) -> None:
