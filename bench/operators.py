@@ -18,7 +18,7 @@ from cases import MICROSOFT
 IMPORTER = Path(__file__).resolve().parent.parent / "onnx/src"
 # The files with a table of operators, and the domain of the names in each.
 TABLES = {
-    "ops/mod.rs": "",
+    "ops/table.rs": "",
     "ops/sequence.rs": "",
     "control/mod.rs": "",
     "ops/microsoft.rs": f"{MICROSOFT}.",
