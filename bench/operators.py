@@ -22,7 +22,6 @@ TABLES = {
     "ops/sequence.rs": "",
     "control/mod.rs": "",
     "ops/microsoft.rs": f"{MICROSOFT}.",
-    "ops/fused.rs": f"{MICROSOFT}.",
 }
 
 
