@@ -20,7 +20,7 @@ IMPORTER = Path(__file__).resolve().parent.parent / "onnx/src"
 TABLES = {
     "ops/table.rs": "",
     "ops/sequence.rs": "",
-    "control/mod.rs": "",
+    "operator.rs": "",
     "ops/microsoft.rs": f"{MICROSOFT}.",
 }
 
