@@ -46,7 +46,7 @@ impl Tensor {
 
 impl Attribute {
     fn entries(&self) -> usize {
-        let tensor = self.t.as_deref().map_or(0, Tensor::entries);
+        let tensor = self.tensors().map(Tensor::entries).sum::<usize>();
         1 + self.s.len() + self.floats.len() + self.ints.len() + self.strings.len() + tensor
     }
 }
@@ -71,8 +71,8 @@ impl Function {
 impl Graph {
     /// Without its nodes.
     pub(crate) fn bulk(&self) -> usize {
-        let listed = self.initializer.iter().map(Tensor::entries).sum::<usize>();
+        let listed = self.stored().map(Tensor::entries).sum::<usize>();
         let entries = listed + values(&self.input) + values(&self.output);
-        1 + self.initializer.len() + entries / ENTRIES
+        1 + self.stored().count() + entries / ENTRIES
     }
 }

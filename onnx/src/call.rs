@@ -8,9 +8,9 @@ use tenfuse_ops::{axes, axis};
 
 use crate::external::ExternalData;
 use crate::fold::{Entry, Folder, Known};
-use crate::item::Item;
+use crate::item::{Item, Narrow};
 use crate::proto::{self, Attribute};
-use crate::tensor;
+use crate::{sparse, tensor};
 
 /// Adds the nodes for one use of an operator, and returns its first result.
 pub(crate) type Import = fn(&mut Builder, &mut Call) -> Result<Value>;
@@ -69,7 +69,7 @@ impl<'a, 'm> Call<'a, 'm> {
     fn check_operands_read(&self) -> Result<()> {
         let opset = self.opset;
         if let Some(index) = self.operand_read.iter().position(|read| !read) {
-            let name = &self.node.input[index];
+            let name = self.operand_name(index);
             let kind =
                 if matches!(self.operands[index], Some(Item::Tensor(_))) { "" } else { "such " };
             bail!(Model, "the operator takes no {kind}operand {index} ('{name}') in opset {opset}");
@@ -90,13 +90,17 @@ impl<'a, 'm> Call<'a, 'm> {
         Ok(self.results)
     }
 
-    /// Replaces the operands, which must all have been read, for another operator's importer. Each
-    /// has the position of one that the node lists.
+    /// Replaces the operands, which must all have been read, for another operator's importer.
     pub fn restate(&mut self, operands: &[Option<Value>]) -> Result<()> {
         self.check_operands_read()?;
         self.operands = operands.iter().map(|operand| operand.map(Item::Tensor)).collect();
         self.operand_read = operands.iter().map(Option::is_none).collect();
         Ok(())
+    }
+
+    /// An operand that [`Call::restate`] has added has no name.
+    fn operand_name(&self, index: usize) -> &'m str {
+        self.node.input.get(index).map_or("", String::as_str)
     }
 
     /// How many operands the node lists.
@@ -169,8 +173,8 @@ impl<'a, 'm> Call<'a, 'm> {
 
     /// An operand that must be known at import. It becomes a key if that would make it so.
     pub fn constant(&mut self, b: &mut Builder, index: usize) -> Result<Tensor> {
-        let (value, node) = (self.operand(index)?, self.node);
-        let name = &node.input[index];
+        let value = self.operand(index)?;
+        let name = self.operand_name(index);
         let known = self.folder.demand(b, value)?;
         known.ok_or_else(|| {
             error!(Unsupported, "operand '{name}' must be constant but depends on data")
@@ -212,7 +216,7 @@ impl<'a, 'm> Call<'a, 'm> {
     ) -> Result<T> {
         let value = self.operand(index)?;
         read(self.folder, b, value)
-            .map_err(|error| error.at(format_args!("operand '{}'", self.node.input[index])))
+            .map_err(|error| error.at(format_args!("operand '{}'", self.operand_name(index))))
     }
 
     /// The elements of an operand, each known or else left to be computed.
@@ -240,7 +244,12 @@ impl<'a, 'm> Call<'a, 'm> {
     /// As [`Call::sizes`], for an operand with one element.
     pub fn size(&mut self, b: &mut Builder, index: usize) -> Result<Size> {
         let mut sizes = self.sizes(b, index)?;
-        ensure!(sizes.len() == 1, Model, "operand '{}' must be one number", self.node.input[index]);
+        ensure!(
+            sizes.len() == 1,
+            Model,
+            "operand '{}' must be one number",
+            self.operand_name(index)
+        );
         Ok(sizes.remove(0))
     }
 
@@ -252,7 +261,12 @@ impl<'a, 'm> Call<'a, 'm> {
         let tensor = self.constant(b, index)?;
         limits::check_list(tensor.len())?;
         let integers: Option<_> = tensor.scalars().map(|x| x.to_int()?.try_into().ok()).collect();
-        ensure!(integers.is_some(), Model, "operand '{}' must be integers", self.node.input[index]);
+        ensure!(
+            integers.is_some(),
+            Model,
+            "operand '{}' must be integers",
+            self.operand_name(index)
+        );
         Ok(integers)
     }
 
@@ -360,10 +374,10 @@ impl<'a, 'm> Call<'a, 'm> {
         texts.map(Some).map_err(|_| error!(Model, "the attribute '{name}' is not text"))
     }
 
-    /// The meaning of a string attribute. The first of the `choices` is the default.
+    /// The meaning of a string attribute, in either case. An absent or empty one is the first choice.
     pub fn choice<T: Copy>(&mut self, name: &str, choices: &[(&str, T)]) -> Result<T> {
-        let given = self.string(name)?.unwrap_or(choices[0].0);
-        let chosen = choices.iter().find(|(spelling, _)| *spelling == given);
+        let given = self.string(name)?.filter(|given| !given.is_empty()).unwrap_or(choices[0].0);
+        let chosen = choices.iter().find(|(spelling, _)| spelling.eq_ignore_ascii_case(given));
         chosen.map(|&(_, meaning)| meaning).ok_or_else(|| {
             let known = list(choices.iter().map(|(spelling, _)| spelling));
             error!(Unsupported, "{name} '{given}' is not supported, only {known}")
@@ -382,6 +396,30 @@ impl<'a, 'm> Call<'a, 'm> {
     pub fn tensor(&mut self, name: &str) -> Result<Option<Tensor>> {
         let tensor = self.attribute(name, Attribute::TENSOR)?.and_then(|a| a.t.as_deref());
         tensor.map(|tensor| tensor::convert(tensor, self.external)).transpose()
+    }
+
+    /// A Constant's dense or sparse tensor, which may have a narrow type, and the code of that type.
+    pub fn stored(&mut self) -> Result<Option<(Tensor, i32)>> {
+        if let Some(dense) =
+            self.attribute("value", Attribute::TENSOR)?.and_then(|a| a.t.as_deref())
+        {
+            return Ok(Some((tensor::initializer(dense, self.external)?, dense.data_type)));
+        }
+        let sparse = self.attribute("sparse_value", Attribute::SPARSE_TENSOR)?;
+        let Some(sparse) = sparse.and_then(|a| a.sparse_tensor.as_deref()) else { return Ok(None) };
+        let code = sparse.values.as_ref().map_or(0, |values| values.data_type);
+        Ok(Some((sparse::dense(sparse, self.external)?, code)))
+    }
+
+    /// Lets the operands of a narrow type be read as the tensors that hold them, and gives that type.
+    pub fn hold_narrow(&mut self) -> Result<Option<Narrow>> {
+        let first = self.operands.first().and_then(|item| item.as_ref()?.narrow());
+        for item in self.operands.iter_mut().flatten() {
+            let Some((value, narrow)) = item.narrow() else { continue };
+            ensure!(first.is_some_and(|(_, x)| x == narrow), Model, "the operands differ in type");
+            *item = Item::Tensor(value);
+        }
+        Ok(first.map(|(_, narrow)| narrow))
     }
 }
 

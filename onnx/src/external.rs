@@ -32,7 +32,7 @@ impl ExternalData {
         let location = location(tensor)?;
         let data = self.open(location).and_then(|file| {
             let offset = number(tensor, "offset")?.unwrap_or(0);
-            let length = number(tensor, "length")?.unwrap_or(needed);
+            let length = number(tensor, "length")?.filter(|&length| length > 0).unwrap_or(needed);
             ensure!(length == needed, Model, "the length is {length} bytes, not {needed}");
             let held = file.len().saturating_sub(offset);
             ensure!(
@@ -76,10 +76,10 @@ impl ExternalData {
 pub(crate) fn files(model: &proto::Model) -> Result<Vec<String>> {
     let tensors = model.graphs().into_iter().flat_map(|graph| {
         let attributes = graph.node.iter().flat_map(|node| &node.attribute);
-        graph.initializer.iter().chain(attributes.filter_map(|attribute| attribute.t.as_deref()))
+        let sparse = graph.sparse_initializer.iter().flat_map(proto::SparseTensor::parts);
+        graph.initializer.iter().chain(sparse).chain(attributes.flat_map(proto::Attribute::tensors))
     });
-    let tensors =
-        tensors.chain(model.function_attributes().filter_map(|attribute| attribute.t.as_deref()));
+    let tensors = tensors.chain(model.function_attributes().flat_map(proto::Attribute::tensors));
     let external = tensors.filter(|tensor| tensor.data_location == proto::Tensor::EXTERNAL);
     let mut locations: Vec<&str> = external.map(location).collect::<Result<_>>()?;
     let mut seen = FxHashSet::default();

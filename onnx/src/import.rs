@@ -11,13 +11,10 @@ use crate::external::ExternalData;
 use crate::fold::{Assumed, Folder};
 use crate::function::Functions;
 use crate::inputs::Dimensions;
-use crate::item::Item;
+use crate::item::{Item, Narrow};
 use crate::lineage::Lineages;
 use crate::operator::{is_control, operator, origin};
 use crate::{ops, order, proto, tensor};
-
-/// Earlier operator sets have other rules for broadcasting.
-const OLDEST_OPSET: i64 = 7;
 
 /// Values with their names.
 pub(crate) type Named<'a> = Vec<(&'a str, Item)>;
@@ -62,17 +59,26 @@ impl<'a> Importer<'a> {
     }
 
     pub fn initializers(&mut self, graph: &'a proto::Graph) -> Result<FxHashMap<&'a str, Tensor>> {
-        let mut initializers: FxHashMap<&str, Tensor> = FxHashMap::default();
-        for initializer @ proto::Tensor { name, .. } in &graph.initializer {
-            let read = if stays_in_pairs(graph, initializer) {
-                tensor::pairs
-            } else {
-                tensor::initializer
+        let (mut initializers, mut forms) = (FxHashMap::default(), FxHashMap::default());
+        let mut sparse = graph.sparse_initializer.iter();
+        ensure!(
+            sparse.clone().all(|x| x.values.is_some()),
+            Model,
+            "a sparse initializer has no values"
+        );
+        for (at, stored @ proto::Tensor { name, data_type, dims, .. }) in graph.stored().enumerate()
+        {
+            let tensor = match (at >= graph.initializer.len()).then(|| sparse.next()).flatten() {
+                Some(own) => crate::sparse::dense(own, self.external),
+                None if stays_in_pairs(graph, stored) => tensor::pairs(stored, self.external),
+                None => tensor::initializer(stored, self.external),
             };
-            let tensor = read(initializer, self.external);
             let tensor = tensor.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
-            let fresh = initializers.insert(name, tensor).is_none();
-            ensure!(fresh, Model, "two initializers are '{name}'");
+            // As in ONNX Runtime, the last of those with one name counts.
+            let form = (data_type, tensor::nibble_holder((*data_type).into()).map(|_| dims));
+            let agrees = forms.insert(name, form).is_none_or(|earlier| earlier == form);
+            ensure!(agrees, Model, "two initializers of different types are '{name}'");
+            initializers.insert(name.as_str(), tensor);
         }
         Ok(initializers)
     }
@@ -161,23 +167,23 @@ impl<'a> Importer<'a> {
         graph: &'a proto::Graph,
         mut initializers: FxHashMap<&str, Tensor>,
     ) -> Result<Vec<Item>> {
-        for initializer @ proto::Tensor { name, data_type, .. } in &graph.initializer {
+        for initializer @ proto::Tensor { name, data_type, .. } in graph.stored() {
             let Some(tensor) = initializers.remove(name.as_str()) else { continue };
-            let op = match tensor.dtype().is_float() {
+            let narrow = Narrow::of((*data_type).into());
+            let op = match tensor.dtype().is_float() && narrow.is_none() {
                 true => self.lineages.weight(name, tensor),
                 false => Op::Constant(tensor),
             };
             self.builder.set_origin(Origin::new(name, "Initializer"));
             let value = self.builder.add(op, &[]);
             let value = value.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
-            let item = match tensor::nibble_holder((*data_type).into()) {
+            let value = match tensor::nibble_holder((*data_type).into()) {
                 Some(dtype) if stays_in_pairs(graph, initializer) => {
-                    Item::Nibbles(split_pairs(&mut self.builder, value, dtype)?)
+                    split_pairs(&mut self.builder, value, dtype)?
                 }
-                Some(_) => Item::Nibbles(value),
-                None => Item::Tensor(value),
+                _ => value,
             };
-            self.values.insert(name, item);
+            self.values.insert(name, Item::holding(value, narrow));
         }
         self.nodes(&graph.node, &[])?;
         graph.output.iter().map(|output| self.result(&output.name)).collect()
@@ -212,14 +218,8 @@ impl<'a> Importer<'a> {
     }
 
     fn node(&mut self, node: &'a proto::Node) -> Result<()> {
-        let (function, opset) = (self.functions.find(node), self.opset);
-        let meaning = self.custom.find(node);
+        let (function, meaning) = (self.functions.find(node), self.custom.find(node));
         let is_defined = function.is_some() || meaning.is_some();
-        ensure!(
-            opset >= OLDEST_OPSET || is_defined || ops::is_original(&node.op_type),
-            Unsupported,
-            "opset {opset} is older than {OLDEST_OPSET}; upgrade it with `onnx.version_converter`"
-        );
         let results = if is_defined || is_control(&node.op_type) {
             let results = match (function, meaning) {
                 (Some(function), _) => self.inline(node, function)?,

@@ -6,6 +6,9 @@ use tenfuse_ir::{Port, Result, Size, Tensor, TensorType, bail, limits};
 use crate::proto::{Dimension, ValueInfo};
 use crate::tensor;
 
+/// What writers put for a size that has no name. Two such sizes need not be equal.
+const PLACEHOLDERS: [&str; 9] = ["", "?", "-1", "*", "none", "null", "n/a", "unk", "unknown"];
+
 /// The dimension names of all the inputs.
 pub(crate) struct Dimensions<'a> {
     names: FxHashSet<&'a str>,
@@ -76,5 +79,6 @@ pub(crate) fn declared_shape(input: &ValueInfo) -> Option<&[Dimension]> {
 fn name(dimension: &Dimension) -> Option<&str> {
     let name = dimension.dim_param.trim();
     let fixed = dimension.dim_value.is_some_and(|size| size >= 0);
-    (!fixed && !matches!(name, "" | "?" | "-1")).then_some(name)
+    let is_placeholder = PLACEHOLDERS.iter().any(|word| word.eq_ignore_ascii_case(name));
+    (!fixed && !is_placeholder).then_some(name)
 }

@@ -1,6 +1,7 @@
 //! The values of an ONNX graph. Sequences and optionals exist only here, as tuples of tensors.
 
 use tenfuse_ir::{Builder, DType, Result, Scalar, Size, Value, bail, error};
+use tenfuse_ops::minifloat::Minifloat;
 use tenfuse_ops::ragged::{Packed, common_rank};
 use tenfuse_ops::zeros;
 
@@ -8,11 +9,34 @@ use tenfuse_ops::zeros;
 #[derive(Clone)]
 pub(crate) enum Item {
     Tensor(Value),
-    /// Integers of four bits, each held in an i8 or a u8. Only quantisation reads them.
+    /// Integers of four bits, each held in an i8 or a u8.
     Nibbles(Value),
+    /// Floats of eight bits, each held exactly in an f16.
+    Minifloats(Value, Minifloat),
     Sequence(Sequence),
     /// A rank-0 bool that tells whether there is a value, and the value unless there never is.
     Optional(Value, Option<Box<Item>>),
+}
+
+/// An element type that the graph lacks. Its tensors can be moved, cast and dequantised.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Narrow {
+    Nibbles,
+    Floats(Minifloat),
+}
+
+impl Narrow {
+    /// The one with this number in `TensorProto.DataType`.
+    pub fn of(code: i64) -> Option<Self> {
+        Some(match code {
+            17 => Self::Floats(Minifloat::E4M3FN),
+            18 => Self::Floats(Minifloat::E4M3FNUZ),
+            19 => Self::Floats(Minifloat::E5M2),
+            20 => Self::Floats(Minifloat::E5M2FNUZ),
+            21 | 22 => Self::Nibbles,
+            _ => return None,
+        })
+    }
 }
 
 #[derive(Clone)]
@@ -67,10 +91,33 @@ impl Sequence {
 }
 
 impl Item {
+    /// A tensor, or what it holds if its elements are of a narrow type.
+    pub fn holding(value: Value, narrow: Option<Narrow>) -> Self {
+        match narrow {
+            Some(Narrow::Nibbles) => Self::Nibbles(value),
+            Some(Narrow::Floats(format)) => Self::Minifloats(value, format),
+            None => Self::Tensor(value),
+        }
+    }
+
+    /// The inverse of [`Item::holding`], for a narrow type.
+    pub fn narrow(&self) -> Option<(Value, Narrow)> {
+        match *self {
+            Self::Nibbles(value) => Some((value, Narrow::Nibbles)),
+            Self::Minifloats(value, format) => Some((value, Narrow::Floats(format))),
+            _ => None,
+        }
+    }
+
     pub fn tensor(&self) -> Result<Value> {
         match self {
             Self::Tensor(value) => Ok(*value),
-            Self::Nibbles(_) => bail!(Unsupported, "4-bit elements can only be dequantised"),
+            Self::Nibbles(_) => {
+                bail!(Unsupported, "4-bit elements can only be moved, cast or dequantised")
+            }
+            Self::Minifloats(..) => {
+                bail!(Unsupported, "8-bit floats can only be moved, cast or dequantised")
+            }
             _ => bail!(Unsupported, "a sequence or an optional stands where a tensor is needed"),
         }
     }
@@ -80,6 +127,7 @@ impl Item {
         Ok(match self {
             Self::Tensor(value) => Self::Tensor(with(*value)?),
             Self::Nibbles(value) => Self::Nibbles(with(*value)?),
+            Self::Minifloats(value, format) => Self::Minifloats(with(*value)?, *format),
             Self::Sequence(Sequence::Listed(dtype, values)) => {
                 let values = values.iter().map(|&value| with(value)).collect::<Result<_>>()?;
                 Self::Sequence(Sequence::Listed(*dtype, values))
@@ -104,6 +152,7 @@ impl Item {
         Ok(match self {
             Self::Tensor(value) => Form::Tensor(b.dtype(*value), b[*value].ty.rank()),
             Self::Nibbles(_) => bail!(Unsupported, "4-bit elements cannot leave a subgraph"),
+            Self::Minifloats(..) => bail!(Unsupported, "8-bit floats cannot leave a subgraph"),
             Self::Sequence(sequence) => Form::Sequence(sequence.dtype(b), sequence.rank(b)?),
             Self::Optional(_, inner) => {
                 Form::Optional(inner.as_ref().map(|x| x.form(b)).transpose()?.map(Box::new))

@@ -28,6 +28,7 @@ mod operator;
 mod ops;
 mod order;
 pub mod proto;
+mod sparse;
 mod tensor;
 
 use std::path::Path;

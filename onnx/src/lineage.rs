@@ -22,7 +22,7 @@ pub(crate) struct Lineages<'a>(FxHashMap<&'a str, (Option<bool>, Lineage)>);
 impl<'a> Lineages<'a> {
     pub fn of(model: &'a Model) -> Self {
         let (records, mut traced) = (Records::of(model), FxHashMap::default());
-        for initializer in model.graphs().into_iter().flat_map(|graph| &graph.initializer) {
+        for initializer in model.graphs().into_iter().flat_map(|graph| graph.stored()) {
             traced.entry(initializer.name.as_str()).or_insert_with(|| {
                 let (is_parameter, sources) = records.trace(&initializer.name);
                 (is_parameter, Lineage::new(is_parameter == Some(false), sources))

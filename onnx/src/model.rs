@@ -64,8 +64,6 @@ fn attempt(
     let functions = Functions::of(model, custom)?;
     let operators = functions.operators(&graph.node)?;
     check_operators(&operators, custom)?;
-    let sparse = model.graphs().iter().any(|graph| !graph.sparse_initializer.is_empty());
-    ensure!(!sparse, Unsupported, "sparse initializers are not supported");
     ensure!(!graph.output.is_empty(), Model, "the graph has no outputs");
 
     let opset = opset(&model.opset_import).ok_or_else(|| {

@@ -22,11 +22,7 @@ fn reads(node: &Node) -> impl Iterator<Item = &str> {
 
 /// The names that a subgraph reads from the graphs around it.
 pub(crate) fn captured(graph: &Graph) -> Vec<&str> {
-    let given = graph
-        .input
-        .iter()
-        .map(|input| &input.name)
-        .chain(graph.initializer.iter().map(|t| &t.name));
+    let given = graph.input.iter().map(|input| &input.name).chain(graph.stored().map(|t| &t.name));
     let defined = given.chain(graph.node.iter().flat_map(|node| &node.output));
     let mut seen: FxHashSet<&str> = defined.map(String::as_str).chain([""]).collect();
     let read =

@@ -81,13 +81,18 @@ pub struct Graph {
     pub output: Vec<ValueInfo>,
     #[prost(bytes = "bytes", repeated, tag = "13")]
     pub value_info: Vec<Bytes>,
-    #[prost(bytes = "bytes", repeated, tag = "15")]
-    pub sparse_initializer: Vec<Bytes>,
+    #[prost(message, repeated, tag = "15")]
+    pub sparse_initializer: Vec<SparseTensor>,
     #[prost(bytes = "bytes", repeated, tag = "16")]
     pub metadata_props: Vec<Bytes>,
 }
 
 impl Graph {
+    /// Its dense initializers and then the values of its sparse ones, which have their names and types.
+    pub(crate) fn stored(&self) -> impl Iterator<Item = &Tensor> {
+        self.initializer.iter().chain(self.sparse_initializer.iter().flat_map(|x| &x.values))
+    }
+
     /// This graph and all those within it.
     fn with_subgraphs(&self) -> Vec<&Self> {
         let (mut graphs, mut next) = (vec![self], 0);
@@ -145,6 +150,8 @@ pub struct Attribute {
     pub kind: i32,
     #[prost(string, tag = "21")]
     pub ref_attr_name: String,
+    #[prost(message, optional, boxed, tag = "22")]
+    pub sparse_tensor: Option<Box<SparseTensor>>,
 }
 
 impl Attribute {
@@ -156,7 +163,13 @@ impl Attribute {
     pub const FLOATS: i32 = 6;
     pub const INTS: i32 = 7;
     pub const STRINGS: i32 = 8;
+    pub const SPARSE_TENSOR: i32 = 11;
     pub const TYPE: i32 = 13;
+
+    /// The tensors that it holds.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.t.as_deref().into_iter().chain(self.sparse_tensor.iter().flat_map(|x| x.parts()))
+    }
 }
 
 /// A tensor, whose elements are in `raw_data`, in the list for its type, or in another file.
@@ -190,6 +203,24 @@ pub struct Tensor {
 impl Tensor {
     /// The `data_location` of a tensor whose elements are in another file.
     pub const EXTERNAL: i32 = 1;
+}
+
+/// A tensor that is 0 but for some values. Their indices are row-major positions, or rows of coordinates.
+#[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::lists")]
+pub struct SparseTensor {
+    #[prost(message, optional, tag = "1")]
+    pub values: Option<Tensor>,
+    #[prost(message, optional, tag = "2")]
+    pub indices: Option<Tensor>,
+    #[prost(int64, repeated, tag = "3")]
+    pub dims: Vec<i64>,
+}
+
+impl SparseTensor {
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &Tensor> {
+        self.values.iter().chain(&self.indices)
+    }
 }
 
 /// A key and its value.

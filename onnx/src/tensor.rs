@@ -3,6 +3,7 @@
 use tenfuse_ir::{DType, Element, Result, Scalar, Tensor, bail, ensure, error, limits};
 
 use crate::external::ExternalData;
+use crate::item::Narrow;
 use crate::lists::NO_ROOM;
 use crate::proto;
 
@@ -25,7 +26,10 @@ pub(crate) fn dtype(code: i64) -> Result<DType> {
         16 => DType::BF16,
         8 => return lacking("string"),
         14 | 15 => return lacking("complex"),
-        17..=20 | 24 => return lacking("8-bit float"),
+        17..=20 => {
+            bail!(Unsupported, "8-bit floats can only be moved, cast or dequantised within a model")
+        }
+        24 => return lacking("8-bit exponent"),
         21..=23 => return lacking("4-bit"),
         25.. => bail!(Unsupported, "element type {code} is not supported"),
         _ => bail!(Model, "{code} is not an element type"),
@@ -41,18 +45,21 @@ pub(crate) fn nibble_holder(code: i64) -> Option<DType> {
     }
 }
 
-fn shape(tensor: &proto::Tensor) -> Result<Vec<usize>> {
-    limits::check_axes(tensor.dims.len())?;
-    let shape: Result<_, _> = tensor.dims.iter().map(|&size| size.try_into()).collect();
-    shape.map_err(|_| error!(Model, "{:?} is not a shape", tensor.dims))
+pub(crate) fn shape(dims: &[i64]) -> Result<Vec<usize>> {
+    limits::check_axes(dims.len())?;
+    let shape: Result<_, _> = dims.iter().map(|&size| size.try_into()).collect();
+    shape.map_err(|_| error!(Model, "{dims:?} is not a shape"))
 }
 
-/// As [`convert`], but 4-bit integers are accepted too, and are spread to one in each byte.
+/// As [`convert`], but the [narrow](Narrow) types are accepted too, and are spread to the types that hold them.
 pub(crate) fn initializer(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<Tensor> {
+    if let Some(Narrow::Floats(format)) = Narrow::of(tensor.data_type.into()) {
+        return format.decode(&elements(tensor, DType::U8, &shape(&tensor.dims)?, external)?);
+    }
     let Some(dtype) = nibble_holder(tensor.data_type.into()) else {
         return convert(tensor, external);
     };
-    let shape = shape(tensor)?;
+    let shape = shape(&tensor.dims)?;
     let pairs = Tensor::bytes_needed(dtype, &shape)?.div_ceil(2);
     let packed = elements(tensor, DType::U8, &[pairs], external)?;
     let nibbles = packed.bytes().iter().flat_map(|byte| [byte & 15, byte >> 4]);
@@ -65,14 +72,14 @@ pub(crate) fn initializer(tensor: &proto::Tensor, external: &mut ExternalData) -
 
 /// The bytes of a tensor of 4-bit integers, in its shape but with half of its last axis.
 pub(crate) fn pairs(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<Tensor> {
-    let mut shape = shape(tensor)?;
+    let mut shape = shape(&tensor.dims)?;
     shape.last_mut().into_iter().for_each(|size| *size /= 2);
     elements(tensor, DType::U8, &shape, external)
 }
 
 /// The tensor that a message describes. Raw and external data is not copied.
 pub(crate) fn convert(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<Tensor> {
-    elements(tensor, dtype(tensor.data_type.into())?, &shape(tensor)?, external)
+    elements(tensor, dtype(tensor.data_type.into())?, &shape(&tensor.dims)?, external)
 }
 
 fn elements(

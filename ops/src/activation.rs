@@ -92,6 +92,11 @@ pub fn softplus(b: &mut Builder, x: Value) -> Result {
     })
 }
 
+/// `height * softplus(slope * x)`.
+pub fn scaled_softplus(b: &mut Builder, x: Value, height: f64, slope: f64) -> Result {
+    of_reals(b, x, |x| (x * slope).with(softplus) * height)
+}
+
 /// `log(sigmoid(x))`, without overflow.
 pub fn logsigmoid(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| -(-x).with(softplus))

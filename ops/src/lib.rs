@@ -23,6 +23,7 @@ pub mod index;
 pub mod inline;
 pub mod linear;
 pub mod loss;
+pub mod minifloat;
 pub mod normalize;
 pub mod notation;
 pub mod overlap;

@@ -15,11 +15,16 @@ pub fn hardmax(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     formula(b, [positions], |[positions]| positions.equals(first).cast(dtype))
 }
 
+/// `x - mean`.
+pub fn less_mean(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
+    of_reals(b, x, |x| x - x.with(|b, x| b.mean(x, axes)))
+}
+
 /// `(x - mean) / (sqrt(variance) + epsilon)`.
 pub fn mean_variance(b: &mut Builder, x: Value, axes: &[usize], epsilon: f64) -> Result {
     of_reals(b, x, |x| {
         let variance = x.with(|b, x| variance(b, x, axes, 0));
-        (x - x.with(|b, x| b.mean(x, axes))) / (variance.map(Sqrt) + epsilon)
+        x.with(|b, x| less_mean(b, x, axes)) / (variance.map(Sqrt) + epsilon)
     })
 }
 

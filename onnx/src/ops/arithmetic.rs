@@ -58,14 +58,14 @@ pub fn cast_like(b: &mut Builder, n: &mut Call) -> Result {
 }
 
 fn convert(b: &mut Builder, n: &mut Call, dtype: DType) -> Result {
-    // These two concern only the 8-bit floats, which are refused by their type.
+    // These two concern only casts to 8-bit floats.
     n.int("saturate")?;
     n.string("round_mode")?;
     b.cast(n.operand(0)?, dtype)
 }
 
 pub fn bit_shift(b: &mut Builder, n: &mut Call) -> Result {
-    required("direction", n.string("direction")?)?;
+    required("direction", n.string("direction")?.filter(|text| !text.is_empty()))?;
     let left = n.choice("direction", &[("LEFT", true), ("RIGHT", false)])?;
     ops::arithmetic::shift(b, n.operands()?, left)
 }

@@ -3,10 +3,11 @@
 use tenfuse_ir::Tensor;
 
 use super::prelude::*;
+use crate::item::{Item, Narrow};
 
-pub fn constant(b: &mut Builder, n: &mut Call) -> Result {
-    let tensor = if let Some(tensor) = n.tensor("value")? {
-        tensor
+pub fn constant(b: &mut Builder, n: &mut Call) -> Result<Item> {
+    let tensor = if let Some((tensor, code)) = n.stored()? {
+        return Ok(Item::holding(b.add(Op::Constant(tensor), &[])?, Narrow::of(code.into())));
     } else if let Some(value) = n.int("value_int")? {
         Tensor::new(&[], vec![value])?
     } else if let Some(values) = n.ints("value_ints")? {
@@ -16,9 +17,9 @@ pub fn constant(b: &mut Builder, n: &mut Call) -> Result {
     } else if let Some(values) = n.floats("value_floats")? {
         Tensor::new(&[values.len()], values)?
     } else {
-        bail!(Unsupported, "only a dense constant of numbers is supported")
+        bail!(Unsupported, "only a constant of numbers is supported")
     };
-    b.add(Op::Constant(tensor), &[])
+    b.add(Op::Constant(tensor), &[]).map(Item::Tensor)
 }
 
 pub fn constant_of_shape(b: &mut Builder, n: &mut Call) -> Result {

@@ -7,8 +7,10 @@ mod attention;
 mod create;
 mod fused;
 mod index;
+mod legacy;
 mod linear;
 mod microsoft;
+mod narrow;
 mod normalize;
 mod packed;
 mod pad;
@@ -30,4 +32,4 @@ mod transformers;
 mod window;
 
 pub(crate) use self::random::may_draw;
-pub(crate) use self::table::{exists, import, is_original};
+pub(crate) use self::table::{exists, import};

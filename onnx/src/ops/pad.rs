@@ -14,7 +14,8 @@ pub fn pad(b: &mut Builder, n: &mut Call) -> Result {
         ("wrap", Some(Wrap)),
     ];
     let mode = n.choice("mode", &modes)?;
-    let amounts = required("pads", n.moved_sizes(b, "pads", 11, 1)?)?;
+    let name = if n.opset < 2 { "paddings" } else { "pads" };
+    let amounts = required(name, n.moved_sizes(b, name, 11, 1)?)?;
     let fill = match n.opset {
         ..11 => b.number(x, n.float("value", 0.0)?),
         _ => n.optional(2).unwrap_or_else(|| b.number(x, 0.0)),

@@ -5,7 +5,7 @@ use tenfuse_ops::window::with_bias;
 
 use super::prelude::*;
 use super::window::convolve;
-use crate::item::Item;
+use crate::item::{Item, Narrow};
 
 fn granularity(n: &mut Call) -> Result<Granularity> {
     Ok(Granularity { axis: n.int("axis")?.unwrap_or(1), block: n.count_or_zero("block_size")? })
@@ -26,10 +26,30 @@ fn type_code(n: &mut Call, name: &str) -> Result<Option<i64>> {
     Ok(n.int(name)?.filter(|&code| code != 0))
 }
 
+/// The zero point of 8-bit floats, for each element of `x`.
+fn float_zero(b: &mut Builder, n: &mut Call, x: Value, granularity: &Granularity) -> Result {
+    match n.optional_item(2) {
+        Some(Item::Minifloats(zero, _)) => granularity.spread(b, zero, x),
+        Some(_) => bail!(Model, "the zero point is not an 8-bit float"),
+        None => zeros(b, DType::F16, &[]),
+    }
+}
+
 pub fn quantize(b: &mut Builder, n: &mut Call) -> Result<Item> {
     let ([x, scale], granularity) = (n.operands()?, granularity(n)?);
-    // This concerns only the 8-bit floats, which are refused by their type.
-    n.int("saturate")?;
+    let saturates = n.flag("saturate", true)?;
+    let precision = type_code(n, "precision")?.map_or(Ok(b.dtype(scale)), tensor::dtype)?;
+    let precision = if precision.is_float() { precision } else { DType::F64 };
+    let scale = granularity.spread(b, scale, x)?;
+    let (x, scale) = (b.cast(x, precision)?, b.cast(scale, precision)?);
+    let stated = type_code(n, "output_dtype")?.and_then(Narrow::of);
+    let narrow = n.optional_item(2).map_or(stated, |zero| Some(zero.narrow()?.1));
+    if let Some(Narrow::Floats(format)) = narrow {
+        let agrees = type_code(n, "output_dtype")?.is_none() || stated == narrow;
+        ensure!(agrees, Model, "output_dtype is not the zero point's type");
+        let zero = float_zero(b, n, x, &granularity)?;
+        return Ok(Item::Minifloats(format.quantize(b, [x, scale, zero], saturates)?, format));
+    }
     let declared = type_code(n, "output_dtype")?.map(|code| match tensor::nibble_holder(code) {
         Some(dtype) => Ok((dtype, true)),
         None => tensor::dtype(code).map(|dtype| (dtype, false)),
@@ -46,20 +66,21 @@ pub fn quantize(b: &mut Builder, n: &mut Call) -> Result<Item> {
             (zeros(b, dtype, &[])?, is_narrow)
         }
     };
-    let precision = type_code(n, "precision")?.map_or(Ok(b.dtype(scale)), tensor::dtype)?;
-    let precision = if precision.is_float() { precision } else { DType::F64 };
-    let (scale, zero) = (granularity.spread(b, scale, x)?, granularity.spread(b, zero, x)?);
-    let (x, scale) = (b.cast(x, precision)?, b.cast(scale, precision)?);
+    let zero = granularity.spread(b, zero, x)?;
     let result =
         if is_narrow { linear::quantize_nibbles } else { linear::quantize }(b, x, scale, zero)?;
     Ok(if is_narrow { Item::Nibbles(result) } else { Item::Tensor(result) })
 }
 
 pub fn dequantize(b: &mut Builder, n: &mut Call) -> Result {
-    let ((x, _), scale) = (codes(b, n.item(0)?)?, n.operand(1)?);
-    let granularity = granularity(n)?;
+    let (item, scale, granularity) = (n.item(0)?, n.operand(1)?, granularity(n)?);
     let dtype = type_code(n, "output_dtype")?.map_or(Ok(b.dtype(scale)), tensor::dtype)?;
     ensure!(dtype.is_float(), Model, "cannot dequantise to {dtype}");
+    if let Item::Minifloats(x, _) = item {
+        let operands = [x, granularity.spread(b, scale, x)?, float_zero(b, n, x, &granularity)?];
+        return ops::minifloat::dequantize(b, operands, dtype);
+    }
+    let (x, _) = codes(b, item)?;
     let zero = n.optional_item(2).map(|zero| granularity.spread(b, codes(b, zero)?.0, x));
     let (zero, scale) = (zero.transpose()?, granularity.spread(b, scale, x)?);
     linear::dequantize(b, x, scale, zero, dtype)

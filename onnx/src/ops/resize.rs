@@ -11,8 +11,9 @@ const MOST_TERMS: usize = 16;
 
 pub fn upsample(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
+    let modes = [("nearest", Mode::Nearest), ("linear", Mode::Linear), ("bilinear", Mode::Linear)];
     let method = Method {
-        mode: n.choice("mode", &[("nearest", Mode::Nearest), ("linear", Mode::Linear)])?,
+        mode: n.choice("mode", &modes)?,
         mapping: Mapping::Asymmetric,
         rounding: Rounding::ByScale,
         cubic: 0.0,
@@ -21,7 +22,11 @@ pub fn upsample(b: &mut Builder, n: &mut Call) -> Result {
         extrapolation: 0.0,
     };
     let scales = if n.opset < 9 {
-        let scales = required("scales", n.floats("scales")?)?;
+        let scales = match (n.optional_float("height_scale")?, n.optional_float("width_scale")?) {
+            (Some(height), Some(width)) => vec![1.0, 1.0, height, width],
+            (None, None) => required("scales", n.floats("scales")?)?,
+            _ => bail!(Model, "height_scale and width_scale must be given together"),
+        };
         let ratio = |&scale: &f32| Ratio::from_scalar(Scalar::from_f64(DType::F32, scale.into()));
         let ratios: Option<_> = scales.iter().map(|scale| ratio(scale).map(Entry::Known)).collect();
         ratios.ok_or_else(|| error!(Model, "{scales:?} are not scales"))?

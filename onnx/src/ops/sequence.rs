@@ -16,6 +16,7 @@ pub(crate) type ItemImporter = fn(&mut Builder, &mut Call) -> Result<Item>;
 pub(crate) fn find(operator: &str) -> Option<ItemImporter> {
     Some(match operator {
         "ConcatFromSequence" => |b, n| join(b, n).map(Item::Tensor),
+        "Constant" => super::create::constant,
         "Identity" => |_, n| n.item(0),
         "Optional" => optional,
         "OptionalGetElement" => element,

@@ -83,7 +83,9 @@ pub fn split(b: &mut Builder, n: &mut Call) -> Result {
     let axis = n.axis(0, rank(b, x))?;
     let (size, count) = (b.shape(x)[axis].clone(), n.result_count().max(1));
     let declared = n.count("num_outputs")?.unwrap_or(count);
-    let lengths = match n.moved_sizes(b, "split", 13, 1)? {
+    // In opset 1 the lengths are either an attribute or an operand.
+    let since = if n.opset < 2 && n.optional(1).is_some() { 1 } else { 13 };
+    let lengths = match n.moved_sizes(b, "split", since, 1)? {
         Some(lengths) => lengths,
         None if n.opset < 18 => vec![size.floor_div(count); count],
         None => {

@@ -7,9 +7,9 @@ use super::arithmetic::{binary, in_reals};
 use super::prelude::*;
 use super::reduce::reduction;
 use super::{
-    activation, arithmetic, attention, create, index, linear, microsoft, normalize, packed, pad,
-    quantize, random, recurrent, reduce, resize, sample, select, sequence, shape, signal, slice,
-    stateful, window,
+    activation, arithmetic, attention, create, index, legacy, linear, microsoft, narrow, normalize,
+    packed, pad, quantize, random, recurrent, reduce, resize, sample, select, sequence, shape,
+    signal, slice, stateful, window,
 };
 use crate::item::Item;
 
@@ -18,20 +18,14 @@ pub(crate) fn exists(operator: &str) -> bool {
     find(operator).is_some() || sequence::find(operator).is_some()
 }
 
-/// Whether an operator meant in opset 1 what it means in opset 7.
-pub(crate) fn is_original(operator: &str) -> bool {
-    const ORIGINAL: &str = "ArgMax ArgMin Constant Conv ConvTranspose DepthToSpace Flatten Gather \
-        GlobalAveragePool GlobalMaxPool Hardmax Identity If LRN LogSoftmax Loop LpNormalization \
-        MatMul MaxPool MaxRoiPool Not Shape Size Slice Softmax Softplus Softsign SpaceToDepth \
-        Squeeze TopK Transpose Unsqueeze";
-    ORIGINAL.split(' ').any(|name| name == operator)
-        || ["Random", "Reduce"].iter().any(|family| operator.starts_with(family))
-}
-
 /// Adds the nodes for one use of an operator, and returns its first result.
 pub(crate) fn import(operator: &str, b: &mut Builder, n: &mut Call) -> Result<Item> {
+    legacy::update(operator, b, n)?;
+    if let Some(import) = legacy::changed(operator, n.opset) {
+        return import(b, n).map(Item::Tensor);
+    }
     match (find(operator), sequence::find(operator)) {
-        (Some(import), _) => import(b, n).map(Item::Tensor),
+        (Some(import), _) => narrow::import(operator, b, n, import),
         (_, Some(import)) => import(b, n),
         _ => tenfuse_ir::bail!(Unsupported, "unsupported"),
     }
@@ -77,7 +71,6 @@ fn find(operator: &str) -> Option<Import> {
         "Col2Im" => window::col_to_im,
         "Compress" => select::compress,
         "Concat" => slice::concat,
-        "Constant" => create::constant,
         "ConstantOfShape" => create::constant_of_shape,
         "Conv" => window::conv,
         "ConvInteger" => |b, n| quantize::convolution(b, n, [0, 2, 1, 3]),
@@ -253,6 +246,10 @@ fn find(operator: &str) -> Option<Import> {
         "Upsample" => resize::upsample,
         "Where" => |b, n| b.select(n.operand(0)?, n.operand(1)?, n.operand(2)?),
         "Xor" | "BitwiseXor" => |b, n| binary(b, n, BinaryOp::Xor),
-        _ => return microsoft::find(operator.strip_prefix("com.microsoft.")?),
+        _ => {
+            return operator
+                .strip_prefix("com.microsoft.")
+                .map_or(legacy::dropped(operator), microsoft::find);
+        }
     })
 }

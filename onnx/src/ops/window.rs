@@ -126,7 +126,7 @@ pub fn global_average_pool(b: &mut Builder, n: &mut Call) -> Result {
 }
 
 fn power(n: &mut Call) -> Result<f64> {
-    Ok(n.count("p")?.unwrap_or(2) as f64)
+    if n.opset < 2 { n.float("p", 2.0) } else { Ok(n.count("p")?.unwrap_or(2) as f64) }
 }
 
 pub fn lp_pool(b: &mut Builder, n: &mut Call) -> Result {

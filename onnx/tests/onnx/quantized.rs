@@ -76,7 +76,7 @@ fn four_bit_integers_keep_their_range() {
     let nodes = "x = [-99, 2, 99] : f32[3]; q = QuantizeLinear(x, s) output_dtype=22
         y = DequantizeLinear(q, s)";
     check_run(&import(&narrow(nodes)).unwrap(), &[], "[-16, 2, 14] : f32[3]");
-    check_refused(&narrow("y = Add(w, w)"), "can only be dequantised");
+    check_refused(&narrow("y = Add(w, w)"), "can only be moved, cast or dequantised");
 }
 
 #[test]

@@ -22,7 +22,7 @@ fn broken_graphs() {
         ("y = Relu(x); y = Neg(x)", "'y' is defined twice"),
         ("x = Relu(x); y = Neg(x)", "'x' is defined twice"),
         ("a = Relu(x)", "no outputs"),
-        ("w = [1]; w = [2]; y = Neg(w)", "two initializers are 'w'"),
+        ("w = [1]; w = 2 : f32[]; y = Neg(w)", "two initializers of different types are 'w'"),
         ("x = [1]; y = Neg(x)", "its initializer is i64[1]"),
     ];
     refused(ErrorKind::Model, &cases);
@@ -66,8 +66,6 @@ fn nothing_unsupported_is_ignored() {
         ("v: f32[n]; a = Shape(v); y = ReduceSum(x, a)", "'a' must be constant"),
     ];
     refused(ErrorKind::Unsupported, &cases);
-    let old = import(&model(6, "x: f32[1]; y = Relu(x)")).unwrap_err();
-    assert!(old.to_string().contains("opset 6 is older than 7"));
 }
 
 #[test]

@@ -86,7 +86,7 @@ class Module:
     def load_state_dict(
         self, state: Mapping[str, object] | str | os.PathLike[str], strict: bool = True
     ) -> Unmatched:
-        """Copy in a dict of arrays, or a `.safetensors` or `.npz` file.
+        """Copy in a dict of arrays, or a `.safetensors`, `.safetensors.index.json` or `.npz` file.
 
         Values are converted to the parameters' own types, and a tied parameter needs only one of
         its names. If any is misshapen, or with `strict` missing or unexpected, the error lists them

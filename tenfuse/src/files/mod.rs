@@ -3,6 +3,7 @@
 mod draft;
 mod numpy;
 mod safetensors;
+mod shards;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -12,11 +13,13 @@ use tenfuse_ir::{Error, Result, Tensor, bail, error};
 
 pub(crate) use self::draft::Draft;
 
-/// Reads the named tensors of an `.npz` or `.safetensors` file.
+/// Reads the named tensors of an `.npz` or `.safetensors` file, or of the shards that a
+/// `.safetensors.index.json` file lists.
 pub fn read_tensors(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     in_file(path.as_ref(), |path| match extension(path).as_str() {
         "npz" => numpy::read_archive(File::open(path).map_err(io_error)?),
         "safetensors" => safetensors::read(fs::read(path).map_err(io_error)?),
+        "json" => shards::read(path),
         _ => bail!(Input, "named tensors must be in an .npz or .safetensors file"),
     })
 }
