@@ -68,7 +68,12 @@ pub fn leaky_relu(b: &mut Builder, x: Value, slope: f64) -> Result {
     })
 }
 
-/// `x` where it is above `limit`, and `fill` elsewhere.
+/// `x` where it is above `limit`, and 0 elsewhere, also for NaN.
+pub fn thresholded_relu(b: &mut Builder, x: Value, limit: f64) -> Result {
+    formula(b, [x], |[x]| x.like(0.0).unless(x.above(limit), x))
+}
+
+/// `fill` where `x` is at most `limit`, and `x` elsewhere.
 pub fn threshold(b: &mut Builder, x: Value, limit: f64, fill: f64) -> Result {
     formula(b, [x], |[x]| x.unless(x.at_most(limit), fill))
 }

@@ -60,6 +60,7 @@ impl Mask {
 
     /// Adds `penalty` where `visible` is not positive.
     pub fn penalise(&mut self, b: &mut Builder, visible: Value, penalty: f64) -> Result<()> {
+        ensure!(self.dtype.is_float(), Model, "attention does not apply to {}", self.dtype);
         let zero = zeros(b, self.dtype, &[])?;
         let bias = formula(b, [zero, visible], |[zero, visible]| {
             let visible = if visible.is(DType::Bool) { visible } else { visible.above(0.0) };
@@ -165,13 +166,14 @@ pub fn attend(
         b.broadcast_to(bias, &shape).map_err(|error| error.at(place))
     });
     let bias = bias.transpose()?;
-    let blanked = |b: &mut Builder, x: Value| {
+    let zero_if_blind = |b: &mut Builder, x: Value, dtype: DType| {
         let Some(bias) = mask.bias.filter(|_| mask.may_hide_all) else { return b.cast(x, dtype) };
         let last = Vec::from_iter(rank(b, bias).checked_sub(1));
         formula(b, [x, bias], |[x, bias]| {
             x.unless(bias.reduce(ReduceOp::Max, &last).equals(f64::NEG_INFINITY), 0.0).cast(dtype)
         })
     };
+    let blanked = |b: &mut Builder, x: Value| zero_if_blind(b, x, dtype);
     let &Scoring { cap, precise, dropout, reported, .. } = scoring;
     if cap <= 0.0 && !precise && dropout == 0.0 && reported.is_none() {
         let attention = Composite::Attention { scale: Real(scale), zero_nan: false };
@@ -187,7 +189,10 @@ pub fn attend(
     let capped = if cap > 0.0 { scaled_tanh(b, products, cap, cap.recip())? } else { products };
     let bias = bias.map(|bias| b.cast(bias, wide)).transpose()?;
     let masked = plus(b, capped, bias)?;
-    let weights = b.cast(masked, if precise { DType::F64 } else { wide })?;
+    // The weights of a query that sees no key would be NaN, and so would the gradient of each value.
+    let finite = mask.bias.map(|bias| zero_if_blind(b, bias, wide)).transpose()?;
+    let weights = plus(b, capped, finite)?;
+    let weights = b.cast(weights, if precise { DType::F64 } else { wide })?;
     let weights = b.composite(Composite::Softmax(vec![shape.len() - 1]), &[weights])?;
     let weights = b.cast(weights, wide)?;
     // Without the dropout, which inference removes, the compiler knows this as attention.

@@ -147,6 +147,13 @@ CASES: dict[str, Case] = {
         [[[[1.731059], [0]]]],
         [[[[0.2689414], [0.9276705]]]],
     ),
+    "blind_query_spelled_out": (
+        f"{BLIND} y = Attention <softmax_precision = 11> (x, x, x, mask)",
+        lambda x: ops.scaled_dot_product_attention(x, x, x, np.array(SEEN), dropout_p=0.1),
+        [[[[1], [2]]]],
+        [[[[1.731059], [0]]]],
+        [[[[0.2689414], [0.9276705]]]],
+    ),
 }
 
 
@@ -194,6 +201,7 @@ def test_pytorchs_value_and_gradient(name: str, front_end: str, target: str) -> 
     ("nodes", "function", "x", "in_onnx", "in_nn"),
     [
         ("y = Sign(x)", ops.sign, [NAN], [NAN], [0.0]),
+        ("y = ThresholdedRelu(x)", lambda x: ops.threshold(x, 1, 0), [NAN], [0.0], [NAN]),
         ("y = Mod(x, two)", lambda x: x % 2.0, [-4.0], [0.0], [-0.0]),
     ],
 )
@@ -211,3 +219,13 @@ def test_a_negative_class_does_not_count_from_the_end(front_end: str) -> None:
     case = (nodes, lambda x: ops.cross_entropy(x, np.array([-1])), [[1, 2]], 0, None)
     with pytest.raises(tenfuse.Error, match="index -1 is out of range"):
         tenfuse.compile(graph(front_end, case), "cpu").run({"x": np.ones((1, 2), np.float32)})
+
+
+@pytest.mark.parametrize("front_end", ["onnx", "nn"])
+def test_attention_refuses_bools(front_end: str) -> None:
+    def function(x: Any) -> Any:
+        return ops.scaled_dot_product_attention(x > 0, x > 0, x > 0, is_causal=True)
+
+    nodes = "b = Cast <to = 9> (x) y = Attention <is_causal = 1> (b, b, b)"
+    with pytest.raises(tenfuse.ModelError, match="attention does not apply to bool"):
+        graph(front_end, (nodes, function, [[[[1], [2]]]], 0, None))

@@ -122,6 +122,7 @@ def test_shuffling_and_cropping() -> None:
         (lambda x: ops.lp_pool(x, 0, 2), "p must be positive"),
         (lambda x: ops.max_unpool(x, x[0].to("int64"), 2), "not one index for each element"),
         (lambda x: ops.unfold(x, 0), "is empty"),
+        (lambda x: ops.unfold(x[0], 2), "must have a batch"),
         (lambda x: ops.fold(x[0], (5, 5), 1), "not one column for each window"),
         (lambda x: ops.fold(x[0], (5, 5), (1,)), "does not fit the image"),
         (lambda x: ops.pixel_shuffle(x, 3), "in squares of 3 by 3"),

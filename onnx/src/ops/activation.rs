@@ -52,7 +52,7 @@ pub fn named(
         "softplus" => (|b, x, _, _| act::softplus(b, x), &[]),
         "affine" => (act::affine, &[Some(1.0), Some(0.0)]),
         "leakyrelu" => (|b, x, slope, _| act::leaky_relu(b, x, slope), &[Some(0.01)]),
-        "thresholdedrelu" => (act::threshold, &[Some(1.0)]),
+        "thresholdedrelu" => (|b, x, limit, _| act::thresholded_relu(b, x, limit), &[Some(1.0)]),
         "elu" => (|b, x, alpha, _| act::elu(b, x, alpha, 1.0, 1.0), &[Some(1.0)]),
         "scaledtanh" => (act::scaled_tanh, &[None, None]),
         "hardsigmoid" => (act::ramp, &[Some(0.2), Some(0.5)]),

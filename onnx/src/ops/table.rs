@@ -235,7 +235,7 @@ fn find(operator: &str) -> Option<Import> {
         "Tan" => |b, n| elementary::tan(b, n.operand(0)?),
         "Tanh" => |b, n| b.unary(UnaryOp::Tanh, n.operand(0)?),
         "TensorScatter" => attention::tensor_scatter,
-        "ThresholdedRelu" => |b, n| act::threshold(b, n.operand(0)?, n.float("alpha", 1.0)?, 0.0),
+        "ThresholdedRelu" => |b, n| act::thresholded_relu(b, n.operand(0)?, n.float("alpha", 1.0)?),
         "Tile" => shape::tile,
         "TopK" => reduce::top_k,
         "Transpose" => shape::transpose,

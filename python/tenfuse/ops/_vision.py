@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .._native import ops as native
 from .._var import Operand, PerAxis, Shape, Size, Var, as_var
-from ._layers import _each, _over
+from ._layers import _over
 
 __all__ = [
     "affine_grid", "batched_nms", "center_crop", "deform_conv", "deform_conv2d", "fold",
@@ -66,8 +66,11 @@ def unfold(
     padding: PerAxis = 0,
     stride: PerAxis = 1,
 ) -> Var:
-    """The windows that a `conv` would read, as `[batch, channels * taps, windows]`."""
-    window = _each(x, kernel_size)
+    """The windows that a `conv` would read, as `[batch, channels * taps, windows]`.
+
+    One size stands for a square.
+    """
+    window = kernel_size if isinstance(kernel_size, Sequence) else (kernel_size,) * 2
     return native.unfold(x, window, dilation=dilation, padding=padding, stride=stride)
 
 
