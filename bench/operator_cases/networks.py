@@ -24,6 +24,8 @@ def products() -> Iterator[Case]:
             "GroupedMatMul", floats(rows, 128), weights(8, 128, 128), integers(0, 8, rows, 2)
         )
         yield experts.but(opset=29, spelled=spelled)
+        up, down = (between(-0.05, 0.05, 8, *shape).held() for shape in ((512, 256), (256, 512)))
+        yield op(f"{MICROSOFT}.MoE", floats(rows, 256), floats(rows, 8), up, None, down, k=2)
     heads = floats(1, 12, 128, 64)
     yield op("MatMul", heads, floats(1, 12, 64, 128))
     yield op("Einsum", heads, heads, equation="bhqd,bhkd->bhqk")
@@ -45,9 +47,9 @@ def convolutions() -> Iterator[Case]:
         yield op("DeformConv", x, weights(channels, channels, 3, 3), shifts, pads=SAME)
     for length in (1, 256):
         x, past = floats(1, 1024, length), floats(1, 1024, 3)
-        yield op("CausalConvWithState", x, weights(1024, 1, 4), weights(1024), past, results=2).but(
-            opset=27
-        )
+        operands = x, weights(1024, 1, 4), weights(1024), past
+        yield op("CausalConvWithState", *operands, results=2).but(opset=27)
+        yield op(f"{MICROSOFT}.CausalConvWithState", *operands, results=2)
 
 
 def attention() -> Iterator[Case]:

@@ -71,6 +71,15 @@ def products() -> Iterator[Case]:
             bits=4,
             block_size=32,
         )
+        pairs, largest = codes(768 * 384).held(), between(0.05, 0.1, 768 * 12).held()
+        x = floats(rows, 768)
+        yield contrib("MatMulBnb4", x, pairs, largest, K=768, N=768, block_size=64, quant_type=1)
+        up, down = (
+            (codes(8, count, 384).held(), between(0.005, 0.01, 8, count, 24).held(), None)
+            for count in (1536, 768)
+        )
+        gated: dict[str, Any] = {"activation_type": "swiglu", "swiglu_fusion": 1}
+        yield contrib("QMoE", x, floats(rows, 8), *up, *down, k=2, block_size=32, **gated)
         table, steps = codes(4000, 384).held(), between(0.01, 0.02, 4000, 24).held()
         yield contrib(
             "GatherBlockQuantized", table, integers(0, 4000, 4, rows), steps, block_size=32

@@ -322,6 +322,11 @@ impl<'a, 'm> Call<'a, 'm> {
         Ok(self.int(name)?.map_or(default, |value| value != 0))
     }
 
+    /// A flag of ONNX Runtime's own operators, which only 1 turns on.
+    pub fn is_one(&mut self, name: &str) -> Result<bool> {
+        Ok(self.int(name)? == Some(1))
+    }
+
     /// Accepts attributes only at the value that leaves their feature off.
     pub fn unused(&mut self, attributes: &[(&str, i64)]) -> Result<()> {
         for &(name, off) in attributes {

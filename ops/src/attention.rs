@@ -82,6 +82,42 @@ impl Mask {
         self.penalise(b, visible, penalty)
     }
 
+    /// As [`Mask::limit`], for a vector that starts with each sample's length. If it has just two
+    /// entries for each, the rest are the first keys that count.
+    pub fn limit_both_ends(
+        &mut self,
+        b: &mut Builder,
+        bounds: Value,
+        [batch, keys]: [&Size; 2],
+        penalty: f64,
+    ) -> Result<()> {
+        let ([len], bounds) = (dimensions(b, bounds)?, as_indices(b, bounds)?);
+        let [ends, starts] = [Size::ZERO, &len - batch].map(|at| {
+            b.slice(bounds, 0, Span::new(at, batch)).and_then(|part| b.along(part, 0, 4))
+        });
+        let operands = [iota(b, keys)?, starts?, ends?];
+        let visible = formula(b, operands, |[at, start, end]| {
+            let start = start.unless(at.like(&len).differs(&(batch * 2)), 0.0);
+            at.at_least(start) & at.below(end)
+        })?;
+        self.penalise(b, visible, penalty)
+    }
+
+    /// Hides the keys after each query but the last, which sees them all. The first query stands at
+    /// the position `first` among the keys.
+    pub fn causal_until_last(
+        &mut self,
+        b: &mut Builder,
+        first: &Size,
+        [queries, keys]: [&Size; 2],
+    ) -> Result<()> {
+        let operands = [b.positions(&[queries.clone(), Size::ONE], 0)?, iota(b, keys)?];
+        let visible = formula(b, operands, |[row, key]| {
+            key.at_most(row + first) | row.equals(&(queries - 1))
+        })?;
+        self.add(b, visible)
+    }
+
     /// Hides the keys that lie further than `reach` before or after a query. The first query stands
     /// at the i64 position `first` among the keys.
     pub fn band(
@@ -112,6 +148,9 @@ pub struct Scoring {
     pub cap: f64,
     /// Whether the softmax is computed in f64.
     pub precise: bool,
+    /// A further score for each query, which takes its share of the softmax and weighs no value. It
+    /// broadcasts to `[batch.., queries, 1]`.
+    pub sinks: Option<Value>,
     /// The share of the weights that training mode drops.
     pub dropout: f64,
     /// The step to report: the products, the capped ones, the masked ones or the weights.
@@ -174,8 +213,8 @@ pub fn attend(
         })
     };
     let blanked = |b: &mut Builder, x: Value| zero_if_blind(b, x, dtype);
-    let &Scoring { cap, precise, dropout, reported, .. } = scoring;
-    if cap <= 0.0 && !precise && dropout == 0.0 && reported.is_none() {
+    let &Scoring { cap, precise, sinks, dropout, reported, .. } = scoring;
+    if cap <= 0.0 && !precise && sinks.is_none() && dropout == 0.0 && reported.is_none() {
         let attention = Composite::Attention { scale: Real(scale), zero_nan: false };
         let result = b.composite(attention, &[&operands, bias.as_slice()].concat())?;
         return Ok((blanked(b, result)?, None));
@@ -193,7 +232,10 @@ pub fn attend(
     let finite = mask.bias.map(|bias| zero_if_blind(b, bias, wide)).transpose()?;
     let weights = plus(b, capped, finite)?;
     let weights = b.cast(weights, if precise { DType::F64 } else { wide })?;
-    let weights = b.composite(Composite::Softmax(vec![shape.len() - 1]), &[weights])?;
+    let weights = match sinks {
+        Some(sinks) => softmax_with_sinks(b, weights, sinks)?,
+        None => b.composite(Composite::Softmax(vec![shape.len() - 1]), &[weights])?,
+    };
     let weights = b.cast(weights, wide)?;
     // Without the dropout, which inference removes, the compiler knows this as attention.
     let kept = b.composite(Composite::Dropout(Real(dropout)), &[weights])?;
@@ -203,6 +245,22 @@ pub fn attend(
         None => blanked(b, weights),
     });
     Ok((blanked(b, result)?, reported.transpose()?))
+}
+
+/// The softmax of the last axis, whose denominator also has the exponential of a sink.
+fn softmax_with_sinks(b: &mut Builder, scores: Value, sinks: Value) -> Result {
+    let (last, sinks) = ([rank(b, scores) - 1], b.cast(sinks, b.dtype(scores))?);
+    formula(b, [scores, sinks], |[x, sink]| {
+        let top = x.reduce(ReduceOp::Max, &last).max(sink);
+        let top = top.with(|b, top| b.composite(Composite::StopGradient, &[top]));
+        let powers = (x - top).map(Exp);
+        powers / (powers.reduce(ReduceOp::Sum, &last) + (sink - top).map(Exp))
+    })
+}
+
+/// Masked scores, with `fill` for those of hidden keys.
+pub fn replace_hidden(b: &mut Builder, scores: Value, fill: f64) -> Result {
+    formula(b, [scores], |[x]| x.unless(x.equals(f64::NEG_INFINITY), fill))
 }
 
 /// Puts the past keys and values, if there are any, before the new ones.

@@ -34,6 +34,11 @@ pub fn statistics(b: &mut Builder, x: Value, axes: &[usize], epsilon: f64) -> Re
     Ok([b.mean(x, axes)?, formula(b, [variance], |[x]| (x + epsilon).with(rsqrt))?])
 }
 
+/// What an RMS norm multiplies by.
+pub fn reciprocal_rms(b: &mut Builder, x: Value, axes: &[usize], epsilon: f64) -> Result {
+    of_reals(b, x, |x| ((x * x).with(|b, x| b.mean(x, axes)) + epsilon).with(rsqrt))
+}
+
 /// For a batch norm that trains: the mean and the variance of the batch, and then the `running` ones
 /// after they have kept a share `momentum` of themselves.
 pub fn batch_statistics(

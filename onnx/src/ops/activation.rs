@@ -56,6 +56,11 @@ pub fn named(
         "elu" => (|b, x, alpha, _| act::elu(b, x, alpha, 1.0, 1.0), &[Some(1.0)]),
         "scaledtanh" => (act::scaled_tanh, &[None, None]),
         "hardsigmoid" => (act::ramp, &[Some(0.2), Some(0.5)]),
+        "celu" => (|b, x, alpha, _| act::elu(b, x, alpha, alpha, 1.0), &[Some(1.0)]),
+        "selu" => (|b, x, alpha, gamma| act::elu(b, x, alpha, 1.0, gamma), &[None, None]),
+        "parametricsoftplus" => (act::scaled_softplus, &[None, None]),
+        "hardswish" => (|b, x, _, _| act::hardswish(b, x), &[]),
+        "silu" => (|b, x, _, _| act::swish(b, x, 1.0), &[]),
         "clip" => (clip_between, &[None, None]),
         _ => bail!(Unsupported, "the activation '{name}' is not supported"),
     };

@@ -65,8 +65,8 @@ pub fn attention(b: &mut Builder, n: &mut Call) -> Result {
         scale: n.optional_float("scale")?.map(f64::from),
         cap: n.float("softcap", 0.0)?,
         precise: n.int("softmax_precision")?.map(tensor::dtype).transpose()? == Some(DType::F64),
-        dropout: 0.0,
         reported: n.wants(3).then_some(stage as usize),
+        ..Scoring::default()
     };
     let (result, scores) = attend_by_heads(b, [query, key, value], &mask, &scoring)?;
     scores.into_iter().for_each(|scores| n.give(3, scores));

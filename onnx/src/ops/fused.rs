@@ -1,13 +1,12 @@
 //! The operators that ONNX Runtime's quantiser and optimiser write into its own domain. Most are
 //! a standard operator on dequantised operands, or with a further step.
 
-use tenfuse_ops::bits::Digits;
-use tenfuse_ops::quantize::{Granularity, centred, dequantize};
+use tenfuse_ops::quantize::{centred, dequantize};
 use tenfuse_ops::recurrent::Kind;
 
 use super::linear::transposed_if;
 use super::prelude::*;
-use super::quantize::{codes, dynamic_codes, per_column};
+use super::quantize::{dynamic_codes, per_column};
 use super::recurrent::recurrent;
 use super::transformers::{attention, embed_and_normalize};
 use super::{activation, linear, window};
@@ -43,8 +42,13 @@ pub fn on_reals(
 }
 
 pub fn pool(b: &mut Builder, n: &mut Call, operator: Import) -> Result {
-    n.unused(&[("channels_last", 0)])?;
     let (codes, scale, result) = (n.operand(0)?, n.operand(1)?, n.operand(3)?);
+    let [mut inwards, mut outwards] = [(); 2].map(|()| Vec::from_iter(0..rank(b, codes)));
+    if n.flag("channels_last", false)? && inwards.len() > 2 {
+        inwards[1..].rotate_right(1);
+        outwards[1..].rotate_left(1);
+    }
+    let codes = b.permute(codes, &inwards)?;
     let zero = n.optional(2).map(|zero| single(b, zero)).transpose()?;
     let result_zero = n.optional(4).map_or_else(|| zeros(b, b.dtype(codes), &[]), Ok)?;
     // Sums of steps are exact in any order, so the scale comes in afterwards.
@@ -53,7 +57,18 @@ pub fn pool(b: &mut Builder, n: &mut Call, operator: Import) -> Result {
     let (steps, scale) = (operator(b, n)?, single(b, scale)?);
     let scale = b.cast(scale, DType::F32)?;
     let means = b.binary(BinaryOp::Mul, steps, scale)?;
-    quantize(b, means, result, result_zero)
+    quantize(b, means, result, result_zero).and_then(|y| b.permute(y, &outwards))
+}
+
+/// Unlike in the standard operator, `count_include_pad` counts the overhang of `ceil_mode` too.
+pub fn average_pool(b: &mut Builder, n: &mut Call) -> Result {
+    if !n.flag("count_include_pad", false)? {
+        return window::average_pool(b, n);
+    }
+    let x = n.operand(0)?;
+    let geometry = window::read_geometry(b, n, x, None)?;
+    let padding = geometry.pool_padding(n.flag("ceil_mode", false)?);
+    geometry.average_pool(b, x, &padding, &padding)
 }
 
 pub fn quantized_where(b: &mut Builder, n: &mut Call) -> Result {
@@ -126,59 +141,50 @@ pub fn quantized_lstm(b: &mut Builder, n: &mut Call) -> Result {
     recurrent(b, n, Kind::Lstm)
 }
 
-/// Picks rows of a table that has a scale for each block, and dequantises only those.
-pub fn gather_blocks(b: &mut Builder, n: &mut Call) -> Result {
-    let ((table, is_narrow), picks, scales) = (codes(b, n.item(0)?)?, n.operand(1)?, n.operand(2)?);
-    let (count, dtype) = (rank(b, table), b.dtype(scales));
-    let gathered = ops::axis(n.int("gather_axis")?.unwrap_or(0), count)?;
-    let blocked = ops::axis(n.int("quantize_axis")?.unwrap_or(1), count)?;
-    let (block, bits) = (n.count("block_size")?.unwrap_or(128), n.count("bits")?.unwrap_or(4));
-    ensure!(gathered != blocked, Unsupported, "gathering along the blocks is not supported");
-    let is_packed =
-        b.dtype(table) == DType::U8 && matches!(bits, 2 | 4 | 8) && blocked == count - 1;
-    let fits = is_narrow || is_packed;
-    ensure!(fits, Unsupported, "{} with {bits} bits is not supported", b[table].ty);
-    let (mut x, scales) = (b.take(table, picks, gathered)?, b.take(scales, picks, gathered)?);
-    let zero = n.optional_item(3).map(|zero| b.take(codes(b, zero)?.0, picks, gathered));
-    let mut zero = zero.transpose()?;
-    let axis = if blocked > gathered { blocked + rank(b, picks) - 1 } else { blocked };
-    if !is_narrow {
-        let digits = Digits { radix: 1 << bits, count: 8 / bits };
-        let len = &b.shape(x)[axis] * digits.count;
-        x = digits.split(b, x, &len)?;
-        zero = Some(match zero {
-            Some(zero) => digits.split(b, zero, &len.ceil_div(block))?,
-            None => b.number(x, f64::from(1 << (bits - 1))),
-        });
-    }
-    let granularity = Granularity { axis: axis as i64, block: Some(block) };
-    let zero = zero.map(|zero| granularity.spread(b, zero, x)).transpose()?;
-    let scales = granularity.spread(b, scales, x)?;
-    dequantize(b, x, scales, zero, dtype)
+/// Its default axis is the last in every opset.
+pub fn softmax(b: &mut Builder, n: &mut Call) -> Result {
+    let x = n.operand(0)?;
+    let axis = n.axis(-1, rank(b, x))?;
+    let end = if required("opset", n.int("opset")?)? < 13 { rank(b, x) } else { axis + 1 };
+    b.composite(Composite::Softmax((axis..end).collect()), &[x])
 }
 
 pub fn matmul(b: &mut Builder, n: &mut Call) -> Result {
-    n.unused(&[("transBatchA", 0), ("transBatchB", 0)])?;
-    let factors = [transposed_if(b, n, "transA", 0)?, transposed_if(b, n, "transB", 1)?];
-    ops::linear::gemm(b, factors, None, [n.float("alpha", 1.0)?, 1.0])
+    let [left, right] = [(0, "transBatchA", "transA"), (1, "transBatchB", "transB")].map(
+        |(index, batch, matrix)| {
+            let x = n.operand(index)?;
+            let mut order: Vec<usize> = (0..rank(b, x)).collect();
+            let (moves, swaps) = (n.flag(batch, false)?, n.flag(matrix, false)?);
+            if let Some(rows) = order.len().checked_sub(2) {
+                order[..=rows].rotate_left(moves.into());
+                order[rows..].rotate_left(swaps.into());
+            }
+            b.permute(x, &order)
+        },
+    );
+    ops::linear::gemm(b, [left?, right?], None, [n.float("alpha", 1.0)?, 1.0])
 }
 
-fn activate(b: &mut Builder, n: &mut Call, x: Value, parameters: &[f32]) -> Result {
-    let (name, mut rest) = (n.string("activation")?, parameters.iter().copied().map(f64::from));
-    let parameter = &mut |_, _| required("a parameter of the activation", rest.next());
-    let activation = name.map(|name| activation::named(name, parameter)).transpose()?;
-    ensure!(rest.next().is_none(), Unsupported, "the activation does not take {parameters:?}");
-    activation.map_or(Ok(x), |activation| activation.apply(b, x))
+/// Applies the activation of this name. As in ONNX Runtime, parameters that it lacks have no effect.
+fn activate(b: &mut Builder, x: Value, name: Option<&str>, given: [Option<f32>; 2]) -> Result {
+    let Some(name) = name else { return Ok(x) };
+    let parameter = &mut |at: usize, default| {
+        required("a parameter of the activation", given[at].map(f64::from).or(default))
+    };
+    activation::named(name, parameter)?.apply(b, x)
 }
 
 pub fn conv(b: &mut Builder, n: &mut Call) -> Result {
     let y = window::conv(b, n)?;
-    let (y, parameters) = (plus(b, y, n.optional(3))?, n.floats("activation_params")?);
-    activate(b, n, y, &parameters.unwrap_or_default())
+    let (y, given) = (plus(b, y, n.optional(3))?, n.floats("activation_params")?);
+    let given = [0, 1].map(|at| given.as_ref()?.get(at).copied());
+    activate(b, y, n.string("activation")?, given)
 }
 
 pub fn gemm(b: &mut Builder, n: &mut Call) -> Result {
-    let y = linear::gemm(b, n)?;
-    let parameters = [n.optional_float("activation_alpha")?, n.optional_float("activation_beta")?];
-    activate(b, n, y, &Vec::from_iter(parameters.into_iter().flatten()))
+    let (y, name) = (linear::gemm(b, n)?, n.string("activation")?);
+    let [alpha, beta, gamma] =
+        ["activation_alpha", "activation_beta", "activation_gamma"].map(|x| n.optional_float(x));
+    let (beta, gamma) = (beta?, gamma?);
+    activate(b, y, name, [alpha?, if name == Some("Selu") { gamma } else { beta }])
 }

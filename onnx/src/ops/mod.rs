@@ -4,8 +4,11 @@
 mod activation;
 mod arithmetic;
 mod attention;
+mod coded;
 mod create;
+mod experts;
 mod fused;
+mod grouped_query;
 mod index;
 mod legacy;
 mod linear;

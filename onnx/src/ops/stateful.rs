@@ -5,13 +5,48 @@ use tenfuse_ops::stateful::LinearAttention;
 use super::prelude::*;
 
 pub fn causal_conv(b: &mut Builder, n: &mut Call) -> Result {
-    let (operands @ [x, _], dilation) = (n.operands()?, n.count("dilation")?.unwrap_or(1));
+    let (x, past) = (n.operand(0)?, n.optional(3));
+    filter(b, n, x, past).map(|results| n.give_all(&results))
+}
+
+/// ONNX Runtime's form, whose channels may be any number of axes after that of time.
+pub fn causal_conv_in_any_layout(b: &mut Builder, n: &mut Call) -> Result {
+    n.unused(&[
+        ("ndim", 1),
+        ("state_window", 0),
+        ("state_length", 0),
+        ("state_channels_last", -1),
+        ("state_update_capacity", 0),
+        ("input_channels", 0),
+        ("input_channel_offset", 0),
+    ])?;
+    if !n.flag("channels_last", false)? {
+        return causal_conv(b, n);
+    }
+    let channels_first = |b: &mut Builder, x: Value| {
+        let [batch, length, channels @ ..] = b.shape(x) else {
+            bail!(Model, "{} has no axis of time", b[x].ty)
+        };
+        let x = b.reshape(x, &[batch.clone(), length.clone(), channels.iter().product()])?;
+        b.transpose(x)
+    };
+    let given = n.operand(0)?;
+    let past = n.optional(3).map(|past| channels_first(b, past)).transpose()?;
+    let x = channels_first(b, given)?;
+    let [y, present] = filter(b, n, x, past)?.map(|y| {
+        let y = b.transpose(y)?;
+        b.reshape(y, &[&b.shape(y)[..2], &b.shape(given)[2..]].concat())
+    });
+    Ok(n.give_all(&[y?, present?]))
+}
+
+/// The result and the next state of a causal convolution, with channels first.
+fn filter(b: &mut Builder, n: &mut Call, x: Value, past: Option<Value>) -> Result<[Value; 2]> {
+    let (operands, dilation) = ([x, n.operand(1)?], n.count("dilation")?.unwrap_or(1));
     let gated = n.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
-    let [y, present] =
-        ops::stateful::causal_conv(b, operands, [n.optional(2), n.optional(3)], dilation)?;
-    n.give(1, present);
+    let [y, present] = ops::stateful::causal_conv(b, operands, [n.optional(2), past], dilation)?;
     let y = if gated { ops::activation::swish(b, y, 1.0)? } else { y };
-    b.cast(y, b.dtype(x))
+    Ok([b.cast(y, b.dtype(x))?, present])
 }
 
 pub fn linear_attention(b: &mut Builder, n: &mut Call) -> Result {

@@ -1,17 +1,15 @@
 //! The operators of ONNX Runtime's own domain that published transformers use.
 
-use tenfuse_ir::graph::{BlockMatrix, BlockSpec};
 use tenfuse_ops::attention::{
-    Mask, Scoring, attend_by_heads, extend_cache, first_new, join_heads, split_heads, with_past,
+    Mask, Scoring, attend_by_heads, join_heads, replace_hidden, split_heads, with_past, write_cache,
 };
-use tenfuse_ops::bits::packed_zeros;
 use tenfuse_ops::encoding::counted_from;
 
 use super::attention::rotate;
 use super::prelude::*;
 
 /// Consecutive parts of the last axis.
-fn thirds(b: &mut Builder, x: Value, widths: [Size; 3]) -> Result<[Value; 3]> {
+pub fn thirds(b: &mut Builder, x: Value, widths: [Size; 3]) -> Result<[Value; 3]> {
     let parts = ops::view::split(b, x, 2, &widths).map_err(|e| e.at("queries, keys and values"))?;
     Ok([parts[0], parts[1], parts[2]])
 }
@@ -28,6 +26,18 @@ pub fn skip_norm(b: &mut Builder, n: &mut Call, centres: bool) -> Result {
     n.give(3, sum);
     let axes = vec![ops::axis(-1, rank(b, x))?];
     let epsilon = Real(n.float("epsilon", 1e-12)?);
+    if n.wants(1) || n.wants(2) {
+        let wide = b.cast(sum, b.dtype(sum).computed())?;
+        let [mean, factor] = if centres {
+            ops::normalize::statistics(b, wide, &axes, epsilon.0)?
+        } else {
+            let factor = ops::normalize::reciprocal_rms(b, wide, &axes, epsilon.0)?;
+            let shape = b.shape(factor).to_vec();
+            [zeros(b, DType::F32, &shape)?, factor]
+        };
+        n.give(1, b.cast(mean, DType::F32)?);
+        n.give(2, b.cast(factor, DType::F32)?);
+    }
     if !centres {
         return b.composite(Composite::RmsNorm(axes, epsilon), &[sum, scale]);
     }
@@ -35,34 +45,8 @@ pub fn skip_norm(b: &mut Builder, n: &mut Call, centres: bool) -> Result {
     b.composite(Composite::LayerNorm(axes, epsilon), &operands)
 }
 
-/// A product with weights that are packed into bytes, with a scale for each block of a column.
-pub fn matmul_n_bits(b: &mut Builder, n: &mut Call) -> Result {
-    let [x, packed, scales] = n.operands()?;
-    let [depth, columns, block] = ["K", "N", "block_size"].map(|name| n.required_count(name));
-    let (depth, columns, block, bits) = (depth?, columns?, block?, n.count("bits")?.unwrap_or(4));
-    ensure!(matches!(bits, 2 | 4 | 8), Unsupported, "weights of {bits} bits are not supported");
-    ensure!(b.dtype(packed) == DType::U8, Model, "{} are not packed weights", b[packed].ty);
-    let dtype = b.dtype(x);
-    ensure!(dtype.computed() == DType::F32, Model, "the input cannot be {dtype}");
-    // The level is the least precision that the input may have. Only 8 bits are faster than f32.
-    let level = n.int("accuracy_level")?.unwrap_or(0);
-    ensure!((0..=4).contains(&level), Model, "accuracy_level is {level}, and not from 0 to 4");
-    n.unused(&[("weight_prepacked", 0)])?;
-    let (spec, blocks) = (BlockSpec::new(bits, block).rounding(level == 4), depth.div_ceil(block));
-    let by_column = |b: &mut Builder, x, len: Size| b.reshape(x, &[columns.into(), len]);
-    let zero = n.optional(3).map(|zero| match b.dtype(zero) {
-        DType::U8 => packed_zeros(b, zero, bits, [columns, blocks]),
-        _ => by_column(b, zero, blocks.into()),
-    });
-    let zero = zero.transpose()?;
-    let codes = by_column(b, packed, Size::from(blocks) * block.div_ceil(8 / bits))?;
-    let scale = by_column(b, scales, blocks.into())?;
-    let product = BlockMatrix { spec, depth, codes, scale, zero }.product(b, x)?;
-    plus(b, product, n.optional(5))
-}
-
 /// Rotates by the rows of the tables at `[batch, length]` positions.
-fn rotate_at(
+pub fn rotate_at(
     b: &mut Builder,
     x: Value,
     [cos, sin, positions]: [Value; 3],
@@ -72,7 +56,14 @@ fn rotate_at(
     let [_, half] = dimensions(b, cos)?;
     let width = width.map_or(half * 2, Size::from);
     let [cos, sin] = [cos, sin].map(|table| {
-        let table = b.slice(table, 1, Span::new(0, width.floor_div(2)))?;
+        // ONNX Runtime reads a table that is wider than the rotation as if it had shorter rows.
+        let ([rows, own], used) = (dimensions(b, table)?, width.floor_div(2));
+        let mut table = table;
+        if own != used {
+            table = ops::flat(b, table)?;
+            table = b.slice(table, 0, Span::new(0, &rows * &used))?;
+            table = b.reshape(table, &[rows, used])?;
+        }
         b.take(table, positions, 0)
     });
     rotate(b, x, [cos?, sin?], &width, interleaved)
@@ -80,8 +71,9 @@ fn rotate_at(
 
 pub fn rotary_embedding(b: &mut Builder, n: &mut Call) -> Result {
     let [mut x, positions, cos, sin] = n.operands()?;
-    n.unused(&[("is_packed_batching", 0)])?;
-    ensure!(n.float("scale", 1.0)? == 1.0, Unsupported, "a scale is not supported");
+    // Neither changes ONNX Runtime's result.
+    n.int("is_packed_batching")?;
+    n.optional_float("scale")?;
     let (heads, width) = (n.count_or_zero("num_heads")?, n.count_or_zero("rotary_embedding_dim")?);
     let is_flat = rank(b, x) == 3;
     if is_flat {
@@ -95,11 +87,11 @@ pub fn rotary_embedding(b: &mut Builder, n: &mut Call) -> Result {
         let start = single(b, positions)?;
         positions = counted_from(b, start, &length)?;
     }
-    let turned = rotate_at(b, x, [cos, sin, positions], width, n.flag("interleaved", false)?)?;
+    let turned = rotate_at(b, x, [cos, sin, positions], width, n.is_one("interleaved")?)?;
     if is_flat { join_heads(b, turned) } else { Ok(turned) }
 }
 
-fn scoring(n: &mut Call) -> Result<Scoring> {
+pub fn scoring(n: &mut Call) -> Result<Scoring> {
     let scale = n.optional_float("scale")?.filter(|&scale| scale != 0.0).map(f64::from);
     Ok(Scoring { scale, ..Scoring::default() })
 }
@@ -119,10 +111,11 @@ fn attend_padded(
     if let Some(padding) = padding {
         match rank(b, padding) {
             1 => {
-                let lengths =
-                    b.conform(padding, &[batch], "only a mask of lengths is supported")?;
-                let lengths = b.along(lengths, 0, 4)?;
-                mask.limit(b, lengths, &keys, penalty)?;
+                // Lengths may be followed by starts, or by two lists of offsets that repeat them.
+                let len = b.shape(padding)[0].clone();
+                let misfit = (&len - &batch) * (&len - &batch * 2) * (&len - &batch * 3 - 2);
+                b.require(Condition::equal(misfit, 0), "the mask does not fit the batch")?;
+                mask.limit_both_ends(b, padding, [&batch, &keys], penalty)?;
             }
             rank @ (2 | 3) => {
                 let mut shape = b.shape(padding).to_vec();
@@ -133,18 +126,23 @@ fn attend_padded(
             rank => bail!(Unsupported, "a mask of rank {rank} is not supported"),
         }
     }
-    if n.flag("unidirectional", false)? {
-        b.require(Condition::equal(&queries, new), "causal attention needs a key for each query")?;
-        let first = b.size_value(&(&keys - new), DType::I64)?;
-        mask.band(b, first, [&queries, &keys], [None, Some(0)])?;
+    if n.is_one("unidirectional")? {
+        mask.causal_until_last(b, &(&keys - new), [&queries, &keys])?;
     }
     bias.into_iter().try_for_each(|bias| mask.add(b, bias))?;
-    let (result, _) = attend_by_heads(b, operands, &mask, &scoring(n)?)?;
+    let scoring = Scoring { reported: n.wants(3).then_some(2), ..scoring(n)? };
+    let (result, scores) = attend_by_heads(b, operands, &mask, &scoring)?;
+    if let Some(scores) = scores {
+        n.give(3, replace_hidden(b, scores, f32::MIN.into())?);
+    }
     join_heads(b, result)
 }
 
 pub fn attention(b: &mut Builder, n: &mut Call) -> Result {
-    n.unused(&[("do_rotary", 0), ("past_present_share_buffer", 0), ("rotary_embedding_dim", 0)])?;
+    n.unused(&[("do_rotary", 0)])?;
+    n.int("rotary_embedding_dim")?;
+    let shares = n.flag("past_present_share_buffer", false)? && n.optional(4).is_some();
+    ensure!(!shares, Unsupported, "past_present_share_buffer is not supported");
     let (heads, [x, weights]) = (n.required_count("num_heads")?, n.operands()?);
     let projected = b.matmul(x, weights)?;
     let projected = plus(b, projected, n.optional(2))?;
@@ -183,64 +181,24 @@ pub fn multi_head_attention(b: &mut Builder, n: &mut Call) -> Result {
         }
     }
     let ([query, key, value], new) = (operands, b.shape(operands[1])[2].clone());
-    let [key, value] = with_past(b, [key, value], [n.optional(6), n.optional(7)])?;
-    n.give(1, key);
-    n.give(2, value);
+    let (mut cache, past) = ([key, value], [n.optional(6), n.optional(7)]);
+    if let ([Some(keys), Some(values)], Some(_)) = (past, n.optional(8)) {
+        // The cache has spare room, after this many keys.
+        let held = n.size(b, 8)?;
+        let start = b.size_value(&held, DType::I64)?;
+        for (index, (x, past)) in cache.iter_mut().zip([keys, values]).enumerate() {
+            let whole = write_cache(b, [past, *x, start], 2, false)?;
+            n.give(1 + index, whole);
+            *x = b.slice(whole, 2, Span::new(0, &held + &new))?;
+        }
+    } else {
+        cache = with_past(b, cache, past)?;
+        n.give(1, cache[0]);
+        n.give(2, cache[1]);
+    }
+    let [key, value] = cache;
     let masks = [n.optional(4), n.optional(5)];
     attend_padded(b, n, [query, key, value], &new, masks)
-}
-
-/// Each sample's cache is filled from the start, and has its own length.
-pub fn group_query_attention(b: &mut Builder, n: &mut Call) -> Result {
-    n.unused(&[
-        ("causal", 1),
-        ("qk_output", 0),
-        ("kv_cache_bit_width", 0),
-        ("sliding_window_cache", 0),
-    ])?;
-    let smooth = n.int("smooth_softmax")?.is_some_and(|smooth| smooth > 0);
-    ensure!(!smooth, Unsupported, "smooth_softmax is not supported");
-    let heads = n.required_count("num_heads")?;
-    let shared = n.required_count("kv_num_heads")?;
-    let (first, counts) = (n.operand(0)?, [heads, shared, shared]);
-    let [batch, length, whole] = dimensions(b, first)?;
-    let mut operands = match n.optional(1) {
-        Some(_) => n.operands()?,
-        None => thirds(b, first, counts.map(|count| whole.floor_div(heads + 2 * shared) * count))?,
-    };
-    for (x, count) in operands.iter_mut().zip(counts) {
-        *x = split_heads(b, *x, count)?;
-        let fits = Condition::equal(&b.shape(*x)[2], &length);
-        b.require(fits, "there is not a key for each query")?;
-    }
-    let (last, total) = (as_indices(b, n.operand(5)?)?, n.size(b, 6)?);
-    let last = b.reshape(last, &[batch, Size::ONE, Size::ONE, Size::ONE])?;
-    let starts = first_new(b, last, &length)?;
-    let (tables, given) = ([n.optional(7), n.optional(8)], n.optional(9));
-    let interleaved = n.flag("rotary_interleaved", false)?;
-    if n.flag("do_rotary", false)? {
-        let [Some(cos), Some(sin)] = tables else { bail!(Model, "do_rotary needs the tables") };
-        let positions = given.map_or_else(|| counted_from(b, starts, &length), Ok)?;
-        for x in &mut operands[..2] {
-            *x = rotate_at(b, *x, [cos, sin, positions], None, interleaved)?;
-        }
-    }
-    for (index, x) in operands.iter_mut().enumerate().skip(1) {
-        let [batch, heads, _, depth] = dimensions(b, *x)?;
-        let empty = [batch, heads, Size::ZERO, depth];
-        let past = n.optional(index + 2).map_or_else(|| zeros(b, b.dtype(*x), &empty), Ok)?;
-        *x = extend_cache(b, [past, *x, starts], &total)?;
-        n.give(index, *x);
-        *x = b.slice(*x, 2, Span::new(0, &total))?;
-    }
-    let window = n.int("local_window_size")?.filter(|&size| size != -1);
-    let before = window.map(|size| positive("local_window_size", size).map(|_| size - 1));
-    let mut mask = Mask::new(b.dtype(first));
-    mask.band(b, starts, [&length, &total], [before.transpose()?, Some(0)])?;
-    n.optional(10).into_iter().try_for_each(|bias| mask.add(b, bias))?;
-    let scoring = Scoring { cap: n.float("softcap", 0.0)?, ..scoring(n)? };
-    let (result, _) = attend_by_heads(b, operands, &mask, &scoring)?;
-    join_heads(b, result)
 }
 
 /// The sum of BERT's embeddings, normalised. Its second result is the length of each sample's mask.
