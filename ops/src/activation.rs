@@ -49,6 +49,13 @@ pub fn swish(b: &mut Builder, x: Value, alpha: f64) -> Result {
     of_reals(b, x, |x| x * x.with(|b, x| scaled(b, x, alpha)).map(Sigmoid))
 }
 
+/// The product of an activated gate and a value of its shape.
+pub fn gated(b: &mut Builder, gate: Value, value: Value) -> Result {
+    let shape = b.shape(gate).to_vec();
+    let value = b.conform(value, &shape, "the gate and the value differ in shape")?;
+    b.binary(Mul, gate, value)
+}
+
 /// `height * tanh(slope * x)`.
 pub fn scaled_tanh(b: &mut Builder, x: Value, height: f64, slope: f64) -> Result {
     of_reals(b, x, |x| (x * slope).map(Tanh) * height)

@@ -44,7 +44,12 @@ pub fn dequantize(
     zero: Option<Value>,
     dtype: DType,
 ) -> Result {
-    let (steps, wide) = (centred(b, codes, zero)?, dtype.computed());
+    centred(b, codes, zero).and_then(|steps| scaled_steps(b, steps, scale, dtype))
+}
+
+/// The values that lie these many steps from the zero point.
+pub fn scaled_steps(b: &mut Builder, steps: Value, scale: Value, dtype: DType) -> Result {
+    let wide = dtype.computed();
     formula(b, [steps, scale], |[steps, scale]| (steps.cast(wide) * scale.cast(wide)).cast(dtype))
 }
 

@@ -32,10 +32,7 @@ pub fn selu(b: &mut Builder, n: &mut Call) -> Result {
 
 /// An activation of the first operand, times the second.
 pub fn gated(b: &mut Builder, n: &mut Call, activation: Import) -> Result {
-    let gate = activation(b, n)?;
-    let shape = b.shape(gate).to_vec();
-    let value = b.conform(n.operand(1)?, &shape, "the gate and the value differ in shape")?;
-    b.binary(BinaryOp::Mul, gate, value)
+    activation(b, n).and_then(|gate| act::gated(b, gate, n.operand(1)?))
 }
 
 /// The activation that another operator names. `parameter` gives its first or second, or else the default.

@@ -129,7 +129,7 @@ fn mixture(
         let activated = match (activation, value) {
             (Some(activation), None) => activation(b, gate)?,
             (Some(activation), Some(value)) => {
-                activation(b, gate).and_then(|gate| b.binary(BinaryOp::Mul, gate, value))?
+                activation(b, gate).and_then(|gate| ops::activation::gated(b, gate, value))?
             }
             (None, Some(value)) => limited_swiglu(b, [gate, value], factors, limit)?,
             (None, None) => {

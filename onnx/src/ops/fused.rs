@@ -55,8 +55,7 @@ pub fn pool(b: &mut Builder, n: &mut Call, operator: Import) -> Result {
     let steps = centred(b, codes, zero)?;
     n.restate(&[Some(b.cast(steps, DType::F32)?)])?;
     let (steps, scale) = (operator(b, n)?, single(b, scale)?);
-    let scale = b.cast(scale, DType::F32)?;
-    let means = b.binary(BinaryOp::Mul, steps, scale)?;
+    let means = ops::quantize::scaled_steps(b, steps, scale, DType::F32)?;
     quantize(b, means, result, result_zero).and_then(|y| b.permute(y, &outwards))
 }
 

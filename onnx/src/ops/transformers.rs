@@ -207,11 +207,8 @@ pub fn embed_and_normalize(b: &mut Builder, n: &mut Call) -> Result {
     let [batch, length] = dimensions(b, tokens)?;
     let positions = n.optional(8).map_or_else(|| ops::iota(b, length), Ok)?;
     let (words, places) = (b.take(n.operand(2)?, tokens, 0)?, b.take(n.operand(3)?, positions, 0)?);
-    let mut sum = b.binary(BinaryOp::Add, words, places)?;
-    if let Some(segments) = n.optional(1) {
-        let segments = b.take(n.operand(4)?, segments, 0)?;
-        sum = b.binary(BinaryOp::Add, sum, segments)?;
-    }
+    let segments = n.optional(1).map(|at| b.take(n.operand(4)?, at, 0)).transpose()?;
+    let sum = ops::combined(b, BinaryOp::Add, &[&[words, places], segments.as_slice()].concat())?;
     // This says only whether the model reads the lengths.
     n.int("mask_index_type")?;
     let lengths = match n.optional(7) {
