@@ -29,14 +29,14 @@ impl CancelToken {
 /// The limits of one call. By default only the depth of nested calls is limited.
 #[derive(Clone, Debug)]
 pub struct RunOptions {
-    cancel: Option<CancelToken>,
+    cancel: [Option<CancelToken>; 2],
     memory_limit: usize,
     depth_limit: usize,
 }
 
 impl Default for RunOptions {
     fn default() -> Self {
-        Self { cancel: None, memory_limit: usize::MAX, depth_limit: 1000 }
+        Self { cancel: [None, None], memory_limit: usize::MAX, depth_limit: 1000 }
     }
 }
 
@@ -48,8 +48,17 @@ impl RunOptions {
 
     /// Lets a token stop the call.
     #[must_use]
-    pub fn cancel_token(self, token: &CancelToken) -> Self {
-        Self { cancel: Some(token.clone()), ..self }
+    pub fn cancel_token(mut self, token: &CancelToken) -> Self {
+        self.cancel[0] = Some(token.clone());
+        self
+    }
+
+    /// Lets another token stop it as well.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn second_cancel_token(mut self, token: &CancelToken) -> Self {
+        self.cancel[1] = Some(token.clone());
+        self
     }
 
     /// Fails the call before its intermediate values and outputs take more than this many bytes.
@@ -68,7 +77,7 @@ impl RunOptions {
     /// Fails if the call has been cancelled.
     #[doc(hidden)]
     pub fn check_cancel(&self) -> Result<()> {
-        let cancelled = self.cancel.as_ref().is_some_and(CancelToken::is_cancelled);
+        let cancelled = self.cancel.iter().flatten().any(CancelToken::is_cancelled);
         ensure!(!cancelled, Cancelled, "the call was cancelled");
         Ok(())
     }

@@ -9,6 +9,9 @@ use tenfuse_ir::Result;
 
 use crate::file::{self, in_file};
 
+/// The shapes that are declared, by name. Each size has a number, a name and a denotation.
+type Shapes = BTreeMap<String, Vec<(Option<i64>, String, String)>>;
+
 /// A model's descriptive fields. Text that is not UTF-8 has replacement characters.
 #[derive(Clone, Debug, Default)]
 pub struct Metadata {
@@ -26,6 +29,10 @@ pub struct Metadata {
     pub graph_description: String,
     /// Whatever else the author recorded.
     pub properties: BTreeMap<String, String>,
+    /// The shapes of the inputs, as they are written.
+    pub input_shapes: Shapes,
+    /// The shapes of the outputs, as they are written.
+    pub output_shapes: Shapes,
 }
 
 impl Metadata {
@@ -44,7 +51,18 @@ impl Metadata {
         let graph = model.graph.unwrap_or_default();
         let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
         let properties = model.metadata_props.iter();
+        let shapes = |values: &[ValueInfo]| {
+            let shape = |value: &ValueInfo| {
+                let sizes = value.ty.as_ref()?.tensor_type.as_ref()?.shape.as_ref()?.dim.iter();
+                let sizes =
+                    sizes.map(|it| (it.dim_value, text(&it.dim_param), text(&it.denotation)));
+                Some((text(&value.name), sizes.collect()))
+            };
+            values.iter().filter_map(shape).collect()
+        };
         Ok(Self {
+            input_shapes: shapes(&graph.input),
+            output_shapes: shapes(&graph.output),
             producer_name: text(&model.producer_name),
             domain: text(&model.domain),
             version: model.model_version,
@@ -78,6 +96,46 @@ struct Graph {
     name: Bytes,
     #[prost(bytes = "bytes", tag = "10")]
     doc_string: Bytes,
+    #[prost(message, repeated, tag = "11")]
+    input: Vec<ValueInfo>,
+    #[prost(message, repeated, tag = "12")]
+    output: Vec<ValueInfo>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct ValueInfo {
+    #[prost(bytes = "bytes", tag = "1")]
+    name: Bytes,
+    #[prost(message, optional, tag = "2")]
+    ty: Option<Type>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Type {
+    #[prost(message, optional, tag = "1")]
+    tensor_type: Option<TensorType>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct TensorType {
+    #[prost(message, optional, tag = "2")]
+    shape: Option<Shape>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Shape {
+    #[prost(message, repeated, tag = "1")]
+    dim: Vec<Dimension>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Dimension {
+    #[prost(int64, optional, tag = "1")]
+    dim_value: Option<i64>,
+    #[prost(bytes = "bytes", tag = "2")]
+    dim_param: Bytes,
+    #[prost(bytes = "bytes", tag = "3")]
+    denotation: Bytes,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -14,7 +14,8 @@ pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
         ErrorKind::Memory => "OutOfMemoryError",
         ErrorKind::Device => "DeviceError",
         ErrorKind::Io => "FileError",
-        // Only Ctrl-C cancels a call, and that surfaces as Python's own exception.
+        // Ctrl-C surfaces as Python's own exception, so this is a session's `terminate`.
+        ErrorKind::Cancelled => "Error",
         _ => "InternalError",
     };
     let errors = py.import("tenfuse._errors");

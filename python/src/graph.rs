@@ -1,13 +1,14 @@
 //! Opening and compiling models.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyDict};
-use tenfuse::{GradOptions, LoadOptions, Port, Size, Tensor, tfx};
-use tenfuse_onnx::Metadata;
+use pyo3::types::PyBytes;
+use tenfuse::extend::Atom;
+use tenfuse::{GradOptions, LoadOptions, Port, Size, Tensor};
 
 use crate::arrays::{Given, borrow, python_bytes};
 use crate::errors::detached;
@@ -72,6 +73,24 @@ impl Graph {
         detached(py, || Ok((describe(self.0.input_ports()), describe(self.0.output_ports()))))
     }
 
+    /// The outputs when some symbols have these values.
+    fn outputs_at(&self, py: Python<'_>, sizes: HashMap<String, i64>) -> PyResult<Vec<Described>> {
+        detached(py, || {
+            let mut ports = self.0.output_ports();
+            for size in ports.iter_mut().flat_map(|port| &mut port.ty.shape) {
+                *size = size.substitute(&mut |atom| match atom {
+                    Atom::Symbol(name) => sizes.get(&**name).map(|&value| value.into()),
+                    _ => None,
+                });
+            }
+            Ok(describe(ports))
+        })
+    }
+
+    fn with_outputs(&self, py: Python<'_>, names: Vec<String>) -> PyResult<Self> {
+        detached(py, || self.0.with_outputs(&names.into())).map(Self)
+    }
+
     fn specialize(&self, py: Python<'_>, inputs: Vec<Given<'_>>) -> PyResult<Self> {
         let inputs = borrow(inputs)?;
         detached(py, || self.0.specialize(&inputs)).map(Self)
@@ -108,26 +127,4 @@ impl Graph {
     fn compile(&self, py: Python<'_>, options: &Options) -> PyResult<Module> {
         detached(py, || tenfuse::compile(&self.0, &options.0)).map(Module)
     }
-}
-
-/// An ONNX model's descriptive fields, by ONNX Runtime's names for them. A `.tfx` file has none.
-#[pyfunction]
-pub(crate) fn metadata(py: Python<'_>, source: Source) -> PyResult<Bound<'_, PyDict>> {
-    let found = detached(py, || match source {
-        Source::Bytes(bytes) if bytes.starts_with(&tfx::MAGIC) => Ok(Metadata::default()),
-        Source::Bytes(bytes) => Metadata::from_bytes(bytes),
-        Source::Path(path) => match tenfuse::locate(&path, &LoadOptions::new())? {
-            path if tfx::is_file(&path) => Ok(Metadata::default()),
-            path => Metadata::load(&path),
-        },
-    })?;
-    let fields = PyDict::new(py);
-    fields.set_item("producer_name", found.producer_name)?;
-    fields.set_item("domain", found.domain)?;
-    fields.set_item("version", found.version)?;
-    fields.set_item("description", found.description)?;
-    fields.set_item("graph_name", found.graph_name)?;
-    fields.set_item("graph_description", found.graph_description)?;
-    fields.set_item("custom_metadata_map", found.properties)?;
-    Ok(fields)
 }

@@ -1,4 +1,4 @@
-//! Stopping a call with Ctrl-C.
+//! Stopping a call with Ctrl-C, or from another thread.
 //!
 //! Python acts on a signal only between bytecodes. So a call on the main thread takes over SIGINT,
 //! and afterwards passes on any that came. That costs two system calls and no hand-off to another
@@ -6,21 +6,42 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use tenfuse::{ErrorKind, Result, RunOptions};
+use tenfuse::{CancelToken, ErrorKind, Result, RunOptions};
 
 use crate::errors::{contained, detached, exception};
 
-/// Whether a call is on the main thread, and the bytes that it may take.
+/// Stops the calls that it is given to.
+#[pyclass(frozen, module = "tenfuse._native")]
+pub(crate) struct Token(CancelToken);
+
+#[pymethods]
+impl Token {
+    #[new]
+    fn new() -> Self {
+        Self(CancelToken::new())
+    }
+
+    fn cancel(&self) {
+        self.0.cancel();
+    }
+}
+
+/// Whether a call is on the main thread, the bytes that it may take, and what else may stop it.
 #[derive(FromPyObject)]
-pub(crate) struct Terms(bool, usize);
+pub(crate) struct Terms(bool, usize, Option<Py<Token>>);
 
 /// Makes a call without the GIL. It may be made again, so one that fails must change nothing.
 pub(crate) fn interruptible<T: Send>(
     py: Python<'_>,
-    Terms(on_main_thread, memory_limit): Terms,
+    Terms(on_main_thread, memory_limit, token): Terms,
     call: impl Fn(&RunOptions) -> Result<T> + Sync,
 ) -> PyResult<T> {
-    let call = |options: &RunOptions| call(&options.clone().memory_limit(memory_limit));
+    let token = token.as_ref().map(|token| &token.get().0);
+    let is_stopped = || token.is_some_and(CancelToken::is_cancelled);
+    let call = |options: &RunOptions| {
+        let options = options.clone().memory_limit(memory_limit);
+        call(&token.into_iter().fold(options, RunOptions::second_cancel_token))
+    };
     if !on_main_thread {
         return detached(py, || call(&RunOptions::new()));
     }
@@ -28,7 +49,7 @@ pub(crate) fn interruptible<T: Send>(
         py.check_signals()?;
         match watching(py, |options| py.detach(|| contained(|| call(options)))) {
             // The next turn runs Python's handler. If that does not raise, the call is still wanted.
-            Err(error) if error.kind() == ErrorKind::Cancelled => {}
+            Err(error) if error.kind() == ErrorKind::Cancelled && !is_stopped() => {}
             result => return result.map_err(|error| exception(py, &error)),
         }
     }

@@ -7,6 +7,7 @@ mod arrays;
 mod errors;
 mod graph;
 mod interrupt;
+mod metadata;
 mod module;
 mod nn;
 mod options;
@@ -42,6 +43,7 @@ fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
     nn::register(native)?;
     native.add_class::<arrays::Output>()?;
     native.add_class::<graph::Graph>()?;
+    native.add_class::<interrupt::Token>()?;
     native.add_class::<module::Module>()?;
     native.add_class::<module::Profile>()?;
     native.add_class::<module::State>()?;
@@ -50,6 +52,6 @@ fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
     native.add_class::<train::Trainer>()?;
     native.add_function(wrap_pyfunction!(arrays::relabel_bfloat16, native)?)?;
     native.add_function(wrap_pyfunction!(available_targets, native)?)?;
-    native.add_function(wrap_pyfunction!(graph::metadata, native)?)?;
+    native.add_function(wrap_pyfunction!(metadata::metadata, native)?)?;
     native.add_function(wrap_pyfunction!(main, native)?)
 }

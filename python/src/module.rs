@@ -9,6 +9,7 @@ use tenfuse::{Outputs, ProfileOptions, Result};
 
 use crate::arrays::{Given, Output, borrow, python_bytes};
 use crate::errors::detached;
+use crate::graph::Graph;
 use crate::interrupt::{Terms, deliver, interruptible};
 
 fn hand_over(module: &tenfuse::Module, outputs: Outputs) -> Result<Vec<(String, Output)>> {
@@ -44,6 +45,23 @@ impl Module {
     ) -> PyResult<Vec<(String, Output)>> {
         let inputs = borrow(inputs)?;
         interruptible(py, terms, |options| hand_over(&self.0, self.0.run_with(&inputs, options)?))
+    }
+
+    fn run_profiled(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<Given<'_>>,
+        terms: Terms,
+    ) -> PyResult<(Vec<(String, Output)>, Profile)> {
+        let inputs = borrow(inputs)?;
+        interruptible(py, terms, |options| {
+            let (outputs, profile) = self.0.run_profiled(&inputs, options)?;
+            Ok((hand_over(&self.0, outputs)?, Profile(profile)))
+        })
+    }
+
+    fn graph(&self) -> Graph {
+        Graph(self.0.graph().clone())
     }
 
     fn profile(&self, py: Python<'_>, inputs: Vec<Given<'_>>, terms: Terms) -> PyResult<Profile> {

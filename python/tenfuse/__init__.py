@@ -3,10 +3,11 @@
     module = tenfuse.compile("model.onnx")
     outputs = module.run({"x": x})
 
-A script written for ONNX Runtime runs after `import tenfuse as onnxruntime`.
+A script written for ONNX Runtime runs after `import tenfuse as onnxruntime`, and a library after
+`tenfuse.install_as_onnxruntime()`.
 """
 
-from . import _native, nn, onnx_backend, ops, optim
+from . import _native, capi, nn, onnx_backend, ops, optim
 from ._errors import (
     DeviceError,
     Error,
@@ -20,16 +21,27 @@ from ._errors import (
 from ._graph import Graph, Port, load
 from ._module import Module, Profile, State, compile
 from ._quantize import LayerLoss, Losses, check_quantized, quantize
-from ._session import InferenceSession, ModelMetadata, NodeArg
+from ._session import (
+    InferenceSession,
+    IOBinding,
+    ModelMetadata,
+    NodeArg,
+    OrtValue,
+    install_as_onnxruntime,
+)
+from ._session.inert import (
+    disable_telemetry_events,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+from ._session.providers import get_all_providers, get_available_providers, get_device
 from ._session_options import (
     ExecutionMode,
+    ExecutionOrder,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
-    disable_telemetry_events,
-    get_available_providers,
-    get_device,
-    set_default_logger_severity,
 )
 from ._trace import Spec, trace
 from ._train import Trainer, grad
@@ -41,9 +53,11 @@ __all__ = [
     "DeviceError",
     "Error",
     "ExecutionMode",
+    "ExecutionOrder",
     "FileError",
     "Graph",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "InternalError",
@@ -53,6 +67,7 @@ __all__ = [
     "ModelMetadata",
     "Module",
     "NodeArg",
+    "OrtValue",
     "OutOfMemoryError",
     "Port",
     "Profile",
@@ -64,18 +79,23 @@ __all__ = [
     "Trainer",
     "UnsupportedError",
     "Var",
+    "capi",
     "check_quantized",
     "compile",
     "disable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
     "get_device",
     "grad",
+    "install_as_onnxruntime",
     "load",
     "nn",
     "onnx_backend",
     "ops",
     "optim",
+    "preload_dlls",
     "quantize",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
     "trace",
 ]

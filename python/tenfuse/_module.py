@@ -217,12 +217,12 @@ def is_within(value: object, least: int, most: int) -> bool:
     return isinstance(value, Integral) and least <= int(value) <= most
 
 
-def terms(memory_limit: int | None) -> tuple[bool, int]:
-    """Whether a call is on the main thread, and the bytes that it may take."""
+def terms(memory_limit: int | None, token: _native.Token | None = None) -> _native._Terms:
+    """Whether a call is on the main thread, the bytes that it may take, and what may stop it."""
     if memory_limit is not None and not is_within(memory_limit, 0, sys.maxsize):
         raise InputError(f"memory_limit must be a number of bytes or None, not {memory_limit!r}")
     on_main_thread = threading.get_ident() == threading.main_thread().ident
-    return on_main_thread, sys.maxsize if memory_limit is None else int(memory_limit)
+    return on_main_thread, sys.maxsize if memory_limit is None else int(memory_limit), token
 
 
 def by_name(outputs: list[tuple[str, _native.Output]]) -> dict[str, Array]:

@@ -94,6 +94,12 @@ impl Module {
         &self.0.device.name
     }
 
+    /// The graph that it was compiled from.
+    #[doc(hidden)]
+    pub fn graph(&self) -> &Graph {
+        &self.0.graph
+    }
+
     /// Whether it computes in the host's memory.
     #[doc(hidden)]
     pub fn runs_on_host(&self) -> bool {
@@ -152,6 +158,18 @@ impl Module {
         let inputs = self.arrange(inputs, &draw, |_| false)?;
         Profile::take(self, &inputs, None, ProfileOptions::new().run_options(&options.run))?;
         Profile::take(self, &inputs, None, options).map(|(_, profile)| profile)
+    }
+
+    /// Runs the model just once, and gives both its outputs and where the time went.
+    #[doc(hidden)]
+    pub fn run_profiled(
+        &self,
+        inputs: &[(impl AsRef<str>, Tensor)],
+        options: &RunOptions,
+    ) -> Result<(Outputs, Profile)> {
+        let draw = OnceCell::new();
+        let inputs = self.arrange(inputs, &draw, |_| false)?;
+        Profile::take(self, &inputs, None, ProfileOptions::new().run_options(options))
     }
 
     /// Starts a sequence of calls in which outputs feed the next call's inputs, and stay on the

@@ -30,7 +30,7 @@ type Build = dyn Fn(&[Tensor]) -> Result<Graph> + Send + Sync;
 pub(super) struct Deferred {
     pub outputs: Vec<Port>,
     keys: Vec<Key>,
-    build: Box<Build>,
+    pub build: Box<Build>,
 }
 
 impl fmt::Debug for Deferred {

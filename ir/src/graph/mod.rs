@@ -14,6 +14,7 @@ mod infer;
 mod lineage;
 mod op;
 mod random;
+mod select;
 mod shared;
 mod sugar;
 mod verify;

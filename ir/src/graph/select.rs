@@ -1,0 +1,112 @@
+//! Cutting a graph down to some of its outputs.
+
+use std::sync::Arc;
+
+use cranelift_entity::SecondaryMap;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Builder, Extras, Graph, Op, Value};
+use crate::{Atom, Guard, Result, Size, ensure};
+
+type Symbols = FxHashSet<Arc<str>>;
+
+impl Graph {
+    /// The graph with the same inputs, the outputs that are named, and only the nodes that those
+    /// need. Unlike the passes, this also drops barriers, and so whole loops and branches.
+    #[doc(hidden)]
+    pub fn with_outputs(&self, names: &Arc<[String]>) -> Result<Self> {
+        let mut ports = self.output_ports();
+        for name in names.iter() {
+            let is_known = ports.iter().any(|port| port.name == *name);
+            ensure!(is_known, Input, "the model has no output '{name}'");
+        }
+        let selected = if let Some(deferred) = self.deferred.clone() {
+            ports.retain(|port| names.contains(&port.name));
+            let (keys, names) = (self.keys().to_vec(), names.clone());
+            self.clone()
+                .defer(ports, keys, move |keys| (deferred.build)(keys)?.with_outputs(&names))
+        } else {
+            self.select(names)?
+        };
+        let numerics = self.extras().map(|extras| extras.numerics.clone()).unwrap_or_default();
+        Ok(selected.with_extras(Extras { numerics, ..Extras::default() }))
+    }
+
+    fn select(&self, names: &[String]) -> Result<Self> {
+        let outputs = || self.outputs.iter().filter(|output| names.contains(&output.name));
+        let needed = self.needed_for(outputs().map(|output| output.value));
+        let binders = self.binders();
+        let is_bound =
+            |symbol: &Arc<str>| binders.get(symbol).copied().flatten().is_none_or(|at| needed[at]);
+        let guards = self.guards.iter().filter(|guard| guarded(guard).iter().all(is_bound));
+        let mut b = Builder::like(&Self { guards: guards.cloned().collect(), ..self.clone() })?;
+        let inputs = self.inputs.iter().zip(b.inputs());
+        let mut copies: FxHashMap<_, _> = inputs.map(|(old, new)| (old.value, new.value)).collect();
+        for (value, node) in self.nodes().filter(|&(value, _)| needed[value]) {
+            if !matches!(node.op, Op::Input(_)) {
+                let operands: Vec<Value> = node.inputs.iter().map(|input| copies[input]).collect();
+                b.set_origin(node.origin.clone());
+                copies.insert(value, b.copy(node, &operands));
+            }
+        }
+        outputs().try_for_each(|output| b.output(&output.name, copies[&output.value]))?;
+        let mut graph = b.finish_function()?;
+        let reached = graph.reached(graph.controls().flat_map(|control| control.functions()));
+        let kept = reached.into_iter().map(|name| (name.clone(), self.functions[name].clone()));
+        graph.functions = Arc::new(kept.collect());
+        Ok(graph)
+    }
+
+    /// Whether these values depend on each node, through an operand, a size or a guard.
+    fn needed_for(&self, values: impl Iterator<Item = Value>) -> SecondaryMap<Value, bool> {
+        let (mut needed, mut symbols) = (SecondaryMap::new(), Symbols::default());
+        let binders = self.binders();
+        values.for_each(|value| needed[value] = true);
+        loop {
+            let mut origins = FxHashSet::default();
+            for (value, node) in self.nodes().rev() {
+                let is_awaited =
+                    |symbol: &Arc<str>| symbols.contains(symbol) && binders[symbol] == Some(value);
+                needed[value] |= node.op.binds().into_iter().any(is_awaited);
+                if needed[value] {
+                    node.inputs.iter().for_each(|&input| needed[input] = true);
+                    node.ty.shape.iter().for_each(|size| collect(size, &mut symbols));
+                    self.collect_from(&node.op, &mut symbols);
+                    origins.insert(&node.origin);
+                }
+            }
+            // A source node may measure a value only to check it, which no type then shows.
+            let known = symbols.len();
+            let own = self.guards.iter().filter(|guard| origins.contains(&guard.origin));
+            symbols.extend(own.flat_map(guarded));
+            if symbols.len() == known {
+                return needed;
+            }
+        }
+    }
+
+    fn collect_from(&self, op: &Op, symbols: &mut Symbols) {
+        op.clone().sizes_mut().into_iter().for_each(|size| collect(size, symbols));
+        if let Op::Control(control, results) = op {
+            results.iter().flat_map(|ty| &ty.shape).for_each(|size| collect(size, symbols));
+            for name in self.reached(control.functions()) {
+                symbols.extend(self.functions[name].inherited.iter().cloned());
+            }
+        }
+    }
+}
+
+fn guarded(guard: &Guard) -> Symbols {
+    let mut symbols = Symbols::default();
+    collect(&guard.condition.left, &mut symbols);
+    collect(&guard.condition.right, &mut symbols);
+    symbols
+}
+
+fn collect(size: &Size, symbols: &mut Symbols) {
+    size.visit(&mut |atom| {
+        if let Atom::Symbol(symbol) = atom {
+            symbols.insert(symbol.clone());
+        }
+    });
+}

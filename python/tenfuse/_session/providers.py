@@ -1,0 +1,85 @@
+"""ONNX Runtime's providers, and the targets that they stand for."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from .. import _native
+from .._errors import InputError, UnsupportedError
+from .._module import Module, compile_options
+from .._session_options import SessionOptions
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+
+ProviderOptions: TypeAlias = Mapping[str, object]
+Provider: TypeAlias = "str | tuple[str, ProviderOptions]"
+
+# All but `device_id` tune ONNX Runtime's own allocators and libraries, and have no effect.
+_PROVIDER_OPTIONS = {
+    CPU: {"arena_extend_strategy", "use_arena"},
+    CUDA: {
+        "arena_extend_strategy",
+        "cudnn_conv_algo_search",
+        "cudnn_conv_use_max_workspace",
+        "device_id",
+        "do_copy_in_default_stream",
+    },
+}
+
+
+def get_all_providers() -> list[str]:
+    """The providers that tenfuse has, whether or not they can run here."""
+    return [CUDA, CPU]
+
+
+def get_available_providers() -> list[str]:
+    """The providers that can run models here, best first."""
+    return [CUDA, CPU] if "cuda" in _native.available_targets() else [CPU]
+
+
+def get_device() -> str:
+    """Return "GPU" if CUDA is usable, and otherwise "CPU"."""
+    return "GPU" if CUDA in get_available_providers() else "CPU"
+
+
+def choose_target(
+    providers: Sequence[Provider] | None,
+    provider_options: Sequence[ProviderOptions] | None,
+    session: SessionOptions,
+) -> tuple[str, ProviderOptions]:
+    """The target for the first provider that is usable, and that provider's options.
+
+    As in ONNX Runtime, the CPU comes last.
+    """
+    if isinstance(providers, str):
+        raise InputError(f"providers must be a list, such as [{providers!r}]")
+    if provider_options and len(provider_options) != len(providers or ()):
+        raise InputError("provider_options must have one dict for each provider")
+    exact = session.use_deterministic_compute
+    if not providers:
+        return "cpu" if exact else "auto", {}
+    for position, provider in enumerate(providers):
+        name, options = (provider, {}) if isinstance(provider, str) else provider
+        options = {**options, **(provider_options[position] if provider_options else {})}
+        if name != CPU and name not in get_available_providers():
+            warnings.warn(f"the provider {name!r} is not available, and is skipped", stacklevel=3)
+            continue
+        for key in options:
+            if key not in _PROVIDER_OPTIONS[name]:
+                raise UnsupportedError(f"the option '{key}' of {name} is not supported")
+        target = "cpu" if name == CPU else f"cuda:{options.get('device_id', 0)}"
+        if exact and not compile_options(target, 1, None).is_deterministic():
+            raise UnsupportedError("use_deterministic_compute is supported only on the CPU")
+        return target, options
+    return "cpu", {}
+
+
+def in_use(module: Module, given: ProviderOptions) -> dict[str, dict[str, str]]:
+    """The providers of a module, each with the options that ONNX Runtime would report for it."""
+    if module._native.runs_on_host:
+        return {CPU: {}}
+    options = {key: str(value) for key, value in given.items()}
+    return {CUDA: {**options, "device_id": module.device.removeprefix("cuda:")}, CPU: {}}
