@@ -8,6 +8,7 @@ mod c;
 mod dist;
 mod fuzz;
 mod layers;
+mod libraries;
 mod parsers;
 mod python;
 mod shell;
@@ -23,7 +24,7 @@ use clap::Parser;
 enum Task {
     /// Check formatting, lints and docs, and run every test
     Test {
-        /// Also run the Ray example, and package the crates
+        /// Also run the Ray example and the libraries that use ONNX Runtime, and package the crates
         #[arg(long)]
         full: bool,
     },
@@ -33,6 +34,11 @@ enum Task {
     Stubs,
     /// Build, install and test an unoptimised wheel
     Wheel,
+    /// Run libraries on tenfuse and on ONNX Runtime, and compare (see docs/python.md)
+    Libraries {
+        /// Only these libraries
+        names: Vec<String>,
+    },
     /// Test only object files and the C library
     C,
     /// Put the binary, the C library, its header and the wheel in target/dist
@@ -74,6 +80,7 @@ fn main() -> anyhow::Result<()> {
         Task::Python => python::lint().and_then(|()| python::test()),
         Task::Stubs => python::stubs(),
         Task::Wheel => python::wheel(),
+        Task::Libraries { names } => libraries::test(&names),
         Task::C => c::test(),
         Task::Dist { dev } => dist::run(dev),
         Task::FuzzParsers { seconds } => parsers::run(seconds),

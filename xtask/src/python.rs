@@ -62,7 +62,7 @@ pub fn stubs() -> Result<()> {
 }
 
 /// Builds the package in the dev profile, and returns the folder to import from.
-fn build() -> Result<PathBuf> {
+pub fn build() -> Result<PathBuf> {
     install()?;
     // With an example, Cargo picks the features that `cargo test` does, and so reuses its work.
     shell::run(&mut cargo(&["build", "--workspace", "--locked", "--lib", "--example", "shapes"]))?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::shell::{self, cargo, command, succeeds};
-use crate::{c, layers, python, sim};
+use crate::{c, layers, libraries, python, sim};
 
 /// Tests that need NVRTC or a device go in a test binary of this name, in any crate. Its manifest
 /// says `test = false`, so that a plain `cargo test` leaves it out and no test has to skip itself.
@@ -39,6 +39,7 @@ pub fn run(full: bool) -> Result<()> {
         let wide = ["test", "--locked", "-p", "tenfuse-runtime-cpu", "--features", "wide-portable"];
         shell::run(&mut cargo(&wide))?;
         python::ray()?;
+        libraries::test(&[])?;
         let mut package = cargo(&["package", "--allow-dirty"]);
         shell::run(package.args(everything))?;
     }

@@ -1,0 +1,29 @@
+//! Running libraries that were written for ONNX Runtime on tenfuse.
+
+use anyhow::Result;
+
+use crate::python;
+use crate::shell::{self, command};
+
+const SOURCE: &str = "python/tests/libraries";
+/// The release that `install_as_onnxruntime` claims to be.
+const REFERENCE: &str = "onnxruntime==1.32.0";
+
+/// Installs the libraries, and compares those that are named, or all, on the two engines.
+pub fn test(names: &[String]) -> Result<()> {
+    let home = shell::target().join("python-libraries");
+    let python = |arguments: &[&str]| command(home.join("bin/python"), arguments);
+    if !home.join("bin/pip").exists() {
+        shell::run(command("python3", &["-m", "venv"]).arg(&home))?;
+    }
+    // The list is complete but for ONNX Runtime. That goes in a folder of its own, which only the
+    // reference's runs see, so the others show that no library needs it.
+    let install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"];
+    shell::run(python(&install).arg("--requirement").arg(format!("{SOURCE}/requirements.txt")))?;
+    let reference = home.join(REFERENCE);
+    if !reference.exists() {
+        shell::run(python(&install).args([REFERENCE, "--target"]).arg(&reference))?;
+    }
+    let mut compare = python(&[&format!("{SOURCE}/compare.py")]);
+    shell::run(compare.arg(python::build()?).arg(reference).args(names))
+}
