@@ -27,16 +27,21 @@ def unpacked(packed: Array, bits: int) -> Array:
     return np.float32(digits.reshape(*packed.shape[:-1], -1))  # type: ignore[return-value]
 
 
+def sizes(name: str, x: Array) -> list[str | int]:
+    """A symbol for the first axis, and for the length of a batch of sequences."""
+    return [f"{name}_{at}" if at < 1 + (x.ndim == 3) else size for at, size in enumerate(x.shape)]
+
+
 def compiled(
     name: str, operands: list[Any], given: int = 1, results: int = 1, **attributes: Any
 ) -> tuple[tenfuse.Module, dict[str, Array]]:
-    """One node and its feeds: the first `given` operands, whose first axes are symbolic."""
+    """One node and its feeds: the first `given` operands, of `sizes`."""
     names = ["" if x is None else f"x{at}" for at, x in enumerate(operands)]
     arrays = [(name, np.asarray(x)) for name, x in zip(names, operands, strict=True)]
     feeds = {name: x for name, x in arrays[:given] if name}
     inputs = [
         helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(x.dtype), [name, *x.shape[1:]][: x.ndim]
+            name, helper.np_dtype_to_tensor_dtype(x.dtype), sizes(name, x)
         )
         for name, x in feeds.items()
     ]

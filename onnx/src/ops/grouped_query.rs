@@ -25,8 +25,7 @@ pub fn attention(b: &mut Builder, n: &mut Call) -> Result {
         Some(new) => per_sample(b, new).and_then(|new| b.binary(BinaryOp::Sub, counts, new))?,
         None => first_new(b, last, &length)?,
     };
-    let has_new = b.shape(operands[1])[2] == length;
-    rotate(b, n, &mut operands[..1 + usize::from(has_new)], starts, &total)?;
+    rotate(b, n, &mut operands[..2], starts, &total)?;
 
     // From here on, positions count from the first row of the cache.
     let window = n.int("local_window_size")?.filter(|&size| size >= 0);
@@ -43,13 +42,15 @@ pub fn attention(b: &mut Builder, n: &mut Call) -> Result {
         bias = bias.map(|bias| columns_from(b, bias, dropped, &keys)).transpose()?;
         sliding = Some((cache, dropped));
     }
+    let new = b.shape(operands[1])[2].clone();
+    let held = if_equal(b, [&new, &length], first, ends)?;
     for (index, x) in operands.iter_mut().enumerate().skip(1) {
         let coding = Coding::read(b, n, index, *x)?;
         let new = coding.map_or(Ok(*x), |coding| coding.encode(b, *x))?;
         let [batch, heads, _, depth] = dimensions(b, new)?;
         let empty = [batch, heads, Size::ZERO, depth];
         let past = n.optional(index + 2).map_or_else(|| zeros(b, b.dtype(new), &empty), Ok)?;
-        let rows = extend_cache(b, [past, new, if has_new { first } else { ends }], &keys)?;
+        let rows = extend_cache(b, [past, new, held], &keys)?;
         let present = match &sliding {
             Some((cache, dropped)) => cache.kept(b, rows, [*dropped, counts])?,
             None => rows,
@@ -99,10 +100,11 @@ fn heads(b: &mut Builder, n: &mut Call) -> Result<[Value; 3]> {
         None => thirds(b, first, counts.map(|count| whole.floor_div(heads + 2 * shared) * count))?,
     };
     let [_, new, _] = dimensions(b, operands[1])?;
-    let new = if new == 0 { new } else { length.clone() };
+    let all_or_none = Condition::equal(&new * (&length - &new), 0);
+    b.require(all_or_none, "there is not a key for each query")?;
     for ((x, count), length) in operands.iter_mut().zip(counts).zip([&length, &new, &new]) {
         let [batch, _, width] = dimensions(b, *x)?;
-        *x = b.conform(*x, &[batch, length.clone(), width], "there is not a key for each query")?;
+        *x = b.conform(*x, &[batch, length.clone(), width], "there is not a value for each key")?;
         *x = split_heads(b, *x, count)?;
     }
     Ok(operands)
@@ -131,6 +133,7 @@ fn rotate(
         }
     };
     for x in operands {
+        let positions = b.slice(positions, 1, Span::new(0, &b.shape(*x)[2]))?;
         *x = rotate_at(b, *x, [cos, sin, positions], None, interleaved)?;
     }
     Ok(())
@@ -141,9 +144,17 @@ fn in_prompt(b: &mut Builder, given: Value, length: &Size, total: &Size) -> Resu
     let all = ops::flat(b, given)?;
     let first = b.slice(all, 0, Span::new(0, 1))?;
     let counted = counted_from(b, first, length)?;
-    let [length, total] = [length, total].map(|size| b.size_value(size, DType::I64));
-    let is_prompt = b.compare(tenfuse_ir::CompareOp::Eq, length?, total?)?;
-    b.select(is_prompt, counted, given)
+    if_equal(b, [length, total], counted, given)
+}
+
+/// `yes` if two sizes are equal in a call, and else `no`.
+fn if_equal(b: &mut Builder, sizes: [&Size; 2], yes: Value, no: Value) -> Result {
+    if sizes[0] == sizes[1] {
+        return Ok(yes);
+    }
+    let [one, other] = sizes.map(|size| b.size_value(size, DType::I64));
+    let are_equal = b.compare(tenfuse_ir::CompareOp::Eq, one?, other?)?;
+    b.select(are_equal, yes, no)
 }
 
 /// How a quantised cache holds keys or values: as i8, or as pairs of 4-bit codes around 8.
