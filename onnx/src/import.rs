@@ -14,6 +14,7 @@ use crate::inputs::Dimensions;
 use crate::item::{Item, Narrow};
 use crate::lineage::Lineages;
 use crate::operator::{is_control, operator, origin};
+use crate::phase::Spectra;
 use crate::{ops, order, proto, tensor};
 
 /// Values with their names.
@@ -193,10 +194,12 @@ impl<'a> Importer<'a> {
     pub fn nodes(&mut self, nodes: &'a [proto::Node], optional: &[String]) -> Result<()> {
         let optional: FxHashSet<&str> = optional.iter().map(String::as_str).collect();
         let is_given = |name: &str| self.values.contains_key(name) || optional.contains(name);
+        let mut spectra = Spectra::default();
         for node in order::sorted(nodes, is_given)? {
             self.builder.set_origin(origin(node));
             let (spent, made) = (self.spent, self.builder.nodes().len());
             self.node(node).map_err(|error| error.at(origin(node)))?;
+            spectra.follow(self, node).map_err(|error| error.at(origin(node)))?;
             // Those of a function or a subgraph have been counted already.
             let own = (self.builder.nodes().len() - made).saturating_sub(self.spent - spent);
             self.spend(own.max(node.bulk()))?;

@@ -27,6 +27,7 @@ mod model;
 mod operator;
 mod ops;
 mod order;
+mod phase;
 pub mod proto;
 mod sparse;
 mod tensor;

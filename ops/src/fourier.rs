@@ -77,14 +77,18 @@ impl Transform {
                 x = formula(b, [x, j], |[x, j]| x.unless((j * 2.0 % len).above(0.0), x * 2.0))?;
             }
             let sign = if self.inverse { 1.0 } else { -1.0 };
-            let sums = match len.as_usize().and_then(factors).as_deref() {
+            let factors = len.as_usize().and_then(factors);
+            let sums = match factors.as_deref() {
                 Some([_]) => direct(b, x, len, &kept, sign)?,
                 Some(factors) => factored(b, x, factors, sign)?,
                 None => convolved(b, x, len, sign)?,
             };
             let spans = [Span::new(0, &b.shape(sums)[0])].into_iter();
             let spans = spans.chain(kept.iter().map(|size| Span::new(0, size))).collect();
-            let sums = b.add(Op::Slice(spans), &[sums])?;
+            let mut sums = b.add(Op::Slice(spans), &[sums])?;
+            if *parts == 1 && !to_real && factors.is_none_or(|factors| factors.len() > 1) {
+                sums = with_real_ends(b, sums, len)?;
+            }
             formula(b, [sums], |[sums]| match self.divisor {
                 Divisor::One => sums,
                 Divisor::Root => sums / sums.like(len).map(Sqrt),
@@ -93,6 +97,16 @@ impl Transform {
         })?;
         b.reshape(result, &[outer, &kept].concat())
     }
+}
+
+/// The first and the middle frequency of a real signal are real. A transform of several steps leaves
+/// rounding errors in their imaginary parts, which would turn a phase of π into -π at random.
+fn with_real_ends(b: &mut Builder, sums: Value, len: &Size) -> Result {
+    let [_, held, parts] = dimensions(b, sums)?;
+    let (k, part) = (b.positions(&[held, Size::ONE], 0)?, iota(b, parts)?);
+    formula(b, [sums, k, part], |[sums, k, part]| {
+        sums.unless((k.equals(0.0) | (k * 2.0).equals(len)) & part.equals(1.0), 0.0)
+    })
 }
 
 /// Factors of `len` that are each short enough to transform directly.

@@ -2,6 +2,7 @@
 
 use std::f64::consts::TAU;
 
+use crate::elementary::{atan, atan2};
 use crate::fourier::Transform;
 use crate::prelude::*;
 
@@ -84,4 +85,24 @@ pub fn stft(
         let frames = b.transpose(frames)?;
         transform.apply(b, frames)
     })
+}
+
+/// The angle of each frequency. The sign of a zero in a spectrum is an accident of the order of sums,
+/// so each counts as positive: an empty frequency gives 0, and a negative real one π.
+pub fn phase(b: &mut Builder, parts: [Value; 2]) -> Result {
+    let [y, x] = parts.map(|part| formula(b, [part], |[v]| unsigned_zero(v)));
+    atan2(b, [y?, x?])
+}
+
+/// As [`phase`], for `atan(y / x)`, which is from -π/2 to π/2.
+pub fn phase_in_half_turn(b: &mut Builder, parts: [Value; 2]) -> Result {
+    formula(b, parts, |[y, x]| {
+        (y / unsigned_zero(x).unless(x.equals(0.0) & y.equals(0.0), 1.0)).with(atan)
+    })
+}
+
+/// `x`, with 0 in place of -0. The gradient passes through either.
+fn unsigned_zero(x: Term) -> Term {
+    let held = x.with(|b, x| b.composite(Composite::StopGradient, &[x]));
+    x.unless(x.equals(0.0), x - held)
 }

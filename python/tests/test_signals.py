@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx.parser
 import pytest
 from traced import Array, assert_close, evaluate, normal
 
@@ -186,3 +187,40 @@ def test_mel_weights_are_those_of_onnx() -> None:
 def test_bad_arguments(function: Callable[[Var], Var], message: str) -> None:
     with pytest.raises(tenfuse.Error, match=message):
         tenfuse.trace(function, x=Spec((3, 8)))
+
+
+ANGLE = """
+    re = Gather <axis = -1> (z, first)  im = Gather <axis = -1> (z, second)
+    slope = Div(im, re)  half = Atan(slope)  more = Add(half, pi)  less = Sub(half, pi)
+    above = Greater(im, zero)  turned = Where(above, more, less)
+    left = Less(re, zero)  y = Where(left, turned, half)
+"""
+
+
+def angles(source: str, x: Array, target: str = "cpu", level: int = 3) -> dict[str, Array]:
+    """PyTorch's export of `z.angle()`."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 17]>
+        main (float[n, {x.shape[1]}, {x.shape[2]}] x) => (y, half)
+        <int64 first = {{0}}, int64 second = {{1}}, float zero = {{0}}, float pi = {{3.14159274}}>
+        {{ z = {source} {ANGLE} }}""")
+    return tenfuse.compile(model, target, opt_level=level).run({"x": x})
+
+
+@pytest.mark.parametrize(
+    ("length", "target", "level"),
+    [(20, "cpu", 3), (20, "cpu", 0), (20, "interp", 3), (514, "cpu", 3)],
+)
+def test_exported_phases_are_those_of_pytorch(length: int, target: str, level: int) -> None:
+    # Silence, and a signal whose first and middle frequencies are negative.
+    x = np.stack([np.zeros(length), normal(length) - 2 - 2 * (-1) ** np.arange(length)])
+    got = angles("DFT <onesided = 1> (x)", np.float32(x)[..., None], target, level)
+    wanted = np.angle(np.fft.rfft(x))
+    wanted[0], wanted[1, [0, -1]] = 0, np.pi
+    assert_close(got["y"], wanted, 1e-3)
+    assert not got["half"][0].any()
+
+
+def test_other_angles_are_as_written() -> None:
+    y = angles("Identity(x)", np.array([[[0, 0], [-1, 0]]], np.float32))["y"]
+    np.testing.assert_allclose(y, [[np.nan, -np.pi]])

@@ -14,6 +14,9 @@ import sources
 
 Results = dict[str, np.ndarray]
 
+# Ends the name of a result that ONNX Runtime gives a second time, at another optimisation level.
+AGAIN = ", again"
+
 TEXTS = ["A compiler turns a model into a program.", "Rain.", "Two cats sleep on a warm wall."]
 
 
@@ -56,16 +59,30 @@ def optimum() -> Results:
     return results
 
 
+def spectrogram(audio: np.ndarray) -> np.ndarray:
+    """Magnitudes by time and frequency, compressed roughly as the ear does."""
+    frames = np.lib.stride_tricks.sliding_window_view(audio, 1024)[::256]
+    return abs(np.fft.rfft(frames * np.hanning(1024))) ** 0.3
+
+
 def kokoro() -> Results:
+    import onnxruntime
     from kokoro_onnx import Kokoro
-    from onnxruntime import InferenceSession
 
     model, voices = sources.kokoro()
-    speaker = Kokoro(model, voices)
-    spoken = [speaker.create(text, voice="seeded", trim=False)[0] for text in ("Hi.", "Rain.")]
-    speaker = Kokoro.from_session(InferenceSession(sources.without_phase(model)), voices)
-    audio, _ = speaker.create("Hello from a compiler.", voice="seeded", trim=False)
-    return {"lengths": np.array(list(map(len, spoken))), "audio without phase": audio}
+
+    def speak(speaker: Kokoro, *texts: str) -> np.ndarray:
+        return np.concatenate([speaker.create(it, voice="seeded", trim=False)[0] for it in texts])
+
+    texts = "Hi.", "Rain.", "Hello from a compiler."
+    results = {"spectrogram": spectrogram(speak(Kokoro(model, voices), *texts))}
+    if onnxruntime.InferenceSession.__module__.startswith("onnxruntime"):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        speaker = Kokoro.from_session(onnxruntime.InferenceSession(model, options), voices)
+        results["spectrogram" + AGAIN] = spectrogram(speak(speaker, *texts))
+    session = onnxruntime.InferenceSession(sources.without_phase(model))
+    return results | {"audio without phase": speak(Kokoro.from_session(session, voices), texts[2])}
 
 
 def ultralytics() -> Results:
