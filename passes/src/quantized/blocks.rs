@@ -20,15 +20,16 @@ pub(crate) fn has_fixed_blocks(graph: &Graph, spec: BlockSpec, inputs: &[Value])
 }
 
 /// An infinite scale must meet each weight, and neither the sum of a block nor its padding.
-fn is_finite(Matrix { tensor, .. }: Matrix<'_>) -> bool {
+fn is_finite(matrix: Matrix<'_>) -> bool {
     /// Without an early exit, so that it vectorises.
     fn lacks<const N: usize>(bytes: &[u8], exponent: u32, bits: fn([u8; N]) -> u32) -> bool {
         bytes.as_chunks().0.iter().fold(true, |all, &x| all & (bits(x) & exponent != exponent))
     }
-    let exponent = Scalar::from_f64(tensor.dtype(), f64::INFINITY).bits() as u32;
-    match tensor.dtype().is_half() {
-        true => lacks(tensor.bytes(), exponent, |x| u16::from_ne_bytes(x).into()),
-        false => lacks(tensor.bytes(), exponent, u32::from_ne_bytes),
+    let (dtype, bytes) = (matrix.tensor.dtype(), matrix.spanned());
+    let exponent = Scalar::from_f64(dtype, f64::INFINITY).bits() as u32;
+    match dtype.is_half() {
+        true => lacks(bytes, exponent, |x| u16::from_ne_bytes(x).into()),
+        false => lacks(bytes, exponent, u32::from_ne_bytes),
     }
 }
 
@@ -51,10 +52,23 @@ impl<'a> Matrix<'a> {
         Some(Self { tensor, offset, strides, size: [rows.as_usize()?, columns.as_usize()?] })
     }
 
+    /// The bytes from its first element in memory to its last. Many views may share one constant, as
+    /// the experts of a mixture do, so reading all of that for each would take quadratic time.
+    fn spanned(&self) -> &'a [u8] {
+        if self.size.contains(&0) {
+            return &[];
+        }
+        let reach = [0, 1].map(|axis| (self.size[axis] as i64 - 1) * self.strides[axis]);
+        let first = self.offset + reach[0].min(0) + reach[1].min(0);
+        let last = self.offset + reach[0].max(0) + reach[1].max(0);
+        let width = self.tensor.dtype().bytes();
+        &self.tensor.bytes()[first as usize * width..(last as usize + 1) * width]
+    }
+
     /// The fewest bits that hold each code, once it is `raised` to be unsigned.
     fn bits(&self) -> usize {
         let fits = |&code: &u8| code.wrapping_add(self.raised(4)) < 16;
-        if self.tensor.bytes().iter().all(fits) { 4 } else { 8 }
+        if self.spanned().iter().all(fits) { 4 } else { 8 }
     }
 
     fn raised(&self, bits: usize) -> u8 {
