@@ -65,6 +65,9 @@ fn impostor(bytes: &[u8]) -> Option<&'static str> {
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
             "a safetensors file, which holds weights but no graph"
         }
+        _ if opens("{") && text.windows(12).take(4096).any(|key| key == b"\"weight_map\"") => {
+            "an index of safetensors files, which hold weights but no graph"
+        }
         _ => return None,
     })
 }

@@ -183,6 +183,16 @@ def write_shard(path: Path, name: str, x: Array) -> None:
     path.write_bytes(len(header).to_bytes(8, "little") + header + x.tobytes())
 
 
+def test_shards_beside_text(tmp_path: Path) -> None:
+    text, index = tmp_path / "m.tfir", tmp_path / "m.safetensors.index.json"
+    tenfuse.load(model("y = Add(x, w)", w=(w := normal(40, 3, 4, 5)))).save(text)
+    text.with_suffix(".safetensors").rename(tmp_path / "1.safetensors")
+    index.write_text(json.dumps({"weight_map": {"w": "1.safetensors"}}))
+    assert_close(run(text, X[:1]), X[:1] + w)
+    with pytest.raises(tenfuse.ModelError, match="an index of safetensors files"):
+        tenfuse.load(index)
+
+
 def test_a_sharded_checkpoint(tmp_path: Path) -> None:
     layer, index = nn.Linear(3, 2), tmp_path / "model.safetensors.index.json"
     write_shard(tmp_path / "1.safetensors", "weight", normal(2, 3))

@@ -57,8 +57,8 @@ impl LoadOptions {
 }
 
 /// Opens an ONNX model, a `.tfx` file, or text IR if the name ends in `.tfir`. The weights of text IR
-/// are in a `.safetensors` file of the same name. `hf:OWNER/REPO/PATH` is fetched from the Hugging
-/// Face Hub into its standard cache.
+/// are in a `.safetensors` file of the same name, or else in the shards of a `.safetensors.index.json`.
+/// `hf:OWNER/REPO/PATH` is fetched from the Hugging Face Hub into its standard cache.
 ///
 /// Weights are mapped, not read. If a file is then written over, whatever still needs it fails with
 /// an [`Io`](crate::ErrorKind::Io) error: see [`LoadOptions::own_weights`].
@@ -163,8 +163,11 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
 fn load_text(path: &Path) -> Result<Graph> {
     let source = std::fs::read_to_string(path);
     let source = source.map_err(|cause| files::io_error(cause).at(path.display()))?;
-    let beside = ["safetensors", "SAFETENSORS"].map(|extension| path.with_extension(extension));
-    let beside = beside.into_iter().find(|path| path.exists());
+    let beside = ["safetensors", "SAFETENSORS", "safetensors.index.json"];
+    let beside = beside
+        .map(|extension| path.with_extension(extension))
+        .into_iter()
+        .find(|path| path.exists());
     let weights = beside.map_or(Ok(Vec::new()), files::read_tensors)?;
     let weights: rustc_hash::FxHashMap<_, _> = weights.into_iter().collect();
     let shown = path.display().to_string();

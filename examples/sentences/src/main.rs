@@ -52,7 +52,9 @@ fn main() -> Result<()> {
     let Args { folder, sentences, vectors } = Args::parse();
     let config = std::fs::read(folder.join("config.json")).context("config.json")?;
     let encoder = Encoder::new(&serde_json::from_slice(&config).context("config.json")?);
-    let mut state = tenfuse::files::read_tensors(folder.join("model.safetensors"))?;
+    let index = Some(folder.join("model.safetensors.index.json")).filter(|path| path.exists());
+    let weights = index.unwrap_or_else(|| folder.join("model.safetensors"));
+    let mut state = tenfuse::files::read_tensors(weights)?;
     // Mean pooling takes the place of BERT's pooler, and positions are counted, not stored.
     state.retain(|(name, _)| !name.starts_with("pooler.") && name != "embeddings.position_ids");
     encoder.load_state_dict(&state)?;

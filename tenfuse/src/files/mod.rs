@@ -20,7 +20,10 @@ pub fn read_tensors(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
         "npz" => numpy::read_archive(File::open(path).map_err(io_error)?),
         "safetensors" => safetensors::read(fs::read(path).map_err(io_error)?),
         "json" => shards::read(path),
-        _ => bail!(Input, "named tensors must be in an .npz or .safetensors file"),
+        _ => bail!(
+            Input,
+            "named tensors must be in an .npz or .safetensors file, or an index of shards"
+        ),
     })
 }
 

@@ -78,7 +78,9 @@ impl Checkpoint {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        check_name(path)?;
+        if files::extension(path) != "json" {
+            check_name(path)?;
+        }
         let tensors = files::read_tensors(path)?.into_iter().collect();
         Self::from_tensors(tensors).map_err(|error| error.at(path.display()))
     }
