@@ -68,7 +68,9 @@ impl Operators {
     }
 
     pub(crate) fn named(&self, domain: &str, name: &str) -> Option<&Meaning> {
-        (!self.is_empty()).then(|| self.0.get(&key(domain, name)))?
+        // Errors print `domain.Name`, so users copy that spelling.
+        let dotted = || self.0.get(&key("", &format!("{domain}.{name}")));
+        (!self.is_empty()).then(|| self.0.get(&key(domain, name)).or_else(dotted))?
     }
 }
 

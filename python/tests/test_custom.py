@@ -246,7 +246,7 @@ def test_an_operator_serves_a_deferred_model() -> None:
     model = parse(
         "(float[n] x, int64[1] axes) => (float[?, ?] y) { u = Unsqueeze(x, axes) y = my.Op(u) }"
     )
-    graph, x = tenfuse.load(model, operators={"my::Op": lambda x: x + x.shape[0]}), normal(4)
+    graph, x = tenfuse.load(model, operators={"my.Op": lambda x: x + x.shape[0]}), normal(4)
     for axis, expected in [(0, x[None] + 1), (1, x[:, None] + 4)]:
         assert_close(tenfuse.compile(graph).run({"x": x, "axes": np.array([axis])})["y"], expected)
     with pytest.raises(tenfuse.UnsupportedError, match="specialise"):
