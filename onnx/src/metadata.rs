@@ -33,6 +33,8 @@ pub struct Metadata {
     pub input_shapes: Shapes,
     /// The shapes of the outputs, as they are written.
     pub output_shapes: Shapes,
+    /// The names of the outputs, as often as each is listed.
+    pub output_names: Vec<String>,
 }
 
 impl Metadata {
@@ -63,6 +65,7 @@ impl Metadata {
         Ok(Self {
             input_shapes: shapes(&graph.input),
             output_shapes: shapes(&graph.output),
+            output_names: graph.output.iter().map(|output| text(&output.name)).collect(),
             producer_name: text(&model.producer_name),
             domain: text(&model.domain),
             version: model.model_version,

@@ -22,8 +22,21 @@ _TUNING_ENTRIES = {
     "session.force_spinning_stop",
     "session.inter_op.allow_spinning",
     "session.intra_op.allow_spinning",
+    "session.intra_op_thread_affinities",
     "session.use_device_allocator_for_initializers",
     "session.use_env_allocators",
+    "session.use_ort_model_bytes_directly",
+    "session.use_ort_model_bytes_for_initializers",
+}
+# These choose among its approximations and fusions, where tenfuse keeps the model's own meaning.
+_REWRITING_ENTRIES = {
+    "mlas.enable_gemm_fastmath_arm64_bfloat16",
+    "optimization.disable_specified_optimizers",
+    "optimization.enable_gelu_approximation",
+    "session.disable_double_qdq_remover",
+    "session.disable_quant_qdq",
+    "session.qdqisint8allowed",
+    "session.x64quantprecision",
 }
 
 
@@ -101,8 +114,9 @@ class SessionOptions(_Options):
         self._by_denotation[str(denotation).lower()] = _size(value)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Accept an entry that only tunes ONNX Runtime's threads or memory, and refuse others."""
-        if key not in _TUNING_ENTRIES:
+        """Accept an entry that tunes ONNX Runtime's threads, memory or rewrites. Refuse others."""
+        is_default = (key, value) == ("session.load_model_format", "ONNX")
+        if key not in _TUNING_ENTRIES | _REWRITING_ENTRIES and not is_default:
             raise UnsupportedError(f"the session entry '{key}' is not supported")
         self._entries[key] = value
 
@@ -124,6 +138,11 @@ class SessionOptions(_Options):
                 f"the size denoted {denotation!r} is given as each of {sorted(values)}"
             )
         return values.pop() if values else None
+
+    def _threads(self) -> int | None:
+        # ONNX Runtime takes a negative count, like 0, as its default.
+        count = self.intra_op_num_threads
+        return None if is_within(count, -sys.maxsize, 0) else count
 
     def _opt_level(self) -> int | None:
         # The highest level is the default, which must not override that of a `.tfx` file.

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import queue
 import threading
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def test_an_absent_provider_is_skipped_with_a_warning() -> None:
         ({"sess_options": ort.SessionOptions(optimized_model_filepath="a")}, "optimized_model"),
         ({"providers": [(CPU, {"fast_math": 1})]}, "fast_math"),
         ({"providers": [CPU], "provider_options": [{"fast_math": 1}]}, "fast_math"),
-        ({"disabled_optimizers": ["GeluFusion"]}, "disabled_optimizers"),
+        ({"read_config_from_model": True}, "read_config_from_model"),
     ],
 )
 def test_options_without_a_counterpart_are_refused(arguments: dict[str, Any], name: str) -> None:
@@ -85,6 +86,48 @@ def test_bad_calls_are_named() -> None:
         session.run(["q"], {"x": X})
     with pytest.raises(ort.InputError, match="'x' cannot be converted"):
         session.run(None, {"x": [[1, 2], [3]]})
+
+
+@pytest.mark.parametrize(
+    ("providers", "options"),
+    [(7, None), ([3], None), ([(CPU,)], None), ([(CPU, 1)], None), ([CPU], {"a": 1}), ([CPU], [1])],
+)
+def test_malformed_providers_are_named(providers: Any, options: Any) -> None:
+    with pytest.raises(faults.InvalidArgument, match="provider"):
+        ort.InferenceSession(MODEL, None, providers, options)
+
+
+def test_settings_for_its_own_machinery_are_accepted() -> None:
+    options = ort.SessionOptions(intra_op_num_threads=-1)
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
+    others: dict[str, Any] = {"disabled_optimizers": ["GeluFusion"], "read_config_from_model": 0}
+    session = ort.InferenceSession(MODEL, options, [CPU], [{"device_id": 0}], **others)
+    assert_array_equal(session.run(["y"], {"x": X, "bias": None}), [2 * X + [10, 20]])
+    with pytest.raises(ort.UnsupportedError, match="load_model_format"):
+        options.add_session_config_entry("session.load_model_format", "ORT")
+
+
+def test_an_output_that_is_listed_twice_keeps_both_places() -> None:
+    model = affine()
+    model.graph.output.insert(0, model.graph.output[1])
+    session = ort.InferenceSession(model)
+    assert [output.name for output in session.get_outputs()] == ["z", "y", "z"]
+    assert_array_equal(session.run(None, {"x": X}), [-X, 2 * X + [10, 20], -X])
+
+
+def test_a_call_in_the_background() -> None:
+    session, results = ort.InferenceSession(MODEL), queue.Queue[Any]()
+    session.run_async(["z"], {"x": X}, lambda *given: results.put(given), 7)
+    (z,), *rest = results.get()
+    assert_array_equal(z, -X)
+    assert rest == [7, ""]
+    session.run_async(None, {}, lambda *given: results.put(given), 8)
+    outputs, _, error = results.get()
+    assert outputs == []
+    assert "missing input 'x'" in error
+    with pytest.raises(faults.InvalidArgument, match="no output 'q'"):
+        session.run_async(["q"], {"x": X}, print, 9)
 
 
 def test_faults_have_both_kinds_of_class(tmp_path: Path) -> None:

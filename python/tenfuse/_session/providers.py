@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from .. import _native
+from .._arrays import kind
 from .._errors import InputError, UnsupportedError
 from .._module import Module, compile_options
 from .._session_options import SessionOptions
@@ -17,15 +18,18 @@ CUDA = "CUDAExecutionProvider"
 ProviderOptions: TypeAlias = Mapping[str, object]
 Provider: TypeAlias = "str | tuple[str, ProviderOptions]"
 
-# All but `device_id` tune ONNX Runtime's own allocators and libraries, and have no effect.
+# All but CUDA's `device_id` tune ONNX Runtime's own allocators and libraries, and have no effect.
 _PROVIDER_OPTIONS = {
-    CPU: {"arena_extend_strategy", "use_arena"},
+    CPU: {"arena_extend_strategy", "device_id", "enable_cpu_mem_arena", "use_arena"},
     CUDA: {
         "arena_extend_strategy",
+        "cudnn_conv1d_pad_to_nc1d",
         "cudnn_conv_algo_search",
         "cudnn_conv_use_max_workspace",
         "device_id",
         "do_copy_in_default_stream",
+        "gpu_mem_limit",
+        "prefer_nhwc",
     },
 }
 
@@ -54,16 +58,10 @@ def choose_target(
 
     As in ONNX Runtime, the CPU comes last.
     """
-    if isinstance(providers, str):
-        raise InputError(f"providers must be a list, such as [{providers!r}]")
-    if provider_options and len(provider_options) != len(providers or ()):
-        raise InputError("provider_options must have one dict for each provider")
-    exact = session.use_deterministic_compute
-    if not providers:
+    listed, exact = _with_options(providers, provider_options), session.use_deterministic_compute
+    if not listed:
         return "cpu" if exact else "auto", {}
-    for position, provider in enumerate(providers):
-        name, options = (provider, {}) if isinstance(provider, str) else provider
-        options = {**options, **(provider_options[position] if provider_options else {})}
+    for name, options in listed:
         if name != CPU and name not in get_available_providers():
             warnings.warn(f"the provider {name!r} is not available, and is skipped", stacklevel=3)
             continue
@@ -75,6 +73,29 @@ def choose_target(
             raise UnsupportedError("use_deterministic_compute is supported only on the CPU")
         return target, options
     return "cpu", {}
+
+
+def _with_options(providers: object, options: object) -> list[tuple[str, ProviderOptions]]:
+    """Each provider's name, and its options from either place."""
+    if isinstance(providers, str):
+        raise InputError(f"providers must be a list, such as [{providers!r}]")
+    providers = () if providers is None else providers
+    if not isinstance(providers, Sequence):
+        raise InputError(f"providers must be a list, not {kind(providers)}")
+    options = options or [{}] * len(providers)
+    if not isinstance(options, Sequence) or len(options) != len(providers):
+        raise InputError("provider_options must have one dict for each provider")
+    listed: list[tuple[str, ProviderOptions]] = []
+    for provider, beside in zip(providers, options, strict=True):
+        match (provider, {}) if isinstance(provider, str) else provider, beside:
+            case [str(name), Mapping() | None as own], Mapping() | None:
+                listed.append((name, {**(own or {}), **(beside or {})}))
+            case _:
+                raise InputError(
+                    f"a provider must be a name or a (name, dict) pair, and its options a dict, "
+                    f"not {provider!r} and {beside!r}"
+                )
+    return listed
 
 
 def in_use(module: Module, given: ProviderOptions) -> dict[str, dict[str, str]]:

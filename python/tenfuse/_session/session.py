@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import _native
 from .._arrays import Array, kind, receive
-from .._errors import InputError, ModelError, UnsupportedError
+from .._errors import Error, InputError, ModelError, UnsupportedError
 from .._graph import Graph, Source, load, normalize
 from .._module import terms
 from .._session_options import RunOptions, SessionOptions
@@ -40,6 +40,8 @@ class InferenceSession:
     _recorder: Recorder | None = None
     _profiling_start_time_ns = 0
     _draws = 0
+    # A model may list an output twice, and callers take outputs by position.
+    _listed: Sequence[str] = ()
 
     def __init__(
         self,
@@ -65,8 +67,9 @@ class InferenceSession:
             if graph.is_deferred:  # It is compiled by its calls.
                 graph = load(source, own_weights=True)
             self._signature = Signature(graph, about.pop("shapes"), options)
+            self._listed = about.pop("output_names")
             self._metadata = ModelMetadata(**about)
-            threads, level = options.intra_op_num_threads or None, options._opt_level()
+            threads, level = options._threads(), options._opt_level()
             self._use(Programs(standalone(graph, target, threads, level), level), given)
             if self._recorder:
                 self._recorder.add_span("session_initialization", 0)
@@ -116,6 +119,32 @@ class InferenceSession:
         with translated:
             return list(map(OrtValue, self._run(output_names, input_dict_ort_values, run_options)))
 
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, object],
+        callback: Callable[[list[Array], Any, str], object],
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """As `run`, on a new thread, which then calls `callback(outputs, user_data, error)`.
+
+        The error is "" unless the call failed. The arrays must not change until the callback.
+        """
+        with translated:
+            if not callable(callback):
+                raise InputError(f"callback must be a function, not {kind(callback)}")
+            names, feed = self._request(output_names, input_feed)
+
+        def work() -> None:
+            try:
+                outputs, error = self.run(names, feed, run_options), ""
+            except Error as fault:
+                outputs, error = [], str(fault)
+            callback(outputs, user_data, error)
+
+        threading.Thread(target=work).start()
+
     def io_binding(self) -> IOBinding:
         """Make an empty binding, for `run_with_iobinding`."""
         return IOBinding(self)
@@ -134,13 +163,7 @@ class InferenceSession:
     ) -> list[Array]:
         if options is not None and not isinstance(options, RunOptions):
             raise InputError(f"run_options must be a tenfuse.RunOptions, not {kind(options)}")
-        if isinstance(names, str):
-            raise InputError(f"output_names must be a list, such as [{names!r}]")
-        names = list(names or self._signature.outputs)
-        for name in names:
-            require_name("output", name, self._signature.outputs)
-        if self._is_random and isinstance(feed, Mapping) and _native.DRAW not in feed:
-            feed = {**feed, _native.DRAW: self._next_draw()}
+        names, feed = self._request(names, feed)
         given = self._signature.lend(feed)
         module = self._programs.giving(names)
         if options is None:
@@ -151,6 +174,24 @@ class InferenceSession:
             if options._shrinks_memory():
                 self._programs.release_memory()
         return [receive(outputs[name]) for name in names]
+
+    def _request(
+        self, names: Sequence[str] | None, feed: Mapping[str, object]
+    ) -> tuple[list[str], Mapping[str, object]]:
+        """Copies of the outputs that a call asks for, and of the inputs that it gives."""
+        if isinstance(names, str):
+            raise InputError(f"output_names must be a list, such as [{names!r}]")
+        if names is not None and not isinstance(names, Iterable):
+            raise InputError(f"output_names must be a list or None, not {kind(names)}")
+        names = list(() if names is None else names) or [*(self._listed or self._signature.outputs)]
+        for name in names:
+            require_name("output", name, self._signature.outputs)
+        if isinstance(feed, Mapping):
+            # As in ONNX Runtime, None leaves an input out.
+            feed = {name: value for name, value in feed.items() if value is not None}
+            if self._is_random and _native.DRAW not in feed:
+                feed[_native.DRAW] = self._next_draw()
+        return names, feed
 
     def _next_draw(self) -> np.int64:
         """Each program would count from 0 for itself, and so repeat another's random numbers."""
@@ -190,7 +231,8 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs. A size is a number if tenfuse can infer one, and otherwise as declared."""
-        return self._signature.describe_outputs()
+        described = {output.name: output for output in self._signature.describe_outputs()}
+        return [described[name] for name in self._listed or described]
 
     def get_modelmeta(self) -> ModelMetadata:
         """What the model says about itself."""
@@ -219,6 +261,9 @@ class InferenceSession:
     def disable_fallback(self) -> None:
         """Do nothing: a call that fails is never tried again on another provider."""
 
+    def enable_fallback(self) -> None:
+        """Do nothing, as `disable_fallback` does."""
+
     def get_session_options(self) -> SessionOptions:
         """The options that the session was made with."""
         return self._sess_options
@@ -228,7 +273,9 @@ def _checked(options: SessionOptions | None, others: dict[str, object]) -> Sessi
     options = SessionOptions() if options is None else options
     if not isinstance(options, SessionOptions):
         raise InputError(f"sess_options must be a tenfuse.SessionOptions, not {kind(options)}")
-    if unknown := [name for name in others if name != "enable_fallback"]:
+    # The optimisers are ONNX Runtime's own, so none of them runs here anyway.
+    inert = ("enable_fallback", "disabled_optimizers")
+    if unknown := [name for name, value in others.items() if value and name not in inert]:
         raise UnsupportedError(f"these arguments are not supported: {', '.join(unknown)}")
     if options.optimized_model_filepath:
         raise UnsupportedError("optimized_model_filepath is not supported")
