@@ -63,6 +63,15 @@ pub fn centred(b: &mut Builder, x: Value, zero: Option<Value>) -> Result {
     formula(b, [x, zero], |[x, zero]| x.cast(DType::I32) - zero.cast(DType::I32))
 }
 
+/// The low four bits of the nearest integer, held in an i8 or a u8.
+pub fn cast_to_nibbles(b: &mut Builder, x: Value, holder: DType) -> Result {
+    let (is_float, least) = (b.dtype(x).is_float(), if holder.is_signed() { -8.0 } else { 0.0 });
+    formula(b, [x], |[x]| {
+        let whole = if is_float { x.map(Round) } else { x }.cast(DType::I64);
+        (((whole - least) & 15.0) + least).cast(holder)
+    })
+}
+
 /// How a scale or a zero point spreads over a tensor.
 pub struct Granularity {
     /// The axis along which it varies, unless there is only one.

@@ -183,6 +183,24 @@ def write_shard(path: Path, name: str, x: Array) -> None:
     path.write_bytes(len(header).to_bytes(8, "little") + header + x.tobytes())
 
 
+@pytest.mark.parametrize(("to", "wanted"), [(22, [2, 2, -2, -7, 7]), (21, [2, 2, 14, 9, 7])])
+def test_a_cast_to_four_bits_rounds_and_wraps(to: int, wanted: list[int]) -> None:
+    made = model(f"a = Cast <to = {to}> (x) y = Cast <to = 1> (a)", x="[n]")
+    assert run(made, np.array([1.5, 2.5, -1.6, 9, -9], np.float32)).tolist() == wanted
+
+
+def test_eight_bit_floats_are_filled_and_tested() -> None:
+    made = model(
+        """
+        s = Shape(x)  full = ConstantOfShape <value = float8e5m2[1] {64}> (s)
+        two = Cast <to = 1> (full)
+        a = Cast <to = 19, saturate = 0> (x)  nan = IsNaN(a)  inf = IsInf(a)  bad = Or(nan, inf)
+        y = Where(bad, two, x)""",
+        x="[n]",
+    )
+    assert run(made, np.array([1, 1e6, np.nan], np.float32)).tolist() == [1, 2, 2]
+
+
 def test_shards_beside_text(tmp_path: Path) -> None:
     text, index = tmp_path / "m.tfir", tmp_path / "m.safetensors.index.json"
     tenfuse.load(model("y = Add(x, w)", w=(w := normal(40, 3, 4, 5)))).save(text)

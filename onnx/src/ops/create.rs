@@ -24,7 +24,7 @@ pub fn constant(b: &mut Builder, n: &mut Call) -> Result<Item> {
 
 pub fn constant_of_shape(b: &mut Builder, n: &mut Call) -> Result {
     let shape = n.sizes(b, 0)?;
-    let fill = n.tensor("value")?.unwrap_or_else(|| Scalar::from_f64(DType::F32, 0.0).into());
+    let fill = n.stored()?.map_or_else(|| Scalar::from_f64(DType::F32, 0.0).into(), |(x, _)| x);
     match fill.scalars().next() {
         Some(value) if fill.len() == 1 => b.full(&shape, value),
         _ => bail!(Model, "the value must be one element, not {}", fill.ty()),
