@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from cases import Case
 
-from . import control, elementwise, movement, networks, quantized, reductions
+from . import control, elementwise, microsoft, movement, networks, quantized, reductions
 
 
 def every() -> list[Case]:
-    families = (control, elementwise, movement, networks, quantized, reductions)
+    families = (control, elementwise, microsoft, movement, networks, quantized, reductions)
     return [case for family in families for case in family.cases()]

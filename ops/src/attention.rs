@@ -322,3 +322,22 @@ pub fn lengths_of(b: &mut Builder, mask: Value) -> Result {
     let ones = formula(b, [mask], |[x]| x.equals(1.0).cast(DType::I32))?;
     reduced(b, ReduceOp::Sum, ones, &[1])
 }
+
+/// A `[samples * beams, heads, length, depth]` cache as each beam sees it. Its first `held` rows are those
+/// of the beams that `[samples, beams, at least held]` origins name, and the rest are its own.
+pub fn follow_beams(b: &mut Builder, cache: Value, origins: Value, held: &Size) -> Result {
+    let (shape, [samples, beams, room]) = (dimensions::<4>(b, cache)?, dimensions(b, origins)?);
+    let ([rows, _, length, _], origins) = (&shape, as_indices(b, origins)?);
+    b.require(Condition::equal(samples * &beams, rows), "the beams do not fit the batch")?;
+    let origins = b.reshape(origins, &[rows.clone(), Size::ONE, room, Size::ONE])?;
+    let origins = b.slice(origins, 2, Span::new(0, held))?;
+    let origins = pad_axis(b, origins, 2, (Size::ZERO, length - held), 0.0)?;
+    let [row, at] = [0, 2].map(|axis| b.positions(&shape, axis));
+    let sources = formula(b, [origins, row?, at?], |[origin, row, at]| {
+        // A beam that does not exist must fail the call, and not read another sample.
+        let is_stray = origin.below(0.0) | origin.at_least(&beams);
+        (row - row % &beams + origin).unless(is_stray, rows).unless(at.at_least(held), row)
+    })?;
+    let sources = b.broadcast_to(sources, &shape)?;
+    b.add(Op::Gather(along_axis(0, 4)), &[cache, sources])
+}

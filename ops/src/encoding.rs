@@ -72,3 +72,20 @@ pub fn counted_from(b: &mut Builder, starts: Value, length: &Size) -> Result {
     let (starts, steps) = (b.along(starts, 0, 2)?, iota(b, length)?);
     b.binary(Add, starts, steps)
 }
+
+/// Picks each frequency of `[3, .., count]` waves from the stream of time, height or width. The streams
+/// have these numbers of frequencies: in runs, or else in turns, with time taking what is left.
+pub fn by_stream(b: &mut Builder, waves: Value, counts: [usize; 3], in_turns: bool) -> Result {
+    let [time, height, width] = [0, 1, 2].map(|at| b.slice(waves, 0, Span::new(at, 1)));
+    let (at, [t, h, w]) = (iota(b, counts.iter().sum::<usize>())?, counts.map(|x| x as f64));
+    let picked = formula(b, [time?, height?, width?, at], |[time, height, width, at]| {
+        let [is_height, is_width] = match in_turns {
+            true => {
+                [(1.0, h), (2.0, w)].map(|(turn, n)| (at % 3.0).equals(turn) & at.below(3.0 * n))
+            }
+            false => [at.at_least(t), at.at_least(t + h)],
+        };
+        time.unless(is_height, height).unless(is_width, width)
+    })?;
+    without_axes(b, picked, &[0])
+}

@@ -20,6 +20,7 @@ pub mod elementary;
 pub mod encoding;
 pub mod experts;
 pub mod fourier;
+pub mod gates;
 pub mod gguf;
 pub mod index;
 pub mod inline;

@@ -51,3 +51,19 @@ pub fn grouped_matmul(
     let groups = b.broadcast_to(groups, &[rows, picks, columns])?;
     Places::along(b, products, 1, groups)?.gather(b, products)
 }
+
+/// The squared distance from each row of one matrix to each row of another, by one product.
+pub fn squared_distances(b: &mut Builder, [x, y]: [Value; 2]) -> Result {
+    ensure!(rank(b, x) == 2 && rank(b, y) == 2, Model, "it needs two matrices");
+    ensure!(b.dtype(x).is_float(), Model, "it does not apply to {}", b[x].ty);
+    widened(b, x, |b, x| {
+        let y = b.cast(y, b.dtype(x))?;
+        let y = b.transpose(y)?;
+        let products = b.matmul(x, y)?;
+        formula(b, [x, y, products], |[x, y, products]| {
+            let lengths = (x * x).reduce(ReduceOp::Sum, &[1]) + (y * y).reduce(ReduceOp::Sum, &[0]);
+            // Rounding can leave a small distance negative.
+            (lengths - products * 2.0).max(0.0)
+        })
+    })
+}

@@ -162,6 +162,73 @@ pub fn log_cumulative_sum_exp(b: &mut Builder, x: Value, axis: usize) -> Result 
     b.permute(results[1], &order)
 }
 
+/// One step of partial pivoting, in `[matrices, rows, columns]`.
+struct Pivot {
+    /// The step's number, as a vector.
+    at: Value,
+    /// The column that it eliminates.
+    column: Value,
+    /// The row, from the step's own on, with the largest element there.
+    chosen: Value,
+    /// Where each row comes from, once that is swapped with the step's own.
+    sources: Value,
+}
+
+impl Pivot {
+    fn find(b: &mut Builder, matrices: Value, step: Value) -> Result<Self> {
+        let [_, size, _] = dimensions(b, matrices)?;
+        let (at, rows) = (b.along(step, 0, 1)?, b.positions(&[size, Size::ONE], 0)?);
+        let column = b.take(matrices, at, 2)?;
+        let candidates =
+            formula(b, [column, rows, at], |[x, row, at]| x.map(Abs).unless(row.below(at), -1.0))?;
+        let largest = b.reduce(Max, candidates, &[1])?;
+        let chosen = position_where(b, [candidates, largest, rows], Min, &[1])?;
+        let sources = formula(b, [rows, at, chosen], |[row, at, chosen]| {
+            row.unless(row.equals(at), chosen).unless(row.equals(chosen), at)
+        })?;
+        Ok(Self { at, column, chosen, sources })
+    }
+}
+
+/// The `[matrices, count, 1]` rows of each matrix.
+fn rows_of(b: &mut Builder, x: Value, rows: Value) -> Result {
+    let shape = [&b.shape(rows)[..2], &b.shape(x)[2..]].concat();
+    let rows = b.broadcast_to(rows, &shape)?;
+    b.add(Op::Gather(along_axis(1, 3)), &[x, rows])
+}
+
+/// The inverse of the last two axes, by Gauss and Jordan's elimination with partial pivoting.
+pub fn inverse(b: &mut Builder, x: Value) -> Result {
+    let shape = b.shape(x).to_vec();
+    let [outer @ .., size, _] = &shape[..] else { bail!(Model, "{} is no matrix", b[x].ty) };
+    ensure!(b.dtype(x).is_float(), Model, "it does not apply to {}", b[x].ty);
+    let x = b.conform(x, &[outer, &[size.clone(), size.clone()]].concat(), "it is not square")?;
+    if *size == 0 {
+        return Ok(x);
+    }
+    let layout = [outer.iter().product(), size.clone(), size.clone()];
+    let matrices = b.reshape(x, &layout)?;
+    let result = widened(b, matrices, |b, matrices| {
+        let ([row, column], dtype) =
+            ([1, 2].map(|axis| b.positions(&layout, axis)), b.dtype(matrices));
+        let unit = formula(b, [row?, column?], |[row, column]| row.equals(column).cast(dtype))?;
+        let unit = b.broadcast_to(unit, &layout)?;
+        let both = b.concat(&[matrices, unit], 2)?;
+        let results = iterate(b, size, &[both], &[], &|b, step, states, _| {
+            let Pivot { at, column, chosen, sources } = Pivot::find(b, states[0], step)?;
+            let (swapped, row) = (rows_of(b, states[0], sources)?, rows_of(b, states[0], chosen)?);
+            let (column, pivot) = (rows_of(b, column, sources)?, rows_of(b, column, chosen)?);
+            let rows = b.positions(&[size.clone(), Size::ONE], 0)?;
+            let operands = [swapped, row, column, pivot, rows, at];
+            Ok(vec![formula(b, operands, |[x, row, column, pivot, rows, at]| {
+                (x - column * (row / pivot)).unless(rows.equals(at), row / pivot)
+            })?])
+        })?;
+        b.slice(results[0], 2, Span::new(size, size))
+    })?;
+    b.reshape(result, &shape)
+}
+
 /// The determinant of the last two axes, by Gaussian elimination with partial pivoting.
 pub fn determinant(b: &mut Builder, x: Value) -> Result {
     let shape = b.shape(x).to_vec();
@@ -178,21 +245,8 @@ pub fn determinant(b: &mut Builder, x: Value) -> Result {
         let one = b.number(matrices, 1.0);
         let ones = b.broadcast_to(one, &[layout[0].clone(), Size::ONE, Size::ONE])?;
         let results = iterate(b, size, &[ones, matrices], &[], &|b, step, states, _| {
-            let (at, rows) = (b.along(step, 0, 1)?, b.positions(&[size.clone(), Size::ONE], 0)?);
-            let column = b.take(states[1], at, 2)?;
-            let candidates = formula(b, [column, rows, at], |[x, row, at]| {
-                x.map(Abs).unless(row.below(at), -1.0)
-            })?;
-            let largest = b.reduce(Max, candidates, &[1])?;
-            let chosen = position_where(b, [candidates, largest, rows], Min, &[1])?;
-            let sources = formula(b, [rows, at, chosen], |[row, at, chosen]| {
-                row.unless(row.equals(at), chosen).unless(row.equals(chosen), at)
-            })?;
-            let mut rows_of = |x: Value, rows: Value| {
-                let shape = [&b.shape(rows)[..2], &b.shape(x)[2..]].concat();
-                let rows = b.broadcast_to(rows, &shape)?;
-                b.add(Op::Gather(along_axis(1, 3)), &[x, rows])
-            };
+            let Pivot { at, column, chosen, sources } = Pivot::find(b, states[1], step)?;
+            let mut rows_of = |x: Value, rows: Value| rows_of(b, x, rows);
             // The swapped matrix has one reader, and so is never stored.
             let (swapped, row) = (rows_of(states[1], sources)?, rows_of(states[1], chosen)?);
             let (column, pivot) = (rows_of(column, sources)?, rows_of(column, chosen)?);

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
@@ -345,3 +346,112 @@ def test_experts_that_do_not_fit_are_refused(attributes: dict[str, Any], message
     operands = [floats(2, 4), floats(2, 3), floats(3, 6, 4), None, floats(3, 4, 6)]
     with pytest.raises(tenfuse.Error, match=message):
         compiled("MoE", operands, 2, 1, **attributes)
+
+
+def test_beams_read_the_cache_of_their_origins() -> None:
+    q, k, v, past = floats(4, 1, 16), floats(4, 1, 8), floats(4, 1, 8), floats(2, 4, 5, 8)
+    origins = RANDOM.integers(0, 2, (2, 2, 5), np.int32)
+    rows = origins.reshape(4, 5)[:, :3] + [[0], [0], [2], [2]]
+    keys, values = (
+        np.hstack([x[rows, range(3)], new]) for x, new in zip(past, (k, v), strict=True)
+    )
+    new, cache = [q, np.tile(k, 2), np.tile(v, 2)], [np.stack([x, x], 1) for x in past]
+    for name, operands in [
+        ("MultiHeadAttention", [*new, None, None, None, *cache, np.int32([3])]),
+        (
+            "DecoderMaskedMultiHeadAttention",
+            [*new, None, None, *cache, np.int32([3]), np.int32([2])],
+        ),
+    ]:
+        y = run(name, [*operands, origins], 3, num_heads=2)
+        assert_close(y, mixed(weighed(q, keys, 1), values))
+        with pytest.raises(tenfuse.InputError, match="out of range"):
+            run(name, [*operands, origins * 0 - 1], 3, num_heads=2)
+
+
+@pytest.mark.parametrize(("layout", "streams"), [(0, [0, 0, 1, 2]), (1, [0, 1, 2, 0])])
+def test_rotation_by_time_height_and_width(layout: int, streams: list[int]) -> None:
+    at, cos, sin = RANDOM.integers(0, 7, (3, 2, 9)), floats(7, 4), floats(7, 4)
+    given = {"mrope_section": [2, 1, 1], "mrope_layout": layout, "scale": 0.5}
+    y = run("MRotaryEmbedding", [K, at, cos, sin], 1, 1, num_heads=1, **given)
+    turn = (cos + 1j * sin)[at[streams].transpose(1, 2, 0), range(4)] / 2
+    turned = (K[..., :4] + 1j * K[..., 4:]) * turn
+    assert_close(y, np.concatenate([turned.real, turned.imag], -1))
+
+
+def test_linear_attention_with_fewer_keys_than_values() -> None:
+    y = run("LinearAttention", [K, V, Q], 3, q_num_heads=1, kv_num_heads=2, update_rule="linear")
+    assert_close(y, K @ V.swapaxes(1, 2) * CAUSAL @ Q / 8**0.5, 1e-4)
+
+
+def unit(x: Array) -> Any:
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+
+
+STREAMS, GATES, ROW = K.reshape(2, 9, 2, 4), floats(2, 9, 2), floats(8)
+MIX, SQUARES = floats(2, 9, 2, 2), np.float32([[[0, 2, 1], [1, 0, 0], [3, 1, 4]]] * 2)
+CODES, ONE, ZERO = octets(1, 4, 4, 2) // 4, np.float32(1), np.uint8(0)
+SMALL: list[tuple[str, list[Any], dict[str, Any], Any]] = [
+    (
+        "GatedRMSNorm",
+        [K, ROW[:4], V],
+        {},
+        (unit(STREAMS) * ROW[:4]).reshape(K.shape) * V * sigmoid(V),
+    ),
+    ("GatedRMSNorm", [K, ROW, V], {"activation": "sigmoid"}, unit(K) * ROW * sigmoid(V)),
+    ("GatedAdd", [K, V, K[..., :1]], {}, K + V * K[..., :1]),
+    ("ScaledSiLU", [K], {"alpha": 0.5}, K / 2 * sigmoid(K / 2)),
+    ("ScaledSiLU", [K, ONE], {"alpha": 0.5}, K * sigmoid(K)),
+    ("LinearAttentionGate", [K, ROW, -ROW], {}, -ROW * np.log1p(np.exp(K + ROW))),
+    ("BranchwiseRMSNorm", [K, ROW], {"num_branches": 2}, unit(STREAMS).reshape(K.shape) * ROW),
+    ("HyperConnectionPreMix", [K, V], {"num_branches": 2}, (K * V).reshape(STREAMS.shape).sum(2)),
+    (
+        "HyperConnectionPostMix",
+        [STREAMS, V[..., :4], GATES, MIX],
+        {},
+        MIX.swapaxes(2, 3) @ STREAMS + GATES[..., None] * V[..., None, :4],
+    ),
+    ("CDist", [K[0], V[0]], {"metric": "euclidean"}, np.linalg.norm(K[0, :, None] - V[0], axis=2)),
+    ("Inverse", [SQUARES], {}, np.linalg.inv(SQUARES)),
+    ("ExpandDims", [K, np.int32(-1)], {}, K[..., None]),
+    ("Pad", [ROW, [[1, 2]]], {"mode": "edge"}, np.pad(ROW, (1, 2), "edge")),
+    ("Range", [np.int32(2), np.int32(5)], {}, [2, 3, 4]),
+    ("Unique", [np.float32([2, 1, 2, 3])], {}, [2, 1, 3]),
+    ("UnfoldTensor", [ROW], {"size": 2, "step": 3}, ROW[[[0, 1], [3, 4], [6, 7]]]),
+    ("MatMulInteger16", [np.int16([[300, 1]]), np.int16([[300], [-1]])], {}, [[89999]]),
+    ("ConvTransposeWithDynamicPads", [K[:, :1], [[[ONE]]], [1, 2], [ONE]], {}, K[:, :1, 1:-2] + 1),
+    ("NhwcMaxPool", [CODES], {"kernel_shape": [4, 1]}, CODES.max(1, keepdims=True)),
+    (
+        "QLinearConv",
+        [CODES, ONE, ZERO, np.ones((1, 2, 1, 1), np.uint8), ONE, ZERO, ONE, ZERO],
+        {"channels_last": 1},
+        CODES.sum(3, keepdims=True),
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "attributes", "wanted"), SMALL, ids=[x[0] for x in SMALL]
+)
+def test_a_small_operator(name: str, operands: list[Any], attributes: Any, wanted: Any) -> None:
+    assert_close(run(name, operands, 1, 1, **attributes), np.array(wanted))
+    with pytest.raises(tenfuse.ModelError, match="operand 0 is missing"):
+        compiled(name, [None, *operands[1:]], 1, 1, **attributes)
+
+
+@pytest.mark.parametrize(("block", "shape"), [(16, (3, 2)), (0, (3, 1)), (0, (1, 1))])
+def test_a_table_of_eight_bit_floats(block: int, shape: tuple[int, int]) -> None:
+    table, scales = floats(3, 32).astype(ml_dtypes.float8_e4m3fn), floats(*shape)
+    y = run("GatherBlockQuantized", [table, [2, 0], scales], 0, block_size=block)
+    assert_close(y, (table.astype(np.float32) * scales.repeat(32 // shape[1], 1))[[2, 0]])
+
+
+@pytest.mark.parametrize("at", [(0, 0), (1, 63), (2, 63)])
+def test_an_infinite_scale_meets_each_weight_of_its_own_expert(at: tuple[int, int]) -> None:
+    # One code of each row stands for 0, so its product with the scale is NaN and no infinity.
+    codes, scales = np.full((3, 64, 32), 0x99, np.uint8), np.ones((3, 64), np.float32)
+    codes[..., 0], spoilt = 0x98, scales.copy()
+    spoilt[at] = np.inf
+    operands = [np.ones((3, 64), np.float32), np.eye(3, dtype=np.float32)]
+    y = run("QMoE", [*operands, codes, scales, None, codes, spoilt], 2)
+    assert np.argwhere(np.isnan(y)).tolist() == [list(at)]

@@ -7,6 +7,7 @@ use tenfuse_ops::quantize::{Granularity, dequantize};
 
 use super::prelude::*;
 use super::quantize::codes;
+use crate::item::Item;
 
 /// The depth and the columns of the weights, and the size of a block.
 fn extent(n: &mut Call) -> Result<[usize; 3]> {
@@ -78,11 +79,24 @@ pub fn matmul_bnb4(b: &mut Builder, n: &mut Call) -> Result {
 
 /// Picks rows of a table that has a scale for each block, and dequantises only those.
 pub fn gather_blocks(b: &mut Builder, n: &mut Call) -> Result {
-    let ((table, is_narrow), scales) = (codes(b, n.item(0)?)?, n.operand(2)?);
+    let (table, is_narrow, has_floats) = match n.item(0)? {
+        Item::Minifloats(table, _) => (table, true, true),
+        item => codes(b, item).map(|(table, is_narrow)| (table, is_narrow, false))?,
+    };
+    let mut scales = n.operand(2)?;
     let (count, dtype) = (rank(b, table), b.dtype(scales));
     let gathered = ops::axis(n.int("gather_axis")?.unwrap_or(0), count)?;
     let blocked = ops::axis(n.int("quantize_axis")?.unwrap_or(1), count)?;
-    let (block, bits) = (n.count("block_size")?.unwrap_or(128), n.count("bits")?.unwrap_or(4));
+    let (mut shape, bits) = (b.shape(table).to_vec(), n.count("bits")?.unwrap_or(4));
+    let block = match shape[blocked].as_usize() {
+        Some(whole @ 1..) if has_floats && n.int("block_size")? == Some(0) => whole,
+        _ => n.count("block_size")?.unwrap_or(128),
+    };
+    if has_floats {
+        ensure!(n.optional_item(3).is_none(), Model, "8-bit floats take no zero points");
+        shape[blocked] = shape[blocked].ceil_div(block);
+        scales = b.broadcast_to(scales, &shape)?;
+    }
     let is_last = blocked == count - 1 && gathered != blocked;
     let fits = is_narrow || (b.dtype(table) == DType::U8 && matches!(bits, 2 | 4 | 8) && is_last);
     ensure!(fits, Unsupported, "{} with {bits} bits and these axes is not supported", b[table].ty);
@@ -108,5 +122,11 @@ pub fn gather_blocks(b: &mut Builder, n: &mut Call) -> Result {
         zero = zero.map(|zero| granularity.spread(b, zero, x)).transpose()?;
         scales = granularity.spread(b, scales, x)?;
     }
-    dequantize(b, x, scales, zero, dtype).and_then(|y| picks.blank(b, y, gathered))
+    let y = if has_floats {
+        let zero = b.number(x, 0.0);
+        ops::minifloat::dequantize(b, [x, scales, zero], dtype)?
+    } else {
+        dequantize(b, x, scales, zero, dtype)?
+    };
+    picks.blank(b, y, gathered)
 }

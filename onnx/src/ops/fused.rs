@@ -41,13 +41,30 @@ pub fn on_reals(
     quantize(b, y, scale, zero)
 }
 
-pub fn pool(b: &mut Builder, n: &mut Call, operator: Import) -> Result {
-    let (codes, scale, result) = (n.operand(0)?, n.operand(1)?, n.operand(3)?);
-    let [mut inwards, mut outwards] = [(); 2].map(|()| Vec::from_iter(0..rank(b, codes)));
-    if n.flag("channels_last", false)? && inwards.len() > 2 {
+/// The orders that take `x` to channels first and back, which change nothing unless they are last.
+fn layouts(b: &Builder, x: Value, channels_last: bool) -> [Vec<usize>; 2] {
+    let [mut inwards, mut outwards] = [(); 2].map(|()| Vec::from_iter(0..rank(b, x)));
+    if channels_last && inwards.len() > 2 {
         inwards[1..].rotate_right(1);
         outwards[1..].rotate_left(1);
     }
+    [inwards, outwards]
+}
+
+/// Applies a standard operator to an image whose channels may be last.
+pub fn in_layout(b: &mut Builder, n: &mut Call, channels_last: bool, operator: Import) -> Result {
+    let x = n.operand(0)?;
+    let [inwards, outwards] = layouts(b, x, channels_last);
+    let mut operands: Vec<_> = (0..n.operand_count()).map(|index| n.optional(index)).collect();
+    operands[0] = Some(b.permute(x, &inwards)?);
+    n.restate(&operands)?;
+    ensure!(n.result_count() == 1, Model, "it gives one result");
+    operator(b, n).and_then(|y| b.permute(y, &outwards))
+}
+
+pub fn pool(b: &mut Builder, n: &mut Call, operator: Import) -> Result {
+    let (codes, scale, result) = (n.operand(0)?, n.operand(1)?, n.operand(3)?);
+    let [inwards, outwards] = layouts(b, codes, n.flag("channels_last", false)?);
     let codes = b.permute(codes, &inwards)?;
     let zero = n.optional(2).map(|zero| single(b, zero)).transpose()?;
     let result_zero = n.optional(4).map_or_else(|| zeros(b, b.dtype(codes), &[]), Ok)?;

@@ -50,6 +50,24 @@ fn filter(b: &mut Builder, n: &mut Call, x: Value, past: Option<Value>) -> Resul
 }
 
 pub fn linear_attention(b: &mut Builder, n: &mut Call) -> Result {
+    let (queries, keys) = (n.required_count("q_num_heads")?, n.required_count("kv_num_heads")?);
+    let values = n.count_or_zero("v_num_heads")?.unwrap_or(keys);
+    attend_linearly(b, n, [queries, keys, values])
+}
+
+/// ONNX Runtime's form, in which the keys have as many heads as the queries' depth implies.
+pub fn linear_attention_by_widths(b: &mut Builder, n: &mut Call) -> Result {
+    n.unused(&[("state_window", 0)])?;
+    let (queries, values) = (n.required_count("q_num_heads")?, n.required_count("kv_num_heads")?);
+    let [query, key] = n.operands()?.map(|x| dimensions(b, x).map(|[_, _, width]| width));
+    let keys = (key? * queries).exact_div(&query?.maximum(1)).and_then(|heads| heads.as_usize());
+    // A rule that has no use for the decay or the rate may still be given them.
+    n.optional(4);
+    n.optional(5);
+    attend_linearly(b, n, [queries, keys.filter(|&heads| heads > 0).unwrap_or(values), values])
+}
+
+fn attend_linearly(b: &mut Builder, n: &mut Call, heads: [usize; 3]) -> Result {
     let rules = [
         ("gated_delta", (true, true)),
         ("linear", (false, false)),
@@ -59,11 +77,8 @@ pub fn linear_attention(b: &mut Builder, n: &mut Call) -> Result {
     let (decays, corrects) = n.choice("update_rule", &rules)?;
     // This is a hint for a schedule, with no effect on the result.
     n.int("chunk_size")?;
-    let query_heads = n.required_count("q_num_heads")?;
-    let key_heads = n.required_count("kv_num_heads")?;
-    let heads = n.count_or_zero("v_num_heads")?.unwrap_or(key_heads);
     let attention = LinearAttention {
-        heads: [query_heads, key_heads, heads],
+        heads,
         decay: decays.then(|| n.operand(4)).transpose()?,
         rate: corrects.then(|| n.operand(5)).transpose()?,
         past: n.optional(3),

@@ -1,9 +1,10 @@
 //! The operators of ONNX Runtime's own domain that published transformers use.
 
 use tenfuse_ops::attention::{
-    Mask, Scoring, attend_by_heads, join_heads, replace_hidden, split_heads, with_past, write_cache,
+    Mask, Scoring, attend_by_heads, follow_beams, join_heads, replace_hidden, split_heads,
+    with_past, write_cache,
 };
-use tenfuse_ops::encoding::counted_from;
+use tenfuse_ops::encoding::{by_stream, counted_from};
 
 use super::attention::rotate;
 use super::prelude::*;
@@ -69,19 +70,57 @@ pub fn rotate_at(
     rotate(b, x, [cos?, sin?], &width, interleaved)
 }
 
+/// `x` in heads. If it is flat and their number is left out, each is as wide as a table's rotation.
+fn in_heads(b: &mut Builder, n: &mut Call, [x, table]: [Value; 2], width: Option<usize>) -> Result {
+    let heads = n.count_or_zero("num_heads")?;
+    if rank(b, x) != 3 {
+        return Ok(x);
+    }
+    let [_, half] = dimensions(b, table)?;
+    let implied = b.shape(x)[2].exact_div(&(half * 2).maximum(1)).and_then(|x| x.as_usize());
+    let implied = implied.filter(|&heads| heads > 0 && width.is_none());
+    split_heads(b, x, required("num_heads", heads.or(implied))?)
+}
+
+/// Each token has a position in time, height and width, and each of those turns some frequencies.
+pub fn rotary_by_stream(b: &mut Builder, n: &mut Call) -> Result {
+    let ([given, positions, cos, sin], width) =
+        (n.operands()?, n.count_or_zero("rotary_embedding_dim")?);
+    // This changes nothing in ONNX Runtime.
+    n.int("is_packed_batching")?;
+    let x = in_heads(b, n, [given, cos], width)?;
+    let [batch, _, length, depth] = dimensions(b, x)?;
+    let positions =
+        b.conform(positions, &[3.into(), batch, length], "each token needs 3 positions")?;
+    let counts = required("mrope_section", n.ints("mrope_section")?)?;
+    let counts: Option<Vec<_>> =
+        counts.iter().map(|&x| u16::try_from(x).ok().map(usize::from)).collect();
+    let Some(&[t, h, w]) = counts.as_deref() else {
+        bail!(Model, "mrope_section must be 3 counts")
+    };
+    let width = width.map_or(depth, Size::from);
+    b.require(
+        Condition::equal(&width, 2 * (t + h + w)),
+        "mrope_section does not fill the rotation",
+    )?;
+    let (layout, scale) = (n.int("mrope_layout")?.unwrap_or(0), n.float("scale", 1.0)?);
+    ensure!(matches!(layout, 0 | 1), Model, "mrope_layout cannot be {layout}");
+    let [cos, sin] = [cos, sin].map(|table| {
+        dimensions::<2>(b, table)?;
+        let waves = b.take(table, positions, 0)?;
+        by_stream(b, waves, [t, h, w], layout == 1).and_then(|waves| scaled(b, waves, scale))
+    });
+    let turned = rotate(b, x, [cos?, sin?], &width, n.is_one("interleaved")?)?;
+    if rank(b, given) == 3 { join_heads(b, turned) } else { Ok(turned) }
+}
+
 pub fn rotary_embedding(b: &mut Builder, n: &mut Call) -> Result {
     let [mut x, positions, cos, sin] = n.operands()?;
     // Neither changes ONNX Runtime's result.
     n.int("is_packed_batching")?;
     n.optional_float("scale")?;
-    let (heads, width) = (n.count_or_zero("num_heads")?, n.count_or_zero("rotary_embedding_dim")?);
-    let is_flat = rank(b, x) == 3;
-    if is_flat {
-        let [_, half] = dimensions(b, cos)?;
-        let implied = b.shape(x)[2].exact_div(&(half * 2).maximum(1)).and_then(|x| x.as_usize());
-        let implied = implied.filter(|&heads| heads > 0 && width.is_none());
-        x = split_heads(b, x, required("num_heads", heads.or(implied))?)?;
-    }
+    let (is_flat, width) = (rank(b, x) == 3, n.count_or_zero("rotary_embedding_dim")?);
+    x = in_heads(b, n, [x, cos], width)?;
     let ([_, _, length, _], mut positions) = (dimensions(b, x)?, as_indices(b, positions)?);
     if rank(b, positions) < 2 || b[positions].ty.count() == 1 {
         let start = single(b, positions)?;
@@ -182,6 +221,8 @@ pub fn multi_head_attention(b: &mut Builder, n: &mut Call) -> Result {
     }
     let ([query, key, value], new) = (operands, b.shape(operands[1])[2].clone());
     let (mut cache, past) = ([key, value], [n.optional(6), n.optional(7)]);
+    // Only a cache with spare room is shared between beams. Others are reordered by the caller.
+    let origins = n.optional(9);
     if let ([Some(keys), Some(values)], Some(_)) = (past, n.optional(8)) {
         // The cache has spare room, after this many keys.
         let held = n.size(b, 8)?;
@@ -190,6 +231,9 @@ pub fn multi_head_attention(b: &mut Builder, n: &mut Call) -> Result {
             let whole = write_cache(b, [past, *x, start], 2, false)?;
             n.give(1 + index, whole);
             *x = b.slice(whole, 2, Span::new(0, &held + &new))?;
+            if let Some(origins) = origins {
+                *x = follow_beams(b, *x, origins, &held)?;
+            }
         }
     } else {
         cache = with_past(b, cache, past)?;
@@ -199,6 +243,17 @@ pub fn multi_head_attention(b: &mut Builder, n: &mut Call) -> Result {
     let [key, value] = cache;
     let masks = [n.optional(4), n.optional(5)];
     attend_padded(b, n, [query, key, value], &new, masks)
+}
+
+/// MultiHeadAttention with its operands in another order.
+pub fn decoder_attention(b: &mut Builder, n: &mut Call) -> Result {
+    // The operands and the results that are there say all that these do.
+    n.int("past_present_share_buffer")?;
+    n.int("output_qk")?;
+    n.optional(8);
+    let operands = [0, 1, 2, 10, 3, 4, 5, 6, 7, 9].map(|index| n.optional(index));
+    n.restate(&operands)?;
+    multi_head_attention(b, n)
 }
 
 /// The sum of BERT's embeddings, normalised. Its second result is the length of each sample's mask.
