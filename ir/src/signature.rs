@@ -20,7 +20,7 @@ pub struct Port {
     pub name: String,
     /// Its element type and shape.
     pub ty: TensorType,
-    /// Whether it is an input with a default, which a call may leave out.
+    /// Whether it is an input that a call may leave out, as one with a default is.
     pub optional: bool,
 }
 

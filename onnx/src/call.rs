@@ -2,12 +2,14 @@
 
 use std::ops::RangeInclusive;
 
-use tenfuse_ir::{Builder, Result, Size, Tensor, Value, bail, ensure, error, limits, list};
+use tenfuse_ir::{
+    Builder, Condition, Result, Size, Tensor, Value, bail, ensure, error, limits, list,
+};
 use tenfuse_ops::random::Source;
 use tenfuse_ops::{axes, axis};
 
 use crate::external::ExternalData;
-use crate::fold::{Entry, Folder, Known};
+use crate::fold::{Doubt, Entry, Folder, Known};
 use crate::item::{Item, Narrow};
 use crate::proto::{self, Attribute};
 use crate::{sparse, tensor};
@@ -177,6 +179,7 @@ impl<'a, 'm> Call<'a, 'm> {
         let name = self.operand_name(index);
         let known = self.folder.demand(b, value)?;
         known.ok_or_else(|| {
+            self.folder.doubt = Some(Doubt::Elements(name.into()));
             error!(Unsupported, "operand '{name}' must be constant but depends on data")
         })
     }
@@ -193,16 +196,18 @@ impl<'a, 'm> Call<'a, 'm> {
         Ok(Source { draw: self.folder.draw(b)?, stream })
     }
 
-    /// If the length of a vector operand depends on data, requires it to be `usual`. The rank of the
-    /// result would otherwise be unknown, and no key could tell it.
+    /// If the length of a vector operand depends on data, presumes that it is `usual`.
     pub fn presume_len(&mut self, b: &mut Builder, index: usize, usual: usize) -> Result<()> {
         if let Some(value) = self.optional(index)
             && let [len] = b.shape(value)
             && !self.folder.follows_from_inputs(len)
         {
-            let complaint = "only this length is supported for an operand whose length varies";
-            self.operands[index] =
-                Some(Item::Tensor(b.conform(value, &[usual.into()], complaint)?));
+            let is_usual = Condition::equal(len, usual);
+            let complaint = "an operand whose length varies does not have the usual one";
+            if self.folder.presume(b, is_usual, complaint)? == Some(true) {
+                self.operands[index] =
+                    Some(Item::Tensor(b.conform(value, &[usual.into()], complaint)?));
+            }
         }
         Ok(())
     }
@@ -215,8 +220,10 @@ impl<'a, 'm> Call<'a, 'm> {
         read: fn(&mut Folder, &mut Builder, Value) -> Result<T>,
     ) -> Result<T> {
         let value = self.operand(index)?;
-        read(self.folder, b, value)
-            .map_err(|error| error.at(format_args!("operand '{}'", self.operand_name(index))))
+        read(self.folder, b, value).map_err(|error| {
+            self.folder.doubt = Some(Doubt::Length(self.operand_name(index).into()));
+            error.at(format_args!("operand '{}'", self.operand_name(index)))
+        })
     }
 
     /// The elements of an operand, each known or else left to be computed.

@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Key;
-use tenfuse_ir::{Builder, Error, Op, Origin, Result, Tensor, ensure, error, limits};
+use tenfuse_ir::{Builder, Graph, Op, Origin, Port, Result, Tensor, ensure, error, limits};
 use tenfuse_ops::bits::split_pairs;
 
 use crate::call::{Attributes, Call};
@@ -10,8 +10,8 @@ use crate::custom::{self, Operators};
 use crate::external::ExternalData;
 use crate::fold::{Assumed, Folder};
 use crate::function::Functions;
-use crate::inputs::Dimensions;
-use crate::item::{Item, Narrow};
+use crate::inputs::{Input, declared_shape};
+use crate::item::{Item, Narrow, truth};
 use crate::lineage::Lineages;
 use crate::operator::{is_control, operator, origin};
 use crate::phase::Spectra;
@@ -52,6 +52,33 @@ fn stays_in_pairs(graph: &proto::Graph, tensor: &proto::Tensor) -> bool {
         && graph.input.iter().all(|input| input.name != tensor.name)
 }
 
+pub(crate) fn initializers<'a>(
+    graph: &'a proto::Graph,
+    external: &mut ExternalData,
+) -> Result<FxHashMap<&'a str, Tensor>> {
+    let (mut initializers, mut forms) = (FxHashMap::default(), FxHashMap::default());
+    let mut sparse = graph.sparse_initializer.iter();
+    ensure!(
+        sparse.clone().all(|x| x.values.is_some()),
+        Model,
+        "a sparse initializer has no values"
+    );
+    for (at, stored @ proto::Tensor { name, data_type, dims, .. }) in graph.stored().enumerate() {
+        let tensor = match (at >= graph.initializer.len()).then(|| sparse.next()).flatten() {
+            Some(own) => crate::sparse::dense(own, external),
+            None if stays_in_pairs(graph, stored) => tensor::pairs(stored, external),
+            None => tensor::initializer(stored, external),
+        };
+        let tensor = tensor.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
+        // As in ONNX Runtime, the last of those with one name counts.
+        let form = (data_type, tensor::nibble_holder((*data_type).into()).map(|_| dims));
+        let agrees = forms.insert(name, form).is_none_or(|earlier| earlier == form);
+        ensure!(agrees, Model, "two initializers of different types are '{name}'");
+        initializers.insert(name.as_str(), tensor);
+    }
+    Ok(initializers)
+}
+
 impl<'a> Importer<'a> {
     /// Counts nodes towards the limit.
     pub fn spend(&mut self, nodes: usize) -> Result<()> {
@@ -59,52 +86,23 @@ impl<'a> Importer<'a> {
         limits::check_nodes(self.spent)
     }
 
-    pub fn initializers(&mut self, graph: &'a proto::Graph) -> Result<FxHashMap<&'a str, Tensor>> {
-        let (mut initializers, mut forms) = (FxHashMap::default(), FxHashMap::default());
-        let mut sparse = graph.sparse_initializer.iter();
-        ensure!(
-            sparse.clone().all(|x| x.values.is_some()),
-            Model,
-            "a sparse initializer has no values"
-        );
-        for (at, stored @ proto::Tensor { name, data_type, dims, .. }) in graph.stored().enumerate()
-        {
-            let tensor = match (at >= graph.initializer.len()).then(|| sparse.next()).flatten() {
-                Some(own) => crate::sparse::dense(own, self.external),
-                None if stays_in_pairs(graph, stored) => tensor::pairs(stored, self.external),
-                None => tensor::initializer(stored, self.external),
-            };
-            let tensor = tensor.map_err(|error| error.at(format_args!("initializer '{name}'")))?;
-            // As in ONNX Runtime, the last of those with one name counts.
-            let form = (data_type, tensor::nibble_holder((*data_type).into()).map(|_| dims));
-            let agrees = forms.insert(name, form).is_none_or(|earlier| earlier == form);
-            ensure!(agrees, Model, "two initializers of different types are '{name}'");
-            initializers.insert(name.as_str(), tensor);
-        }
-        Ok(initializers)
-    }
-
-    /// Adds the model's inputs, taking their defaults from among the initializers.
-    pub fn inputs(
-        &mut self,
-        graph: &'a proto::Graph,
-        initializers: &mut FxHashMap<&str, Tensor>,
-        has_defaults: bool,
-    ) -> Result<()> {
-        let mut inputs: Vec<&proto::ValueInfo> = graph.input.iter().collect();
-        inputs.retain(|input| has_defaults || !initializers.contains_key(input.name.as_str()));
-        let mut dimensions = Dimensions::of(&inputs);
-        for input @ proto::ValueInfo { name, .. } in inputs {
-            let located = |error: Error| error.at(format_args!("input '{name}'"));
-            let default = initializers.remove(name.as_str());
-            let ty = dimensions.type_of(input, default.as_ref()).map_err(located)?;
-            if let Some(own) = default.as_ref().map(Tensor::ty) {
-                let fits = own.dtype == ty.dtype && own.rank() == ty.rank();
-                ensure!(fits, Model, "input '{name}' is {ty}, but its initializer is {own}");
-            }
-            self.builder.set_origin(Origin::new(name, "Input"));
-            let value = self.builder.input_with(name, ty, default, self.lineages.get(name))?;
-            self.values.insert(name, Item::Tensor(value));
+    /// Adds the model's inputs. `ports` has the type of each in this import, unless it is absent.
+    pub fn inputs(&mut self, declared: &'a [Input], ports: &[Port]) -> Result<()> {
+        let mut ports = ports.iter().peekable();
+        for Input { port: Port { name, ty: usual, .. }, default, is_optional, .. } in declared {
+            let b = &mut self.builder;
+            b.set_origin(Origin::new(name, "Input"));
+            let value = ports.next_if(|port| port.name == *name).map(|Port { ty, .. }| {
+                let default = default.clone().filter(|_| ty.rank() == usual.rank());
+                b.input_with(name, ty.clone(), default, self.lineages.get(name))
+            });
+            self.values.insert(
+                name,
+                match value.transpose()?.map(Item::Tensor) {
+                    Some(item) if !is_optional => item,
+                    item => Item::Optional(truth(b, item.is_some()), item.map(Box::new)),
+                },
+            );
         }
         Ok(())
     }
@@ -115,10 +113,11 @@ impl<'a> Importer<'a> {
             let Key::Input(name) = key else { continue };
             self.builder.set_origin(Origin::new(name, "Input"));
             let constant = self.builder.add(Op::Constant(tensor.clone()), &[])?;
-            self.values
-                .get_mut(name.as_str())
-                .into_iter()
-                .for_each(|x| *x = Item::Tensor(constant));
+            match self.values.get_mut(name.as_str()) {
+                Some(Item::Optional(_, Some(inner))) => **inner = Item::Tensor(constant),
+                Some(item) => *item = Item::Tensor(constant),
+                None => {}
+            }
         }
         Ok(())
     }
@@ -130,10 +129,30 @@ impl<'a> Importer<'a> {
         initializers: FxHashMap<&str, Tensor>,
     ) -> Result<()> {
         let items = self.body(graph, initializers)?;
-        graph.output.iter().zip(items).try_for_each(|(proto::ValueInfo { name, .. }, item)| {
-            let value = item.tensor().map_err(|error| error.at(format_args!("output '{name}'")))?;
-            self.builder.output(name, value)
-        })
+        for (output @ proto::ValueInfo { name, .. }, item) in graph.output.iter().zip(items) {
+            let added = self.output(output, item);
+            added.map_err(|error| error.at(format_args!("output '{name}'")))?;
+        }
+        Ok(())
+    }
+
+    fn output(&mut self, output: &proto::ValueInfo, mut item: Item) -> Result<()> {
+        let (b, name) = (&mut self.builder, &output.name);
+        b.set_origin(Origin::new(name, "Output"));
+        if let Item::Optional(present, inner) = item {
+            item = ops::required_element(b, &mut self.folder, present, inner)?;
+        }
+        let Item::Ranked(ranked) = item else { return b.output(name, item.tensor()?) };
+        let usual = declared_shape(output).map(<[_]>::len);
+        if let Some(value) = ranked.presumed(b, &mut self.folder, usual)? {
+            return b.output(name, value);
+        }
+        if b.outputs().iter().all(|earlier| earlier.name != *name) {
+            let [elements, shape] = ranked.flattened(b, &mut self.folder)?;
+            b.output(name, elements)?;
+            b.output(&Graph::shape_output(name), shape)?;
+        }
+        Ok(())
     }
 
     /// Imports a subgraph in a scope of its own, and gives its outputs.
@@ -144,7 +163,7 @@ impl<'a> Importer<'a> {
         captured: Named<'a>,
     ) -> Result<Vec<Item>> {
         self.spend(graph.bulk())?;
-        let initializers = self.initializers(graph)?;
+        let initializers = initializers(graph, self.external)?;
         let names = graph.input.iter().map(|input| input.name.as_str());
         let names: Vec<&str> = names.filter(|name| !initializers.contains_key(name)).collect();
         let (takes, given) = (names.len(), arguments.len());
@@ -166,8 +185,19 @@ impl<'a> Importer<'a> {
     fn body(
         &mut self,
         graph: &'a proto::Graph,
-        mut initializers: FxHashMap<&str, Tensor>,
+        initializers: FxHashMap<&str, Tensor>,
     ) -> Result<Vec<Item>> {
+        self.stored(graph, initializers)?;
+        self.nodes(&graph.node, &[])?;
+        graph.output.iter().map(|output| self.result(&output.name)).collect()
+    }
+
+    /// Adds initializers as weights and constants.
+    pub fn stored(
+        &mut self,
+        graph: &'a proto::Graph,
+        mut initializers: FxHashMap<&str, Tensor>,
+    ) -> Result<()> {
         for initializer @ proto::Tensor { name, data_type, .. } in graph.stored() {
             let Some(tensor) = initializers.remove(name.as_str()) else { continue };
             let narrow = Narrow::of((*data_type).into());
@@ -186,8 +216,7 @@ impl<'a> Importer<'a> {
             };
             self.values.insert(name, Item::holding(value, narrow));
         }
-        self.nodes(&graph.node, &[])?;
-        graph.output.iter().map(|output| self.result(&output.name)).collect()
+        Ok(())
     }
 
     /// Adds nodes. They may name `optional` values that are not in scope, which are then absent.
@@ -221,9 +250,21 @@ impl<'a> Importer<'a> {
     }
 
     fn node(&mut self, node: &'a proto::Node) -> Result<()> {
+        for (name, item) in node.output.iter().zip(self.results(node)?) {
+            if let Some(item) = item {
+                self.spend(item.bulk())?;
+                let item = item.map(&mut |value| self.folder.simplify(&mut self.builder, value))?;
+                self.values.insert(name, item);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a node whose operands have one rank each, or that only passes them on.
+    pub fn plain_results(&mut self, node: &'a proto::Node) -> Result<Vec<Option<Item>>> {
         let (function, meaning) = (self.functions.find(node), self.custom.find(node));
         let is_defined = function.is_some() || meaning.is_some();
-        let results = if is_defined || is_control(&node.op_type) {
+        if is_defined || is_control(&node.op_type) {
             let results = match (function, meaning) {
                 (Some(function), _) => self.inline(node, function)?,
                 (_, Some(meaning)) => {
@@ -234,19 +275,11 @@ impl<'a> Importer<'a> {
             };
             let (gives, listed) = (results.len(), node.output.len());
             ensure!(gives >= listed, Model, "it gives {gives} results, not {listed}");
-            results.into_iter().map(Some).collect()
+            Ok(results.into_iter().map(Some).collect())
         } else {
             let (b, mut call) = self.call(node);
             let first = ops::import(&operator(node), b, &mut call)?;
-            call.finish(first)?
-        };
-        for (name, item) in node.output.iter().zip(results) {
-            if let Some(item) = item {
-                self.spend(item.bulk())?;
-                let item = item.map(&mut |value| self.folder.simplify(&mut self.builder, value))?;
-                self.values.insert(name, item);
-            }
+            call.finish(first)
         }
-        Ok(())
     }
 }

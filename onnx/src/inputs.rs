@@ -1,40 +1,48 @@
 //! The types of a graph's inputs, and the symbols that their dimension names become.
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::{Port, Result, Size, Tensor, TensorType, bail, limits};
+use tenfuse_ir::{DType, Graph, Port, Result, Size, Tensor, TensorType, bail, ensure, limits};
 
-use crate::proto::{Dimension, ValueInfo};
+use crate::proto::{self, Dimension, ValueInfo};
 use crate::tensor;
 
 /// What writers put for a size that has no name. Two such sizes need not be equal.
 const PLACEHOLDERS: [&str; 9] = ["", "?", "-1", "*", "none", "null", "n/a", "unk", "unknown"];
 
+/// An input as the model declares it.
+pub(crate) struct Input {
+    pub port: Port,
+    pub default: Option<Tensor>,
+    /// Whether it has ONNX's optional type.
+    pub is_optional: bool,
+    /// Whether it declares no sizes, and so takes any shape.
+    pub is_loose: bool,
+}
+
 /// The dimension names of all the inputs.
-pub(crate) struct Dimensions<'a> {
+struct Dimensions<'a> {
     names: FxHashSet<&'a str>,
     invented: FxHashSet<String>,
 }
 
 impl<'a> Dimensions<'a> {
-    pub fn of(inputs: &[&'a ValueInfo]) -> Self {
+    fn of(inputs: &[&'a ValueInfo]) -> Self {
         let shapes = inputs.iter().filter_map(|input| declared_shape(input));
         Self { names: shapes.flatten().filter_map(name).collect(), invented: FxHashSet::default() }
     }
 
-    /// An input's type. Its default, if it has one, stands in for a missing declaration.
-    pub fn type_of(&mut self, input: &ValueInfo, default: Option<&Tensor>) -> Result<TensorType> {
-        let declared = input.ty.as_ref().and_then(|ty| ty.tensor_type.as_ref());
-        match (declared, declared_shape(input), default) {
-            (Some(declared), Some(shape), _) => {
-                limits::check_axes(shape.len())?;
-                let sizes = shape.iter().enumerate();
-                let sizes = sizes.map(|(axis, dimension)| self.size(dimension, &input.name, axis));
-                Ok(TensorType::new(tensor::dtype(declared.elem_type.into())?, sizes))
-            }
-            (_, _, Some(default)) => Ok(default.ty()),
-            (Some(_), ..) => bail!(Unsupported, "its rank is not declared"),
-            (None, ..) => bail!(Unsupported, "it is not declared as a tensor"),
-        }
+    /// The type that is declared.
+    fn type_of(&mut self, value: &ValueInfo) -> Result<TensorType> {
+        let Some(declared) = tensor_type(value) else {
+            bail!(Unsupported, "it is not declared as a tensor")
+        };
+        let dtype = tensor::dtype(declared.elem_type.into())?;
+        let Some(shape) = declared_shape(value) else {
+            return Ok(any_shape(dtype));
+        };
+        limits::check_axes(shape.len())?;
+        let sizes = shape.iter().enumerate();
+        Ok(TensorType::new(dtype, sizes.map(|(axis, size)| self.size(size, &value.name, axis))))
     }
 
     fn size(&mut self, dimension: &Dimension, input: &str, axis: usize) -> Size {
@@ -60,20 +68,48 @@ impl<'a> Dimensions<'a> {
     }
 }
 
-/// An output as the model declares it. The one size `...` stands for a shape that it leaves out.
-pub(crate) fn declared_output(output: &ValueInfo) -> Result<Port> {
-    let Some(declared) = output.ty.as_ref().and_then(|ty| ty.tensor_type.as_ref()) else {
-        bail!(Unsupported, "output '{}' is not declared as a tensor", output.name)
+/// The inputs as the model declares them. A default stands in for a declaration that is missing.
+pub(crate) fn declared_inputs<'a>(
+    inputs: &[&ValueInfo],
+    default: impl Fn(&str) -> Option<&'a Tensor>,
+) -> Result<Vec<Input>> {
+    let mut dimensions = Dimensions::of(inputs);
+    let declare = |input: &ValueInfo| {
+        let (name, default) = (&input.name, default(&input.name).cloned());
+        let is_loose = declared_shape(input).is_none_or(<[_]>::is_empty);
+        let ty = match default.as_ref().map(Tensor::ty) {
+            Some(own) if declared_shape(input).is_none() => own,
+            _ => dimensions.type_of(input).map_err(|e| e.at(format_args!("input '{name}'")))?,
+        };
+        if let Some(own) = default.as_ref().map(Tensor::ty) {
+            let fits = own.dtype == ty.dtype && own.rank() == ty.rank();
+            ensure!(fits, Model, "input '{name}' is {ty}, but its initializer is {own}");
+        }
+        let is_optional = input.ty.as_ref().is_some_and(|ty| ty.optional_type.is_some());
+        Ok(Input { port: Port::new(name, ty), default, is_optional, is_loose })
     };
-    let ty = match declared_shape(output) {
-        Some(_) => Dimensions::of(&[output]).type_of(output, None)?,
-        None => TensorType::new(tensor::dtype(declared.elem_type.into())?, [Size::symbol("...")]),
-    };
-    Ok(Port::new(&output.name, ty))
+    inputs.iter().copied().map(declare).collect()
 }
 
-pub(crate) fn declared_shape(input: &ValueInfo) -> Option<&[Dimension]> {
-    Some(&input.ty.as_ref()?.tensor_type.as_ref()?.shape.as_ref()?.dim)
+pub(crate) fn any_shape(dtype: DType) -> TensorType {
+    TensorType::new(dtype, [Size::symbol(Graph::ANY_RANK)])
+}
+
+/// An output as the model declares it.
+pub(crate) fn declared_output(output: &ValueInfo) -> Result<Port> {
+    let (name, ty) = (&output.name, Dimensions::of(&[output]).type_of(output));
+    Ok(Port::new(name, ty.map_err(|error| error.at(format_args!("output '{name}'")))?))
+}
+
+/// The type of a tensor, or of the tensor in an optional.
+pub(crate) fn tensor_type(value: &ValueInfo) -> Option<&proto::TensorType> {
+    let ty = value.ty.as_ref()?;
+    let inner = ty.optional_type.as_ref().and_then(|optional| optional.elem_type.as_deref());
+    inner.unwrap_or(ty).tensor_type.as_ref()
+}
+
+pub(crate) fn declared_shape(value: &ValueInfo) -> Option<&[Dimension]> {
+    Some(&tensor_type(value)?.shape.as_ref()?.dim)
 }
 
 fn name(dimension: &Dimension) -> Option<&str> {

@@ -1,9 +1,13 @@
 //! The values of an ONNX graph. Sequences and optionals exist only here, as tuples of tensors.
 
+use std::collections::BTreeSet;
+
 use tenfuse_ir::{Builder, DType, Result, Scalar, Size, Value, bail, error};
 use tenfuse_ops::minifloat::Minifloat;
 use tenfuse_ops::ragged::{Packed, common_rank};
 use tenfuse_ops::zeros;
+
+use crate::ranked::Ranked;
 
 /// What a name in the model stands for.
 #[derive(Clone)]
@@ -13,6 +17,7 @@ pub(crate) enum Item {
     Nibbles(Value),
     /// Floats of eight bits, each held exactly in an f16.
     Minifloats(Value, Minifloat),
+    Ranked(Ranked),
     Sequence(Sequence),
     /// A rank-0 bool that tells whether there is a value, and the value unless there never is.
     Optional(Value, Option<Box<Item>>),
@@ -50,6 +55,8 @@ pub(crate) enum Sequence {
 #[derive(Clone, PartialEq)]
 pub(crate) enum Form {
     Tensor(DType, usize),
+    /// Two or more ranks, in ascending order.
+    Ranked(DType, Vec<usize>),
     Sequence(DType, Option<usize>),
     Optional(Option<Box<Form>>),
 }
@@ -118,6 +125,7 @@ impl Item {
             Self::Minifloats(..) => {
                 bail!(Unsupported, "8-bit floats can only be moved, cast or dequantised")
             }
+            Self::Ranked(_) => bail!(Unsupported, "a rank cannot depend on data here"),
             _ => bail!(Unsupported, "a sequence or an optional stands where a tensor is needed"),
         }
     }
@@ -128,6 +136,10 @@ impl Item {
             Self::Tensor(value) => Self::Tensor(with(*value)?),
             Self::Nibbles(value) => Self::Nibbles(with(*value)?),
             Self::Minifloats(value, format) => Self::Minifloats(with(*value)?, *format),
+            Self::Ranked(Ranked { rank, choices }) => Self::Ranked(Ranked {
+                rank: with(*rank)?,
+                choices: choices.iter().map(|&value| with(value)).collect::<Result<_>>()?,
+            }),
             Self::Sequence(Sequence::Listed(dtype, values)) => {
                 let values = values.iter().map(|&value| with(value)).collect::<Result<_>>()?;
                 Self::Sequence(Sequence::Listed(*dtype, values))
@@ -153,6 +165,7 @@ impl Item {
             Self::Tensor(value) => Form::Tensor(b.dtype(*value), b[*value].ty.rank()),
             Self::Nibbles(_) => bail!(Unsupported, "4-bit elements cannot leave a subgraph"),
             Self::Minifloats(..) => bail!(Unsupported, "8-bit floats cannot leave a subgraph"),
+            Self::Ranked(ranked) => Form::Ranked(b.dtype(ranked.choices[0]), ranked.ranks(b)),
             Self::Sequence(sequence) => Form::Sequence(sequence.dtype(b), sequence.rank(b)?),
             Self::Optional(_, inner) => {
                 Form::Optional(inner.as_ref().map(|x| x.form(b)).transpose()?.map(Box::new))
@@ -179,11 +192,24 @@ impl Form {
                     (a, b) => a.or(b),
                 })
             }
-            (Self::Tensor(a, x), Self::Tensor(b, y)) if a == b => {
-                bail!(Unsupported, "a value has rank {x} or {y}, depending on control flow")
+            _ => {
+                let both = self.ranks().zip(other.ranks()).filter(|((a, _), (b, _))| a == b);
+                let Some(((dtype, ours), (_, theirs))) = both else {
+                    bail!(Model, "a value's type depends on control flow")
+                };
+                let ranks = BTreeSet::from_iter(ours.iter().chain(theirs).copied());
+                Self::Ranked(dtype, ranks.into_iter().collect())
             }
-            _ => bail!(Model, "a value's type depends on control flow"),
         })
+    }
+
+    /// The type and the possible ranks of a tensor.
+    pub fn ranks(&self) -> Option<(DType, &[usize])> {
+        match self {
+            Self::Tensor(dtype, rank) => Some((*dtype, std::slice::from_ref(rank))),
+            Self::Ranked(dtype, ranks) => Some((*dtype, ranks)),
+            Self::Sequence(..) | Self::Optional(_) => None,
+        }
     }
 
     /// Adds the tensors that stand for an item in this form, or for an absent one.
@@ -198,6 +224,22 @@ impl Form {
                 into.push(zeros(b, *dtype, &vec![Size::ONE; *rank])?)
             }
             (Self::Tensor(..), Some(item)) => into.push(item.tensor()?),
+            (Self::Ranked(dtype, ranks), item) => {
+                let Ranked { rank, choices } = match item {
+                    Some(Item::Ranked(ranked)) => ranked.clone(),
+                    Some(item) => Ranked::of(b, item.tensor()?),
+                    None => {
+                        let absent = zeros(b, *dtype, &vec![Size::ONE; ranks[0]])?;
+                        Ranked::of(b, absent)
+                    }
+                };
+                into.push(rank);
+                for &rank in ranks {
+                    let own = choices.iter().find(|&&value| b[value].ty.rank() == rank);
+                    let own = own.copied().map(Item::Tensor);
+                    Self::Tensor(*dtype, rank).flatten(b, own.as_ref(), into)?;
+                }
+            }
             (Self::Sequence(dtype, _), item) => {
                 let packed = match item {
                     Some(Item::Sequence(sequence)) => sequence.packed(b)?,
@@ -222,6 +264,10 @@ impl Form {
         let mut next = || values.next().ok_or_else(|| error!(Internal, "a tuple is too short"));
         Ok(match self {
             Self::Tensor(..) => Item::Tensor(next()?),
+            Self::Ranked(_, ranks) => Item::Ranked(Ranked {
+                rank: next()?,
+                choices: ranks.iter().map(|_| next()).collect::<Result<_>>()?,
+            }),
             &Self::Sequence(_, rank) => Item::Sequence(Sequence::Packed(Packed {
                 data: next()?,
                 shapes: next()?,

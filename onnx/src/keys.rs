@@ -5,10 +5,20 @@
 //! those known, for each of their values.
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::graph::Key;
-use tenfuse_ir::{Atom, Builder, Graph, Op};
+use tenfuse_ir::graph::{Given, Key};
+use tenfuse_ir::{Atom, Builder, DType, Graph, Op, Scalar, Tensor};
 
+use crate::fit::{Sizes, evaluate};
 use crate::fold::{Assumed, SMALL, Want};
+
+/// The value of a key, if these inputs and their sizes decide it. That of a size is a rank-0 i64.
+pub(crate) fn value(key: &Key, given: &Given<'_>, sizes: &Sizes) -> Option<Tensor> {
+    match key {
+        Key::Input(name) => given.tensor(name).cloned(),
+        Key::Size(size) => Some(Scalar::from_int(DType::I64, evaluate(size, sizes)?.into()).into()),
+        Key::Rank(_) | Key::Presence(_) => None,
+    }
+}
 
 /// The inputs of a function, and the sizes, that `wants` follow from, unless a loop or a size from
 /// data is in the way.

@@ -14,6 +14,7 @@ mod control;
 pub mod custom;
 mod external;
 mod file;
+mod fit;
 mod fold;
 mod function;
 mod import;
@@ -29,6 +30,8 @@ mod ops;
 mod order;
 mod phase;
 pub mod proto;
+mod ranked;
+mod source;
 mod sparse;
 mod tensor;
 
@@ -77,6 +80,5 @@ pub fn read_tensor(path: &Path) -> Result<Tensor> {
 }
 
 fn import(bytes: Bytes, external: ExternalData, operators: Operators) -> Result<Graph> {
-    let model = file::decode_model(bytes.clone())?;
-    model::import(model.into(), bytes, external, operators, Default::default())
+    source::File { bytes, external, custom: operators }.import(&Default::default())
 }

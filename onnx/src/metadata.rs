@@ -31,6 +31,8 @@ pub struct Metadata {
     pub properties: BTreeMap<String, String>,
     /// The shapes of the inputs, as they are written.
     pub input_shapes: Shapes,
+    /// The inputs that have ONNX's optional type.
+    pub optional_inputs: Vec<String>,
     /// The shapes of the outputs, as they are written.
     pub output_shapes: Shapes,
     /// The names of the outputs, as often as each is listed.
@@ -55,14 +57,23 @@ impl Metadata {
         let properties = model.metadata_props.iter();
         let shapes = |values: &[ValueInfo]| {
             let shape = |value: &ValueInfo| {
-                let sizes = value.ty.as_ref()?.tensor_type.as_ref()?.shape.as_ref()?.dim.iter();
+                let ty = value.ty.as_ref()?;
+                let inner = ty.optional_type.as_ref().and_then(|it| it.elem_type.as_deref());
+                let sizes = inner.unwrap_or(ty).tensor_type.as_ref()?.shape.as_ref()?.dim.iter();
                 let sizes =
                     sizes.map(|it| (it.dim_value, text(&it.dim_param), text(&it.denotation)));
                 Some((text(&value.name), sizes.collect()))
             };
             values.iter().filter_map(shape).collect()
         };
+        let is_optional = |x: &&ValueInfo| x.ty.as_ref().is_some_and(|x| x.optional_type.is_some());
         Ok(Self {
+            optional_inputs: graph
+                .input
+                .iter()
+                .filter(is_optional)
+                .map(|x| text(&x.name))
+                .collect(),
             input_shapes: shapes(&graph.input),
             output_shapes: shapes(&graph.output),
             output_names: graph.output.iter().map(|output| text(&output.name)).collect(),
@@ -117,6 +128,14 @@ struct ValueInfo {
 struct Type {
     #[prost(message, optional, tag = "1")]
     tensor_type: Option<TensorType>,
+    #[prost(message, optional, boxed, tag = "9")]
+    optional_type: Option<Box<OptionalType>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct OptionalType {
+    #[prost(message, optional, boxed, tag = "1")]
+    elem_type: Option<Box<Type>>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -1,116 +1,250 @@
 //! From a decoded model to a graph.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::rc::Rc;
 
-use bytes::Bytes;
-use tenfuse_host::Sources;
-use tenfuse_ir::graph::Key;
-use tenfuse_ir::{Builder, Graph, Port, Result, ensure, error, list};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenfuse_ir::graph::{Declared, Given, Key, Scope};
+use tenfuse_ir::{Error, ErrorKind, Graph, Port, Result, Tensor, ensure, error, list};
 
 use crate::custom::Operators;
 use crate::external::ExternalData;
-use crate::fold::{Assumed, Folder};
+use crate::fit::{self, Sizes};
+use crate::fold::{Assumed, Folder, Presumed, Presumptions};
 use crate::function::Functions;
-use crate::import::Importer;
-use crate::inputs::declared_output;
+use crate::import::{Importer, initializers};
+use crate::inputs::{Input, any_shape, declared_inputs, declared_output};
 use crate::lineage::Lineages;
 use crate::operator::{is_control, operator, opset, origin};
+use crate::source::Reliance;
 use crate::{keys, ops, proto};
 
 /// Before this version of the format, every initializer had to be listed as an input.
 const FIRST_WITH_DEFAULTS: i64 = 4;
 
-/// Imports a model that was decoded from `file`, or defers it.
-pub(crate) fn import(
-    model: Arc<proto::Model>,
-    file: Bytes,
-    mut external: ExternalData,
-    custom: Operators,
+/// What each attempt at an import starts from.
+struct Start<'a> {
+    model: &'a proto::Model,
+    graph: &'a proto::Graph,
+    custom: &'a Operators,
+    opset: i64,
+    may_draw: bool,
+    /// The initializers that are not defaults.
+    stored: FxHashMap<&'a str, Tensor>,
+    declared: &'a [Input],
+    ports: &'a [Port],
+    sizes: Sizes,
+}
+
+/// How an attempt may differ from the last.
+#[derive(Clone, Default)]
+struct Terms {
     assumed: Assumed,
-) -> Result<Graph> {
-    Ok(match attempt(&model, &mut external, &custom, &assumed)? {
-        Imported::Whole(graph) => graph,
-        Imported::Waiting { inputs, outputs, keys } => {
-            let sources = Sources::of(external.open_all(&model).chain([&*file]));
-            inputs.defer(outputs, keys.clone(), move |values| {
-                let more = keys.iter().cloned().zip(values.iter().cloned());
-                let assumed = assumed.iter().cloned().chain(more).collect();
-                sources.guard(|| {
-                    import(model.clone(), file.clone(), external.clone(), custom.clone(), assumed)
-                })
-            })
-        }
-    })
+    is_exact: bool,
+    is_lenient: bool,
 }
 
-enum Imported {
-    Whole(Graph),
-    /// The rest cannot be imported without the values of these keys.
-    Waiting {
-        inputs: Graph,
-        outputs: Vec<Port>,
-        keys: Vec<Key>,
-    },
+/// Why an attempt failed, and what might help.
+struct Failure {
+    error: Error,
+    keys: Vec<Key>,
+    needs_leniency: bool,
+    presumed: Presumed,
 }
 
-fn attempt(
+/// Imports a model for these inputs, or defers it.
+pub(crate) fn import(
     model: &proto::Model,
     external: &mut ExternalData,
     custom: &Operators,
-    assumed: &Assumed,
-) -> Result<Imported> {
+    given: &Given<'_>,
+) -> Result<(Graph, Reliance)> {
     let graph = model.graph.as_ref().ok_or_else(|| error!(Model, "there is no graph"))?;
-    let functions = Functions::of(model, custom)?;
-    let operators = functions.operators(&graph.node)?;
+    let operators = Functions::of(model, custom)?.operators(&graph.node)?;
     check_operators(&operators, custom)?;
     ensure!(!graph.output.is_empty(), Model, "the graph has no outputs");
-
     let opset = opset(&model.opset_import).ok_or_else(|| {
         error!(Model, "the model names no ONNX operator set, so the file may be incomplete")
     })?;
-    let ((builder, values, passed), folder) = (Default::default(), Folder::new(assumed.clone()));
-    let mut importer = Importer {
-        builder,
-        folder,
-        values,
-        opset,
-        loops: 0,
-        spent: 0,
-        passed,
-        functions,
-        lineages: Lineages::of(model),
-        external,
+
+    let mut stored = initializers(graph, external)?;
+    let mut inputs = Vec::from_iter(&graph.input);
+    inputs.retain(|x| model.ir_version >= FIRST_WITH_DEFAULTS || !stored.contains_key(&*x.name));
+    let declared = declared_inputs(&inputs, |name| stored.get(name))?;
+    inputs.iter().for_each(|input| drop(stored.remove(&*input.name)));
+    let given = fit::with_defaults(&declared, given);
+    let ports = fit::ports(&declared, &given);
+    let (may_draw, sizes) = (operators.into_iter().any(ops::may_draw), given.sizes(&ports));
+    let start = Start {
+        model,
+        graph,
         custom,
+        opset,
+        may_draw,
+        stored,
+        declared: &declared,
+        ports: &ports,
+        sizes,
     };
-    let mut initializers = importer.initializers(graph)?;
-    importer.inputs(graph, &mut initializers, model.ir_version >= FIRST_WITH_DEFAULTS)?;
-    // A deferred graph has the same inputs as each of its variants, whichever of those draw.
-    let may_draw = operators.into_iter().any(ops::may_draw);
-    if may_draw && !assumed.is_empty() {
-        importer.builder.draw()?;
+    let (graph, assumed, presumed) = start.import(external, &given)?;
+    Ok((graph, Reliance { declared, ports, assumed, presumed }))
+}
+
+impl<'a> Start<'a> {
+    /// Tries until it succeeds, or needs what is not given.
+    fn import(
+        &self,
+        external: &mut ExternalData,
+        given: &Given<'_>,
+    ) -> Result<(Graph, Assumed, Presumed)> {
+        let mut terms = Terms { is_exact: given.scope == Scope::Exact, ..Terms::default() };
+        let mut open = Vec::from_iter(self.declared.iter().filter_map(|x| x.open_key(given)));
+        let mut cause = format!("the model's ranks depend on {}", list(&open));
+        while open.is_empty() {
+            let failure = match self.attempt(external, &terms)? {
+                Ok((graph, presumed)) => return Ok((graph, terms.assumed, presumed)),
+                Err(failure) => failure,
+            };
+            let Failure { error, keys, needs_leniency, presumed } = failure;
+            cause = error.to_string();
+            if !keys.is_empty() {
+                let mut assumed = terms.assumed.to_vec();
+                for key in keys {
+                    match keys::value(&key, given, &self.sizes) {
+                        // The graph keeps the value, and the caller may only have lent its memory.
+                        Some(value) => assumed.push((key, value.copied()?)),
+                        None => open.push(key),
+                    }
+                }
+                terms.assumed = assumed.into();
+            } else if needs_leniency && !terms.is_lenient {
+                terms.is_lenient = true;
+            } else if let Some(condition) =
+                presumed.of_ranks.filter(|_| error.kind() == ErrorKind::Model)
+            {
+                // The model may be valid only for the ranks that were presumed not to occur.
+                terms.is_exact = true;
+                if given.scope == Scope::Partial {
+                    terms.is_lenient = true;
+                    let attempt = self.attempt(external, &terms)?;
+                    ensure_possible(attempt.err(), error)?;
+                    open.push(Key::Size(condition.left));
+                }
+            } else {
+                return Err(error);
+            }
+        }
+        let outputs = self.declared_outputs(external).map_err(|error| error.at(cause))?;
+        Ok((self.deferred(external, outputs, open)?, Assumed::default(), Presumed::default()))
     }
-    importer.folder.input_symbols = importer.builder.symbols().into();
-    importer.assume(assumed)?;
-    let failure = match importer.outputs(graph, initializers) {
-        Ok(()) => return importer.builder.finish().map(Imported::Whole),
-        Err(failure) => failure,
-    };
-    let keys = keys::find(&importer.builder, importer.folder.wants, assumed);
-    if keys.is_empty() {
-        return Err(failure);
+
+    /// An importer that has added the inputs.
+    fn importer<'b>(&self, external: &'b mut ExternalData, terms: &Terms) -> Result<Importer<'b>>
+    where
+        'a: 'b,
+    {
+        let Terms { assumed, is_exact, is_lenient } = terms.clone();
+        let presumptions =
+            Presumptions { sizes: self.sizes.clone(), is_exact, is_lenient, ..Default::default() };
+        let (builder, values, passed) = Default::default();
+        let mut importer = Importer {
+            builder,
+            folder: Folder::new(assumed, Rc::new(presumptions)),
+            values,
+            opset: self.opset,
+            loops: 0,
+            spent: 0,
+            passed,
+            functions: Functions::of(self.model, self.custom)?,
+            lineages: Lineages::of(self.model),
+            external,
+            custom: self.custom,
+        };
+        importer.inputs(self.declared, self.ports)?;
+        importer.folder.input_symbols = importer.builder.symbols().into();
+        Ok(importer)
     }
-    let (partial, mut inputs) = (&importer.builder, Builder::new());
-    for input in partial.inputs() {
-        inputs.set_origin(partial[input.value].origin.clone());
-        inputs.input(&input.name, partial[input.value].ty.clone(), input.default.clone())?;
+
+    fn attempt(
+        &self,
+        external: &mut ExternalData,
+        terms: &Terms,
+    ) -> Result<Result<(Graph, Presumed), Failure>> {
+        let mut importer = self.importer(external, terms)?;
+        // A specialised graph takes a draw if the deferred one did, whether or not it draws.
+        if self.may_draw && !terms.assumed.is_empty() {
+            importer.builder.draw()?;
+        }
+        importer.assume(&terms.assumed)?;
+        let outcome = importer.outputs(self.graph, self.stored.clone());
+        let Importer { builder, folder, .. } = importer;
+        let presumed = folder.presumptions.made.take();
+        Ok(match outcome {
+            Ok(()) => Ok((builder.finish()?, presumed)),
+            Err(error) => Err(Failure {
+                error,
+                needs_leniency: folder.presumptions.needs_leniency.get(),
+                keys: keys::find(&builder, folder.wants, &terms.assumed),
+                presumed,
+            }),
+        })
     }
-    if may_draw {
-        inputs.draw()?;
+
+    fn deferred(
+        &self,
+        external: &mut ExternalData,
+        outputs: Vec<Port>,
+        keys: Vec<Key>,
+    ) -> Result<Graph> {
+        let mut importer = self.importer(external, &Terms::default())?;
+        if self.may_draw {
+            importer.builder.draw()?;
+        }
+        let mut named = FxHashSet::from_iter(self.declared.iter().map(|x| x.port.name.as_str()));
+        for graph in self.model.graphs() {
+            let mut own = match std::ptr::eq(graph, self.graph) {
+                true => self.stored.clone(),
+                false => initializers(graph, importer.external)?,
+            };
+            own.retain(|name, tensor| tensor.dtype().is_float() && named.insert(name));
+            importer.stored(graph, own)?;
+        }
+        let optional = self.declared.iter().filter(|input| input.may_be_absent());
+        let optional = optional.map(|input| input.port.name.clone()).collect();
+        Ok(importer.builder.finish()?.defer(Declared { outputs, optional, keys }))
     }
-    let outputs = graph.output.iter().map(declared_output).collect::<Result<_>>();
-    let outputs = outputs.map_err(|error| error.at(failure))?;
-    Ok(Imported::Waiting { inputs: inputs.finish()?, outputs, keys })
+
+    /// The outputs as they are declared. One that has no type gets the element type that it has in
+    /// any import which can be made without a call.
+    fn declared_outputs(&self, external: &mut ExternalData) -> Result<Vec<Port>> {
+        let is_untyped = |output: &proto::ValueInfo| output.ty.is_none();
+        let terms = Terms { is_exact: true, is_lenient: true, ..Terms::default() };
+        let mut ranks = (1..=5).filter(|_| self.graph.output.iter().any(is_untyped));
+        let inferred = ranks.find_map(|rank| {
+            let ports = fit::of_rank(self.ports, rank);
+            let start = Start {
+                ports: &ports,
+                stored: self.stored.clone(),
+                sizes: self.sizes.clone(),
+                ..*self
+            };
+            Some(start.attempt(external, &terms).ok()?.ok()?.0.output_ports())
+        });
+        let port = |output: &proto::ValueInfo| match inferred
+            .iter()
+            .flatten()
+            .find(|x| x.name == output.name && is_untyped(output))
+        {
+            Some(Port { name, ty, .. }) => Ok(Port::new(name, any_shape(ty.dtype))),
+            None => declared_output(output),
+        };
+        self.graph.output.iter().map(port).collect()
+    }
+}
+
+/// Gives `error` if an attempt that presumed nothing failed too, and not for want of a key.
+fn ensure_possible(failure: Option<Failure>, error: Error) -> Result<()> {
+    if failure.is_some_and(|failure| failure.keys.is_empty()) { Err(error) } else { Ok(()) }
 }
 
 /// Names every unsupported operator at once, so that nobody has to find them one by one.

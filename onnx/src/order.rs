@@ -15,7 +15,7 @@ enum State {
 }
 
 /// The names that a node reads, those in its subgraphs included.
-fn reads(node: &Node) -> impl Iterator<Item = &str> {
+pub(crate) fn reads(node: &Node) -> impl Iterator<Item = &str> {
     let graphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref());
     node.input.iter().map(String::as_str).chain(graphs.flat_map(captured))
 }

@@ -243,11 +243,20 @@ pub struct ValueInfo {
     pub metadata_props: Vec<Bytes>,
 }
 
-/// The type of a value. Sequences, maps and optionals have no `tensor_type`.
+/// The type of a value. Sequences and maps have neither field.
 #[derive(Clone, PartialEq, Message)]
 pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor_type: Option<TensorType>,
+    #[prost(message, optional, boxed, tag = "9")]
+    pub optional_type: Option<Box<OptionalType>>,
+}
+
+/// The type of a value that may be absent.
+#[derive(Clone, PartialEq, Message)]
+pub struct OptionalType {
+    #[prost(message, optional, boxed, tag = "1")]
+    pub elem_type: Option<Box<Type>>,
 }
 
 /// The type of a tensor.

@@ -162,3 +162,26 @@ pub fn space_to_depth(b: &mut Builder, x: Value, side: &Size, adjacent: bool) ->
     let order = if adjacent { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
     shuffle(b, x, [&batch, &channels, &rows, side, &columns, side], order, joined)
 }
+
+/// Joins tensors along an axis. Those of length 0 may have any sizes along the others.
+pub fn concat_unless_empty(b: &mut Builder, parts: &[Value], axis: usize) -> Result {
+    let shapes = Vec::from_iter(parts.iter().map(|&part| b.shape(part).to_vec()));
+    let fits = shapes.iter().all(|shape| axis < shape.len() && shape.len() == shapes[0].len());
+    ensure!(fits, Model, "the operands must have one rank, and an axis {axis}");
+    let counts = |shape: &[Size]| shape[axis].minimum(1);
+    let none = Size::ONE - shapes.iter().map(|shape| counts(shape)).sum::<Size>().minimum(1);
+    let largest = |(at, first): (usize, &Size)| {
+        shapes.iter().fold(first * &none, |most, shape| most.maximum(&shape[at] * counts(shape)))
+    };
+    let mut common = Vec::from_iter(shapes[0].iter().enumerate().map(largest));
+    let mut fitted = Vec::new();
+    for (&part, shape) in parts.iter().zip(&shapes) {
+        common[axis] = shape[axis].clone();
+        for (own, size) in shape.iter().zip(&common) {
+            let agrees = Condition::equal(own * counts(shape), size * counts(shape));
+            b.require(agrees, "the tensors to join differ in size")?;
+        }
+        fitted.push(b.reshape(part, &common)?);
+    }
+    b.concat(&fitted, axis)
+}

@@ -29,6 +29,7 @@ pub(crate) fn metadata(py: Python<'_>, source: Source) -> PyResult<Bound<'_, PyD
     fields.set_item("graph_description", found.graph_description)?;
     fields.set_item("custom_metadata_map", found.properties)?;
     fields.set_item("shapes", (found.input_shapes, found.output_shapes))?;
+    fields.set_item("optional_inputs", found.optional_inputs)?;
     fields.set_item("output_names", found.output_names)?;
     Ok(fields)
 }

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx.parser
 
 import tenfuse
 
 Write = Callable[[str], Path]
+Check = Callable[..., None]
 Build = Callable[[str], tenfuse.Module]
 
 DOUBLE = """
@@ -53,3 +56,12 @@ def affine() -> onnx.ModelProto:
 def parse(graph: str) -> onnx.ModelProto:
     """A model of opset 22, from the text of a graph without its name."""
     return onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 22]> main ' + graph)
+
+
+def written(graph: str, opset: int = 22, **stored: Any) -> onnx.ModelProto:
+    """As `parse`, with ONNX Runtime's domain too. Each keyword is an initializer."""
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>'
+    model = onnx.parser.parse_model(f"{header} main {graph}")
+    tensors = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in stored.items())
+    model.graph.initializer.extend(tensors)
+    return model

@@ -8,7 +8,6 @@ use tenfuse_runtime::Machine;
 use crate::load::reading;
 use crate::module::{Engine, Module};
 use crate::targets::DeviceInfo;
-use crate::variants::Variants;
 use crate::{CompileOptions, targets, weights};
 
 /// Compiles a graph, once for all the sizes that its inputs allow.
@@ -32,8 +31,8 @@ fn compile_as_given(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let target = targets::select(options)?;
     if graph.is_deferred() {
         let device = target.map(|target| target.load(&[])).transpose()?;
-        let engine = Engine::Deferred(Variants::new(graph, options).into());
-        return Module::new(graph, options, engine, DeviceInfo::of(device.as_deref()), Vec::new());
+        let device = DeviceInfo::of(device.as_deref());
+        return Module::new(graph, options, Engine::Deferred, device, Vec::new());
     }
     let Some(target) = target else {
         let engine = Engine::Interpreter(graph.clone());

@@ -1,7 +1,11 @@
 //! Gradients of a graph.
 
-use tenfuse_ir::{Graph, Result};
-use tenfuse_passes::{Differentiated, differentiate};
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+use tenfuse_ir::graph::{Change, Declared};
+use tenfuse_ir::{Builder, Graph, Op, Port, Result, Tensor, ensure};
+use tenfuse_passes::{Differentiated, differentiate, no_such};
 
 use crate::load::reading;
 
@@ -52,11 +56,56 @@ pub fn grad_with(
     wrt: &[impl AsRef<str>],
     options: &GradOptions,
 ) -> Result<Graph> {
-    let wrt: Vec<&str> = wrt.iter().map(AsRef::as_ref).collect();
-    let Differentiated { mut builder, gradients, .. } =
-        reading(graph, || differentiate(graph, of, &wrt, options.cotangent.as_deref()))?;
-    for (name, (_, gradient)) in wrt.iter().zip(gradients) {
-        builder.output(&format!("d{of}_d{name}"), gradient)?;
+    let wrt = Vec::from_iter(wrt.iter().map(|name| name.as_ref().to_owned()));
+    let mut weights = graph.weights()?;
+    weights.retain(|(name, _)| wrt.iter().any(|own| **own == **name));
+    let cotangent = options.cotangent.clone();
+    graph.changed(Arc::new(Gradient { of: of.into(), wrt, cotangent, weights }))
+}
+
+struct Gradient {
+    of: String,
+    wrt: Vec<String>,
+    cotangent: Option<String>,
+    /// Those that `wrt` names. A variant lacks the weights of a branch that it never takes.
+    weights: Vec<(Arc<str>, Tensor)>,
+}
+
+impl Gradient {
+    fn output(&self, name: &str) -> String {
+        format!("d{}_d{name}", self.of)
     }
-    builder.finish()
+}
+
+impl Change for Gradient {
+    fn whole(&self, graph: &Graph) -> Result<Graph> {
+        let own = FxHashSet::from_iter(graph.weight_views().into_iter().map(|(name, _)| name));
+        let mut b = Builder::from(graph.clone());
+        for (name, tensor) in self.weights.iter().filter(|(name, _)| !own.contains(name)) {
+            b.add(Op::weight(name.clone(), tensor.clone(), true), &[])?;
+        }
+        let (whole, wrt) = (b.finish()?, Vec::from_iter(self.wrt.iter().map(String::as_str)));
+        let Differentiated { mut builder, gradients, .. } =
+            reading(graph, || differentiate(&whole, &self.of, &wrt, self.cotangent.as_deref()))?;
+        for (name, (_, gradient)) in wrt.iter().zip(gradients) {
+            builder.output(&self.output(name), gradient)?;
+        }
+        builder.finish()
+    }
+
+    fn deferred(&self, stub: &Graph, Declared { outputs, .. }: &mut Declared) -> Result<Graph> {
+        let find = |what: &str, ports: &[Port], name: &str| {
+            let found = ports.iter().find(|port| port.name == name).map(|port| port.ty.clone());
+            found.ok_or_else(|| no_such(what, name, ports.iter().map(|port| port.name.as_str())))
+        };
+        let ty = find("output", outputs, &self.of)?;
+        ensure!(ty.dtype.is_float(), Input, "output '{}' has no derivative: it is {ty}", self.of);
+        let sources = [stub.input_ports(), stub.output_ports()].concat();
+        for name in &self.wrt {
+            outputs.push(Port::new(self.output(name), find("input or weight", &sources, name)?));
+        }
+        let mut b = Builder::from(stub.clone());
+        self.cotangent.iter().try_for_each(|name| b.input(name, ty.clone(), None).map(drop))?;
+        b.finish()
+    }
 }

@@ -98,7 +98,7 @@ fn load_binary(path: &Path, LoadOptions { hold, operators, .. }: &LoadOptions) -
             return tfx::read(bytes);
         }
         let graph = tenfuse_onnx::from_file(bytes.clone(), path, *hold, operators.clone())?;
-        let is_whole = graph.is_deferred()
+        let is_whole = needs_model(&graph)
             && operators.is_empty()
             && tenfuse_onnx::external_files(path)?.is_empty();
         Ok(if is_whole { with_source(graph, bytes) } else { graph })
@@ -131,7 +131,7 @@ pub fn load_onnx_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph
 
 fn import(bytes: Bytes, operators: &Operators) -> Result<Graph> {
     let graph = tenfuse_onnx::from_bytes_with(bytes.clone(), operators.clone())?;
-    Ok(if graph.is_deferred() && operators.is_empty() { with_source(graph, bytes) } else { graph })
+    Ok(if needs_model(&graph) && operators.is_empty() { with_source(graph, bytes) } else { graph })
 }
 
 /// Readies the process's memory and the thread's floating-point mode for work on weights.
@@ -140,8 +140,12 @@ fn enter() -> StandardFloats {
     StandardFloats::enter()
 }
 
-/// A deferred graph has no text, so it is saved as the model that it is built from. That would
-/// lack the user's operators, so with those it must be specialised first.
+/// A deferred graph has no text, and the text of one that presumes ranks would refuse ordinary calls.
+fn needs_model(graph: &Graph) -> bool {
+    graph.is_deferred() || graph.source().is_some_and(|source| source.presumes_ranks())
+}
+
+/// Has a graph saved as the model that it is built from, which would lack any operators of the user's.
 fn with_source(graph: Graph, onnx: Bytes) -> Graph {
     graph.with_extras(Extras { onnx: Some(onnx), ..Extras::default() })
 }

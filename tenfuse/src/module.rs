@@ -10,13 +10,14 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use tenfuse_host::{Sources, StandardFloats};
 use tenfuse_ir::{
-    DType, Graph, Port, Result, RunOptions, Scalar, Tensor, bail, ensure, error, interp, list,
+    DType, Error, Graph, Port, Result, RunOptions, Scalar, Tensor, bail, ensure, error, interp,
+    list,
 };
 use tenfuse_runtime::{Machine, Request};
 
 use crate::options::Choice;
 use crate::targets::DeviceInfo;
-use crate::variants::Variants;
+use crate::variants::{Variants, call};
 use crate::{CompileOptions, Profile, ProfileOptions, State, weights};
 
 /// A compiled model. Any number of threads may call it at once.
@@ -27,6 +28,7 @@ pub struct Module(Arc<Compiled>);
 
 struct Compiled {
     engine: Engine,
+    variants: Variants<Module>,
     device: DeviceInfo,
     /// What to save. Weights that are mapped from a file take no memory here.
     graph: Graph,
@@ -44,7 +46,7 @@ struct Compiled {
 pub(crate) enum Engine {
     Interpreter(Graph),
     Machine(Machine),
-    Deferred(Box<Variants>),
+    Deferred,
 }
 
 impl Module {
@@ -61,12 +63,13 @@ impl Module {
         }
         let sources = match &engine {
             Engine::Interpreter(graph) => Sources::of_graph(graph),
-            Engine::Machine(_) | Engine::Deferred(_) => {
+            Engine::Machine(_) | Engine::Deferred => {
                 Sources::of(defaults.iter().flatten().map(Tensor::bytes))
             }
         };
         Ok(Self(Arc::new(Compiled {
             engine,
+            variants: Variants::default(),
             device,
             sources,
             graph: graph.clone(),
@@ -115,11 +118,8 @@ impl Module {
 
     /// How many distinct kernels have been compiled for it.
     pub fn kernel_count(&self) -> usize {
-        match &self.0.engine {
-            Engine::Interpreter(_) => 0,
-            Engine::Machine(machine) => machine.program().kernels.len(),
-            Engine::Deferred(variants) => variants.kernel_count(),
-        }
+        let own = self.machine().map_or(0, |machine| machine.program().kernels.len());
+        own + self.0.variants.all().iter().map(Self::kernel_count).sum::<usize>()
     }
 
     /// The name and duration of each step of compiling it, in order.
@@ -127,7 +127,7 @@ impl Module {
         self.0.compile_times.iter().copied()
     }
 
-    /// Runs the model on named inputs. Those that have defaults may be left out.
+    /// Runs the model on named inputs. Those that are optional may be left out.
     pub fn run(&self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Outputs> {
         self.run_with(inputs, &RunOptions::new())
     }
@@ -140,7 +140,10 @@ impl Module {
     ) -> Result<Outputs> {
         let draw = OnceCell::new();
         let inputs = self.arrange(inputs, &draw, |_| false)?;
-        self.call(Request { inputs: &inputs, options, carried: None, trace: None })
+        let run = |module: &Self, inputs: &[Option<&Tensor>]| {
+            Ok((module.call(Request { inputs, options, carried: None, trace: None })?, ()))
+        };
+        self.route(&inputs, run).map(|(outputs, ())| outputs)
     }
 
     /// Runs the model once to warm up, and again to see where the time goes.
@@ -154,10 +157,18 @@ impl Module {
         inputs: &[(impl AsRef<str>, Tensor)],
         options: ProfileOptions<'_>,
     ) -> Result<Profile> {
-        let draw = OnceCell::new();
+        let (draw, mut options) = (OnceCell::new(), options);
         let inputs = self.arrange(inputs, &draw, |_| false)?;
-        Profile::take(self, &inputs, None, ProfileOptions::new().run_options(&options.run))?;
-        Profile::take(self, &inputs, None, options).map(|(_, profile)| profile)
+        let profiled = self.route(&inputs, |module, inputs| {
+            Profile::take(
+                module,
+                inputs,
+                None,
+                &mut ProfileOptions::new().run_options(&options.run),
+            )?;
+            Profile::take(module, inputs, None, &mut options)
+        });
+        profiled.map(|(_, profile)| profile)
     }
 
     /// Runs the model just once, and gives both its outputs and where the time went.
@@ -169,7 +180,8 @@ impl Module {
     ) -> Result<(Outputs, Profile)> {
         let draw = OnceCell::new();
         let inputs = self.arrange(inputs, &draw, |_| false)?;
-        Profile::take(self, &inputs, None, ProfileOptions::new().run_options(options))
+        let mut options = ProfileOptions::new().run_options(options);
+        self.route(&inputs, |module, inputs| Profile::take(module, inputs, None, &mut options))
     }
 
     /// Starts a sequence of calls in which outputs feed the next call's inputs, and stay on the
@@ -183,11 +195,8 @@ impl Module {
 
     /// Frees the working memory that is kept from call to call. The next call allocates it again.
     pub fn release_memory(&self) {
-        match &self.0.engine {
-            Engine::Interpreter(_) => {}
-            Engine::Machine(machine) => machine.release_memory(),
-            Engine::Deferred(variants) => variants.release_memory(),
-        }
+        self.machine().into_iter().for_each(Machine::release_memory);
+        self.0.variants.all().iter().for_each(Self::release_memory);
     }
 
     /// Writes a `.tfx` file, as [`save_with`](crate::save_with) does with the module's graph and
@@ -210,21 +219,44 @@ impl Module {
 
     pub(crate) fn machine(&self) -> Option<&Machine> {
         match &self.0.engine {
-            Engine::Interpreter(_) | Engine::Deferred(_) => None,
+            Engine::Interpreter(_) | Engine::Deferred => None,
             Engine::Machine(machine) => Some(machine),
         }
     }
 
-    /// The module that runs a call: this one, unless its graph is deferred.
-    pub(crate) fn variant(&self, inputs: &[Option<&Tensor>]) -> Result<Self> {
-        match &self.0.engine {
-            Engine::Deferred(variants) => variants.select(self.inputs(), inputs),
-            _ => Ok(self.clone()),
+    /// Makes a call on this module, or on the variant that serves it.
+    pub(crate) fn route<T>(
+        &self,
+        inputs: &[Option<&Tensor>],
+        mut run: impl FnMut(&Self, &[Option<&Tensor>]) -> Result<(Outputs, T)>,
+    ) -> Result<(Outputs, T)> {
+        match (!self.is_deferred()).then(|| run(self, inputs)).transpose() {
+            Ok(Some(done)) => Ok(done),
+            other => self.reroute(other.err(), inputs, run),
         }
     }
 
+    /// As [`Module::route`], once this module has failed or turned out to be deferred.
+    pub(crate) fn reroute<T>(
+        &self,
+        failure: Option<Error>,
+        inputs: &[Option<&Tensor>],
+        mut run: impl FnMut(&Self, &[Option<&Tensor>]) -> Result<(Outputs, T)>,
+    ) -> Result<(Outputs, T)> {
+        let named = self.inputs().iter().zip(inputs);
+        let named = Vec::from_iter(named.filter_map(|(port, x)| Some((&port.name, (*x)?.clone()))));
+        let compile = |variant: &Graph| crate::compile(variant, &self.0.options);
+        self.0.variants.serve((&self.0.graph, failure), call(&named), compile, |variant| {
+            let is_taken = |name: &str| name != Graph::DRAW || variant.input_position(name).is_ok();
+            let own = Vec::from_iter(named.iter().filter(|(name, _)| is_taken(name)).cloned());
+            let draw = OnceCell::new();
+            let (outputs, more) = run(variant, &variant.arrange(&own, &draw, |_| false)?)?;
+            Ok((outputs.with_real_shapes()?, more))
+        })
+    }
+
     pub(crate) fn is_deferred(&self) -> bool {
-        matches!(self.0.engine, Engine::Deferred(_))
+        matches!(self.0.engine, Engine::Deferred)
     }
 
     pub(crate) fn call(&self, request: Request<'_, '_>) -> Result<Outputs> {
@@ -234,7 +266,7 @@ impl Module {
 
     fn call_engine(&self, request: Request<'_, '_>) -> Result<Outputs> {
         let tensors = match &self.0.engine {
-            Engine::Deferred(_) => return self.variant(request.inputs)?.call(request),
+            Engine::Deferred => bail!(Internal, "a deferred module was called directly"),
             Engine::Machine(machine) => machine.run(request)?,
             Engine::Interpreter(graph) => {
                 let inputs: Vec<Tensor> =
@@ -269,7 +301,8 @@ impl Module {
                     true => Some(draw.get_or_init(|| self.next_draw())),
                     false => self.0.defaults[position].as_ref(),
                 };
-                missing.extend(slot.is_none().then(|| format!("'{}' ({})", port.name, port.ty)));
+                let is_missing = slot.is_none() && !port.optional;
+                missing.extend(is_missing.then(|| format!("'{}' ({})", port.name, port.ty)));
             }
         }
         ensure!(missing.is_empty(), Input, "missing input {}", list(missing));
@@ -325,6 +358,27 @@ impl Outputs {
     pub fn get(&self, name: &str) -> Result<&Tensor> {
         let tensor = self.tensors[self.ports.position(name)?].as_ref();
         tensor.ok_or_else(|| error!(Input, "output '{name}' is carried: ask the state for it"))
+    }
+
+    /// Gives each output whose rank depends on data the shape that came beside it.
+    pub(crate) fn with_real_shapes(mut self) -> Result<Self> {
+        let mut shapes = Vec::new();
+        for (at, port) in self.ports.all.iter().enumerate() {
+            let Some(&beside) = self.ports.positions.get(&Graph::shape_output(&port.name)) else {
+                continue;
+            };
+            if let (Some(flat), Some(shape)) = (&self.tensors[at], &self.tensors[beside]) {
+                let shape = Vec::from_iter(shape.values::<i64>()?.iter().map(|&x| x as usize));
+                self.tensors[at] = Some(flat.reshape(&shape)?);
+                shapes.push(beside);
+            }
+        }
+        if shapes.is_empty() {
+            return Ok(self);
+        }
+        let all = self.ports.all.iter().cloned().zip(self.tensors).enumerate();
+        let (ports, tensors) = all.filter(|(at, _)| !shapes.contains(at)).map(|(_, x)| x).unzip();
+        Ok(Self { ports: Ports::new("output", ports).into(), tensors })
     }
 
     /// Each output with its name, in the model's order.

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::fmt;
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::{Result, RunOptions, Tensor, ensure, error};
+use tenfuse_ir::{ErrorKind, Result, RunOptions, Tensor, ensure, error};
 use tenfuse_runtime::{Carried, Request};
 
 use crate::{Module, Outputs, Profile, ProfileOptions};
@@ -24,8 +24,8 @@ pub struct State {
 
 enum Values {
     Device(Carried),
-    /// Values that are kept on the host, by input. This serves the interpreter, and a deferred
-    /// graph, where each call may run another program.
+    /// Values that are kept on the host, by input. This serves the interpreter, and a graph
+    /// with variants, where each call may run another program.
     Host(Vec<Option<Tensor>>),
 }
 
@@ -49,11 +49,7 @@ impl State {
                 to.ty
             );
         }
-        let values = match module.machine() {
-            Some(machine) => Values::Device(Carried::new(machine, &pairs)),
-            None => Values::Host(vec![None; module.inputs().len()]),
-        };
-        Ok(Self { values, pairs, module })
+        Ok(Self { values: Values::new(&module, &pairs), pairs, module })
     }
 
     /// Runs the model, and returns the outputs that are not carried.
@@ -77,25 +73,43 @@ impl State {
     pub fn profile(
         &mut self,
         inputs: &[(impl AsRef<str>, Tensor)],
-        options: ProfileOptions<'_>,
+        mut options: ProfileOptions<'_>,
     ) -> Result<(Outputs, Profile)> {
-        self.step(inputs, |module, inputs, carried| Profile::take(module, inputs, carried, options))
+        self.step(inputs, |module, inputs, carried| {
+            Profile::take(module, inputs, carried, &mut options)
+        })
     }
 
     fn step<T>(
         &mut self,
         inputs: &[(impl AsRef<str>, Tensor)],
-        call: impl FnOnce(&Module, &[Option<&Tensor>], Option<&mut Carried>) -> Result<(Outputs, T)>,
+        mut call: impl FnMut(&Module, &[Option<&Tensor>], Option<&mut Carried>) -> Result<(Outputs, T)>,
     ) -> Result<(Outputs, T)> {
         let draw = OnceCell::new();
         let mut inputs = self.module.arrange(inputs, &draw, |input| self.values.holds(input))?;
-        let held = match &mut self.values {
-            Values::Device(carried) => return call(&self.module, &inputs, Some(carried)),
-            Values::Host(held) => held,
+        let (mut failure, mut downloaded) = (None, Vec::new());
+        if let Values::Device(carried) = &mut self.values {
+            match call(&self.module, &inputs, Some(carried)) {
+                Err(error) if error.kind() == ErrorKind::Input => failure = Some(error),
+                done => return done,
+            }
+            // A variant may serve the call, but it cannot share this module's memory.
+            let has_variants = self.module.graph().source().is_some();
+            let each = self.module.inputs().iter().enumerate().map(|(at, port)| {
+                (has_variants && self.values.holds(at)).then(|| self.get(&port.name)).transpose()
+            });
+            downloaded = each.collect::<Result<_>>()?;
+        }
+        let mut held =
+            if let Values::Host(held) = &self.values { held.clone() } else { downloaded };
+        inputs.iter_mut().zip(&held).for_each(|(given, held)| *given = given.or(held.as_ref()));
+        let run = |module: &Module, inputs: &[Option<&Tensor>]| call(module, inputs, None);
+        let (mut outputs, more) = match failure {
+            Some(_) => self.module.reroute(failure, &inputs, run)?,
+            None => self.module.route(&inputs, run)?,
         };
-        inputs.iter_mut().zip(&*held).for_each(|(given, held)| *given = given.or(held.as_ref()));
-        let (mut outputs, more) = call(&self.module, &inputs, None)?;
         self.pairs.iter().for_each(|&(output, input)| held[input] = outputs.tensors[output].take());
+        self.values = Values::Host(held);
         Ok((outputs, more))
     }
 
@@ -136,12 +150,19 @@ impl State {
     pub fn reset(&mut self) {
         match &mut self.values {
             Values::Device(carried) => carried.clear(),
-            Values::Host(held) => held.fill(None),
+            Values::Host(_) => self.values = Values::new(&self.module, &self.pairs),
         }
     }
 }
 
 impl Values {
+    fn new(module: &Module, pairs: &[(usize, usize)]) -> Self {
+        match module.machine() {
+            Some(machine) => Self::Device(Carried::new(machine, pairs)),
+            None => Self::Host(vec![None; module.inputs().len()]),
+        }
+    }
+
     fn holds(&self, input: usize) -> bool {
         match self {
             Self::Device(carried) => carried.holds(input),

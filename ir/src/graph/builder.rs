@@ -54,7 +54,7 @@ impl From<Graph> for Builder {
             measured.extend(binder.map(|_| symbol.clone()));
         }
         let guarded = graph.guards.iter().map(|guard| guard.condition.clone()).collect();
-        let graph = Graph { extras: None, ..graph };
+        let graph = Graph { extras: None, source: None, ..graph };
         Self { graph, guarded, symbols, measured, ..Self::default() }
     }
 }

@@ -149,14 +149,14 @@ impl Graph {
         self.require_specialized()?;
         let functions = self.functions.iter().map(|(name, graph)| Ok((name.clone(), pass(graph)?)));
         let functions = Arc::new(functions.collect::<Result<_>>()?);
-        Ok(Graph { functions, ..pass(self)? })
+        Ok(Graph { functions, source: None, ..pass(self)? })
     }
 
     /// The same graph with other functions, which its control nodes must fit.
     #[doc(hidden)]
     #[must_use]
     pub fn with_functions(self, functions: BTreeMap<Arc<str>, Graph>) -> Graph {
-        Graph { functions: Arc::new(functions), ..self }
+        Graph { functions: Arc::new(functions), source: None, ..self }
     }
 
     /// The names of these functions and of all that they may run.

@@ -14,7 +14,7 @@ pub struct Extras {
     pub numerics: Numerics,
     /// Its kernels, if they were compiled for a GPU.
     pub precompiled: Option<Arc<Precompiled>>,
-    /// The ONNX model that a deferred graph is built from.
+    /// The ONNX model to save in place of a graph whose text would not serve every call.
     pub onnx: Option<Bytes>,
 }
 

@@ -8,7 +8,6 @@ mod blocks;
 mod builder;
 mod composite;
 mod control;
-mod deferred;
 mod extras;
 mod infer;
 mod lineage;
@@ -16,6 +15,8 @@ mod op;
 mod random;
 mod select;
 mod shared;
+mod source;
+mod specialize;
 mod sugar;
 mod verify;
 
@@ -29,12 +30,11 @@ pub use self::blocks::{BlockMatrix, BlockSpec};
 pub use self::builder::Builder;
 pub use self::composite::Composite;
 pub use self::control::Control;
-use self::deferred::Deferred;
-pub use self::deferred::{Given, Key};
 pub use self::extras::{Binary, Extras, Numerics, Precompiled};
 pub use self::lineage::Lineage;
 pub use self::op::{ConvSpec, Lookup, Op, Span, WindowSpec};
 use self::shared::Shared;
+pub use self::source::{Change, Declared, Given, Key, Scope, Source};
 use crate::{DType, Guard, Origin, Port, Scalar, Size, Tensor, TensorType};
 
 /// A node, and the tensor that it gives.
@@ -90,7 +90,8 @@ pub struct Graph {
     guards: Vec<Guard>,
     inherited: Vec<Arc<str>>,
     functions: Arc<BTreeMap<Arc<str>, Graph>>,
-    deferred: Option<Arc<Deferred>>,
+    declared: Option<Arc<Declared>>,
+    source: Option<Arc<dyn Source>>,
     extras: Option<Arc<Extras>>,
 }
 
@@ -117,8 +118,9 @@ impl Graph {
 
     /// The name and type of each input.
     pub fn input_ports(&self) -> Vec<Port> {
+        let optional = self.declared.as_ref().map_or(&[][..], |declared| &declared.optional);
         let port = |Input { name, value, default, .. }: &Input| Port {
-            optional: default.is_some(),
+            optional: default.is_some() || optional.contains(name),
             ..Port::new(name, self[*value].ty.clone())
         };
         self.inputs.iter().map(port).collect()
@@ -126,8 +128,8 @@ impl Graph {
 
     /// The name and type of each output.
     pub fn output_ports(&self) -> Vec<Port> {
-        if let Some(deferred) = &self.deferred {
-            return deferred.outputs.clone();
+        if let Some(declared) = &self.declared {
+            return declared.outputs.clone();
         }
         self.outputs.iter().map(|out| Port::new(&out.name, self[out.value].ty.clone())).collect()
     }
@@ -135,7 +137,6 @@ impl Graph {
     /// The named weights, those of functions included, in order of first appearance. They view
     /// the model's file, unless the graph owns them.
     pub fn weights(&self) -> crate::Result<Vec<(Arc<str>, Tensor)>> {
-        self.require_specialized()?;
         crate::pager::current().check(self).map(|()| self.weight_views())
     }
 
@@ -156,7 +157,8 @@ impl Graph {
     /// The same graph with one value as its only output.
     #[doc(hidden)]
     pub fn with_output(&self, value: Value) -> Self {
-        Self { outputs: vec![Output { name: value.to_string(), value }].into(), ..self.clone() }
+        let outputs = vec![Output { name: value.to_string(), value }].into();
+        Self { outputs, source: None, ..self.clone() }
     }
 
     /// The same graph, with what else its file held. A graph that is built from it has none of that.

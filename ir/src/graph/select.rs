@@ -5,29 +5,36 @@ use std::sync::Arc;
 use cranelift_entity::SecondaryMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Builder, Extras, Graph, Op, Value};
+use super::{Builder, Change, Declared, Extras, Graph, Op, Value};
 use crate::{Atom, Guard, Result, Size, ensure};
 
 type Symbols = FxHashSet<Arc<str>>;
+
+struct Selecting(Arc<[String]>);
+
+impl Change for Selecting {
+    fn whole(&self, graph: &Graph) -> Result<Graph> {
+        let shapes = self.0.iter().map(|name| Graph::shape_output(name));
+        graph.select(&Vec::from_iter(self.0.iter().cloned().chain(shapes)))
+    }
+
+    fn deferred(&self, stub: &Graph, declared: &mut Declared) -> Result<Graph> {
+        declared.outputs.retain(|port| self.0.contains(&port.name));
+        Ok(stub.clone())
+    }
+}
 
 impl Graph {
     /// The graph with the same inputs, the outputs that are named, and only the nodes that those
     /// need. Unlike the passes, this also drops barriers, and so whole loops and branches.
     #[doc(hidden)]
     pub fn with_outputs(&self, names: &Arc<[String]>) -> Result<Self> {
-        let mut ports = self.output_ports();
+        let ports = self.output_ports();
         for name in names.iter() {
             let is_known = ports.iter().any(|port| port.name == *name);
             ensure!(is_known, Input, "the model has no output '{name}'");
         }
-        let selected = if let Some(deferred) = self.deferred.clone() {
-            ports.retain(|port| names.contains(&port.name));
-            let (keys, names) = (self.keys().to_vec(), names.clone());
-            self.clone()
-                .defer(ports, keys, move |keys| (deferred.build)(keys)?.with_outputs(&names))
-        } else {
-            self.select(names)?
-        };
+        let selected = self.changed(Arc::new(Selecting(names.clone())))?;
         let numerics = self.extras().map(|extras| extras.numerics.clone()).unwrap_or_default();
         Ok(selected.with_extras(Extras { numerics, ..Extras::default() }))
     }

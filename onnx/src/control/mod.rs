@@ -1,6 +1,7 @@
 //! Operators with subgraphs. Each subgraph becomes a function, to which what it captures is passed.
 
 mod branch;
+mod cases;
 mod function;
 mod inline;
 mod repeat;

@@ -41,7 +41,11 @@ impl<'a> Importer<'a> {
             arguments.extend(step.carried);
             let mut results = this.subgraph(body, arguments, step.captured)?;
             ensure!(!results.is_empty(), Model, "the body gives no condition");
-            let again = single(&mut this.builder, results.remove(0).tensor()?)?;
+            let again = match results.remove(0) {
+                Item::Ranked(ranked) => ranked.flattened(&mut this.builder, &mut this.folder)?[0],
+                again => again.tensor()?,
+            };
+            let again = single(&mut this.builder, again)?;
             Ok((heeds_condition.then_some(again), results))
         })
     }
@@ -87,7 +91,7 @@ impl<'a> Importer<'a> {
             let traced =
                 self.within(&mut part, |this| this.iteration(&forms, &inputs, captured, body));
             self.loops -= 1;
-            let (joined, outputs) = match traced {
+            let (joined, collected, outputs) = match traced {
                 Ok(traced) => traced,
                 // The first iteration's sizes, such as an empty list's, may be what it objects to.
                 Err(_) if !std::mem::replace(&mut all_change, true) => continue,
@@ -121,30 +125,49 @@ impl<'a> Importer<'a> {
             let control = Control::Loop { body, carried: first.len() };
             let mut results =
                 self.builder.control(control, &operands, results)?.into_iter().skip(1);
-            let items: Vec<Item> =
-                forms.iter().map(|form| form.assemble(&mut results)).collect::<Result<_>>()?;
-            return Ok(items.into_iter().chain(results.map(Item::Tensor)).collect());
+            let items = forms.iter().chain(&collected).map(|form| form.assemble(&mut results));
+            let mut items: Vec<Item> = items.collect::<Result<_>>()?;
+            for item in &mut items[forms.len()..] {
+                if let Item::Ranked(ranked) = item {
+                    ranked.stacked(&mut self.builder)?;
+                }
+            }
+            return Ok(items);
         }
     }
 
     /// Imports a body whose inputs are the counter, the carried tensors and the limit on the counter.
-    /// Returns the forms that would hold both what it takes and what it gives, and its outputs.
+    /// Returns the forms that would hold both what it takes and what it gives, those of what it
+    /// collects, and its outputs.
     fn iteration(
         &mut self,
         forms: &[Form],
         inputs: &[Value],
         captured: Named<'a>,
         body: Body<'a, '_>,
-    ) -> Result<(Vec<Form>, Vec<Value>)> {
+    ) -> Result<(Vec<Form>, Vec<Form>, Vec<Value>)> {
         let mut rest = inputs[1..].iter().copied();
         let carried = forms.iter().map(|form| form.assemble(&mut rest)).collect::<Result<_>>()?;
         let (counter, condition) = (inputs[0], truth(&mut self.builder, true));
         let draw = self.folder.draw.map(|draw| self.builder.subdraw(draw, counter));
         self.folder.draw = draw.transpose()?;
-        let (again, items) = body(self, Iteration { counter, condition, carried, captured })?;
+        let (again, mut items) = body(self, Iteration { counter, condition, carried, captured })?;
         let fits = items.len() >= forms.len();
         ensure!(fits, Model, "the body gives back fewer values than it takes");
         let b = &mut self.builder;
+        // A rank that may change hardly ever does.
+        for (position, item) in items.iter_mut().enumerate() {
+            let Item::Ranked(ranked) = item else { continue };
+            ranked.limit(b, &mut self.folder)?;
+            let usual = match forms.get(position) {
+                Some(Form::Tensor(_, rank)) if ranked.ranks(b).contains(rank) => Some(*rank),
+                Some(_) => continue,
+                None => None,
+            };
+            if let Some(value) = ranked.presumed(b, &mut self.folder, usual)? {
+                *item = Item::Tensor(value);
+            }
+        }
         let next = steps::next(b, counter)?;
         let mut outputs =
             vec![goes_on(b, next, inputs[inputs.len() - 1], again.unwrap_or(condition))?, next];
@@ -154,10 +177,14 @@ impl<'a> Importer<'a> {
             form.flatten(b, Some(item), &mut outputs)?;
             joined.push(form);
         }
-        items[forms.len()..]
-            .iter()
-            .try_for_each(|item| item.tensor().map(|value| outputs.push(value)))?;
-        Ok((joined, outputs))
+        let mut collected = Vec::new();
+        for item in &items[forms.len()..] {
+            let form = item.form(b)?;
+            ensure!(form.ranks().is_some(), Model, "a loop can collect only tensors");
+            form.flatten(b, Some(item), &mut outputs)?;
+            collected.push(form);
+        }
+        Ok((joined, collected, outputs))
     }
 }
 

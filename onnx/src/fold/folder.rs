@@ -6,8 +6,11 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Key;
-use tenfuse_ir::{Builder, DType, Graph, Op, Result, Scalar, Size, Tensor, Value, interp, limits};
+use tenfuse_ir::{
+    Builder, Condition, DType, Graph, Op, Result, Scalar, Size, Tensor, Value, interp, limits,
+};
 
+use super::presume::{Doubt, Presumptions};
 use super::ratio::{Known, Ratio};
 use super::symbolic;
 
@@ -55,13 +58,19 @@ pub(crate) struct Folder {
     pub input_symbols: Rc<[Arc<str>]>,
     /// What the import failed for want of, if that is why it failed.
     pub wants: Vec<Want>,
+    /// What the last node failed for want of, if trying each possibility would provide it.
+    pub doubt: Option<Doubt>,
+    /// What this import has presumed, in all its functions.
+    pub presumptions: Rc<Presumptions>,
+    /// Conditions on data that the enclosing branches have decided.
+    pub facts: Vec<(Condition, bool)>,
     /// The function's draw. The outermost graph gets one when it first needs it.
     pub draw: Option<Value>,
 }
 
 impl Folder {
-    pub fn new(assumed: Assumed) -> Self {
-        Self { assumed, ..Self::default() }
+    pub fn new(assumed: Assumed, presumptions: Rc<Presumptions>) -> Self {
+        Self { assumed, presumptions, ..Self::default() }
     }
 
     /// Starts on a function within this one.
@@ -71,7 +80,8 @@ impl Folder {
             input_symbols,
             work,
             streams: self.streams.clone(),
-            ..Self::new(self.assumed.clone())
+            facts: self.facts.clone(),
+            ..Self::new(self.assumed.clone(), self.presumptions.clone())
         }
     }
 
@@ -188,9 +198,7 @@ impl Folder {
             return Ok(None);
         }
         let (dtype, shape) = (node.ty.dtype, node.ty.static_shape().unwrap_or_default());
-        let Some(ratios) =
-            symbolic::evaluate(&|size| self.is_nonnegative(size), b, value, &operands)?
-        else {
+        let Some(ratios) = symbolic::evaluate(self, b, value, &operands)? else {
             return Ok(None);
         };
         let constants: Option<Vec<Scalar>> = ratios.iter().map(Ratio::to_scalar).collect();

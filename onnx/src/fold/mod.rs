@@ -6,9 +6,11 @@
 mod demand;
 mod folder;
 mod measure;
+mod presume;
 mod ratio;
 mod symbolic;
 
 pub(crate) use self::folder::{Assumed, Folder, SMALL, Want};
 pub(crate) use self::measure::Entry;
+pub(crate) use self::presume::{Doubt, Presumed, Presumptions};
 pub(crate) use self::ratio::{Known, Ratio, whole};

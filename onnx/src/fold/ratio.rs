@@ -5,6 +5,8 @@ use std::rc::Rc;
 use tenfuse_ir::{Atom, Builder, Condition, DType, Result, Scalar, Size, Tensor, error};
 use tenfuse_ops::scale::{float_product, is_short, same_floor_until};
 
+use super::folder::Folder;
+
 /// Every integer up to this is exact in f32.
 const EXACT: i64 = 1 << 24;
 /// The length beyond which an expression is left for the graph to compute.
@@ -150,8 +152,13 @@ impl Ratio {
         Some(Self { numerator: size * p, denominator: q.into(), fit: Fit::Floor(limit) })
     }
 
-    /// Rounds a float to an integer, with guards for the range in which that is what floats do.
-    pub(super) fn rounded(&self, b: &mut Builder, up: bool) -> Result<Option<Size>> {
+    /// Rounds a float to an integer, within the range where that is what floats do.
+    pub(super) fn rounded(
+        &self,
+        b: &mut Builder,
+        folder: &Folder,
+        up: bool,
+    ) -> Result<Option<Size>> {
         let Self { numerator, denominator, fit } = self;
         let limit = match *fit {
             Fit::Floor(_) if up || !numerator.is_nonnegative() => return Ok(None),
@@ -161,7 +168,9 @@ impl Ratio {
         if numerator.as_const().is_none() {
             for signed in [numerator.clone(), -numerator] {
                 let complaint = "a size that is scaled as a float is too large to follow exactly";
-                b.require(Condition::at_most(signed, limit), complaint)?;
+                if folder.presume(b, Condition::at_most(signed, limit), complaint)? != Some(true) {
+                    return Ok(None);
+                }
             }
         }
         b.require(Condition::at_most(1, denominator), "a size is divided by zero")?;

@@ -5,11 +5,12 @@ use tenfuse_ir::{
     Value, interp,
 };
 
+use super::folder::Folder;
 use super::ratio::{Known, Ratio};
 
 /// The elements of `value` from those of its operands, if sizes can express them.
 pub(super) fn evaluate(
-    is_nonnegative: &dyn Fn(&Size) -> bool,
+    folder: &Folder,
     b: &mut Builder,
     value: Value,
     operands: &[&Known],
@@ -29,7 +30,7 @@ pub(super) fn evaluate(
 
     let operands: Option<Vec<Vec<Ratio>>> = operands.iter().map(|known| known.ratios()).collect();
     let Some(operands) = operands else { return Ok(None) };
-    let mut algebra = Algebra { dtype: b.dtype(node.inputs[0]), is_nonnegative, b };
+    let mut algebra = Algebra { dtype: b.dtype(node.inputs[0]), folder, b };
     match &node.op {
         Op::Reduce(op, _) if node.ty.count() == 1 => {
             let mut total = operands[0][0].clone();
@@ -76,7 +77,7 @@ fn rearrange(
 /// Arithmetic on single elements of one type.
 struct Algebra<'a> {
     dtype: DType,
-    is_nonnegative: &'a dyn Fn(&Size) -> bool,
+    folder: &'a Folder,
     b: &'a mut Builder,
 }
 
@@ -86,7 +87,7 @@ impl Algebra<'_> {
             (Op::Cast(dtype), [x]) => self.cast(x, *dtype),
             (Op::Unary(UnaryOp::Neg), [x]) => Ok(x.negated()),
             (Op::Unary(op @ (UnaryOp::Floor | UnaryOp::Ceil)), [x]) => {
-                Ok(x.rounded(self.b, *op == UnaryOp::Ceil)?.map(Ratio::from))
+                Ok(x.rounded(self.b, self.folder, *op == UnaryOp::Ceil)?.map(Ratio::from))
             }
             (Op::Binary(op), [x, y]) => self.binary(*op, x, y),
             _ => {
@@ -111,7 +112,7 @@ impl Algebra<'_> {
     }
 
     fn less(&self, x: &Size, y: &Size) -> Size {
-        let nonnegative = self.is_nonnegative;
+        let nonnegative = |size| self.folder.is_nonnegative(size);
         match (x.as_const(), y.as_const()) {
             (Some(..0), _) if nonnegative(y) => Size::ONE,
             (_, Some(..=0)) if nonnegative(x) => Size::ZERO,
@@ -130,9 +131,12 @@ impl Algebra<'_> {
             Some(x) if !self.dtype.is_float() => Some(x),
             None if to == DType::Bool => None,
             // Truncating rounds down above zero and up below it.
-            _ if (self.is_nonnegative)(&x.numerator) => x.rounded(self.b, false)?,
+            _ if self.folder.is_nonnegative(&x.numerator) => {
+                x.rounded(self.b, self.folder, false)?
+            }
             _ => {
-                let (down, up) = (x.rounded(self.b, false)?, x.rounded(self.b, true)?);
+                let (down, up) =
+                    (x.rounded(self.b, self.folder, false)?, x.rounded(self.b, self.folder, true)?);
                 let both = down.zip(up);
                 both.map(|(down, up)| if down == up { up } else { down.maximum(0) + up.minimum(0) })
             }
@@ -140,12 +144,15 @@ impl Algebra<'_> {
         size.map_or(Ok(None), |size| self.within(size, to))
     }
 
-    /// An integer result, with guards that it does not wrap.
+    /// An integer result, unless it may wrap.
     fn within(&mut self, size: Size, dtype: DType) -> Result<Option<Ratio>> {
         if dtype == DType::I32 && size.as_const().is_none() {
             let complaint = "a size does not fit the 32 bits that the model computes it in";
-            self.b.require(Condition::at_most(&size, i32::MAX), complaint)?;
-            self.b.require(Condition::at_most(i32::MIN, &size), complaint)?;
+            for fits in [Condition::at_most(&size, i32::MAX), Condition::at_most(i32::MIN, &size)] {
+                if self.folder.presume(self.b, fits, complaint)? != Some(true) {
+                    return Ok(None);
+                }
+            }
         }
         Ok(Some(size.into()))
     }
@@ -174,10 +181,10 @@ impl Algebra<'_> {
             (BinaryOp::Div, Some(..0)) => -self.truncating(&x, &-y, Size::floor_div)?,
             (BinaryOp::Rem, Some(..0)) => self.truncating(&x, &-y, Size::modulo)?,
             (_, Some(0)) => return Ok(None),
-            (BinaryOp::Div, _) if (self.is_nonnegative)(&y) => {
+            (BinaryOp::Div, _) if self.folder.is_nonnegative(&y) => {
                 self.truncating(&x, &y, Size::floor_div)?
             }
-            (BinaryOp::Rem, _) if (self.is_nonnegative)(&y) => {
+            (BinaryOp::Rem, _) if self.folder.is_nonnegative(&y) => {
                 self.truncating(&x, &y, Size::modulo)?
             }
             _ => return Ok(None),
@@ -188,7 +195,7 @@ impl Algebra<'_> {
     /// A quotient or remainder that is odd in `x`, from the one that rounds down.
     fn truncating(&mut self, x: &Size, y: &Size, floor: fn(&Size, Size) -> Size) -> Result<Size> {
         self.b.require(Condition::at_most(1, y), "a size is divided by zero")?;
-        if (self.is_nonnegative)(x) || x.exact_div(y).is_some() {
+        if self.folder.is_nonnegative(x) || x.exact_div(y).is_some() {
             return Ok(floor(x, y.clone()));
         }
         Ok(floor(&x.maximum(0), y.clone()) - floor(&(-x).maximum(0), y.clone()))

@@ -37,4 +37,5 @@ mod transformers;
 mod window;
 
 pub(crate) use self::random::may_draw;
+pub(crate) use self::sequence::required_element;
 pub(crate) use self::table::{exists, import};

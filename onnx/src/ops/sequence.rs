@@ -4,7 +4,7 @@ use tenfuse_ops::ragged::Packed;
 
 use super::prelude::*;
 use super::quantize::quantize;
-use crate::fold::SMALL;
+use crate::fold::{Folder, SMALL};
 use crate::item::{Item, Sequence, truth};
 
 /// A split into more parts than this is packed, even if their number is known.
@@ -61,8 +61,18 @@ fn optional(b: &mut Builder, n: &mut Call) -> Result<Item> {
 
 fn element(b: &mut Builder, n: &mut Call) -> Result<Item> {
     let Item::Optional(present, inner) = n.item(0)? else { return n.item(0) };
+    required_element(b, n.folder(), present, inner)
+}
+
+/// What an optional holds. A call in which it holds nothing fails.
+pub(crate) fn required_element(
+    b: &mut Builder,
+    folder: &mut Folder,
+    present: Value,
+    inner: Option<Box<Item>>,
+) -> Result<Item> {
     let present = b.cast(present, DType::I64)?;
-    let present = n.folder().sizes(b, present)?.remove(0);
+    let present = folder.sizes(b, present)?.remove(0);
     b.require(Condition::equal(present, 1), "the optional is empty")?;
     inner.map(|item| *item).ok_or_else(|| error!(Model, "the optional is always empty"))
 }

@@ -27,18 +27,22 @@ pub fn reshape(b: &mut Builder, n: &mut Call) -> Result {
     });
     let mut known: Vec<Option<Size>> = known.collect::<Result<_>>()?;
     if copies {
-        for (axis, size) in known.iter_mut().enumerate() {
-            let Some(size) = size else { continue };
+        for (axis, entry) in known.iter_mut().enumerate() {
+            let Some(size) = entry else { continue };
             match (size.as_const(), from.get(axis)) {
                 (Some(0), Some(copied)) => *size = copied.clone(),
                 (Some(0), None) => bail!(Model, "{} has no axis {axis} to copy", b[x].ty),
                 (Some(_), _) => {}
                 (None, Some(copied)) if copied == size => {}
                 // Taking the size as it stands is right unless it is 0 and the copy would not be.
-                (None, copied) => b.require(
-                    Condition::at_most(copied.unwrap_or(&Size::ONE).minimum(1), &*size),
-                    "a computed size of 0 would copy the size of an unrelated axis",
-                )?,
+                (None, copied) => {
+                    let stands =
+                        Condition::at_most(copied.unwrap_or(&Size::ONE).minimum(1), &*size);
+                    let complaint = "a computed size of 0 would copy the size of an unrelated axis";
+                    if n.folder().presume(b, stands, complaint)? != Some(true) {
+                        *entry = None;
+                    }
+                }
             }
         }
     }
@@ -88,12 +92,13 @@ pub fn squeeze(b: &mut Builder, n: &mut Call) -> Result {
     let axes = match n.moved_integers(b, "axes", 13, 1)? {
         Some(axes) if !axes.is_empty() || n.opset >= 13 => ops::axes(&axes, shape.len())?,
         _ => {
-            for size in shape.iter().filter(|size| size.as_const().is_none()) {
-                let is_one = size.less(2) - size.less(1);
+            let mut axes = Vec::new();
+            for (axis, size) in shape.iter().enumerate() {
+                let stays = Condition::equal(size.less(2) - size.less(1), 0);
                 let complaint = "a squeeze without axes would change rank for a variable size of 1";
-                b.require(Condition::equal(is_one, 0), complaint)?;
+                axes.extend((!n.folder().presume_rank(b, stays, complaint)?).then_some(axis));
             }
-            (0..shape.len()).filter(|&axis| shape[axis] == 1).collect()
+            axes
         }
     };
     ops::view::squeeze(b, x, &axes)

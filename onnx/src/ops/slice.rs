@@ -8,6 +8,21 @@ use crate::fold::{Entry, Folder};
 pub fn concat(b: &mut Builder, n: &mut Call) -> Result {
     let parts = n.variadic()?;
     let axis = ops::axis(required("axis", n.int("axis")?)?, rank(b, parts[0]))?;
+    // As in ONNX Runtime, a part of length 0 need not agree with the others. What a loop collects
+    // in no iterations may well not.
+    for &part in
+        parts.iter().filter(|&&part| rank(b, part) == rank(b, parts[0])).collect::<Vec<_>>()
+    {
+        let [first, own] = [parts[0], part].map(|x| b.shape(x).to_vec());
+        let others =
+            first.iter().zip(&own).enumerate().filter(|&(at, (x, y))| at != axis && x != y);
+        let apart: Size = others.map(|(_, (x, y))| x.maximum(y) - x.minimum(y)).sum();
+        let is_plain = Condition::at_most(apart.minimum(1), first[axis].minimum(&own[axis]));
+        let complaint = "an empty tensor differs in size from those that it is joined to";
+        if apart != 0 && n.folder().presume(b, is_plain, complaint)? != Some(true) {
+            return ops::view::concat_unless_empty(b, &parts, axis);
+        }
+    }
     b.concat(&parts, axis)
 }
 

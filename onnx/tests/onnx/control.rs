@@ -65,8 +65,7 @@ fn a_known_condition_leaves_no_branch_and_may_choose_the_rank() {
     let branches = ["| t = Squeeze(x, one) | t", "| | x"];
     let graph = nested(&statements("n, 1"), &branches).unwrap();
     assert_eq!((output_types(&graph).as_str(), graph.functions().len()), ("i64[n]", 0));
-    let message = nested(&statements("n, m"), &branches).unwrap_err().to_string();
-    assert!(message.contains("rank 1 or 2, depending on control flow"), "{message}");
+    assert!(nested(&statements("n, m"), &branches).unwrap().is_deferred());
 }
 
 #[test]

@@ -11,7 +11,7 @@ fn deferred(statements: &str) -> Graph {
     let mut model = model(18, statements);
     let tensor_type = Some(proto::TensorType { elem_type: 1, shape: None });
     for output in &mut model.graph.as_mut().unwrap().output {
-        output.ty = Some(proto::Type { tensor_type: tensor_type.clone() });
+        output.ty = Some(proto::Type { tensor_type: tensor_type.clone(), optional_type: None });
     }
     let graph = tenfuse_onnx::from_bytes(prost::Message::encode_to_vec(&model)).unwrap();
     assert!(graph.is_deferred());
@@ -56,15 +56,16 @@ fn one_key_may_reveal_another() {
 fn a_shape_of_any_length_is_keyed_by_its_length_alone() {
     let graph = deferred("x: f32[6]; s: i64[r]; y = Reshape(x, s)");
     let shape = tensor("[2, 3]");
-    let given = Given::new(&graph.input_ports(), vec![("s", &shape)]).unwrap();
-    let (matrix, _) = graph.settle(&given).unwrap();
+    let given = Given { tensors: vec![("s", &shape)], ..Given::default() };
+    let matrix = graph.settle(&given).unwrap();
     check_run(&matrix, &["1 : f32[6]", "[3, 2]"], "1 : f32[3, 2]");
 }
 
 #[test]
 fn large_inputs_are_not_keys() {
-    let model = model(18, "x: f32[n]; a = ArgMax(x); y = Unsqueeze(x, a)");
-    crate::model::check_refused(&model, "operand 'a' must be constant");
+    let graph = graph(18, "x: f32[n]; a = ArgMax(x); y = Unsqueeze(x, a)");
+    check_run(&graph, &["[1, 2] : f32[2]"], "[1, 2] : f32[2, 1]");
+    check_run(&graph, &["[2, 1] : f32[2]"], "[2, 1] : f32[1, 2]");
 }
 
 #[test]

@@ -54,7 +54,7 @@ fn input(name: &str, ty: &str) -> proto::ValueInfo {
     let tensor_type = Some(proto::TensorType { elem_type, shape: Some(proto::Shape { dim }) });
     proto::ValueInfo {
         name: name.into(),
-        ty: Some(proto::Type { tensor_type }),
+        ty: Some(proto::Type { tensor_type, optional_type: None }),
         ..Default::default()
     }
 }
@@ -131,7 +131,9 @@ pub fn import(model: &proto::Model) -> Result<Graph> {
         std::fs::write(Path::new(&folder).join(name), &bytes).unwrap();
     }
     let graph = tenfuse_onnx::from_bytes(bytes)?;
-    graph.verify().unwrap();
+    if !graph.is_deferred() {
+        graph.verify().unwrap();
+    }
     Ok(graph)
 }
 

@@ -1,6 +1,7 @@
 //! Models that are wrong, or that use what tenfuse lacks.
 
 use prost::Message;
+use tenfuse_ir::graph::Given;
 use tenfuse_ir::{ErrorKind, interp};
 
 use crate::model::{import, model, tensor};
@@ -63,7 +64,7 @@ fn nothing_unsupported_is_ignored() {
         ("y, y2 = Relu(x)", "result 1 ('y2')"),
         ("y = Gelu(x) approximate=fast", "'fast' is not supported, only none, tanh"),
         ("y = Cast(x) to=8", "string elements"),
-        ("v: f32[n]; a = Shape(v); y = ReduceSum(x, a)", "'a' must be constant"),
+        ("v: i64[64]; y = ReduceSum(x, v)", "'v' must be constant"),
     ];
     refused(ErrorKind::Unsupported, &cases);
 }
@@ -119,6 +120,9 @@ fn a_damaged_byte_gives_an_error_or_a_sound_graph() {
         let mut damaged = bytes.clone();
         damaged[at] ^= mask;
         let outputs = tenfuse_onnx::from_bytes(damaged).and_then(|graph| {
+            let graph =
+                graph.settle(&Given { tensors: vec![("x", &inputs[0])], ..Given::default() })?;
+            graph.require_specialized()?;
             graph.verify().unwrap();
             interp::run(&graph, &inputs)
         });

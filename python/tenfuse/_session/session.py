@@ -66,7 +66,9 @@ class InferenceSession:
             graph = load(source)
             if graph.is_deferred:  # It is compiled by its calls.
                 graph = load(source, own_weights=True)
-            self._signature = Signature(graph, about.pop("shapes"), options)
+            self._signature = Signature(
+                graph, about.pop("shapes"), options, about.pop("optional_inputs")
+            )
             self._listed = about.pop("output_names")
             self._metadata = ModelMetadata(**about)
             threads, level = options._threads(), options._opt_level()

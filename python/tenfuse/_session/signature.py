@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -49,8 +49,14 @@ class Signature:
     """The inputs and outputs of a session, once its size overrides apply."""
 
     def __init__(
-        self, graph: Graph, declared: tuple[Declared, Declared], options: SessionOptions
+        self,
+        graph: Graph,
+        declared: tuple[Declared, Declared],
+        options: SessionOptions,
+        optional_types: Collection[str] = (),
     ) -> None:
+        # These inputs have ONNX's optional type, as opposed to a default.
+        self._optional_types = optional_types
         self.inputs = {port.name: port for port in graph.inputs if port.name != _native.DRAW}
         self._input_shapes: dict[str, Shape] = {}
         # The overridden sizes of each input, by axis.
@@ -78,8 +84,12 @@ class Signature:
         }
 
     def describe_inputs(self, *, optional: bool) -> list[NodeArg]:
-        chosen = (port for port in self.inputs.values() if port.optional == optional)
-        return [_node_arg(port, self._input_shapes) for port in chosen]
+        described = []
+        for name, port in self.inputs.items():
+            arg, is_wrapped = _node_arg(port, self._input_shapes), name in self._optional_types
+            if (port.optional and not is_wrapped) == optional:
+                described.append(replace(arg, type=f"optional({arg.type})") if is_wrapped else arg)
+        return described
 
     def describe_outputs(self) -> list[NodeArg]:
         return [_node_arg(port, self._output_shapes) for port in self.outputs.values()]
@@ -87,7 +97,11 @@ class Signature:
     def lend(self, feed: Mapping[str, object]) -> list[_native._Given]:
         """Prepare the inputs of a call, and check them against the size overrides."""
         if isinstance(feed, Mapping):
-            feed = {name: self._convert(name, value) for name, value in feed.items()}
+            feed = {
+                name: self._convert(name, value)
+                for name, value in feed.items()
+                if value is not None or name not in self._optional_types
+            }
         given = lend(feed)
         for name, _, shape, _ in given if self._fixed else ():
             for axis, size in self._fixed.get(name, {}).items():

@@ -6,12 +6,12 @@ mod quantized;
 use std::fmt;
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::graph::Given;
 use tenfuse_ir::text::printable;
 use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value};
 
 use self::finite::Suspects;
 pub use self::quantized::{LayerLoss, Losses, check_quantized};
+use crate::variants::{Variants, call};
 use crate::{CompileOptions, Outputs, compile};
 
 /// The outcome of [`check`].
@@ -84,7 +84,14 @@ pub fn check(
     inputs: &[(impl AsRef<str>, Tensor)],
     options: &CompileOptions,
 ) -> Result<Comparison> {
-    let (options, graph) = (&options.for_graph(graph), &settled(graph, inputs)?);
+    on_variant(graph, inputs, |variant| check_whole(variant, inputs, &options.for_graph(graph)))
+}
+
+fn check_whole(
+    graph: &Graph,
+    inputs: &[(impl AsRef<str>, Tensor)],
+    options: &CompileOptions,
+) -> Result<Comparison> {
     let oracle = CompileOptions::new().target("interp");
     let interpret = |graph: &Graph| compile(graph, &oracle)?.run(inputs);
     let errors_from = |graph: &Graph, expected: &Outputs| {
@@ -132,18 +139,17 @@ fn source_of(graph: &Graph, value: Value) -> (String, String) {
     }
 }
 
-/// The graph that a call on these inputs runs, which is another only if this one is deferred.
-pub(crate) fn settled(graph: &Graph, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Graph> {
-    if !graph.is_deferred() {
-        return Ok(graph.clone());
+/// Does `work` on the graph that a call on these inputs runs: this one, or a variant.
+pub(crate) fn on_variant<T>(
+    graph: &Graph,
+    inputs: &[(impl AsRef<str>, Tensor)],
+    mut work: impl FnMut(&Graph) -> Result<T>,
+) -> Result<T> {
+    let given = call(inputs);
+    match graph.serves(&given).then(|| work(graph)).transpose() {
+        Ok(Some(done)) => Ok(done),
+        other => Variants::default().serve((graph, other.err()), given, |x| Ok(x.clone()), work),
     }
-    let mut named: Vec<_> = inputs.iter().map(|(name, tensor)| (name.as_ref(), tensor)).collect();
-    for input in graph.inputs() {
-        let is_left_out = named.iter().all(|(name, _)| *name != input.name);
-        named.extend(input.default.as_ref().filter(|_| is_left_out).map(|x| (&*input.name, x)));
-    }
-    let (graph, _) = graph.settle(&Given::new(&graph.input_ports(), named)?)?;
-    graph.require_specialized().map(|()| graph)
 }
 
 fn tolerance(graph: &Graph, options: &CompileOptions) -> f64 {

@@ -33,10 +33,14 @@ pub fn gather(graph: &Graph, call: &Call) -> Result<Inputs> {
     Ok(inputs)
 }
 
-/// The inputs without defaults whose values decide a deferred graph.
+/// The keys of a deferred graph that neither a default nor a guess provides.
 pub fn needed_keys(graph: &Graph) -> impl Iterator<Item = &Key> {
     let is_needed = |name: &str| graph.input_ports().iter().any(|p| p.name == name && !p.optional);
-    graph.keys().iter().filter(move |key| matches!(key, Key::Input(name) if is_needed(name)))
+    graph.keys().iter().filter(move |key| match key {
+        Key::Input(name) => is_needed(name),
+        Key::Rank(_) => true,
+        Key::Presence(_) | Key::Size(_) => false,
+    })
 }
 
 /// The inputs in files, if any files are named.

@@ -11,6 +11,7 @@ use tenfuse_passes::lower;
 
 use super::args::Call;
 use super::{inputs, printable};
+use crate::check::on_variant;
 
 pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     print_ports(out, "inputs", &graph.input_ports())?;
@@ -20,9 +21,11 @@ pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
             print_ports(out, "outputs, as declared", &graph.output_ports())?;
             return Ok(writeln!(out, "give --inputs to see the rest")?);
         }
-        return describe(&crate::check::settled(graph, &inputs::gather(graph, call)?)?, call, out);
+    } else if inputs::read(graph, call)?.is_none() {
+        return describe(graph, call, out);
     }
-    describe(graph, call, out)
+    let variant = on_variant(graph, &inputs::gather(graph, call)?, |variant| Ok(variant.clone()))?;
+    describe(&variant, call, out)
 }
 
 fn describe(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {

@@ -131,13 +131,13 @@ impl Profile {
         module: &Module,
         inputs: &[Option<&Tensor>],
         carried: Option<&mut Carried>,
-        options: ProfileOptions<'_>,
+        options: &mut ProfileOptions<'_>,
     ) -> Result<(Outputs, Self)> {
         let refusal = || error!(Input, "the interpreter cannot be profiled; choose another target");
-        let module = module.variant(inputs)?;
         let machine = module.machine().ok_or_else(refusal)?;
         let counters = options.collectors.iter().flat_map(|each| each.counters()).collect();
-        let mut trace = Trace::new(options.collectors, machine.program().main().code.len())?;
+        let collectors = options.collectors.iter_mut().map(|each| &mut **each as _).collect();
+        let mut trace = Trace::new(collectors, machine.program().main().code.len())?;
         let outputs = module.call(Request {
             inputs,
             options: &options.run,

@@ -6,19 +6,25 @@ pub mod optim;
 mod options;
 mod resume;
 mod step;
+mod store;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use tenfuse_ir::{DType, Graph, Port, Result, Scalar, Tensor, ensure};
+use tenfuse_passes::no_such;
 use tenfuse_passes::training::replace_weights;
 
 use self::checkpoint::Checkpoint;
 use self::optim::{Optimizer, check_amount};
 pub use self::options::{StepOptions, TrainOptions};
 use self::resume::Resumed;
+use self::step::Step;
+use self::store::Store;
 use crate::load::reading;
-use crate::{Module, Outputs, Profile, ProfileOptions, State};
+use crate::variants::{Variants, call};
+use crate::{Outputs, Profile, ProfileOptions, State};
 
 /// Spreads seeds out, so that no two runs pass through the same draws.
 const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -49,21 +55,39 @@ fn with_weights(graph: &Graph, weights: &Named) -> Result<Graph> {
 /// # }
 /// ```
 pub struct Trainer {
-    state: State,
-    module: Module,
+    store: Store,
+    /// The step for the graph itself, unless that is deferred, and those for its variants.
+    usual: Option<Arc<Step>>,
+    variants: Variants<Arc<Step>>,
+    model: Model,
+    device: String,
+    steps: u64,
+    seed: u64,
+}
+
+/// What a step is compiled from.
+#[derive(Clone)]
+struct Model {
     graph: Graph,
     loss: String,
     optimizer: Optimizer,
     options: TrainOptions,
-    /// Weights that are not trained, but to which a checkpoint gave other values than the graph's.
+    /// Weights that the store lacks, but to which a checkpoint gave other values than the graph's.
     restored: Named,
-    /// What the state holds: parameters, running statistics, and then the optimiser's slots.
-    held: Vec<Port>,
-    /// How many of those are parameters, and how many are weights of either kind.
-    parameters: usize,
-    weights: usize,
-    steps: u64,
-    seed: u64,
+}
+
+impl Model {
+    fn compile(&self, graph: &Graph) -> Result<Arc<Step>> {
+        reading(graph, || {
+            let restored = (!self.restored.is_empty()).then(|| with_weights(graph, &self.restored));
+            let graph = restored.transpose()?.unwrap_or_else(|| graph.clone());
+            step::compile(&graph, &self.loss, &self.optimizer, &self.options).map(Arc::new)
+        })
+    }
+
+    fn usual_step(&self) -> Result<Option<Arc<Step>>> {
+        (!self.graph.is_deferred()).then(|| self.compile(&self.graph)).transpose()
+    }
 }
 
 impl Trainer {
@@ -74,40 +98,24 @@ impl Trainer {
         optimizer: impl Into<Optimizer>,
         options: &TrainOptions,
     ) -> Result<Self> {
-        reading(graph, || Self::compile(graph, loss, optimizer.into(), options))
-    }
-
-    fn compile(
-        graph: &Graph,
-        loss: &str,
-        optimizer: Optimizer,
-        options: &TrainOptions,
-    ) -> Result<Self> {
-        let graph = choose::adopt_defaults(graph, options)?;
-        let step = step::build(&graph, loss, &optimizer, options)?;
-        let pairs: Vec<_> =
-            step.state.iter().map(|(name, _)| (step::next(name), name.clone())).collect();
-        // The weights are copied out of their files, since a step that had read a changed file
-        // could not be undone.
-        let mut compile = options.compile.clone().outlive_files();
-        compile.updates.clone_from(&pairs);
-        let module = crate::compile(&step.graph, &compile)?;
-        let mut state = module.carry(&pairs)?;
-        state.set(&step.state)?;
-        Ok(Self {
-            state,
-            module,
-            graph,
-            loss: loss.into(),
-            optimizer,
-            options: options.clone(),
-            restored: Vec::new(),
-            held: step.state.iter().map(|(name, tensor)| Port::new(name, tensor.ty())).collect(),
-            parameters: step.parameters,
-            weights: step.weights,
-            steps: 0,
-            seed: options.seed,
-        })
+        let (optimizer, options) = (optimizer.into(), options.clone());
+        optimizer.check()?;
+        let mut limits = options.clip_norm.iter().chain(&options.clip_value);
+        limits.try_for_each(|&most| check_amount("clipping limit", most))?;
+        let outputs = graph.output_ports();
+        if outputs.iter().all(|port| port.name != loss) {
+            return Err(no_such("output", loss, outputs.iter().map(|port| port.name.as_str())));
+        }
+        let (own, seed) = (options.clone(), options.seed);
+        let adopt = Arc::new(move |graph: &Graph| choose::adopt_defaults(graph, &own));
+        let graph = reading(graph, || graph.changed(adopt))?;
+        let model = Model { graph, loss: loss.into(), optimizer, options, restored: Vec::new() };
+        let (usual, mut store) = (model.usual_step()?, Store::default());
+        let device = match &usual {
+            Some(step) => store.enter(step).map(|_| step.module.device().into())?,
+            None => crate::compile(&model.graph, &model.options.compile)?.device().into(),
+        };
+        Ok(Self { store, usual, variants: Variants::default(), model, device, steps: 0, seed })
     }
 
     /// Takes a step on a batch. The outputs are the model's, from before the update.
@@ -121,42 +129,65 @@ impl Trainer {
         inputs: &[(impl AsRef<str>, Tensor)],
         options: &StepOptions,
     ) -> Result<Outputs> {
-        let outputs = self.state.run_with(&self.arguments(inputs, options)?, &options.run)?;
-        self.steps += 1;
-        Ok(outputs)
+        let run =
+            |state: &mut State, inputs: &Named| Ok((state.run_with(inputs, &options.run)?, ()));
+        self.take_step(inputs, options, run).map(|(outputs, ())| outputs)
     }
 
     /// Takes a step, and shows where its time went.
     pub fn profile(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<(Outputs, Profile)> {
-        let arguments = self.arguments(inputs, &StepOptions::new())?;
-        let profiled = self.state.profile(&arguments, ProfileOptions::new())?;
+        let run = |state: &mut State, inputs: &Named| state.profile(inputs, ProfileOptions::new());
+        self.take_step(inputs, &StepOptions::new(), run)
+    }
+
+    fn take_step<T>(
+        &mut self,
+        inputs: &[(impl AsRef<str>, Tensor)],
+        options: &StepOptions,
+        run: impl Fn(&mut State, &Named) -> Result<(Outputs, T)>,
+    ) -> Result<(Outputs, T)> {
+        let (arguments, model) = (self.arguments(inputs, options)?, &self.model);
+        let draw = self.seed.wrapping_mul(SEED_STRIDE).wrapping_add(self.steps);
+        let mut run_step = |step: &Arc<Step>| {
+            let mut arguments = arguments.clone();
+            if step.module.input_position(Graph::DRAW).is_ok() {
+                arguments.push((Graph::DRAW.into(), Scalar::from_bits(DType::I64, draw).into()));
+            }
+            run(self.store.enter(step)?, &arguments)
+        };
+        let given = call(inputs);
+        let usual = self.usual.as_ref().filter(|_| model.graph.serves(&given));
+        let (outputs, more) = match usual.map(&mut run_step).transpose() {
+            Ok(Some(done)) => done,
+            other => {
+                let (tried, compile) = ((&model.graph, other.err()), |x: &Graph| model.compile(x));
+                let (outputs, more) = self.variants.serve(tried, given, compile, run_step)?;
+                (outputs.with_real_shapes()?, more)
+            }
+        };
         self.steps += 1;
-        Ok(profiled)
+        Ok((outputs, more))
     }
 
     fn arguments(
         &self,
         inputs: &[(impl AsRef<str>, Tensor)],
         options: &StepOptions,
-    ) -> Result<Vec<(String, Tensor)>> {
-        let rate = options.learning_rate.unwrap_or(self.optimizer.learning_rate());
+    ) -> Result<Named> {
+        let Model { graph, optimizer, .. } = &self.model;
+        let rate = options.learning_rate.unwrap_or(optimizer.learning_rate());
         check_amount("learning rate", rate)?;
         let mut arguments = Vec::new();
         for (name, tensor) in inputs {
-            let (name, known) =
-                (name.as_ref(), self.graph.inputs().iter().map(|x| x.name.as_str()));
+            let (name, known) = (name.as_ref(), graph.inputs().iter().map(|x| x.name.as_str()));
             if !known.clone().any(|own| own == name) {
-                return Err(tenfuse_passes::no_such("input", name, known));
+                return Err(no_such("input", name, known));
             }
             ensure!(name != Graph::DRAW, Input, "the trainer's seed chooses the draws");
             arguments.push((name.into(), tensor.clone()));
         }
-        for (position, factor) in self.optimizer.factors(self.steps + 1, rate).iter().enumerate() {
+        for (position, factor) in optimizer.factors(self.steps + 1, rate).iter().enumerate() {
             arguments.push((step::factor(position), Scalar::from_f64(DType::F64, *factor).into()));
-        }
-        if self.module.input_position(Graph::DRAW).is_ok() {
-            let draw = self.seed.wrapping_mul(SEED_STRIDE).wrapping_add(self.steps);
-            arguments.push((Graph::DRAW.into(), Scalar::from_bits(DType::I64, draw).into()));
         }
         Ok(arguments)
     }
@@ -168,35 +199,40 @@ impl Trainer {
 
     /// The device that it runs on, such as `cpu` or `cuda:0`.
     pub fn device(&self) -> &str {
-        self.module.device()
+        &self.device
     }
 
-    /// The names and types of the weights that the optimiser changes.
+    /// The names and types of the weights that the optimiser changes. For a
+    /// [deferred](Graph::is_deferred) graph, these are the ones that the steps so far have used.
     pub fn parameters(&self) -> &[Port] {
-        &self.held[..self.parameters]
+        &self.store.parameters
     }
 
     /// Copies of the parameters, the running statistics and any other weights that a checkpoint
     /// changed, as they are now.
     pub fn weights(&self) -> Result<Vec<(String, Tensor)>> {
-        self.values(self.weights)
+        let held = self.store.parameters.iter().chain(&self.store.statistics);
+        let held = held.map(|port| Ok((port.name.clone(), self.store.get(&port.name)?)));
+        held.chain(self.restored().map(Ok)).collect()
     }
 
-    fn values(&self, count: usize) -> Result<Named> {
-        let value = |port: &Port| Ok((port.name.clone(), self.state.get(&port.name)?));
-        self.held[..count].iter().map(value).chain(self.restored.iter().cloned().map(Ok)).collect()
+    /// The weights from a checkpoint that no step has changed since.
+    fn restored(&self) -> impl Iterator<Item = (String, Tensor)> {
+        let is_held = |name: &str| self.store.ports().any(|port| port.name == name);
+        self.model.restored.iter().filter(move |(name, _)| !is_held(name)).cloned()
     }
 
     /// The model, with its weights as they are now.
     pub fn graph(&self) -> Result<Graph> {
-        with_weights(&self.graph, &self.weights()?)
+        let weights = self.weights()?;
+        self.model.graph.changed(Arc::new(move |graph: &Graph| with_weights(graph, &weights)))
     }
 
     /// Writes a `.safetensors` file from which the run can go on. If that fails, an existing file
     /// is untouched.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        let state = self.values(self.held.len())?;
-        Checkpoint::new(self.steps, self.seed, state.into_iter().collect()).write(path.as_ref())
+        let state = self.store.all()?.into_iter().chain(self.restored()).collect();
+        Checkpoint::new(self.steps, self.seed, state).write(path.as_ref())
     }
 
     /// Goes on from a checkpoint of the same model, optimiser and parameters. On the CPU the steps
@@ -208,15 +244,16 @@ impl Trainer {
         let checkpoint @ Checkpoint { steps, seed, .. } = Checkpoint::read(path)?;
         let Resumed { state, restored } =
             self.resume(checkpoint).map_err(|error| error.at(path.display()))?;
-        if restored == self.restored {
-            self.state.set(&state)?;
-        } else {
-            // Weights that are not trained are compiled into the step.
-            let model = with_weights(&self.graph, &restored)?;
-            let mut fresh = Self::new(&model, &self.loss, self.optimizer.clone(), &self.options)?;
-            fresh.state.set(&state)?;
-            *self = Self { graph: self.graph.clone(), restored, ..fresh };
+        let mut store = self.store.with_values(state);
+        // Weights that are not trained are compiled into the steps.
+        let is_stale = restored != self.model.restored;
+        let model = Model { restored, ..self.model.clone() };
+        let usual = if is_stale { model.usual_step()? } else { self.usual.clone() };
+        usual.iter().try_for_each(|step| store.enter(step).map(drop))?;
+        if is_stale {
+            self.variants = Variants::default();
         }
+        (self.store, self.usual, self.model) = (store, usual, model);
         (self.steps, self.seed) = (steps, seed);
         Ok(())
     }
@@ -226,7 +263,7 @@ impl fmt::Debug for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Trainer")
             .field("device", &self.device())
-            .field("optimizer", &self.optimizer)
+            .field("optimizer", &self.model.optimizer)
             .field("steps", &self.steps)
             .finish_non_exhaustive()
     }

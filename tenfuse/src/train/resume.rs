@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 use tenfuse_host::Sources;
-use tenfuse_ir::{Port, Result, Tensor, ensure, list};
+use tenfuse_ir::{Result, Tensor, TensorType, ensure, list};
 use tenfuse_passes::training::lineages;
 
 use super::checkpoint::{Checkpoint, Tensors};
@@ -10,8 +10,8 @@ use super::{Named, Trainer, step};
 
 /// What a trainer takes from a checkpoint.
 pub(super) struct Resumed {
-    /// A value for everything that it holds.
-    pub state: Named,
+    /// A value for everything that it holds, and the optimiser's state for steps to come.
+    pub state: Tensors,
     /// The weights that it does not train, but to which the checkpoint gives other values.
     pub restored: Named,
 }
@@ -20,15 +20,30 @@ impl Trainer {
     /// Matches every tensor of a checkpoint, or lists those that do not fit.
     pub(super) fn resume(&self, checkpoint: Checkpoint) -> Result<Resumed> {
         let Checkpoint { version, state: mut found, .. } = checkpoint;
-        let names = |ports: &[Port]| -> FxHashSet<String> {
-            ports.iter().map(|port| port.name.clone()).collect()
-        };
-        let (held, trained) = (names(&self.held), names(self.parameters()));
-        let (lineages, mut restored) = (lineages(&self.graph), Vec::new());
-        for (name, own) in self.graph.weight_views() {
+        let held = FxHashSet::from_iter(self.store.ports().map(|port| port.name.as_str()));
+        let trained = FxHashSet::from_iter(self.parameters().iter().map(|port| port.name.as_str()));
+        let graph = &self.model.graph;
+        let (lineages, mut restored) = (lineages(graph), Vec::new());
+        let (mut state, mut faults) = (Tensors::new(), Vec::new());
+        for (name, own) in graph.weight_views() {
             let source = Sources::of([own.bytes()]);
             let is_plain = lineages[&*name].is_plain();
-            if !held.contains(&*name) && !is_plain {
+            if !held.contains(&*name) && graph.is_deferred() {
+                // Which weights are trained is known only when a step needs them.
+                let ty = TensorType::new(own.dtype().computed(), own.shape().iter().copied());
+                for slot in
+                    self.slots_of(&name).filter(|_| found.contains_key(&*name)).collect::<Vec<_>>()
+                {
+                    if let Some(value) = found.get(&slot).filter(|value| value.ty() == ty) {
+                        state.insert(slot.clone(), value.copied()?);
+                        found.remove(&slot);
+                    }
+                }
+                if found.get(&*name).is_some_and(|value| value.ty() == own.ty()) {
+                    restored.push((name.to_string(), found[&*name].copied()?));
+                    found.remove(&*name);
+                }
+            } else if !held.contains(&*name) && !is_plain {
                 if let Some(value) = self.take_untrained(&mut found, &name, &own)
                     && source.guard(|| Ok(value != own))?
                 {
@@ -46,10 +61,15 @@ impl Trainer {
             }
         }
 
-        let (mut state, mut faults) = (Vec::new(), Vec::new());
-        for port in &self.held {
+        let lacks_slots = state.is_empty() && !self.model.optimizer.slots().is_empty();
+        if held.is_empty() && !restored.is_empty() && lacks_slots {
+            faults.push("the optimiser's state is missing".into());
+        }
+        for port in self.store.ports() {
             match found.remove(&port.name) {
-                Some(tensor) if tensor.ty() == port.ty => state.push((port.name.clone(), tensor)),
+                Some(tensor) if tensor.ty() == port.ty => {
+                    drop(state.insert(port.name.clone(), tensor))
+                }
                 Some(tensor) => {
                     faults.push(format!("'{}' is {}, not {}", port.name, tensor.ty(), port.ty));
                 }
@@ -67,7 +87,7 @@ impl Trainer {
     }
 
     fn slots_of(&self, weight: &str) -> impl Iterator<Item = String> {
-        self.optimizer.slots().iter().map(move |slot| step::slot(slot, weight))
+        self.model.optimizer.slots().iter().map(move |slot| step::slot(slot, weight))
     }
 
     /// Takes out the value of a weight that is not being trained, and drops its optimiser's state.

@@ -1,33 +1,36 @@
-//! Building the graph of a whole step: forward, backward and update.
+//! Compiling a whole step: forward, backward and update.
 
 use rustc_hash::FxHashSet;
 use tenfuse_ir::formula::formula;
 use tenfuse_ir::{
-    BinaryOp, Builder, DType, Graph, Op, Origin, ReduceOp, Result, Size, Tensor, TensorType,
-    UnaryOp, Value,
+    BinaryOp, Builder, DType, Graph, Op, Origin, Port, ReduceOp, Result, Size, TensorType, UnaryOp,
+    Value,
 };
 use tenfuse_passes::training::{freeze_except, training_mode, weights_to_inputs};
 use tenfuse_passes::{Differentiated, differentiate};
 
-use super::TrainOptions;
 use super::choose::choose;
-use super::optim::{FACTORS, Optimizer, check_amount};
+use super::optim::{FACTORS, Optimizer};
+use super::{Named, TrainOptions};
+use crate::Module;
 
 /// What PyTorch adds to the norm that it clips by.
 const NORM_EPSILON: f64 = 1e-6;
 
-/// A step, whose inputs include all that it changes.
+/// A compiled step, whose inputs include all that it changes.
 pub(super) struct Step {
-    pub graph: Graph,
-    /// The name and first value of each of those: parameters, running statistics, and then slots.
-    pub state: Vec<(String, Tensor)>,
-    /// How many are parameters, and how many are weights of either kind.
-    pub parameters: usize,
-    pub weights: usize,
+    pub module: Module,
+    /// Each with its first value.
+    pub parameters: Named,
+    pub statistics: Named,
+    /// The optimiser's state, which starts as zeros.
+    pub slots: Vec<Port>,
+    /// For each of those, the output that has its next value, and its own name.
+    pub pairs: Vec<(String, String)>,
 }
 
 /// The output that a part of the state is after a step.
-pub(super) fn next(name: &str) -> String {
+fn next(name: &str) -> String {
     format!("tenfuse.next.{name}")
 }
 
@@ -41,15 +44,12 @@ pub(super) fn factor(position: usize) -> String {
     format!("tenfuse.factor.{position}")
 }
 
-pub(super) fn build(
+pub(super) fn compile(
     graph: &Graph,
     loss: &str,
     optimizer: &Optimizer,
     options: &TrainOptions,
 ) -> Result<Step> {
-    optimizer.check()?;
-    let mut limits = options.clip_norm.iter().chain(&options.clip_value);
-    limits.try_for_each(|&most| check_amount("clipping limit", most))?;
     let (parameters, statistics) = choose(graph, options)?;
     let changing: Vec<_> = parameters.iter().chain(&statistics).cloned().collect();
     let names: FxHashSet<&str> = changing.iter().map(|(name, _)| &**name).collect();
@@ -73,8 +73,7 @@ pub(super) fn build(
     let factors = (0..FACTORS).map(|position| b.input(&factor(position), number.clone(), None));
     let factors: Vec<Value> = factors.collect::<Result<_>>()?;
 
-    let mut state: Vec<_> =
-        changing.iter().map(|(name, x)| (name.to_string(), x.clone())).collect();
+    let mut state = Vec::new();
     for (((name, tensor), value), gradient) in parameters.iter().zip(values).zip(gradients) {
         b.set_origin(Origin::new(name, "Optimizer"));
         let (ty, first) = (b[gradient].ty.clone(), state.len());
@@ -82,7 +81,7 @@ pub(super) fn build(
         for slot in optimizer.slots() {
             let name = self::slot(slot, name);
             slots.push(b.input(&name, ty.clone(), None)?);
-            state.push((name, Tensor::from_fill(ty.dtype, tensor.shape(), |_| Ok(()))?));
+            state.push(Port::new(name, TensorType::new(ty.dtype, tensor.shape().iter().copied())));
         }
         let mut own = [value; FACTORS];
         for (own, &factor) in own.iter_mut().zip(&factors) {
@@ -92,10 +91,22 @@ pub(super) fn build(
         let new = optimizer.update(&mut b, [old, gradient], &mut slots, own)?;
         let new = b.cast(new, tensor.dtype())?;
         b.output(&next(name), new)?;
-        state[first..].iter().zip(slots).try_for_each(|((name, _), x)| b.output(&next(name), x))?;
+        state[first..]
+            .iter()
+            .zip(slots)
+            .try_for_each(|(port, x)| b.output(&next(&port.name), x))?;
     }
     let graph = weights_to_inputs(&b.finish()?, &changing)?;
-    Ok(Step { graph, state, parameters: parameters.len(), weights: changing.len() })
+    let names = changing.iter().map(|(name, _)| &**name).chain(state.iter().map(|x| &*x.name));
+    let pairs = Vec::from_iter(names.map(|name| (next(name), name.to_owned())));
+    // The weights are copied out of their files, since a step that had read a changed file could not
+    // be undone.
+    let mut compile = options.compile.clone().outlive_files();
+    compile.updates.clone_from(&pairs);
+    let [parameters, statistics] = [parameters, statistics]
+        .map(|weights| weights.into_iter().map(|(name, x)| (name.to_string(), x)).collect());
+    let module = crate::compile(&graph, &compile)?;
+    Ok(Step { module, parameters, statistics, slots: state, pairs })
 }
 
 fn clip(b: &mut Builder, gradients: &mut [Value], options: &TrainOptions) -> Result<()> {
