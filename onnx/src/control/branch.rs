@@ -9,6 +9,9 @@ use crate::import::{Importer, Named};
 use crate::item::Item;
 use crate::proto;
 
+/// Imports what happens if a condition holds, or if it does not.
+type Arm<'a, 'b> = &'b dyn Fn(&mut Importer<'a>, bool, Named<'a>) -> Result<Vec<Item>>;
+
 impl<'a> Importer<'a> {
     pub(super) fn branch(&mut self, node: &'a proto::Node, named: Named<'a>) -> Result<Vec<Item>> {
         let (condition, graphs) = self.read(node, |b, n| {
@@ -65,7 +68,7 @@ impl<'a> Importer<'a> {
         &mut self,
         condition: Value,
         named: Named<'a>,
-        arm: &dyn Fn(&mut Self, bool, Named<'a>) -> Result<Vec<Item>>,
+        arm: Arm<'a, '_>,
     ) -> Result<Vec<Item>> {
         let captures = self.captures(named)?;
         let mut arms = Vec::new();

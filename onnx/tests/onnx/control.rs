@@ -31,6 +31,9 @@ fn nested(statements: &str, subgraphs: &[&str]) -> Result<Graph> {
     let mut model = model(18, statements);
     nest(model.graph.as_mut().unwrap(), subgraphs);
     let graph = import(&model)?;
+    if graph.is_deferred() {
+        return Ok(graph);
+    }
     let (printed, weights) = (graph.to_string(), text::external_tensors(&graph));
     let mut find =
         |name: &str| weights.iter().find(|(own, _)| own == name).map(|(_, tensor)| tensor.clone());

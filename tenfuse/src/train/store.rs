@@ -84,7 +84,7 @@ impl Store {
         let is_new = |port: &Port| !known.contains(&port.name);
         self.parameters.extend(step.parameters.iter().map(port).filter(is_new));
         self.statistics.extend(step.statistics.iter().map(port).filter(is_new));
-        self.slots.extend(step.slots.iter().cloned().filter(is_new));
+        self.slots.extend(step.slots.iter().filter(|port| is_new(port)).cloned());
         self.waiting = waiting;
         Ok(state)
     }
