@@ -97,11 +97,7 @@ class Signature:
     def lend(self, feed: Mapping[str, object]) -> list[_native._Given]:
         """Prepare the inputs of a call, and check them against the size overrides."""
         if isinstance(feed, Mapping):
-            feed = {
-                name: self._convert(name, value)
-                for name, value in feed.items()
-                if value is not None or name not in self._optional_types
-            }
+            feed = {name: self._convert(name, value) for name, value in feed.items()}
         given = lend(feed)
         for name, _, shape, _ in given if self._fixed else ():
             for axis, size in self._fixed.get(name, {}).items():
