@@ -24,7 +24,7 @@ SWITCHES = {
 
 
 # How much further from ONNX Runtime a result may be than ONNX Runtime is from itself. Kokoro is at
-# about 1.15, as it is with PyTorch's own phases. With -π for π, or with no phases, it is at 1.6.
+# about 1.1, as it is with PyTorch's own phases. With -π for π, or with no phases, it is at 1.6.
 LEEWAY = 1.35
 
 
