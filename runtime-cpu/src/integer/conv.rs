@@ -64,7 +64,6 @@ pub unsafe fn integer_conv(
     if conv.pixels() == 0 || conv.filter.out_channels == 0 {
         return Ok(());
     }
-    require(conv.filter.in_channels > 0, "an integer convolution needs input channels")?;
     let shape = Shape::filter(&conv.filter);
 
     // Shared scratch holds the weights, a pixel of padding and the input, as far as they are needed.
@@ -78,7 +77,9 @@ pub unsafe fn integer_conv(
     let method = Method::choose(isa, opened.is_none_or(|(_, large)| large));
     let is_depthwise = depthwise::suits(&conv.filter);
     let pixel = volume([shape.groups, shape.segment_words(), method.form.words()]);
-    let copies = !is_depthwise && !conv.input.is_in(method.form, conv.filter.group_inputs());
+    // Without input channels every sum is 0, and no pixel is read.
+    let copies =
+        pixel > 0 && !is_depthwise && !conv.input.is_in(method.form, conv.filter.group_inputs());
     let (width, margin) = margins(conv)
         .filter(|_| copies)
         .map_or((conv.input_size[1], None), |(width, left)| (width, Some(left)));
@@ -101,7 +102,9 @@ pub unsafe fn integer_conv(
             return Depthwise::new(op, isa, method, packed, epilogue).run(context);
         }
         let mut windows = Windows::in_place(op, method.form, padding);
-        windows.blank(slice::from_raw_parts_mut(padding, blank));
+        if pixel > 0 {
+            windows.blank(slice::from_raw_parts_mut(padding, blank));
+        }
         if copies {
             windows.margin = margin;
             windows.copy(context, image, [width, pixel]);
