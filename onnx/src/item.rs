@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tenfuse_ir::{Builder, DType, Result, Scalar, Size, Value, bail, error};
 use tenfuse_ops::minifloat::Minifloat;
-use tenfuse_ops::ragged::{Packed, common_rank};
+use tenfuse_ops::ragged::{Element, Packed, Ranks};
 use tenfuse_ops::zeros;
 
 use crate::ranked::Ranked;
@@ -57,7 +57,7 @@ pub(crate) enum Form {
     Tensor(DType, usize),
     /// Two or more ranks, in ascending order.
     Ranked(DType, Vec<usize>),
-    Sequence(DType, Option<usize>),
+    Sequence(DType, Ranks),
     Optional(Option<Box<Form>>),
 }
 
@@ -80,12 +80,10 @@ impl Sequence {
         }
     }
 
-    fn rank(&self, b: &Builder) -> Result<Option<usize>> {
+    fn ranks(&self, b: &Builder) -> Ranks {
         match self {
-            Self::Listed(_, values) => {
-                values.iter().try_fold(None, |rank, &x| common_rank(rank, Some(b[x].ty.rank())))
-            }
-            Self::Packed(packed) => Ok(packed.rank),
+            Self::Listed(_, values) => Ranks::of(b, values),
+            Self::Packed(packed) => packed.ranks,
         }
     }
 
@@ -93,6 +91,15 @@ impl Sequence {
         match self {
             Self::Listed(dtype, values) => Packed::of(b, *dtype, values),
             Self::Packed(packed) => Ok(*packed),
+        }
+    }
+}
+
+impl From<Element> for Item {
+    fn from(element: Element) -> Self {
+        match element {
+            Element::Plain(value) => Self::Tensor(value),
+            Element::Choice(rank, choices) => Self::Ranked(Ranked { rank, choices }),
         }
     }
 }
@@ -144,12 +151,12 @@ impl Item {
                 let values = values.iter().map(|&value| with(value)).collect::<Result<_>>()?;
                 Self::Sequence(Sequence::Listed(*dtype, values))
             }
-            &Self::Sequence(Sequence::Packed(Packed { data, shapes, counts, rank })) => {
+            &Self::Sequence(Sequence::Packed(Packed { data, shapes, counts, ranks })) => {
                 let packed = Packed {
                     data: with(data)?,
                     shapes: with(shapes)?,
                     counts: with(counts)?,
-                    rank,
+                    ranks,
                 };
                 Self::Sequence(Sequence::Packed(packed))
             }
@@ -166,7 +173,7 @@ impl Item {
             Self::Nibbles(_) => bail!(Unsupported, "4-bit elements cannot leave a subgraph"),
             Self::Minifloats(..) => bail!(Unsupported, "8-bit floats cannot leave a subgraph"),
             Self::Ranked(ranked) => Form::Ranked(b.dtype(ranked.choices[0]), ranked.ranks(b)),
-            Self::Sequence(sequence) => Form::Sequence(sequence.dtype(b), sequence.rank(b)?),
+            Self::Sequence(sequence) => Form::Sequence(sequence.dtype(b), sequence.ranks(b)),
             Self::Optional(_, inner) => {
                 Form::Optional(inner.as_ref().map(|x| x.form(b)).transpose()?.map(Box::new))
             }
@@ -183,9 +190,7 @@ impl Form {
         };
         Ok(match (self, other) {
             _ if self == other => self.clone(),
-            (Self::Sequence(a, x), Self::Sequence(b, y)) if a == b => {
-                Self::Sequence(*a, common_rank(*x, *y)?)
-            }
+            (Self::Sequence(a, x), Self::Sequence(b, y)) if a == b => Self::Sequence(*a, x.or(*y)),
             (Self::Optional(_), _) | (_, Self::Optional(_)) => {
                 Self::Optional(match (inner(self), inner(other)) {
                     (Some(a), Some(b)) => Some(Box::new(a.join(&b)?)),
@@ -240,11 +245,12 @@ impl Form {
                     Self::Tensor(*dtype, rank).flatten(b, own.as_ref(), into)?;
                 }
             }
-            (Self::Sequence(dtype, _), item) => {
+            (Self::Sequence(dtype, ranks), item) => {
                 let packed = match item {
                     Some(Item::Sequence(sequence)) => sequence.packed(b)?,
                     _ => Sequence::Listed(*dtype, Vec::new()).packed(b)?,
                 };
+                let packed = packed.widened(b, *ranks)?;
                 into.extend([packed.data, packed.shapes, packed.counts]);
             }
             (Self::Optional(form), item) => {
@@ -268,11 +274,11 @@ impl Form {
                 rank: next()?,
                 choices: ranks.iter().map(|_| next()).collect::<Result<_>>()?,
             }),
-            &Self::Sequence(_, rank) => Item::Sequence(Sequence::Packed(Packed {
+            &Self::Sequence(_, ranks) => Item::Sequence(Sequence::Packed(Packed {
                 data: next()?,
                 shapes: next()?,
                 counts: next()?,
-                rank,
+                ranks,
             })),
             Self::Optional(form) => Item::Optional(
                 next()?,

@@ -3,7 +3,7 @@
 use tenfuse_ir::graph::Span;
 use tenfuse_ir::limits;
 use tenfuse_ir::{Builder, Condition, DType, Result, Size, Value, bail, error};
-use tenfuse_ops::ragged::Packed;
+use tenfuse_ops::ragged::{Packed, Ranks};
 use tenfuse_ops::{axis, reversed, single, zeros};
 
 use crate::call::required;
@@ -43,6 +43,10 @@ impl<'a> Importer<'a> {
                 other => Ok(other.clone()),
             });
             let given = self.subgraph(body, arguments.collect::<Result<_>>()?, named.clone())?;
+            // A list cannot hold a tensor whose rank depends on data.
+            if given.iter().any(|item| matches!(item, Item::Ranked(_))) {
+                return self.map_in_loop(body, operands, named);
+            }
             for (all, item) in results.iter_mut().zip(given) {
                 all.push(item.tensor()?);
             }
@@ -84,15 +88,22 @@ impl<'a> Importer<'a> {
             let position = this.folder.sizes(b, step.counter)?.remove(0);
             let own = step.captured.split_off(step.captured.len() - count).into_iter();
             let own = own.map(|(_, item)| match item {
-                Item::Sequence(sequence) => sequence.packed(b)?.at(b, &position).map(Item::Tensor),
+                Item::Sequence(sequence) => sequence.packed(b)?.at(b, &position).map(Item::from),
                 other => Ok(other),
             });
             let own = own.collect::<Result<_>>()?;
             let given = this.subgraph(body, own, step.captured)?;
             let grown = step.carried.iter().zip(given).map(|(so_far, item)| {
-                let (b, x) = (&mut this.builder, item.tensor()?);
+                let b = &mut this.builder;
                 let Item::Sequence(so_far) = so_far else { bail!(Internal, "not a sequence") };
-                let (end, new) = (so_far.len(b), Packed::of(b, b.dtype(x), &[x])?);
+                let new = match item {
+                    Item::Ranked(ranked) => {
+                        let vectors = ranked.flattened(b, &mut this.folder)?;
+                        Packed::of_one(b, vectors, Ranks::of(b, &ranked.choices))?
+                    }
+                    item => item.tensor().and_then(|x| Packed::of(b, b.dtype(x), &[x]))?,
+                };
+                let end = so_far.len(b);
                 let all = so_far.packed(b)?.splice(b, [end.clone(), end], &new)?;
                 Ok(Item::Sequence(Sequence::Packed(all)))
             });

@@ -4,6 +4,7 @@ use tenfuse_ops::ragged::Packed;
 
 use super::prelude::*;
 use super::quantize::quantize;
+use super::slice::joined;
 use crate::fold::{Folder, SMALL};
 use crate::item::{Item, Sequence, truth};
 
@@ -15,7 +16,7 @@ pub(crate) type ItemImporter = fn(&mut Builder, &mut Call) -> Result<Item>;
 
 pub(crate) fn find(operator: &str) -> Option<ItemImporter> {
     Some(match operator {
-        "ConcatFromSequence" => |b, n| join(b, n).map(Item::Tensor),
+        "ConcatFromSequence" => join,
         "Constant" => super::create::constant,
         "Identity" => |_, n| n.item(0),
         "Optional" => optional,
@@ -27,7 +28,7 @@ pub(crate) fn find(operator: &str) -> Option<ItemImporter> {
             }))
         },
         "QuantizeLinear" | "com.microsoft.QuantizeLinear" => quantize,
-        "SequenceAt" => |b, n| at(b, n).map(Item::Tensor),
+        "SequenceAt" => at,
         "SequenceConstruct" => |b, n| {
             let values = n.variadic()?;
             let dtype = b.dtype(values[0]);
@@ -100,14 +101,14 @@ fn position(b: &mut Builder, n: &mut Call, index: usize, len: &Size, last: &Size
     Ok(position)
 }
 
-fn at(b: &mut Builder, n: &mut Call) -> Result {
+fn at(b: &mut Builder, n: &mut Call) -> Result<Item> {
     let (sequence, _) = (sequence(n)?, n.operand(1)?);
     let len = sequence.len(b);
     let position = position(b, n, 1, &len, &(&len - 1))?;
     if let (Sequence::Listed(_, values), Some(position)) = (&sequence, position.as_usize()) {
-        return Ok(values[position]);
+        return Ok(Item::Tensor(values[position]));
     }
-    sequence.packed(b)?.at(b, &position)
+    sequence.packed(b)?.at(b, &position).map(Item::from)
 }
 
 /// Replaces the tensors from `start` up to `end` by those of `with`.
@@ -166,16 +167,17 @@ fn split(b: &mut Builder, n: &mut Call) -> Result<Sequence> {
     Ok(Sequence::Listed(b.dtype(x), parts))
 }
 
-fn join(b: &mut Builder, n: &mut Call) -> Result {
+fn join(b: &mut Builder, n: &mut Call) -> Result<Item> {
     let sequence = sequence(n)?;
     let (axis, stacks, count) =
         (required("axis", n.int("axis")?)?, n.flag("new_axis", false)?, sequence.len(b));
     b.require(Condition::at_most(1, &count), "the sequence is empty")?;
     match sequence {
-        Sequence::Packed(packed) => packed.join(b, axis, stacks),
+        Sequence::Packed(packed) => packed.join(b, axis, stacks).map(Item::from),
         Sequence::Listed(_, parts) => {
             let axis = ops::axis(axis, rank(b, parts[0]) + usize::from(stacks))?;
-            if stacks { stack(b, &parts, axis) } else { b.concat(&parts, axis) }
+            if stacks { stack(b, &parts, axis) } else { joined(b, n, &parts, axis) }
+                .map(Item::Tensor)
         }
     }
 }

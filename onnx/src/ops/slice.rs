@@ -8,6 +8,10 @@ use crate::fold::{Entry, Folder};
 pub fn concat(b: &mut Builder, n: &mut Call) -> Result {
     let parts = n.variadic()?;
     let axis = ops::axis(required("axis", n.int("axis")?)?, rank(b, parts[0]))?;
+    joined(b, n, &parts, axis)
+}
+
+pub fn joined(b: &mut Builder, n: &mut Call, parts: &[Value], axis: usize) -> Result {
     // As in ONNX Runtime, a part of length 0 need not agree with the others. What a loop collects
     // in no iterations may well not.
     for &part in
@@ -20,10 +24,10 @@ pub fn concat(b: &mut Builder, n: &mut Call) -> Result {
         let is_plain = Condition::at_most(apart.minimum(1), first[axis].minimum(&own[axis]));
         let complaint = "an empty tensor differs in size from those that it is joined to";
         if apart != 0 && n.folder().presume(b, is_plain, complaint)? != Some(true) {
-            return ops::view::concat_unless_empty(b, &parts, axis);
+            return ops::view::concat_unless_empty(b, parts, axis);
         }
     }
-    b.concat(&parts, axis)
+    b.concat(parts, axis)
 }
 
 pub fn slice(b: &mut Builder, n: &mut Call) -> Result {
