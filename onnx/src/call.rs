@@ -1,5 +1,6 @@
 //! What an operator's importer sees of its node.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use tenfuse_ir::{
@@ -210,6 +211,11 @@ impl<'a, 'm> Call<'a, 'm> {
             }
         }
         Ok(())
+    }
+
+    /// Whether the graph can rely on a condition that nearly always holds.
+    pub fn presumes(&self, b: &mut Builder, usual: Condition, complaint: &str) -> Result<bool> {
+        Ok(self.folder.presume(b, usual, complaint)? == Some(true))
     }
 
     /// Reads an operand that describes sizes.
@@ -445,6 +451,12 @@ pub(crate) fn positive(name: &str, value: i64) -> Result<usize> {
     const VALID: RangeInclusive<i64> = 1..=i32::MAX as i64;
     ensure!(VALID.contains(&value), Model, "{name} cannot be {value}");
     Ok(value as usize)
+}
+
+/// Axes in rising order. As in ONNX Runtime, one that is listed twice counts once.
+pub(crate) fn set_of_axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let each: Result<BTreeSet<usize>> = given.iter().map(|&each| axis(each, rank)).collect();
+    each.map(Vec::from_iter)
 }
 
 /// Different axes, or all of them if none are given.

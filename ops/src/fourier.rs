@@ -61,8 +61,12 @@ impl Transform {
     pub fn apply(&self, b: &mut Builder, x: Value) -> Result {
         let (Self { len, .. }, shape) = (self, b.shape(x).to_vec());
         let [outer @ .., held, parts] = &shape[..] else { bail!(Model, "there is no signal") };
-        let known = *parts == 1 || *parts == 2;
-        ensure!(known && b.dtype(x).is_float(), Model, "{} is not real or complex", b[x].ty);
+        let fits = matches!(parts.as_const(), None | Some(1 | 2)) && b.dtype(x).is_float();
+        ensure!(fits, Model, "{} is not real or complex", b[x].ty);
+        if parts.as_const().is_none() {
+            let x = as_complex(b, x)?;
+            return self.apply(b, x);
+        }
         b.require(Condition::at_most(1, len), "the transform has no length")?;
         let (half, to_real) = (len.floor_div(2) + 1, self.inverse && self.one_sided);
         let read = held.minimum(if to_real { &half } else { len });
@@ -107,6 +111,17 @@ fn with_real_ends(b: &mut Builder, sums: Value, len: &Size) -> Result {
     formula(b, [sums, k, part], |[sums, k, part]| {
         sums.unless((k.equals(0.0) | (k * 2.0).equals(len)) & part.equals(1.0), 0.0)
     })
+}
+
+/// Gives imaginary parts of 0 to numbers that turn out to have none.
+fn as_complex(b: &mut Builder, x: Value) -> Result {
+    let (mut shape, last) = (b.shape(x).to_vec(), rank(b, x) - 1);
+    let parts = std::mem::replace(&mut shape[last], 2.into());
+    for fits in [Condition::at_most(1, &parts), Condition::at_most(&parts, 2)] {
+        b.require(fits, "the signal is not real or complex")?;
+    }
+    let x = pad_axis(b, x, last, (Size::ZERO, &shape[last] - parts), 0.0)?;
+    b.reshape(x, &shape)
 }
 
 /// Factors of `len` that are each short enough to transform directly.

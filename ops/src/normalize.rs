@@ -2,7 +2,7 @@
 
 use crate::activation::clip;
 use crate::arithmetic::rsqrt;
-use crate::pad::pad_axis;
+use crate::pad::{never_empty, pad_axis};
 use crate::prelude::*;
 use crate::reduce::{p_norm, position_where, variance};
 
@@ -94,8 +94,10 @@ pub fn local_response(
     let (rank, size) = (rank(b, x), reach[0] + reach[1] + 1);
     ensure!(rank > 1, Model, "{} has no axis of channels", b[x].ty);
     let sums = |b: &mut Builder, squares| {
+        let (channels, squares) = (b.shape(x)[1].clone(), never_empty(b, squares, 1)?);
         let padded = pad_axis(b, squares, 1, reach.map(Size::from).into(), 0.0)?;
         let windows = b.add(Op::Window(WindowSpec::new(1, size.into(), 1, 1)), &[padded])?;
+        let windows = b.slice(windows, 1, Span::new(0, channels))?;
         reduced(b, ReduceOp::Sum, windows, &[rank])
     };
     of_reals(b, x, |x| x / ((x * x).with(sums) * (alpha / size as f64) + bias).pow(beta))

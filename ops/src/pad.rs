@@ -92,6 +92,12 @@ pub fn pad_axis(b: &mut Builder, x: Value, axis: usize, amounts: Edges, fill: f6
     pad_or_crop(b, x, fill, &padding)
 }
 
+/// `x`, with one row of zeros along an axis if it has none.
+pub fn never_empty(b: &mut Builder, x: Value, axis: usize) -> Result {
+    let missing = Size::ONE - b.shape(x)[axis].minimum(1);
+    pad_axis(b, x, axis, (Size::ZERO, missing), 0.0)
+}
+
 /// Crops an axis or pads it with zeros, about its centre. An odd amount has its larger half at the end.
 /// A crop that would start between two elements starts at the first, or if `to_even` at the even one.
 pub fn centre(b: &mut Builder, x: Value, axis: usize, to: &Size, to_even: bool) -> Result {

@@ -101,7 +101,8 @@ pub(crate) fn position_where(
 /// The position of the first or the last element that is the maximum or the minimum of an axis.
 pub fn position_of(b: &mut Builder, x: Value, op: ReduceOp, axis: usize, last: bool) -> Result {
     let shape = b.shape(x).to_vec();
-    b.require(Condition::at_most(1, &shape[axis]), "an empty axis has no extreme")?;
+    let rows: Size = shape[..axis].iter().chain(&shape[axis + 1..]).product();
+    b.require(Condition::at_most(rows.minimum(1), &shape[axis]), "an empty axis has no extreme")?;
     let operands = [x, b.reduce(op, x, &[axis])?, b.positions(&shape, axis)?];
     position_where(b, operands, if last { Max } else { Min }, &[axis])
 }

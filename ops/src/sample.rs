@@ -254,11 +254,8 @@ pub fn deform_conv(
         b.require(condition, "the channels do not fit the groups")?;
     }
     let (padding, taps) = (geometry.padding(), geometry.window.iter().product::<Size>());
-    let places = padding.iter().enumerate().map(|(axis, (before, after))| {
-        let room = &geometry.image[axis] + before + after - geometry.span(axis);
-        room.floor_div(geometry.strides[axis]) + 1
-    });
-    let places: Vec<Size> = places.collect();
+    let places = geometry.room(&padding).into_iter().zip(&geometry.strides);
+    let places: Vec<Size> = places.map(|(room, &stride)| room.floor_div(stride) + 1).collect();
     let over_places = |first: &[Size]| [first, &places].concat();
     let split = |b: &mut Builder, x, per_tap: usize| {
         let flat = over_places(&[batch.clone(), &taps * sets * per_tap]);

@@ -84,6 +84,12 @@ impl Geometry {
         padding
     }
 
+    /// By how much each padded axis is longer than a window, which may be negative.
+    pub fn room(&self, padding: &Padding) -> Vec<Size> {
+        let axes = padding.iter().enumerate();
+        axes.map(|(at, (before, after))| &self.image[at] + before + after - self.span(at)).collect()
+    }
+
     /// Pads `x`, and adds an axis at the end that runs within the window for each image axis.
     pub fn windows(&self, b: &mut Builder, x: Value, padding: &Padding, fill: Scalar) -> Result {
         let mut x = pad_image(b, x, padding, fill)?;

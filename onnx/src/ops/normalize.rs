@@ -152,6 +152,17 @@ pub fn rms(b: &mut Builder, n: &mut Call) -> Result {
     b.cast(result, dtype)
 }
 
+/// ONNX Runtime's form, which also gives what it multiplies by.
+pub fn simplified(b: &mut Builder, n: &mut Call) -> Result {
+    if n.wants(1) {
+        let (x, stash) = (n.operand(0)?, stash_type(n)?);
+        let (axes, wide) = (trailing_axes(b, n, x)?, b.cast(x, stash.computed())?);
+        let inverse = ops::normalize::reciprocal_rms(b, wide, &axes, epsilon(n)?.0)?;
+        n.give(1, b.cast(inverse, stash)?);
+    }
+    rms(b, n)
+}
+
 pub fn lp(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let axis = n.axis(-1, rank(b, x))?;

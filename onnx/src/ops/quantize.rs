@@ -124,7 +124,11 @@ pub fn convolution(b: &mut Builder, n: &mut Call, [x, x_zero, w, w_zero]: [usize
 
 pub fn linear_matmul(b: &mut Builder, n: &mut Call) -> Result {
     let sums = product(b, n, [0, 2, 3, 5])?;
-    let (x, y) = (per_row(b, n.operand(1)?)?, per_column(b, n.operand(4)?)?);
+    let (x, mut y) = (per_row(b, n.operand(1)?)?, per_column(b, n.operand(4)?)?);
+    // The product of a vector has no axis of rows.
+    if rank(b, n.operand(0)?) == 1 && rank(b, y) > 1 {
+        y = ops::view::squeeze(b, y, &[rank(b, y) - 2])?;
+    }
     let (result, zero) = (per_row(b, n.operand(6)?)?, per_row(b, n.operand(7)?)?);
     requantize(b, sums, [x, y, result], zero)
 }

@@ -19,7 +19,7 @@ pub fn reduction(
     let given = n.moved_integers(b, "axes", since, 1)?.unwrap_or_default();
     let axes = match n.flag("noop_with_empty_axes", false)? {
         false if given.is_empty() => (0..rank(b, x)).collect(),
-        _ => ops::axes(&given, rank(b, x))?,
+        _ => call::set_of_axes(&given, rank(b, x))?,
     };
     let reduced = reduce(b, x, &axes)?;
     if n.flag("keepdims", true)? { Ok(reduced) } else { without_axes(b, reduced, &axes) }

@@ -39,5 +39,11 @@ pub fn max_roi_pool(b: &mut Builder, n: &mut Call) -> Result {
         bail!(Model, "pooled_shape must have 2 entries")
     };
     let bins = [positive("pooled_shape", rows)?, positive("pooled_shape", columns)?];
-    ops::sample::max_roi_pool(b, n.operands()?, bins, n.float("spatial_scale", 1.0)?)
+    let [mut x, regions] = n.operands()?;
+    for (axis, size) in dimensions::<4>(b, x)?.iter().enumerate().skip(2) {
+        if !n.presumes(b, Condition::at_most(1, size), "the image is empty")? {
+            x = ops::pad::never_empty(b, x, axis)?;
+        }
+    }
+    ops::sample::max_roi_pool(b, [x, regions], bins, n.float("spatial_scale", 1.0)?)
 }

@@ -27,6 +27,9 @@ fn along_axis(b: &mut Builder, n: &mut Call) -> Result<(Value, usize)> {
 pub fn compress(b: &mut Builder, n: &mut Call) -> Result {
     let ((x, axis), condition) = (along_axis(b, n)?, n.operand(1)?);
     ensure!(rank(b, condition) == 1, Model, "the condition is {}, not a vector", b[condition].ty);
+    // As in ONNX Runtime, what a condition says beyond the axis does not count.
+    let len = b.shape(condition)[0].minimum(&b.shape(x)[axis]);
+    let condition = b.slice(condition, 0, Span::new(0, len))?;
     let positions = positions_where(b, condition)?;
     b.take(x, positions, axis)
 }

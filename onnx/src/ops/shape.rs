@@ -90,7 +90,7 @@ pub fn squeeze(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let shape = b.shape(x).to_vec();
     let axes = match n.moved_integers(b, "axes", 13, 1)? {
-        Some(axes) if !axes.is_empty() || n.opset >= 13 => ops::axes(&axes, shape.len())?,
+        Some(axes) if !axes.is_empty() || n.opset >= 13 => call::set_of_axes(&axes, shape.len())?,
         _ => {
             let mut axes = Vec::new();
             for (axis, size) in shape.iter().enumerate() {

@@ -43,7 +43,11 @@ pub fn dft(b: &mut Builder, n: &mut Call) -> Result {
         None if inverse && one_sided => (&b.shape(x)[axis] - 1) * 2,
         None => b.shape(x)[axis].clone(),
     };
-    Transform::new(len, inverse, one_sided).along(b, x, axis)
+    if n.presumes(b, Condition::at_most(1, &len), "the transform has no length")? {
+        return Transform::new(len, inverse, one_sided).along(b, x, axis);
+    }
+    let result = Transform::new(len.maximum(1), inverse, one_sided).along(b, x, axis)?;
+    if one_sided && !inverse { Ok(result) } else { b.slice(result, axis, Span::new(0, len)) }
 }
 
 pub fn stft(b: &mut Builder, n: &mut Call) -> Result {

@@ -212,7 +212,7 @@ fn find(operator: &str) -> Option<Import> {
         },
         "Sigmoid" => |b, n| b.unary(UnaryOp::Sigmoid, n.operand(0)?),
         "Sign" => |b, n| ops::arithmetic::sign(b, n.operand(0)?, true),
-        "SimplifiedLayerNormalization" => normalize::rms,
+        "SimplifiedLayerNormalization" => normalize::simplified,
         "Sin" => |b, n| b.unary(UnaryOp::Sin, n.operand(0)?),
         "Sinh" => |b, n| elementary::sinh(b, n.operand(0)?),
         "Size" => |b, n| {

@@ -90,24 +90,53 @@ pub fn col_to_im(b: &mut Builder, n: &mut Call) -> Result {
     ops::overlap::fold(b, x, &with_window(n, image, window)?)
 }
 
-fn read_pool(b: &Builder, n: &mut Call) -> Result<(Value, Geometry, Padding)> {
-    let x = n.operand(0)?;
-    let geometry = read_geometry(b, n, x, None)?;
-    let padding = geometry.pool_padding(n.flag("ceil_mode", false)?);
-    Ok((x, geometry, padding))
+/// A pool's windows.
+///
+/// The formula gives none along an axis that is shorter than a window. The graph cannot hold that,
+/// so such an axis is padded to fit one, and the result is cut back.
+struct Pool {
+    geometry: Geometry,
+    padding: Padding,
+    /// The axes that may be too short, and how many windows each really has.
+    short: Vec<(usize, Size)>,
+}
+
+impl Pool {
+    fn read(b: &mut Builder, n: &mut Call) -> Result<(Value, Self)> {
+        const COMPLAINT: &str = "the window is larger than its padded input";
+        let x = n.operand(0)?;
+        let geometry = read_geometry(b, n, x, None)?;
+        let (mut padding, mut short) =
+            (geometry.pool_padding(n.flag("ceil_mode", false)?), Vec::new());
+        for (axis, room) in geometry.room(&padding).into_iter().enumerate() {
+            let (span, stride) = (geometry.span(axis), geometry.strides[axis]);
+            if !n.presumes(b, Condition::at_most(&span, &span + &room), COMPLAINT)? {
+                // Beyond this the formula is negative, however it is rounded.
+                b.require(Condition::at_most(&span, &span + &room + (2 * stride - 1)), COMPLAINT)?;
+                padding[axis].1 = &padding[axis].1 - room.minimum(0);
+                short.push((axis + 2, (room.floor_div(stride) + 1).maximum(0)));
+            }
+        }
+        Ok((x, Self { geometry, padding, short }))
+    }
+
+    fn cut_back(&self, b: &mut Builder, y: Value) -> Result {
+        self.short.iter().try_fold(y, |y, (axis, count)| b.slice(y, *axis, Span::new(0, count)))
+    }
 }
 
 pub fn max_pool(b: &mut Builder, n: &mut Call) -> Result {
-    let (x, geometry, padding) = read_pool(b, n)?;
-    let [max, mut positions] = geometry.max_pool(b, x, &padding)?;
+    let (x, pool) = Pool::read(b, n)?;
+    let [max, mut positions] = pool.geometry.max_pool(b, x, &pool.padding)?;
     if n.flag("storage_order", false)? {
-        positions = ops::pool::by_columns(b, positions, &geometry.image)?;
+        positions = ops::pool::by_columns(b, positions, &pool.geometry.image)?;
     }
-    Ok(n.give_all(&[max, positions]))
+    Ok(n.give_all(&[pool.cut_back(b, max)?, pool.cut_back(b, positions)?]))
 }
 
 pub fn average_pool(b: &mut Builder, n: &mut Call) -> Result {
-    let (x, geometry, padding) = read_pool(b, n)?;
+    let (x, pool) = Pool::read(b, n)?;
+    let Pool { geometry, padding, .. } = &pool;
     // The padding that counts as elements. The specification leaves open whether that includes the
     // overhang of `ceil_mode`. Its tests count it, but only cover dilated windows. Plain windows
     // come from frameworks that have no dilated average and do not count it.
@@ -117,7 +146,7 @@ pub fn average_pool(b: &mut Builder, n: &mut Call) -> Result {
         true => geometry.padding(),
         false => vec![(Size::ZERO, Size::ZERO); padding.len()],
     };
-    geometry.average_pool(b, x, &padding, &counted)
+    geometry.average_pool(b, x, padding, &counted).and_then(|y| pool.cut_back(b, y))
 }
 
 pub fn global_average_pool(b: &mut Builder, n: &mut Call) -> Result {
@@ -130,8 +159,9 @@ fn power(n: &mut Call) -> Result<f64> {
 }
 
 pub fn lp_pool(b: &mut Builder, n: &mut Call) -> Result {
-    let (x, geometry, padding) = read_pool(b, n)?;
-    p_norm(b, x, power(n)?, |b, x| geometry.sums(b, x, &padding))
+    let (x, pool) = Pool::read(b, n)?;
+    let norms = p_norm(b, x, power(n)?, |b, x| pool.geometry.sums(b, x, &pool.padding))?;
+    pool.cut_back(b, norms)
 }
 
 pub fn global_lp_pool(b: &mut Builder, n: &mut Call) -> Result {

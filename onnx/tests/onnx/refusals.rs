@@ -46,7 +46,7 @@ fn broken_nodes() {
         ("z = [0]; y = Slice(x, z, z, z, z)", "a step is 0"),
         ("y, y2 = Split(x) axis=1", "do not add up"),
         ("k = [4]; y = TopK(x, k)", "k is more than"),
-        ("i: f32[1, 1, 2]; y = MaxPool(i) kernel_shape=[3]", "window is larger"),
+        ("i: f32[1, 1, 2]; y = MaxPool(i) kernel_shape=[4]", "window is larger"),
         ("i: f32[1, 1, 2]; y = MaxPool(i) kernel_shape=[1] strides=[0]", "strides cannot be 0"),
     ];
     refused(ErrorKind::Model, &cases);
