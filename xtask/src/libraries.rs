@@ -6,8 +6,6 @@ use crate::python;
 use crate::shell::{self, command};
 
 const SOURCE: &str = "python/tests/libraries";
-/// The release that `install_as_onnxruntime` claims to be.
-const REFERENCE: &str = "onnxruntime==1.32.0";
 
 /// Installs the libraries, and compares those that are named, or all, on the two engines.
 pub fn test(names: &[String]) -> Result<()> {
@@ -16,14 +14,9 @@ pub fn test(names: &[String]) -> Result<()> {
     if !home.join("bin/pip").exists() {
         shell::run(command("python3", &["-m", "venv"]).arg(&home))?;
     }
-    // The list is complete but for ONNX Runtime. That goes in a folder of its own, which only the
-    // reference's runs see, so the others show that no library needs it.
+    // The list is complete but for ONNX Runtime, which only the reference's runs see.
     let install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"];
     shell::run(python(&install).arg("--requirement").arg(format!("{SOURCE}/requirements.txt")))?;
-    let reference = home.join(REFERENCE);
-    if !reference.exists() {
-        shell::run(python(&install).args([REFERENCE, "--target"]).arg(&reference))?;
-    }
     let mut compare = python(&[&format!("{SOURCE}/compare.py")]);
-    shell::run(compare.arg(python::build()?).arg(reference).args(names))
+    shell::run(compare.arg(python::build()?).arg(python::reference()?).args(names))
 }

@@ -64,6 +64,12 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Compare with ONNX Runtime on random models (see docs/testing.md)
+    FuzzOnnx {
+        /// Further options, which `cargo xtask fuzz-onnx -- --help` lists
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Run a command with a simulated GPU (see docs/cuda-sim.md)
     CudaSim {
         /// The command and its arguments
@@ -86,6 +92,7 @@ fn main() -> anyhow::Result<()> {
         Task::FuzzParsers { seconds } => parsers::run(seconds),
         Task::Bench(options) => bench::run(&options),
         Task::Fuzz { sim, arguments } => fuzz::run(sim, &arguments),
+        Task::FuzzOnnx { arguments } => python::fuzz_onnx(&arguments),
         Task::CudaSim { command } => sim::run(&command),
         Task::GpuBundle => bundle::run(),
     }

@@ -1,6 +1,7 @@
 //! Checking and testing the Python source.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -20,6 +21,9 @@ const PACKAGES: [&str; 9] = [
     "ruff==0.17.8",
     "tqdm==4.70.2",
 ];
+
+/// The release that tenfuse is compared with, and that `install_as_onnxruntime` claims to be.
+const REFERENCE: &str = "onnxruntime==1.32.0";
 
 /// The virtual environment, which is made on first use.
 fn home() -> PathBuf {
@@ -43,6 +47,18 @@ pub fn interpreter(arguments: &[&str]) -> Result<Command> {
     install().map(|()| tool("python", arguments))
 }
 
+/// Installs ONNX Runtime, and returns the folder to import it from. It has a folder of its own, so
+/// that the tests which do not ask for it show that nothing else needs it.
+pub fn reference() -> Result<PathBuf> {
+    let folder = home().join(REFERENCE);
+    install()?;
+    if !folder.exists() {
+        let mut pip = tool("pip", &["install", "--quiet", "--disable-pip-version-check"]);
+        shell::run(pip.args(["--no-deps", REFERENCE, "--target"]).arg(&folder))?;
+    }
+    Ok(folder)
+}
+
 /// Runs ruff and mypy.
 pub fn lint() -> Result<()> {
     install()?;
@@ -53,7 +69,21 @@ pub fn lint() -> Result<()> {
 
 /// Builds the package in the dev profile, and runs pytest on it.
 pub fn test() -> Result<()> {
-    shell::run(tool("pytest", &["--quiet"]).env("PYTHONPATH", build()?))
+    let package = build()?;
+    shell::run(tool("pytest", &["--quiet"]).env("PYTHONPATH", &package))?;
+    shell::run(tool("pytest", &["--quiet", "fuzz/tests"]).env("PYTHONPATH", with_fuzzer(package)?))
+}
+
+/// Builds the package in the profile for fuzzing, and compares it with ONNX Runtime.
+pub fn fuzz_onnx(arguments: &[String]) -> Result<()> {
+    shell::run(&mut cargo(&["build", "--locked", "--profile", "fuzz", "-p", "tenfuse-python"]))?;
+    let path = with_fuzzer(assemble("fuzz")?)?;
+    shell::run(tool("python", &["-m", "onnx_graphs"]).args(arguments).env("PYTHONPATH", path))
+}
+
+/// The search path that has the package, ONNX Runtime and the fuzzer that compares them.
+fn with_fuzzer(package: PathBuf) -> Result<OsString> {
+    Ok(std::env::join_paths([package, reference()?, shell::root().join("fuzz")])?)
 }
 
 /// Builds the package, and rewrites the stubs of the functions that its tables declare.
@@ -66,14 +96,14 @@ pub fn build() -> Result<PathBuf> {
     install()?;
     // With an example, Cargo picks the features that `cargo test` does, and so reuses its work.
     shell::run(&mut cargo(&["build", "--workspace", "--locked", "--lib", "--example", "shapes"]))?;
-    assemble()
+    assemble("debug")
 }
 
 /// Runs the Ray example on the package that [`test()`] built. It starts a private instance.
 pub fn ray() -> Result<()> {
     let mut pip = tool("pip", &["install", "--quiet", "--disable-pip-version-check"]);
     shell::run(pip.args(PACKAGES).arg("ray[data]==2.61.0"))?;
-    shell::run(tool("python", &["examples/ray_embed.py"]).env("PYTHONPATH", assemble()?))
+    shell::run(tool("python", &["examples/ray_embed.py"]).env("PYTHONPATH", assemble("debug")?))
 }
 
 /// Builds the wheel as `pip install .` does but unoptimised, installs it, and tests that copy.
@@ -102,15 +132,17 @@ pub fn build_wheel(dev: bool, folder: &Path) -> Result<()> {
     shell::run(build.args(["--compatibility", "linux", "--out"]).arg(folder))
 }
 
-/// Puts the Python source beside the extension module, and returns the folder to import from.
-fn assemble() -> Result<PathBuf> {
-    let site = shell::target().join("python-package");
+/// Puts the Python source beside a profile's extension module, and returns the folder to import from.
+fn assemble(profile: &str) -> Result<PathBuf> {
+    let built = shell::target().join(profile);
+    let site = if profile == "debug" { shell::target() } else { built.clone() };
+    let site = site.join("python-package");
     let package = site.join("tenfuse");
     if package.exists() {
         fs::remove_dir_all(&package)?;
     }
     copy_folder(&shell::root().join("python/tenfuse"), &package)?;
-    let library = shell::target().join(format!("debug/{DLL_PREFIX}tenfuse_python{DLL_SUFFIX}"));
+    let library = built.join(format!("{DLL_PREFIX}tenfuse_python{DLL_SUFFIX}"));
     fs::copy(&library, package.join("_native.abi3.so"))
         .with_context(|| format!("copying {}", library.display()))?;
     Ok(site)
