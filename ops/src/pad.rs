@@ -113,7 +113,7 @@ pub fn centre(b: &mut Builder, x: Value, axis: usize, to: &Size, to_even: bool) 
 }
 
 /// Applies the negative amounts only.
-fn crop(b: &mut Builder, mut x: Value, padding: &[Edges]) -> Result {
+pub(crate) fn crop(b: &mut Builder, mut x: Value, padding: &[Edges]) -> Result {
     for (axis, (before, after)) in padding.iter().enumerate() {
         // Spelled so that the maxima cancel against those of the padding that was added.
         let (start, cut) = (before.maximum(0) - before, after.maximum(0) - after);

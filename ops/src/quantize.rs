@@ -83,10 +83,11 @@ pub struct Granularity {
 impl Granularity {
     /// The parameter for each element of `x`.
     pub fn spread(&self, b: &mut Builder, parameter: Value, x: Value) -> Result {
-        if b[parameter].ty.count() == 1 {
+        let (count, shape) = (b[parameter].ty.count(), b.shape(x).to_vec());
+        // If there is no such axis, a variable count can only be 1.
+        if count == 1 || (count.as_const().is_none() && axis(self.axis, shape.len()).is_err()) {
             return single(b, parameter);
         }
-        let shape = b.shape(x).to_vec();
         let axis = axis(self.axis, shape.len())?;
         let Some(block) = self.block else {
             ensure!(rank(b, parameter) == 1, Model, "{} needs a block_size", b[parameter].ty);

@@ -172,7 +172,8 @@ impl Method {
             match self.mapping {
                 Mapping::Asymmetric => at / scale,
                 Mapping::AlignCorners => at * last / steps,
-                Mapping::TfHalfPixel => centre(),
+                // An axis of scale 1 stays as it is, also if only the call shows that it is one.
+                Mapping::TfHalfPixel => centre().unless(scale.equals(1.0), at),
                 Mapping::HalfPixel => centre() - 0.5,
                 Mapping::PytorchHalfPixel => (centre() - 0.5) * &Size::ONE.less(to),
                 // The offset is half of what rounding the size down has cut off the source.
@@ -262,6 +263,33 @@ impl Method {
         }
         combined(b, Add, &terms)
     }
+}
+
+/// The `largest` of the scales, or else the smallest, as a quotient.
+pub fn common_scale(b: &mut Builder, stretches: &[Stretch], largest: bool) -> Result<(Size, Size)> {
+    let scales = stretches.iter().map(|stretch| stretch.scale.clone());
+    let varies = |(p, q): &(Size, Size)| p.as_const().is_none() || q.as_const().is_none();
+    if stretches.len() <= 2 || !scales.clone().any(|scale| varies(&scale)) {
+        let chosen = scales.reduce(|(p, q), (to, from)| {
+            let (own, so_far) = (&to * &q, &p * &from);
+            let takes_over = if largest { so_far.less(own) } else { own.less(so_far) };
+            (&p + &takes_over * (to - &p), &q + &takes_over * (from - &q))
+        });
+        return Ok(chosen.unwrap_or((Size::ONE, Size::ONE)));
+    }
+    // As an expression, the choice would double in length with each axis, so it is measured.
+    let pairs =
+        scales.map(|(p, q)| Ok([b.size_value(&p, DType::I64)?, b.size_value(&q, DType::I64)?]));
+    let pairs: Vec<[Value; 2]> = pairs.collect::<Result<_>>()?;
+    let [mut p, mut q] = pairs[0];
+    for &[to, from] in &pairs[1..] {
+        let takes_over = formula(b, [p, q, to, from], |[p, q, to, from]| {
+            if largest { (p * from).below(to * q) } else { (to * q).below(p * from) }
+        })?;
+        (p, q) = (b.select(takes_over, to, p)?, b.select(takes_over, from, q)?);
+    }
+    let measured = measure_all(b, &[p, q])?;
+    Ok((measured[0].clone(), measured[1].clone()))
 }
 
 impl Stretch {

@@ -2,6 +2,7 @@
 
 use tenfuse_ir::graph::ConvSpec;
 
+use crate::pad::crop;
 use crate::prelude::*;
 use crate::window::{Geometry, Padding, pad_image};
 
@@ -30,10 +31,11 @@ impl Geometry {
             let full = (size - 1) * stride + self.span(axis) + extra[axis];
             let (before, after) = match wanted {
                 // A shape that is larger than the full result grows at the end.
-                Some(wanted) if (&full + 1).at_most(wanted[axis]) => {
-                    (Size::ZERO, &full - wanted[axis])
+                Some(wanted) => {
+                    let spare = &full - wanted[axis];
+                    let before = self.halves(spare.clone()).0.maximum(0);
+                    (before.clone(), spare - before)
                 }
-                Some(wanted) => self.halves(&full - wanted[axis]),
                 None if self.is_same() => self.halves(&full - size * stride),
                 None => self.pads[axis].clone(),
             };
@@ -115,8 +117,7 @@ impl Geometry {
             return pad_image(b, y, &edges, zero);
         }
         let x = spread(b, x, &self.strides)?;
-        let cuts: Padding = edges.iter().map(|(a, b)| (a.minimum(0), b.minimum(0))).collect();
-        let x = pad_image(b, x, &cuts, zero)?;
+        let x = crop(b, x, &[&vec![Edges::default(); 2], &edges[..]].concat())?;
         convolve(b, x, edges.iter().map(|(a, b)| (a.maximum(0), b.maximum(0))).collect())
     }
 

@@ -109,6 +109,46 @@ def test_a_simplified_norm_gives_its_factor(compiled: Any) -> None:
     assert_close(run(x=np.float32([[1, 7], [2, 2]])), np.float32([[0.2], [0.5]]))
 
 
+def test_a_layer_norm_of_an_old_opset_gives_the_type_of_its_scale() -> None:
+    model = parse("""(float[2] x) => (double[] y) <double[2] scale = {1, 2}>
+        { y = LayerNormalization <epsilon = 0.0> (x, scale) }""")
+    model.opset_import[0].version = 16
+    y = tenfuse.compile(model, "cpu").run({"x": np.float32([1, 3])})["y"]
+    np.testing.assert_array_equal(y, np.float64([-1, 2]), strict=True)
+
+
+def test_an_input_may_broadcast_to_its_slopes(compiled: Any) -> None:
+    run = compiled("(float[n] x, float[m] slope) => (float[] y) { y = PRelu(x, slope) }")
+    assert run(x=-ones(2), slope=np.float32([3])).tolist() == [-3, -3]
+    assert run(x=-ones(1), slope=np.float32([3, 4])).tolist() == [-3, -4]
+
+
+def test_a_vector_of_scales_may_turn_out_to_have_one(compiled: Any) -> None:
+    run = compiled("(float[2] x, float[n] scale) => (uint8[] y) { y = QuantizeLinear(x, scale) }")
+    assert run(x=np.float32([2, 4]), scale=np.float32([2])).tolist() == [1, 2]
+
+
+def test_many_axes_may_keep_their_aspect_ratio(compiled: Any) -> None:
+    run = compiled("""(float[a, b, c, d, e] x, int64[5] to) => (float[] y)
+        { y = Resize <keep_aspect_ratio_policy = "not_smaller"> (x, "", "", to) }""")
+    assert run(x=ones(1, 2, 3, 2, 1), to=np.array([1, 3, 6, 2, 1])).shape == (2, 4, 6, 4, 2)
+
+
+def test_a_transposed_convolution_may_crop_or_grow_to_its_shape(compiled: Any) -> None:
+    run = compiled("""(float[1, 1, a, b, c] x, float[1, 1, 2, 1, 1] w, float[1] z) => (float[] y)
+        { y = ConvTranspose <output_shape = [4, 1, 1], strides = [2, 3, 1], dilations = [1, 2, 1]>
+            (x, w, z) }""")
+    feeds = {"w": np.float32([1, 2]).reshape(1, 1, 2, 1, 1), "z": np.float32([0])}
+    assert run(x=ones(1, 1, 3, 1, 1), **feeds).ravel().tolist() == [2, 1, 2, 1]
+    assert run(x=ones(1, 1, 1, 1, 1), **feeds).ravel().tolist() == [1, 2, 0, 0]
+
+
+def test_an_axis_that_turns_out_to_keep_its_size_is_not_shifted(compiled: Any) -> None:
+    run = compiled("""(float[n] x, int64[1] to) => (float[] y) { y = Resize <mode = "linear",
+        coordinate_transformation_mode = "tf_half_pixel_for_nn"> (x, "", "", to) }""")
+    assert run(x=np.float32([1, 3]), to=np.array([2])).tolist() == [1, 3]
+
+
 MIXED = """(float[n, 2] x, float s, float[k] v, int64 gone, int64 at) => (float[] y)
     { all = SequenceConstruct(s, x, v, v) rest = SequenceErase(all, gone) %s }"""
 X, V = normal(3, 2), normal(4)

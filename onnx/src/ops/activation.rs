@@ -22,6 +22,22 @@ pub fn clip(b: &mut Builder, n: &mut Call) -> Result {
     }
 }
 
+/// In ONNX Runtime the input may broadcast to the slope too.
+pub fn prelu(b: &mut Builder, n: &mut Call) -> Result {
+    let [mut x, slope] = n.operands()?;
+    let [own, other] = [x, slope].map(|operand| b.shape(operand).to_vec());
+    let mut fits = other.len() <= own.len();
+    for (from, to) in other.iter().rev().zip(own.iter().rev()) {
+        let usual = Condition::broadcasts(from, to);
+        fits = fits && n.presumes(b, usual, "the slope does not broadcast to the input")?;
+    }
+    if !fits {
+        let shape = b.broadcast_shapes(&own, &other)?;
+        x = b.broadcast_to(x, &shape)?;
+    }
+    act::prelu(b, x, slope)
+}
+
 pub fn swish(b: &mut Builder, n: &mut Call) -> Result {
     act::swish(b, n.operand(0)?, n.float("alpha", 1.0)?)
 }

@@ -130,7 +130,12 @@ fn trailing_axes(b: &Builder, n: &mut Call, x: Value) -> Result<Vec<usize>> {
 }
 
 pub fn layer(b: &mut Builder, n: &mut Call) -> Result {
-    let [x, scale] = n.operands()?;
+    let [mut x, scale] = n.operands()?;
+    // Before the standard had it, ONNX Runtime's gave the type of the scale.
+    let dtype = b.dtype(if n.opset < 17 { scale } else { x });
+    if b.dtype(x) != dtype {
+        x = b.cast(x, dtype.computed())?;
+    }
     let (axes, epsilon, stash) = (trailing_axes(b, n, x)?, epsilon(n)?, stash_type(n)?);
     if n.wants(1) || n.wants(2) {
         let wide = b.cast(x, stash.computed())?;
@@ -139,7 +144,8 @@ pub fn layer(b: &mut Builder, n: &mut Call) -> Result {
         n.give(2, b.cast(inverse, stash)?);
     }
     let operands: Vec<Value> = [x, scale].into_iter().chain(n.optional(2)).collect();
-    stashed(b, Composite::LayerNorm(axes, epsilon), &operands, stash)
+    let result = stashed(b, Composite::LayerNorm(axes, epsilon), &operands, stash)?;
+    b.cast(result, dtype)
 }
 
 /// The result has the type of the scale.

@@ -107,7 +107,8 @@ pub fn per_column(b: &mut Builder, parameter: Value) -> Result {
 
 /// The product of the operands at these positions, each followed by that of its zero point.
 pub fn product(b: &mut Builder, n: &mut Call, [x, x_zero, y, y_zero]: [usize; 4]) -> Result {
-    let x_zero = n.optional(x_zero).map(|zero| per_row(b, zero)).transpose()?;
+    let spread = if rank(b, n.operand(x)?) == 1 { single } else { per_row };
+    let x_zero = n.optional(x_zero).map(|zero| spread(b, zero)).transpose()?;
     let y_zero = n.optional(y_zero).map(|zero| per_column(b, zero)).transpose()?;
     let (x, y) = (centred(b, n.operand(x)?, x_zero)?, centred(b, n.operand(y)?, y_zero)?);
     b.matmul(x, y)
@@ -124,13 +125,16 @@ pub fn convolution(b: &mut Builder, n: &mut Call, [x, x_zero, w, w_zero]: [usize
 
 pub fn linear_matmul(b: &mut Builder, n: &mut Call) -> Result {
     let sums = product(b, n, [0, 2, 3, 5])?;
-    let (x, mut y) = (per_row(b, n.operand(1)?)?, per_column(b, n.operand(4)?)?);
-    // The product of a vector has no axis of rows.
-    if rank(b, n.operand(0)?) == 1 && rank(b, y) > 1 {
-        y = ops::view::squeeze(b, y, &[rank(b, y) - 2])?;
+    // The scales are laid out for a product that has both rows and columns, as a vector's does not.
+    let (shape, mut sums) = (b.shape(sums).to_vec(), sums);
+    for (factor, from_end) in [(3, 0), (0, 1)] {
+        if rank(b, n.operand(factor)?) == 1 {
+            sums = ops::with_axis(b, sums, rank(b, sums) - from_end)?;
+        }
     }
+    let (x, y) = (per_row(b, n.operand(1)?)?, per_column(b, n.operand(4)?)?);
     let (result, zero) = (per_row(b, n.operand(6)?)?, per_row(b, n.operand(7)?)?);
-    requantize(b, sums, [x, y, result], zero)
+    requantize(b, sums, [x, y, result], zero).and_then(|codes| b.reshape(codes, &shape))
 }
 
 pub fn linear_conv(b: &mut Builder, n: &mut Call) -> Result {

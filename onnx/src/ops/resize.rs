@@ -6,9 +6,6 @@ use tenfuse_ops::scale::{Factor, scaled_sizes};
 use super::prelude::*;
 use crate::fold::{Entry, Ratio};
 
-/// Choosing among scales that are not constants doubles the terms of the choice with each axis.
-const MOST_TERMS: usize = 16;
-
 pub fn upsample(b: &mut Builder, n: &mut Call) -> Result {
     let x = n.operand(0)?;
     let modes = [("nearest", Mode::Nearest), ("linear", Mode::Linear), ("bilinear", Mode::Linear)];
@@ -93,7 +90,7 @@ fn by_scales(b: &mut Builder, x: Value, axes: &[usize], scales: &[Entry]) -> Res
 
 /// With `cover`, one scale serves all axes: the largest if it is true, and otherwise the smallest.
 fn by_sizes(
-    b: &Builder,
+    b: &mut Builder,
     x: Value,
     axes: &[usize],
     sizes: Vec<Size>,
@@ -102,15 +99,8 @@ fn by_sizes(
     ensure!(sizes.len() == axes.len(), Model, "there is not one size for each axis");
     let stretch = |(&axis, to): (&usize, Size)| Stretch::to_size(b, x, axis, to);
     let mut stretches: Vec<Stretch> = axes.iter().zip(sizes).map(stretch).collect();
-    let (Some(cover), Some(first)) = (cover, stretches.first()) else { return Ok(stretches) };
-    let (mut p, mut q) = first.scale.clone();
-    for Stretch { to, from, .. } in &stretches[1..] {
-        let (own, so_far) = (to * &q, &p * from);
-        let takes_over = if cover { so_far.less(own) } else { own.less(so_far) };
-        (p, q) = (&p + &takes_over * (to - &p), &q + &takes_over * (from - &q));
-        let fits = p.terms().len() <= MOST_TERMS;
-        ensure!(fits, Unsupported, "too many axes keep their aspect ratio");
-    }
+    let Some(cover) = cover else { return Ok(stretches) };
+    let (p, q) = ops::resize::common_scale(b, &stretches, cover)?;
     for stretch in &mut stretches {
         stretch.to = (&stretch.from * &p * 2 + &q).floor_div(&q * 2);
         stretch.scale = (p.clone(), q.clone());

@@ -171,7 +171,7 @@ fn find(operator: &str) -> Option<Import> {
         "Not" | "BitwiseNot" => |b, n| b.unary(UnaryOp::Not, n.operand(0)?),
         "OneHot" => create::one_hot,
         "Or" | "BitwiseOr" => |b, n| binary(b, n, BinaryOp::Or),
-        "PRelu" => |b, n| act::prelu(b, n.operand(0)?, n.operand(1)?),
+        "PRelu" => activation::prelu,
         "Pack" => packed::pack,
         "Pad" => pad::pad,
         "Pow" => arithmetic::pow,
