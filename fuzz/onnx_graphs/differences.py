@@ -16,6 +16,7 @@ class Use:
     def __init__(self, node: Node, call: int, results: list[Any], at: int) -> None:
         self.name, self.version, self.get = node.name, node.version, node.get
         self.operands: dict[int, Any] = {at: x.data[call] for at, x in node.operands.items()}
+        self.is_nested = node.scope.depth > 0
         self.at, self.y = at, results[at]
 
     @property
@@ -185,8 +186,9 @@ def _no_iterations(use: Use) -> object:
 @listed("Loop", "A Loop with a count and no condition")
 def _ignored_condition(use: Use) -> object:
     body = use.get("body")
-    (copy,) = [node for node in body.node if body.output[0].name in node.output]
-    return 1 not in use.operands and copy.input[0] != body.input[1].name
+    copies = {node.output[0]: node.input[0] for node in body.node if node.op_type == "Identity"}
+    condition = copies.get(body.output[0].name, body.output[0].name)
+    return 1 not in use.operands and condition != body.input[1].name
 
 
 @listed("ReduceLogSumExp", "ReduceLogSumExp of integers")
@@ -197,3 +199,37 @@ def _integer_powers(use: Use) -> object:
 @listed("SplitToSequence", "SplitToSequence with `split` and without `keepdims`")
 def _dropped_axis(use: Use) -> object:
     return 1 in use.operands and use.operands[1].ndim == 0 and not use.get("keepdims", 1)
+
+
+@listed("BatchNormalization", "BatchNormalization that trains, in a loop")
+def _overwritten_statistics(use: Use) -> object:
+    return use.is_nested and use.at > 0
+
+
+@listed("Resize", "Resize with `tf_crop_and_resize`, along an axis that keeps its size")
+def _uncropped(use: Use) -> object:
+    if use.get("coordinate_transformation_mode") != "tf_crop_and_resize":
+        return False
+    axes, (starts, ends) = use.get("axes", range(use.x.ndim)), use.operands[1].reshape(2, -1)
+    stays = np.equal(use.x.shape, use.y.shape)[list(axes)]
+    return (stays & ((starts != 0) | (ends != 1))).any()
+
+
+@listed("Slice", "Slice backwards to the largest integer")
+def _backwards_to_the_top(use: Use) -> object:
+    is_largest = np.isin(use.operands.get(2, []), [2**31 - 1, 2**63 - 1])
+    return (is_largest & (use.operands.get(4, 1) < 0)).any()
+
+
+@listed("LayerNormalization", "LayerNormalization's statistics before opset 17")
+def _lost_axes(use: Use) -> object:
+    return use.version < 17 and use.y.ndim != use.x.ndim
+
+
+@listed("Loop Scan", "A body that gives one of its own inputs")
+def _passed_on(use: Use) -> object:
+    body = use.get("body")
+    inputs, outputs = [x.name for x in body.input], [x.name for x in body.output]
+    if use.name == "Loop":
+        return inputs[0] in outputs
+    return set(inputs) & set(outputs)

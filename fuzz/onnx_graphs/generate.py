@@ -6,13 +6,13 @@ from onnx import numpy_helper
 
 from . import schemas
 from .hints.containers import observe
-from .scope import Case, Dice, Draft, Scope, declare, names_read
+from .scope import Case, Dice, Draft, Scope, declare, names_read, outline
 from .step import any_operator, grow
-from .values import Dim, Value, require
+from .values import CALLS, Dim, Value, require
 
 
 def generate(seed: int) -> tuple[Case, Draft]:
-    dice, operators = Dice(seed), schemas.operators()
+    dice, operators = Dice(seed), schemas.OPERATORS
     # The seeds take the operators in turn, each at any of its versions.
     subject = list(operators)[seed % len(operators)]
     opset = dice.choice(dice.choice(list(operators[subject].values())))
@@ -37,7 +37,7 @@ def generate(seed: int) -> tuple[Case, Draft]:
         scope.initializers.append(numpy_helper.from_array(x.data[0], x.name))
         # The first call leaves it out.
         inputs[inputs.index(x)] = Value(x.name, x.dtype, [None, *x.data[1:]])
-    graph = scope.graph(declared, [declare(x, None) for x in outputs])
+    graph = scope.graph(declared, [_declare_output(draft, x) for x in outputs])
     names = [step.operators[0] for step in draft.steps]
     return Case(names, draft.model(graph), inputs, outputs), draft
 
@@ -46,11 +46,19 @@ def _may_have_default(x: Value) -> bool:
     return x.kind == "tensor" and x.rank is not None
 
 
+def _declare_output(draft: Draft, x: Value) -> onnx.ValueInfoProto:
+    is_agreed = len(draft.undisputed(x)) == len(CALLS)
+    return declare(x, outline(x) if is_agreed and draft.dice.chance(0.4) else None)
+
+
 def _declare_input(dice: Dice, x: Value) -> onnx.ValueInfoProto:
     if x.rank is None or dice.chance(0.02):
         return declare(x, None)
     if x.kind == "optional":
         return declare(x, [None] * x.rank)
+
+    if x.shape == [Dim.of(1)] and dice.chance(0.03):
+        return declare(x, [])
 
     def spelled(size: Dim) -> str | int | None:
         if size.is_fixed and dice.chance(0.9):
@@ -58,6 +66,6 @@ def _declare_input(dice: Dice, x: Value) -> onnx.ValueInfoProto:
         if dice.chance(0.7):
             return "n" + "_".join(map(str, size.each))
         # Writers also give one name to sizes that differ.
-        return dice.choice([None] * 8 + ["?", "None"])
+        return dice.choice([None] * 8 + ["?", "None", "n", "n"])
 
     return declare(x, [spelled(size) for size in x.shape])

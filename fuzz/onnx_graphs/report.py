@@ -27,10 +27,10 @@ class Report:
 
     def absent(self) -> list[str]:
         """The operators that were in no graph."""
-        return [name for name in schemas.operators() if not self.operators[name]]
+        return [name for name in schemas.OPERATORS if not self.operators[name]]
 
     def coverage(self) -> str:
-        counts = ", ".join(f"{name} {self.operators[name]}" for name in schemas.operators())
+        counts = ", ".join(f"{name} {self.operators[name]}" for name in schemas.OPERATORS)
         return f"Graphs with each operator: {counts}"
 
     def faults(self) -> str:

@@ -32,11 +32,11 @@ def _is_dyadic(x: Value) -> bool:
 
 def _shaken(x: Value, call: int, by: float, way: int, generator: np.random.Generator) -> Any:
     def shake(array: Any) -> Any:
-        signs = way or generator.choice([-1.0, 1.0], array.shape)
+        signs = way or np.sign(generator.random(array.shape) - 0.5)
         return np.asarray(array + signs * np.float64(by), x.dtype)
 
     data = x.data[call]
-    if not by or data is None:
+    if not by:
         return data
     return [shake(array) for array in data] if x.kind == "sequence" else shake(data)
 
@@ -46,6 +46,8 @@ def _distance(given: Any, usual: Any) -> float:
         require(len(given) == len(usual))
         return max(map(_distance, given, usual), default=0.0)
     require(given.shape == usual.shape)
+    if (given == usual).all():
+        return 0.0
     is_real = np.isfinite(usual) & np.isfinite(given) & (usual.dtype.kind == "f")
     require(np.array_equal(given[~is_real], usual[~is_real], equal_nan=True))
     return magnitude(given[is_real].astype(F64) - usual[is_real])
@@ -70,7 +72,9 @@ def estimate(node: Node, session: Reference, inputs: list[Value], results: list[
     draft = node.scope.draft
     for call in CALLS if any(amounts) else []:
         for way in (1, -1, 0, 0):
-            pairs = zip(inputs, amounts, strict=True)
+            pairs = [
+                (x, by) for x, by in zip(inputs, amounts, strict=True) if x.data[call] is not None
+            ]
             feeds = {x.name: _shaken(x, call, by, way, draft.generator) for x, by in pairs}
             for at, given in enumerate(session.run(feeds)):
                 if call in draft.undisputed(results[at]):

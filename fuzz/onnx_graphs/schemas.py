@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -66,8 +65,7 @@ def _schema(source: Any, kernels: list[Any]) -> Schema:
     return Schema(source.name, source.since_version, inputs, outputs, attributes, types)
 
 
-@cache
-def by_opset() -> dict[int, dict[str, Schema]]:
+def _by_opset() -> dict[int, dict[str, Schema]]:
     kernels = defaultdict(list)
     for kernel in runtime.get_all_opkernel_def():
         if kernel.provider == "CPUExecutionProvider" and kernel.domain == "":
@@ -96,11 +94,16 @@ def by_opset() -> dict[int, dict[str, Schema]]:
     return table
 
 
-@cache
-def operators() -> dict[str, dict[int, list[int]]]:
-    """For each version of each operator, the opsets in which it is the current one."""
+BY_OPSET = _by_opset()
+
+
+def _versions() -> dict[str, dict[int, list[int]]]:
     table: dict[str, dict[int, list[int]]] = {}
-    for opset, schemas in by_opset().items():
+    for opset, schemas in BY_OPSET.items():
         for name, schema in schemas.items():
             table.setdefault(name, {}).setdefault(schema.version, []).append(opset)
     return dict(sorted(table.items()))
+
+
+#: For each version of each operator, the opsets in which it is the current one.
+OPERATORS = _versions()

@@ -129,6 +129,9 @@ class Scope:
     constants: list[Value] = field(default_factory=list)
     #: The results of the nodes that were chosen in this graph.
     results: list[Value] = field(default_factory=list)
+    #: The names of a subgraph's inputs, and of its outputs so far.
+    formals: set[str] = field(default_factory=set)
+    given: set[str] = field(default_factory=set)
 
     def inner(self, runs: Sequence[bool]) -> Scope:
         """A subgraph. It need only suit the calls that run it, so one stands for the rest."""

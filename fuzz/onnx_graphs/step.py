@@ -1,6 +1,7 @@
 """Adding one node to a graph, once ONNX Runtime has run it by itself."""
 
 import math
+from functools import cache
 
 from onnx import helper
 
@@ -16,22 +17,26 @@ MOST_DEPTH = 2
 NESTING = ("If", "Loop", "Scan", "SequenceMap")
 
 
+@cache
+def _plain(opset: int) -> list[str]:
+    """The operators that take nearly any value, and that most passes work on."""
+    return [x for x in schemas.BY_OPSET[opset] if HINTS[x][1] & (Trait.TOTAL | Trait.DYADIC)]
+
+
 def any_operator(scope: Scope) -> str:
-    dice, names = scope.draft.dice, list(schemas.by_opset()[scope.draft.opset])
+    dice, names = scope.draft.dice, list(schemas.BY_OPSET[scope.draft.opset])
     if scope.depth < MOST_DEPTH and dice.chance(0.1):
         return dice.choice([name for name in NESTING if name in names])
     if scope.pool and scope.pool[-1].kind == "sequence" and dice.chance(0.6):
         return dice.choice([name for name in names if "Sequence" in name])
     if dice.chance(0.3):
-        # These take nearly any value, and are what most passes work on.
-        plain = Trait.TOTAL | Trait.DYADIC
-        names = [name for name in names if HINTS[name][1] & plain]
+        names = _plain(scope.draft.opset)
     return dice.choice([x for x in names if scope.depth < MOST_DEPTH or x not in NESTING])
 
 
 def grow(scope: Scope, operator: str, tries: int = 3, hint: Hint | None = None) -> list[Value]:
     """Adds a node of this operator and returns its results, or none if no try was fit."""
-    schema = schemas.by_opset()[scope.draft.opset].get(operator)
+    schema = schemas.BY_OPSET[scope.draft.opset].get(operator)
     usual, traits = HINTS[operator]
     if not schema:
         return []
@@ -76,6 +81,7 @@ def _add(node: Node, hint: Hint) -> list[Value]:
         require(all(x.size <= MOST_ELEMENTS and x.ndim <= 6 for x in result.arrays))
         require(result.is_tame or Trait.COMPOUNDS not in node.traits)
         step.outputs.append(result)
+        step.model.graph.output[at].CopyFrom(declare(result, None))
 
     # A predicate sees only a loop's first iteration, and so cannot judge what changes.
     require(not drifts or node.name in NESTING or not has_listed(node.name))

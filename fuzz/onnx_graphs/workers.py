@@ -1,6 +1,7 @@
 """Checking seeds in other processes, so that a crash or a hang of either engine ends only one."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import time
@@ -17,7 +18,9 @@ PATIENCE = (15.0, 120.0)
 
 def _serve(pipe: Connection, in_tenfuse: Any, engine: Engine) -> None:
     # The onnx inside ONNX Runtime warns of each experimental operator, whatever the log level.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    # Nothing that was imported is garbage, and passing over it would take much of the time.
+    gc.freeze()
     while True:
         seed = pipe.recv()
         try:

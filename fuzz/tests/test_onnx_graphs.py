@@ -31,7 +31,7 @@ def test_a_few_hundred_models_agree() -> None:
 
 
 def test_every_operator_has_a_hint() -> None:
-    assert set(HINTS) == set(schemas.operators())
+    assert set(HINTS) == set(schemas.OPERATORS)
 
 
 def test_every_difference_has_its_row() -> None:
@@ -41,7 +41,7 @@ def test_every_difference_has_its_row() -> None:
 
 
 def seeds_for(operator: str) -> range:
-    names = list(schemas.operators())
+    names = list(schemas.OPERATORS)
     return range(names.index(operator), 6 * len(names), len(names))
 
 

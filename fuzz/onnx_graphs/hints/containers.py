@@ -1,13 +1,16 @@
 """Sequences and optionals."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+import onnx
 from onnx import helper
 
 from ..node import Node, hint
 from ..scope import Scope, code, declare
 from ..step import grow
-from ..values import Dim, Unfit, Value, require
+from ..values import BOOL, Dim, Unfit, Value, require
 from .shapes import MOVES, RANKED, parts
 
 
@@ -108,30 +111,42 @@ def observe(scope: Scope, x: Value) -> None:
 def optional(n: Node) -> None:
     """Wraps a value and unwraps it again. Whether it is there may depend on the call."""
     scope, dice, draft = n.scope, n.dice, n.scope.draft
-    x = scope.pick(lambda x: x.dtype in n.schema.types[n.schema.inputs[0].constraint])
-    x = x or scope.fresh(n.dtype(0), n.shape())
+    x = scope.pick(lambda x: x.dtype in n.allowed(0)) or scope.fresh(n.dtype(0), n.shape())
     kind = declare(x, None).type
-    form = dice.choice(["full", "empty", "plain", "input"])
+
+    def choice(condition: str, kind: onnx.TypeProto, *ways: Callable[[Scope], str]) -> str:
+        branches: dict[str, Any] = {}
+        for name, way in zip(["then_branch", "else_branch"], ways, strict=True):
+            inner = Scope(draft)
+            branches[name] = inner.graph([], [helper.make_value_info(way(inner), kind)])
+        return scope.add("If", condition, **branches)
+
+    def full(scope: Scope) -> str:
+        return scope.add("Optional", x.name)
+
+    def empty(scope: Scope) -> str:
+        return scope.add("Optional", type=kind)
+
+    form = dice.choice(["full", "empty", "plain", "input", "either"])
     if form == "input" and x.kind == "tensor":
         data = [array if dice.chance(0.6) else None for array in x.data]
         draft.inputs.append(Value(draft.name("x"), x.dtype, data, "optional"))
         name = draft.inputs[-1].name
+    elif form == "either":
+        wrapped = helper.make_optional_type_proto(kind)
+        name = choice(scope.fresh(BOOL, []).name, wrapped, full, empty)
     elif form == "plain" and draft.opset >= 18:
         name = x.name
     else:
-        name = (
-            scope.add("Optional", type=kind) if form == "empty" else scope.add("Optional", x.name)
-        )
+        name = empty(scope) if form == "empty" else full(scope)
     is_there = scope.add("OptionalHasElement", name)
     if form in ("full", "plain") and dice.chance(0.5):
-        n.results = [is_there, scope.add("OptionalGetElement", name)]
-        return
-    branches = {}
-    for branch, operator, operand in [
-        ("then", "OptionalGetElement", name),
-        ("else", "Identity", x.name),
-    ]:
-        inner = Scope(draft)
-        output = helper.make_value_info(inner.add(operator, operand), kind)
-        branches[f"{branch}_branch"] = inner.graph([], [output])
-    n.results = [is_there, scope.add("If", is_there, **branches)]
+        held = scope.add("OptionalGetElement", name)
+    else:
+        held = choice(
+            is_there,
+            kind,
+            lambda inner: inner.add("OptionalGetElement", name),
+            lambda inner: inner.add("Identity", x.name),
+        )
+    n.results = [is_there, held]

@@ -33,8 +33,12 @@ def _give(
 ) -> onnx.ValueInfoProto:
     """An output of a subgraph."""
     n.inner_noise = max(n.inner_noise, rounds * x.noise)
-    copy = replace(x, name=inner.add("Identity", x.name))
-    return declare(copy, outline(copy) if shaped else None)
+    is_own = any(x.name in node.output for node in inner.nodes)
+    is_own |= x.name in inner.formals and n.dice.chance(0.3)
+    if not is_own or x.name in inner.given or n.dice.chance(0.3):
+        x = replace(x, name=inner.add("Identity", x.name))
+    inner.given.add(x.name)
+    return declare(x, outline(x) if shaped else None)
 
 
 def _any(n: Node, inner: Scope) -> Value:
@@ -84,6 +88,7 @@ def _formal(inner: Scope, x: Value) -> Value:
     inner.pool.append(
         replace(x, name=inner.draft.name("v"), noise=noise, drifts=True, is_setting=False)
     )
+    inner.formals.add(inner.pool[-1].name)
     return inner.pool[-1]
 
 
@@ -147,6 +152,7 @@ def loop(n: Node) -> None:
     inner = scope.inner([each > 0 or 0 not in n.operands for each in trips.each])
     counter = _formal(inner, Value("", I64, [np.array(0)] * len(CALLS)))
     going = Value(scope.draft.name("v"), BOOL, [np.array(True)] * len(CALLS))
+    inner.formals.add(going.name)
     formals = [_formal(inner, x.in_calls(inner.calls)) for x in states]
     _fill(inner)
     following = [_next(n, inner, x, may_grow=True) for x in formals]

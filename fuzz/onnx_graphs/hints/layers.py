@@ -1,8 +1,10 @@
 """Products, normalisations, losses, attention and recurrent layers."""
 
+import numpy as np
+
 from .. import draws
 from ..node import ANY_RANK, Node, Trait, hint
-from ..values import BOOL, Dim, Size, Value
+from ..values import BOOL, F64, Dim, Size, Value
 from .shapes import RANKED
 
 SUMS, PRODUCT = Trait.SUMS, Trait.DYADIC | Trait.SUMS
@@ -78,13 +80,21 @@ def mean_variance(n: Node) -> None:
 
 @hint("BatchNormalization", SUMS)
 def batch_norm(n: Node) -> None:
-    shape = n.take(0, RANKED).shape
+    x = n.take(0, RANKED)
+    shape = x.shape
     is_spatial = n.set("spatial", int(n.dice.chance(0.7)), 1)
     sizes: list[Size] = [*(shape[1:2] if is_spatial else shape[1:])] or [1]
     # In training, ONNX Runtime overwrites the statistics, so nothing else may read them.
     for index, draw in enumerate([None, None, draws.eighths(-3, 3), draws.eighths(0.25, 3)], 1):
         n.fit(index, sizes, draw)
     trains = bool(n.set("training_mode", int(n.dice.chance(0.3)), 0))
+    if trains:
+        # It becomes `x * k + (bias - mean * k)`, whose terms are large where the variance is small.
+        others = (0, *range(2, len(shape)))
+        variance = min(
+            np.var(each, others, F64).min(initial=1) if each.size else 1 for each in x.data
+        )
+        n.roundings += x.scale * n.operands[1].scale / np.sqrt(variance + n.get("epsilon", 1e-5))
     n.emit([True, trains, trains])
 
 
@@ -137,7 +147,7 @@ def rotary(n: Node) -> None:
         n.fit(index, [rows, half] if has_positions else [batch, length, half])
 
 
-@hint("Attention", SUMS)
+@hint("Attention", SUMS | Trait.SINGLE)
 def attention(n: Node) -> None:
     dice, batch, queries, keys = n.dice, n.dim(), n.dim(), n.dim()
     shared, depth, width = dice.randint(1, 2), n.dim(1), n.dim(1)

@@ -186,6 +186,7 @@ def slice_(n: Node) -> None:
     far = int(np.iinfo(dice.choice([dtype, I32])).max)
 
     def bound(name: str, size: Dim, is_low: bool) -> Size:
+        is_low ^= dice.chance(0.1)
         if dice.chance(0.25):
             return dice.choice([0, 0, -far - 1, -far]) if is_low else far
         if dice.chance(0.35):
