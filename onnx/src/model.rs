@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::{Declared, Given, Key, Scope};
-use tenfuse_ir::{Error, ErrorKind, Graph, Port, Result, Tensor, ensure, error, list};
+use tenfuse_ir::{Error, ErrorKind, Graph, Port, Result, Size, Tensor, ensure, error, list};
 
 use crate::custom::Operators;
 use crate::external::ExternalData;
@@ -42,6 +42,13 @@ struct Terms {
     assumed: Assumed,
     is_exact: bool,
     is_lenient: bool,
+}
+
+impl Terms {
+    /// Those under which the most models can be imported without a call.
+    fn loosest() -> Self {
+        Self { is_exact: true, is_lenient: true, ..Self::default() }
+    }
 }
 
 /// Why an attempt failed, and what might help.
@@ -131,11 +138,35 @@ impl<'a> Start<'a> {
                     open.push(Key::Size(condition.left));
                 }
             } else {
-                return Err(error);
+                let may_help = given.scope == Scope::Partial && error.kind() == ErrorKind::Model;
+                open = if may_help { self.misdeclared_scalars(external)? } else { Vec::new() };
+                if open.is_empty() {
+                    return Err(error);
+                }
             }
         }
         let outputs = self.declared_outputs(external).map_err(|error| error.at(cause))?;
         Ok((self.deferred(external, outputs, open)?, Assumed::default(), Presumed::default()))
+    }
+
+    /// The ranks of the inputs that are declared as scalars, if the model is valid with vectors for them.
+    fn misdeclared_scalars(&self, external: &mut ExternalData) -> Result<Vec<Key>> {
+        let (mut ports, mut keys) = (self.ports.to_vec(), Vec::new());
+        for Port { name, ty, .. } in ports.iter_mut().filter(|port| port.ty.rank() == 0) {
+            if self.declared.iter().any(|x| x.port.name == *name && x.default.is_none()) {
+                ty.shape.push(Size::ONE);
+                keys.push(Key::Rank(name.clone()));
+            }
+        }
+        if keys.is_empty() {
+            return Ok(keys);
+        }
+        let failure = self.with_ports(&ports).attempt(external, &Terms::loosest())?.err();
+        Ok(if failure.is_none_or(|failure| !failure.keys.is_empty()) { keys } else { Vec::new() })
+    }
+
+    fn with_ports<'b>(&'b self, ports: &'b [Port]) -> Start<'b> {
+        Start { ports, stored: self.stored.clone(), sizes: self.sizes.clone(), ..*self }
     }
 
     /// An importer that has added the inputs.
@@ -218,17 +249,17 @@ impl<'a> Start<'a> {
     /// any import which can be made without a call.
     fn declared_outputs(&self, external: &mut ExternalData) -> Result<Vec<Port>> {
         let is_untyped = |output: &proto::ValueInfo| output.ty.is_none();
-        let terms = Terms { is_exact: true, is_lenient: true, ..Terms::default() };
         let mut ranks = (1..=5).filter(|_| self.graph.output.iter().any(is_untyped));
         let inferred = ranks.find_map(|rank| {
             let ports = fit::of_rank(self.ports, rank);
-            let start = Start {
-                ports: &ports,
-                stored: self.stored.clone(),
-                sizes: self.sizes.clone(),
-                ..*self
-            };
-            Some(start.attempt(external, &terms).ok()?.ok()?.0.output_ports())
+            Some(
+                self.with_ports(&ports)
+                    .attempt(external, &Terms::loosest())
+                    .ok()?
+                    .ok()?
+                    .0
+                    .output_ports(),
+            )
         });
         let port = |output: &proto::ValueInfo| match inferred
             .iter()

@@ -149,6 +149,32 @@ def test_an_axis_that_turns_out_to_keep_its_size_is_not_shifted(compiled: Any) -
     assert run(x=np.float32([1, 3]), to=np.array([2])).tolist() == [1, 3]
 
 
+@pytest.mark.parametrize("mode", ["constant", "wrap"])
+def test_every_axis_may_have_pads_from_data(compiled: Any, mode: Any) -> None:
+    run = compiled(f"""(float[a, b, c, d, e] x, int64[10] pads) => (float[] y)
+        {{ y = Pad <mode = "{mode}"> (x, pads) }}""")
+    x, pads = normal(2, 1, 3, 2, 2), np.array([1, 0, -1, 2, 0, 0, 1, 0, 0, -1])
+    expected = np.pad(x[:, :, 1:, :, :1], pads.clip(0).reshape(2, 5).T, mode)
+    np.testing.assert_array_equal(run(x=x, pads=pads), expected, strict=True)
+
+
+def test_a_scalar_input_may_only_work_as_a_vector(compiled: Any) -> None:
+    run = compiled("(float[2] x, float s) => (float[] y) { y = Concat <axis = 0> (x, s) }")
+    assert run(x=ones(2), s=np.float32([3])).tolist() == [1, 1, 3]
+    with pytest.raises(tenfuse.Error, match="one rank"):
+        run(x=ones(2), s=np.array(3, np.float32))
+    with pytest.raises(tenfuse.ModelError, match="one rank"):
+        compiled("(float[2, 2] x, float s) => (float[] y) { y = Concat <axis = 0> (x, s) }")
+
+
+def test_a_body_that_never_runs_need_not_fit_the_sizes(compiled: Any) -> None:
+    run = compiled("""(float[n] x, int64 count) => (float[] y) <int64[2] pads = {0, -2}> {
+        y = Loop <body = step (int64 i, bool go) => (bool go, float[] row) { row = Pad(x, pads) }>
+            (count, "") }""")
+    assert run(x=ones(3), count=np.array(2)).shape == (2, 1)
+    assert run(x=ones(1), count=np.array(0)).shape == (0, 0)
+
+
 MIXED = """(float[n, 2] x, float s, float[k] v, int64 gone, int64 at) => (float[] y)
     { all = SequenceConstruct(s, x, v, v) rest = SequenceErase(all, gone) %s }"""
 X, V = normal(3, 2), normal(4)

@@ -200,6 +200,8 @@ def resize(n: Node) -> None:
         n.attributes.pop("keep_aspect_ratio_policy", None)
         _scales(n, 2, shape, kept)
         return
+    # An empty axis has no scale for the others to follow.
+    require(n.get("keep_aspect_ratio_policy", "stretch") == "stretch" or product(shape).least)
     if n.version < 13 or dice.chance(0.2):
         n.fit(2, [0], draws.among(0))
     n.integers(

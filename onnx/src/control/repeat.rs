@@ -2,7 +2,9 @@
 
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::limits::LOOP_DEPTH;
-use tenfuse_ir::{BinaryOp, Builder, DType, Result, Scalar, Size, TensorType, Value, ensure};
+use tenfuse_ir::{
+    BinaryOp, Builder, Condition, DType, Result, Scalar, Size, TensorType, Value, ensure,
+};
 use tenfuse_ops::{single, steps};
 
 use crate::import::{Importer, Named};
@@ -120,7 +122,14 @@ impl<'a> Importer<'a> {
                     ty.shape.splice(..0, count);
                     ty
                 });
-            let results = results.collect();
+            let mut results: Vec<TensorType> = results.collect();
+            // Only the body checks that what it collects has sizes, and it may never run.
+            for size in results[first.len()..].iter_mut().flat_map(|ty| &mut ty.shape) {
+                let (b, usual) = (&mut self.builder, Condition::at_most(0, &*size));
+                if self.folder.presume(b, usual, "a collected size is negative")? != Some(true) {
+                    *size = Size::symbol(&b.fresh_symbol());
+                }
+            }
             let body = self.builder.close("body", part.builder, &outputs)?;
             let control = Control::Loop { body, carried: first.len() };
             let mut results =

@@ -1,8 +1,13 @@
 //! Padding, which may also crop.
 
+use tenfuse_ops::Edges;
 use tenfuse_ops::pad::{Mode, pad_from_within, pad_or_crop};
 
 use super::prelude::*;
+
+/// Beyond this many terms in their product, the padded sizes are measured. Amounts that depend on data
+/// give each axis five.
+const MOST_TERMS: usize = 625;
 
 pub fn pad(b: &mut Builder, n: &mut Call) -> Result {
     use Mode::*;
@@ -26,6 +31,7 @@ pub fn pad(b: &mut Builder, n: &mut Call) -> Result {
     for (at, &axis) in axes.iter().enumerate() {
         padding[axis] = (amounts[at].clone(), amounts[at + axes.len()].clone());
     }
+    let padding = simplified(b, x, padding)?;
     match mode {
         Some(mode) => pad_from_within(b, x, &padding, mode),
         None => {
@@ -33,6 +39,20 @@ pub fn pad(b: &mut Builder, n: &mut Call) -> Result {
             pad_or_crop(b, x, fill, &padding)
         }
     }
+}
+
+/// The same amounts, spelled so that the number of padded elements is not too long an expression.
+fn simplified(b: &mut Builder, x: Value, mut padding: Vec<Edges>) -> Result<Vec<Edges>> {
+    let axes = b.shape(x).iter().zip(&padding);
+    let padded = Vec::from_iter(axes.map(|(size, (before, after))| size + before + after));
+    if padded.iter().map(|size| size.terms().len()).fold(1, usize::saturating_mul) > MOST_TERMS {
+        let values = padded.iter().map(|size| b.size_value(size, DType::I64));
+        let values: Vec<Value> = values.collect::<Result<_>>()?;
+        for (axis, size) in ops::measure_all(b, &values)?.into_iter().enumerate() {
+            padding[axis].1 = size - &b.shape(x)[axis] - &padding[axis].0;
+        }
+    }
+    Ok(padding)
 }
 
 pub fn center(b: &mut Builder, n: &mut Call) -> Result {
