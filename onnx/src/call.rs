@@ -202,6 +202,7 @@ impl<'a, 'm> Call<'a, 'm> {
         if let Some(value) = self.optional(index)
             && let [len] = b.shape(value)
             && !self.folder.follows_from_inputs(len)
+            && self.folder.possible(len).is_none_or(|all| all.contains(&(usual as i64)))
         {
             let is_usual = Condition::equal(len, usual);
             let complaint = "an operand whose length varies does not have the usual one";

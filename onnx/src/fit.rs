@@ -100,6 +100,20 @@ pub(crate) fn ports(inputs: &[Input], given: &Given<'_>) -> Vec<Port> {
     ports
 }
 
+/// The ports with a symbol of its own for each variable size, and the first size that was tied to
+/// another, if any was.
+pub(crate) fn untied(ports: &[Port]) -> Option<(Vec<Port>, Size)> {
+    let (mut ports, mut seen, mut tied) = (ports.to_vec(), FxHashSet::default(), None);
+    let sizes = ports.iter_mut().flat_map(|port| &mut port.ty.shape);
+    for (at, size) in sizes.filter(|size| size.as_const().is_none()).enumerate() {
+        let old = std::mem::replace(size, Size::symbol(&format!("untied{at}")));
+        if old.as_symbol().is_none_or(|symbol| !seen.insert(symbol.clone())) {
+            tied.get_or_insert(old);
+        }
+    }
+    Some((ports, tied?))
+}
+
 /// The ports, with this rank for each that declares none.
 pub(crate) fn of_rank(ports: &[Port], rank: usize) -> Vec<Port> {
     let mut ports = ports.to_vec();

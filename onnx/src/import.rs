@@ -1,5 +1,7 @@
 //! Importing the initializers and nodes of a graph, in a scope of names.
 
+use std::cell::RefMut;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Key;
 use tenfuse_ir::{Builder, Graph, Op, Origin, Port, Result, Tensor, ensure, error, limits};
@@ -8,7 +10,7 @@ use tenfuse_ops::bits::split_pairs;
 use crate::call::{Attributes, Call};
 use crate::custom::{self, Operators};
 use crate::external::ExternalData;
-use crate::fold::{Assumed, Folder};
+use crate::fold::{Assumed, Folder, Presumed};
 use crate::function::Functions;
 use crate::inputs::{Input, declared_shape};
 use crate::item::{Item, Narrow, truth};
@@ -86,6 +88,10 @@ impl<'a> Importer<'a> {
         limits::check_nodes(self.spent)
     }
 
+    fn presumed(&self) -> RefMut<'_, Presumed> {
+        self.folder.presumptions.made.borrow_mut()
+    }
+
     /// Adds the model's inputs. `ports` has the type of each in this import, unless it is absent.
     pub fn inputs(&mut self, declared: &'a [Input], ports: &[Port]) -> Result<()> {
         let mut ports = ports.iter().peekable();
@@ -130,8 +136,10 @@ impl<'a> Importer<'a> {
     ) -> Result<()> {
         let items = self.body(graph, initializers)?;
         for (output @ proto::ValueInfo { name, .. }, item) in graph.output.iter().zip(items) {
+            let checks = self.presumed().checks;
             let added = self.output(output, item);
             added.map_err(|error| error.at(format_args!("output '{name}'")))?;
+            self.presumed().follow(checks, std::iter::empty(), std::slice::from_ref(name));
         }
         Ok(())
     }
@@ -227,7 +235,9 @@ impl<'a> Importer<'a> {
         for node in order::sorted(nodes, is_given)? {
             self.builder.set_origin(origin(node));
             let (spent, made) = (self.spent, self.builder.nodes().len());
+            let checks = self.presumed().checks;
             self.node(node).map_err(|error| error.at(origin(node)))?;
+            self.presumed().follow(checks, order::reads(node), &node.output);
             spectra.follow(self, node).map_err(|error| error.at(origin(node)))?;
             // Those of a function or a subgraph have been counted already.
             let own = (self.builder.nodes().len() - made).saturating_sub(self.spent - spent);

@@ -138,8 +138,12 @@ impl<'a> Start<'a> {
                     open.push(Key::Size(condition.left));
                 }
             } else {
-                let may_help = given.scope == Scope::Partial && error.kind() == ErrorKind::Model;
-                open = if may_help { self.misdeclared_scalars(external)? } else { Vec::new() };
+                if given.scope == Scope::Partial && error.kind() == ErrorKind::Model {
+                    open = match self.misdeclared_size(external, &terms) {
+                        Some(key) => vec![key],
+                        None => self.misdeclared_scalars(external)?,
+                    };
+                }
                 if open.is_empty() {
                     return Err(error);
                 }
@@ -163,6 +167,13 @@ impl<'a> Start<'a> {
         }
         let failure = self.with_ports(&ports).attempt(external, &Terms::loosest())?.err();
         Ok(if failure.is_none_or(|failure| !failure.keys.is_empty()) { keys } else { Vec::new() })
+    }
+
+    /// A size that the declarations tie to another, if the model is valid where they all differ.
+    fn misdeclared_size(&self, external: &mut ExternalData, terms: &Terms) -> Option<Key> {
+        let (ports, size) = fit::untied(self.ports)?;
+        let failure = self.with_ports(&ports).attempt(external, terms).ok()?.err();
+        failure.is_none_or(|failure| !failure.keys.is_empty()).then_some(Key::Size(size))
     }
 
     fn with_ports<'b>(&'b self, ports: &'b [Port]) -> Start<'b> {
@@ -252,14 +263,9 @@ impl<'a> Start<'a> {
         let mut ranks = (1..=5).filter(|_| self.graph.output.iter().any(is_untyped));
         let inferred = ranks.find_map(|rank| {
             let ports = fit::of_rank(self.ports, rank);
-            Some(
-                self.with_ports(&ports)
-                    .attempt(external, &Terms::loosest())
-                    .ok()?
-                    .ok()?
-                    .0
-                    .output_ports(),
-            )
+            let ports = fit::untied(&ports).map_or(ports, |(untied, _)| untied);
+            let attempt = self.with_ports(&ports).attempt(external, &Terms::loosest());
+            Some(attempt.ok()?.ok()?.0.output_ports())
         });
         let port = |output: &proto::ValueInfo| match inferred
             .iter()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tenfuse_host::Sources;
 use tenfuse_ir::graph::{Given, Scope, Source};
-use tenfuse_ir::{Error, Graph, Port, Result};
+use tenfuse_ir::{Error, Graph, Guard, Port, Result};
 
 use crate::custom::Operators;
 use crate::external::ExternalData;
@@ -63,6 +63,14 @@ impl Source for Kept {
 
     fn presumes_ranks(&self) -> bool {
         self.reliance.presumed.of_ranks.is_some()
+    }
+
+    fn presumes(&self, guard: &Guard) -> bool {
+        self.reliance.presumed.complaints.contains(&*guard.complaint)
+    }
+
+    fn needs_checks(&self, output: &str) -> bool {
+        self.reliance.presumed.reliant.contains(output)
     }
 
     fn build(&self, given: &Given<'_>) -> Result<Graph> {

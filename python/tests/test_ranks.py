@@ -1,10 +1,13 @@
 """Calls that break what an import presumes, and ranks that depend on inputs or on data."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import pytest
 from models import Check, written
 from traced import Array, assert_close, normal
@@ -45,6 +48,14 @@ def test_sizes_that_must_agree_are_still_refused_by_name() -> None:
         module.run({"a": normal(5), "b": normal(4)})
 
 
+def test_a_model_that_is_valid_only_if_sizes_with_one_name_differ(check: Check) -> None:
+    text = """(float[n] a, float[n] b) => (y) <int64[1] one = {1}> { p = Shape(a) q = Shape(b)
+        more = Sub(p, q) gaps = Sub(more, one) y = ConstantOfShape(gaps) }"""
+    check(text, lambda a, b: np.zeros(len(a) - len(b) - 1), (normal(5), normal(2)))
+    with pytest.raises(tenfuse.ModelError, match="ConstantOfShape"):
+        tenfuse.load(written(text.replace("Sub(p, q)", "Sub(p, p)")))
+
+
 def test_a_scalar_may_come_in_any_shape(check: Check) -> None:
     text = """(float s, int64 n) => (y, r) <int64 zero = {0}, int64 one = {1}>
         { y = Neg(s) r = Range(zero, n, one) }"""
@@ -67,6 +78,50 @@ def test_a_shape_follows_a_rank_from_data(check: Check) -> None:
         return np.zeros((*at.shape, 2)), at[..., None]
 
     check(text, expected, *COUNTS)
+
+
+def test_a_shape_from_a_branch_has_only_the_lengths_of_its_arms(check: Check) -> None:
+    text = """(float[n] x) => (y) { s = ReduceSum(x) c = Cast <to = 9> (s) n = Shape(x)
+        own = If(c) <then_branch = a () => (p) { p = Identity(n) },
+                     else_branch = b () => (q) { q = Concat <axis = 0> (n, n) }>
+        y = ConstantOfShape(own) }"""
+    assert len(tenfuse.load(written(text)).outputs[0].shape) == 2
+    check(text, lambda x: np.zeros(4 if x.any() else (4, 4)), *COUNTS[1:3])
+
+
+def test_axes_follow_a_rank_from_data(check: Check) -> None:
+    text = f"""(float[n] x) => (y) <int64 zero = {{0}}, int64 one = {{1}}> {{ {SELECTED}
+        s = Squeeze(t) own = Shape(s) rank = Size(own) all = Range(zero, rank, one)
+        y = ReduceSum <keepdims = 0> (s, all) }}"""
+    check(text, lambda x: np.argwhere(x).sum(), *COUNTS[:2])
+
+
+def test_many_ranks_from_data_are_joined_at_once() -> None:
+    parts = [f"s{at}" for at in range(24)]
+    each = " ".join(f"t{s} = NonZero(x) {s} = Squeeze(t{s})" for s in parts)
+    text = f"""(float[n, m] x) => (y) {{ {each} y = Concat <axis = 0> ({", ".join(parts)}) }}"""
+    module = tenfuse.compile(written(text), "interp")
+    assert module.run({"x": F([[0, 1]])})["y"].tolist() == [0, 1] * 24
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{SELECTED} s = Squeeze(t) y = Shape(s)",
+        f"{SELECTED} y = Squeeze(t)",
+        """k = Cast <to = 7> (x) n = ReduceMax <keepdims = 0> (k) y = Loop(n, "", n)
+        <body = b (i, go, old) => (on, new) { on = Identity(go) new = Add(old, k) }>""",
+        """m = ReduceMax(x) c = Cast <to = 9> (m) s = If(c) <then_branch = a () => (p)
+        { p = Squeeze(x) }, else_branch = b () => (q) { q = Squeeze(x) }>
+        r = Shape(s) y = Size(r)""",
+    ],
+)
+def test_an_output_is_the_same_when_it_is_asked_for_alone(body: str) -> None:
+    text = f"(float[n] x) => (y, z) {{ {body} z = Neg(x) }}"
+    session = tenfuse.InferenceSession(written(text).SerializeToString())
+    for x in [*COUNTS[:3], F([1])]:
+        (alone,), (together, _) = session.run(["y"], {"x": x}), session.run(None, {"x": x})
+        np.testing.assert_array_equal(alone, together, strict=True)
 
 
 def test_a_model_that_is_valid_only_for_a_size_of_1(check: Check) -> None:
@@ -105,6 +160,17 @@ def test_a_loop_collects_a_rank_from_data(check: Check) -> None:
     text = f"""(float[n] x, int64 k) => (y) {{ y = Loop(k, "")
         <body = b (i, go) => (on, s) {{ on = Identity(go) {SELECTED} s = Squeeze(t) }}> }}"""
     check(text, lambda x, k: [np.argwhere(x).squeeze()] * int(k), *[(x, 2) for x in COUNTS])
+
+
+def test_no_iterations_collect_what_the_body_declares(check: Check) -> None:
+    text = """(float[n, 2] x, int64 k) => (y, z) <int64[1] zero = {0}, int64[1] one = {1}> {
+        rows, z = Loop(k, "") <body = b (i, go) => (on, float[1, 2] row, float[2] s) {
+            on = Identity(go) from = Unsqueeze(i, zero) to = Add(from, one) row = Slice(x, from, to)
+            n = Shape <end = 1> (row) c = Equal(n, one)
+            s = If(c) <then_branch = a () => (p) { p = Squeeze(row, zero) },
+                       else_branch = e () => (q) { q = Identity(row) }> }>
+        y = Squeeze(rows, one) }"""
+    check(text, lambda x, k: (x[:k], x[:k]), *[(normal(3, 2), k) for k in (0, 2)])
 
 
 def test_a_branch_that_cannot_be_fails_only_when_it_is_taken() -> None:
@@ -200,6 +266,18 @@ def test_gradients_of_every_variant(text: str) -> None:
         assert_close([outputs["dy_dx"], outputs["dy_dw"]], [2 * x @ W @ W.T, 2 * x.T @ x @ W])
 
 
+def test_a_cotangent_has_the_rank_that_data_gives_its_output() -> None:
+    graph = tenfuse.load(written(BY_DATA.replace("float[b, 3] x", "float[] x"), w=W))
+    module = tenfuse.compile(tenfuse.grad(graph, "y", ["w"], cotangent="dy"), "cpu")
+    for x in BATCHES:
+        dy = normal(len(x), 2)
+        outputs = module.run({"x": x, "dy": dy.squeeze()})
+        assert_close(outputs["y"], ((x @ W) ** 2).squeeze())
+        assert_close(outputs["dy_dw"], 2 * x.T @ (x @ W * dy))
+    with pytest.raises(tenfuse.InputError, match="rank"):
+        module.run({"x": BATCHES[1], "dy": normal(1, 2)})
+
+
 def test_a_deferred_gradient_checks_its_names_at_once() -> None:
     graph = tenfuse.load(written(ANY_RANK, w=W))
     assert [port.name for port in graph.weights] == ["w"]
@@ -251,6 +329,21 @@ def test_variants_survive_saving_and_can_be_profiled_and_fixed(text: str) -> Non
     assert_close(module.run({"x": x})["y"], expected)
     assert '"kind":"kernel"' in module.profile({"x": x}).to_json()
     assert_close(tenfuse.compile(graph.specialize({"x": x}), "cpu").run({})["y"], expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "said"),
+    [
+        (SQUEEZED, "run m.onnx", "y: f32[2]"),
+        (SQUEEZED, "inspect m.onnx", "memory for one call"),
+        (ANY_RANK, "inspect m.onnx --inputs in.npz", "x_0=2, x_1=3"),
+    ],
+)
+def test_the_command_line_finds_sizes(text: str, line: str, said: str, tmp_path: Path) -> None:
+    onnx.save(written(text, w=W), tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", x=normal(2, 3))
+    command = [sys.executable, "-m", "tenfuse", *line.split()]
+    assert said in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
 def test_carried_state_passes_between_variants() -> None:

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::graph::{Change, Declared};
+use tenfuse_ir::graph::{Change, Declared, Given};
 use tenfuse_ir::{Builder, Graph, Op, Port, Result, Tensor, ensure};
 use tenfuse_passes::{Differentiated, differentiate, no_such};
 
@@ -60,20 +60,44 @@ pub fn grad_with(
     let mut weights = graph.weights()?;
     weights.retain(|(name, _)| wrt.iter().any(|own| **own == **name));
     let cotangent = options.cotangent.clone();
-    graph.changed(Arc::new(Gradient { of: of.into(), wrt, cotangent, weights }))
+    graph.changed(Arc::new(Gradient { of: of.into(), wrt, cotangent, weights, rank: None }))
 }
 
+#[derive(Clone)]
 struct Gradient {
     of: String,
     wrt: Vec<String>,
     cotangent: Option<String>,
     /// Those that `wrt` names. A variant lacks the weights of a branch that it never takes.
     weights: Vec<(Arc<str>, Tensor)>,
+    /// The rank of the cotangent, in the variant for a call.
+    rank: Option<usize>,
 }
 
 impl Gradient {
     fn output(&self, name: &str) -> String {
         format!("d{}_d{name}", self.of)
+    }
+
+    fn rank_in(&self, given: &Given<'_>) -> Option<usize> {
+        Some(given.tensor(self.cotangent.as_ref()?)?.shape().len())
+    }
+
+    /// An output whose rank depends on data is flat. This gives it the rank of the cotangent.
+    fn unflatten(&self, b: &mut Builder) -> Result<()> {
+        let beside = Graph::shape_output(&self.of);
+        let shape = b.outputs().iter().find(|output| output.name == beside).map(|x| x.value);
+        let Some((shape, rank)) = shape.zip(self.rank) else { return Ok(()) };
+        b.set_origin(b[shape].origin.clone());
+        let shape =
+            b.conform(shape, &[rank.into()], "the cotangent does not have the output's rank")?;
+        let shape = b.measure(shape)?;
+        for output in b.take_outputs().into_iter().filter(|output| output.name != beside) {
+            let is_flat = output.name == self.of;
+            let value = if is_flat { b.reshape(output.value, &shape)? } else { output.value };
+            b.output(&output.name, value)?;
+        }
+        Ok(())
     }
 }
 
@@ -84,6 +108,7 @@ impl Change for Gradient {
         for (name, tensor) in self.weights.iter().filter(|(name, _)| !own.contains(name)) {
             b.add(Op::weight(name.clone(), tensor.clone(), true), &[])?;
         }
+        self.unflatten(&mut b)?;
         let (whole, wrt) = (b.finish()?, Vec::from_iter(self.wrt.iter().map(String::as_str)));
         let Differentiated { mut builder, gradients, .. } =
             reading(graph, || differentiate(&whole, &self.of, &wrt, self.cotangent.as_deref()))?;
@@ -91,6 +116,14 @@ impl Change for Gradient {
             builder.output(&self.output(name), gradient)?;
         }
         builder.finish()
+    }
+
+    fn fitted(&self, given: &Given<'_>) -> Option<Arc<dyn Change>> {
+        Some(Arc::new(Self { rank: Some(self.rank_in(given)?), ..self.clone() }))
+    }
+
+    fn serves(&self, given: &Given<'_>) -> bool {
+        self.rank.zip(self.rank_in(given)).is_none_or(|(own, given)| own == given)
     }
 
     fn deferred(&self, stub: &Graph, Declared { outputs, .. }: &mut Declared) -> Result<Graph> {

@@ -41,7 +41,10 @@ impl Graph {
 
     fn select(&self, names: &[String]) -> Result<Self> {
         let outputs = || self.outputs.iter().filter(|output| names.contains(&output.name));
-        let needed = self.needed_for(outputs().map(|output| output.value));
+        // A rank that was presumed leaves no trace in the operands of the nodes that rely on it.
+        let relies = self.source().is_some_and(|x| outputs().any(|own| x.needs_checks(&own.name)));
+        let checks = if relies { self.checks() } else { Vec::new() };
+        let needed = self.needed_for(outputs().map(|output| output.value).chain(checks));
         let binders = self.binders();
         let is_bound =
             |symbol: &Arc<str>| binders.get(symbol).copied().flatten().is_none_or(|at| needed[at]);
@@ -62,6 +65,18 @@ impl Graph {
         let kept = reached.into_iter().map(|name| (name.clone(), self.functions[name].clone()));
         graph.functions = Arc::new(kept.collect());
         Ok(graph)
+    }
+
+    /// The nodes that find out whether the graph's presumptions hold.
+    fn checks(&self) -> Vec<Value> {
+        let (binders, own) = (self.binders(), self.guards.iter().filter(|x| self.presumes(x)));
+        let measures = own.flat_map(guarded).filter_map(|symbol| *binders.get(&symbol)?);
+        let presumes = |name| self.functions[name].guards.iter().any(|guard| self.presumes(guard));
+        let controls = self.nodes().filter_map(|(value, node)| {
+            let Op::Control(control, _) = &node.op else { return None };
+            self.reached(control.functions()).into_iter().any(presumes).then_some(value)
+        });
+        measures.chain(controls).collect()
     }
 
     /// Whether these values depend on each node, through an operand, a size or a guard.

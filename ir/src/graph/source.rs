@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{Builder, Graph, Op};
-use crate::{Error, Port, Result, Size, Tensor, ensure, list};
+use crate::{Error, Guard, Port, Result, Size, Tensor, ensure, list};
 
 /// Something about a call that decides the structure of a graph.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,6 +96,12 @@ pub trait Source: Send + Sync {
     /// Whether it relies on ranks that ordinary calls may not have.
     fn presumes_ranks(&self) -> bool;
 
+    /// Whether a guard of the graph is only presumed, so that a call which breaks it gets a variant.
+    fn presumes(&self, guard: &Guard) -> bool;
+
+    /// Whether an output may rely on a presumption that only the graph's nodes can check.
+    fn needs_checks(&self, output: &str) -> bool;
+
     /// A graph that serves these inputs. It is deferred if they leave a key open.
     fn build(&self, given: &Given<'_>) -> Result<Graph>;
 }
@@ -131,6 +137,16 @@ pub trait Change: Send + Sync + 'static {
     fn fixed(&self) -> &[(String, Tensor)] {
         &[]
     }
+
+    /// The change to make for a call, if that is another than this.
+    fn fitted(&self, _given: &Given<'_>) -> Option<Arc<dyn Change>> {
+        None
+    }
+
+    /// Whether what it makes is right for these inputs.
+    fn serves(&self, _given: &Given<'_>) -> bool {
+        true
+    }
 }
 
 impl<F: Fn(&Graph) -> Result<Graph> + Send + Sync + 'static> Change for F {
@@ -146,7 +162,7 @@ struct Changed {
 
 impl Source for Changed {
     fn serves(&self, given: &Given<'_>) -> bool {
-        self.source.serves(&given.with(self.change.fixed()))
+        self.change.serves(given) && self.source.serves(&given.with(self.change.fixed()))
     }
 
     fn excuses(&self, error: &Error) -> bool {
@@ -157,8 +173,18 @@ impl Source for Changed {
         self.source.presumes_ranks()
     }
 
+    fn presumes(&self, guard: &Guard) -> bool {
+        self.source.presumes(guard)
+    }
+
+    /// The change may have made the output from any other.
+    fn needs_checks(&self, _output: &str) -> bool {
+        true
+    }
+
     fn build(&self, given: &Given<'_>) -> Result<Graph> {
-        self.source.build(&given.with(self.change.fixed()))?.changed(self.change.clone())
+        let change = self.change.fitted(given).unwrap_or_else(|| self.change.clone());
+        self.source.build(&given.with(change.fixed()))?.changed(change)
     }
 }
 
@@ -185,6 +211,12 @@ impl Graph {
     #[doc(hidden)]
     pub fn source(&self) -> Option<&dyn Source> {
         self.source.as_deref()
+    }
+
+    /// Whether a call that breaks this guard, of the graph or of a function, gets a variant.
+    #[doc(hidden)]
+    pub fn presumes(&self, guard: &Guard) -> bool {
+        self.source().is_some_and(|source| source.presumes(guard))
     }
 
     /// Makes a graph of inputs and weights into a deferred one, which must then get a source.

@@ -85,7 +85,17 @@ impl<'a> Importer<'a> {
                 Err(error) => return Err(error),
             }
         }
-        let ((mut otherwise, no), (mut then, yes)) = (arms.remove(1), arms.remove(0));
+        let (otherwise, then) = (arms.remove(1), arms.remove(0));
+        self.join(condition, &captures, [then, otherwise])
+    }
+
+    /// Adds the branch between two arms that take these captures.
+    pub(super) fn join(
+        &mut self,
+        condition: Value,
+        captures: &Captures<'a>,
+        [(mut then, yes), (mut otherwise, no)]: [(Part, Vec<Item>); 2],
+    ) -> Result<Vec<Item>> {
         ensure!(yes.len() == no.len(), Model, "the branches have different numbers of results");
         let (mut forms, mut ours, mut theirs) = (Vec::new(), Vec::new(), Vec::new());
         for (yes, no) in yes.iter().zip(&no) {
@@ -94,10 +104,15 @@ impl<'a> Importer<'a> {
             form.flatten(&mut otherwise.builder, Some(no), &mut theirs)?;
             forms.push(form);
         }
-        let types = ours.iter().zip(&theirs);
-        let types = types
-            .map(|(&a, &b)| self.outside(then.builder[a].ty.clone(), &otherwise.builder[b].ty))
-            .collect();
+        let mut types = Vec::new();
+        for (&a, &b) in ours.iter().zip(&theirs) {
+            let (a, b) = (&then.builder[a].ty, &otherwise.builder[b].ty);
+            let ty = self.outside(a.clone(), b);
+            if let ([len], [a], [b]) = (&ty.shape[..], &a.shape[..], &b.shape[..]) {
+                self.folder.note_choice(len, [(&then.folder, a), (&otherwise.folder, b)]);
+            }
+            types.push(ty);
+        }
         let control = Control::If(
             self.builder.close("then", then.builder, &ours)?,
             self.builder.close("else", otherwise.builder, &theirs)?,

@@ -1,6 +1,8 @@
 //! Importing a node once for each rank, length or axis that data may give it, in branches.
 
-use tenfuse_ir::{Builder, Condition, DType, Op, Relation, Result, Scalar, Size, Tensor, bail};
+use tenfuse_ir::{
+    Builder, Condition, DType, ErrorKind, Op, Relation, Result, Scalar, Size, Tensor, bail, error,
+};
 
 use crate::fold::Doubt;
 use crate::import::{Importer, Named};
@@ -15,8 +17,8 @@ const MOST_CASES: i64 = 1024;
 
 /// One possibility.
 enum Case<'a> {
-    /// The operand with this name is this one of its choices.
-    Choice(&'a str, usize),
+    /// The operands with these names have this rank.
+    Rank(Vec<&'a str>, usize),
     Length(&'a str, Size),
     Elements(&'a str, Tensor),
     Fact(Condition, bool),
@@ -48,21 +50,31 @@ impl<'a> Importer<'a> {
     }
 
     /// The cases for the first operand whose rank depends on data, unless the node only passes it on.
+    /// They also settle the operands that must have the same rank.
     fn choices(&mut self, node: &'a proto::Node) -> Result<Option<Cases<'a>>> {
         let used = match node.op_type.as_str() {
             _ if self.functions.find(node).is_some() => 0,
             "Loop" => 2,
             _ => node.input.len(),
         };
-        let found =
-            node.input.iter().take(used).find_map(|name| match self.values.get(&**name)? {
-                Item::Ranked(ranked) => Some((name.as_str(), ranked.clone())),
+        let mut found =
+            node.input.iter().take(used).filter_map(|name| match self.values.get(&**name)? {
+                Item::Ranked(ranked) => Some((name.as_str(), ranked)),
                 _ => None,
             });
-        let Some((name, ranked)) = found else { return Ok(None) };
-        let ranks = ranked.ranks(&self.builder).into_iter().enumerate();
-        let all = ranks.map(|(at, rank)| (rank as i64, Case::Choice(name, at))).collect();
-        Ok(Some(Cases { index: ranked.measured(&mut self.builder, &mut self.folder)?, all }))
+        let Some((name, first)) = found.next() else { return Ok(None) };
+        let (b, mut names) = (&mut self.builder, vec![name]);
+        let index = first.measured(b, &mut self.folder)?;
+        // Taking the parts of a Concat one by one would double the work with each.
+        for (name, other) in found.filter(|_| node.op_type == "Concat") {
+            let agrees = Condition::equal(other.measured(b, &mut self.folder)?, &index);
+            b.require(agrees, "the tensors to join differ in rank")?;
+            names.push(name);
+        }
+        names.sort_unstable();
+        names.dedup();
+        let case = |rank: usize| (rank as i64, Case::Rank(names.clone(), rank));
+        Ok(Some(Cases { index, all: first.ranks(b).into_iter().map(case).collect() }))
     }
 
     /// The cases that would settle a doubt, if there are few.
@@ -97,8 +109,11 @@ impl<'a> Importer<'a> {
                 Condition::at_most(ty.count(), LONGEST),
                 "a list of varying length is too long",
             )?;
-            let all = (0..=LONGEST).map(|len| (len, Case::Length(name, len.into()))).collect();
-            return Ok(Some(Cases { index: ty.count(), all }));
+            let possible = self.folder.possible(&ty.count());
+            let lens =
+                (0..=LONGEST).filter(|len| possible.as_ref().is_none_or(|x| x.contains(len)));
+            let all = Vec::from_iter(lens.map(|len| (len, Case::Length(name, len.into()))));
+            return Ok((!all.is_empty()).then(|| Cases { index: ty.count(), all }));
         };
         // An axis counts from either end, and may be one of those that the node adds.
         let ranks = node.input.iter().filter_map(tensor).map(|x| b[x].ty.rank() as i64);
@@ -139,11 +154,23 @@ impl<'a> Importer<'a> {
         }
         let named = names.into_iter().filter_map(|x| Some((x, self.values.get(x)?.clone())));
         let (captures, mut possible) = (self.captures(named.collect())?, Vec::new());
-        let mut faults = Vec::new();
+        let (mut arms, mut faults) = (Vec::new(), Vec::new());
         for (number, case) in all {
             match self.arm(&captures, |this, named| this.in_case(node, &case, named)) {
-                Ok(_) => possible.push((number, case)),
+                Ok(arm) => {
+                    possible.push((number, case));
+                    arms.extend((arms.len() <= 2).then_some(arm));
+                }
                 Err(error) if self.is_impossible(&error) => faults.push((number, error)),
+                // A long list of axes has too many combinations, but the list may never be so long.
+                Err(error)
+                    if matches!(case, Case::Length(..))
+                        && error.kind() == ErrorKind::Unsupported
+                        && !possible.is_empty() =>
+                {
+                    self.folder.wants.clear();
+                    faults.push((number, error));
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -157,6 +184,11 @@ impl<'a> Importer<'a> {
         // With no branch to make, later nodes can rely on the case too.
         if let [(_, only)] = &possible[..] {
             return self.in_this_scope(node, only);
+        }
+        // A case may have cases of its own, so importing it again would double the work at each level.
+        if let Ok(arms) = arms.try_into() {
+            let is_first = self.builder.size_value(&index.less(possible[1].0), DType::Bool)?;
+            return self.join(is_first, &captures, arms);
         }
         self.among(node, &index, &possible, captures.named)
     }
@@ -194,12 +226,17 @@ impl<'a> Importer<'a> {
 
     /// Gives an item for each result. One that the node does not name is a placeholder.
     fn in_this_scope(&mut self, node: &'a proto::Node, case: &Case<'a>) -> Result<Vec<Item>> {
-        match case {
-            Case::Fact(condition, holds) => self.folder.facts.push((condition.clone(), *holds)),
-            Case::Choice(name, _) | Case::Length(name, _) | Case::Elements(name, _) => {
-                let item = narrowed(&mut self.builder, &self.values[name], case)?;
-                self.values.insert(name, item);
+        let names = match case {
+            Case::Fact(condition, holds) => {
+                self.folder.facts.push((condition.clone(), *holds));
+                &[]
             }
+            Case::Rank(names, _) => &names[..],
+            Case::Length(name, _) | Case::Elements(name, _) => std::slice::from_ref(name),
+        };
+        for name in names {
+            let item = narrowed(&mut self.builder, &self.values[name], case)?;
+            self.values.insert(name, item);
         }
         let results = self.results(node)?.into_iter().take(node.output.len());
         let mut unnamed = || Item::Tensor(crate::item::truth(&mut self.builder, false));
@@ -209,7 +246,10 @@ impl<'a> Importer<'a> {
 
 fn narrowed(b: &mut Builder, item: &Item, case: &Case<'_>) -> Result<Item> {
     Ok(Item::Tensor(match (item, case) {
-        (Item::Ranked(ranked), Case::Choice(_, at)) => ranked.choices[*at],
+        (Item::Ranked(ranked), Case::Rank(_, rank)) => {
+            let own = ranked.choices.iter().find(|&&choice| b[choice].ty.rank() == *rank);
+            *own.ok_or_else(|| error!(Model, "the operands differ in rank"))?
+        }
         (&Item::Tensor(x), Case::Length(_, len)) => {
             b.conform(x, std::slice::from_ref(len), "a list has changed its length")?
         }

@@ -8,6 +8,7 @@ use tenfuse_ir::{
 use tenfuse_ops::{single, steps};
 
 use crate::import::{Importer, Named};
+use crate::inputs::declared_shape;
 use crate::item::{Form, Item, truth};
 use crate::proto;
 
@@ -34,10 +35,12 @@ impl<'a> Importer<'a> {
         })?;
         // With a count and no condition, the specification has the body's condition ignored.
         let heeds_condition = condition.is_some() || trips.is_none();
-        self.iterate(trips, condition, initial, named, &|this, step| {
+        let kept = Vec::len(&initial);
+        let declared = || body.output.iter().skip(1 + kept).map(declared_shape);
+        let mut items = self.iterate(trips, condition, initial, named, &|this, step| {
             let mut arguments = Vec::new();
             for (value, declared) in [step.counter, step.condition].into_iter().zip(&body.input) {
-                let rank = crate::inputs::declared_shape(declared).map_or(0, <[_]>::len);
+                let rank = declared_shape(declared).map_or(0, <[_]>::len);
                 arguments.push(Item::Tensor(this.builder.reshape(value, &vec![Size::ONE; rank])?));
             }
             arguments.extend(step.carried);
@@ -48,8 +51,40 @@ impl<'a> Importer<'a> {
                 again => again.tensor()?,
             };
             let again = single(&mut this.builder, again)?;
+            for (item, shape) in results.iter_mut().skip(kept).zip(declared()) {
+                if let (Item::Ranked(ranked), Some(shape)) = (&item, shape)
+                    && let Some(value) =
+                        ranked.presumed(&mut this.builder, &mut this.folder, Some(shape.len()))?
+                {
+                    *item = Item::Tensor(value);
+                }
+            }
             Ok((heeds_condition.then_some(again), results))
-        })
+        })?;
+        for (item, shape) in items.iter_mut().skip(kept).zip(declared()) {
+            if let (Item::Tensor(stack), Some(shape)) = (item, shape) {
+                *stack = self.declared_if_empty(*stack, shape)?;
+            }
+        }
+        Ok(items)
+    }
+
+    /// What a loop has collected. In no iterations, a size that only those could decide is as the
+    /// body declares it.
+    fn declared_if_empty(&mut self, stack: Value, declared: &[proto::Dimension]) -> Result<Value> {
+        let mut shape = self.builder.shape(stack).to_vec();
+        if shape.len() != declared.len() + 1 {
+            return Ok(stack);
+        }
+        let none = Size::ONE - shape[0].minimum(1);
+        for (size, declared) in shape[1..].iter_mut().zip(declared) {
+            if let Some(fixed @ 1..) = declared.dim_value.and_then(|size| i32::try_from(size).ok())
+                && !self.folder.follows_from_inputs(size)
+            {
+                *size = &*size + (Size::from(fixed) - &*size) * &none;
+            }
+        }
+        self.builder.reshape(stack, &shape)
     }
 
     /// Runs `body` at most `trips` times, and while the condition holds.

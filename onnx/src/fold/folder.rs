@@ -1,6 +1,7 @@
 //! What is known of each value so far.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -64,6 +65,10 @@ pub(crate) struct Folder {
     pub presumptions: Rc<Presumptions>,
     /// Conditions on data that the enclosing branches have decided.
     pub facts: Vec<(Condition, bool)>,
+    /// The values that a branch may have given to a symbol.
+    pub(super) chosen: FxHashMap<Arc<str>, BTreeSet<i64>>,
+    /// Whether this is a function, and not the outermost graph.
+    pub(super) is_inner: bool,
     /// The function's draw. The outermost graph gets one when it first needs it.
     pub draw: Option<Value>,
 }
@@ -81,6 +86,8 @@ impl Folder {
             work,
             streams: self.streams.clone(),
             facts: self.facts.clone(),
+            chosen: self.chosen.clone(),
+            is_inner: true,
             ..Self::new(self.assumed.clone(), self.presumptions.clone())
         }
     }

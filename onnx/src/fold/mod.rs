@@ -6,6 +6,7 @@
 mod demand;
 mod folder;
 mod measure;
+mod possible;
 mod presume;
 mod ratio;
 mod symbolic;

@@ -5,7 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::{Builder, Condition, Error, Result, error};
 
 use super::folder::Folder;
@@ -32,12 +32,30 @@ pub(crate) struct Presumed {
     /// The first condition that a rank follows from, and whether any such depends on data.
     pub of_ranks: Option<Condition>,
     ranks_of_data: bool,
+    /// Those of the guards that are presumptions.
+    pub complaints: FxHashSet<String>,
+    /// How many of those guards a node has to check: they read data, or are in a function.
+    pub checks: usize,
+    /// The names of the values that may rely on such a guard.
+    pub reliant: FxHashSet<String>,
 }
 
 impl Presumed {
     /// Whether these sizes of the inputs agree, as far as they tell.
     pub fn allows(&self, sizes: &Sizes) -> bool {
         self.conditions.iter().all(|(own, &was)| decide(own, sizes).is_none_or(|is| is == was))
+    }
+
+    /// Notes values that were made from others, starting when there were this many checks.
+    pub fn follow<'a>(
+        &mut self,
+        checks: usize,
+        mut read: impl Iterator<Item = &'a str>,
+        made: &[String],
+    ) {
+        if self.checks > checks || (checks > 0 && read.any(|name| self.reliant.contains(name))) {
+            self.reliant.extend(made.iter().filter(|name| !name.is_empty()).cloned());
+        }
     }
 
     /// With a wrong rank, any later guard may be wrong too, and may be checked first.
@@ -82,13 +100,15 @@ impl Folder {
             return Ok(None);
         }
         let (holds, mut made) = (known.unwrap_or(true), terms.made.borrow_mut());
-        if !is_early {
-            made.of_data = true;
-            return b.require(condition, &format!("{complaint}{MARK}")).map(|()| Some(true));
+        if is_early {
+            made.conditions.insert(condition.clone(), holds);
         }
-        made.conditions.insert(condition.clone(), holds);
         if holds {
-            b.require(condition, complaint)?;
+            let complaint = format!("{complaint}{}", if is_early { "" } else { MARK });
+            b.require(condition, &complaint)?;
+            made.complaints.insert(complaint);
+            made.of_data |= !is_early;
+            made.checks += usize::from(!is_early || self.is_inner);
         }
         Ok(Some(holds))
     }

@@ -108,7 +108,8 @@ pub fn describe(graph: &Graph, sizes: &Bindings) -> Result<Option<String>> {
 /// Takes sizes from `--dim`, and guesses the rest. A size that leads a shape is a batch: 1.
 pub fn guess_sizes(graph: &Graph, call: &Call) -> Result<Bindings> {
     let ports = graph.input_ports();
-    let guards = graph.staged_guards().remove(&None).unwrap_or_default();
+    let mut guards = graph.staged_guards().remove(&None).unwrap_or_default();
+    guards.retain(|guard| !graph.presumes(guard));
     let shapes = ports.iter().map(|port| &port.ty.shape).filter(|shape| shape.len() > 1);
     let leading: FxHashSet<_> = shapes.filter_map(|shape| shape[0].as_symbol()).collect();
     let with = |guess: i64| {

@@ -5,12 +5,14 @@ use std::io::Write;
 
 use crate::{Graph, Port, Size};
 use anyhow::Result;
+use tenfuse_ir::graph::Given;
 use tenfuse_ir::program::{Action, Function, Program};
 use tenfuse_ir::{Atom, Bindings, Op, Relation, list};
 use tenfuse_passes::lower;
 
 use super::args::Call;
-use super::{inputs, printable};
+use super::inputs::{self, Inputs};
+use super::printable;
 use crate::check::on_variant;
 
 pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
@@ -22,13 +24,13 @@ pub fn inspect(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
             return Ok(writeln!(out, "give --inputs to see the rest")?);
         }
     } else if inputs::read(graph, call)?.is_none() {
-        return describe(graph, call, out);
+        return describe(graph, &Inputs::new(), call, out);
     }
-    let variant = on_variant(graph, &inputs::gather(graph, call)?, |variant| Ok(variant.clone()))?;
-    describe(&variant, call, out)
+    let given = inputs::gather(graph, call)?;
+    describe(&on_variant(graph, &given, |variant| Ok(variant.clone()))?, &given, call, out)
 }
 
-fn describe(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
+fn describe(graph: &Graph, given: &Inputs, call: &Call, out: &mut dyn Write) -> Result<()> {
     print_ports(out, "outputs", &graph.output_ports())?;
     print_sizes(out, graph)?;
 
@@ -49,7 +51,7 @@ fn describe(graph: &Graph, call: &Call, out: &mut dyn Write) -> Result<()> {
     let (values, bytes) = (total(|ty| ty.count()), total(|ty| ty.bytes()));
     writeln!(out, "weights\n  {} tensors, {values} values, {}", weights.len(), amount(bytes))?;
 
-    let sizes = sizes(graph, call)?;
+    let sizes = sizes(graph, given, call)?;
     let at = inputs::describe(graph, &sizes)?.map(|sizes| format!(" at {sizes}"));
     writeln!(out, "memory for one call on the CPU{}", at.unwrap_or_default())?;
     let program = program(graph, call)?;
@@ -120,16 +122,12 @@ fn print_sizes(out: &mut dyn Write, graph: &Graph) -> Result<()> {
     others.iter().try_for_each(|condition| Ok(writeln!(out, "  requires {condition}")?))
 }
 
-fn sizes(graph: &Graph, call: &Call) -> Result<Bindings> {
-    let mut sizes = inputs::guess_sizes(graph, call)?;
-    for (name, tensor) in inputs::read(graph, call)?.unwrap_or_default() {
-        let declared = graph.inputs().iter().filter(|input| input.name == name);
-        for (size, &found) in
-            declared.flat_map(|input| graph.shape(input.value)).zip(tensor.shape())
-        {
-            size.as_symbol().into_iter().for_each(|symbol| sizes.set(symbol, found as i64));
-        }
-    }
+/// The sizes of the given inputs, and guesses for any that those lack.
+fn sizes(graph: &Graph, given: &Inputs, call: &Call) -> Result<Bindings> {
+    let known = Given::default().with(given).sizes(&graph.input_ports());
+    let is_whole = inputs::symbols(graph).iter().all(|symbol| known.contains_key(symbol));
+    let mut sizes = if is_whole { Bindings::default() } else { inputs::guess_sizes(graph, call)? };
+    known.iter().for_each(|(symbol, &value)| sizes.set(symbol, value));
     Ok(sizes)
 }
 
