@@ -207,6 +207,14 @@ def test_sizes_past_what_floats_and_int32_hold(check: Check) -> None:
     check(text, expected, *[np.empty((n, 0), F) for n in (5, 2**24 + 3)])
 
 
+def test_a_scaled_length_is_rounded_before_it_is_added_to(check: Check) -> None:
+    text = """(float[n] x, float gain) => (y, z) <float c = {0.7}> { n = Shape(x)
+        f = Cast <to = 1> (n) p = Mul(f, c) s = Add(p, c) y = Cast <to = 7> (s)
+        q = Mul(f, gain) t = Add(gain, q) z = Cast <to = 7> (t) }"""
+    calls = [(normal(n), F(0.7)) for n in (9, 99)]
+    check(text, lambda x, c: ([int(F(len(x)) * c + c)],) * 2, *calls)
+
+
 def test_an_empty_part_need_not_fit_the_others(check: Check) -> None:
     text = "(float[a, b] x, float[c, d] z) => (y) { y = Concat <axis = 0> (x, z) }"
     calls = [

@@ -231,7 +231,8 @@ impl Lowering<'_> {
         let dequantizes = [a, b].iter().any(|&factor| {
             matches!(self.kernel.body[factor].expr, Expr::Cast(x) if self.dtype(x) == DType::I32)
         });
-        (self.codegen.fma && self.dtype(reg).is_float() && alone && !dequantizes).then_some([a, b])
+        let fuses = self.codegen.fma && self.dtype(reg).is_float() && alone && !dequantizes;
+        (fuses && !self.kernel.scales_integer(reg)).then_some([a, b])
     }
 
     /// Applies `op` to a value and an instruction's result.

@@ -149,12 +149,12 @@ impl Code<'_> {
 /// Whether a product must not fuse into an addition. If it were fused for one user and rounded for
 /// another it would have two values, and `exp(x * scale - max(x * scale))` could overflow. The
 /// other user may be out of sight, in another kernel that computes the product too, so no product
-/// ever fuses into a subtraction.
+/// ever fuses into a subtraction. Nor does one that may decide a count.
 fn must_round(kernel: &Kernel, reg: Reg) -> bool {
     let mut users = kernel.body.values().filter(|inst| inst.expr.operands().contains(&reg));
     let subtracts =
         users.next().is_some_and(|user| matches!(user.expr, Expr::Binary(BinaryOp::Sub, ..)));
-    subtracts || users.next().is_some()
+    subtracts || users.next().is_some() || kernel.scales_integer(reg)
 }
 
 /// Combines `value` into the element at `address`, atomically.

@@ -254,6 +254,29 @@ impl Kernel {
         reduced.map(|(index, _)| 1 << index).sum()
     }
 
+    /// Whether a float is worked out from i64s and single numbers, as a scaled length is. Such a
+    /// product must be rounded before it is added to, since its last bit can change a count.
+    #[doc(hidden)]
+    pub fn scales_integer(&self, reg: Reg) -> bool {
+        const DEPTH: u32 = 6;
+        self.integers_in(reg, DEPTH).is_some_and(|count| count > 0)
+    }
+
+    /// How many i64s some arithmetic reads, unless it reads an array of floats or is too deep.
+    fn integers_in(&self, reg: Reg, depth: u32) -> Option<usize> {
+        let (inst, depth) = (&self.body[reg], depth.checked_sub(1)?);
+        match &inst.expr {
+            _ if inst.dtype == DType::I64 => Some(1),
+            Expr::Const(_) => Some(0),
+            Expr::Load { index, .. } => index.as_const().map(|_| 0),
+            Expr::Unary(_, x) | Expr::Cast(x) => self.integers_in(*x, depth),
+            Expr::Binary(_, x, y) => {
+                Some(self.integers_in(*x, depth)? + self.integers_in(*y, depth)?)
+            }
+            _ => None,
+        }
+    }
+
     /// What each instruction's value changes with.
     pub fn dependences(&self) -> PerReg<Dependence> {
         let mut regs = PerReg::default();
