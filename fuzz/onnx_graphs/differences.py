@@ -170,7 +170,10 @@ def _blended_integers(use: Use) -> object:
 @listed("Resize Upsample", "Resize by scales that change no size")
 def _same_sizes(use: Use) -> object:
     scales = use.operands.get(1 if use.version < 11 else 2, use.get("scales", []))
-    return use.x.shape == use.y.shape and (np.array(scales) != 1).any()
+    stays = np.equal(use.x.shape, use.y.shape)
+    if not len(scales) or not (stays.all() or use.get("antialias")):
+        return False
+    return (stays[list(use.get("axes", range(use.x.ndim)))] & (np.array(scales) != 1)).any()
 
 
 @listed("Cast", "A cast to 4-bit integers")

@@ -94,7 +94,11 @@ impl LinearAttention {
             fixed.push(prepared(b, decay, heads, &writers)?);
         }
         if let Some(rate) = rate {
-            let own = if b.shape(rate).last() == Some(&Size::ONE) { 1 } else { heads };
+            // One rate may serve every head, which a variable width shows only in a call.
+            let mut sizes = dimensions::<3>(b, rate)?;
+            let own = if sizes[2] == 1 { 1 } else { heads };
+            sizes[2] = own.into();
+            let rate = b.broadcast_to(rate, &sizes)?;
             let rate = prepared(b, rate, own, &writers)?;
             let shape = [batch.clone(), writers.clone(), length.clone(), Size::ONE];
             fixed.push(b.conform(rate, &shape, "there is not one beta per head")?);

@@ -175,6 +175,16 @@ def test_a_body_that_never_runs_need_not_fit_the_sizes(compiled: Any) -> None:
     assert run(x=ones(1), count=np.array(0)).shape == (0, 0)
 
 
+def test_one_rate_may_turn_out_to_serve_every_head() -> None:
+    model = parse("""(float[1, 3, 4] x, float[1, 3, n] beta) => (float[] y) { y, state =
+        LinearAttention <q_num_heads = 2, kv_num_heads = 2, update_rule = "delta">
+            (x, x, x, "", "", beta) }""")
+    model.opset_import[0].version = 27
+    module, x, beta = tenfuse.compile(model, "cpu"), normal(1, 3, 4), normal(1, 3, 1)
+    one, each = (module.run({"x": x, "beta": beta.repeat(k, 2)})["y"] for k in (1, 2))
+    np.testing.assert_array_equal(one, each)
+
+
 MIXED = """(float[n, 2] x, float s, float[k] v, int64 gone, int64 at) => (float[] y)
     { all = SequenceConstruct(s, x, v, v) rest = SequenceErase(all, gone) %s }"""
 X, V = normal(3, 2), normal(4)
