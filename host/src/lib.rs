@@ -7,6 +7,7 @@ mod cache;
 mod float_mode;
 mod mapped;
 mod pager;
+mod team;
 mod threads;
 
 pub use buffer::HostBuffer;
@@ -14,4 +15,5 @@ pub use cache::cache_folder;
 pub use float_mode::StandardFloats;
 pub use mapped::{Hold, Sources, open_file, release as release_pages};
 pub use pager::install_pager;
+pub use team::{Loan, Team};
 pub use threads::{MOST_THREADS, default_threads};

@@ -33,6 +33,9 @@ pub const NODES: usize = volume(1 << 24, 1 << 14) as usize;
 pub const GENERATED_BYTES: u64 = volume(16 << 30, 1 << 16);
 /// The bytes that the compressed arrays of an `.npz` archive come to.
 pub const NPZ_BYTES: u64 = volume(64 << 30, 1 << 22);
+/// The bytes beyond its own that a `.pt2` archive comes to, once its compressed entries are inflated
+/// and its strided tensors copied.
+pub const PT2_BYTES: u64 = volume(16 << 30, 1 << 22);
 /// The bytes that the compressed sections of a `.tfx` file come to. Weights are not among them.
 pub const TFX_BYTES: u64 = volume(2 << 30, 1 << 22);
 

@@ -54,9 +54,7 @@ fn impostor(bytes: &[u8]) -> Option<&'static str> {
         _ if ["<!doctype", "<html", "<head", "<!--"].into_iter().any(opens) => {
             "an HTML web page; download the raw file and not the page that shows it"
         }
-        [b'P', b'K', 3, 4, ..] => {
-            "a zip archive, as PyTorch checkpoints are; export one with `torch.onnx.export`"
-        }
+        [b'P', b'K', 3, 4, ..] => "a zip archive, as PyTorch's files are; `load` opens a .pt2 file",
         [0x80, 2..=5, ..] => {
             "a Python pickle, as old PyTorch checkpoints are; export one with `torch.onnx.export`"
         }

@@ -95,6 +95,11 @@ pub fn elu(b: &mut Builder, x: Value, alpha: f64, width: f64, gain: f64) -> Resu
     })
 }
 
+/// [`elu`] with the constants that keep a mean of 0 and a variance of 1.
+pub fn selu(b: &mut Builder, x: Value) -> Result {
+    elu(b, x, 1.673_263_242_354_377_2, 1.0, 1.050_700_987_355_480_5)
+}
+
 /// `log(1 + exp(x))`, without overflow.
 pub fn softplus(b: &mut Builder, x: Value) -> Result {
     of_reals(b, x, |x| {

@@ -21,7 +21,8 @@ pub enum Reduction {
 }
 
 impl Reduction {
-    fn apply(self, b: &mut Builder, losses: Value) -> Result {
+    /// Combines them.
+    pub fn apply(self, b: &mut Builder, losses: Value) -> Result {
         let axes = Vec::from_iter(0..rank(b, losses));
         let total = match self {
             Self::Mean => b.mean(losses, &axes)?,

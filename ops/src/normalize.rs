@@ -3,6 +3,7 @@
 use crate::activation::clip;
 use crate::arithmetic::rsqrt;
 use crate::pad::{never_empty, pad_axis};
+use crate::pointwise::reciprocal_deviation;
 use crate::prelude::*;
 use crate::reduce::{p_norm, position_where, variance};
 
@@ -31,7 +32,7 @@ pub fn mean_variance(b: &mut Builder, x: Value, axes: &[usize], epsilon: f64) ->
 /// What a layer norm subtracts, and what it then multiplies by.
 pub fn statistics(b: &mut Builder, x: Value, axes: &[usize], epsilon: f64) -> Result<[Value; 2]> {
     let variance = variance(b, x, axes, 0)?;
-    Ok([b.mean(x, axes)?, formula(b, [variance], |[x]| (x + epsilon).with(rsqrt))?])
+    Ok([b.mean(x, axes)?, reciprocal_deviation(b, variance, epsilon)?])
 }
 
 /// What an RMS norm multiplies by.

@@ -113,3 +113,28 @@ fn adapt(b: &mut Builder, x: Value, axis: usize, to: &Size) -> Result {
     })?;
     without_axes(b, means, &[axis + 1])
 }
+
+/// As [`adaptive_average`] for maxima, and the row-major position of each within its channel's image.
+pub fn adaptive_max(b: &mut Builder, mut x: Value, sizes: &[usize]) -> Result<[Value; 2]> {
+    let shape = b.shape(x).to_vec();
+    let positions = numbered(b, &shape[2..])?;
+    let mut positions = b.broadcast_to(positions, &shape)?;
+    // The last axis goes first, so that the first of equal elements in row-major order wins.
+    for (axis, &to) in (2..shape.len()).zip(sizes).rev() {
+        let (from, to) = (&shape[axis], &Size::from(to));
+        b.require(Condition::at_most(1, from), "the image is empty")?;
+        // A window that is shorter than the longest repeats its last element.
+        let windows = [to.clone(), from.ceil_div(to) + 1];
+        let both = [b.positions(&windows, 0)?, b.positions(&windows, 1)?];
+        let taps = formula(b, both, |[window, at]| {
+            (window * from / to + at).min(((window + 1.0) * from - 1.0) / to)
+        })?;
+        let (values, places) = (b.take(x, taps, axis)?, b.take(positions, taps, axis)?);
+        let best = crate::reduce::position_of(b, values, ReduceOp::Max, axis + 1, false)?;
+        let best = crate::index::Places::along(b, values, axis + 1, best)?;
+        let [values, places] = [values, places]
+            .map(|x| best.gather(b, x).and_then(|x| without_axes(b, x, &[axis + 1])));
+        (x, positions) = (values?, places?);
+    }
+    Ok([x, positions])
+}

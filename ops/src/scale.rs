@@ -13,6 +13,20 @@ pub struct Factor {
     pub float: Option<Scalar>,
 }
 
+impl Factor {
+    /// An f64, with the quotient that it stands for, such as a third for `1.0 / 3.0`.
+    pub fn of(factor: f64) -> Result<Self> {
+        const FINEST: i64 = 1 << 20;
+        ensure!((1e-6..=1e6).contains(&factor), Model, "the scale factor cannot be {factor}");
+        let numerator = |denominator: i64| (factor * denominator as f64).round();
+        let simplest =
+            (1..=10_000).find(|&q| (numerator(q) / q as f64 - factor).abs() < 1e-14 * factor);
+        let denominator = simplest.unwrap_or(FINEST);
+        let quotient = ((numerator(denominator) as i64).into(), denominator.into());
+        Ok(Self { quotient, float: Some(Scalar::from_f64(DType::F64, factor)) })
+    }
+}
+
 /// Whether a fraction that a float holds exactly has so few digits that its products with sizes are
 /// exact too.
 pub fn is_short(p: i64, q: i64) -> bool {

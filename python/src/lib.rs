@@ -12,6 +12,7 @@ mod module;
 mod nn;
 mod options;
 mod quantize;
+mod torch;
 mod train;
 
 use std::ffi::OsString;
@@ -49,9 +50,12 @@ fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
     native.add_class::<module::State>()?;
     native.add_class::<options::Options>()?;
     native.add_class::<quantize::Quantization>()?;
+    native.add_class::<torch::Team>()?;
     native.add_class::<train::Trainer>()?;
     native.add_function(wrap_pyfunction!(arrays::relabel_bfloat16, native)?)?;
     native.add_function(wrap_pyfunction!(available_targets, native)?)?;
     native.add_function(wrap_pyfunction!(metadata::metadata, native)?)?;
+    native.add_function(wrap_pyfunction!(torch::aten_graph, native)?)?;
+    native.add_function(wrap_pyfunction!(torch::aten_knows, native)?)?;
     native.add_function(wrap_pyfunction!(main, native)?)
 }

@@ -37,7 +37,7 @@ impl Module {
         self.0.runs_on_host()
     }
 
-    fn run(
+    pub(crate) fn run(
         &self,
         py: Python<'_>,
         inputs: Vec<Given<'_>>,

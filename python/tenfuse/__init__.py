@@ -43,6 +43,7 @@ from ._session_options import (
     RunOptions,
     SessionOptions,
 )
+from ._torch import from_torch
 from ._trace import Spec, trace
 from ._train import Trainer, grad
 from ._var import Size, Var
@@ -83,6 +84,7 @@ __all__ = [
     "check_quantized",
     "compile",
     "disable_telemetry_events",
+    "from_torch",
     "get_all_providers",
     "get_available_providers",
     "get_device",

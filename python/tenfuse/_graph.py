@@ -112,7 +112,7 @@ def load(
     own_weights: bool = False,
     operators: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Graph:
-    """Open an `.onnx` or `.tfx` file or its bytes, a `.tfir` file, or an `onnx.ModelProto`.
+    """Open an `.onnx`, `.pt2` or `.tfx` file or its bytes, a `.tfir` file, or an `onnx.ModelProto`.
 
     Only a path can bring external data with it. A `.tfx` file may hold native code: trust it as
     you would a program.

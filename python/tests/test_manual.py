@@ -93,6 +93,8 @@ def test_python(page: Path) -> None:
         "attention": nn.GroupedQueryAttention(512, 8, 2),
     }
     for block in blocks(page, "python"):
+        if "torch." in block:  # pytorch/test_docs.py runs these.
+            continue
         if "module.carry" in block:
             names["module"] = tenfuse.compile(model(CARRYING))
         if "ops.while_loop" in block:

@@ -15,7 +15,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fmt, hint, mem, process, ptr};
 
-use tenfuse_host::StandardFloats;
+use tenfuse_host::{StandardFloats, Team};
 
 use crate::Error;
 use crate::error::require;
@@ -73,6 +73,15 @@ struct Shared {
 }
 
 impl Shared {
+    fn deal(&self, job: &Job, tasks: usize) {
+        let queues = &self.queues[..job.queues];
+        let boundary = |owner: usize| (tasks as u64 * owner as u64).div_ceil(job.queues as u64);
+        for (owner, queue) in queues.iter().enumerate() {
+            queue.job.store(ptr::from_ref(job).cast_mut().cast(), Relaxed);
+            queue.range.store(boundary(owner) | boundary(owner + 1) << 32, Release);
+        }
+    }
+
     /// Runs `claimed`, if any, and then every task of `job` that is left. Returns how many it ran.
     fn drain(&self, job: &Job, worker: usize, claimed: Option<usize>) -> usize {
         let mut count = 0;
@@ -123,7 +132,7 @@ impl Shared {
                 continue;
             }
             queue.parked.store(true, Relaxed);
-            // Pairs with the fence in `fork`: either it sees the flag or this sees the tasks.
+            // Pairs with the fence in `run_on_workers`: either it sees the flag or this sees the tasks.
             fence(SeqCst);
             if !queue.has_tasks() {
                 thread::park();
@@ -139,6 +148,8 @@ impl Shared {
 /// A fixed set of threads that run the tasks of one fork at a time.
 pub struct Pool {
     shared: Arc<Shared>,
+    /// The queues for threads that are lent, which the workers do not watch.
+    for_team: Shared,
     workers: Vec<JoinHandle<()>>,
     busy: AtomicBool,
     /// The process that the workers live in.
@@ -155,9 +166,13 @@ impl Pool {
             (1..=Self::MAX_THREADS).contains(&threads),
             "the thread count must be from 1 to 4096",
         )?;
-        let queues = (0..threads).map(|_| Queue::default()).collect();
+        let shared = || {
+            let queues = (0..threads).map(|_| Queue::default()).collect();
+            Shared { queues, stop: AtomicBool::new(false) }
+        };
         let mut pool = Self {
-            shared: Arc::new(Shared { queues, stop: AtomicBool::new(false) }),
+            shared: Arc::new(shared()),
+            for_team: shared(),
             workers: Vec::with_capacity(threads - 1),
             busy: AtomicBool::new(false),
             process: process::id(),
@@ -191,16 +206,9 @@ impl Pool {
             unfinished: AtomicUsize::new(tasks),
             panic: Mutex::new(None),
         };
-        self.fork(&job, tasks);
-        let own = self.shared.drain(&job, 0, None);
-        let mut polls = 0;
-        while job.unfinished.load(Acquire) != own {
-            if polls < SPINS {
-                polls += 1;
-                hint::spin_loop();
-            } else {
-                thread::yield_now();
-            }
+        match Team::lent() {
+            Some(team) => self.run_on(team, &job, tasks),
+            None => self.run_on_workers(&job, tasks),
         }
         self.busy.store(false, Release);
         if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
@@ -208,17 +216,33 @@ impl Pool {
         }
     }
 
-    fn fork(&self, job: &Job, tasks: usize) {
-        let queues = &self.shared.queues[..job.queues];
-        let boundary = |owner: usize| (tasks as u64 * owner as u64).div_ceil(job.queues as u64);
-        for (owner, queue) in queues.iter().enumerate() {
-            queue.job.store(ptr::from_ref(job).cast_mut().cast(), Relaxed);
-            queue.range.store(boundary(owner) | boundary(owner + 1) << 32, Release);
-        }
+    fn run_on(&self, team: Team, job: &Job, tasks: usize) {
+        self.for_team.deal(job, tasks);
+        // The team keeps one size, since OpenMP ends the threads that a smaller one lacks.
+        team.run(self.threads(), &|worker| {
+            if worker < job.queues {
+                let _floats = StandardFloats::enter();
+                self.for_team.drain(job, worker, None);
+            }
+        });
+    }
+
+    fn run_on_workers(&self, job: &Job, tasks: usize) {
+        self.shared.deal(job, tasks);
         fence(SeqCst);
-        for (queue, worker) in queues[1..].iter().zip(&self.workers) {
+        for (queue, worker) in self.shared.queues[1..job.queues].iter().zip(&self.workers) {
             if queue.parked.load(Relaxed) {
                 worker.thread().unpark();
+            }
+        }
+        let own = self.shared.drain(job, 0, None);
+        let mut polls = 0;
+        while job.unfinished.load(Acquire) != own {
+            if polls < SPINS {
+                polls += 1;
+                hint::spin_loop();
+            } else {
+                thread::yield_now();
             }
         }
     }

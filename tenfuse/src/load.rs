@@ -56,7 +56,7 @@ impl LoadOptions {
     }
 }
 
-/// Opens an ONNX model, a `.tfx` file, or text IR if the name ends in `.tfir`. The weights of text IR
+/// Opens an ONNX model, a `.pt2` or `.tfx` file, or text IR if the name ends in `.tfir`. The weights of text IR
 /// are in a `.safetensors` file of the same name, or else in the shards of a `.safetensors.index.json`.
 /// `hf:OWNER/REPO/PATH` is fetched from the Hugging Face Hub into its standard cache.
 ///
@@ -97,6 +97,9 @@ fn load_binary(path: &Path, LoadOptions { hold, operators, .. }: &LoadOptions) -
         if tfx::is_file(path) {
             return tfx::read(bytes);
         }
+        if files::extension(path) == "pt2" || tenfuse_torch::is_archive(&bytes) {
+            return tenfuse_torch::from_archive(bytes);
+        }
         let graph = tenfuse_onnx::from_file(bytes.clone(), path, *hold, operators.clone())?;
         let is_whole = needs_model(&graph)
             && operators.is_empty()
@@ -105,7 +108,7 @@ fn load_binary(path: &Path, LoadOptions { hold, operators, .. }: &LoadOptions) -
     })
 }
 
-/// Opens a model that is in memory: the bytes of a `.tfx` file, or ONNX without external data.
+/// Opens a model that is in memory: the bytes of a `.tfx` or `.pt2` file, or ONNX without external data.
 pub fn load_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Graph> {
     load_bytes_with(bytes, &LoadOptions::new())
 }
@@ -118,6 +121,8 @@ pub fn load_bytes_with(
     let (bytes, _floats) = (Bytes::from_owner(bytes), enter());
     if bytes.starts_with(&tfx::MAGIC) {
         tfx::read(bytes)
+    } else if tenfuse_torch::is_archive(&bytes) {
+        tenfuse_torch::from_archive(bytes)
     } else {
         import(bytes, &options.operators)
     }
@@ -161,7 +166,11 @@ pub(crate) fn reading<T>(graph: &Graph, work: impl FnOnce() -> Result<T>) -> Res
 /// The external data files that an ONNX model needs, relative to its folder.
 pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
     let path = path.as_ref();
-    if tfx::is_file(path) { Ok(Vec::new()) } else { tenfuse_onnx::external_files(path) }
+    if tfx::is_file(path) || files::extension(path) == "pt2" {
+        Ok(Vec::new())
+    } else {
+        tenfuse_onnx::external_files(path)
+    }
 }
 
 fn load_text(path: &Path) -> Result<Graph> {

@@ -24,7 +24,7 @@ use clap::Parser;
 enum Task {
     /// Check formatting, lints and docs, and run every test
     Test {
-        /// Also run the Ray example and the libraries that use ONNX Runtime, and package the crates
+        /// Also test with Ray, PyTorch and the libraries that use ONNX Runtime, and package the crates
         #[arg(long)]
         full: bool,
     },
@@ -39,6 +39,12 @@ enum Task {
         /// Only these libraries
         names: Vec<String>,
     },
+    /// Install PyTorch, and test the back end and .pt2 files against it (see docs/pytorch.md)
+    Torch {
+        /// Further options for pytest
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Test only object files and the C library
     C,
     /// Put the binary, the C library, its header and the wheel in target/dist
@@ -47,9 +53,9 @@ enum Task {
         #[arg(long)]
         dev: bool,
     },
-    /// Fuzz the readers of ONNX, text IR, .tfx and tensor files
+    /// Fuzz the readers of ONNX, text IR, .pt2, .tfx and tensor files
     FuzzParsers {
-        /// How long to fuzz each of the four
+        /// How long to fuzz each of them
         #[arg(long, default_value_t = 600)]
         seconds: u64,
     },
@@ -87,6 +93,7 @@ fn main() -> anyhow::Result<()> {
         Task::Stubs => python::stubs(),
         Task::Wheel => python::wheel(),
         Task::Libraries { names } => libraries::test(&names),
+        Task::Torch { arguments } => libraries::test_torch(&arguments),
         Task::C => c::test(),
         Task::Dist { dev } => dist::run(dev),
         Task::FuzzParsers { seconds } => parsers::run(seconds),

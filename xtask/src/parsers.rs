@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::python;
 use crate::shell::{self, cargo, command};
 
-const PARSERS: [&str; 4] = ["tensors", "tfx", "text", "onnx"];
+const PARSERS: [&str; 5] = ["tensors", "tfx", "text", "pt2", "onnx"];
 /// The folders of the fixtures that serve as samples.
 const FIXTURES: [&str; 2] = ["ir/tests/ir/fixtures", "tenfuse/tests/models"];
 /// What the debug profile would leave too slow.

@@ -106,8 +106,8 @@ pub fn ray() -> Result<()> {
     shell::run(tool("python", &["examples/ray_embed.py"]).env("PYTHONPATH", assemble("debug")?))
 }
 
-/// Builds the wheel as `pip install .` does but unoptimised, installs it, and tests that copy.
-pub fn wheel() -> Result<()> {
+/// Builds the wheel as `pip install .` does but unoptimised, and returns the folder it is installed in.
+pub fn install_wheel() -> Result<PathBuf> {
     let folder = shell::target().join("python-wheel");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
@@ -116,6 +116,12 @@ pub fn wheel() -> Result<()> {
     build_wheel(true, &built)?;
     let mut pip = tool("pip", &["install", "--quiet", "--no-index", "--no-deps", "tenfuse"]);
     shell::run(pip.arg("--find-links").arg(built).arg("--target").arg(&site))?;
+    Ok(site)
+}
+
+/// Installs the wheel, and tests that copy.
+pub fn wheel() -> Result<()> {
+    let site = install_wheel()?;
     shell::run(command(site.join("bin/tenfuse"), &["targets"]).env("PYTHONPATH", &site))?;
     shell::run(tool("pytest", &["--quiet", "python/tests/test_session.py"]).env("PYTHONPATH", site))
 }

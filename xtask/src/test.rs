@@ -40,6 +40,7 @@ pub fn run(full: bool) -> Result<()> {
         shell::run(&mut cargo(&wide))?;
         python::ray()?;
         libraries::test(&[])?;
+        libraries::test_torch(&[])?;
         let mut package = cargo(&["package", "--allow-dirty"]);
         shell::run(package.args(everything))?;
     }

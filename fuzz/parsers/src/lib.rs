@@ -3,6 +3,7 @@
 //! Any input may be refused. None may panic, hang or take the memory, and what is accepted must be
 //! sound. The working folder holds the seeds and the scratch files.
 
+mod archive;
 mod container;
 pub mod mutate;
 pub mod seeds;
@@ -22,6 +23,7 @@ const EXTENSIONS: [&str; 5] = ["npy", "pb", "npz", "safetensors", "checkpoint.sa
 pub fn parser(name: &str) -> Option<fn(&[u8])> {
     Some(match name {
         "onnx" => onnx,
+        "pt2" => pt2,
         "text" => text,
         "tfx" => tfx,
         "tensors" => tensors,
@@ -43,6 +45,16 @@ fn verify(graph: &Graph) {
 fn onnx(data: &[u8]) {
     accepted(tenfuse_onnx::Metadata::from_bytes(data.to_vec()));
     accepted(tenfuse::load_onnx_bytes(data.to_vec())).inspect(verify);
+}
+
+/// An input is a bare graph if it starts as JSON, and otherwise an archive or its entries.
+fn pt2(data: &[u8]) {
+    if data.starts_with(b"{") {
+        let graph = accepted(tenfuse_torch::from_graph(&String::from_utf8_lossy(data), Vec::new()));
+        graph.and_then(Result::ok).inspect(verify);
+    } else {
+        accepted(tenfuse_torch::from_archive(archive::seal(data).into())).inspect(verify);
+    }
 }
 
 fn text(data: &[u8]) {

@@ -23,6 +23,7 @@ fuzz_target!(
 fuzz_mutator!(|data: &mut [u8], len: usize, room: usize, seed: u32| {
     let changed = match NAME.as_str() {
         "onnx" if !seed.is_multiple_of(4) => mutate::model(&data[..len], seed),
+        "pt2" if !seed.is_multiple_of(4) => mutate::json(&data[..len], seed),
         "text" if !seed.is_multiple_of(4) => mutate::text(&data[..len], seed),
         "tfx" | "tensors" if seed.is_multiple_of(4) => mutate::text(&data[..len], seed),
         _ => None,

@@ -211,3 +211,18 @@ fn size(dice: &mut Dice, depth: usize) -> String {
         function => format!("{function}({a}, {b})"),
     }
 }
+
+/// Changes a number in JSON, or makes one word another that follows the same punctuation.
+pub fn json(bytes: &[u8], seed: u32) -> Option<Vec<u8>> {
+    let mut dice = Dice::new(seed);
+    let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-".contains(byte);
+    let mut words: Vec<&[u8]> = bytes.chunk_by(|a, b| is_word(a) == is_word(b)).collect();
+    let (is_number, number) = (dice.below(2) == 0, dice.integer().to_string());
+    let fits =
+        |word: &[u8]| is_word(&word[0]) && word[word.len() - 1].is_ascii_digit() == is_number;
+    let at = dice.pick((2..words.len()).filter(|&at| fits(words[at])))?;
+    let alike =
+        dice.pick((2..words.len()).filter(|&other| words[other - 2..other] == words[at - 2..at]))?;
+    words[at] = if is_number { number.as_bytes() } else { words[alike] };
+    Some(words.concat())
+}

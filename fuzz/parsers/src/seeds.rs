@@ -6,7 +6,7 @@ use std::path::Path;
 
 use tenfuse::Graph;
 
-use crate::{EXTENSIONS, container, trainer};
+use crate::{EXTENSIONS, archive, container, trainer};
 
 /// Longer inputs slow the fuzzer more than they teach it.
 const LONGEST: usize = 6000;
@@ -31,6 +31,10 @@ pub fn derive() -> Result<(), Box<dyn Error>> {
         }
         match path.extension().and_then(|extension| extension.to_str()) {
             Some("onnx") => keep("onnx", &bytes)?,
+            Some("pt2") => {
+                [bytes.clone(), archive::split(&bytes)?].iter().try_for_each(|x| keep("pt2", x))?
+            }
+            Some("json") => keep("pt2", &bytes)?,
             Some("tfir") => keep("text", &bytes)?,
             _ => keep_file(&bytes)?,
         }

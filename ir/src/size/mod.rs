@@ -182,7 +182,8 @@ impl Size {
     }
 
     /// Refuses a size that has overflowed.
-    pub(crate) fn check_limits(&self) -> Result<()> {
+    #[doc(hidden)]
+    pub fn check_limits(&self) -> Result<()> {
         ensure!(
             !self.overflowed(),
             Memory,

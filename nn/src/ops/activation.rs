@@ -35,7 +35,7 @@ functions! {
     /// `x / (1 + |x|)`.
     softsign(x) = in_reals(x, activation::softsign);
     /// [`elu`] with the constants that keep a mean of 0 and a variance of 1.
-    selu(x) = in_reals(x, |b, x| activation::elu(b, x, 1.673_263_242_354_377_2, 1.0, 1.050_700_987_355_480_5));
+    selu(x) = in_reals(x, activation::selu);
     /// [`leaky_relu`] with one slope, or with one for each channel along axis 1.
     prelu(x, weight) = same_type(x, [weight]).and_then(|()| build([x, weight], |b, [x, weight]| {
         ensure!(rank(b, weight) <= 1, Model, "the weight must be a vector");

@@ -1,40 +1,23 @@
 //! Choosing the element type of a result, by PyTorch's rules.
 
-use tenfuse_ir::{Builder, DType, Result, Scalar, Size, Value, bail, ensure};
+use tenfuse_ir::{Builder, DType, Result, Scalar, Size, Value, ensure};
+use tenfuse_ops::promote::{Standing, promoted};
 
 use super::cast;
 use crate::step::build;
 use crate::var::{Repr, Var};
 
-fn category(dtype: DType) -> u8 {
-    u8::from(dtype != DType::Bool) + u8::from(dtype.is_float())
-}
-
-/// The narrowest type for the values of two.
-fn wider(a: DType, b: DType) -> Result<DType> {
-    let key = |dtype: DType| (category(dtype), dtype.bytes(), !dtype.is_signed());
-    let (low, high) = if key(a) <= key(b) { (a, b) } else { (b, a) };
-    Ok(match high {
-        _ if low != high && low.is_half() && high.is_half() => DType::F32,
-        DType::U8 if low.is_signed() => DType::I16,
-        DType::U16 if low.is_signed() => DType::I32,
-        DType::U32 if low.is_signed() => DType::I64,
-        DType::U64 if low.is_signed() => bail!(Model, "no integer type holds both {a} and {b}"),
-        _ => high,
-    })
-}
-
-/// The type in which operands combine. Within bool, the integers or the floats, tensors with axes
-/// decide it, then those without, and then numbers.
+/// The type in which operands combine.
 pub(super) fn common(operands: &[&Var]) -> Result<DType> {
-    let mut ranked = Vec::new();
-    for var in operands {
-        let (ty, is_tensor) = (var.ty()?, !matches!(var.0, Repr::Number(_) | Repr::Size(_)));
-        ranked.push(((category(ty.dtype), is_tensor, ty.rank() > 0), ty.dtype));
-    }
-    let top = ranked.iter().map(|&(key, _)| key).max();
-    let mut deciding = ranked.iter().filter(|&&(key, _)| Some(key) == top);
-    deciding.try_fold(DType::Bool, |all, &(_, dtype)| wider(all, dtype))
+    let standing = |var: &&Var| {
+        let ty = var.ty()?;
+        Ok(match var.0 {
+            Repr::Number(_) | Repr::Size(_) => (ty.dtype, Standing::Number),
+            _ if ty.rank() == 0 => (ty.dtype, Standing::Scalar),
+            _ => (ty.dtype, Standing::Tensor),
+        })
+    };
+    promoted(&operands.iter().map(standing).collect::<Result<Vec<_>>>()?)
 }
 
 /// The type in which a function of real numbers applies to `dtype`.

@@ -80,17 +80,6 @@ options! {
     }
 }
 
-/// A factor as the quotient that it stands for, such as a third for `1.0 / 3.0`.
-fn quotient(factor: f64) -> Result<(Size, Size)> {
-    const FINEST: i64 = 1 << 20;
-    ensure!((1e-6..=1e6).contains(&factor), Model, "the scale factor cannot be {factor}");
-    let numerator = |denominator: i64| (factor * denominator as f64).round();
-    let simplest =
-        (1..=10_000).find(|&q| (numerator(q) / q as f64 - factor).abs() < 1e-14 * factor);
-    let denominator = simplest.unwrap_or(FINEST);
-    Ok(((numerator(denominator) as i64).into(), denominator.into()))
-}
-
 /// Resizes the axes after the batch and the channels.
 #[track_caller]
 pub fn interpolate(x: impl Into<Var>, resize: &Resize, options: &InterpolateOptions) -> Var {
@@ -116,6 +105,7 @@ pub fn interpolate(x: impl Into<Var>, resize: &Resize, options: &InterpolateOpti
             extrapolation: 0.0,
         };
 
+        let quotient = |factor: f64| Factor::of(factor).map(|factor| factor.quotient);
         let image: Vec<Size> = x.shape()?.into_iter().skip(2).collect();
         let scales: Vec<(Size, Size)> = match resize {
             Resize::To(sizes) if sizes.len() == image.len() => {

@@ -3,12 +3,13 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI};
 
-use tenfuse_ir::ReduceOp::{Min, Sum};
+use tenfuse_ir::ReduceOp::Min;
 use tenfuse_ir::UnaryOp::{Erf, Exp, Sigmoid, Sqrt};
 use tenfuse_ir::formula::formula;
 use tenfuse_ir::{
     BinaryOp, Builder, Composite, DType, Op, Real, Result, Scalar, Size, Value, bail,
 };
+use tenfuse_ops::gradients;
 
 use super::backward::{Backward, Cotangent};
 use super::movement::unbroadcast;
@@ -54,16 +55,14 @@ impl Backward<'_> {
             Composite::FirstMax(axes) => self.first_max(axes, x, y, g),
             Composite::Softmax(axes) => self.pass(x, |s| {
                 let y = s.wide_result(composite, x, y)?;
-                let operands = [s.tamed(g, y)?, s.widen(g.value)?];
-                let value = formula(s.b, operands, |[y, g]| y * (g - (g * y).reduce(Sum, axes)))?;
-                Ok(g.with(value))
+                let (y, wide) = (s.tamed(g, y)?, s.widen(g.value)?);
+                Ok(g.with(gradients::of_softmax(s.b, [wide, y], axes)?))
             }),
             Composite::LogSoftmax(axes) => self.pass(x, |s| {
                 let y = s.wide_result(composite, x, y)?;
                 let weights = s.b.unary(Exp, y)?;
-                let operands = [s.tamed(g, weights)?, s.widen(g.value)?];
-                let value = formula(s.b, operands, |[p, g]| g - p * g.reduce(Sum, axes))?;
-                Ok(g.with(value))
+                let (weights, wide) = (s.tamed(g, weights)?, s.widen(g.value)?);
+                Ok(g.with(gradients::of_log_softmax(s.b, [wide, weights], axes)?))
             }),
             Composite::Standardize(axes, epsilon) | Composite::RmsNormalize(axes, epsilon) => {
                 self.normalization(composite, axes, *epsilon, [x, y], g)
@@ -137,7 +136,6 @@ impl Backward<'_> {
         })
     }
 
-    /// `(g - mean(g) - y * mean(g * y)) / deviation`, without `mean(g)` if nothing is centred.
     fn normalization(
         &mut self,
         composite: &Composite,
@@ -159,15 +157,7 @@ impl Backward<'_> {
             let scale = formula(s.b, [variance], |[v]| v.like(1.0) / (v + epsilon).map(Sqrt))?;
 
             let (y, wide) = (s.wide_result(composite, x, y)?, s.widen(g.value)?);
-            let product = s.b.binary(BinaryOp::Mul, wide, y)?;
-            let along = s.b.mean(product, axes)?;
-            let mut level = wide;
-            if centres {
-                let mean = s.b.mean(wide, axes)?;
-                level = s.b.binary(BinaryOp::Sub, wide, mean)?;
-            }
-            let operands = [level, y, along, scale];
-            Ok(g.with(formula(s.b, operands, |[g, y, along, scale]| (g - y * along) * scale)?))
+            Ok(g.with(gradients::of_norm(s.b, [wide, y, scale], axes, centres)?))
         })
     }
 }

@@ -130,7 +130,7 @@ pub enum Format {
 /// Where a model is.
 #[derive(Args)]
 pub struct Source {
-    /// An .onnx or .tfx file, text IR (.tfir), or hf:OWNER/REPO/PATH
+    /// An .onnx, .pt2 or .tfx file, text IR (.tfir), or hf:OWNER/REPO/PATH
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     /// The branch, tag or commit of an hf: model [default: main]

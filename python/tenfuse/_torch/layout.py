@@ -1,0 +1,102 @@
+"""Passing tensors to and from NumPy without copies, in any order of axes."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from .. import _native
+from .._arrays import DTYPES, Array
+
+Order: TypeAlias = tuple[int, ...]
+"""The axes of a tensor, from the outermost in memory."""
+
+NAMES = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.uint32: "u32",
+    torch.uint64: "u64",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.complex64: "f32",
+    torch.complex128: "f64",
+}
+"""The element types. A complex tensor has its two parts along a further last axis."""
+
+
+def _typical(size: Any) -> int:
+    """What a size was when it was traced. Asking PyTorch would fix it to that."""
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    return int(size.node.expr.xreplace(dict.fromkeys(size.node.expr.free_symbols, 64)))
+
+
+def order_of(tensor: Any) -> Order | None:
+    """The order of a real or a traced tensor, unless its memory has gaps or overlaps."""
+    sizes, strides = (list(map(_typical, x)) for x in (tensor.shape, tensor.stride()))
+    plain = tuple(range(len(sizes)))
+    for order in (plain, tuple(sorted(plain, key=lambda axis: -strides[axis]))):
+        step = 1
+        for axis in reversed(order):
+            if sizes[axis] != 1 and strides[axis] != step and 0 not in sizes:
+                break
+            step *= sizes[axis]
+        else:
+            return order
+    return None
+
+
+def inverse(order: Order) -> Order:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def in_order(tensor: Any, order: Order) -> Any:
+    """The tensor, or a copy of it, with this order."""
+    permuted = tensor.permute(order)
+    return tensor if permuted.is_contiguous() else permuted.contiguous().permute(inverse(order))
+
+
+def as_array(tensor: Any, order: Order | None) -> Array:
+    """A row-major array of a tensor's memory, with its axes in `order` if that is given."""
+    if tensor.dtype is torch.bfloat16:
+        tensor = tensor.detach().resolve_neg().view(torch.int16)
+    array: Array = tensor.numpy(force=True)
+    if order is not None:
+        array = array.transpose(order)
+    if array.flags.c_contiguous:
+        return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+    tensor = tensor.detach() if order is None else tensor.detach().permute(order)
+    return as_array(tensor.contiguous(), None)
+
+
+def as_tensor(
+    output: _native.Output, axes: Order | None, strides: Order | None, is_complex: bool
+) -> Any:
+    """A tensor that owns a result, with its axes permuted and perhaps with given strides.
+
+    NumPy does both, since autograd would not let a view that is made here be changed in place.
+    """
+    is_brain = output.dtype == "bf16"
+    dtype, memory = np.dtype(np.int16) if is_brain else DTYPES[output.dtype], output
+    shape = output.shape
+    if is_complex:
+        dtype, shape = np.result_type(dtype, np.complex64), shape[:-1]
+    array: Array = np.ndarray(shape, dtype, memory)  # type: ignore[arg-type]
+    if axes is not None:
+        array = array.transpose(axes)
+    if strides is not None and array.size:
+        steps = [stride * dtype.itemsize for stride in strides]
+        array = np.ndarray(array.shape, dtype, memory, 0, steps)  # type: ignore[arg-type]
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if is_brain else tensor

@@ -1,0 +1,194 @@
+"""A part of a graph that tenfuse compiles and runs as one module."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from .. import _native
+from .._module import compile_options, terms
+from .layout import NAMES, Order, as_array, as_tensor, inverse, order_of
+from .serialize import Writer, is_size, number_type, value_of
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+_TEAM = _native.Team.of(torch._C.__file__)
+
+
+def _unless_plain(order: Order | None) -> Order | None:
+    return None if order is None or list(order) == sorted(order) else order
+
+
+def _order(value: Any) -> Order | None:
+    return _unless_plain(order_of(value)) if isinstance(value, torch.Tensor) else None
+
+
+@dataclass(frozen=True)
+class _Result:
+    """How an output becomes what the traced graph gave."""
+
+    order: Order | None
+    axes: Order | None
+    strides: Order | None
+    has_gaps: bool
+    is_complex: bool
+    is_number: bool
+
+    @classmethod
+    def of(cls, value: Any, order: Order | None) -> _Result:
+        """It has the traced strides, unless an order is given."""
+        if not isinstance(value, torch.Tensor):
+            return cls(None, None, None, False, False, True)
+        is_exact = order is None and all(
+            isinstance(x, int) for x in (*value.shape, *value.stride())
+        )
+        has_gaps, order = is_exact and order_of(value) is None, order or _order(value)
+        # The order alone does not decide the stride of an axis of size 1.
+        strides = value.stride() if is_exact and (has_gaps or 1 in value.shape) else None
+        return cls(order, order and inverse(order), strides, has_gaps, value.is_complex(), False)
+
+    def take(self, output: _native.Output) -> Any:
+        strides = None if self.has_gaps else self.strides
+        tensor = as_tensor(output, self.axes, strides, self.is_complex)
+        if self.has_gaps:
+            whole = torch.empty_strided(tensor.shape, self.strides, dtype=tensor.dtype)
+            return whole.copy_(tensor)
+        return tensor.item() if self.is_number else tensor
+
+
+class Region:
+    """Compiles in its first call, for the layouts that its arguments then have.
+
+    Args:
+        frozen: The inputs that may be taken for constants. Each set of them is compiled for itself.
+        unseen: The outputs that only tenfuse will read, and so may have any layout.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        nodes: Sequence[Node],
+        outputs: Sequence[Node],
+        frozen: Collection[Node],
+        unseen: Collection[Node],
+    ) -> None:
+        self.__name__ = "tenfuse"
+        self._inputs, self._nodes, self._outputs = inputs, nodes, outputs
+        self._frozen = [at for at, node in enumerate(inputs) if node in frozen]
+        convolves = any("convolution" in str(node.target) for node in nodes)
+        self._results = [
+            _Result.of(value, _CHANNELS_LAST if convolves and free and value.ndim == 4 else None)
+            for value, free in ((value_of(node), node in unseen) for node in outputs)
+        ]
+        self._traced_orders = [_order(value_of(node)) for node in inputs]
+        self._imported: tuple[list[str], _native.Graph] | None = None
+        self._modules: dict[tuple[int, ...], _Compiled] = {}
+
+    def refusals(self) -> dict[str, str]:
+        """The nodes that cannot be imported, by name, each with the reason."""
+        names, graph = self._import(self._traced_orders, {})
+        if isinstance(graph, list):
+            return dict(graph)
+        self._imported = names, graph
+        return {}
+
+    def _import(
+        self, orders: Sequence[Order | None], constants: dict[int, Any]
+    ) -> tuple[list[str], _native.Graph | list[tuple[str, str]]]:
+        writer = Writer()
+        names = [writer.input(x, order) for x, order in zip(self._inputs, orders, strict=True)]
+        for node in self._nodes:
+            writer.node(node)
+        for node, result in zip(self._outputs, self._results, strict=True):
+            writer.output(node, result.order)
+        given = [_lent(names[at], tensor, orders[at]) for at, tensor in constants.items()]
+        return names, _native.aten_graph(json.dumps(writer.graph), given)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        key = tuple([args[at].data_ptr() for at in self._frozen])
+        compiled = self._modules.get(key) or self._compile(key, args)
+        outputs = compiled.run(args)
+        return [result.take(x) for result, (_, x) in zip(self._results, outputs, strict=True)]
+
+    def _compile(self, key: tuple[int, ...], args: Sequence[Any]) -> _Compiled:
+        orders, constants = list(map(_order, args)), {at: args[at] for at in self._frozen}
+        graph: _native.Graph | list[tuple[str, str]]
+        if self._imported is not None and orders == self._traced_orders and not constants:
+            names, graph = self._imported
+        else:
+            names, graph = self._import(orders, constants)
+        if isinstance(graph, list):
+            raise RuntimeError(f"tenfuse cannot compile node '{graph[0][0]}': {graph[0][1]}")
+        slots = [
+            _Slot.of(at, names[at], value_of(node), orders[at])
+            for at, node in enumerate(self._inputs)
+            if at not in constants
+        ]
+        compiled = self._modules[key] = _Compiled(graph, slots)
+        # The module reads the constants where they lie, so it must not outlive them.
+        for tensor in constants.values():
+            weakref.finalize(tensor.untyped_storage(), _forget, weakref.ref(self), key)
+        return compiled
+
+
+def _forget(region: weakref.ref[Region], key: tuple[int, ...]) -> None:
+    if (alive := region()) is not None:
+        alive._modules.pop(key, None)
+
+
+def _lent(name: str, tensor: Any, order: Order | None) -> _native._Given:
+    """A constant. If it can, it views the tensor's memory without keeping that alive."""
+    array = as_array(tensor, order)
+    is_shared = array.size > 0 and array.ctypes.data == tensor.data_ptr()
+    memory = (ctypes.c_char * array.nbytes).from_address(tensor.data_ptr()) if is_shared else array
+    return name, NAMES[tensor.dtype], array.shape, memory  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """An argument that each call passes on."""
+
+    position: int
+    name: str
+    dtype: str
+    order: Order | None
+    number: Any
+    """For a number, the type that it is passed in. That is u8 for a size."""
+
+    @classmethod
+    def of(cls, position: int, name: str, value: Any, order: Order | None) -> _Slot:
+        if isinstance(value, torch.Tensor):
+            return cls(position, name, NAMES[value.dtype], order, None)
+        dtype = torch.uint8 if is_size(value) else number_type(value)
+        return cls(position, name, NAMES[dtype], None, dtype)
+
+    def lend(self, value: Any) -> _native._Given:
+        if self.number is None:
+            array = as_array(value, self.order)
+        elif self.number is torch.uint8:
+            array = np.empty((value, 0), np.uint8)
+        else:
+            array = torch.tensor(value, dtype=self.number).numpy()
+        return self.name, self.dtype, array.shape, array
+
+
+class _Compiled:
+    def __init__(self, graph: _native.Graph, slots: list[_Slot]) -> None:
+        self._slots = slots
+        self._draws = any(port[0] == _native.DRAW for port in graph.ports()[0])
+        self._module = graph.compile(compile_options("cpu", torch.get_num_threads(), None))
+
+    def run(self, args: Sequence[Any]) -> list[tuple[str, _native.Output]]:
+        given = [slot.lend(args[slot.position]) for slot in self._slots]
+        if self._draws:
+            given.append((_native.DRAW, "i64", (), torch.randint(2**62, ()).numpy()))
+        if _TEAM is None:
+            return self._module.run(given, terms(None))
+        return _TEAM.run(self._module, given, terms(None))

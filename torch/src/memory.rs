@@ -1,0 +1,115 @@
+//! Views and in-place updates, in a graph that has neither.
+//!
+//! Each tensor is a path of steps from a *storage*. Writing to it gives the storage a new value, by
+//! undoing the steps, and a later read of any view of that storage takes its own steps again.
+
+use std::rc::Rc;
+
+use tenfuse_ir::{Builder, Composite, Op, Result, Value, ensure};
+use tenfuse_ops::strided::written_back;
+
+use crate::schema::TensorMeta;
+
+/// A node of the graph that makes a view, with its operands after the first.
+type Step = (Op, Vec<Value>);
+
+/// The longest path that is followed.
+const MOST_STEPS: usize = 1024;
+
+#[derive(Clone)]
+pub(crate) struct View {
+    pub storage: usize,
+    path: Rc<[Step]>,
+    /// Its value, and that of the storage when it was taken.
+    value: Value,
+    taken_from: Value,
+}
+
+struct Storage<'a> {
+    value: Value,
+    is_written: bool,
+    /// Whether it shares memory with another storage, so that a write to either would be lost.
+    is_entangled: bool,
+    layout: Option<&'a TensorMeta>,
+}
+
+#[derive(Default)]
+pub(crate) struct Memory<'a>(Vec<Storage<'a>>);
+
+impl<'a> Memory<'a> {
+    /// A tensor that shares nothing.
+    pub fn fresh(&mut self, value: Value, layout: Option<&'a TensorMeta>) -> View {
+        self.0.push(Storage { value, is_written: false, is_entangled: false, layout });
+        View { storage: self.0.len() - 1, path: Rc::default(), value, taken_from: value }
+    }
+
+    /// A view of `of`, which has just been read. One that cannot be followed is a copy, and neither can
+    /// be written to from then on.
+    pub fn view(&mut self, b: &Builder, of: &View, value: Value) -> View {
+        self.followed(b, of, value).unwrap_or_else(|| {
+            let copy = self.fresh(value, None);
+            [of.storage, copy.storage].into_iter().for_each(|at| self.0[at].is_entangled = true);
+            copy
+        })
+    }
+
+    /// The view, if the first operands of nodes lead back to `of`.
+    fn followed(&self, b: &Builder, of: &View, value: Value) -> Option<View> {
+        let (mut steps, mut at) = (Vec::new(), value);
+        while at != of.value {
+            let op = &b[at].op;
+            let selects = op.is_view()
+                || matches!(op, Op::Gather(_) | Op::Composite(Composite::StopGradient));
+            let (&first, rest) = b[at].inputs.split_first().filter(|_| selects && at > of.value)?;
+            steps.push((b[at].op.clone(), rest.to_vec()));
+            at = first;
+        }
+        let path: Rc<[Step]> = of.path.iter().cloned().chain(steps.into_iter().rev()).collect();
+        (path.len() <= MOST_STEPS).then(|| View { path, value, ..of.clone() })
+    }
+
+    /// The whole of a view's storage, and how PyTorch lays that out.
+    pub fn whole(&self, view: &View) -> (View, Option<&'a TensorMeta>) {
+        let Storage { value, layout, .. } = self.0[view.storage];
+        (View { storage: view.storage, path: Rc::default(), value, taken_from: value }, layout)
+    }
+
+    pub fn is_written(&self, view: &View) -> bool {
+        self.0[view.storage].is_written
+    }
+
+    pub fn read(&self, b: &mut Builder, view: &mut View) -> Result<Value> {
+        if view.taken_from != self.0[view.storage].value {
+            view.taken_from = self.0[view.storage].value;
+            view.value = self.along(b, view)?[view.path.len()];
+        }
+        Ok(view.value)
+    }
+
+    /// Gives a view a new value of its own type.
+    pub fn write(&mut self, b: &mut Builder, view: &mut View, new: Value) -> Result<()> {
+        let is_alone = !self.0[view.storage].is_entangled;
+        ensure!(
+            is_alone,
+            Unsupported,
+            "the tensor has a view that an update in place cannot reach"
+        );
+        let mut whole = new;
+        for pair in self.along(b, view)?.windows(2).rev() {
+            whole = written_back(b, [pair[0], pair[1]], whole)?;
+        }
+        let storage = &mut self.0[view.storage];
+        (storage.value, storage.is_written) = (whole, true);
+        (view.value, view.taken_from) = (new, whole);
+        Ok(())
+    }
+
+    /// The storage, and its value after each step.
+    fn along(&self, b: &mut Builder, view: &View) -> Result<Vec<Value>> {
+        let mut values = vec![self.0[view.storage].value];
+        for (op, rest) in view.path.iter() {
+            values.push(b.add(op.clone(), &[&values[values.len() - 1..], rest].concat())?);
+        }
+        Ok(values)
+    }
+}
