@@ -13,13 +13,17 @@ const SUITES: [&str; 2] = ["layers", "operators"];
 /// The scripts for quantised models.
 const QUANTIZED: &str = "quantized";
 
+/// The race with Inductor.
+const PYTORCH: &str = "pytorch";
+
 /// What to race.
 #[derive(clap::Args)]
 pub struct Options {
     /// Only these models, or MODEL:CASE, and no other workloads; with --only, patterns of names
     cases: Vec<String>,
-    /// Only the layers or the operators, which need no models, or only what is quantised
-    #[arg(long, value_name = "SUITE", value_parser = [SUITES[0], SUITES[1], QUANTIZED])]
+    /// Only the layers or the operators, which need no models, only what is quantised, or only
+    /// the back end of torch.compile
+    #[arg(long, value_name = "SUITE", value_parser = [SUITES[0], SUITES[1], QUANTIZED, PYTORCH])]
     only: Option<String>,
     /// How many turns each engine takes on each case
     #[arg(long, default_value_t = 21)]
@@ -61,7 +65,14 @@ pub fn run(options: &Options) -> Result<()> {
         }
         Ok(())
     };
+    let pytorch = || {
+        let race = |mode: &[&str]| {
+            shell::run(python(&["bench/torch_race.py"]).args(mode).args(&options.cases))
+        };
+        race(&[]).and_then(|()| race(&["--train"]))
+    };
     match options.only.as_deref() {
+        Some(PYTORCH) => return pytorch(),
         Some(QUANTIZED) => return quantized(),
         Some(name) => return suite(name),
         None => {}
@@ -82,6 +93,7 @@ pub fn run(options: &Options) -> Result<()> {
         shell::run(python(&["bench/architectures.py", "--out"]).arg(&others))?;
         shell::run(python(&["bench/race.py", "--turns", &turns, "--zoo"]).arg(others))?;
         quantized()?;
+        pytorch()?;
     }
     Ok(())
 }
