@@ -55,6 +55,8 @@ pub(crate) enum Sequence {
 #[derive(Clone, PartialEq)]
 pub(crate) enum Form {
     Tensor(DType, usize),
+    /// The form of the tensor that holds narrow elements.
+    Narrow(Box<Form>, Narrow),
     /// Two or more ranks, in ascending order.
     Ranked(DType, Vec<usize>),
     Sequence(DType, Ranks),
@@ -170,8 +172,12 @@ impl Item {
     pub fn form(&self, b: &Builder) -> Result<Form> {
         Ok(match self {
             Self::Tensor(value) => Form::Tensor(b.dtype(*value), b[*value].ty.rank()),
-            Self::Nibbles(_) => bail!(Unsupported, "4-bit elements cannot leave a subgraph"),
-            Self::Minifloats(..) => bail!(Unsupported, "8-bit floats cannot leave a subgraph"),
+            &Self::Nibbles(value) => {
+                Form::Narrow(Self::Tensor(value).form(b)?.into(), Narrow::Nibbles)
+            }
+            &Self::Minifloats(value, format) => {
+                Form::Narrow(Self::Tensor(value).form(b)?.into(), Narrow::Floats(format))
+            }
             Self::Ranked(ranked) => Form::Ranked(b.dtype(ranked.choices[0]), ranked.ranks(b)),
             Self::Sequence(sequence) => Form::Sequence(sequence.dtype(b), sequence.ranks(b)),
             Self::Optional(_, inner) => {
@@ -197,6 +203,10 @@ impl Form {
                     (a, b) => a.or(b),
                 })
             }
+            (Self::Narrow(..), _) | (_, Self::Narrow(..)) => bail!(
+                Unsupported,
+                "the type or the rank of narrow elements depends on control flow"
+            ),
             _ => {
                 let both = self.ranks().zip(other.ranks()).filter(|((a, _), (b, _))| a == b);
                 let Some(((dtype, ours), (_, theirs))) = both else {
@@ -213,6 +223,7 @@ impl Form {
         match self {
             Self::Tensor(dtype, rank) => Some((*dtype, std::slice::from_ref(rank))),
             Self::Ranked(dtype, ranks) => Some((*dtype, ranks)),
+            Self::Narrow(held, _) => held.ranks(),
             Self::Sequence(..) | Self::Optional(_) => None,
         }
     }
@@ -229,6 +240,10 @@ impl Form {
                 into.push(zeros(b, *dtype, &vec![Size::ONE; *rank])?)
             }
             (Self::Tensor(..), Some(item)) => into.push(item.tensor()?),
+            (Self::Narrow(held, _), item) => {
+                let item = item.and_then(Item::narrow).map(|(value, _)| Item::Tensor(value));
+                held.flatten(b, item.as_ref(), into)?;
+            }
             (Self::Ranked(dtype, ranks), item) => {
                 let Ranked { rank, choices } = match item {
                     Some(Item::Ranked(ranked)) => ranked.clone(),
@@ -270,6 +285,7 @@ impl Form {
         let mut next = || values.next().ok_or_else(|| error!(Internal, "a tuple is too short"));
         Ok(match self {
             Self::Tensor(..) => Item::Tensor(next()?),
+            Self::Narrow(_, narrow) => Item::holding(next()?, Some(*narrow)),
             Self::Ranked(_, ranks) => Item::Ranked(Ranked {
                 rank: next()?,
                 choices: ranks.iter().map(|_| next()).collect::<Result<_>>()?,

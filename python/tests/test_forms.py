@@ -228,3 +228,14 @@ def test_a_sharded_checkpoint(tmp_path: Path) -> None:
         index.write_text(json.dumps({"weight_map": {**places, "bias": bias}}))
         with pytest.raises(tenfuse.Error, match=message):
             layer.load_state_dict(index)
+
+
+def test_8_bit_floats_pass_through_branches_and_loops() -> None:
+    nodes = """c = Cast <to = 17> (x) any = ReduceMax <keepdims = 0> (x) is = Cast <to = 9> (any)
+        p = If(is) <then_branch = a () => (r) { r = Transpose(c) },
+                    else_branch = b () => (s) { s = Transpose(c) }>
+        last, each = Loop(two, "", p) <body = b (i, go, old) => (on, new, seen)
+            { on = Identity(go) new = Identity(old) seen = Identity(old) }>
+        y = Cast <to = 1> (each)"""
+    rounded = X.astype(ml_dtypes.float8_e4m3fn).astype(np.float32).T
+    assert_close(run(model(nodes, two=2)), np.stack([rounded] * 2))
