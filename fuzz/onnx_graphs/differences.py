@@ -119,11 +119,11 @@ def _one_query(use: Use) -> object:
     return use.get("is_causal") and use.x.shape[-2] == 1 and use.operands[1].shape[-2] > 1
 
 
-@listed("DFT", "An inverse one-sided DFT with spare frequencies")
-def _spare_frequencies(use: Use) -> object:
+@listed("DFT", "An inverse one-sided DFT with too many frequencies, or too few")
+def _unfit_frequencies(use: Use) -> object:
     axis = int(use.operands.get(2, -2)) if use.version >= 20 else use.get("axis", 1)
     is_real = use.get("inverse") and use.get("onesided")
-    return is_real and use.x.shape[axis] > use.y.shape[axis] // 2 + 1
+    return is_real and use.x.shape[axis] != use.y.shape[axis] // 2 + 1
 
 
 @listed("ConvInteger MatMulInteger QLinearConv QLinearMatMul", "An integer product of no terms")

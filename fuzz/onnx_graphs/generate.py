@@ -32,13 +32,14 @@ def generate(seed: int) -> tuple[Case, Draft]:
     outputs = [x for x in tensors if x.name not in read or dice.chance(0.25)]
     require(outputs)
     inputs = [x for x in draft.inputs if x.name in read]
-    declared = [_declare_input(dice, x) for x in inputs]
+    names = [step.operators[0] for step in draft.steps]
+    # ONNX Runtime sizes a Scan's results by the declarations, so those must be true.
+    declared = [_declare_input(dice, x, may_lie="Scan" not in names) for x in inputs]
     for x in [x for x in inputs if _may_have_default(x) and dice.chance(0.05)]:
         scope.initializers.append(numpy_helper.from_array(x.data[0], x.name))
         # The first call leaves it out.
         inputs[inputs.index(x)] = Value(x.name, x.dtype, [None, *x.data[1:]])
     graph = scope.graph(declared, [_declare_output(draft, x) for x in outputs])
-    names = [step.operators[0] for step in draft.steps]
     return Case(names, draft.model(graph), inputs, outputs), draft
 
 
@@ -51,13 +52,13 @@ def _declare_output(draft: Draft, x: Value) -> onnx.ValueInfoProto:
     return declare(x, outline(x) if is_agreed and draft.dice.chance(0.4) else None)
 
 
-def _declare_input(dice: Dice, x: Value) -> onnx.ValueInfoProto:
+def _declare_input(dice: Dice, x: Value, may_lie: bool) -> onnx.ValueInfoProto:
     if x.rank is None or dice.chance(0.02):
         return declare(x, None)
     if x.kind == "optional":
         return declare(x, [None] * x.rank)
 
-    if x.shape == [Dim.of(1)] and dice.chance(0.03):
+    if x.shape == [Dim.of(1)] and dice.chance(0.03) and may_lie:
         return declare(x, [])
 
     def spelled(size: Dim) -> str | int | None:

@@ -163,12 +163,19 @@ pub fn space_to_depth(b: &mut Builder, x: Value, side: &Size, adjacent: bool) ->
     shuffle(b, x, [&batch, &channels, &rows, side, &columns, side], order, joined)
 }
 
-/// Joins tensors along an axis. Those of length 0 may have any sizes along the others.
+/// Joins tensors along an axis. Those of length 0 may have any sizes along the others, and so may
+/// all if none has elements.
 pub fn concat_unless_empty(b: &mut Builder, parts: &[Value], axis: usize) -> Result {
     let shapes = Vec::from_iter(parts.iter().map(|&part| b.shape(part).to_vec()));
     let fits = shapes.iter().all(|shape| axis < shape.len() && shape.len() == shapes[0].len());
     ensure!(fits, Model, "the operands must have one rank, and an axis {axis}");
-    let counts = |shape: &[Size]| shape[axis].minimum(1);
+    let mut any = parts.iter().map(|&part| b[part].ty.count()).sum::<Size>().minimum(1);
+    // Every size below would repeat that sum, so it is measured.
+    if any.as_const().is_none() {
+        let value = b.size_value(&any, DType::I64)?;
+        any = measure_all(b, &[value])?.remove(0).minimum(1);
+    }
+    let counts = |shape: &[Size]| shape[axis].minimum(&any);
     let none = Size::ONE - shapes.iter().map(|shape| counts(shape)).sum::<Size>().minimum(1);
     let largest = |(at, first): (usize, &Size)| {
         shapes.iter().fold(first * &none, |most, shape| most.maximum(&shape[at] * counts(shape)))

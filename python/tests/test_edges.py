@@ -41,6 +41,12 @@ def test_a_pool_may_have_no_windows(compiled: Any, pool: str) -> None:
     ("node", "shape", "expected"),
     [
         ("y = LRN <size = 3> (x)", (1, 0, 2, 2), ones(1, 0, 2, 2)),
+        (
+            "w = Constant <value = float[1, 1, 3, 2] {1, 1, 1, 1, 1, 1}> ()"
+            "y = ConvTranspose <strides = [2, 2]> (x, w)",
+            (1, 1, 0, 2),
+            0 * ones(1, 1, 1, 4),
+        ),
         ("y = DFT(x)", (1, 2, 0, 1), ones(1, 2, 0, 2)),
         ("i = ArgMax <keepdims = 0> (x) y = Cast <to = 1> (i)", (0, 0, 2, 2), ones(0, 2, 2)),
         (
@@ -183,6 +189,23 @@ def test_one_rate_may_turn_out_to_serve_every_head() -> None:
     module, x, beta = tenfuse.compile(model, "cpu"), normal(1, 3, 4), normal(1, 3, 1)
     one, each = (module.run({"x": x, "beta": beta.repeat(k, 2)})["y"] for k in (1, 2))
     np.testing.assert_array_equal(one, each)
+
+
+def test_data_may_decide_that_a_tensor_of_other_sizes_is_empty(compiled: Any) -> None:
+    run = compiled("""(float[n, 2] x, float[k, m] other, bool[k] keep) => (float[] y)
+        { some = Compress <axis = 0> (other, keep) y = Concat <axis = 0> (x, some) }""")
+    assert run(x=ones(3, 2), other=ones(1, 2), keep=np.array([True])).shape == (4, 2)
+    assert run(x=ones(3, 2), other=ones(1, 5), keep=np.array([False])).shape == (3, 2)
+    with pytest.raises(tenfuse.InputError, match="differ in size"):
+        run(x=ones(3, 2), other=ones(1, 5), keep=np.array([True]))
+
+
+def test_tensors_that_are_all_empty_need_not_agree(compiled: Any) -> None:
+    run = compiled("""(float[a, 2, k] x, float[b, 3, k] z) => (float[] y)
+        { y = Concat <axis = 1> (x, z) }""")
+    assert run(x=ones(4, 2, 0), z=ones(8, 3, 0)).shape == (4, 5, 0)
+    with pytest.raises(tenfuse.InputError, match="differ in size"):
+        run(x=ones(4, 2, 1), z=ones(8, 3, 1))
 
 
 MIXED = """(float[n, 2] x, float s, float[k] v, int64 gone, int64 at) => (float[] y)

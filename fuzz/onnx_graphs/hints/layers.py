@@ -112,6 +112,10 @@ def group_norm(n: Node) -> None:
     x = n.take(0, CHANNELLED, lambda x: x.shape[1] // groups * groups == x.shape[1], shape)
     for index in [1, 2]:
         n.fit(index, [groups if n.version < 21 else x.shape[1]])
+    # The operator's function takes the variance as a difference of two means, which cancel.
+    rows = [each.reshape(len(each) * groups, -1) for each in x.data if each.size]
+    variance = min((np.var(each, 1, F64).min() for each in rows), default=1)
+    n.roundings += x.scale**2 / (variance + n.get("epsilon", 1e-5))
 
 
 @hint("LayerNormalization RMSNormalization SimplifiedLayerNormalization", SUMS | Trait.SINGLE)

@@ -99,6 +99,8 @@ def reshape(n: Node) -> None:
             sizes[axis] = Dim.of(0) if sizes[axis] == old and dice.chance(0.4) else sizes[axis]
     if sizes and dice.chance(0.4):
         sizes[dice.randrange(len(sizes))] = Dim.of(-1)
+        # Beside a size of 0, a -1 could be any size.
+        require(not n.get("allowzero") or 0 not in product(sizes).each)
     n.integers("shape", sizes)
 
 

@@ -5,7 +5,7 @@ use tenfuse_ops::sample::{Outside, RoiAlign};
 use tenfuse_ops::window::with_bias;
 
 use super::prelude::*;
-use super::window::read_geometry;
+use super::window::{read_geometry, with_pixels};
 
 pub fn grid_sample(b: &mut Builder, n: &mut Call) -> Result {
     let names = if n.opset < 20 { ["bilinear", "bicubic"] } else { ["linear", "cubic"] };
@@ -39,11 +39,7 @@ pub fn max_roi_pool(b: &mut Builder, n: &mut Call) -> Result {
         bail!(Model, "pooled_shape must have 2 entries")
     };
     let bins = [positive("pooled_shape", rows)?, positive("pooled_shape", columns)?];
-    let [mut x, regions] = n.operands()?;
-    for (axis, size) in dimensions::<4>(b, x)?.iter().enumerate().skip(2) {
-        if !n.presumes(b, Condition::at_most(1, size), "the image is empty")? {
-            x = ops::pad::never_empty(b, x, axis)?;
-        }
-    }
+    let [x, regions] = n.operands()?;
+    let x = with_pixels(b, n, x)?;
     ops::sample::max_roi_pool(b, [x, regions], bins, n.float("spatial_scale", 1.0)?)
 }

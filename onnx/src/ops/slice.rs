@@ -20,11 +20,21 @@ pub fn joined(b: &mut Builder, n: &mut Call, parts: &[Value], axis: usize) -> Re
         let [first, own] = [parts[0], part].map(|x| b.shape(x).to_vec());
         let others =
             first.iter().zip(&own).enumerate().filter(|&(at, (x, y))| at != axis && x != y);
-        let apart: Size = others.map(|(_, (x, y))| x.maximum(y) - x.minimum(y)).sum();
-        let is_plain = Condition::at_most(apart.minimum(1), first[axis].minimum(&own[axis]));
+        let apart: Size = others.clone().map(|(_, (x, y))| x.maximum(y) - x.minimum(y)).sum();
+        let is_plain = Condition::at_most(
+            apart.minimum(1),
+            b[parts[0]].ty.count().minimum(b[part].ty.count()),
+        );
         let complaint = "an empty tensor differs in size from those that it is joined to";
-        if apart != 0 && n.folder().presume(b, is_plain, complaint)? != Some(true) {
-            return ops::view::concat_unless_empty(b, parts, axis);
+        let mut usual = vec![is_plain];
+        // If data decide which is empty, the other sizes may be compared before that is known.
+        if !n.folder().follows_from_inputs(&usual[0].right) {
+            usual = others.map(|(_, (x, y))| Condition::equal(x, y)).collect();
+        }
+        for condition in usual.into_iter().filter(|_| apart != 0) {
+            if !n.presumes(b, condition, complaint)? {
+                return ops::view::concat_unless_empty(b, parts, axis);
+            }
         }
     }
     b.concat(parts, axis)

@@ -62,6 +62,16 @@ fn steps(n: &mut Call, name: &str, count: usize) -> Result<Option<Vec<usize>>> {
     steps.map(|steps| steps.into_iter().map(|x| positive(name, x)).collect()).transpose()
 }
 
+/// An image, with one row of zeros along any axis that has none.
+pub fn with_pixels(b: &mut Builder, n: &mut Call, mut x: Value) -> Result {
+    for (axis, size) in (2..).zip(image(b, x)?) {
+        if !n.presumes(b, Condition::at_most(1, size), "the image is empty")? {
+            x = ops::pad::never_empty(b, x, axis)?;
+        }
+    }
+    Ok(x)
+}
+
 pub fn conv(b: &mut Builder, n: &mut Call) -> Result {
     let [x, weights] = n.operands()?;
     let y = convolve(b, n, x, weights)?;
@@ -80,6 +90,7 @@ pub fn conv_transpose(b: &mut Builder, n: &mut Call) -> Result {
     let (count, groups) = (geometry.image.len(), n.count("group")?.unwrap_or(1));
     let extra = per_axis(n, "output_padding", count)?.unwrap_or_else(|| vec![0; count]);
     let wanted = per_axis(n, "output_shape", count)?;
+    let x = with_pixels(b, n, x)?;
     let y = geometry.conv_transpose(b, [x, weights], groups, &extra, wanted.as_deref())?;
     with_bias(b, y, n.optional(2))
 }
