@@ -1,7 +1,8 @@
-"""Passing tensors to and from NumPy without copies, in any order of axes."""
+"""Passing tensors to and from a module without copies, in any order of axes."""
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from .. import _native
 from .._arrays import DTYPES, Array
+from .._errors import InputError
 
 Order: TypeAlias = tuple[int, ...]
 """The axes of a tensor, from the outermost in memory."""
@@ -67,17 +69,21 @@ def in_order(tensor: Any, order: Order) -> Any:
     return tensor if permuted.is_contiguous() else permuted.contiguous().permute(inverse(order))
 
 
-def as_array(tensor: Any, order: Order | None) -> Array:
-    """A row-major array of a tensor's memory, with its axes in `order` if that is given."""
-    if tensor.dtype is torch.bfloat16:
-        tensor = tensor.detach().resolve_neg().view(torch.int16)
-    array: Array = tensor.numpy(force=True)
-    if order is not None:
-        array = array.transpose(order)
-    if array.flags.c_contiguous:
-        return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
-    tensor = tensor.detach() if order is None else tensor.detach().permute(order)
-    return as_array(tensor.contiguous(), None)
+def lend(name: str, tensor: Any, order: Order | None) -> _native._Given:
+    """A tensor as an input, with its axes in `order` if that is given. The caller keeps it alive.
+
+    Its memory goes by address, since `Tensor.numpy` would stop its storage from ever growing.
+    """
+    own, copy = tensor if order is None else tensor.detach().permute(order), None
+    if not own.is_contiguous() or own.is_neg() or own.is_conj() or own._is_zerotensor():
+        own = copy = torch.empty(own.shape, dtype=own.dtype).copy_(own.detach())
+    address, size = own.data_ptr(), own.nbytes
+    if size and not address:
+        raise InputError(f"the memory of {name} has been freed")
+    memory: Any = (ctypes.c_char * size).from_address(address)
+    memory.owner = copy
+    shape = (*own.shape, 2) if own.is_complex() else tuple(own.shape)
+    return name, NAMES[own.dtype], shape, memory
 
 
 def as_tensor(

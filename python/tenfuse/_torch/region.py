@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 import weakref
 from collections.abc import Collection, Sequence
@@ -15,7 +14,7 @@ from torch.fx import Node
 
 from .. import _native
 from .._module import compile_options, terms
-from .layout import NAMES, Order, as_array, as_tensor, inverse, order_of
+from .layout import NAMES, Order, as_tensor, inverse, lend, order_of
 from .serialize import Writer, is_size, number_type, value_of
 
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -108,12 +107,17 @@ class Region:
             writer.node(node)
         for node, result in zip(self._outputs, self._results, strict=True):
             writer.output(node, result.order)
-        given = [_lent(names[at], tensor, orders[at]) for at, tensor in constants.items()]
+        given = [lend(names[at], tensor, orders[at]) for at, tensor in constants.items()]
         return names, _native.aten_graph(json.dumps(writer.graph), given)
 
     def __call__(self, *args: Any) -> list[Any]:
         key = tuple([args[at].data_ptr() for at in self._frozen])
         compiled = self._modules.get(key) or self._compile(key, args)
+        if changed := {at for at, was in compiled.versions if args[at]._version != was}:
+            # What has changed once, as a cache does, is no constant.
+            self._frozen = [at for at in self._frozen if at not in changed]
+            self._modules.clear()
+            return self(*args)
         outputs = compiled.run(args)
         return [result.take(x) for result, (_, x) in zip(self._results, outputs, strict=True)]
 
@@ -131,7 +135,8 @@ class Region:
             for at, node in enumerate(self._inputs)
             if at not in constants
         ]
-        compiled = self._modules[key] = _Compiled(graph, slots)
+        versions = [(at, x._version) for at, x in constants.items() if not x.is_inference()]
+        compiled = self._modules[key] = _Compiled(graph, slots, versions)
         # The module reads the constants where they lie, so it must not outlive them.
         for tensor in constants.values():
             weakref.finalize(tensor.untyped_storage(), _forget, weakref.ref(self), key)
@@ -143,21 +148,12 @@ def _forget(region: weakref.ref[Region], key: tuple[int, ...]) -> None:
         alive._modules.pop(key, None)
 
 
-def _lent(name: str, tensor: Any, order: Order | None) -> _native._Given:
-    """A constant. If it can, it views the tensor's memory without keeping that alive."""
-    array = as_array(tensor, order)
-    is_shared = array.size > 0 and array.ctypes.data == tensor.data_ptr()
-    memory = (ctypes.c_char * array.nbytes).from_address(tensor.data_ptr()) if is_shared else array
-    return name, NAMES[tensor.dtype], array.shape, memory  # type: ignore[return-value]
-
-
 @dataclass(frozen=True)
 class _Slot:
     """An argument that each call passes on."""
 
     position: int
     name: str
-    dtype: str
     order: Order | None
     number: Any
     """For a number, the type that it is passed in. That is u8 for a size."""
@@ -165,22 +161,26 @@ class _Slot:
     @classmethod
     def of(cls, position: int, name: str, value: Any, order: Order | None) -> _Slot:
         if isinstance(value, torch.Tensor):
-            return cls(position, name, NAMES[value.dtype], order, None)
+            return cls(position, name, order, None)
         dtype = torch.uint8 if is_size(value) else number_type(value)
-        return cls(position, name, NAMES[dtype], None, dtype)
+        return cls(position, name, None, dtype)
 
     def lend(self, value: Any) -> _native._Given:
         if self.number is None:
-            array = as_array(value, self.order)
-        elif self.number is torch.uint8:
+            return lend(self.name, value, self.order)
+        if self.number is torch.uint8:
             array = np.empty((value, 0), np.uint8)
         else:
             array = torch.tensor(value, dtype=self.number).numpy()
-        return self.name, self.dtype, array.shape, array
+        return self.name, NAMES[self.number], array.shape, array
 
 
 class _Compiled:
-    def __init__(self, graph: _native.Graph, slots: list[_Slot]) -> None:
+    def __init__(
+        self, graph: _native.Graph, slots: list[_Slot], versions: list[tuple[int, int]]
+    ) -> None:
+        self.versions = versions
+        """The position of each constant, and how often PyTorch had seen it changed."""
         self._slots = slots
         self._draws = any(port[0] == _native.DRAW for port in graph.ports()[0])
         self._module = graph.compile(compile_options("cpu", torch.get_num_threads(), None))

@@ -1,6 +1,7 @@
 """What `torch.compile(backend="tenfuse")` keeps of eager mode."""
 
 import copy
+import ctypes
 import gc
 import subprocess
 import sys
@@ -148,11 +149,18 @@ def test_a_result_can_be_changed_in_place_and_differentiated(shape):
 def test_tensors_pass_without_copies(monkeypatch):
     from tenfuse._torch import region
 
-    lent, original = [], region.as_array
-    monkeypatch.setattr(region, "as_array", lambda *x: lent.append(original(*x)) or lent[-1])
+    lent, original = [], region.lend
+    monkeypatch.setattr(region, "lend", lambda *x: lent.append(original(*x)) or lent[-1])
     inputs = torch.randn(3, 4).t(), torch.randn(4, 3).bfloat16()
     compiled(torch.mul)(*inputs)
-    assert [x.ctypes.data for x in lent] == [x.data_ptr() for x in inputs]
+    assert [ctypes.addressof(x[3]) for x in lent] == [x.data_ptr() for x in inputs]
+    assert inputs[1].resize_(1000).numel() == 1000
+
+
+def test_lazy_negations_and_conjugates_are_resolved():
+    z = torch.randn(3, dtype=torch.complex64)
+    for x in (z.conj(), z.conj().imag):
+        assert_close(compiled(lambda x: x * 2)(x), x * 2)
 
 
 def test_autocast():
@@ -195,6 +203,15 @@ def test_weights_are_read_afresh_unless_they_are_frozen():
         assert_close(calls[0](x), models[0](x))
 
 
+def test_a_frozen_weight_that_pytorch_sees_change_is_read_afresh():
+    model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    call = compiled(model, freeze=True)
+    with torch.no_grad():
+        for _ in range(3):
+            assert_close(call(x), model(x))
+            model.bias += 1
+
+
 def test_frozen_weights_are_not_kept_alive_and_buffers_still_change():
     def run():
         model, x = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), torch.randn(4, 3)
@@ -229,7 +246,7 @@ def test_gradients_and_complex_numbers_pass_through_a_fallback():
         return torch.fft.rfft(y).sin().abs().sum(-1).view(2, -1) * y.mean()
 
     inputs = torch.randn(2, 3, 6, 6), torch.randn(4, 3, 3, 3)
-    with pytest.warns(UserWarning, match="aten.sin to PyTorch"):
+    with pytest.warns(UserWarning, match="aten.(sin|cos) to PyTorch"):
         got = with_gradients(compiled(function, fallback=True), inputs)
     assert_close(got, with_gradients(function, inputs), rtol=1e-3, atol=1e-3)
 

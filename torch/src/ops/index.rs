@@ -11,11 +11,9 @@ pub(super) fn find(name: &str) -> Option<Import> {
     Some(match name {
         "embedding" => |b, n| {
             let (table, indices) = (n.x()?, never_from_end(b, n.tensor("indices")?)?);
-            ensure!(
-                !n.flag("scale_grad_by_freq", false)? | !n.flag("sparse", false)?,
-                Unsupported,
-                "such a gradient is not supported"
-            );
+            let by_count = n.flag("scale_grad_by_freq", false)?;
+            ensure!(!by_count, Unsupported, "scale_grad_by_freq is not supported");
+            n.ignore(&["sparse"]);
             let padding = n.size_if_given(b, "padding_idx")?.filter(|index| *index != -1);
             embedding(b, table, indices, padding)
         },
