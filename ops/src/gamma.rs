@@ -1,6 +1,6 @@
 //! The logarithm of the gamma function, and its derivative.
 //!
-//! Both are computed in f64, by Stirling's series at the argument plus [`SHIFT`]. An argument below a
+//! Both are computed in f64, by Stirling's series at the argument plus 10. An argument below a
 //! half is reflected first.
 
 use std::f64::consts::{PI, TAU};
