@@ -236,3 +236,8 @@ def _passed_on(use: Use) -> object:
     if use.name == "Loop":
         return inputs[0] in outputs
     return set(inputs) & set(outputs)
+
+
+@listed("GRU LSTM RNN", "A recurrent layer whose input has width 0")
+def _no_features(use: Use) -> object:
+    return use.x.shape[2] == 0
