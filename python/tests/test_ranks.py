@@ -195,6 +195,15 @@ def test_a_computed_size_of_0_copies(check: Check) -> None:
     check(text, expected, *[(x, normal(m)) for x, m in zip(COUNTS, (2, 0, 2, 4, 0), strict=True)])
 
 
+@pytest.mark.parametrize("allowzero", [0, 1])
+def test_a_computed_size_of_minus_1_is_inferred(check: Check, allowzero: int) -> None:
+    text = f"""(float[n] x) => (y) <int64[1] four = {{4}}, int64[1] two = {{2}}>
+        {{ n = Shape(x) rows = Sub(n, four) less = Sub(rows, two) one = Div(two, two)
+           k = Sub(less, one) s = Concat <axis = 0> (k, two)
+           y = Reshape <allowzero = {allowzero}> (x, s) }}"""
+    check(text, lambda x: x.reshape(-1, 2), normal(14), normal(6))
+
+
 def test_sizes_past_what_floats_and_int32_hold(check: Check) -> None:
     text = """(float[n, 0] x) => (y, z) <float half = {0.5}, int32 many = {1000}>
         { n = Shape <end = 1> (x) f = Cast <to = 1> (n) p = Mul(f, half) k = Cast <to = 7> (p)

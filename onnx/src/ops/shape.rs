@@ -45,6 +45,16 @@ pub fn reshape(b: &mut Builder, n: &mut Call) -> Result {
                 }
             }
         }
+    } else {
+        for entry in &mut known {
+            let Some(size) = entry.as_ref().filter(|size| size.as_const().is_none()) else {
+                continue;
+            };
+            let stands = Condition::at_most(0, size);
+            if n.folder().presume(b, stands, "a size is negative")? != Some(true) {
+                *entry = None;
+            }
+        }
     }
     let to = with_measured(b, x, &entries, known, copies)?;
     b.reshape(x, &ops::view::completed(&to, &b[x].ty.count())?)
