@@ -26,13 +26,23 @@ pub fn joined(b: &mut Builder, parts: Parts) -> Result {
     stack(b, &parts, shape.len())
 }
 
+/// The conjugate.
+pub fn conjugate(b: &mut Builder, [x, y]: Parts) -> Result<Parts> {
+    Ok([x, b.unary(UnaryOp::Neg, y)?])
+}
+
 /// The product.
-pub fn product(b: &mut Builder, [p, q]: Parts, [r, s]: Parts) -> Result<Parts> {
-    let all = [p, q, r, s];
-    Ok([
-        formula(b, all, |[p, q, r, s]| p * r - q * s)?,
-        formula(b, all, |[p, q, r, s]| p * s + q * r)?,
-    ])
+pub fn product(b: &mut Builder, z: Parts, w: Parts) -> Result<Parts> {
+    bilinear(b, |b, [first, second]| b.binary(Mul, z[first], w[second]))
+}
+
+/// Any product of two operands, given that of a part of each: 0 is the real one, and 1 the imaginary.
+pub fn bilinear(
+    b: &mut Builder,
+    mut of: impl FnMut(&mut Builder, [usize; 2]) -> Result,
+) -> Result<Parts> {
+    let [pr, qs, ps, qr] = [[0, 0], [1, 1], [0, 1], [1, 0]].map(|parts| of(b, parts));
+    Ok([b.binary(Sub, pr?, qs?)?, b.binary(Add, ps?, qr?)?])
 }
 
 /// `1 / z`.

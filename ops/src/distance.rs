@@ -1,5 +1,6 @@
 //! Norms of any order, and distances between rows.
 
+use crate::normalize::over_p_norm;
 use crate::prelude::*;
 use crate::reduce::{length, p_norm, sum_of_magnitudes};
 
@@ -14,6 +15,21 @@ pub fn norm(b: &mut Builder, x: Value, axes: &[usize], p: f64) -> Result {
         f64::NEG_INFINITY => formula(b, [x], |[x]| x.map(Abs).reduce(ReduceOp::Min, axes)),
         _ => p_norm(b, x, p, |b, x| b.reduce(ReduceOp::Sum, x, axes)),
     }
+}
+
+/// The p-norm of `x - y + epsilon` along the last axis, which remains if it `keeps` it.
+pub fn pairwise(b: &mut Builder, both: [Value; 2], p: f64, epsilon: f64, keeps: bool) -> Result {
+    let gaps = formula(b, both, |[x, y]| x - y + epsilon)?;
+    let last = Vec::from_iter(rank(b, gaps).checked_sub(1));
+    let distances = norm(b, gaps, &last, p)?;
+    if keeps { Ok(distances) } else { without_axes(b, distances, &last) }
+}
+
+/// The cosine of the angle between vectors along an axis of two tensors of one shape, which does not
+/// remain. A length counts as at least `least`.
+pub fn cosine(b: &mut Builder, both: [Value; 2], axis: usize, least: f64) -> Result {
+    let [x, y] = both.map(|x| over_p_norm(b, x, &[axis], 2.0, least));
+    crate::linear::dot_along(b, [x?, y?], axis)
 }
 
 /// The distance from each row of `[batch.., m, depth]` to each of `[batch.., n, depth]`.

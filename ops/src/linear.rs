@@ -2,6 +2,7 @@
 
 use crate::index::Places;
 use crate::prelude::*;
+use crate::view::roll;
 
 /// `alpha * left right + beta * addend`. As in BLAS, a beta of 0 leaves the addend unread.
 pub fn gemm(
@@ -65,5 +66,54 @@ pub fn squared_distances(b: &mut Builder, [x, y]: [Value; 2]) -> Result {
             // Rounding can leave a small distance negative.
             (lengths - products * 2.0).max(0.0)
         })
+    })
+}
+
+/// The sums of products along an axis of two tensors of one shape, which does not remain.
+pub fn dot_along(b: &mut Builder, [x, y]: [Value; 2], axis: usize) -> Result {
+    let products = b.binary(Mul, x, y)?;
+    reduced(b, ReduceOp::Sum, products, &[axis])
+}
+
+/// Sums products over pairs of axes, which broadcast. The first tensor's other axes come first.
+pub fn tensordot(b: &mut Builder, both: [Value; 2], summed: [&[usize]; 2]) -> Result {
+    ensure!(summed[0].len() == summed[1].len(), Model, "the axes do not come in pairs");
+    let sizes = |b: &Builder, x, axes: &[usize]| -> Vec<Size> {
+        axes.iter().map(|&axis| b.shape(x)[axis].clone()).collect()
+    };
+    let [first, second] = [0, 1].map(|at| sizes(b, both[at], summed[at]));
+    let (inner, mut shape) = (b.broadcast_shapes(&first, &second)?, Vec::new());
+    let [left, right] = [0, 1].map(|at| {
+        let others = Vec::from_iter((0..rank(b, both[at])).filter(|x| !summed[at].contains(x)));
+        let outer = sizes(b, both[at], &others);
+        let x = b.permute(both[at], &[&others, summed[at]].concat())?;
+        let x = b.broadcast_to(x, &[&outer[..], &inner].concat())?;
+        shape.extend_from_slice(&outer);
+        b.reshape(x, &[outer.iter().product(), inner.iter().product()])
+    });
+    let right = b.transpose(right?)?;
+    let product = b.matmul(left?, right)?;
+    b.reshape(product, &shape)
+}
+
+/// The Kronecker product: `y` times each element of `x`, as blocks.
+pub fn kronecker(b: &mut Builder, both: [Value; 2]) -> Result {
+    let count = rank(b, both[0]).max(rank(b, both[1]));
+    let [outer, inner] = both.map(|x| [&vec![Size::ONE; count - rank(b, x)], b.shape(x)].concat());
+    let x =
+        b.reshape(both[0], &Vec::from_iter(outer.iter().flat_map(|n| [n.clone(), Size::ONE])))?;
+    let y =
+        b.reshape(both[1], &Vec::from_iter(inner.iter().flat_map(|n| [Size::ONE, n.clone()])))?;
+    let blocks = b.binary(Mul, x, y)?;
+    b.reshape(blocks, &Vec::from_iter(outer.iter().zip(&inner).map(|(m, n)| m * n)))
+}
+
+/// The cross products of the vectors along an axis of two tensors of one shape.
+pub fn cross(b: &mut Builder, both: [Value; 2], axis: usize) -> Result {
+    b.require(Condition::equal(&b.shape(both[0])[axis], 3), "the vectors are not of length 3")?;
+    formula(b, both, |both| {
+        let turned = |by: i64| both.map(|x| x.with(|b, x| roll(b, x, axis, &by.into())));
+        let ([x_next, y_next], [x_last, y_last]) = (turned(2), turned(1));
+        x_next * y_last - x_last * y_next
     })
 }

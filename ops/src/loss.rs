@@ -1,7 +1,11 @@
 //! Losses.
 
+use std::f64::consts::TAU;
+
 use crate::activation::{clip, softplus};
+use crate::distance::pairwise;
 use crate::index::Places;
+use crate::pointwise::times_log;
 use crate::prelude::*;
 
 /// What keeps the gradient of [`binary_cross_entropy`] finite.
@@ -99,6 +103,126 @@ pub fn logistic(
             weight.into_iter().fold(y * (-x).with(softplus), |loss, weight| loss * weight);
         positive + (1.0 - y) * x.with(softplus)
     })
+}
+
+/// Half the squared error up to an error of `delta`, and a straight line from there.
+pub fn huber(b: &mut Builder, operands: [Value; 2], delta: f64, reduction: Reduction) -> Result {
+    pointwise(b, operands, reduction, |[x, y]| rounded_error(x - y, delta))
+}
+
+/// The absolute error less `beta / 2`, whose corner is a parabola up to an error of `beta`.
+pub fn smooth_absolute_error(
+    b: &mut Builder,
+    operands: [Value; 2],
+    beta: f64,
+    reduction: Reduction,
+) -> Result {
+    match beta {
+        0.0 => absolute_error(b, operands, reduction),
+        _ => pointwise(b, operands, reduction, |[x, y]| rounded_error(x - y, beta) / beta),
+    }
+}
+
+fn rounded_error(error: Term, width: f64) -> Term {
+    let size = error.map(Abs);
+    ((size - 0.5 * width) * width).unless(size.below(width), error * error * 0.5)
+}
+
+/// The Kullback-Leibler divergence. The input holds logarithms of probabilities, and so may the target.
+pub fn divergence(
+    b: &mut Builder,
+    operands: [Value; 2],
+    target_is_log: bool,
+    reduction: Reduction,
+) -> Result {
+    pointwise(b, operands, reduction, |[x, y]| match target_is_log {
+        true => y.map(Exp) * (y - x),
+        false => y.with(|b, y| times_log(b, [y, y])) - y * x,
+    })
+}
+
+/// The negative log likelihood of Poisson counts. The input is the rate less `epsilon`, or without
+/// one the rate's logarithm. If `is_full`, Stirling's approximation of the constant term is added.
+pub fn poisson(
+    b: &mut Builder,
+    operands: [Value; 2],
+    epsilon: Option<f64>,
+    is_full: bool,
+    reduction: Reduction,
+) -> Result {
+    pointwise(b, operands, reduction, |[x, y]| {
+        let loss = match epsilon {
+            Some(epsilon) => x - y * (x + epsilon).map(Log),
+            None => x.map(Exp) - y * x,
+        };
+        if !is_full {
+            return loss;
+        }
+        let constant = y * y.map(Log) - y + (y * TAU).map(Log) * 0.5;
+        loss + constant.unless(y.at_most(1.0), 0.0)
+    })
+}
+
+/// The logistic loss for targets of 1 and -1.
+pub fn soft_margin(b: &mut Builder, operands: [Value; 2], reduction: Reduction) -> Result {
+    pointwise(b, operands, reduction, |[x, y]| (-x * y).with(softplus))
+}
+
+/// By how much `x` falls short of a margin.
+fn shortfall(x: Term, margin: f64) -> Term {
+    (margin - x).with(|b, x| {
+        let least = b.number(x, 0.0);
+        clip(b, x, [Some(least), None])
+    })
+}
+
+/// A distance where the target is 1, and its shortfall from the margin where that is -1.
+pub fn hinge(b: &mut Builder, operands: [Value; 2], margin: f64, reduction: Reduction) -> Result {
+    pointwise(b, operands, reduction, |[x, y]| {
+        shortfall(x, margin).unless(y.equals(1.0), 0.0) + x.unless(y.equals(-1.0), 0.0)
+    })
+}
+
+/// The shortfall from a margin of the first score's lead, or of the second's where the target is -1.
+pub fn ranking(b: &mut Builder, operands: [Value; 3], margin: f64, reduction: Reduction) -> Result {
+    let losses = formula(b, operands, |[x, y, target]| shortfall(target * (x - y), margin))?;
+    reduction.apply(b, losses)
+}
+
+/// For the cosine of two rows, `1 - cosine` where the target is 1, and its excess over the margin where
+/// that is -1.
+pub fn cosine_embedding(
+    b: &mut Builder,
+    operands: [Value; 3],
+    margin: f64,
+    reduction: Reduction,
+) -> Result {
+    let last = [axis(-1, rank(b, operands[0]))?];
+    let losses = formula(b, operands, |[x, y, target]| {
+        let [both, first, second] = [x * y, x * x, y * y]
+            .map(|products| products.with(|b, all| reduced(b, ReduceOp::Sum, all, &last)));
+        let cosine = both / ((first + 1e-12) * (second + 1e-12)).map(Sqrt);
+        let unlike = x.like(0.0).unless(target.equals(-1.0), shortfall(-cosine, -margin));
+        unlike.unless(target.equals(1.0), 1.0 - cosine)
+    })?;
+    reduction.apply(b, losses)
+}
+
+/// The shortfall from a margin of how much nearer an anchor is to a positive row than to a negative
+/// one, by [`pairwise`] distances. If `swaps`, the positive row is the anchor where it is the nearer.
+pub fn triplet(
+    b: &mut Builder,
+    [anchor, positive, negative]: [Value; 3],
+    [margin, p, epsilon]: [f64; 3],
+    swaps: bool,
+    reduction: Reduction,
+) -> Result {
+    let pairs = [[anchor, positive], [anchor, negative], [positive, negative]];
+    let [near, far, other] = pairs.map(|pair| pairwise(b, pair, p, epsilon, false));
+    let losses = formula(b, [near?, far?, other?], |[near, far, other]| {
+        shortfall(if swaps { far.min(other) } else { far } - near, margin)
+    })?;
+    reduction.apply(b, losses)
 }
 
 /// A loss over classes, which lie along axis 1, or along the only axis.

@@ -103,3 +103,9 @@ pub fn local_response(
     };
     of_reals(b, x, |x| x / ((x * x).with(sums) * (alpha / size as f64) + bias).pow(beta))
 }
+
+/// `direction`, scaled to have these lengths along some axes.
+pub fn with_length(b: &mut Builder, [direction, lengths]: [Value; 2], axes: &[usize]) -> Result {
+    let own = crate::reduce::length(b, direction, axes)?;
+    formula(b, [direction, lengths, own], |[x, lengths, own]| x * (lengths / own))
+}

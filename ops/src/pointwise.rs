@@ -1,7 +1,9 @@
 //! Further functions of each element.
 
+use std::f64::consts::PI;
+
 use crate::activation::scaled_softplus;
-use crate::arithmetic::{is_infinite, is_nan, reciprocal, rsqrt};
+use crate::arithmetic::{is_finite, is_infinite, is_nan, reciprocal, rsqrt};
 use crate::prelude::*;
 
 /// Rounds toward zero.
@@ -34,6 +36,55 @@ pub fn exp2(b: &mut Builder, x: Value) -> Result {
 pub fn log_to_base(b: &mut Builder, x: Value, base: f64) -> Result {
     let dtype = b.dtype(x);
     formula(b, [x], |[x]| (x.cast(DType::F64).map(Log) / base.ln()).cast(dtype))
+}
+
+/// The inverse of the sigmoid. With a margin, `x` is first kept that far from 0 and 1.
+pub fn logit(b: &mut Builder, x: Value, margin: Option<f64>) -> Result {
+    of_reals(b, x, |x| {
+        let p = margin
+            .map_or(x, |low| x.unless(x.above(1.0 - low), 1.0 - low).unless(x.below(low), low));
+        (p / (1.0 - p)).map(Log)
+    })
+}
+
+/// `x * log(y)`, which is 0 where `x` is, unless `y` is NaN.
+pub fn times_log(b: &mut Builder, both: [Value; 2]) -> Result {
+    // The logarithm is kept from what would make the product or its gradient NaN.
+    formula(b, both, |[x, y]| {
+        x * y.unless(x.equals(0.0) & (y.at_most(0.0) | y.equals(f64::INFINITY)), 1.0).map(Log)
+    })
+}
+
+/// The logarithm of `base^x + base^y` to that base, without overflow.
+pub fn log_of_powers(b: &mut Builder, both: [Value; 2], base: f64) -> Result {
+    formula(b, both, |[x, y]| {
+        // Two equal infinities have no gap.
+        let gap = (x - y).unless(x.equals(y), 0.0).map(Abs);
+        x.max(y) + (gap * -base.ln()).map(Exp).map(Log1p) / base.ln()
+    })
+}
+
+/// `sin(πx) / (πx)`, and 1 at 0.
+pub fn sinc(b: &mut Builder, x: Value) -> Result {
+    of_reals(b, x, |x| {
+        let angle = x.unless(x.equals(0.0), 1.0) * PI;
+        (angle.map(Sin) / angle).unless(x.equals(0.0), 1.0)
+    })
+}
+
+/// Whether `x` is `y`, or within `absolute + relative * |y|` of it.
+pub fn is_close(
+    b: &mut Builder,
+    both: [Value; 2],
+    [relative, absolute]: [f64; 2],
+    nan_is_equal: bool,
+) -> Result {
+    formula(b, both, |[x, y]| {
+        let gap = (x - y).map(Abs);
+        let is_near = gap.with(is_finite) & gap.at_most(y.map(Abs) * relative + absolute);
+        let is_close = x.equals(y) | is_near;
+        if nan_is_equal { is_close | (x.differs(x) & y.differs(y)) } else { is_close }
+    })
 }
 
 /// `1 - erf(x)`. It is taken in f64, and is 0 where that rounds `erf` to 1, from about 5.9.

@@ -7,6 +7,8 @@ use crate::reduce::top_k;
 
 /// The most steps of the search for a class.
 const MOST_CLASS_BITS: u32 = 32;
+/// What SELU tends to, far below 0.
+const SELU_LIMIT: f64 = -1.758_099_340_847_376_6;
 
 /// Where an operator's random numbers come from. Two operators with the same source get the same ones.
 #[derive(Clone, Copy)]
@@ -43,6 +45,12 @@ impl Source {
         })
     }
 
+    /// Exponential numbers. They are drawn in f64, so that a 0, whose logarithm is infinite, is rare.
+    pub fn exponential(self, b: &mut Builder, ty: &TensorType, rate: f64) -> Result {
+        let shares = self.shares(b, 0, &ty.shape, DType::F64)?;
+        formula(b, [shares], |[share]| ((-share).map(Log1p) / -rate).cast(ty.dtype))
+    }
+
     /// Bools that are true with these probabilities.
     pub fn bernoulli(self, b: &mut Builder, p: Value) -> Result {
         let TensorType { dtype, shape, .. } = b[p].ty.clone();
@@ -56,6 +64,28 @@ impl Source {
         let (share, ratio) = (self.shares(b, 0, &shape, dtype)?, b.cast(ratio, dtype.computed())?);
         let kept = formula(b, [share], |[share]| share.at_least(ratio))?;
         Ok([of_reals(b, x, |x| x.like(0.0).unless(kept, x / (1.0 - x.like(ratio))))?, kept])
+    }
+
+    /// Dropout that makes one choice for each element of a `shape`, which broadcasts. If `for_selu`,
+    /// what it drops becomes SELU's lower limit, and a mean of 0 and a variance of 1 are kept.
+    pub fn shared_dropout(
+        self,
+        b: &mut Builder,
+        x: Value,
+        shape: &[Size],
+        ratio: f64,
+        for_selu: bool,
+    ) -> Result {
+        ensure!((0.0..=1.0).contains(&ratio), Model, "the probability cannot be {ratio}");
+        let shares = self.shares(b, 0, shape, b.dtype(x))?;
+        let (fill, gain) = match (ratio, for_selu) {
+            (1.0, _) => (0.0, 0.0),
+            (_, true) => {
+                (SELU_LIMIT, ((SELU_LIMIT.powi(2) * ratio + 1.0) * (1.0 - ratio)).powf(-0.5))
+            }
+            (_, false) => (0.0, (1.0 - ratio).recip()),
+        };
+        of_reals(b, x, |x| (x.unless(x.like(shares).below(ratio), fill) - fill * ratio) * gain)
     }
 
     /// Samples of the i64 classes of `[batch, classes]` weights. The call fails if a weight is negative or

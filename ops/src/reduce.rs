@@ -25,6 +25,19 @@ pub fn mean(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     })
 }
 
+/// `x` with 0 in place of NaN, so that a sum passes over those.
+pub fn zero_for_nan(b: &mut Builder, x: Value) -> Result {
+    if b.dtype(x).is_float() { formula(b, [x], |[x]| x.unless(x.differs(x), 0.0)) } else { Ok(x) }
+}
+
+/// The mean of the elements that are not NaN.
+pub fn mean_without_nan(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
+    let wide = b.dtype(x).computed();
+    of_reals(b, x, |x| {
+        x.with(zero_for_nan).reduce(Sum, axes) / x.equals(x).cast(wide).reduce(Sum, axes)
+    })
+}
+
 /// The sum of the magnitudes.
 pub fn sum_of_magnitudes(b: &mut Builder, x: Value, axes: &[usize]) -> Result {
     formula(b, [x], |[x]| x.map(Abs).reduce(Sum, axes))

@@ -65,6 +65,15 @@ pub fn mel_weights(
     })
 }
 
+/// The frequency of each bin of a transform of samples that are `spacing` apart, in f64.
+pub fn frequencies(b: &mut Builder, len: &Size, spacing: f64, one_sided: bool) -> Result {
+    let bins = iota(b, if one_sided { len.floor_div(2) + 1 } else { len.clone() })?;
+    formula(b, [bins], |[bin]| {
+        let bin = if one_sided { bin } else { bin.unless((bin * 2.0).at_least(len), bin - len) };
+        bin.cast(DType::F64) / len / spacing
+    })
+}
+
 /// Transforms each frame of `[batch, length, parts]`, for `[batch, frames, frequencies, 2]`.
 pub fn stft(
     b: &mut Builder,

@@ -2,6 +2,7 @@
 
 use crate::index::Places;
 use crate::prelude::*;
+use crate::view::BEYOND;
 
 /// The axes longer than 1, from the outermost in memory, if the strides leave no gaps or overlaps.
 pub fn dense_order(shape: &[Size], strides: &[Size]) -> Option<Vec<usize>> {
@@ -71,7 +72,7 @@ pub fn diagonal(b: &mut Builder, x: Value, [first, second]: [usize; 2], offset: 
     ensure!(first != second, Model, "the two axes are the same");
     let others = (0..rank(b, x)).filter(|&axis| axis != first && axis != second);
     let x = b.permute(x, &Vec::from_iter(others.chain([first, second])))?;
-    let (offset, last) = (offset.clamp(-crate::view::BEYOND, crate::view::BEYOND), rank(b, x) - 2);
+    let (offset, last) = (offset.clamp(-BEYOND, BEYOND), rank(b, x) - 2);
     let (down, across, shape) = ((-offset).max(0), offset.max(0), b.shape(x).to_vec());
     let len = (&shape[last] - down).minimum(&shape[last + 1] - across).maximum(0);
     if len == 0 {
@@ -80,6 +81,24 @@ pub fn diagonal(b: &mut Builder, x: Value, [first, second]: [usize; 2], offset: 
     let steps = iota(b, len)?;
     let [rows, columns] = [down, across].map(|start| b.binary_with(Add, steps, start as f64));
     Places::by_axis(b, x, &[(last, rows?), (last + 1, columns?)], last)?.gather(b, x)
+}
+
+/// The inverse of [`diagonal`]: square matrices along these axes of the result, with zeros elsewhere.
+pub fn on_diagonal(b: &mut Builder, x: Value, [first, second]: [usize; 2], offset: i64) -> Result {
+    ensure!(first != second, Model, "the two axes are the same");
+    let (offset, last) = (offset.clamp(-BEYOND, BEYOND), axis(-1, rank(b, x))?);
+    let amounts = (offset.max(0).into(), (-offset).max(0).into());
+    let row = crate::pad::pad_axis(b, x, last, amounts, 0.0)?;
+    let len = b.shape(row)[last].clone();
+    let is_on = crate::create::eye(b, &[len.clone(), len], offset, DType::Bool)?;
+    let (row, zero) = (with_axis(b, row, last)?, zeros(b, b.dtype(x), &[])?);
+    let (matrices, mut others) = (b.select(is_on, row, zero)?, 0..last);
+    let order = (0..last + 2).filter_map(|at| match at {
+        _ if at == first => Some(last),
+        _ if at == second => Some(last + 1),
+        _ => others.next(),
+    });
+    b.permute(matrices, &Vec::from_iter(order))
 }
 
 /// A copy of `x` with `new` in place of the elements that `view` takes from a tensor of its shape.
@@ -101,7 +120,7 @@ pub fn written_back(b: &mut Builder, [x, part]: [Value; 2], new: Value) -> Resul
     let (node, shape) = (b[part].clone(), b.shape(x).to_vec());
     match &node.op {
         _ if x == part => Ok(new),
-        Op::Composite(Composite::StopGradient) => Ok(new),
+        Op::Composite(Composite::StopGradient | Composite::Dropout(_)) => Ok(new),
         Op::Reshape(_) => b.reshape(new, &shape),
         Op::Permute(order) => {
             let mut inverse = Vec::from_iter(0..order.len());

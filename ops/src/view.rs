@@ -141,6 +141,16 @@ fn shuffle(
     b.reshape(x, &joined)
 }
 
+/// Deals the channels of `[batch, channels, ..]` so that neighbours come from different groups.
+pub fn shuffle_channels(b: &mut Builder, x: Value, groups: usize) -> Result {
+    let shape = b.shape(x).to_vec();
+    let [batch, channels, rest @ ..] = &shape[..] else { bail!(Model, "there are no channels") };
+    let split = [batch.clone(), groups.into(), channels.floor_div(groups), rest.iter().product()];
+    let x = b.reshape(x, &split)?;
+    let x = b.permute(x, &[0, 2, 1, 3])?;
+    b.reshape(x, &shape)
+}
+
 /// Moves the channels of `[batch, channels, height, width]` into squares of this side. The channels of
 /// a square are neighbours if `adjacent`.
 pub fn depth_to_space(b: &mut Builder, x: Value, side: &Size, adjacent: bool) -> Result {

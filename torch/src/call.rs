@@ -38,6 +38,8 @@ pub(crate) struct Call<'a> {
     types: Vec<Option<DType>>,
     /// Whether those are the types of the parts of complex numbers.
     pub gives_complex: bool,
+    /// Whether, in this use, each result is a view of the tensor at its position in the first operand.
+    pub gives_views: bool,
     /// The results, unless there is just the one that the importer returns.
     pub results: Option<Vec<Arg<'a>>>,
     /// The arguments that it changes besides, with their new values.
@@ -77,6 +79,7 @@ impl<'a> Call<'a> {
             is_read,
             types,
             gives_complex: false,
+            gives_views: false,
             results: None,
             writes: Vec::new(),
             stream,
@@ -192,6 +195,13 @@ impl<'a> Call<'a> {
             other => other.into_iter().collect(),
         };
         limits::check_list(all.len()).map(|()| all)
+    }
+
+    /// One or more tensors, in the type of the result.
+    pub fn tensors(&mut self, b: &mut Builder, key: impl Key) -> Result<Vec<Value>> {
+        let (all, dtype) = (self.list(key)?, self.dtype()?);
+        ensure!(!all.is_empty(), Model, "there are no tensors");
+        all.iter().map(|x| x.to(b, dtype)).collect()
     }
 
     pub fn size(&mut self, b: &mut Builder, key: impl Key) -> Result<Size> {

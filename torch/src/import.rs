@@ -214,8 +214,10 @@ impl<'a> Importer<'a> {
         let results = n.results.unwrap_or_else(|| vec![Arg::Tensor(only)]);
         let is_alone = names.is_empty() || names == [None];
         ensure!(is_alone || results.len() >= names.len(), Unsupported, "it has too many results");
-        for (name, result) in names.iter().zip(results).filter_map(|(name, x)| Some(((*name)?, x)))
-        {
+        let mut operands = node.inputs.iter().map(|input| input.arg.names());
+        let viewed = operands.find(|names| n.gives_views && matches!(names[..], [Some(_), ..]));
+        for (position, (name, result)) in names.iter().zip(results).enumerate() {
+            let Some(name) = *name else { continue };
             let Arg::Tensor(value) = result else {
                 // A bare graph names only the results that it uses.
                 let is_missed = self.refused.is_some() && matches!(result, Arg::None);
@@ -232,7 +234,12 @@ impl<'a> Importer<'a> {
             let shared = first
                 .as_ref()
                 .filter(|(_, meta)| !is_copy && self.shares(aliasing, *meta, self.meta(name)));
-            let view = shared.map(|(of, _)| self.memory.view(&self.b, of, value));
+            let shared =
+                match viewed.as_ref().and_then(|all| self.items.get((*all.get(position)?)?)) {
+                    Some(Item::Tensor(of)) => Some(of),
+                    _ => shared.map(|(of, _)| of),
+                };
+            let view = shared.map(|of| self.memory.view(&self.b, of, value));
             let view = view.unwrap_or_else(|| self.memory.fresh(value, self.meta(name)));
             // An operator such as `unsqueeze_` changes which view its operand is.
             self.items

@@ -2,16 +2,20 @@
 //!
 //! Each tensor is a path of steps from a *storage*. Writing to it gives the storage a new value, by
 //! undoing the steps, and a later read of any view of that storage takes its own steps again.
+//!
+//! A dropout in evaluation mode is a step too, since PyTorch gives back its operand. A trainer may turn
+//! it on, so once a write has carried its effect into the storage, it is not taken again.
 
 use std::rc::Rc;
 
+use rustc_hash::FxHashSet;
 use tenfuse_ir::{Builder, Composite, Op, Result, Value, ensure};
 use tenfuse_ops::strided::written_back;
 
 use crate::schema::TensorMeta;
 
-/// A node of the graph that makes a view, with its operands after the first.
-type Step = (Op, Vec<Value>);
+/// A node of the graph that makes a view. It is taken again with another first operand.
+type Step = Value;
 
 /// The longest path that is followed.
 const MOST_STEPS: usize = 1024;
@@ -31,6 +35,8 @@ struct Storage<'a> {
     /// Whether it shares memory with another storage, so that a write to either would be lost.
     is_entangled: bool,
     layout: Option<&'a TensorMeta>,
+    /// The dropouts that have been written through.
+    spent: FxHashSet<Step>,
 }
 
 #[derive(Default)]
@@ -39,7 +45,13 @@ pub(crate) struct Memory<'a>(Vec<Storage<'a>>);
 impl<'a> Memory<'a> {
     /// A tensor that shares nothing.
     pub fn fresh(&mut self, value: Value, layout: Option<&'a TensorMeta>) -> View {
-        self.0.push(Storage { value, is_written: false, is_entangled: false, layout });
+        self.0.push(Storage {
+            value,
+            is_written: false,
+            is_entangled: false,
+            layout,
+            spent: Default::default(),
+        });
         View { storage: self.0.len() - 1, path: Rc::default(), value, taken_from: value }
     }
 
@@ -59,12 +71,12 @@ impl<'a> Memory<'a> {
         while at != of.value {
             let op = &b[at].op;
             let selects = op.is_view()
+                || is_dropout(op)
                 || matches!(op, Op::Gather(_) | Op::Composite(Composite::StopGradient));
-            let (&first, rest) = b[at].inputs.split_first().filter(|_| selects && at > of.value)?;
-            steps.push((b[at].op.clone(), rest.to_vec()));
-            at = first;
+            steps.push(at);
+            at = *b[at].inputs.first().filter(|_| selects && at > of.value)?;
         }
-        let path: Rc<[Step]> = of.path.iter().cloned().chain(steps.into_iter().rev()).collect();
+        let path: Rc<[Step]> = of.path.iter().copied().chain(steps.into_iter().rev()).collect();
         (path.len() <= MOST_STEPS).then(|| View { path, value, ..of.clone() })
     }
 
@@ -100,16 +112,26 @@ impl<'a> Memory<'a> {
         }
         let storage = &mut self.0[view.storage];
         (storage.value, storage.is_written) = (whole, true);
+        storage.spent.extend(view.path.iter().filter(|&&step| is_dropout(&b[step].op)));
         (view.value, view.taken_from) = (new, whole);
         Ok(())
     }
 
     /// The storage, and its value after each step.
     fn along(&self, b: &mut Builder, view: &View) -> Result<Vec<Value>> {
-        let mut values = vec![self.0[view.storage].value];
-        for (op, rest) in view.path.iter() {
-            values.push(b.add(op.clone(), &[&values[values.len() - 1..], rest].concat())?);
+        let Storage { value, spent, .. } = &self.0[view.storage];
+        let mut values = vec![*value];
+        for step in view.path.iter() {
+            let (last, node) = (values[values.len() - 1], b[*step].clone());
+            values.push(match spent.contains(step) {
+                true => last,
+                false => b.add(node.op, &[&[last], &node.inputs[1..]].concat())?,
+            });
         }
         Ok(values)
     }
+}
+
+fn is_dropout(op: &Op) -> bool {
+    matches!(op, Op::Composite(Composite::Dropout(_)))
 }

@@ -85,10 +85,23 @@ pub(super) fn find(name: &str) -> Option<Import> {
             }
         },
         "dropout" | "native_dropout" => dropout,
-        "feature_dropout" | "alpha_dropout" | "feature_alpha_dropout" => |_, n| {
-            let is_idle = (n.float("p", 0.0)? == 0.0) | !n.flag("train", false)?;
-            ensure!(is_idle, Unsupported, "it is supported only in evaluation mode");
-            n.x()
+        "feature_dropout" | "alpha_dropout" | "feature_alpha_dropout" => |b, n| {
+            let (x, share) = (n.x()?, n.float("p", 0.0)?);
+            if !n.flag("train", false)? || share == 0.0 {
+                n.gives_views = true;
+                return Ok(x);
+            }
+            let mut shape = b.shape(x).to_vec();
+            if n.name.starts_with("feature") {
+                shape.iter_mut().skip(2).for_each(|size| *size = Size::ONE);
+            }
+            n.source(b)?.shared_dropout(b, x, &shape, share, n.name.contains("alpha"))
+        },
+        "rrelu" => |b, n| {
+            let trains = n.flag("training", false)?;
+            ensure!(!trains, Unsupported, "it is supported only in evaluation mode");
+            let slope = n.float("lower", 1.0 / 8.0)?.midpoint(n.float("upper", 1.0 / 3.0)?);
+            activation::leaky_relu(b, n.x()?, slope)
         },
         _ => return None,
     })
@@ -113,6 +126,7 @@ fn dropout(b: &mut Builder, n: &mut Call) -> Result {
         let results = n.source(b)?.dropout(b, x, ratio)?;
         return n.give(results);
     }
+    n.gives_views = n.name == "dropout";
     let y = match share.constant().filter(|share| (0.0..1.0).contains(share) && *share > 0.0) {
         Some(share) => b.composite(Composite::Dropout(Real(share)), &[x])?,
         None => x,

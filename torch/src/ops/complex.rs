@@ -1,51 +1,55 @@
 //! Operators on complex tensors, which hold their two parts along a further last axis.
 
 use tenfuse_ops::complex::{self, Parts, joined};
-use tenfuse_ops::fourier::{Divisor, Transform};
 
 use super::prelude::*;
 
 /// Those that move or sum elements, and so apply to each part alone.
 const LINEAR: &[&str] = &[
     "_unsafe_view",
-    "alias",
+    "channel_shuffle",
     "chunk",
     "clone",
     "constant_pad_nd",
     "contiguous",
     "cumsum",
-    "detach",
+    "diag",
+    "diag_embed",
     "diagonal",
     "empty",
     "empty_like",
     "empty_strided",
     "expand",
+    "fft_fftshift",
+    "fft_ifftshift",
     "flatten",
     "flip",
+    "fliplr",
+    "flipud",
     "gather",
     "index",
     "index_select",
     "lift_fresh_copy",
     "mean",
-    "narrow",
     "neg",
     "new_zeros",
+    "pad",
     "permute",
     "repeat",
     "reshape",
     "resolve_conj",
     "roll",
-    "select",
-    "slice",
+    "rot90",
     "split",
     "split_with_sizes",
     "squeeze",
     "sum",
     "t",
+    "take_along_dim",
+    "trace",
     "transpose",
     "unbind",
     "unflatten",
-    "unsqueeze",
     "view",
     "zeros",
     "zeros_like",
@@ -55,14 +59,18 @@ const ADDITIVE: &[&str] = &[
     "_to_copy",
     "add",
     "cat",
+    "column_stack",
     "convert_element_type",
     "copy",
+    "dstack",
+    "hstack",
     "select_scatter",
     "slice_scatter",
     "stack",
     "sub",
     "to",
     "type_as",
+    "vstack",
     "where",
 ];
 
@@ -70,7 +78,10 @@ const ADDITIVE: &[&str] = &[
 pub(super) fn find(name: &str) -> Option<Import> {
     Some(match name {
         "view_as_complex" => |_, n| n.x(),
-        "view_as_real" => |b, n| operand(b, n, 0).and_then(|z| joined(b, z)),
+        "view_as_real" => |_, n| match n.arg(0)? {
+            Arg::Complex(z) => Ok(z),
+            _ => bail!(Model, "the operand is not complex"),
+        },
         "imag" => |b, n| Ok(operand(b, n, 0)?[1]),
         "complex" => |b, n| {
             let parts = [n.x()?, n.tensor(1)?];
@@ -84,7 +95,6 @@ pub(super) fn find(name: &str) -> Option<Import> {
             complex::angle(b, [x, y])
         },
         "_conj" | "_conj_physical" | "conj_physical" => conjugate,
-        "_fft_r2c" | "_fft_c2r" | "_fft_c2c" => transform,
         _ => return None,
     })
 }
@@ -92,7 +102,7 @@ pub(super) fn find(name: &str) -> Option<Import> {
 /// Imports a node with a complex operand or result. `real` is its operator's own importer.
 pub(crate) fn import(b: &mut Builder, n: &mut Call, real: Import) -> Result {
     let result = match n.name {
-        name if find(name).is_some() => return real(b, n),
+        name if find(name).or_else(|| super::fourier::find(name)).is_some() => return real(b, n),
         "conj" => return conjugate(b, n),
         "real" => return Ok(operand(b, n, 0)?[0]),
         "abs" => return operand(b, n, 0).and_then(|z| ops::pointwise::hypot(b, z)),
@@ -113,6 +123,10 @@ pub(crate) fn import(b: &mut Builder, n: &mut Call, real: Import) -> Result {
                 _ => [b.binary(op, z[0], w[0])?, b.binary(op, z[1], w[0])?],
             }
         }
+        "alias" | "detach" | "narrow" | "select" | "slice" | "unsqueeze" => {
+            return whole(b, n, real);
+        }
+        "bmm" | "einsum" | "matmul" | "mm" => product(b, n, real)?,
         name if LINEAR.contains(&name) || ADDITIVE.contains(&name) => return by_parts(b, n, real),
         _ => bail!(Unsupported, "it is not supported for complex numbers"),
     };
@@ -144,11 +158,44 @@ fn part<'a>(b: &mut Builder, arg: &Arg<'a>, which: usize, is_value: bool) -> Res
 
 fn conjugate(b: &mut Builder, n: &mut Call) -> Result {
     if !n.is_complex() {
+        n.gives_views = n.name != "_conj_physical";
         return n.x();
     }
-    let [x, y] = operand(b, n, 0)?;
-    let y = b.unary(UnaryOp::Neg, y)?;
-    joined(b, [x, y])
+    let z = operand(b, n, 0)?;
+    complex::conjugate(b, z).and_then(|z| joined(b, z))
+}
+
+/// Takes a view of both parts at once, so that an update in place can be followed through it.
+fn whole(b: &mut Builder, n: &mut Call, real: Import) -> Result {
+    let mut own = n.restated(|name, arg| {
+        Ok(match arg {
+            &Arg::Complex(z) => Arg::Tensor(z),
+            Arg::Int(axis) if name == "dim" && arg.constant() < Some(0.0) => Arg::Int(axis - 1),
+            _ => arg.clone(),
+        })
+    })?;
+    let view = real(b, &mut own)?;
+    own.check_read().map(|()| view)
+}
+
+/// An operator that is linear in each of two operands.
+fn product(b: &mut Builder, n: &mut Call, real: Import) -> Result<Parts> {
+    let is_listed = n.name == "einsum";
+    let both = if is_listed { n.list("tensors")? } else { vec![n.arg(0)?, n.arg(1)?] };
+    ensure!(both.len() == 2, Unsupported, "for complex numbers, it must have two operands");
+    complex::bilinear(b, |b, [first, second]| {
+        let pair = [part(b, &both[0], first, true)?, part(b, &both[1], second, true)?];
+        let mut own = n.restated(|name, arg| {
+            Ok(match name {
+                "tensors" => Arg::List(pair.to_vec()),
+                "self" => pair[0].clone(),
+                "other" | "mat2" => pair[1].clone(),
+                _ => arg.clone(),
+            })
+        })?;
+        let product = real(b, &mut own)?;
+        own.check_read().map(|()| product)
+    })
 }
 
 fn by_parts(b: &mut Builder, n: &mut Call, real: Import) -> Result {
@@ -171,37 +218,4 @@ fn by_parts(b: &mut Builder, n: &mut Call, real: Import) -> Result {
     n.give(
         real.iter().zip(imaginary).map(|(&x, &y)| joined(b, [x, y])).collect::<Result<Vec<_>>>()?,
     )
-}
-
-/// The last axis that is listed is the one whose spectrum is halved.
-fn transform(b: &mut Builder, n: &mut Call) -> Result {
-    let mut x = match n.arg(0)? {
-        Arg::Complex(z) => z,
-        _ => {
-            let x = n.x()?;
-            with_axis(b, x, rank(b, x))?
-        }
-    };
-    let (mut axes, to_real) = (ops::axes(&n.ints("dim")?, rank(b, x) - 1)?, n.name == "_fft_c2r");
-    let divisor = match n.int("normalization", 0)? {
-        0 => || Divisor::One,
-        1 => || Divisor::Root,
-        _ => || Divisor::Length,
-    };
-    let halved = axes.last().copied().filter(|_| n.name != "_fft_c2c");
-    let (is_halved, inverse) =
-        (to_real | n.flag("onesided", false)?, to_real | !n.flag("forward", true)?);
-    if !to_real {
-        axes.reverse();
-    }
-    for axis in axes {
-        let one_sided = is_halved && Some(axis) == halved;
-        let len = if one_sided && to_real {
-            n.size(b, "last_dim_size")?
-        } else {
-            b.shape(x)[axis].clone()
-        };
-        x = Transform { len, inverse, one_sided, divisor: divisor() }.along(b, x, axis)?;
-    }
-    if to_real { without_axes(b, x, &[rank(b, x) - 1]) } else { Ok(x) }
 }

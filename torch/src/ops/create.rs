@@ -1,6 +1,7 @@
 //! Tensors that are made from sizes and numbers, random ones included.
 
 use tenfuse_ops::create::{self, evenly_spaced, measure_range, range};
+use tenfuse_ops::signal;
 
 use super::prelude::*;
 
@@ -28,6 +29,29 @@ pub(super) fn find(name: &str) -> Option<Import> {
                 ([n.arg(0)?.to(b, dtype)?, n.arg(1)?.to(b, dtype)?], n.size(b, "steps")?);
             evenly_spaced(b, ends, &len)
         },
+        "hann_window" | "hamming_window" | "blackman_window" => |b, n| {
+            let hamming = [n.float("alpha", 0.54)?, -n.float("beta", 0.46)?];
+            let coefficients: &[f64] = match n.name {
+                "hann_window" => &signal::HANN,
+                "blackman_window" => &signal::BLACKMAN,
+                _ => &hamming,
+            };
+            let (len, is_periodic) = (n.size(b, 0)?, n.flag("periodic", true)?);
+            let window = signal::cosine_window(b, len, coefficients, is_periodic, n.dtype()?)?;
+            signal::open_if_single(b, window)
+        },
+        "fft_fftfreq" | "fft_rfftfreq" => |b, n| {
+            let len = n.size(b, 0)?;
+            signal::frequencies(b, &len, n.float("d", 1.0)?, n.name == "fft_rfftfreq")
+        },
+        "tril_indices" | "triu_indices" => |b, n| {
+            let (shape, all) =
+                ([n.size(b, 0)?, n.size(b, 1)?], Arg::Int(Size::ONE).to(b, DType::Bool)?);
+            let offset = n.optional("offset").unwrap_or(Arg::Int(Size::ZERO)).to(b, DType::I64)?;
+            let all = b.broadcast_to(all, &shape)?;
+            let is_within = create::triangle(b, all, offset, n.name == "triu_indices")?;
+            ops::select::nonzero(b, is_within).and_then(|both| ops::stack(b, &both, 0))
+        },
         "eye" => |b, n| {
             let rows = n.size(b, 0)?;
             let columns = n.size_if_given(b, "m")?.unwrap_or_else(|| rows.clone());
@@ -53,6 +77,10 @@ pub(super) fn find(name: &str) -> Option<Import> {
         "rand" | "rand_like" | "uniform" => |b, n| {
             let (ty, low, high) = (result_type(b, n)?, n.float("from", 0.0)?, n.float("to", 1.0)?);
             n.source(b)?.uniform(b, &ty, low, high)
+        },
+        "exponential" => |b, n| {
+            let (ty, rate) = (result_type(b, n)?, n.float("lambd", 1.0)?);
+            n.source(b)?.exponential(b, &ty, rate)
         },
         "randn" | "randn_like" | "normal_functional" => normal,
         "normal" => |b, n| {

@@ -35,6 +35,26 @@ pub(super) fn find(name: &str) -> Option<Import> {
             let x = n.with_axes(b, 0)?;
             along(b, n, x)?.0.gather(b, x)
         },
+        "take_along_dim" => |b, n| {
+            let both = [n.x()?, n.tensor("indices")?];
+            if n.optional("dim").is_none() {
+                let [x, indices] = both.map(|x| flat(b, x));
+                return b.take(x?, indices?, 0);
+            }
+            let (count, axis) = (rank(b, both[0]), n.axis("dim", 0, rank(b, both[0]))?);
+            ensure!(rank(b, both[1]) == count, Model, "the indices must have {count} axes");
+            // The two broadcast along the other axes.
+            let mut shapes = both.map(|x| b.shape(x).to_vec());
+            let lens =
+                shapes.each_mut().map(|shape| std::mem::replace(&mut shape[axis], Size::ONE));
+            let mut shape = b.broadcast_shapes(&shapes[0], &shapes[1])?;
+            let [x, indices] = [0, 1].map(|at| {
+                shape[axis] = lens[at].clone();
+                b.broadcast_to(both[at], &shape)
+            });
+            let x = x?;
+            Places::along(b, x, axis, indices?)?.gather(b, x)
+        },
         "scatter" | "scatter_add" | "scatter_reduce" => scatter,
         "index" | "_unsafe_index" => |b, n| {
             let (x, places) = advanced(b, n)?;

@@ -1,7 +1,9 @@
 //! Products. Their operands are cast to the type of the result, which is what autocast does.
 
-use tenfuse_ops::linear::gemm;
+use tenfuse_ops::distance;
+use tenfuse_ops::linear::{self, gemm};
 
+use super::loss::operands;
 use super::prelude::*;
 
 pub(super) fn find(name: &str) -> Option<Import> {
@@ -35,20 +37,76 @@ pub(super) fn find(name: &str) -> Option<Import> {
             b.binary(Mul, column, y)
         },
         "einsum" => |b, n| {
-            let (equation, dtype) = (n.text("equation")?.unwrap_or_default(), n.dtype()?);
-            let operands =
-                n.list("tensors")?.iter().map(|x| x.to(b, dtype)).collect::<Result<Vec<_>>>()?;
+            let (equation, all) =
+                (n.text("equation")?.unwrap_or_default(), n.tensors(b, "tensors")?);
             n.ignore(&["path"]);
-            ops::einsum::einsum(b, equation, &operands)
+            // With one operand and nothing to sum, it only selects.
+            let (given, kept) = equation.split_once("->").unwrap_or((equation, ""));
+            let is_kept = |label: char| match equation.contains("->") {
+                true => label == ' ' || kept.contains(label),
+                false => !label.is_alphabetic() || given.matches(label).count() == 1,
+            };
+            n.gives_views = all.len() == 1 && given.chars().all(is_kept);
+            ops::einsum::einsum(b, equation, &all)
+        },
+        "linalg_multi_dot" => |b, n| {
+            let all = n.tensors(b, 0)?;
+            all[1..].iter().try_fold(all[0], |product, &next| b.matmul(product, next))
+        },
+        "tensordot" | "inner" => |b, n| {
+            let both = [n.typed(b, 0)?, n.typed(b, 1)?];
+            let summed = match n.name {
+                "tensordot" => [n.ints(2)?, n.ints(3)?],
+                _ if both.iter().any(|&x| rank(b, x) == 0) => Default::default(),
+                _ => [vec![-1], vec![-1]],
+            };
+            let [first, second] = [0, 1].map(|at| ops::axes(&summed[at], rank(b, both[at])));
+            linear::tensordot(b, both, [&first?, &second?])
+        },
+        "bilinear" => |b, n| {
+            let all = [n.typed(b, 0)?, n.typed(b, 2)?, n.typed(b, 1)?];
+            let (y, bias) = (
+                ops::einsum::einsum(b, "...i,oij,...j->...o", &all)?,
+                n.typed_if_given(b, "bias")?,
+            );
+            ops::plus(b, y, bias)
+        },
+        "kron" => |b, n| {
+            let both = [n.wide(b, 0)?, n.wide(b, 1)?];
+            linear::kronecker(b, both)
+        },
+        "linalg_vecdot" => |b, n| {
+            let both = operands(b, n)?;
+            linear::dot_along(b, both, n.axis("dim", -1, rank(b, both[0]))?)
+        },
+        "cross" | "linalg_cross" => |b, n| {
+            let both = operands(b, n)?;
+            let first = b.shape(n.x()?).iter().position(|size| *size == 3);
+            let default = first.filter(|_| n.name == "cross").map_or(-1, |axis| axis as i64);
+            linear::cross(b, both, n.axis("dim", default, rank(b, both[0]))?)
+        },
+        "cosine_similarity" => |b, n| {
+            let both = operands(b, n)?;
+            let [x, y] = both.map(|x| if rank(b, x) == 0 { flat(b, x) } else { Ok(x) });
+            let both = [x?, y?];
+            distance::cosine(b, both, n.axis("dim", 1, rank(b, both[0]))?, n.float("eps", 1e-8)?)
+        },
+        "pairwise_distance" => |b, n| {
+            let (both, keeps) = (operands(b, n)?, n.flag("keepdim", false)?);
+            distance::pairwise(b, both, n.float("p", 2.0)?, n.float("eps", 1e-6)?, keeps)
+        },
+        "dist" => |b, n| {
+            let [x, y] = operands(b, n)?.map(|x| flat(b, x));
+            distance::pairwise(b, [x?, y?], n.float("p", 2.0)?, 0.0, false)
         },
         "_cdist_forward" | "cdist" => |b, n| {
             let both = [n.wide(b, 0)?, n.wide(b, 1)?];
             n.ignore(&["compute_mode"]);
-            ops::distance::between_rows(b, both, n.float("p", 2.0)?)
+            distance::between_rows(b, both, n.float("p", 2.0)?)
         },
         "_pdist_forward" | "pdist" => |b, n| {
             let x = n.wide(b, 0)?;
-            ops::distance::among_rows(b, x, n.float("p", 2.0)?)
+            distance::among_rows(b, x, n.float("p", 2.0)?)
         },
         _ => return None,
     })

@@ -12,6 +12,44 @@ pub(super) fn find(name: &str) -> Option<Import> {
         "l1_loss" => {
             |b, n| operands(b, n).and_then(|both| loss::absolute_error(b, both, reduction(n)?))
         }
+        "smooth_l1_loss" => |b, n| {
+            let both = operands(b, n)?;
+            loss::smooth_absolute_error(b, both, n.float("beta", 1.0)?, reduction(n)?)
+        },
+        "huber_loss" => |b, n| {
+            let both = operands(b, n)?;
+            loss::huber(b, both, n.float("delta", 1.0)?, reduction(n)?)
+        },
+        "kl_div" => |b, n| {
+            let both = operands(b, n)?;
+            loss::divergence(b, both, n.flag("log_target", false)?, reduction(n)?)
+        },
+        "poisson_nll_loss" => |b, n| {
+            let (both, epsilon) = (operands(b, n)?, n.float("eps", 1e-8)?);
+            let epsilon = (!n.flag("log_input", true)?).then_some(epsilon);
+            loss::poisson(b, both, epsilon, n.flag("full", false)?, reduction(n)?)
+        },
+        "soft_margin_loss" => {
+            |b, n| operands(b, n).and_then(|both| loss::soft_margin(b, both, reduction(n)?))
+        }
+        "hinge_embedding_loss" => |b, n| {
+            let both = operands(b, n)?;
+            loss::hinge(b, both, n.float("margin", 1.0)?, reduction(n)?)
+        },
+        "margin_ranking_loss" | "cosine_embedding_loss" => |b, n| {
+            let all = [n.wide(b, 0)?, n.wide(b, 1)?, n.wide(b, 2)?];
+            let loss = if n.name == "margin_ranking_loss" {
+                loss::ranking
+            } else {
+                loss::cosine_embedding
+            };
+            loss(b, all, n.float("margin", 0.0)?, reduction(n)?)
+        },
+        "triplet_margin_loss" => |b, n| {
+            let all = [n.wide(b, 0)?, n.wide(b, 1)?, n.wide(b, 2)?];
+            let numbers = [n.float("margin", 1.0)?, n.float("p", 2.0)?, n.float("eps", 1e-6)?];
+            loss::triplet(b, all, numbers, n.flag("swap", false)?, reduction(n)?)
+        },
         "binary_cross_entropy" => |b, n| {
             let both = operands(b, n)?;
             let each = loss::binary_cross_entropy(b, both, Reduction::None)?;
@@ -41,7 +79,8 @@ pub(super) fn find(name: &str) -> Option<Import> {
     })
 }
 
-fn operands(b: &mut Builder, n: &mut Call) -> Result<[Value; 2]> {
+/// The first two operands, in one shape.
+pub(super) fn operands(b: &mut Builder, n: &mut Call) -> Result<[Value; 2]> {
     let both = [n.wide(b, 0)?, n.wide(b, 1)?];
     let [first, second] = both.map(|x| b.shape(x).to_vec());
     let shape = b.broadcast_shapes(&first, &second)?;

@@ -6,6 +6,8 @@ mod attention;
 pub(crate) mod complex;
 mod create;
 mod derived;
+mod diagonal;
+mod fourier;
 mod index;
 mod join;
 mod linear;
@@ -51,8 +53,10 @@ pub(crate) struct Operator<'a> {
     pub in_place: bool,
 }
 
-const FAMILIES: [fn(&str) -> Option<Import>; 15] = [
+const FAMILIES: [fn(&str) -> Option<Import>; 17] = [
     complex::find,
+    fourier::find,
+    diagonal::find,
     transformer::find,
     pointwise::find,
     activation::find,

@@ -32,6 +32,22 @@ pub(super) fn find(name: &str) -> Option<Import> {
         | "_native_batch_norm_legit"
         | "_native_batch_norm_legit_no_training"
         | "_native_batch_norm_legit_functional" => batch_norm,
+        "_batch_norm_with_update"
+        | "_batch_norm_with_update_functional"
+        | "_batch_norm_no_update" => |b, n| {
+            let stand_in = batch_norm(b, n)?;
+            // The fourth result is a workspace, which is empty on the CPU.
+            let workspace = Arg::Tensor(zeros(b, DType::U8, &[Size::ZERO])?);
+            n.results.iter_mut().for_each(|all| all.insert(3, workspace.clone()));
+            Ok(stand_in)
+        },
+        "_weight_norm" => |b, n| {
+            let (both, kept) = ([n.wide(b, 0)?, n.wide(b, 1)?], n.int("dim", 0)?);
+            // To PyTorch, -1 means no axis.
+            let kept = (kept != -1).then(|| ops::axis(kept, rank(b, both[0]))).transpose()?;
+            let axes = Vec::from_iter((0..rank(b, both[0])).filter(|&axis| Some(axis) != kept));
+            ops::normalize::with_length(b, both, &axes)
+        },
         "native_layer_norm_backward" => |b, n| {
             let (g, x) = (widened(b, n, "grad_out")?, widened(b, n, "input")?);
             let axes = trailing(b, n, x)?;
@@ -156,7 +172,7 @@ fn batch_norm(b: &mut Builder, n: &mut Call) -> Result {
     let [weight, bias] = per_channel(b, n, x)?;
     let running = n.wide_if_given(b, "running_mean")?.zip(n.wide_if_given(b, "running_var")?);
     let norm = Composite::BatchNorm { epsilon: Real(epsilon), momentum: Real(momentum) };
-    if !n.flag("training", false)? {
+    if !n.flag("training", n.name.contains("with_update"))? {
         let (mean, variance) =
             running.ok_or_else(|| error!(Model, "there are no running statistics"))?;
         let nothing = zeros(b, b.dtype(x), &[Size::ZERO])?;

@@ -111,7 +111,7 @@ pub(super) fn find(name: &str) -> Option<Import> {
         "sigmoid" | "special_expit" => |b, n| unary(b, n, Sigmoid),
         "floor" => |b, n| unary(b, n, Floor),
         "ceil" => |b, n| unary(b, n, Ceil),
-        "round" => |b, n| match n.int("decimals", 0)? {
+        "round" | "special_round" => |b, n| match n.int("decimals", 0)? {
             0 => unary(b, n, Round),
             decimals => n.wide(b, 0).and_then(|x| pointwise::round_to(b, x, decimals)),
         },
@@ -123,12 +123,19 @@ pub(super) fn find(name: &str) -> Option<Import> {
         "square" => of_one!(|b: &mut Builder, x| b.binary(Mul, x, x)),
         "reciprocal" => of_one!(arithmetic::reciprocal),
         "rsqrt" => of_one!(arithmetic::rsqrt),
-        "exp2" => of_one!(pointwise::exp2),
+        "exp2" | "special_exp2" => of_one!(pointwise::exp2),
         "log2" => of_one!(|b, x| pointwise::log_to_base(b, x, 2.0)),
         "log10" => of_one!(|b, x| pointwise::log_to_base(b, x, 10.0)),
         "erfc" | "special_erfc" => of_one!(pointwise::erfc),
         "lgamma" | "special_gammaln" => of_one!(ops::gamma::log_gamma),
-        "digamma" | "special_digamma" => of_one!(ops::gamma::digamma),
+        "digamma" | "special_digamma" | "special_psi" => of_one!(ops::gamma::digamma),
+        "logit" | "special_logit" => |b, n| {
+            let margin = n.float_if_given("eps")?.filter(|&margin| margin >= 0.0);
+            n.wide(b, 0).and_then(|x| pointwise::logit(b, x, margin))
+        },
+        "sinc" | "special_sinc" => of_one!(pointwise::sinc),
+        "deg2rad" => of_one!(|b, x| ops::scaled(b, x, 1_f64.to_radians())),
+        "rad2deg" => of_one!(|b, x| ops::scaled(b, x, 1_f64.to_degrees())),
         "tan" => of_one!(elementary::tan),
         "asin" | "arcsin" => of_one!(elementary::asin),
         "acos" | "arccos" => of_one!(elementary::acos),
@@ -174,6 +181,15 @@ pub(super) fn find(name: &str) -> Option<Import> {
         "fmin" => of_two!(|b, both| pointwise::ignoring_nan(b, Min, both)),
         "atan2" | "arctan2" => of_two!(elementary::atan2),
         "hypot" => of_two!(pointwise::hypot),
+        "xlogy" | "special_xlogy" => of_two!(pointwise::times_log),
+        "logaddexp" => of_two!(|b, both| pointwise::log_of_powers(b, both, std::f64::consts::E)),
+        "logaddexp2" => of_two!(|b, both| pointwise::log_of_powers(b, both, 2.0)),
+        "isclose" => |b, n| {
+            let both = [real(b, n)?, n.tensor(1)?];
+            let both = [both[0], b.cast(both[1], b.dtype(both[0]))?];
+            let tolerances = [n.float("rtol", 1e-5)?, n.float("atol", 1e-8)?];
+            pointwise::is_close(b, both, tolerances, n.flag("equal_nan", false)?)
+        },
         "bitwise_and" | "__and__" => return dunder("and"),
         "bitwise_or" | "__or__" => return dunder("or"),
         "bitwise_xor" | "__xor__" => return dunder("xor"),

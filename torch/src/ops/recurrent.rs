@@ -4,35 +4,68 @@ use tenfuse_ops::recurrent::{Activation, Cell, Kind};
 
 use super::prelude::*;
 
+const GATE: Activation = Activation(|b, x, _, _| b.unary(UnaryOp::Sigmoid, x), 0.0, 0.0);
+const TANH: Activation = Activation(|b, x, _, _| b.unary(UnaryOp::Tanh, x), 0.0, 0.0);
+const RELU: Activation = Activation(|b, x, _, _| ops::activation::relu(b, x), 0.0, 0.0);
+
 pub(super) fn find(name: &str) -> Option<Import> {
-    matches!(name, "lstm" | "gru" | "rnn_tanh" | "rnn_relu").then_some(layers)
+    Some(match name {
+        "lstm" | "gru" | "rnn_tanh" | "rnn_relu" => layers,
+        "lstm_cell" | "gru_cell" | "rnn_tanh_cell" | "rnn_relu_cell" => step,
+        _ => return None,
+    })
+}
+
+/// The cell of an operator. PyTorch's gates are `i f g o` in an LSTM, and `r z n` in a GRU.
+fn cell(name: &str, weights: [Value; 2], biases: Option<[Value; 2]>) -> Cell<'static> {
+    let (kind, order, activations): (_, &[usize], &[Activation]) =
+        match name.trim_end_matches("_cell") {
+            "lstm" => (Kind::Lstm, &[0, 3, 1, 2], &[GATE, TANH, TANH]),
+            "gru" => (Kind::Gru, &[1, 0, 2], &[GATE, TANH]),
+            "rnn_tanh" => (Kind::Plain, &[0], &[TANH]),
+            _ => (Kind::Plain, &[0], &[RELU]),
+        };
+    let variant = kind == Kind::Gru;
+    Cell {
+        kind,
+        order,
+        activations,
+        clip: None,
+        variant,
+        weights,
+        biases,
+        peepholes: None,
+        narrowing: None,
+    }
+}
+
+fn states(b: &mut Builder, n: &mut Call) -> Result<Vec<Value>> {
+    let (states, count) = (n.tensors(b, "hx")?, 1 + usize::from(n.name.starts_with("lstm")));
+    ensure!(states.len() == count, Model, "the states do not fit the cell");
+    Ok(states)
+}
+
+fn step(b: &mut Builder, n: &mut Call) -> Result {
+    let (x, states) = (n.typed(b, "input")?, states(b, n)?);
+    let weights = [n.typed(b, "w_ih")?, n.typed(b, "w_hh")?];
+    let biases = match [n.typed_if_given(b, "b_ih")?, n.typed_if_given(b, "b_hh")?] {
+        [Some(outer), Some(inner)] => Some([outer, inner]),
+        [None, None] => None,
+        _ => bail!(Unsupported, "one bias alone is not supported"),
+    };
+    let x = with_axis(b, x, 0)?;
+    let results = cell(n.name, weights, biases).run(b, x, &states, None, false)?;
+    n.give(results.into_iter().skip(1))
 }
 
 fn layers(b: &mut Builder, n: &mut Call) -> Result {
-    let gate = Activation(|b, x, _, _| b.unary(UnaryOp::Sigmoid, x), 0.0, 0.0);
-    let tanh = Activation(|b, x, _, _| b.unary(UnaryOp::Tanh, x), 0.0, 0.0);
-    let relu = Activation(|b, x, _, _| ops::activation::relu(b, x), 0.0, 0.0);
-    // PyTorch's gates are `i f g o` in an LSTM, and `r z n` in a GRU.
-    let (kind, order, activations): (_, &[usize], _) = match n.name {
-        "lstm" => (Kind::Lstm, &[0, 3, 1, 2], vec![gate, tanh, tanh]),
-        "gru" => (Kind::Gru, &[1, 0, 2], vec![gate, tanh]),
-        "rnn_tanh" => (Kind::Plain, &[0], vec![tanh]),
-        _ => (Kind::Plain, &[0], vec![relu]),
-    };
-    let (dtype, batch_first) = (n.dtype()?, n.flag("batch_first", false)?);
-    let [states, parameters] =
-        ["hx", "params"].map(|x| n.list(x)?.iter().map(|x| x.to(b, dtype)).collect::<Result<_>>());
-    let (states, parameters): (Vec<Value>, Vec<Value>) = (states?, parameters?);
+    let (states, parameters) = (states(b, n)?, n.tensors(b, "params")?);
+    let batch_first = n.flag("batch_first", false)?;
     let (count, directions) =
         (n.count("num_layers", 1)?, 1 + usize::from(n.flag("bidirectional", false)?));
     let (each, has_biases) = (parameters.len() / (count * directions), n.flag("has_biases", true)?);
     let least = if has_biases { 4 } else { 2 };
     ensure!(each == least || each == least + 1, Model, "the parameters do not fit the layers");
-    ensure!(
-        states.len() == 1 + usize::from(kind == Kind::Lstm),
-        Model,
-        "the states do not fit the cell"
-    );
     let (share, trains) = (n.float("dropout", 0.0)?, n.flag("train", false)?);
     ensure!(share == 0.0 || !trains, Unsupported, "dropout is supported only in evaluation mode");
 
@@ -47,17 +80,8 @@ fn layers(b: &mut Builder, n: &mut Call) -> Result {
         let mut outputs = Vec::new();
         for at in layer * directions..(layer + 1) * directions {
             let own = &parameters[at * each..][..each];
-            let cell = Cell {
-                kind,
-                order,
-                activations: &activations,
-                clip: None,
-                variant: kind == Kind::Gru,
-                weights: [own[0], own[1]],
-                biases: has_biases.then(|| [own[2], own[3]]),
-                peepholes: None,
-                narrowing: own.get(least).copied(),
-            };
+            let cell = cell(n.name, [own[0], own[1]], has_biases.then(|| [own[2], own[3]]));
+            let cell = Cell { narrowing: own.get(least).copied(), ..cell };
             let first = states.iter().map(|&all| {
                 b.slice(all, 0, Span::new(at, 1)).and_then(|x| without_axes(b, x, &[0]))
             });

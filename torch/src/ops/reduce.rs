@@ -14,6 +14,33 @@ pub(super) fn find(name: &str) -> Option<Import> {
         "amin" => |b, n| over(b, n, |b, x, axes| b.reduce(ReduceOp::Min, x, axes)),
         "mean" => |b, n| over(b, n, reduce::mean),
         "logsumexp" | "special_logsumexp" => |b, n| over(b, n, reduce::log_sum_exp),
+        "nansum" => |b, n| {
+            // A NaN has to be dropped before the elements become integers.
+            let (x, dtype) = (n.with_axes(b, 0)?, n.dtype()?.computed());
+            let (x, axes) = (reduce::zero_for_nan(b, x)?, n.axes("dim", rank(b, x))?);
+            let x = b.cast(x, dtype)?;
+            let sums = b.reduce(logical(b, x, ReduceOp::Sum), x, &axes)?;
+            kept(b, n, sums, &axes)
+        },
+        "nanmean" => |b, n| over(b, n, reduce::mean_without_nan),
+        "aminmax" => |b, n| {
+            let [low, high] = [ReduceOp::Min, ReduceOp::Max]
+                .map(|op| over(b, n, |b, x, axes| b.reduce(op, x, axes)));
+            n.give([low?, high?])
+        },
+        "sum_to_size" => |b, n| {
+            let (x, shape) = (n.wide(b, 0)?, n.sizes(b, "size")?);
+            let is_summed = |&axis: &usize| {
+                (axis + shape.len()).checked_sub(rank(b, x)).is_none_or(|at| shape[at] == 1)
+            };
+            let axes = Vec::from_iter((0..rank(b, x)).filter(is_summed));
+            if b.shape(x) == shape {
+                n.gives_views = true;
+                return n.x();
+            }
+            let sums = b.reduce(ReduceOp::Sum, x, &axes)?;
+            b.reshape(sums, &shape)
+        },
         "any" => |b, n| truth(b, n, ReduceOp::Max),
         "all" => |b, n| truth(b, n, ReduceOp::Min),
         "count_nonzero" => |b, n| {
@@ -38,6 +65,18 @@ pub(super) fn find(name: &str) -> Option<Import> {
         "linalg_vector_norm" | "norm" => |b, n| {
             let p = n.float(if n.name == "norm" { "p" } else { "ord" }, 2.0)?;
             over(b, n, |b, x, axes| ops::distance::norm(b, x, axes, p))
+        },
+        "linalg_norm" | "frobenius_norm" => |b, n| {
+            let p = match n.optional("ord") {
+                None | Some(Arg::Text("fro")) => None,
+                Some(Arg::Text(ord)) => bail!(Unsupported, "the norm '{ord}' is not supported"),
+                Some(_) => Some(n.float("ord", 2.0)?),
+            };
+            over(b, n, |b, x, axes| {
+                let is_plain = p.is_none() || axes.len() == 1;
+                ensure!(is_plain, Unsupported, "of a matrix, only the Frobenius norm is supported");
+                ops::distance::norm(b, x, axes, p.unwrap_or(2.0))
+            })
         },
         "max" => |b, n| extreme(b, n, ReduceOp::Max),
         "min" => |b, n| extreme(b, n, ReduceOp::Min),
@@ -69,9 +108,9 @@ pub(super) fn find(name: &str) -> Option<Import> {
             let [value, position] = both.map(|y| kept(b, n, y?, &[axis]));
             n.give([value?, position?])
         },
-        "sort" | "argsort" | "topk" => |b, n| {
+        "sort" | "argsort" | "topk" | "msort" => |b, n| {
             let x = n.with_axes(b, 0)?;
-            let axis = n.axis("dim", -1, rank(b, x))?;
+            let axis = n.axis("dim", if n.name == "msort" { 0 } else { -1 }, rank(b, x))?;
             let k = n.size_if_given(b, "k")?.unwrap_or_else(|| b.shape(x)[axis].clone());
             let descending = n.flag("descending", false)? | n.flag("largest", n.name == "topk")?;
             let [values, positions] = top_k(b, x, k, axis, descending)?;

@@ -101,10 +101,13 @@ pub(super) fn find(name: &str) -> Option<(Import, Aliasing)> {
         | "chunk"
         | "unbind"
         | "tensor_split"
+        | "hsplit"
+        | "vsplit"
+        | "dsplit"
         | "unsafe_split"
         | "unsafe_split_with_sizes"
         | "unsafe_chunk" => split,
-        "diagonal" => |b, n| n.x().and_then(|x| diagonal(b, n, x)),
+        "diagonal" | "linalg_diagonal" => |b, n| n.x().and_then(|x| diagonal(b, n, x)),
         "unfold" => |b, n| {
             let (x, size, step) = (n.with_axes(b, 0)?, n.size(b, "size")?, n.count("step", 1)?);
             let axis = n.axis("dimension", 0, rank(b, x))?;
@@ -190,7 +193,8 @@ pub(super) fn selected(b: &mut Builder, n: &mut Call, x: Value) -> Result<(usize
 }
 
 pub(super) fn diagonal(b: &mut Builder, n: &mut Call, x: Value) -> Result {
-    let axes = [n.axis("dim1", 0, rank(b, x))?, n.axis("dim2", 1, rank(b, x))?];
+    let first = if n.name == "linalg_diagonal" { -2 } else { 0 };
+    let axes = [n.axis("dim1", first, rank(b, x))?, n.axis("dim2", first + 1, rank(b, x))?];
     strided::diagonal(b, x, axes, n.int("offset", 0)?)
 }
 
@@ -206,11 +210,17 @@ fn as_strided(b: &mut Builder, n: &mut Call, x: Value) -> Result {
 /// The number of parts is that of the node's results, since it is fixed when the graph is traced.
 fn split(b: &mut Builder, n: &mut Call) -> Result {
     let (x, count) = (n.x()?, n.result_count());
-    let axis = n.axis("dim", 0, rank(b, x))?;
+    let (name, default) = match n.name {
+        "vsplit" => ("tensor_split", 0),
+        "hsplit" => ("tensor_split", (rank(b, x) > 1).into()),
+        "dsplit" => ("tensor_split", 2),
+        name => (name, 0),
+    };
+    let axis = n.axis("dim", default, rank(b, x))?;
     let len = b.shape(x)[axis].clone();
     let starts_at =
         |start: &dyn Fn(usize) -> Size| Vec::from_iter((0..count).map(start).chain([len.clone()]));
-    let bounds = match (n.name, n.optional(1).filter(|_| n.name != "unbind")) {
+    let bounds = match (name, n.optional(1).filter(|_| n.name != "unbind")) {
         (_, None) => {
             b.require(
                 Condition::equal(&len, count),
@@ -243,7 +253,7 @@ fn split(b: &mut Builder, n: &mut Call) -> Result {
     };
     let mut parts = Vec::new();
     for pair in bounds.windows(2) {
-        let length = if n.name == "tensor_split" {
+        let length = if name == "tensor_split" {
             (&pair[1] - &pair[0]).maximum(0)
         } else {
             &pair[1] - &pair[0]
