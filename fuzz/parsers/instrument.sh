@@ -12,7 +12,8 @@ compares=-Cllvm-args=-sanitizer-coverage-trace-compares
 case "$CARGO_CRATE_NAME" in
 # Watching the comparisons of the size algebra would take a quarter of the time.
 tenfuse_ir) counted "$@" -Copt-level=2 ;;
-tenfuse_onnx) counted "$@" -Copt-level=2 "$compares" ;;
+tenfuse_onnx | tenfuse_torch) counted "$@" -Copt-level=2 "$compares" ;;
+tenfuse_ops) counted "$@" -Copt-level=1 ;;
 tenfuse) counted "$@" -Copt-level=1 "$compares" ;;
 tenfuse_fuzz_parsers | fuzz_parsers) exec "$@" -Copt-level=1 ;;
 # Only a trainer of one weight runs on it.

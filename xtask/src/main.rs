@@ -55,6 +55,9 @@ enum Task {
     },
     /// Fuzz the readers of ONNX, text IR, .pt2, .tfx and tensor files
     FuzzParsers {
+        /// The readers to fuzz, if not all
+        #[arg(value_parser = parsers::PARSERS)]
+        names: Vec<String>,
         /// How long to fuzz each of them
         #[arg(long, default_value_t = 600)]
         seconds: u64,
@@ -96,7 +99,7 @@ fn main() -> anyhow::Result<()> {
         Task::Torch { arguments } => libraries::test_torch(&arguments),
         Task::C => c::test(),
         Task::Dist { dev } => dist::run(dev),
-        Task::FuzzParsers { seconds } => parsers::run(seconds),
+        Task::FuzzParsers { names, seconds } => parsers::run(&names, seconds),
         Task::Bench(options) => bench::run(&options),
         Task::Fuzz { sim, arguments } => fuzz::run(sim, &arguments),
         Task::FuzzOnnx { arguments } => python::fuzz_onnx(&arguments),

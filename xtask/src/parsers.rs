@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::python;
 use crate::shell::{self, cargo, command};
 
-const PARSERS: [&str; 5] = ["tensors", "tfx", "text", "pt2", "onnx"];
+pub const PARSERS: [&str; 5] = ["tensors", "tfx", "text", "pt2", "onnx"];
 /// The folders of the fixtures that serve as samples.
 const FIXTURES: [&str; 2] = ["ir/tests/ir/fixtures", "tenfuse/tests/models"];
 /// What the debug profile would leave too slow.
@@ -20,9 +20,9 @@ const LIMITS: [&str; 3] = ["-timeout=10", "-rss_limit_mb=2048", "-max_len=8192"]
 /// three changes.
 const SEARCH: [&str; 2] = ["-entropic=0", "-mutate_depth=3"];
 
-/// Fuzzes each parser for this long, and stops at the first finding. The corpora in
-/// `target/fuzz-parsers` grow from run to run.
-pub fn run(seconds: u64) -> Result<()> {
+/// Fuzzes each parser that is named, or else each of all, for this long, and stops at the first
+/// finding. The corpora in `target/fuzz-parsers` grow from run to run.
+pub fn run(names: &[String], seconds: u64) -> Result<()> {
     let folder = shell::target().join("fuzz-parsers");
     build()?;
     let fuzzer = |parser: &str, arguments: &[&str]| {
@@ -32,9 +32,10 @@ pub fn run(seconds: u64) -> Result<()> {
     };
     if !folder.join("seeds").exists() {
         samples(&folder.join("samples"))?;
-        shell::run(&mut fuzzer("seeds", &[]))?;
     }
-    for parser in PARSERS {
+    shell::run(&mut fuzzer("seeds", &[]))?;
+    let is_wanted = |parser: &&str| names.is_empty() || names.iter().any(|name| name == parser);
+    for parser in PARSERS.into_iter().filter(is_wanted) {
         let corpus = format!("corpus/{parser}");
         fs::create_dir_all(folder.join(&corpus))?;
         let mut fuzzer = fuzzer(parser, &LIMITS);

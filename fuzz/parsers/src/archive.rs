@@ -6,7 +6,7 @@ use std::io::{Cursor, Read, Write};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-/// Stands after each name and each entry. No JSON holds it.
+/// Stands after each name and each entry. No JSON holds it, and a weight can do without it.
 const END: u8 = 0xff;
 
 /// The entries that the importer reads. What it passes over in the JSON is left out too, for length.
@@ -19,6 +19,7 @@ pub fn split(file: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
             shorten(&mut json);
             contents = json.to_string().into();
         }
+        contents.iter_mut().filter(|byte| **byte == END).for_each(|byte| *byte -= 1);
         all.extend([entry.name()?.as_bytes(), &[END], &contents, &[END]].concat());
     }
     Ok(all)

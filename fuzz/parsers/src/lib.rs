@@ -3,7 +3,8 @@
 //! Any input may be refused. None may panic, hang or take the memory, and what is accepted must be
 //! sound. The working folder holds the seeds and the scratch files.
 
-mod archive;
+pub mod archive;
+pub mod aten;
 mod container;
 pub mod mutate;
 pub mod seeds;

@@ -212,11 +212,31 @@ fn size(dice: &mut Dice, depth: usize) -> String {
     }
 }
 
-/// Changes a number in JSON, or makes one word another that follows the same punctuation.
+/// Changes a list, an operator or a number in JSON, or makes one word another that follows the same punctuation.
 pub fn json(bytes: &[u8], seed: u32) -> Option<Vec<u8>> {
     let mut dice = Dice::new(seed);
+    if dice.below(3) == 0
+        && let Ok(mut json) = serde_json::from_slice(bytes)
+    {
+        let path = dice.pick(lists(&json, ""))?;
+        let list = json.pointer_mut(&path)?.as_array_mut()?;
+        match dice.below(8) {
+            0 => list.clear(),
+            1..4 => drop(list.pop()),
+            _ => {
+                let new = dice.pick(&*list)?.clone();
+                dice.edit(list, new);
+            }
+        }
+        return Some(json.to_string().into());
+    }
     let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-".contains(byte);
     let mut words: Vec<&[u8]> = bytes.chunk_by(|a, b| is_word(a) == is_word(b)).collect();
+    if dice.below(6) == 0 {
+        let at = dice.pick((2..words.len()).filter(|&at| words[at - 2] == b"aten"))?;
+        words[at] = dice.pick(crate::aten::operators())?.as_bytes();
+        return Some(words.concat());
+    }
     let (is_number, number) = (dice.below(2) == 0, dice.integer().to_string());
     let fits =
         |word: &[u8]| is_word(&word[0]) && word[word.len() - 1].is_ascii_digit() == is_number;
@@ -225,4 +245,13 @@ pub fn json(bytes: &[u8], seed: u32) -> Option<Vec<u8>> {
         dice.pick((2..words.len()).filter(|&other| words[other - 2..other] == words[at - 2..at]))?;
     words[at] = if is_number { number.as_bytes() } else { words[alike] };
     Some(words.concat())
+}
+
+/// The pointer to each list within JSON that is itself at `path`.
+fn lists(json: &serde_json::Value, path: &str) -> Vec<String> {
+    let items =
+        json.as_array().into_iter().flatten().enumerate().map(|(at, x)| (at.to_string(), x));
+    let fields = json.as_object().into_iter().flatten().map(|(name, x)| (name.clone(), x));
+    let inner = items.chain(fields).flat_map(|(key, x)| lists(x, &format!("{path}/{key}")));
+    inner.chain(json.is_array().then(|| path.into())).collect()
 }

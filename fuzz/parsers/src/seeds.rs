@@ -6,22 +6,26 @@ use std::path::Path;
 
 use tenfuse::Graph;
 
-use crate::{EXTENSIONS, archive, container, trainer};
+use crate::{EXTENSIONS, archive, aten, container, trainer};
 
-/// Longer inputs slow the fuzzer more than they teach it.
-const LONGEST: usize = 6000;
+/// The length beyond which inputs slow the fuzzer more than they teach it. PyTorch's JSON is wordy.
+pub fn longest(parser: &str) -> usize {
+    if parser == "pt2" { 8000 } else { 6000 }
+}
 
 fn keep(parser: &str, bytes: &[u8]) -> std::io::Result<()> {
     let folder = Path::new("seeds").join(parser);
     fs::create_dir_all(&folder)?;
     let name = format!("{:08x}", crc32fast::hash(bytes));
-    if bytes.len() > LONGEST { Ok(()) } else { fs::write(folder.join(name), bytes) }
+    if bytes.len() > longest(parser) { Ok(()) } else { fs::write(folder.join(name), bytes) }
 }
 
 /// Makes seeds of the models and tensor files in `samples`. Each model also serves as text IR and
 /// as a `.tfx` file.
 pub fn derive() -> Result<(), Box<dyn Error>> {
     trainer().save_checkpoint("samples/line.checkpoint.safetensors")?;
+    aten::graphs().try_for_each(|graph| keep("pt2", graph.as_bytes()))?;
+    aten::symbolic_graphs().try_for_each(|graph| keep("pt2", graph.as_bytes()))?;
     for entry in fs::read_dir("samples")? {
         let path = entry?.path();
         let (name, bytes) = (path.to_string_lossy(), fs::read(&path)?);
@@ -34,7 +38,6 @@ pub fn derive() -> Result<(), Box<dyn Error>> {
             Some("pt2") => {
                 [bytes.clone(), archive::split(&bytes)?].iter().try_for_each(|x| keep("pt2", x))?
             }
-            Some("json") => keep("pt2", &bytes)?,
             Some("tfir") => keep("text", &bytes)?,
             _ => keep_file(&bytes)?,
         }
