@@ -112,6 +112,11 @@ pub fn is_negative(b: &mut Builder, x: Value) -> Result {
     formula(b, [x], |[x]| x.below(0.0) | x.with(reciprocal).below(0.0))
 }
 
+/// The magnitude of `x`, negated where `y` [`is_negative`].
+pub fn with_sign_of(b: &mut Builder, both: [Value; 2]) -> Result {
+    formula(b, both, |[x, y]| x.map(Abs).unless(y.with(is_negative), -x.map(Abs)))
+}
+
 /// Replaces NaN and the two infinities. By default they become 0 and the finite extremes.
 pub fn finite(b: &mut Builder, x: Value, [nan, high, low]: [Option<f64>; 3]) -> Result {
     let largest = match b.dtype(x) {

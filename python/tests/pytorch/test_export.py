@@ -153,7 +153,7 @@ def elementwise(x):
     holes = x.log()
     yield from (x.logit(0.1), x.sinc(), x.deg2rad(), x.relu().xlogy(x.relu()), x.isclose(x.abs()))
     yield from (x.logaddexp(x * 200), x.logaddexp2(x[0]), holes.nansum(0), holes.nanmean())
-    yield from (*x.aminmax(dim=1), x.sum_to_size(4), F.rrelu(x))
+    yield from (*x.aminmax(dim=1), x.sum_to_size(4), F.rrelu(x), x.copysign(x[0] * 0))
 
 
 def losses(x):

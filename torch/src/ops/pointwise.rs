@@ -181,6 +181,7 @@ pub(super) fn find(name: &str) -> Option<Import> {
         "fmin" => of_two!(|b, both| pointwise::ignoring_nan(b, Min, both)),
         "atan2" | "arctan2" => of_two!(elementary::atan2),
         "hypot" => of_two!(pointwise::hypot),
+        "copysign" => of_two!(pointwise::with_sign_of),
         "xlogy" | "special_xlogy" => of_two!(pointwise::times_log),
         "logaddexp" => of_two!(|b, both| pointwise::log_of_powers(b, both, std::f64::consts::E)),
         "logaddexp2" => of_two!(|b, both| pointwise::log_of_powers(b, both, 2.0)),
