@@ -124,7 +124,7 @@ impl Graph {
         python_bytes(py, &detached(py, || tenfuse::save_to_bytes(&self.0))?)
     }
 
-    fn compile(&self, py: Python<'_>, options: &Options) -> PyResult<Module> {
+    pub(crate) fn compile(&self, py: Python<'_>, options: &Options) -> PyResult<Module> {
         detached(py, || tenfuse::compile(&self.0, &options.0)).map(Module)
     }
 }

@@ -13,6 +13,7 @@ use crate::errors::detached;
 use crate::graph::Graph;
 use crate::interrupt::Terms;
 use crate::module::Module;
+use crate::options::Options;
 
 #[pyfunction]
 pub(crate) fn aten_knows(operator: &str) -> bool {
@@ -58,6 +59,12 @@ impl Team {
                 number.as_ptr() as usize,
             )))
         }
+    }
+
+    /// As `Graph.compile`, for a module that will run on these threads and so starts none.
+    fn compile(&self, py: Python<'_>, graph: &Graph, options: &Options) -> PyResult<Module> {
+        let _loan = self.0.lend();
+        graph.compile(py, options)
     }
 
     /// As `Module.run`, on these threads.

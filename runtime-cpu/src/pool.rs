@@ -10,10 +10,10 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{fmt, hint, mem, process, ptr};
+use std::{fmt, hint, io, mem, process, ptr};
 
 use tenfuse_host::{StandardFloats, Team};
 
@@ -150,9 +150,13 @@ pub struct Pool {
     shared: Arc<Shared>,
     /// The queues for threads that are lent, which the workers do not watch.
     for_team: Shared,
-    workers: Vec<JoinHandle<()>>,
+    workers: OnceLock<Workers>,
     busy: AtomicBool,
-    /// The process that the workers live in.
+}
+
+struct Workers {
+    threads: Vec<JoinHandle<()>>,
+    /// The process that they live in.
     process: u32,
 }
 
@@ -161,6 +165,8 @@ impl Pool {
     pub const MAX_THREADS: usize = 4096;
 
     /// Starts `threads - 1` workers; the thread that calls [`run`](Self::run) is the last one.
+    ///
+    /// While a team is on loan, the work goes there, so they start only if it later runs without one.
     pub fn new(threads: usize) -> Result<Self, Error> {
         require(
             (1..=Self::MAX_THREADS).contains(&threads),
@@ -170,19 +176,28 @@ impl Pool {
             let queues = (0..threads).map(|_| Queue::default()).collect();
             Shared { queues, stop: AtomicBool::new(false) }
         };
-        let mut pool = Self {
+        let pool = Self {
             shared: Arc::new(shared()),
             for_team: shared(),
-            workers: Vec::with_capacity(threads - 1),
+            workers: OnceLock::new(),
             busy: AtomicBool::new(false),
-            process: process::id(),
         };
-        for worker in 1..threads {
-            let shared = Arc::clone(&pool.shared);
-            let builder = thread::Builder::new().name(format!("tenfuse-{worker}"));
-            pool.workers.push(builder.spawn(move || shared.serve(worker)).map_err(Error::Spawn)?);
-        }
-        Ok(pool)
+        let fault = if Team::lent().is_none() { pool.start().1 } else { None };
+        fault.map_or(Ok(pool), |fault| Err(Error::Spawn(fault)))
+    }
+
+    /// The workers, which the first call starts. That call also gives the reason if some are missing.
+    fn start(&self) -> (&Workers, Option<io::Error>) {
+        let mut fault = None;
+        let workers = self.workers.get_or_init(|| {
+            let threads = (1..self.threads()).map_while(|worker| {
+                let shared = Arc::clone(&self.shared);
+                let builder = thread::Builder::new().name(format!("tenfuse-{worker}"));
+                builder.spawn(move || shared.serve(worker)).map_err(|x| fault = Some(x)).ok()
+            });
+            Workers { threads: threads.collect(), process: process::id() }
+        });
+        (workers, fault)
     }
 
     /// The number of threads, counting the caller.
@@ -228,9 +243,11 @@ impl Pool {
     }
 
     fn run_on_workers(&self, job: &Job, tasks: usize) {
+        // The caller takes the tasks of any worker that could not start.
+        let (workers, _) = self.start();
         self.shared.deal(job, tasks);
         fence(SeqCst);
-        for (queue, worker) in self.shared.queues[1..job.queues].iter().zip(&self.workers) {
+        for (queue, worker) in self.shared.queues[1..job.queues].iter().zip(&workers.threads) {
             if queue.parked.load(Relaxed) {
                 worker.thread().unpark();
             }
@@ -250,13 +267,14 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        if process::id() != self.process {
+        let Some(Workers { threads, process }) = self.workers.take() else { return };
+        if process::id() != process {
             // A forked child has the handles but not the threads, so a join would never return.
-            return mem::forget(mem::take(&mut self.workers));
+            return mem::forget(threads);
         }
         self.shared.stop.store(true, Release);
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
-        for worker in self.workers.drain(..) {
+        threads.iter().for_each(|worker| worker.thread().unpark());
+        for worker in threads {
             // Workers catch the panics of tasks, so there is no error to report.
             let _ = worker.join();
         }
