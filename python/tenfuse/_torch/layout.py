@@ -76,7 +76,7 @@ def lend(name: str, tensor: Any, order: Order | None) -> _native._Given:
     """
     own, copy = tensor if order is None else tensor.detach().permute(order), None
     if not own.is_contiguous() or own.is_neg() or own.is_conj() or own._is_zerotensor():
-        own = copy = torch.empty(own.shape, dtype=own.dtype).copy_(own.detach())
+        own = copy = torch.empty(own.shape, dtype=own.dtype, device="cpu").copy_(own.detach())
     address, size = own.data_ptr(), own.nbytes
     if size and not address:
         raise InputError(f"the memory of {name} has been freed")

@@ -6,6 +6,7 @@ import json
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.fx import Node
 
 from .. import _native
 from .._module import compile_options, terms
+from .frozen import Frozen, can_be_watched
 from .layout import NAMES, Order, as_tensor, inverse, lend, order_of
 from .serialize import Writer, is_size, number_type, value_of
 
@@ -57,7 +59,7 @@ class _Result:
         strides = None if self.has_gaps else self.strides
         tensor = as_tensor(output, self.axes, strides, self.is_complex)
         if self.has_gaps:
-            whole = torch.empty_strided(tensor.shape, self.strides, dtype=tensor.dtype)
+            whole = tensor.new_empty_strided(tensor.shape, self.strides, device="cpu")
             return whole.copy_(tensor)
         return tensor.item() if self.is_number else tensor
 
@@ -111,18 +113,27 @@ class Region:
         return names, _native.aten_graph(json.dumps(writer.graph), given)
 
     def __call__(self, *args: Any) -> list[Any]:
-        key = tuple([args[at].data_ptr() for at in self._frozen])
-        compiled = self._modules.get(key) or self._compile(key, args)
-        if changed := {at for at, was in compiled.versions if args[at]._version != was}:
+        compiled = self._modules.get(tuple([id(args[at]) for at in self._frozen]))
+        if compiled is None or compiled.frozen.have_moved(args):
+            compiled = self._compile(args)
+        elif changed := compiled.frozen.changed(args):
             # What has changed once, as a cache does, is no constant.
-            self._frozen = [at for at in self._frozen if at not in changed]
-            self._modules.clear()
-            return self(*args)
+            self._thaw(changed)
+            compiled = self._compile(args)
         outputs = compiled.run(args)
         return [result.take(x) for result, (_, x) in zip(self._results, outputs, strict=True)]
 
-    def _compile(self, key: tuple[int, ...], args: Sequence[Any]) -> _Compiled:
+    def _thaw(self, positions: Collection[int]) -> None:
+        self._frozen = [at for at in self._frozen if at not in positions]
+        self._modules.clear()
+
+    def _compile(self, args: Sequence[Any]) -> _Compiled:
+        if unwatched := [at for at in self._frozen if not can_be_watched(args[at])]:
+            self._thaw(unwatched)
         orders, constants = list(map(_order, args)), {at: args[at] for at in self._frozen}
+        key = tuple(map(id, constants.values()))
+        self._modules.pop(key, None)
+        frozen = Frozen(constants, partial(_forget, weakref.ref(self), key))
         graph: _native.Graph | list[tuple[str, str]]
         if self._imported is not None and orders == self._traced_orders and not constants:
             names, graph = self._imported
@@ -135,15 +146,11 @@ class Region:
             for at, node in enumerate(self._inputs)
             if at not in constants
         ]
-        versions = [(at, x._version) for at, x in constants.items() if not x.is_inference()]
-        compiled = self._modules[key] = _Compiled(graph, slots, versions)
-        # The module reads the constants where they lie, so it must not outlive them.
-        for tensor in constants.values():
-            weakref.finalize(tensor.untyped_storage(), _forget, weakref.ref(self), key)
+        compiled = self._modules[key] = _Compiled(graph, slots, frozen)
         return compiled
 
 
-def _forget(region: weakref.ref[Region], key: tuple[int, ...]) -> None:
+def _forget(region: weakref.ref[Region], key: tuple[int, ...], _: object) -> None:
     if (alive := region()) is not None:
         alive._modules.pop(key, None)
 
@@ -171,24 +178,23 @@ class _Slot:
         if self.number is torch.uint8:
             array = np.empty((value, 0), np.uint8)
         else:
-            array = torch.tensor(value, dtype=self.number).numpy()
+            array = torch.tensor(value, dtype=self.number, device="cpu").numpy()
         return self.name, NAMES[self.number], array.shape, array
 
 
 class _Compiled:
-    def __init__(
-        self, graph: _native.Graph, slots: list[_Slot], versions: list[tuple[int, int]]
-    ) -> None:
-        self.versions = versions
-        """The position of each constant, and how often PyTorch had seen it changed."""
+    def __init__(self, graph: _native.Graph, slots: list[_Slot], frozen: Frozen) -> None:
+        self.frozen = frozen
         self._slots = slots
         self._draws = any(port[0] == _native.DRAW for port in graph.ports()[0])
-        self._module = graph.compile(compile_options("cpu", torch.get_num_threads(), None))
+        options = compile_options("cpu", torch.get_num_threads(), None)
+        self._module = graph.compile(options) if _TEAM is None else _TEAM.compile(graph, options)
 
     def run(self, args: Sequence[Any]) -> list[tuple[str, _native.Output]]:
         given = [slot.lend(args[slot.position]) for slot in self._slots]
         if self._draws:
-            given.append((_native.DRAW, "i64", (), torch.randint(2**62, ()).numpy()))
+            seed = torch.randint(2**62, (), device="cpu")
+            given.append((_native.DRAW, "i64", (), seed.numpy()))
         if _TEAM is None:
             return self._module.run(given, terms(None))
         return _TEAM.run(self._module, given, terms(None))

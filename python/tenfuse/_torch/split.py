@@ -21,6 +21,8 @@ from .layout import NAMES, in_order, order_of
 from .region import Region
 from .serialize import NUMBERS, is_part, target_name, value_of
 
+_SCATTERS = {f"aten.{x}_scatter" for x in ("slice", "select", "diagonal", "as_strided")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Roles:
@@ -63,6 +65,26 @@ def _is_replayed(node: Node) -> bool:
     return isinstance(value_of(node), NUMBERS)
 
 
+def _reading_storage(node: Node) -> list[Node]:
+    """The nodes that PyTorch must run, if this one reads an input's storage by strides.
+
+    A region sees an input's elements but not its storage, and its offset may differ in each call.
+    """
+    if not target_name(node.target).startswith("aten.as_strided"):
+        return []
+    nodes, source = [node], node.args[0]
+    # A scatter copies the whole storage, with the operand's place in it.
+    while (is_free := _is_replayed(source)) or target_name(source.target) in _SCATTERS:
+        nodes += [] if is_free else [source]
+        source = source.args[0]
+    if source.op != "placeholder":
+        return []
+    given = dict(zip((x.name for x in node.target._schema.arguments), node.args, strict=False))
+    offset, value = (given | node.kwargs).get("storage_offset"), value_of(source)
+    is_only_view = nodes == [node] and _is_replayed(node)
+    return nodes if is_only_view or offset is not None or order_of(value) is None else []
+
+
 class Split:
     """A graph in which each node has been given to tenfuse or to PyTorch."""
 
@@ -74,6 +96,8 @@ class Split:
         self._refused = {
             node: reason for node in self._nodes if not is_part(node) and (reason := _refusal(node))
         }
+        for node in self._nodes:
+            self._refused |= dict.fromkeys(_reading_storage(node), "it reads an input's storage")
         while True:
             self._plan()
             regions = (region for region, *_ in self._regions.values())

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import subprocess
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -163,6 +164,40 @@ def test_lazy_negations_and_conjugates_are_resolved():
         assert_close(compiled(lambda x: x * 2)(x), x * 2)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.as_strided((2,), (1,), 5) + 1,
+        lambda x: x[1:].as_strided((12,), (1,)) + 1,
+        lambda x: torch.as_strided_scatter(x, x[:2] * 0, (2,), (1,), 5),
+        lambda x: torch.slice_scatter(x, x[:2] * 0, 0, 0, 2).as_strided((3,), (1,)),
+    ],
+)
+def test_strides_into_an_input_s_storage(function):
+    call, whole = compiled(function, fallback=True), torch.arange(48.0)
+    for x in (whole[4:12], whole[2:10], whole[4:20:2]):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert_close(call(x), function(x))
+
+
+def test_the_default_device_does_not_matter():
+    def function(x, count):
+        return x + count, F.dropout(x), torch.empty_strided((2,), (3,), device="cpu").fill_(1)
+
+    x = torch.ones(4, 4)[:, ::2]
+    with torch.device("meta"):
+        total, dropped, spread = compiled(function, dynamic=True)(x, -2)
+    assert_close((total, spread), (x - 2, torch.ones(2)))
+    assert set(dropped.flatten().tolist()) <= {0, 2}
+
+
+def test_integers_of_either_sign_divide_as_in_python():
+    call = compiled(lambda x, n, m: x + n % m * 100 + n // m, dynamic=True)
+    for n, m in [(7, 2), (7, -2), (-7, -3), (-7, 3), (6, -3)]:
+        assert call(torch.zeros(()), n, m) == n % m * 100 + n // m
+
+
 def test_autocast():
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 3))
     with torch.autocast("cpu", torch.bfloat16):
@@ -210,6 +245,59 @@ def test_a_frozen_weight_that_pytorch_sees_change_is_read_afresh():
         for _ in range(3):
             assert_close(call(x), model(x))
             model.bias += 1
+
+
+def test_an_instance_is_not_taken_for_one_that_had_its_memory():
+    flat, x, kept = torch.empty(64, 64), torch.randn(2, 64), []
+    with torch.no_grad():
+        for turn in range(12):
+            model = nn.Linear(64, 64, bias=False)
+            if turn < 4:
+                model.weight.data = flat.normal_()
+            assert_close(compiled(model, freeze=True)(x), model(x))
+            if turn >= 4:
+                kept.append(model.share_memory())
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda w: w.share_memory_().data.neg_(),
+        lambda w: setattr(w, "data", -w),
+        lambda w: w.set_(-w),
+        lambda w: w.untyped_storage().resize_(w.nbytes * 2) and w.data.neg_(),
+    ],
+)
+def test_a_frozen_weight_is_followed_when_it_moves(move):
+    model, x = nn.Linear(64, 64), torch.randn(2, 64)
+    call = compiled(model, freeze=True)
+    with torch.no_grad():
+        call(x)
+        move(model.weight)
+        assert_close(call(x), model(x))
+        model.bias.untyped_storage().resize_(8)
+        with pytest.raises(tenfuse.InputError, match="has been freed"):
+            call(x)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_changes_that_pytorch_does_not_count_thaw_too(mode):
+    def build():
+        return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
+
+    with mode():
+        model, x = build(), torch.randn(8, 3) + 5
+        model.register_buffer("cache", torch.zeros(9999))
+        call = compiled(lambda x: model(x) + model.cache[-3:].exp(), freeze=True)
+        for change in (
+            lambda: None,
+            lambda: model.train()(x),
+            lambda: model[0].load_state_dict(build()[0].state_dict()),
+            lambda: model.cache[-1].add_(1),
+        ):
+            change()
+            model.eval()
+            assert_close(call(x), model(x) + model.cache[-3:].exp())
 
 
 def test_frozen_weights_are_not_kept_alive_and_buffers_still_change():
@@ -265,15 +353,16 @@ def test_an_index_out_of_range_is_an_error():
 def test_the_work_runs_on_pytorch_s_threads():
     program = """if True:
         import pathlib, torch
-        def busy():
-            tasks = [x.read_text() for x in pathlib.Path("/proc/self/task").glob("*/stat")]
-            return sum(int(x.split()[13]) for x in tasks if "(tenfuse-" in x)
         torch.set_num_threads(2)
         call, x = torch.compile(lambda x: x @ x, backend="tenfuse"), torch.randn(512, 512)
         for _ in range(100):
             y = call(x)
         torch.testing.assert_close(y, x @ x, rtol=1e-3, atol=1e-3)
-        assert busy() == 0, "the module's own workers ran"
+        with torch.no_grad():
+            layer = torch.nn.Linear(512, 512)
+            torch.compile(layer, backend="tenfuse", options={"freeze": True})(x)
+        names = [x.read_text() for x in pathlib.Path("/proc/self/task").glob("*/comm")]
+        assert not [x for x in names if x.startswith("tenfuse-")], "a module started workers"
     """
     subprocess.run([sys.executable, "-c", program], check=True)
 
