@@ -44,7 +44,7 @@ pub(crate) fn is_lfs_pointer(bytes: &[u8]) -> bool {
 }
 
 /// What a file is, if it is one of the things that are commonly mistaken for a model.
-fn impostor(bytes: &[u8]) -> Option<&'static str> {
+pub fn impostor(bytes: &[u8]) -> Option<&'static str> {
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_start();
     let opens = |tag: &str| {
         text.get(..tag.len()).is_some_and(|start| start.eq_ignore_ascii_case(tag.as_bytes()))
@@ -56,7 +56,8 @@ fn impostor(bytes: &[u8]) -> Option<&'static str> {
         }
         [b'P', b'K', 3, 4, ..] => "a zip archive, as PyTorch's files are; `load` opens a .pt2 file",
         [0x80, 2..=5, ..] => {
-            "a Python pickle, as old PyTorch checkpoints are; export one with `torch.onnx.export`"
+            "a Python pickle, as old PyTorch checkpoints are; export the model with \
+             `torch.export.save(torch.export.export(model, inputs), path)` or `torch.onnx.export`"
         }
         [0x1f, 0x8b, ..] => "a gzip archive; unpack it first",
         [b'G', b'G', b'U', b'F', ..] => "a GGUF file",

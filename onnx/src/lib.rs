@@ -43,6 +43,7 @@ use tenfuse_ir::{Graph, Result, Tensor};
 
 use crate::custom::Operators;
 use crate::external::ExternalData;
+pub use crate::file::impostor;
 use crate::file::in_file;
 pub use crate::metadata::Metadata;
 

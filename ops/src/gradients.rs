@@ -78,3 +78,15 @@ pub fn of_embedding(
         false => places.scatter(b, [table, g], Some(Sum)),
     }
 }
+
+/// The value of `new`, whose gradient goes unchanged to the finite elements of `old`.
+pub fn straight_through(b: &mut Builder, old: Value, new: Value) -> Result {
+    if !b.dtype(old).is_float() {
+        return Ok(new);
+    }
+    let [held, new] = [old, new].map(|x| b.composite(Composite::StopGradient, &[x]));
+    formula(b, [old, held?, new?], |[old, held, new]| {
+        let nothing = held - old;
+        new - new.like(0.0).unless(nothing.at_most(0.0), nothing)
+    })
+}

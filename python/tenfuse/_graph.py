@@ -146,6 +146,11 @@ def normalize(source: Source) -> str | bytes:
         return os.fsdecode(source)
     if isinstance(source, (bytes, bytearray, memoryview)):
         return bytes(source)
+    if any(cls.__module__.partition(".")[0] == "torch" for cls in type(source).__mro__):
+        raise InputError(
+            f"a model must be a path or bytes, not PyTorch's {kind(source)}; pass the module to "
+            "`tenfuse.from_torch`, or save its exported program with `torch.export.save`"
+        )
     # Whoever has a ModelProto has imported onnx, which is not a dependency.
     if not isinstance(source, getattr(sys.modules.get("onnx"), "ModelProto", ())):
         raise InputError(f"a model must be a path, bytes or an onnx.ModelProto, not {kind(source)}")

@@ -103,6 +103,8 @@ REFUSED: dict[str, Callable[[], bytes]] = {
     "not a .pt2 archive": lambda: b"\x80\x02pickle",
     "damaged or truncated": lambda: FIXTURE.read_bytes()[:900],
     r"`torch\.save`.*torch\.export\.save": lambda: archive({"data.pkl": b""}),
+    "Git LFS pointer": lambda: b"version https://git-lfs.github.com/spec/v1\n",
+    "does not match its checksum": lambda: archive(entries()).replace(b".relu_.", b".tanh_."),
     "TorchScript": lambda: archive({"data.pkl": b"", "constants.pkl": b""}),
     "big-endian": lambda: archive(entries() | {"byteorder": b"big"}),
     "several programs": lambda: archive(entries() | {"models/other.json": b""}),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use tenfuse_host::{Hold, Sources, StandardFloats, install_pager, open_file};
 use tenfuse_ir::graph::Extras;
-use tenfuse_ir::{Graph, Result, bail, ensure, text};
+use tenfuse_ir::{Graph, Result, bail, ensure, error, text};
 
 use tenfuse_nn::Var;
 use tenfuse_onnx::custom::Operators;
@@ -97,8 +97,14 @@ fn load_binary(path: &Path, LoadOptions { hold, operators, .. }: &LoadOptions) -
         if tfx::is_file(path) {
             return tfx::read(bytes);
         }
-        if files::extension(path) == "pt2" || tenfuse_torch::is_archive(&bytes) {
+        if tenfuse_torch::is_archive(&bytes) {
             return tenfuse_torch::from_archive(bytes);
+        }
+        if files::extension(path) == "pt2" {
+            return match tenfuse_onnx::impostor(&bytes) {
+                Some(other) => Err(error!(Model, "this is not a .pt2 archive but {other}")),
+                None => tenfuse_torch::from_archive(bytes),
+            };
         }
         let graph = tenfuse_onnx::from_file(bytes.clone(), path, *hold, operators.clone())?;
         let is_whole = needs_model(&graph)

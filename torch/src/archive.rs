@@ -3,7 +3,7 @@
 use std::io::{Cursor, Read};
 
 use bytes::Bytes;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::limits::{self, PT2_BYTES};
 use tenfuse_ir::{Error, Result, Tensor, bail, ensure, error, list};
 use zip::{CompressionMethod, ZipArchive};
@@ -20,6 +20,8 @@ pub(crate) struct Stored {
     pub requires_grad: bool,
     /// The same for tensors that are tied.
     pub identity: usize,
+    /// Whether it may share memory with a tensor that it is not tied to.
+    pub overlaps: bool,
 }
 
 pub(crate) struct Archive {
@@ -82,7 +84,7 @@ impl Archive {
             let is_little = self.read("byteorder")? == "little";
             ensure!(is_little, Unsupported, "the archive is from a big-endian machine");
         }
-        let json = self.read(&format!("models/{model}.json"))?;
+        let json = self.checked(&format!("models/{model}.json"))?;
         let Versioned { schema_version: version } = schema::parse(&json, "the program")?;
         let advice = if version.major > MAJOR {
             "update tenfuse"
@@ -106,22 +108,36 @@ impl Archive {
                 Unsupported,
                 "the {kind} are pickled or missing; export it again with PyTorch 2.9 or later"
             );
-            let Payloads { config } = schema::parse(&self.read(&config)?, "the list of tensors")?;
+            let Payloads { config } =
+                schema::parse(&self.checked(&config)?, "the list of tensors")?;
             for (name, payload) in config {
                 let located = |error: Error| error.at(format_args!("tensor '{name}'"));
                 let view = View::of(kind, &payload).map_err(located)?;
                 if !seen.contains_key(&view) {
-                    let requires_grad = payload.tensor_meta.is_some_and(|meta| meta.requires_grad);
+                    let (requires_grad, identity) = (view.requires_grad, seen.len());
                     let tensor = self.tensor(&view).map_err(located)?;
                     seen.insert(
                         view.clone(),
-                        Stored { tensor, requires_grad, identity: seen.len() },
+                        Stored { tensor, requires_grad, identity, overlaps: false },
                     );
                 }
                 stored.insert(name, seen[&view].clone());
             }
         }
+        let shared = overlapping(seen.iter().map(|(view, stored)| (view, stored.identity)));
+        stored.values_mut().for_each(|x: &mut Stored| x.overlaps = shared.contains(&x.identity));
         Ok((program, stored))
+    }
+
+    /// An entry that matches its checksum. Weights are not checked, since that would read them all.
+    fn checked(&mut self, name: &str) -> Result<Bytes> {
+        let bytes = self.read(name)?;
+        let stated = self.zip.by_index_raw(self.entries[name]).map_err(damaged)?.crc32();
+        // PyTorch writes 0 if it is told to compute none.
+        if stated != 0 && stated != crc32fast::hash(&bytes) {
+            return Err(damaged(format_args!("'{name}' does not match its checksum")));
+        }
+        Ok(bytes)
     }
 
     fn spend(&mut self, bytes: u64) -> Result<()> {
@@ -159,16 +175,19 @@ impl Archive {
     }
 
     /// A tensor in row-major order. One that is stored otherwise is copied.
-    fn tensor(&mut self, View { entry, dtype, shape, strides, offset }: &View) -> Result<Tensor> {
+    fn tensor(&mut self, view: &View) -> Result<Tensor> {
+        let View { entry, dtype, shape, strides, offset, .. } = view;
         let (dtype, storage) = (schema::dtype(*dtype)?, self.read(entry)?);
         let (width, needed) = (dtype.bytes(), Tensor::bytes_needed(dtype, shape)?);
         if needed == 0 {
             return Tensor::from_fill(dtype, shape, |_| Ok(()));
         }
-        let mut reach =
-            shape.iter().zip(strides).map(|(size, stride)| (size - 1).checked_mul(*stride));
-        let last = reach.try_fold(*offset, |last, reach| last.checked_add(reach?));
-        let fits = last.is_some_and(|last| last < storage.len() / width);
+        ensure!(
+            !storage.is_empty(),
+            Model,
+            "it has no data, as on the meta device; load the model's weights, and export it again"
+        );
+        let fits = view.bytes().is_some_and(|[_, end]| end <= storage.len());
         ensure!(fits, Model, "its storage of {} bytes is too short", storage.len());
         let mut dense = 1;
         let mut axes = shape.iter().zip(strides).rev();
@@ -196,7 +215,22 @@ impl Archive {
     }
 }
 
-/// Which elements of a storage make a tensor.
+/// The identities of the tensors whose stretches of a storage meet.
+fn overlapping<'a>(views: impl Iterator<Item = (&'a View, usize)>) -> FxHashSet<usize> {
+    let stretches = views.filter_map(|(view, id)| Some((&view.entry, view.bytes()?, id)));
+    let mut stretches = Vec::from_iter(stretches);
+    stretches.sort_unstable();
+    let (mut shared, mut furthest) = (FxHashSet::default(), None);
+    for (entry, [start, end], identity) in stretches {
+        if let Some((_, _, other)) = furthest.filter(|&(own, end, _)| own == entry && start < end) {
+            shared.extend([identity, other]);
+        }
+        furthest = furthest.max(Some((entry, end, identity)));
+    }
+    shared
+}
+
+/// Which elements of a storage make a tensor, and its role. Tensors are tied if all of it is equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct View {
     entry: String,
@@ -204,9 +238,22 @@ struct View {
     shape: Vec<usize>,
     strides: Vec<usize>,
     offset: usize,
+    is_parameter: bool,
+    requires_grad: bool,
 }
 
 impl View {
+    /// Where it starts and ends in its storage, unless it is empty or that overflows.
+    fn bytes(&self) -> Option<[usize; 2]> {
+        let width = schema::dtype(self.dtype).ok()?.bytes();
+        let mut axes = self.shape.iter().zip(&self.strides);
+        let last = axes.try_fold(self.offset, |last, (size, stride)| {
+            last.checked_add(size.checked_sub(1)?.checked_mul(*stride)?)
+        });
+        let end = last?.checked_add(1)?.checked_mul(width)?;
+        Some([self.offset * width, end])
+    }
+
     fn of(kind: &str, payload: &Payload) -> Result<Self> {
         let Some(meta) = payload.tensor_meta.as_ref().filter(|_| !payload.use_pickle) else {
             bail!(
@@ -236,6 +283,7 @@ impl View {
             dense = dense.saturating_mul(size);
         }
         let entry = format!("data/{kind}/{}", payload.path_name);
-        Ok(Self { entry, dtype: meta.dtype, shape, strides, offset })
+        let (is_parameter, requires_grad) = (payload.is_param, meta.requires_grad);
+        Ok(Self { entry, dtype: meta.dtype, shape, strides, offset, is_parameter, requires_grad })
     }
 }

@@ -1,10 +1,13 @@
 //! Operators with subgraphs: branches, loops, and the regions of `no_grad` and autocast.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 use tenfuse_ir::graph::Control;
 use tenfuse_ir::{
-    Atom, Builder, Composite, DType, Result, Size, TensorType, Value, bail, ensure, error,
+    Atom, Builder, Composite, DType, Op, Result, Size, TensorType, Value, bail, ensure, error,
 };
+use tenfuse_ops::gradients::straight_through;
 use tenfuse_ops::single;
 
 use crate::argument::Arg;
@@ -91,6 +94,14 @@ impl<'a> Importer<'a> {
             let item = self.item_of(given)?;
             items.extend(own.names().into_iter().flatten().map(|name| (name, item.clone())));
         }
+        let stops = matches!(node.inputs[0].arg, Argument::Bool(false));
+        let mut before = BTreeMap::new();
+        for item in items.values().filter(|_| stops) {
+            if let Item::Tensor(view) = item {
+                let mut whole = self.memory.whole(view).0;
+                before.insert(view.storage, (self.memory.read(&mut self.b, &mut whole)?, whole));
+            }
+        }
         let outer = (
             std::mem::replace(&mut self.graph, graph),
             std::mem::replace(&mut self.items, items),
@@ -100,11 +111,27 @@ impl<'a> Importer<'a> {
             self.nodes().and_then(|()| graph.outputs.iter().map(|x| self.item_of(x)).collect());
         (self.graph, self.items, self.refused) = outer;
         let results: Vec<Item<'a>> = results?;
-        let stops = matches!(node.inputs[0].arg, Argument::Bool(false));
+        // Autograd does not see an update under `no_grad`, so the gradient goes to the old value.
+        let mut updated = Vec::new();
+        for (storage, (old, mut whole)) in before {
+            let new = self.memory.read(&mut self.b, &mut whole)?;
+            if new != old {
+                let new = match self.b[old].op {
+                    Op::Input(_) | Op::Composite(Composite::StopGradient) => {
+                        self.b.composite(Composite::StopGradient, &[new])?
+                    }
+                    _ => straight_through(&mut self.b, old, new)?,
+                };
+                self.memory.write(&mut self.b, &mut whole, new)?;
+                updated.push(storage);
+            }
+        }
         for (name, mut item) in
             names.iter().zip(results).filter_map(|(name, x)| Some(((*name)?, x)))
         {
-            if let (Item::Tensor(view), true) = (&mut item, stops) {
+            if let (Item::Tensor(view), true) = (&mut item, stops)
+                && !updated.contains(&view.storage)
+            {
                 let value = self.memory.read(&mut self.b, view)?;
                 let value = self.b.composite(Composite::StopGradient, &[value])?;
                 *view = self.memory.view(&self.b, view, value);

@@ -5,7 +5,7 @@ use tenfuse_ir::{
     Builder, DType, Error, ErrorKind, Origin, Result, Size, TensorType, Value, bail, ensure, error,
     limits,
 };
-use tenfuse_ops::{strided, zeros};
+use tenfuse_ops::zeros;
 
 use crate::argument::Arg;
 use crate::call::Call;
@@ -156,7 +156,7 @@ impl<'a> Importer<'a> {
         ))
     }
 
-    fn all_sizes(&mut self, sizes: &[SymInt]) -> Option<Vec<Size>> {
+    pub fn all_sizes(&mut self, sizes: &[SymInt]) -> Option<Vec<Size>> {
         sizes.iter().map(|size| self.sizes.get(size)).collect()
     }
 
@@ -175,12 +175,15 @@ impl<'a> Importer<'a> {
         let types = names
             .iter()
             .map(|name| name.and_then(|x| self.meta(x)).map(TensorMeta::dtype).transpose());
-        let types: Vec<Option<DType>> = types.collect::<Result<_>>()?;
+        let mut types: Vec<Option<DType>> = types.collect::<Result<_>>()?;
         let tensor_at = |position: usize| match &node.inputs.get(position)?.arg {
             Argument::Tensor(Named { name }) => Some(name.as_str()),
             _ => None,
         };
         let named = |wanted: &str| tensor_at(node.inputs.iter().position(|x| x.name == wanted)?);
+        if (in_place || named("out").is_some()) && ops::promotes(name) {
+            types.iter_mut().flatten().for_each(|own| *own = self.working_type(*own, &arguments));
+        }
         let mut first = tensor_at(0).and_then(|name| match self.items.get(name)? {
             Item::Tensor(view) => Some((view.clone(), self.meta(name))),
             Item::Other(_) => None,
@@ -248,22 +251,6 @@ impl<'a> Importer<'a> {
         limits::check_nodes(self.b.nodes().len())
     }
 
-    /// Gives a tensor, and all that share its memory, a new value.
-    fn write(&mut self, name: &str, new: Value) -> Result<View> {
-        let Some(Item::Tensor(view)) = self.items.get_mut(name) else {
-            bail!(Model, "'{name}' is not a tensor")
-        };
-        let (b, old) = {
-            let old = self.memory.read(&mut self.b, view)?;
-            (&mut self.b, old)
-        };
-        let ty = b[old].ty.clone();
-        let new = if ty.rank() == 0 { b.reshape(new, &[])? } else { new };
-        let new = b.cast(new, ty.dtype)?;
-        let new = b.conform(new, &ty.shape, "an update in place changes the shape")?;
-        self.memory.write(b, view, new).map(|()| view.clone())
-    }
-
     /// Gives a result the type that PyTorch recorded. Its spelling of each size is the simplest,
     /// since it knows the ranges of the symbols.
     pub fn as_recorded(&mut self, name: &str, mut value: Value) -> Result<Value> {
@@ -289,57 +276,16 @@ impl<'a> Importer<'a> {
         self.b.cast(value, meta.dtype()?)
     }
 
-    /// Whether a result shares the memory of the first operand.
-    fn shares(
-        &mut self,
-        aliasing: Aliasing,
-        from: Option<&TensorMeta>,
-        to: Option<&TensorMeta>,
-    ) -> bool {
-        let mut is_row_major = |meta: Option<&TensorMeta>| {
-            let order = meta.and_then(|meta| self.order(meta));
-            order.is_some_and(|order| order.is_sorted())
-        };
-        match aliasing {
-            Aliasing::Never | Aliasing::Layout => false,
-            Aliasing::Always | Aliasing::Storage => true,
-            // A copy would be row-major, and a row-major view comes only from a row-major tensor.
-            Aliasing::IfItCan => is_row_major(from) || !is_row_major(to),
-            Aliasing::IfUnchanged => from.zip(to).is_some_and(|(from, to)| {
-                from.dtype == to.dtype
-                    && self.all_sizes(&from.strides) == self.all_sizes(&to.strides)
-            }),
+    /// An output as a tensor, unless it is `None` or a string.
+    pub fn output(&mut self, output: &'a Argument) -> Result<Option<Value>> {
+        match self.argument(output)? {
+            Arg::None | Arg::Text(_) => Ok(None),
+            Arg::Complex(parts) => Ok(Some(parts)),
+            Arg::List(_) => bail!(Unsupported, "an output is a list"),
+            other => {
+                let dtype = other.dtype(&self.b)?;
+                other.to(&mut self.b, dtype).map(Some)
+            }
         }
-    }
-
-    /// The axes longer than 1, from the outermost in memory, if the tensor has no gaps or overlaps.
-    fn order(&mut self, meta: &TensorMeta) -> Option<Vec<usize>> {
-        strided::dense_order(&self.all_sizes(&meta.sizes)?, &self.all_sizes(&meta.strides)?)
-    }
-
-    /// The arguments that tell an operator how PyTorch lays out a tensor.
-    fn layout(&mut self, meta: &TensorMeta) -> Result<[(&'a str, Arg<'a>); 2]> {
-        let known = self.all_sizes(&meta.strides).zip(self.sizes.get(&meta.storage_offset));
-        let (strides, offset) =
-            known.ok_or_else(|| error!(Unsupported, "the strides are not known"))?;
-        Ok([
-            ("own_strides", Arg::List(strides.into_iter().map(Arg::Int).collect())),
-            ("own_offset", Arg::Int(offset)),
-        ])
-    }
-
-    /// Replaces the first argument by its whole storage, and adds where that and the argument lie.
-    fn by_strides(
-        &mut self,
-        (view, meta): (View, Option<&'a TensorMeta>),
-        arguments: &mut Vec<(&'a str, Arg<'a>)>,
-    ) -> Result<(View, Option<&'a TensorMeta>)> {
-        let (mut whole, layout) = self.memory.whole(&view);
-        let (meta, layout) =
-            meta.zip(layout).ok_or_else(|| error!(Unsupported, "the strides are not known"))?;
-        arguments[0].1 = Arg::Tensor(self.memory.read(&mut self.b, &mut whole)?);
-        let [_, (_, offset)] = self.layout(meta)?;
-        arguments.extend(self.layout(layout)?.into_iter().chain([("view_offset", offset)]));
-        Ok((whole, Some(layout)))
     }
 }

@@ -9,11 +9,15 @@
 
 #![forbid(unsafe_code)]
 
+mod aliasing;
 mod archive;
 mod argument;
+mod bare;
 mod call;
 mod control;
+mod guards;
 mod import;
+mod inputs;
 mod memory;
 mod ops;
 mod program;
@@ -49,5 +53,5 @@ pub fn from_graph(
     constants: Vec<(String, Tensor)>,
 ) -> Result<Result<Graph, Vec<(String, Error)>>> {
     let graph = schema::parse(json.as_bytes(), "the graph")?;
-    program::import_bare(&graph, &FxHashMap::from_iter(constants))
+    bare::import(&graph, &FxHashMap::from_iter(constants))
 }

@@ -4,18 +4,14 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Lineage;
-use tenfuse_ir::{
-    Builder, Condition, DType, Error, Graph, Op, Origin, Result, Size, Tensor, TensorType, Value,
-    bail, ensure, error, limits, list,
-};
+use tenfuse_ir::{Builder, Graph, Op, Origin, Result, ensure, error, list};
 
 use crate::archive::Stored;
-use crate::argument::Arg;
 use crate::control::subgraphs;
 use crate::import::{Importer, Item, operator, origin};
-use crate::memory::View;
-use crate::schema::{self, Argument, InputSpec, OutputSpec, Program, SymInt};
-use crate::{sympy, tree};
+use crate::inputs::{self, Inputs};
+use crate::schema::{self, InputSpec, OutputSpec, Program};
+use crate::tree;
 
 /// The name of the output that holds an input or a buffer after the program has changed it.
 fn updated(name: &str) -> String {
@@ -77,17 +73,10 @@ fn attempt(
     let mut importer = Importer::new(Builder::new(), graph, Default::default());
     importer.streams = Some(0);
     let specs = || signature.input_specs.iter().zip(&graph.inputs);
-    let users = specs().filter(|(spec, _)| matches!(spec, InputSpec::UserInput {}));
-    let mut held = importer.inputs(&Vec::from_iter(users.map(|(_, input)| input)))?;
-    for (symbol, range) in &program.range_constraints {
-        let Some(size) = importer.sizes.named(symbol).cloned() else { continue };
-        importer.b.set_origin(Origin::new(symbol, "Input"));
-        let complaint = "a size is outside the range that the model was exported for";
-        // PyTorch traces as if no size were 0 or 1, but allows both.
-        let low = range.min_val.filter(|&low| low > 2).map(|low| Condition::at_most(low, &size));
-        let high = range.max_val.map(|high| Condition::at_most(&size, high));
-        low.into_iter().chain(high).try_for_each(|bound| importer.b.require(bound, complaint))?;
-    }
+    let declared = inputs::declared(program);
+    let inputs = Inputs::of(program, &declared);
+    let mut held = importer.inputs(&inputs, false)?;
+    importer.constrain(program, &inputs)?;
 
     // Tied tensors are one weight, under the first of their names.
     let mut tied = BTreeMap::<usize, Vec<_>>::new();
@@ -145,9 +134,11 @@ fn attempt(
                 value.map(|value| importer.b.output(&name, value)).transpose()?;
             }
             OutputSpec::BufferMutation { buffer_name: name }
-            | OutputSpec::ParameterMutation { parameter_name: name }
-            | OutputSpec::UserInputMutation { user_input_name: name } => {
+            | OutputSpec::ParameterMutation { parameter_name: name } => {
                 changes.extend(value.map(|value| (name.as_str(), value)));
+            }
+            OutputSpec::UserInputMutation { user_input_name: own } => {
+                changes.extend(value.map(|value| (inputs.name(own), value)));
             }
         }
     }
@@ -156,89 +147,16 @@ fn attempt(
             changes.push((name, importer.memory.read(&mut importer.b, &mut view)?));
         }
     }
+    for (name, _) in changes.iter().filter(|(name, _)| identities.contains_key(name)) {
+        ensure!(
+            !stored[*name].overlaps,
+            Unsupported,
+            "the program changes '{name}', which shares memory with another tensor; give each its \
+             own with `clone()`"
+        );
+    }
     changes.iter().try_for_each(|&(name, value)| importer.b.output(&updated(name), value))?;
     ensure!(!importer.b.outputs().is_empty(), Model, "the program gives no tensor");
     let changed = changes.iter().filter_map(|(name, _)| identities.get(name).copied());
     Ok((importer.b.finish()?, changed.collect()))
-}
-
-pub(crate) fn import_bare(
-    graph: &schema::Graph,
-    constants: &FxHashMap<String, Tensor>,
-) -> Result<Result<Graph, Vec<(String, Error)>>> {
-    let mut importer = Importer::new(Builder::new(), graph, Default::default());
-    (importer.streams, importer.refused) = (Some(0), Some(Vec::new()));
-    let constant = |input: &'_ Argument| constants.get_key_value((*input.names().first()?)?);
-    importer
-        .inputs(&Vec::from_iter(graph.inputs.iter().filter(|input| constant(input).is_none())))?;
-    for (name, tensor) in graph.inputs.iter().filter_map(constant) {
-        importer.b.set_origin(Origin::new(name, "Weight"));
-        let value = importer.b.add(Op::Constant(tensor.clone()), &[])?;
-        let value = importer.as_recorded(name, value)?;
-        importer.define(name, value);
-    }
-    importer.nodes()?;
-    if let Some(refused) = importer.refused.take().filter(|refused| !refused.is_empty()) {
-        return Ok(Err(refused));
-    }
-    for (position, output) in graph.outputs.iter().enumerate() {
-        let value =
-            importer.output(output)?.ok_or_else(|| error!(Model, "an output has no value"))?;
-        importer.b.output(&position.to_string(), value)?;
-    }
-    importer.b.finish().map(Ok)
-}
-
-impl<'a> Importer<'a> {
-    /// Adds the inputs that a call gives, and returns those that are tensors.
-    fn inputs(&mut self, inputs: &[&'a Argument]) -> Result<Vec<(&'a str, View)>> {
-        let names = Vec::from_iter(inputs.iter().flat_map(|input| input.names()).flatten());
-        for size in names
-            .iter()
-            .filter_map(|name| self.meta(name))
-            .flat_map(|meta| &meta.sizes)
-            .collect::<Vec<_>>()
-        {
-            if let SymInt::Expression { expr_str } = size {
-                sympy::symbol(expr_str).inspect(|name| self.sizes.learn(size, &Size::symbol(name)));
-            }
-        }
-        let mut views = Vec::new();
-        for name in names {
-            self.b.set_origin(Origin::new(name, "Input"));
-            let Some(meta) = self.meta(name) else {
-                let value = self.b.input(name, TensorType::new::<Size>(DType::I64, []), None)?;
-                self.items.insert(name, Item::Other(Arg::Number(value)));
-                continue;
-            };
-            let located = |error: Error| error.at(format_args!("input '{name}'"));
-            limits::check_axes(meta.sizes.len()).map_err(located)?;
-            // A size such as `2*s0` has a symbol of its own if no input has `s0` alone.
-            let shape = meta.sizes.iter().enumerate().map(|(axis, size)| {
-                self.sizes.get(size).unwrap_or_else(|| {
-                    let own = Size::symbol(&format!("{name}_{axis}"));
-                    self.sizes.learn(size, &own);
-                    own
-                })
-            });
-            let shape = shape.chain(meta.is_complex().then(|| 2.into()));
-            let ty = TensorType::new(meta.dtype().map_err(located)?, shape);
-            let value = self.b.input(name, ty, None)?;
-            views.push((name, self.define(name, value)));
-        }
-        Ok(views)
-    }
-
-    /// An output as a tensor, unless it is `None` or a string.
-    fn output(&mut self, output: &'a Argument) -> Result<Option<Value>> {
-        match self.argument(output)? {
-            Arg::None | Arg::Text(_) => Ok(None),
-            Arg::Complex(parts) => Ok(Some(parts)),
-            Arg::List(_) => bail!(Unsupported, "an output is a list"),
-            other => {
-                let dtype = other.dtype(&self.b)?;
-                other.to(&mut self.b, dtype).map(Some)
-            }
-        }
-    }
 }

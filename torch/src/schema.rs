@@ -36,6 +36,8 @@ pub struct Program {
     pub graph_module: Module,
     #[serde(default)]
     pub range_constraints: BTreeMap<String, Range>,
+    #[serde(default)]
+    pub guards_code: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -59,7 +61,9 @@ pub struct ModuleCall {
 
 #[derive(Deserialize)]
 pub struct CallSignature {
+    pub in_spec: Option<String>,
     pub out_spec: String,
+    pub forward_arg_names: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -258,6 +262,8 @@ pub struct Payloads {
 #[derive(Deserialize)]
 pub struct Payload {
     pub path_name: String,
+    #[serde(default)]
+    pub is_param: bool,
     pub use_pickle: bool,
     pub tensor_meta: Option<TensorMeta>,
 }

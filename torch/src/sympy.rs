@@ -41,6 +41,23 @@ impl Sizes {
         }
     }
 
+    /// If a size is `factor * s + offset` for a symbol that is not known, takes that symbol from
+    /// `given`, and returns both numbers.
+    pub fn solve(&mut self, size: &SymInt, given: &Size) -> Option<(i64, i64)> {
+        let SymInt::Expression { expr_str: text } = size else { return None };
+        let name = symbol(&text[text.find("Symbol(")?..])?;
+        let unknown = Size::symbol(name);
+        let (form, "") =
+            Self(FxHashMap::from_iter([(name.into(), unknown.clone())])).parse(text, 0)?
+        else {
+            return None;
+        };
+        let offset = form.offset();
+        let factor = (form - offset).exact_div(&unknown)?.as_const().filter(|&x| x > 0)?;
+        self.0.insert(name.into(), (given - offset).floor_div(factor));
+        Some((factor, offset))
+    }
+
     /// The expression that the text starts with, and the rest.
     fn parse<'a>(&self, text: &'a str, depth: usize) -> Option<(Size, &'a str)> {
         let (function, mut rest) = text.split_once('(').filter(|_| depth < SIZE_DEPTH)?;

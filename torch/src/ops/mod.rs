@@ -73,6 +73,11 @@ const FAMILIES: [fn(&str) -> Option<Import>; 17] = [
     recurrent::find,
 ];
 
+/// Whether an operator brings its operands to one type, even if it writes into a narrower one.
+pub(crate) fn promotes(name: &str) -> bool {
+    name != "masked_fill" && pointwise::find(name).or_else(|| pointwise::dunder(name)).is_some()
+}
+
 /// The importer of an operator such as `aten.add`, `aten.add_` or `aten.view_copy`.
 pub(crate) fn find(operator: &str) -> Option<Operator<'_>> {
     let plain = |name, import, aliasing| Operator { name, import, aliasing, in_place: false };

@@ -120,10 +120,13 @@ fn binary(b: &mut Builder, n: &mut Call) -> Result {
     }
     let are_bools = x.dtype(b)? == DType::Bool && y.dtype(b)? == DType::Bool;
     let (x, y) = (x.size(b)?, y.size(b)?);
-    let (x, y) =
-        if y.as_const().is_some_and(|y| y < 0) && n.name == "floordiv" { (-x, -y) } else { (x, y) };
-    if matches!(n.name, "floordiv" | "mod") {
-        b.require(Condition::at_most(1, &y), "a size is divided by what is not positive")?;
+    // The algebra divides only by what is positive, so both operands lose the divisor's sign.
+    let sign = Size::ONE - y.less(0) * 2;
+    let divides = matches!(n.name, "floordiv" | "mod");
+    let (x, y) = if divides { (x * &sign, y.maximum(-&y)) } else { (x, y) };
+    if divides {
+        x.check_limits()?;
+        b.require(Condition::at_most(1, &y), "an integer is divided by 0")?;
     }
     let differ = || x.less(&y) + y.less(&x);
     let result = match (n.name, y.as_usize()) {
@@ -131,7 +134,7 @@ fn binary(b: &mut Builder, n: &mut Call) -> Result {
         ("sub", _) => Arg::Int(&x - &y),
         ("mul", _) => Arg::Int(&x * &y),
         ("floordiv", _) => Arg::Int(x.floor_div(&y)),
-        ("mod", _) => Arg::Int(x.modulo(&y)),
+        ("mod", _) => Arg::Int(x.modulo(&y) * sign),
         ("pow", Some(power @ ..=8)) if x.terms().len() <= 4 => {
             Arg::Int((0..power).map(|_| &x).product())
         }
