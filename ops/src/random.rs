@@ -155,3 +155,12 @@ impl Source {
         Ok(chosen)
     }
 }
+
+/// Dropout that does nothing until a trainer turns it on. It then makes one choice for each element of
+/// a `shape`, which broadcasts.
+pub fn idle_dropout(b: &mut Builder, x: Value, shape: &[Size], ratio: f64) -> Result {
+    let one = b.number(x, 1.0);
+    let ones = b.broadcast_to(one, shape)?;
+    let factors = b.composite(Composite::Dropout(Real(ratio)), &[ones])?;
+    b.binary(Mul, x, factors)
+}

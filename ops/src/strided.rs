@@ -120,7 +120,7 @@ pub fn written_back(b: &mut Builder, [x, part]: [Value; 2], new: Value) -> Resul
     let (node, shape) = (b[part].clone(), b.shape(x).to_vec());
     match &node.op {
         _ if x == part => Ok(new),
-        Op::Composite(Composite::StopGradient | Composite::Dropout(_)) => Ok(new),
+        Op::Composite(Composite::StopGradient) => Ok(new),
         Op::Reshape(_) => b.reshape(new, &shape),
         Op::Permute(order) => {
             let mut inverse = Vec::from_iter(0..order.len());

@@ -9,7 +9,7 @@
 use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::{Builder, Composite, Op, Result, Value, ensure};
+use tenfuse_ir::{BinaryOp, Builder, Composite, Op, Result, Value, ensure};
 use tenfuse_ops::strided::written_back;
 
 use crate::schema::TensorMeta;
@@ -71,7 +71,7 @@ impl<'a> Memory<'a> {
         while at != of.value {
             let op = &b[at].op;
             let selects = op.is_view()
-                || is_dropout(op)
+                || is_dropout(b, at)
                 || matches!(op, Op::Gather(_) | Op::Composite(Composite::StopGradient));
             steps.push(at);
             at = *b[at].inputs.first().filter(|_| selects && at > of.value)?;
@@ -108,11 +108,13 @@ impl<'a> Memory<'a> {
         );
         let mut whole = new;
         for pair in self.along(b, view)?.windows(2).rev() {
-            whole = written_back(b, [pair[0], pair[1]], whole)?;
+            if !is_dropout(b, pair[1]) {
+                whole = written_back(b, [pair[0], pair[1]], whole)?;
+            }
         }
         let storage = &mut self.0[view.storage];
         (storage.value, storage.is_written) = (whole, true);
-        storage.spent.extend(view.path.iter().filter(|&&step| is_dropout(&b[step].op)));
+        storage.spent.extend(view.path.iter().filter(|&&step| is_dropout(b, step)));
         (view.value, view.taken_from) = (new, whole);
         Ok(())
     }
@@ -132,6 +134,11 @@ impl<'a> Memory<'a> {
     }
 }
 
-fn is_dropout(op: &Op) -> bool {
-    matches!(op, Op::Composite(Composite::Dropout(_)))
+/// Whether a step drops elements, or multiplies by a dropout of ones, which drops whole channels.
+fn is_dropout(b: &Builder, step: Step) -> bool {
+    let mut at = if b[step].op == Op::Binary(BinaryOp::Mul) { b[step].inputs[1] } else { step };
+    while at != step && b[at].op.is_view() {
+        at = b[at].inputs[0];
+    }
+    matches!(b[at].op, Op::Composite(Composite::Dropout(_)))
 }

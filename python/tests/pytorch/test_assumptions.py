@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import tenfuse
@@ -172,6 +173,17 @@ def test_the_gradient_passes_through_an_update_under_no_grad(update):
     twin = copy.deepcopy(model)
     twin(x).backward()
     assert_close(step(model, x)["w"], 1 - 0.1 * twin.w.grad)
+
+
+def test_a_trainer_drops_whole_channels():
+    def function(own, x):
+        return F.dropout2d(x * own.w, 0.5, False).relu_().sum()
+
+    x = torch.ones(1, 64, 2, 2)
+    model = Holding(function, w=nn.Parameter(x.clone()))
+    assert tenfuse.compile(tenfuse.from_torch(model, x), "cpu").run({"x": x})["output"] == 256
+    channels = step(model, x)["w"].view(64, 4).unique(dim=0)
+    assert_close(channels, torch.tensor([[0.8] * 4, [1] * 4]))
 
 
 def test_what_is_no_model_yet_says_what_to_do(tmp_path):

@@ -87,13 +87,18 @@ pub(super) fn find(name: &str) -> Option<Import> {
         "dropout" | "native_dropout" => dropout,
         "feature_dropout" | "alpha_dropout" | "feature_alpha_dropout" => |b, n| {
             let (x, share) = (n.x()?, n.float("p", 0.0)?);
-            if !n.flag("train", false)? || share == 0.0 {
-                n.gives_views = true;
-                return Ok(x);
-            }
             let mut shape = b.shape(x).to_vec();
             if n.name.starts_with("feature") {
                 shape.iter_mut().skip(2).for_each(|size| *size = Size::ONE);
+            }
+            if !n.flag("train", false)? || share == 0.0 {
+                n.gives_views = true;
+                let can_train = n.name == "feature_dropout" && share > 0.0 && share < 1.0;
+                return if can_train {
+                    ops::random::idle_dropout(b, x, &shape, share)
+                } else {
+                    Ok(x)
+                };
             }
             n.source(b)?.shared_dropout(b, x, &shape, share, n.name.contains("alpha"))
         },
