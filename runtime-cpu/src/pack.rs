@@ -11,7 +11,7 @@ use crate::error::require;
 use crate::format::Format;
 use crate::integer::pack::{IntegerPlan, Shape, Source};
 use crate::panels::{Panels, STAGING};
-use crate::simd::with_instructions;
+use crate::simd::{LINE, prefetch, with_instructions};
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::view::{View, copy};
 use crate::{Error, Filter, Integers, Isa, Pool, Tensor4};
@@ -352,10 +352,12 @@ impl FloatPlan {
         let (channels, [height, width]) = (self.channels(), self.kernel);
         let [column_stride, channel_stride, y_stride, x_stride] = self.source.strides;
         let taps = height * width;
-        let taps_are_innermost = taps > 1
-            && (width == 1 || x_stride == 1)
-            && (height == 1 || y_stride == width as isize)
-            && (channels == 1 || channel_stride == taps as isize);
+        let taps_run = |step: isize| {
+            taps > 1
+                && (width == 1 || x_stride == step)
+                && (height == 1 || y_stride == step * width as isize)
+        };
+        let taps_are_innermost = taps_run(1) && (channels == 1 || channel_stride == taps as isize);
         // SAFETY: the caller passes `columns` columns of the source and room for them.
         unsafe {
             if taps_are_innermost {
@@ -365,6 +367,23 @@ impl FloatPlan {
                         part,
                         to.skip(0, panel),
                     );
+                }
+            } else if taps_run(-1) && to.format == Format::F32 {
+                // The gradient of an input has such a filter, whose channels lie far apart. A pass for
+                // each tap would read all of it each time.
+                for (panel, part) in chunks(0..columns, self.isa.panel()).enumerate() {
+                    for channel in 0..channels {
+                        let from = View::new(first, channel_stride, column_stride);
+                        let ahead = from.at(channel + 2, part.start);
+                        (0..taps * part.len())
+                            .step_by(LINE)
+                            .for_each(|at| prefetch(ahead.wrapping_add(at)));
+                        let from =
+                            View::new(from.at(channel, part.start).sub(taps - 1), 1, column_stride);
+                        let last = to.skip((taps - 1) * channels + channel, panel).data;
+                        let to = View::new(last, -(channels as isize) * to.row_stride, 1);
+                        copy(self.isa, from, to, [taps, part.len()]);
+                    }
                 }
             } else {
                 for tap in 0..taps {
