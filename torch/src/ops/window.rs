@@ -52,13 +52,13 @@ pub(super) fn find(name: &str) -> Option<Import> {
             let [g, at, blank] =
                 [n.x()?, n.tensor("indices")?, x].map(|x| flat_images(b, x, count));
             let (g, at, blank) = (g?, at?, blank?);
-            let (ty, shape) = (b[blank].ty.clone(), b.shape(x).to_vec());
+            // Channels go last, as the convolutions on either side have them.
+            let [g, at, blank] = [g, at, blank].map(|x| b.transpose(x));
+            let (g, at, ty) = (g?, at?, b[blank?].ty.clone());
             let blank = zeros(b, ty.dtype, &ty.shape)?;
-            let sums = Places::along(b, blank, ty.rank() - 1, at)?.scatter(
-                b,
-                [blank, g],
-                Some(ReduceOp::Sum),
-            )?;
+            let places = Places::along(b, blank, ty.rank() - 2, at)?;
+            let sums = places.scatter(b, [blank, g], Some(ReduceOp::Sum))?;
+            let (sums, shape) = (b.transpose(sums)?, b.shape(x).to_vec());
             b.reshape(sums, &shape)
         },
         "avg_pool1d" | "avg_pool2d" | "avg_pool3d" => |b, n| n.x().and_then(|x| average(b, n, x)),
