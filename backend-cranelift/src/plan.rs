@@ -1,6 +1,6 @@
 //! How each kernel is launched, and what is left to generate for it.
 
-use tenfuse_ir::kernel::{Access, Anchor, Coding, Kernel, Operand};
+use tenfuse_ir::kernel::{Access, Anchor, Attention, Coding, Kernel, Operand};
 use tenfuse_ir::{DType, Result, Size, ensure, unlisted};
 use tenfuse_runtime_cpu::{AttentionPlan, Plan};
 
@@ -52,6 +52,13 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
         let (plan, rest) = epilogue::split(regroup(kernel, &groups));
         (plan, rest.map(Schedule::of_tile))
     };
+    let attention = |anchor: &Attention, domain: Vec<Size>| -> Result<_> {
+        let store = &kernel.stores[0];
+        let strides = (0..=last as u32).filter_map(|axis| store.index.stride(axis)).collect();
+        let out = Operand::new(store.buffer, store.index.at_start(), strides);
+        ensure!(single(&out), Internal, "the cpu target stores attention only as f32");
+        Ok(Box::new(AttentionPlan { domain, anchor: anchor.clone(), out }))
+    };
     Ok(match anchor {
         Anchor::MatMul(matmul) => {
             let (epilogue, schedule) = split(last - 1);
@@ -66,13 +73,13 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
             let packed = buffer(&conv.weights).access == Access::Packed;
             (Plan::Conv { domain, anchor: Box::new(conv.clone()), packed, epilogue }, schedule)
         }
-        Anchor::Attention(attention) => {
-            let store = &kernel.stores[0];
-            let strides = (0..=last as u32).filter_map(|axis| store.index.stride(axis)).collect();
-            let out = Operand::new(store.buffer, store.index.at_start(), strides);
-            ensure!(single(&out), Internal, "the cpu target stores attention only as f32");
-            let plan = AttentionPlan { domain, anchor: attention.clone(), out };
-            (Plan::Attention(Box::new(plan)), None)
+        Anchor::Attention(forward) => (Plan::Attention(attention(forward, domain)?), None),
+        Anchor::AttentionGradient(it) => {
+            let (gradient, sizes) = (it.gradient.clone(), [it.queries.clone(), it.width.clone()]);
+            (
+                Plan::AttentionGradient { plan: attention(&it.forward, domain)?, gradient, sizes },
+                None,
+            )
         }
         other => unlisted(other),
     })

@@ -135,6 +135,7 @@ unsafe impl Target for CpuTarget {
                 | Claim::CodedMatMul
                 | Claim::Conv(DType::F32)
                 | Claim::Attention { dtype: DType::F32, .. }
+                | Claim::AttentionGradient(DType::F32)
         )
     }
 

@@ -31,6 +31,8 @@ pub enum Claim {
     IntegerConv,
     /// A [`crate::kernel::MatMul`] with [`crate::kernel::Coding::Codes`].
     CodedMatMul,
+    /// A [`crate::kernel::AttentionGradient`] on operands of this type.
+    AttentionGradient(DType),
 }
 
 impl Claim {

@@ -1,7 +1,7 @@
 //! What the passes need to know about each kind of anchor. A new one is a row here.
 
-use tenfuse_ir::kernel::{Anchor, Attention, Coding, Conv, MatMul, Operand};
-use tenfuse_ir::{Claim, Composite, DType, Graph, Op, Size, Value};
+use tenfuse_ir::kernel::{Anchor, Attention, AttentionGradient, Coding, Conv, MatMul, Operand};
+use tenfuse_ir::{Claim, Composite, DType, Graph, Node, Op, Size, Value};
 
 use crate::layout::{CHANNELS_LAST, Order, row_major};
 use crate::quantized::{has_channel_zeros, has_fixed_blocks, has_steady_zeros};
@@ -54,6 +54,7 @@ pub(crate) fn facts(op: &Op) -> Option<&'static Facts> {
         Op::Dot => Some(&DOT),
         Op::Conv(_) => Some(&CONV),
         Op::Composite(Composite::Attention { .. }) => Some(&ATTENTION),
+        Op::Composite(Composite::AttentionGradient { .. }) => Some(&ATTENTION_GRADIENT),
         Op::Composite(Composite::IntegerDot) => Some(&INTEGER_DOT),
         Op::Composite(Composite::IntegerConv(_)) => Some(&INTEGER_CONV),
         Op::Composite(Composite::BlockDot(_) | Composite::CodedDot(_)) => Some(&BLOCK_DOT),
@@ -131,16 +132,41 @@ const ATTENTION: Facts = Facts {
         let [depth, width] = [0, 2].map(|position| size(graph, value, position, 1).as_usize());
         Some(Claim::attention(dtype, depth, width))
     },
-    describe: |graph, value, operands| {
-        let Op::Composite(Composite::Attention { scale, zero_nan }) = graph[value].op else {
-            return None;
-        };
-        let three = [operands.strided(0)?, operands.strided(1)?, operands.strided(2)?];
-        let (keys, depth) = (size(graph, value, 1, 2), size(graph, value, 0, 1));
-        let mask = operands.strided(3);
-        Some(Anchor::Attention(Attention::new(three, mask, keys, depth, scale, zero_nan)))
-    },
+    describe: |graph, value, operands| attention(graph, value, operands).map(Anchor::Attention),
 };
+
+const ATTENTION_GRADIENT: Facts = Facts {
+    claim: |_, _, dtype| Some(Claim::AttentionGradient(dtype)),
+    describe: |graph, value, operands| {
+        let (forward, gradient) = (attention(graph, value, operands)?, operands.strided(3)?);
+        let (queries, width) = (size(graph, value, 0, 2), size(graph, value, 2, 1));
+        let anchor = AttentionGradient::new(forward, gradient, queries, width);
+        Some(Anchor::AttentionGradient(Box::new(anchor)))
+    },
+    ..ATTENTION
+};
+
+/// A node's operands, apart from the mask of an attention or of its gradient, and that mask.
+pub(crate) fn split_mask(node: &Node) -> (&[Value], Option<Value>) {
+    let Op::Composite(composite) = &node.op else { return (&node.inputs, None) };
+    let (operands, mask) =
+        node.inputs.split_at(composite.mask_position().unwrap_or(node.inputs.len()));
+    (operands, mask.first().copied())
+}
+
+fn attention(graph: &Graph, value: Value, operands: &mut dyn Operands) -> Option<Attention> {
+    let Op::Composite(
+        composite @ (Composite::Attention { scale, zero_nan }
+        | Composite::AttentionGradient { scale, zero_nan }),
+    ) = &graph[value].op
+    else {
+        return None;
+    };
+    let three = [operands.strided(0)?, operands.strided(1)?, operands.strided(2)?];
+    let (keys, depth) = (size(graph, value, 1, 2), size(graph, value, 0, 1));
+    let mask = operands.strided(composite.mask_position()?);
+    Some(Attention::new(three, mask, keys, depth, *scale, *zero_nan))
+}
 
 /// The size of an operand's axis, counted from the end.
 fn size(graph: &Graph, value: Value, position: usize, from_end: usize) -> Size {

@@ -17,7 +17,9 @@ pub(crate) fn shape_contractions(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |b, site| {
         let result = match site.node.op {
             Op::Dot => merge_rows(b, site.inputs)?.map(|tall| b.add(Op::Dot, &tall)).transpose()?,
-            Op::Composite(Composite::Attention { .. }) => split_heads(b, site)?,
+            Op::Composite(Composite::Attention { .. } | Composite::AttentionGradient { .. }) => {
+                split_heads(b, site)?
+            }
             _ => None,
         };
         result.map(|result| b.reshape(result, &site.node.ty.shape)).transpose()

@@ -8,9 +8,9 @@ use std::cmp::Reverse;
 
 use cranelift_entity::SecondaryMap;
 use tenfuse_ir::graph::Lookup;
-use tenfuse_ir::{Composite, Graph, Op, Size, Value};
+use tenfuse_ir::{Graph, Op, Size, Value};
 
-use crate::anchors::facts;
+use crate::anchors::{facts, split_mask};
 use crate::fuse::{Fusion, Kind, is_given, is_opaque};
 use crate::pattern::Pattern;
 use crate::views::{Coords, address, positions, pull, push, typical_stride};
@@ -39,7 +39,12 @@ pub(crate) fn assign(fusion: &Fusion<'_>) -> SecondaryMap<Value, Order> {
             (op, _) if is_given(graph, value) || is_opaque(op) && !matches!(op, Op::Scan(..)) => {
                 row_major(rank)
             }
-            (_, Some(order)) => order.clone(),
+            (_, Some(Wish { order, turned: None })) => order.clone(),
+            // Generated code transposes more slowly than a product does.
+            (_, Some(Wish { order, turned: Some(turned) })) => {
+                let natural = inherited(fusion, &orders, value).unwrap_or_else(|| row_major(rank));
+                if natural.last() == turned.last() { turned.clone() } else { order.clone() }
+            }
             // A concat of one part is a copy that exists to give the value a new layout.
             (Op::Concat(_), _) if node.inputs.len() == 1 => row_major(rank),
             (op, _) if let Some(anchor) = facts(op) => anchor.layout.order(rank),
@@ -50,11 +55,32 @@ pub(crate) fn assign(fusion: &Fusion<'_>) -> SecondaryMap<Value, Order> {
     orders
 }
 
-/// The orders that readers ask for. An output's wish comes first, since it saves a copy.
-fn wishes(fusion: &Fusion<'_>) -> SecondaryMap<Value, Option<Order>> {
+/// The order that a reader asks for.
+#[derive(Clone)]
+struct Wish {
+    order: Order,
+    /// Another that serves as well: a product reads its left operand by rows or by columns.
+    turned: Option<Order>,
+}
+
+impl From<Order> for Wish {
+    fn from(order: Order) -> Self {
+        Self { order, turned: None }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reader {
+    Output,
+    Product,
+    Other,
+}
+
+/// What readers ask for. An output's wish comes first, since it saves a copy.
+fn wishes(fusion: &Fusion<'_>) -> SecondaryMap<Value, Option<Wish>> {
     let graph = fusion.graph;
-    let mut wishes = SecondaryMap::<Value, Option<Order>>::new();
-    let outputs = graph.outputs().iter().map(|output| (output.value, None, true));
+    let mut wishes = SecondaryMap::<Value, Option<Wish>>::new();
+    let outputs = graph.outputs().iter().map(|output| (output.value, None, Reader::Output));
     let operands = graph.nodes().flat_map(|(value, node)| {
         let (wishing, order) = match node.op {
             _ if let Some(anchor) = facts(&node.op) => {
@@ -63,34 +89,35 @@ fn wishes(fusion: &Fusion<'_>) -> SecondaryMap<Value, Option<Order>> {
             Op::Scan(..) => (0, None),
             _ => (if is_opaque(&node.op) { node.inputs.len() } else { 0 }, None),
         };
-        node.inputs[..wishing].iter().map(move |&input| (input, order.clone(), false))
+        let reader = if node.op == Op::Dot { Reader::Product } else { Reader::Other };
+        node.inputs[..wishing].iter().map(move |&input| (input, order.clone(), reader))
     });
-    for (viewed, order, is_output) in outputs.chain(operands) {
-        wish(fusion, &mut wishes, viewed, order, is_output);
+    for (viewed, order, reader) in outputs.chain(operands) {
+        wish(fusion, &mut wishes, viewed, order, reader);
     }
     for mask in graph.nodes().filter_map(|(value, _)| attention_mask(graph, value)) {
-        wish(fusion, &mut wishes, mask, None, false);
+        wish(fusion, &mut wishes, mask, None, Reader::Other);
     }
     // A gather that also transposes is slow, so the operand of a resampling is asked to have the
     // same order as its result.
     for (value, node) in graph.nodes().rev() {
-        let Some(order) = wishes[value].clone() else { continue };
+        let Some(Wish { order, .. }) = wishes[value].clone() else { continue };
         let is_inlined = |operand: Value| fusion.home[operand].is_none();
         if matches!(node.op, Op::Scan(..)) {
             // A scan's operand and result lie alike.
-            wish(fusion, &mut wishes, node.inputs[0], Some(order), false);
+            wish(fusion, &mut wishes, node.inputs[0], Some(order), Reader::Other);
         } else if resamples(&node.op, order.len()) {
             let data = node.inputs[0];
             if fusion.home[data]
                 .expand()
                 .is_some_and(|home| fusion.groups[home].kind == Kind::Pointwise)
             {
-                wishes[data].get_or_insert(order);
+                wishes[data].get_or_insert(order.into());
             }
         } else if is_pointwise(&node.op) {
             let is_alike = |&&operand: &&Value| graph[operand].ty.rank() == order.len();
             for &operand in node.inputs.iter().filter(is_alike).filter(|&&it| is_inlined(it)) {
-                wishes[operand].get_or_insert_with(|| order.clone());
+                wishes[operand].get_or_insert_with(|| order.clone().into());
             }
         }
     }
@@ -99,31 +126,39 @@ fn wishes(fusion: &Fusion<'_>) -> SecondaryMap<Value, Option<Order>> {
 
 /// The mask of an attention, before it is repeated over the batch. It is read a row at a time.
 fn attention_mask(graph: &Graph, value: Value) -> Option<Value> {
-    let is_attention = matches!(graph[value].op, Op::Composite(Composite::Attention { .. }));
-    let mask = *graph[value].inputs.get(3).filter(|_| is_attention)?;
+    let mask = split_mask(&graph[value]).1?;
     Some(if matches!(graph[mask].op, Op::Broadcast(_)) { graph[mask].inputs[0] } else { mask })
 }
 
 /// Asks for the value beneath `viewed` to lie so that the view has an order, by default row-major.
 fn wish(
     fusion: &Fusion<'_>,
-    wishes: &mut SecondaryMap<Value, Option<Order>>,
+    wishes: &mut SecondaryMap<Value, Option<Wish>>,
     viewed: Value,
     order: Option<Order>,
-    is_output: bool,
+    reader: Reader,
 ) {
     let (graph, base) = (fusion.graph, fusion.graph.base(viewed));
     let Some(home) = fusion.home[base].expand().filter(|_| wishes[base].is_none()) else {
         return;
     };
     let Some(coords) = pushed(graph, viewed) else { return };
-    let order = order.unwrap_or_else(|| row_major(coords.len()));
-    let wish = order_of(graph.shape(base), &address(graph.shape(viewed), &order, &coords));
+    let mut order = order.unwrap_or_else(|| row_major(coords.len()));
+    let beneath =
+        |order: &Order| order_of(graph.shape(base), &address(graph.shape(viewed), order, &coords));
+    let wish = beneath(&order);
     // A contraction writes rows of its last axis, and is slow at anything else.
     let contracts = fusion.groups[home].kind == Kind::Epilogue;
-    wishes[base] = wish.filter(|wish| match facts(&graph[base].op) {
+    let wish = wish.filter(|wish| match facts(&graph[base].op) {
         Some(_) if !contracts => wish.last() == Some(&(wish.len() - 1)),
-        _ => is_output || !contracts,
+        _ => reader == Reader::Output || !contracts,
+    });
+    wishes[base] = wish.map(|wish| {
+        let turned = (reader == Reader::Product).then(|| {
+            order.swap(coords.len() - 2, coords.len() - 1);
+            beneath(&order)
+        });
+        Wish { turned: turned.flatten().filter(|it| it.last() != wish.last()), order: wish }
     });
 }
 

@@ -5,7 +5,7 @@ use tenfuse_ir::{
     BinaryOp, Builder, Claim, DType, Graph, Op, ReduceOp, Result, Scalar, Size, Target, Value,
 };
 
-use crate::anchors::facts;
+use crate::anchors::{facts, split_mask};
 use crate::convolutions::as_float_images;
 use crate::pattern::Pattern;
 use crate::rewrite::rewrite;
@@ -52,10 +52,10 @@ fn is_legal(graph: &Graph, value: Value, target: &dyn Target) -> bool {
     match &node.op {
         Op::Conv(spec) if spec.strides.len() != 2 => false,
         op if let Some(anchor) = facts(op) => {
-            let mut types = node.inputs.iter().map(|&input| graph.dtype(input));
-            // Only an attention has a fourth operand: its mask, which is added in the wide type.
-            let one_type = types.by_ref().take(3).all(|dtype| dtype == node.ty.dtype)
-                && types.all(|mask| mask == node.ty.dtype || mask == node.ty.dtype.computed());
+            // An attention's mask is added in the wide type.
+            let ((operands, mask), dtype) = (split_mask(node), node.ty.dtype);
+            let one_type = operands.iter().all(|&operand| graph.dtype(operand) == dtype)
+                && mask.is_none_or(|mask| [dtype, dtype.computed()].contains(&graph.dtype(mask)));
             !has_empty_operand
                 && (anchor.is_coded || one_type)
                 && is_claimed(graph, value, node.ty.dtype, target)

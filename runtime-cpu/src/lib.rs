@@ -64,7 +64,7 @@ mod split;
 mod strip;
 mod view;
 
-pub use attention::{Attention, attention};
+pub use attention::{Attention, attention, attention_gradient};
 pub use blocks::{BlockMatmul, block_matmul};
 pub use context::Context;
 pub use conv::{Conv, Filter, conv};

@@ -5,12 +5,10 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use super::{BlockSpec, Builder, ConvSpec, Op, Value};
+use super::{BlockSpec, Builder, ConvSpec, Op, Value, attention};
 use crate::BinaryOp::{Add, Div, Max, Min, Mul, Sub};
 use crate::formula::formula;
-use crate::{
-    CompareOp, Condition, DType, Real, ReduceOp, Result, Size, UnaryOp, bail, ensure, list,
-};
+use crate::{Condition, DType, Real, ReduceOp, Result, Size, UnaryOp, bail, ensure, list};
 
 /// A named operation. Variances are biased, and a `scale` or `bias` broadcasts unless it is said
 /// to be per channel: a vector along axis 1.
@@ -80,6 +78,15 @@ pub enum Composite {
     /// `(x, weights, x_zero, weights_zero)`: the i32 convolution of `x - x_zero` with
     /// `weights - weights_zero`. Each zero point has the type and shape of its operand.
     IntegerConv(ConvSpec),
+    /// `(query, key, value, gradient, mask?)`: the gradients of an [`Composite::Attention`]'s first
+    /// three operands, given that of its result. They lie one below another in a value of
+    /// `[batch.., queries + 2 * keys, max(depth, width)]`, with zeros to the right of a narrow one.
+    AttentionGradient {
+        /// The factor on the scores.
+        scale: Real,
+        /// Whether weights that are NaN count as 0.
+        zero_nan: bool,
+    },
 }
 
 impl Composite {
@@ -108,6 +115,7 @@ impl Composite {
             Self::InstanceNorm(_) => "instance_norm",
             Self::GroupNorm(..) => "group_norm",
             Self::CodedDot(_) => "coded_dot",
+            Self::AttentionGradient { .. } => "attention_gradient",
         }
     }
 
@@ -116,6 +124,16 @@ impl Composite {
         match *self {
             Self::BlockDot(block) => Some(BlockSpec::new(4, block)),
             Self::CodedDot(spec) => Some(spec),
+            _ => None,
+        }
+    }
+
+    /// Where an attention or its gradient has its mask, if it has one: after all other operands.
+    #[doc(hidden)]
+    pub fn mask_position(&self) -> Option<usize> {
+        match self {
+            Self::Attention { .. } => Some(3),
+            Self::AttentionGradient { .. } => Some(4),
             _ => None,
         }
     }
@@ -193,20 +211,15 @@ impl Composite {
             (&Self::Attention { scale, zero_nan }, &[query, key, value, ref mask @ ..])
                 if mask.len() <= 1 =>
             {
-                let key = b.transpose(key)?;
-                let scores = b.add(Op::Dot, &[query, key])?;
-                let mut scores = b.binary_with(Mul, scores, scale.0)?;
-                for &mask in mask {
-                    scores = b.add(Op::Binary(Add), &[scores, mask])?;
-                }
-                let last = b[scores].ty.rank() - 1;
-                let mut weights = b.composite(Self::Softmax(vec![last]), &[scores])?;
-                if zero_nan {
-                    let nan = b.compare(CompareOp::Ne, weights, weights)?;
-                    let zero = b.number(weights, 0.0);
-                    weights = b.select(nan, zero, weights)?;
-                }
+                let weights = attention::weights(b, [query, key], mask, scale, zero_nan)?;
                 b.add(Op::Dot, &[weights, value])
+            }
+            (
+                &Self::AttentionGradient { scale, zero_nan },
+                &[query, key, value, gradient, ref mask @ ..],
+            ) if mask.len() <= 1 => {
+                let weights = attention::weights(b, [query, key], mask, scale, zero_nan)?;
+                attention::gradients(b, [query, key, value], [weights, gradient], scale)
             }
             (Self::IntegerDot, &[x, y, x_zero, y_zero]) => {
                 let factors = [centred(b, x, x_zero)?, centred(b, y, y_zero)?];

@@ -4,6 +4,7 @@
 //! which infers every type and turns what it cannot prove about sizes into guards. So a graph that
 //! exists is well typed, and a call that passes its guards indexes nothing out of bounds.
 
+mod attention;
 mod blocks;
 mod builder;
 mod composite;

@@ -31,7 +31,7 @@ pub fn products(graph: &Graph, op: &Op, inputs: &[Value], count: usize) -> usize
             let copied: Size = size(0, 0)[..2].iter().cloned().chain(padded).product();
             size(1, 1).iter().product::<Size>() * count + copied
         }
-        Op::Composite(Composite::Attention { .. }) => {
+        Op::Composite(Composite::Attention { .. } | Composite::AttentionGradient { .. }) => {
             let (query, key) = (size(0, 0), size(1, 0));
             let rows: Size = query[..query.len() - 1].iter().product();
             rows * &key[key.len() - 2] * (last(0) + last(2))

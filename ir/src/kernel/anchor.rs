@@ -16,6 +16,8 @@ pub enum Anchor {
     Conv(Conv),
     /// Scaled dot-product attention.
     Attention(Attention),
+    /// The gradients of attention's operands.
+    AttentionGradient(Box<AttentionGradient>),
 }
 
 /// A strided view of a buffer. A stride may be 0, which broadcasts, or negative. Along an axis
@@ -164,6 +166,32 @@ pub struct Attention {
     pub zero_nan: bool,
 }
 
+/// As [`crate::Composite::AttentionGradient`], over the domain of its result. Like an [`Attention`],
+/// it has no epilogue.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AttentionGradient {
+    /// The attention that is differentiated.
+    pub forward: Attention,
+    /// `[batch.., queries, width]`, the gradient of its result.
+    pub gradient: Operand,
+    /// The number of queries.
+    pub queries: Size,
+    /// The width of a value.
+    pub width: Size,
+}
+
+impl Attention {
+    fn operands(&self) -> impl Iterator<Item = &Operand> {
+        [&self.query, &self.key, &self.value].into_iter().chain(&self.mask)
+    }
+
+    fn parts(&mut self) -> (Vec<&mut Size>, Vec<&mut Operand>) {
+        let Self { query, key, value, mask, keys, depth, .. } = self;
+        (vec![keys, depth], [query, key, value].into_iter().chain(mask).collect())
+    }
+}
+
 impl Anchor {
     /// What to call it in listings.
     pub fn name(&self) -> &'static str {
@@ -171,6 +199,7 @@ impl Anchor {
             Self::MatMul(_) => "matmul",
             Self::Conv(_) => "conv",
             Self::Attention(_) => "attention",
+            Self::AttentionGradient(_) => "attention_gradient",
         }
     }
 
@@ -179,9 +208,8 @@ impl Anchor {
         match self {
             Self::MatMul(matmul) => matmul.operands().collect(),
             Self::Conv(conv) => conv.operands().collect(),
-            Self::Attention(Attention { query, key, value, mask, .. }) => {
-                [query, key, value].into_iter().chain(mask).collect()
-            }
+            Self::Attention(attention) => attention.operands().collect(),
+            Self::AttentionGradient(it) => it.forward.operands().chain([&it.gradient]).collect(),
         }
     }
 
@@ -210,8 +238,12 @@ impl Anchor {
                 }
                 (sizes.collect(), operands)
             }
-            Self::Attention(Attention { query, key, value, mask, keys, depth, .. }) => {
-                (vec![keys, depth], [query, key, value].into_iter().chain(mask).collect())
+            Self::Attention(attention) => attention.parts(),
+            Self::AttentionGradient(it) => {
+                let (mut sizes, mut operands) = it.forward.parts();
+                sizes.extend([&mut it.queries, &mut it.width]);
+                operands.push(&mut it.gradient);
+                (sizes, operands)
             }
         };
         sizes.into_iter().for_each(&mut *update);

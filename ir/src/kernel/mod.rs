@@ -23,7 +23,7 @@ mod verify;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-pub use self::anchor::{Anchor, Attention, Coding, Conv, MatMul, Operand};
+pub use self::anchor::{Anchor, Attention, AttentionGradient, Coding, Conv, MatMul, Operand};
 pub use self::regs::{PerReg, Reg};
 use crate::{Atom, BinaryOp, CompareOp, DType, ReduceOp, Scalar, Size, UnaryOp};
 

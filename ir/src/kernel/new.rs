@@ -94,3 +94,10 @@ impl Attention {
         Self { query, key, value, mask, keys, depth, scale, zero_nan }
     }
 }
+
+#[doc(hidden)]
+impl super::AttentionGradient {
+    pub fn new(forward: Attention, gradient: Operand, queries: Size, width: Size) -> Self {
+        Self { forward, gradient, queries, width }
+    }
+}

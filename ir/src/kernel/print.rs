@@ -29,13 +29,18 @@ impl fmt::Display for Anchor {
                 conv.dilations,
                 conv.groups
             ),
-            Self::Attention(attention) => write!(
-                f,
-                " keys={} depth={} scale={} zero_nan={}",
-                attention.keys, attention.depth, attention.scale, attention.zero_nan
-            ),
+            Self::Attention(attention) => attributes(f, attention),
+            Self::AttentionGradient(it) => {
+                write!(f, " queries={} width={}", it.queries, it.width)?;
+                attributes(f, &it.forward)
+            }
         }
     }
+}
+
+fn attributes(f: &mut fmt::Formatter<'_>, attention: &super::Attention) -> fmt::Result {
+    let super::Attention { keys, depth, scale, zero_nan, .. } = attention;
+    write!(f, " keys={keys} depth={depth} scale={scale} zero_nan={zero_nan}")
 }
 
 impl fmt::Display for Expr {

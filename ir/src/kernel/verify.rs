@@ -44,7 +44,7 @@ impl Kernel {
         let fits = match anchor {
             Anchor::MatMul(_) => rank >= 2,
             Anchor::Conv(_) => rank == 4,
-            Anchor::Attention(_) => {
+            Anchor::Attention(_) | Anchor::AttentionGradient(_) => {
                 let strided = |index: &Size| (0..rank as u32).all(|a| index.stride(a).is_some());
                 let plain = matches!(&self.stores[..], [store] if strided(&store.index));
                 rank >= 2 && self.body.len() == 1 && plain

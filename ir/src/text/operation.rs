@@ -155,6 +155,10 @@ impl Attributes<'_, '_, '_> {
                 scale: Real(self.arguments.required("scale")?.real()?),
                 zero_nan: self.flag("zero_nan")?,
             },
+            "attention_gradient" => Composite::AttentionGradient {
+                scale: Real(self.arguments.required("scale")?.real()?),
+                zero_nan: self.flag("zero_nan")?,
+            },
             "dropout" => Composite::Dropout(self.real_or("ratio", 0.5)?),
             "stop_gradient" => Composite::StopGradient,
             "batch_norm" => Composite::BatchNorm {

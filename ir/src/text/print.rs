@@ -325,7 +325,7 @@ fn composite_attributes(composite: &Composite) -> Vec<String> {
         | RmsNorm(axes, epsilon) => {
             vec![format!("axes={}", bracketed(axes)), format!("epsilon={epsilon}")]
         }
-        Attention { scale, zero_nan } => {
+        Attention { scale, zero_nan } | AttentionGradient { scale, zero_nan } => {
             vec![format!("scale={scale}"), format!("zero_nan={zero_nan}")]
         }
         BatchNorm { epsilon, momentum } => {

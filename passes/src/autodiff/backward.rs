@@ -375,7 +375,8 @@ impl Backward<'_> {
         let is_heavy = |&value: &Value| {
             let op = &self.b[value].op;
             op.is_barrier()
-                || matches!(op, Op::Dot | Op::Conv(_) | Op::Composite(Composite::Attention { .. }))
+                || matches!(op, Op::Dot | Op::Conv(_))
+                || matches!(op, Op::Composite(it) if it.mask_position().is_some())
         };
         self.last_heavy = ((searched..count).map(Value::new).rfind(is_heavy).or(last), count);
         self.last_heavy.0

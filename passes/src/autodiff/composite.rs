@@ -68,15 +68,15 @@ impl Backward<'_> {
                 self.normalization(composite, axes, *epsilon, [x, y], g)
             }
             // The rows that a select discards are typically those that see no key, and are NaN.
-            &Composite::Attention { scale, .. } if g.masked => {
-                self.decomposed(&Composite::Attention { scale, zero_nan: true }, inputs, g)
+            &Composite::Attention { scale, zero_nan } => {
+                self.attention(scale, zero_nan || g.masked, inputs, g)
             }
             // Rounding has no slope, so the gradient passes straight through it.
             Composite::CodedDot(spec) => {
                 self.decomposed(&Composite::CodedDot(spec.rounding(false)), inputs, g)
             }
             Composite::L2Normalize(..)
-            | Composite::Attention { .. }
+            | Composite::AttentionGradient { .. }
             | Composite::IntegerDot
             | Composite::IntegerConv(_)
             | Composite::BlockDot(_)

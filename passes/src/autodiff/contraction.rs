@@ -1,7 +1,7 @@
-//! The derivatives of products and convolutions, which are products and convolutions again.
+//! The derivatives of contractions, which are contractions again.
 
 use tenfuse_ir::graph::{ConvSpec, Span};
-use tenfuse_ir::{BinaryOp, Builder, Op, ReduceOp, Result, Scalar, Size, Value};
+use tenfuse_ir::{BinaryOp, Builder, Composite, Op, Real, ReduceOp, Result, Scalar, Size, Value};
 use tenfuse_ops::widened;
 use tenfuse_ops::window::{AutoPad, Geometry};
 
@@ -25,6 +25,33 @@ impl Backward<'_> {
             let right = s.b.transpose(right)?;
             dense(s.b.add(Op::Dot, &[g.value, right])?)
         })
+    }
+
+    pub(super) fn attention(
+        &mut self,
+        scale: Real,
+        zero_nan: bool,
+        inputs: &[Value],
+        g: Cotangent,
+    ) -> Result<()> {
+        // The gradient of a mask is as large as the scores, so nothing is gained by hiding those.
+        if inputs.get(3).is_some_and(|&mask| self.needs(mask)) {
+            return self.decomposed(&Composite::Attention { scale, zero_nan }, inputs, g);
+        }
+        let mut operands: Vec<Value> =
+            inputs.iter().map(|&x| self.recall(x)).collect::<Result<_>>()?;
+        operands.insert(3, g.value);
+        let all = self.b.composite(Composite::AttentionGradient { scale, zero_nan }, &operands)?;
+        let (last, mut first) = (self.b[all].ty.rank() - 1, Size::ZERO);
+        for &x in &inputs[..3] {
+            let [rows, columns] = [last - 1, last].map(|axis| self.b.shape(x)[axis].clone());
+            self.pass(x, |s| {
+                let part = s.b.slice(all, last - 1, Span::new(&first, &rows))?;
+                dense(s.b.slice(part, last, Span::new(0, columns))?)
+            })?;
+            first = first + rows;
+        }
+        Ok(())
     }
 
     pub(super) fn conv(

@@ -162,7 +162,11 @@ fn worth_keeping(body: &Graph, carried: usize) -> SecondaryMap<Value, bool> {
         let is_carried = matches!(node.op, Op::Input(position) if position < carried);
         varies[value] = is_carried || node.inputs.iter().any(|&input| varies[input]);
         let is_costly = match node.op {
-            Op::Dot | Op::Conv(_) | Op::Composite(Composite::Attention { .. }) => true,
+            Op::Dot
+            | Op::Conv(_)
+            | Op::Composite(Composite::Attention { .. } | Composite::AttentionGradient { .. }) => {
+                true
+            }
             // What is added to a product is added in its kernel, and the sum is kept in its place.
             Op::Binary(BinaryOp::Add) => {
                 node.inputs.iter().any(|&x| is_kept[x] && !body[x].inputs.is_empty())

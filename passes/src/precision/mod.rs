@@ -85,10 +85,7 @@ fn is_named(node: &Node, among: &FxHashSet<Arc<str>>) -> bool {
 
 /// A node's operands, less the mask of an attention, which stays as it is.
 fn operands(node: &Node) -> &[Value] {
-    match node.op {
-        Op::Composite(Composite::Attention { .. }) => &node.inputs[..3],
-        _ => &node.inputs,
-    }
+    crate::anchors::split_mask(node).0
 }
 
 /// Whether an operation moves data or is cheap, and so may take the type of its operands.
@@ -119,11 +116,20 @@ fn follows(op: &Op) -> bool {
 ///                               or   y = dot(relu(dot(x, f32(v16))), f32(w16))
 /// ```
 pub(crate) fn mix_precision(graph: &Graph, request: &Precision, on: &dyn Target) -> Result<Graph> {
-    // Exporters leave casts that change nothing, which would hide weights when `algebra` is off.
     let graph = graph.map_functions(|graph| {
         rewrite(graph, |b, site| {
-            let is_idle = matches!(site.node.op, Op::Cast(to) if b.dtype(site.inputs[0]) == to);
-            Ok(is_idle.then(|| site.inputs[0]))
+            match &site.node.op {
+                // Exporters leave casts that change nothing, which would hide weights when `algebra`
+                // is off.
+                Op::Cast(to) if b.dtype(site.inputs[0]) == *to => Ok(Some(site.inputs[0])),
+                // Without a routine for the whole, each of its products may still be narrowed.
+                Op::Composite(whole @ Composite::AttentionGradient { .. })
+                    if !is_claimed(graph, site.value, DType::F32, on) =>
+                {
+                    whole.expand(b, site.inputs).map(Some)
+                }
+                _ => Ok(None),
+            }
         })
     })?;
     let mut hazards = hazards::find(&graph, request.half).into_iter();

@@ -253,7 +253,7 @@ unsafe fn summarise<V: Vector>(
 }
 
 /// The largest magnitude in a valid matrix, or +∞ if it has a NaN.
-unsafe fn magnitude(isa: Isa, of: View, [rows, columns]: [usize; 2]) -> f32 {
+pub(super) unsafe fn magnitude(isa: Isa, of: View, [rows, columns]: [usize; 2]) -> f32 {
     // SAFETY: the caller's promise.
     unsafe {
         if of.row_stride == 1 && of.column_stride != 1 {

@@ -1,5 +1,6 @@
 //! Fused attention.
 
+mod backward;
 mod few;
 mod masks;
 mod softmax;
@@ -7,6 +8,7 @@ mod tiled;
 
 use std::ops::Range;
 
+pub use self::backward::attention_gradient;
 use self::masks::Summary;
 use crate::context::Unchecked;
 use crate::error::require;
@@ -49,15 +51,21 @@ pub struct Attention<'a> {
     pub out: Matrices<'a>,
 }
 
+impl Attention<'_> {
+    fn check(&self, gradient: Option<Matrices>) -> Result<(), Error> {
+        let operands = [self.q, self.k, self.v, self.out].into_iter().chain(self.mask);
+        let has_ranks = operands.chain(gradient).all(|x| x.batch_strides.len() == self.batch.len());
+        require(has_ranks, "attention needs one stride for each batch axis")
+    }
+}
+
 /// Computes attention.
 ///
 /// # Safety
 /// Every element that the descriptor addresses must be valid, and no other thread may write an
 /// input or touch the output during the call.
 pub unsafe fn attention(context: &mut Context, op: &Attention) -> Result<(), Error> {
-    let mut operands = [op.q, op.k, op.v, op.out].into_iter().chain(op.mask);
-    let has_ranks = operands.all(|operand| operand.batch_strides.len() == op.batch.len());
-    require(has_ranks, "attention needs one stride for each batch axis")?;
+    op.check(None)?;
     if op.batch.contains(&0) || op.queries == 0 || op.value_depth == 0 {
         return Ok(());
     }

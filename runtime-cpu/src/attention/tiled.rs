@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::masks::{CELL, Sight, Summary};
-use super::softmax::{LOWEST, exp};
+use super::softmax::{LOWEST, Scores, exp};
 use super::{QueryBlock, carve, carved_size};
 use crate::Attention;
 use crate::matmul::block::Block;
@@ -192,28 +192,8 @@ impl State<'_> {
             for w in 0..W {
                 before[w] = V::load(highest.add(query + w * V::LANES));
             }
-            let mut top = before;
-            for key in 0..keys {
-                for w in 0..W {
-                    let column = query + w * V::LANES;
-                    let at = scores.at(key, 0).add(column).cast_mut();
-                    let mut score = V::load(at) * V::splat(scale);
-                    if masked.contains(&key) {
-                        score = score + V::load(mask.at(key, 0).add(column));
-                    }
-                    score.store(at);
-                    top[w] = top[w].at_least(score);
-                }
-            }
-            let mut total = [V::splat(0.0); W];
-            for key in 0..keys {
-                for w in 0..W {
-                    let at = scores.at(key, 0).add(query + w * V::LANES).cast_mut();
-                    let weight = exp(V::load(at) - top[w]);
-                    weight.store(at);
-                    total[w] = total[w] + weight;
-                }
-            }
+            let part = Scores { scores, mask, keys, masked: masked.clone(), scale };
+            let [top, total] = part.exponentiate(query, before);
             for w in 0..W {
                 let (column, shrink) = (query + w * V::LANES, exp(before[w] - top[w]));
                 top[w].store(highest.add(column));

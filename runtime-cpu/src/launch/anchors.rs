@@ -360,21 +360,30 @@ impl Workspace {
         })
     }
 
-    pub(super) unsafe fn attention(&mut self, plan: &AttentionPlan, call: &Call<'_>) -> Result<()> {
+    /// With the gradient of its result and that result's rows and columns, it runs backwards.
+    pub(super) unsafe fn attention(
+        &mut self,
+        plan: &AttentionPlan,
+        backward: Option<(&Operand, &[Size; 2])>,
+        call: &Call<'_>,
+    ) -> Result<()> {
         let AttentionPlan { domain, anchor, out } = plan;
         let operands = [&anchor.query, &anchor.key, &anchor.value, out];
-        if !self.evaluate(domain, operands.into_iter().chain(&anchor.mask), call)? {
+        let further = anchor.mask.iter().chain(backward.map(|(gradient, _)| gradient));
+        if !self.evaluate(domain, operands.into_iter().chain(further), call)? {
             return Ok(());
         }
         let rank = domain.len();
         let view = |operand, at: usize| call.matrices(operand, &self.strides[at * rank..][..rank]);
         let (batch, within) = self.extents.split_at(rank - 2);
+        let [queries, value_depth] =
+            backward.map_or(Ok([within[0], within[1]]), |(_, sizes)| call.pair(sizes))?;
         let op = Attention {
             batch,
-            queries: within[0],
+            queries,
             keys: call.count(&anchor.keys)?,
             depth: call.count(&anchor.depth)?,
-            value_depth: within[1],
+            value_depth,
             scale: anchor.scale.0 as f32,
             zero_nan: anchor.zero_nan,
             q: view(&anchor.query, 0)?,
@@ -383,7 +392,14 @@ impl Workspace {
             out: view(out, 3)?,
             mask: anchor.mask.as_ref().map(|mask| view(mask, 4)).transpose()?,
         };
+        let after_mask = 4 + usize::from(op.mask.is_some());
+        let gradient = backward.map(|(gradient, _)| view(gradient, after_mask)).transpose()?;
         // SAFETY: the descriptor addresses what the kernel does, which the caller vouches for.
-        Ok(unsafe { crate::attention(&mut self.context, &op) }?)
+        Ok(unsafe {
+            match gradient {
+                Some(gradient) => crate::attention_gradient(&mut self.context, &op, gradient),
+                None => crate::attention(&mut self.context, &op),
+            }
+        }?)
     }
 }

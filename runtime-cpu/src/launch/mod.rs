@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
-use tenfuse_ir::kernel::{Conv, MatMul};
+use tenfuse_ir::kernel::{Conv, MatMul, Operand};
 use tenfuse_ir::{Address, Launch, Result, Size, error};
 
 pub use self::anchors::{AttentionPlan, EpiloguePlan, RowsPlan};
@@ -102,6 +102,15 @@ pub enum Plan {
     Attention(Box<AttentionPlan>),
     /// Copy a tensor with two axes exchanged.
     Transpose(Box<TransposePlan>),
+    /// Run the backward pass of attention.
+    AttentionGradient {
+        /// The attention, with the domain and the place of the three gradients.
+        plan: Box<AttentionPlan>,
+        /// The gradient of its result.
+        gradient: Operand,
+        /// The number of queries, and the width of a value.
+        sizes: [Size; 2],
+    },
 }
 
 /// A kernel that is ready to launch.
@@ -148,7 +157,10 @@ impl Workspace {
                 Plan::Conv { domain, anchor, packed, epilogue } => {
                     self.conv(domain, anchor, *packed, epilogue, &call)
                 }
-                Plan::Attention(plan) => self.attention(plan, &call),
+                Plan::Attention(plan) => self.attention(plan, None, &call),
+                Plan::AttentionGradient { plan, gradient, sizes } => {
+                    self.attention(plan, Some((gradient, sizes)), &call)
+                }
                 Plan::Transpose(plan) => self.transpose(plan, &call),
             }?;
         }

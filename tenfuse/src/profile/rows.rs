@@ -161,6 +161,10 @@ fn operations(kernel: &Kernel) -> Size {
         Anchor::MatMul(matmul) => all * &matmul.depth,
         Anchor::Conv(c) => all * c.channels.floor_div(c.groups) * &c.window[0] * &c.window[1],
         Anchor::Attention(attention) => (rows() * &attention.depth + all) * &attention.keys,
+        Anchor::AttentionGradient(it) => {
+            let batch = points((1 << (kernel.axes.len() - 2)) - 1);
+            batch * &it.queries * &it.forward.keys * (&it.forward.depth * 3 + &it.width * 2)
+        }
         other => unlisted(other),
     });
     body.sum::<Size>() + multiply_adds * 2

@@ -315,3 +315,53 @@ fn taps_that_meet_only_padding_count_only_if_they_are_not_finite() {
         agrees(&text, ["h", "w"], &[[6, 7], [2, 75], [75, 2], [1, 1]]);
     }
 }
+
+fn attention_gradient(dtype: &str, zero_nan: bool) -> String {
+    format!(
+        "%q = input : {dtype}[2, 2, s, d]
+         %k = input : {dtype}[2, 1, d, t]
+         %v = input : {dtype}[2, 2, t, w]
+         %g = input : {dtype}[2, 2, s, w]
+         %mask = input : {dtype}[s, t]
+         %shared = broadcast %k, [2, 2, d, t]
+         %keys = transpose %shared
+         %masks = broadcast %mask, [2, 2, s, t]
+         %y = attention_gradient %q, %keys, %v, %g, %masks, scale=0.125, zero_nan={zero_nan}
+         %bare = attention_gradient %q, %keys, %v, %g, scale=0.25, zero_nan={zero_nan}
+         output %y
+         output %bare"
+    )
+}
+
+#[test]
+fn the_gradient_of_attention_at_odd_and_empty_sizes() {
+    let empty = [[0, 3, 2, 2], [3, 0, 2, 2], [3, 4, 0, 2], [3, 4, 2, 0]];
+    let calls = [&[[70, 35, 5, 7], [2, 300, 17, 3], [1, 1, 1, 1]], &empty[..]].concat();
+    agrees(&attention_gradient("f32", false), ["s", "t", "d", "w"], &calls);
+    agrees(&attention_gradient("f16", true), ["s", "t", "d", "w"], &[[9, 11, 8, 8]]);
+}
+
+#[test]
+fn the_gradient_of_attention_skips_hidden_keys_and_keeps_each_nan() {
+    let (queries, keys, never) = (6, 600, f64::NEG_INFINITY);
+    let masks: [fn(usize, usize) -> bool; 4] = [
+        |query, key| key <= query + 20,
+        |_, key| !(5..580).contains(&key),
+        |query, key| query > 0 && key > 550,
+        |_, _| false,
+    ];
+    for zero_nan in [false, true] {
+        let subject = Subject::new(graph(&attention_gradient("f32", zero_nan)), &[3]);
+        for (case, sees) in masks.iter().chain(&masks[..1]).enumerate() {
+            let sizes = [("s", queries as i64), ("t", keys as i64), ("d", 2), ("w", 1)];
+            let mut inputs = Rng(2).inputs(&subject.graph, &sizes);
+            let mask =
+                (0..queries * keys).map(|at| if sees(at / keys, at % keys) { 0.0 } else { never });
+            inputs[4].1 = tensor(DType::F32, &[queries, keys], &mask.collect::<Vec<_>>());
+            if case == masks.len() {
+                inputs[3].1 = tensor(DType::F32, inputs[3].1.shape(), &[f64::NAN; 24]);
+            }
+            subject.check(&inputs).unwrap();
+        }
+    }
+}
