@@ -139,6 +139,15 @@ tenfuse_status tenfuse_call_run(tenfuse_call *call);
 /* Views an output. Its pointers last until the call's next run returns, or the call is freed. */
 tenfuse_status tenfuse_call_output(const tenfuse_call *call, const char *name,
                                    tenfuse_tensor *tensor);
+/* Makes an output of each run an input of the next, with no copy. The first run takes the input as
+ * usual. Later ones leave it out, or set it to start it afresh. An output that is its input with more
+ * joined on, as a key/value cache is, grows in place. A run that fails leaves the values as they were.
+ * Name every pair before the first run, or after a reset. */
+tenfuse_status tenfuse_call_carry(tenfuse_call *call, const char *output, const char *input);
+/* Views a copy of what the next run would take for a carried input. It lasts as an output does. */
+tenfuse_status tenfuse_call_carried(tenfuse_call *call, const char *input, tenfuse_tensor *tensor);
+/* Forgets the carried values, and keeps the pairs. */
+tenfuse_status tenfuse_call_reset(tenfuse_call *call);
 void tenfuse_call_free(tenfuse_call *call);
 
 #ifdef __cplusplus

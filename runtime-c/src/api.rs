@@ -194,6 +194,37 @@ pub unsafe extern "C" fn tenfuse_call_output(
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenfuse_call_carry(
+    call: *mut Call,
+    output: *const c_char,
+    input: *const c_char,
+) -> Status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        exclusive(call, "call")?.carry(text(output, "output")?, text(input, "input")?)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenfuse_call_carried(
+    call: *mut Call,
+    input: *const c_char,
+    tensor: *mut TensorView,
+) -> Status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        check_size(tensor, "tensor")?;
+        store(tensor, "tensor", exclusive(call, "call")?.carried(text(input, "input")?)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenfuse_call_reset(call: *mut Call) -> Status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe { exclusive(call, "call").map(Call::reset) })
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenfuse_call_free(call: *mut Call) {
     // SAFETY: the header's contract.
     guard(|| unsafe { free(call) });

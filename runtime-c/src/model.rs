@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use tenfuse_ir::{DType, Graph, Port, RunOptions, Scalar, Tensor, list};
-use tenfuse_runtime::{Machine, Request};
+use tenfuse_runtime::{Carried, Machine, Request};
 
 use crate::status::{Result, c_string, failure, require};
 use crate::types::{PortView, dtype_code};
@@ -44,22 +44,35 @@ impl Model {
         &self.machine.program().main().inputs
     }
 
-    /// Runs on the inputs, in the model's order. Those that are not given have their defaults.
-    pub fn run(&self, given: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    /// Runs on the inputs, in the model's order. Those that are neither given nor carried have their
+    /// defaults. An output is missing if it is carried.
+    pub fn run(
+        &self,
+        given: &[Option<Tensor>],
+        carried: Option<&mut Carried>,
+    ) -> Result<Vec<Option<Tensor>>> {
         let ports = self.input_ports();
-        let draws =
-            ports.iter().zip(given).any(|(port, x)| port.name == Graph::DRAW && x.is_none());
+        let is_held = |input: usize| carried.as_ref().is_some_and(|it| it.holds(input));
+        // A draw that is carried starts from its default.
+        let is_drawn = |input: usize| {
+            ports[input].name == Graph::DRAW && !carried.as_ref().is_some_and(|it| it.feeds(input))
+        };
+        let draws = (0..ports.len()).any(|input| is_drawn(input) && given[input].is_none());
         let draw = draws.then(|| {
             let count = self.draws.fetch_add(1, Ordering::Relaxed);
             Tensor::from(Scalar::from_int(DType::I64, count.into()))
         });
-        let inputs = ports.iter().zip(given).zip(&self.defaults).map(|((port, given), default)| {
-            given.as_ref().or(if port.name == Graph::DRAW { &draw } else { default }.as_ref())
+        let inputs = (0..ports.len()).map(|input| {
+            let usual = if is_drawn(input) { &draw } else { &self.defaults[input] };
+            given[input].as_ref().or(usual.as_ref().filter(|_| !is_held(input)))
         });
         let inputs: Vec<_> = inputs.collect();
-        let request =
-            Request { inputs: &inputs, options: &self.limits, carried: None, trace: None };
-        Ok(self.machine.run(request)?.into_iter().flatten().collect())
+        let request = Request { inputs: &inputs, options: &self.limits, carried, trace: None };
+        Ok(self.machine.run(request)?)
     }
 }
 

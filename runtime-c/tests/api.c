@@ -179,6 +179,34 @@ static void *run_many(void *model) {
     return NULL;
 }
 
+static void an_output_is_carried_to_the_next_run(void) {
+    const int64_t length = 3;
+    const float values[] = {1, 2, 3};
+    tenfuse_call *call = call_of(&tenfuse_object_second, NULL);
+    tenfuse_tensor x = vector(TENFUSE_F32, &length, values), held = TENFUSE_TENSOR_INIT;
+    FAILS(tenfuse_call_carry(call, "y", "z"), INPUT, "no input 'z'");
+    OK(tenfuse_call_carry(call, "y", "x"));
+    FAILS(tenfuse_call_carry(call, "y", "x"), INPUT, "carried twice");
+    FAILS(tenfuse_call_carried(call, "x", &held), INPUT, "no value");
+    OK(tenfuse_call_set_input(call, "x", &x));
+    OK(tenfuse_call_run(call));
+    OK(tenfuse_call_run(call));
+    FAILS(tenfuse_call_output(call, "y", &held), INPUT, "is carried");
+    FAILS(tenfuse_call_carry(call, "y", "x"), ARGUMENT, "reset it first");
+
+    const int64_t none = 0;
+    x = vector(TENFUSE_F32, &none, NULL);
+    OK(tenfuse_call_set_input(call, "x", &x));
+    FAILS(tenfuse_call_run(call), INPUT, "n");
+    OK(tenfuse_call_carried(call, "x", &held));
+    CHECK(held.shape[0] == 24 && ((const float *)held.data)[23] == 3);
+
+    OK(tenfuse_call_reset(call));
+    FAILS(tenfuse_call_carried(call, "x", &held), INPUT, "no value");
+    FAILS(tenfuse_call_run(call), INPUT, "missing");
+    tenfuse_call_free(call);
+}
+
 static void threads_share_a_model_but_not_their_errors(tenfuse_model *model) {
     pthread_t threads[4];
     FAILS(tenfuse_call_create(model, NULL), ARGUMENT, "call is null");
@@ -212,6 +240,7 @@ int main(void) {
     ports_are_described(model);
     defaults_and_draws_apply_to_each_run(NULL);
     a_loop_runs_on_its_own_output();
+    an_output_is_carried_to_the_next_run();
     bad_inputs_are_refused();
     options_take_effect();
     threads_share_a_model_but_not_their_errors(model);

@@ -1,7 +1,7 @@
 //! Outputs that stay on the device, to be the next call's inputs.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenfuse_ir::{Address, Result, Tensor};
+use tenfuse_ir::{Address, Result, Tensor, TensorType};
 
 use crate::Machine;
 use crate::frame::Shape;
@@ -73,8 +73,20 @@ impl Carried {
         Self { links: links.collect(), feeders }
     }
 
+    /// Whether an output of one type may feed an input of another. Each call checks the sizes.
+    pub fn fits(from: &TensorType, to: &TensorType) -> bool {
+        let mut sizes = from.shape.iter().zip(&to.shape);
+        (from.dtype, from.rank()) == (to.dtype, to.rank())
+            && sizes.all(|(a, b)| a == b || a.as_const().is_none() || b.as_const().is_none())
+    }
+
     fn feeder(&self, input: usize) -> Option<&Link> {
         self.feeders.get(&input).map(|&link| &self.links[link])
+    }
+
+    /// Whether an output feeds the input at this position.
+    pub fn feeds(&self, input: usize) -> bool {
+        self.feeder(input).is_some()
     }
 
     /// Whether there is a value for the input at this position.

@@ -37,12 +37,9 @@ impl State {
             let (source, sink) = (&from.name, &to.name);
             let repeated = !sources.insert(output) || !sinks.insert(input);
             ensure!(!repeated, Input, "output '{source}' or input '{sink}' is carried twice");
-            let mut sizes = from.ty.shape.iter().zip(&to.ty.shape);
-            let fits = (from.ty.dtype, from.ty.rank()) == (to.ty.dtype, to.ty.rank())
-                && sizes.all(|(a, b)| a == b || a.as_const().is_none() || b.as_const().is_none());
             // The outputs of a deferred graph are only declared. The next call checks the real ones.
             ensure!(
-                fits || module.is_deferred(),
+                Carried::fits(&from.ty, &to.ty) || module.is_deferred(),
                 Input,
                 "output '{source}' is {}, but input '{sink}' is {}",
                 from.ty,
