@@ -49,6 +49,14 @@ pub enum Init {
 }
 
 impl Init {
+    /// An f32 tensor that depends on nothing but the seed.
+    #[doc(hidden)]
+    pub fn tensor(self, shape: &[usize], seed: u64) -> Result<Tensor> {
+        let (count, mut random) = (Tensor::bytes_needed(DType::U8, shape)?, Random(seed));
+        let elements = (0..count).map(|_| Scalar::from_f64(DType::F32, self.draw(&mut random)));
+        Tensor::from_scalars(DType::F32, shape, elements)
+    }
+
     fn draw(self, random: &mut Random) -> f64 {
         match self {
             Self::Constant(value) => value,
@@ -137,9 +145,7 @@ impl Parameter {
         let tensor = match data {
             Data::Ready(tensor) => return Ok(tensor.clone()),
             Data::Undrawn { shape, init, random, casts } => {
-                let count = Tensor::bytes_needed(DType::U8, shape)?;
-                let elements = (0..count).map(|_| Scalar::from_f64(DType::F32, init.draw(random)));
-                let drawn = Tensor::from_scalars(DType::F32, shape, elements)?;
+                let drawn = init.tensor(shape, random.0)?;
                 casts.iter().try_fold(drawn, |tensor, &dtype| converted(&tensor, dtype))?
             }
         };

@@ -5,9 +5,10 @@ use std::iter::successors;
 use wildmatch::WildMatch;
 
 /// A whole name, in which `*` stands for any text and `?` for any character.
-pub(crate) struct NamePattern(WildMatch);
+pub struct NamePattern(WildMatch);
 
 impl NamePattern {
+    /// Any text is a pattern.
     pub fn new(text: &str) -> Self {
         Self(WildMatch::new(text))
     }

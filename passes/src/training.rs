@@ -42,17 +42,32 @@ pub fn defaults_to_weights(graph: &Graph, chosen: &dyn Fn(&Input) -> bool) -> Re
         return Ok(graph.clone());
     }
     graph.require_specialized()?;
-    // Each node becomes exactly one node, so values keep their numbers.
+    change_inputs(graph, |b, input, ty| match weights.remove(&input.value) {
+        Some(weight) => b.add(weight, &[]),
+        None => b.input_with(&input.name, ty, input.default, input.lineage),
+    })
+}
+
+/// Gives inputs defaults, or other ones.
+pub fn with_defaults(graph: &Graph, default: &dyn Fn(&str) -> Option<Tensor>) -> Result<Graph> {
+    change_inputs(graph, |b, input, ty| {
+        b.input_with(&input.name, ty, default(&input.name).or(input.default), input.lineage)
+    })
+}
+
+/// Each node becomes exactly one node, so values keep their numbers.
+fn change_inputs(
+    graph: &Graph,
+    mut declare: impl FnMut(&mut Builder, Input, TensorType) -> Result<Value>,
+) -> Result<Graph> {
     let mut b = Builder::new();
-    for (value, node) in graph.nodes() {
+    for (_, node) in graph.nodes() {
         b.set_origin(node.origin.clone());
-        match (weights.remove(&value), &node.op) {
-            (Some(weight), _) => b.add(weight, &[])?,
-            (None, &Op::Input(position)) => {
-                let Input { name, default, lineage, .. } = graph.inputs()[position].clone();
-                b.input_with(&name, node.ty.clone(), default, lineage)?
+        match node.op {
+            Op::Input(position) => {
+                declare(&mut b, graph.inputs()[position].clone(), node.ty.clone())?
             }
-            (None, _) => b.copy(node, &node.inputs),
+            _ => b.copy(node, &node.inputs),
         };
     }
     graph.guards().iter().try_for_each(|guard| b.guard(guard.clone()))?;

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 use tenfuse::extend::Atom;
-use tenfuse::{GradOptions, LoadOptions, Port, Size, Tensor};
+use tenfuse::{GradOptions, LoadOptions, LoraOptions, Port, Size, Tensor};
 
 use crate::arrays::{Given, borrow, python_bytes};
 use crate::errors::detached;
@@ -114,6 +114,31 @@ impl Graph {
     ) -> PyResult<Self> {
         let options = cotangent.into_iter().fold(GradOptions::new(), GradOptions::cotangent);
         detached(py, || tenfuse::grad_with(&self.0, of, &wrt, &options)).map(Self)
+    }
+
+    fn lora(
+        &self,
+        py: Python<'_>,
+        targets: Vec<String>,
+        rank: usize,
+        alpha: f64,
+        dropout: f64,
+        seed: u64,
+    ) -> PyResult<Self> {
+        let options = LoraOptions::new().rank(rank).alpha(alpha).dropout(dropout).seed(seed);
+        detached(py, || tenfuse::lora(&self.0, &targets, &options)).map(Self)
+    }
+
+    fn load_lora(&self, py: Python<'_>, folder: PathBuf) -> PyResult<Self> {
+        detached(py, || tenfuse::load_lora(&self.0, folder)).map(Self)
+    }
+
+    fn merge_lora(&self, py: Python<'_>) -> PyResult<Self> {
+        detached(py, || tenfuse::merge_lora(&self.0)).map(Self)
+    }
+
+    fn save_lora(&self, py: Python<'_>, folder: PathBuf) -> PyResult<()> {
+        detached(py, || tenfuse::save_lora(&self.0, folder))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

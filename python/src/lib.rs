@@ -51,6 +51,7 @@ fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
     native.add_class::<options::Options>()?;
     native.add_class::<quantize::Quantization>()?;
     native.add_class::<torch::Team>()?;
+    native.add_class::<train::Course>()?;
     native.add_class::<train::Trainer>()?;
     native.add_function(wrap_pyfunction!(arrays::relabel_bfloat16, native)?)?;
     native.add_function(wrap_pyfunction!(available_targets, native)?)?;

@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use tenfuse::optim::{Adam, Optimizer, Sgd};
-use tenfuse::{StepOptions, TrainOptions};
+use tenfuse::optim::{self, Adam, Optimizer, Sgd};
+use tenfuse::{DType, FitOptions, ObjectOptions, StepOptions, TrainOptions};
 
 use crate::arrays::{Given, Output, borrow};
 use crate::errors::detached;
@@ -51,6 +51,48 @@ pub(crate) struct Settings {
     clip_value: Option<f64>,
     training: bool,
     seed: u64,
+    accumulate: u64,
+    groups: Vec<Group>,
+    schedule: Schedule,
+    precision: Option<String>,
+}
+
+#[derive(FromPyObject)]
+struct Group(Vec<String>, Option<f64>, Option<f64>);
+
+/// Its kind, its updates, its warm-up and its floor.
+#[derive(FromPyObject)]
+struct Schedule(String, u64, u64, f64);
+
+impl From<Settings> for TrainOptions {
+    fn from(settings: Settings) -> Self {
+        let Schedule(kind, updates, warmup, floor) = settings.schedule;
+        let schedule = match kind.as_str() {
+            "linear" => optim::Schedule::linear(updates),
+            "cosine" => optim::Schedule::cosine(updates),
+            _ => optim::Schedule::constant(),
+        };
+        let groups = settings.groups.into_iter().map(|Group(names, rate, decay)| {
+            let group =
+                rate.into_iter().fold(optim::Group::new(&names), optim::Group::learning_rate);
+            decay.into_iter().fold(group, optim::Group::weight_decay)
+        });
+        let options = Self::new()
+            .frozen(&settings.frozen)
+            .training_mode(settings.training)
+            .seed(settings.seed)
+            .accumulate(settings.accumulate)
+            .schedule(schedule.warmup(warmup).floor(floor));
+        let options = groups.fold(options, Self::group);
+        let options = settings.parameters.iter().fold(options, |all, names| all.parameters(names));
+        let options = settings.clip_norm.into_iter().fold(options, Self::clip_norm);
+        let options = settings.clip_value.into_iter().fold(options, Self::clip_value);
+        settings
+            .precision
+            .and_then(|name| DType::from_name(&name))
+            .into_iter()
+            .fold(options, Self::precision)
+    }
 }
 
 /// It is locked only without the GIL, so that a thread that waits blocks no other.
@@ -83,12 +125,7 @@ impl Trainer {
         settings: Settings,
         compile: &Options,
     ) -> PyResult<Self> {
-        let Settings { parameters, frozen, clip_norm, clip_value, training, seed } = settings;
-        let options = TrainOptions::new().frozen(&frozen).training_mode(training).seed(seed);
-        let options = parameters.iter().fold(options, |options, names| options.parameters(names));
-        let options = clip_norm.into_iter().fold(options, TrainOptions::clip_norm);
-        let options = clip_value.into_iter().fold(options, TrainOptions::clip_value);
-        let options = options.compile_options(&compile.0);
+        let options = TrainOptions::from(settings).compile_options(&compile.0);
         let trainer = detached(py, || tenfuse::Trainer::new(&graph.0, loss, method, &options))?;
         Ok(Self(trainer.into()))
     }
@@ -125,6 +162,43 @@ impl Trainer {
         detached(py, || Ok(self.lock().steps()))
     }
 
+    fn updates(&self, py: Python<'_>) -> PyResult<u64> {
+        detached(py, || self.lock().updates())
+    }
+
+    fn skipped(&self, py: Python<'_>) -> PyResult<u64> {
+        detached(py, || self.lock().skipped())
+    }
+
+    fn loss_scale(&self, py: Python<'_>) -> PyResult<Option<f64>> {
+        detached(py, || self.lock().loss_scale())
+    }
+
+    fn infer(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<Given<'_>>,
+        is_part: bool,
+        terms: Terms,
+    ) -> PyResult<Named> {
+        let inputs = borrow(inputs)?;
+        interruptible(py, terms, |run| {
+            copies(self.lock().infer_with(&inputs, is_part, run)?.iter())
+        })
+    }
+
+    fn write_object(
+        &self,
+        py: Python<'_>,
+        path: PathBuf,
+        name: Option<&str>,
+        cpu: Option<&str>,
+    ) -> PyResult<()> {
+        let options = name.into_iter().fold(ObjectOptions::new(), ObjectOptions::name);
+        let options = cpu.into_iter().fold(options, ObjectOptions::cpu);
+        detached(py, || self.lock().write_object(path, &options))
+    }
+
     fn device(&self, py: Python<'_>) -> PyResult<String> {
         detached(py, || Ok(self.lock().device().into()))
     }
@@ -147,5 +221,43 @@ impl Trainer {
 
     fn load_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
         detached(py, || self.lock().load_checkpoint(path))
+    }
+}
+
+/// A run of `fit`, whose loop is in Python.
+#[pyclass(module = "tenfuse._native")]
+pub(crate) struct Course(tenfuse::Course, Py<Trainer>);
+
+#[pymethods]
+impl Course {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        trainer: Py<Trainer>,
+        epochs: u64,
+        checkpoint: Option<PathBuf>,
+        save_every: Option<u64>,
+    ) -> PyResult<Self> {
+        let options =
+            checkpoint.iter().fold(FitOptions::new().epochs(epochs), FitOptions::checkpoint);
+        let options = save_every.into_iter().fold(options, FitOptions::save_every);
+        let course = detached(py, || tenfuse::Course::begin(&mut trainer.get().lock(), &options))?;
+        Ok(Self(course, trainer))
+    }
+
+    fn next_epoch(&self, py: Python<'_>) -> PyResult<Option<[u64; 2]>> {
+        detached(py, || Ok(self.0.next_epoch(&self.1.get().lock())))
+    }
+
+    fn after_step(&mut self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.after_step(&mut self.1.get().lock()))
+    }
+
+    fn after_epoch(&mut self, py: Python<'_>, batches: u64) -> PyResult<()> {
+        detached(py, || self.0.after_epoch(&mut self.1.get().lock(), batches))
+    }
+
+    fn save(&mut self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.save(&mut self.1.get().lock()))
     }
 }

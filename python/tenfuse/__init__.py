@@ -19,6 +19,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._graph import Graph, Port, load
+from ._lora import load_lora, lora, merge_lora, save_lora
 from ._module import Module, Profile, State, compile
 from ._quantize import LayerLoss, Losses, check_quantized, quantize
 from ._session import (
@@ -91,12 +92,16 @@ __all__ = [
     "grad",
     "install_as_onnxruntime",
     "load",
+    "load_lora",
+    "lora",
+    "merge_lora",
     "nn",
     "onnx_backend",
     "ops",
     "optim",
     "preload_dlls",
     "quantize",
+    "save_lora",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "trace",

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from . import _native
+from ._arguments import as_graph, as_names, check_name
 from ._arrays import kind, lend
 from ._errors import InputError
 from ._graph import Graph, Source
 from ._module import compile_options, is_within, terms
-from ._train import _as_graph, _check_name, _names
 
 
 def quantize(
@@ -43,7 +43,7 @@ def quantize(
         threads: The most CPU threads to use, as for `compile`. The result does not depend on it.
         progress: Whether to show a bar, if standard error is a terminal.
     """
-    native = _as_graph(graph)._native
+    native = as_graph(graph)._native
     quantization = _quantization(
         scheme, calibration, keep, block_size, full_range, threads, progress
     )
@@ -103,7 +103,7 @@ def check_quantized(
     The layers are ranked by what each does to the outputs, which shows what to `keep`. The model
     runs once for each layer, so small inputs are best.
     """
-    native, options = _as_graph(graph)._native, compile_options(target, threads, None)
+    native, options = as_graph(graph)._native, compile_options(target, threads, None)
     quantization = _quantization(
         scheme, calibration, keep, block_size, full_range, threads, progress
     )
@@ -119,11 +119,11 @@ def _quantization(
     threads: int | None,
     progress: bool,
 ) -> _native.Quantization:
-    _check_name("the scheme", scheme)
+    check_name("the scheme", scheme)
     compile_options("cpu", threads, None)  # It checks the threads.
     if block_size is not None and not is_within(block_size, 0, sys.maxsize):
         raise InputError(f"block_size must be a positive multiple of 32, not {block_size!r}")
-    patterns = _names("keep", keep)
+    patterns = as_names("keep", keep)
     samples = None if calibration is None else _samples(calibration)
     form = (block_size, bool(full_range))
     return _native.Quantization(scheme, samples, patterns, form, threads, bool(progress))

@@ -5,12 +5,14 @@ They hold only settings. The trainer chooses the parameters, and keeps the state
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 
+from ._arguments import as_count, as_number
 from ._errors import InputError
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "Constant", "Cosine", "Group", "Linear", "Optimizer", "Schedule"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,3 +60,59 @@ class AdamW(Adam):
 
     weight_decay: float = 1e-2
     decoupled_weight_decay: bool = True
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters with settings of their own. What is left out is the optimiser's."""
+
+    parameters: str | Sequence[str]
+    """Their names, in which "*" stands for any text."""
+    _: KW_ONLY
+    lr: float | None = None
+    weight_decay: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """A factor on every learning rate, with the formulas of Transformers."""
+
+    warmup: int = 0
+    """The first updates, over which the rate rises in a straight line from 0."""
+
+    def _native(self) -> tuple[str, int, int, float]:
+        return "constant", 0, as_count("warmup", self.warmup), 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constant(Schedule):
+    """The whole rate, once any warm-up is over."""
+
+
+@dataclass(frozen=True)
+class _Decay(Schedule):
+    updates: int
+    """After how many updates, those of the warm-up among them, the rate reaches its floor."""
+    _: KW_ONLY
+    floor: float = 0.0
+    """The share of the rate at which it then stays."""
+
+    def _settings(self) -> tuple[int, int, float]:
+        floor = as_number("floor", self.floor) or 0.0
+        return as_count("updates", self.updates), as_count("warmup", self.warmup), floor
+
+
+@dataclass(frozen=True)
+class Linear(_Decay):
+    """A straight line down to the floor."""
+
+    def _native(self) -> tuple[str, int, int, float]:
+        return "linear", *self._settings()
+
+
+@dataclass(frozen=True)
+class Cosine(_Decay):
+    """Half a wave of a cosine, down to the floor."""
+
+    def _native(self) -> tuple[str, int, int, float]:
+        return "cosine", *self._settings()

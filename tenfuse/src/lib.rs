@@ -23,6 +23,7 @@ mod grad;
 #[cfg(feature = "hub")]
 mod hub;
 mod load;
+mod lora;
 mod module;
 mod object;
 mod operator;
@@ -46,6 +47,7 @@ pub use load::{
     LoadOptions, external_files, load, load_bytes, load_bytes_with, load_onnx_bytes, load_with,
     locate,
 };
+pub use lora::{LoraOptions, load_lora, lora, merge_lora, save_lora};
 pub use module::{Module, Outputs};
 pub use object::{ObjectOptions, write_object};
 pub use operator::{Attribute, OnnxNode};
@@ -61,4 +63,6 @@ pub use tenfuse_ir::{
 };
 pub use tenfuse_nn::{IntoOutputs, Spec, Var, layers as nn, ops, shape, trace};
 pub use tenfuse_runtime::Collector;
-pub use train::{StepOptions, TrainOptions, Trainer, optim};
+#[doc(hidden)]
+pub use train::Course;
+pub use train::{FitOptions, StepOptions, TrainOptions, Trainer, optim};

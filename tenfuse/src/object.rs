@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tenfuse_backend_cranelift::{Contents, CpuTarget, Object, Stamp};
 use tenfuse_ir::{Graph, Port, Result, ensure};
-use tenfuse_passes::Lowered;
+use tenfuse_passes::{Lowered, update_in_place};
 
 use crate::files::{Draft, io_error};
 use crate::load::reading;
@@ -79,8 +79,9 @@ pub fn write_object(graph: &Graph, path: impl AsRef<Path>, options: &ObjectOptio
 fn build(graph: &Graph, symbol: &str, options: &ObjectOptions) -> Result<Object> {
     let target = CpuTarget::for_object(options.cpu.as_deref())?;
     let mut pipeline = options.compile.pipeline(graph)?;
-    let Lowered { program, constants, .. } =
+    let Lowered { mut program, constants, .. } =
         compile::lower_for(&mut pipeline, graph, &target, &options.compile)?;
+    update_in_place(&mut program, &options.compile.updates);
     program.verify()?;
     let defaults = graph.inputs().iter().map(|input| input.default.clone()).collect();
     compile::thread_pool(&options.compile)?.install(|| {

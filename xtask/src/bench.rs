@@ -16,14 +16,17 @@ const QUANTIZED: &str = "quantized";
 /// The race with Inductor.
 const PYTORCH: &str = "pytorch";
 
+/// The race with PEFT.
+const LORA: &str = "lora";
+
 /// What to race.
 #[derive(clap::Args)]
 pub struct Options {
     /// Only these models, or MODEL:CASE, and no other workloads; with --only, patterns of names
     cases: Vec<String>,
-    /// Only the layers or the operators, which need no models, only what is quantised, or only
-    /// the back end of torch.compile
-    #[arg(long, value_name = "SUITE", value_parser = [SUITES[0], SUITES[1], QUANTIZED, PYTORCH])]
+    /// Only the layers or the operators, which need no models, only what is quantised, only the
+    /// back end of torch.compile, or only fine-tuning with adapters
+    #[arg(long, value_name = "SUITE", value_parser = [SUITES[0], SUITES[1], QUANTIZED, PYTORCH, LORA])]
     only: Option<String>,
     /// How many turns each engine takes on each case
     #[arg(long, default_value_t = 21)]
@@ -73,6 +76,7 @@ pub fn run(options: &Options) -> Result<()> {
     };
     match options.only.as_deref() {
         Some(PYTORCH) => return pytorch(),
+        Some(LORA) => return shell::run(&mut python(&["bench/lora.py"])),
         Some(QUANTIZED) => return quantized(),
         Some(name) => return suite(name),
         None => {}
@@ -94,6 +98,7 @@ pub fn run(options: &Options) -> Result<()> {
         shell::run(python(&["bench/race.py", "--turns", &turns, "--zoo"]).arg(others))?;
         quantized()?;
         pytorch()?;
+        shell::run(&mut python(&["bench/lora.py"]))?;
     }
     Ok(())
 }

@@ -22,6 +22,7 @@ pub fn test() -> Result<()> {
     }
     fs::create_dir_all(folder())?;
     example()?;
+    training()?;
     manual()?;
     interface()?;
     same_bits_as_the_jit()?;
@@ -87,6 +88,15 @@ fn example() -> Result<()> {
     let mut cxx = build("c++", "-std=c++11", SOURCE, "example-shared");
     shell::run(cxx.args(["-L.", "-lencoder", "-Wl,-rpath,$ORIGIN"]))?;
     ensure!(printed("example-shared", &[])? == text, "the shared library gives other results");
+    Ok(())
+}
+
+/// The training example finds the plane that its points come from.
+fn training() -> Result<()> {
+    compile("examples/regression.tfir", "step.o", &["--train=loss", "--learning-rate=0.1"])?;
+    link(build("cc", "-std=c99", "examples/c/train.c", "train").args(["-pie", "step.o"]))?;
+    let text = printed("train", &[])?;
+    ensure!(text.contains("slopes 2.00 and -3.00, offset 1.00"), "the example printed:\n{text}");
     Ok(())
 }
 

@@ -1,12 +1,12 @@
-//! Cutting a graph down to some of its outputs.
+//! Cutting a graph down to some of its outputs, or of its inputs.
 
 use std::sync::Arc;
 
 use cranelift_entity::SecondaryMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Builder, Change, Declared, Extras, Graph, Op, Value};
-use crate::{Atom, Guard, Result, Size, ensure};
+use super::{Builder, Change, Declared, Extras, Graph, Input, Op, Value};
+use crate::{Atom, Guard, Result, Size, ensure, list};
 
 type Symbols = FxHashSet<Arc<str>>;
 
@@ -37,6 +37,58 @@ impl Graph {
         let selected = self.changed(Arc::new(Selecting(names.clone())))?;
         let numerics = self.extras().map(|extras| extras.numerics.clone()).unwrap_or_default();
         Ok(selected.with_extras(Extras { numerics, ..Extras::default() }))
+    }
+
+    /// The graph with the inputs that are named or have defaults, and the outputs that need no other.
+    #[doc(hidden)]
+    pub fn with_inputs(&self, names: &[String]) -> Result<Self> {
+        let stays = |input: &&Input| input.default.is_some() || names.contains(&input.name);
+        let (kept, dropped): (Vec<_>, Vec<_>) = self.inputs.iter().partition(stays);
+        let sizes = kept.iter().flat_map(|input| self.shape(input.value));
+        let given: Symbols = sizes.filter_map(Size::as_symbol).cloned().collect();
+        let binders = self.binders();
+        let is_known = |symbol: &Arc<str>| {
+            given.contains(symbol) || binders.get(symbol).is_some_and(Option::is_some)
+        };
+        let outputs = self.outputs.iter().filter(|output| {
+            let (needed, mut symbols) =
+                (self.needed_for([output.value].into_iter()), Symbols::default());
+            for (_, node) in self.nodes().filter(|&(value, _)| needed[value]) {
+                node.ty.shape.iter().for_each(|size| collect(size, &mut symbols));
+                node.op
+                    .clone()
+                    .sizes_mut()
+                    .into_iter()
+                    .for_each(|size| collect(size, &mut symbols));
+            }
+            dropped.iter().all(|input| !needed[input.value]) && symbols.iter().all(is_known)
+        });
+        let outputs = Vec::from_iter(outputs.map(|output| output.name.clone()));
+        ensure!(
+            !outputs.is_empty(),
+            Input,
+            "every output needs one of the inputs {}; make the prediction an output too",
+            list(dropped.iter().map(|input| format!("'{}'", input.name)))
+        );
+        let part = Self { source: None, ..self.clone() }.select(&outputs)?;
+        let (mut b, mut copies) = (Builder::new(), FxHashMap::<Value, Value>::default());
+        for (value, node) in part.nodes() {
+            b.set_origin(node.origin.clone());
+            if let Op::Input(position) = node.op {
+                let input @ Input { name, default, .. } = &part.inputs[position];
+                if stays(&input) {
+                    copies.insert(value, b.input(name, node.ty.clone(), default.clone())?);
+                }
+            } else {
+                let operands: Vec<Value> = node.inputs.iter().map(|input| copies[input]).collect();
+                copies.insert(value, b.copy(node, &operands));
+            }
+        }
+        let mut guards = part.guards.iter().filter(|guard| guarded(guard).iter().all(is_known));
+        guards.try_for_each(|guard| b.guard(guard.clone()))?;
+        part.functions.iter().try_for_each(|(name, function)| b.define(name, function.clone()))?;
+        part.outputs.iter().try_for_each(|output| b.output(&output.name, copies[&output.value]))?;
+        b.finish()
     }
 
     fn select(&self, names: &[String]) -> Result<Self> {

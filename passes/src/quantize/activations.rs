@@ -9,9 +9,9 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;
 use tenfuse_ir::{Composite, Graph, Op, ReduceOp, Value};
 
-use super::fixed::fixed_values;
 use super::keep::Keep;
 use super::{Layers, Role};
+use crate::fixed::fixed_values;
 use crate::pattern::Pattern;
 
 /// The points of the outermost graph. Calibration cannot see into functions.

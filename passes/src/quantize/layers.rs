@@ -4,12 +4,14 @@ use cranelift_entity::SecondaryMap;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenfuse_ir::graph::Lookup;
-use tenfuse_ir::{BinaryOp, DType, Graph, Op, Result, Value};
+use tenfuse_ir::{BinaryOp, Graph, Op, Result, Value};
 
-use super::fixed::{ancestry, beneath, evaluate, fixed_values};
 use super::keep::Keep;
 use super::matrix::Matrix;
 use super::{parts, source_of};
+use crate::fixed::{
+    Weights, ancestry, beneath, evaluate, fixed_values, is_narrowable, matrix_beneath,
+};
 use crate::pattern::Pattern;
 use crate::training::defaults_to_weights;
 
@@ -53,14 +55,6 @@ struct Candidate<'a> {
     weights: Weights,
     /// The largest tensor that the weights come from.
     leaf: Value,
-}
-
-/// A value that has a matrix's elements in row-major order, or those of its transpose.
-struct Weights {
-    value: Value,
-    rows: usize,
-    depth: usize,
-    is_transposed: bool,
 }
 
 /// Makes weights of the inputs with defaults that are to be quantised, as when an ONNX file lists its
@@ -154,10 +148,6 @@ fn candidates<'a>(
     found.collect()
 }
 
-fn is_narrowable(dtype: DType) -> bool {
-    dtype == DType::F32 || dtype.is_half()
-}
-
 /// The values that are used for more than multiplying an activation. A lookup that is only such a
 /// factor is not an embedding: it is a rotation for each position, or the scales of a table that is
 /// quantised already.
@@ -189,27 +179,6 @@ fn weights_of(graph: &Graph, node: Value, role: Role) -> Option<Weights> {
             Some(Weights { value: inputs[1], rows: shape[0], depth, is_transposed: false })
         }
     }
-}
-
-/// Looks beneath the casts, transposes and batch axes of an operand, so that its weights are read
-/// where they lie. There is no matrix if the batch has several.
-fn matrix_beneath(graph: &Graph, mut value: Value, mut is_transposed: bool) -> Option<Weights> {
-    let last_two = |value: Value| graph.shape(value).last_chunk::<2>();
-    let [rows, columns] = last_two(value)?;
-    let (rows, depth) = if is_transposed { (columns, rows) } else { (rows, columns) };
-    let (rows, depth) = (rows.as_usize()?, depth.as_usize()?);
-    while let [operand] = graph[value].inputs[..] {
-        let rank = graph[value].ty.rank();
-        match &graph[value].op {
-            Op::Cast(_) if is_narrowable(graph.dtype(operand)) => {}
-            Op::Reshape(_) | Op::Broadcast(_) if last_two(operand) == last_two(value) => {}
-            Op::Permute(order) if order.ends_with(&[rank - 1, rank - 2]) => is_transposed ^= true,
-            _ => break,
-        }
-        value = operand;
-    }
-    let is_single = graph[value].ty.count().as_usize() == rows.checked_mul(depth);
-    is_single.then_some(Weights { value, rows, depth, is_transposed })
 }
 
 /// The largest tensor behind a fixed value, unless the value is to be left alone: because it is

@@ -7,7 +7,6 @@
 mod activations;
 mod emit;
 mod encode;
-mod fixed;
 mod keep;
 mod layers;
 mod matrix;

@@ -3,8 +3,8 @@
 use tenfuse_ir::formula::formula;
 use tenfuse_ir::{BinaryOp, Composite, Graph, Op, Result, Scalar, Size, UnaryOp};
 
-use super::fixed::fixed_values;
 use super::keep::Keep;
+use crate::fixed::fixed_values;
 use crate::pattern::Pattern;
 use crate::rewrite::{rewrite, users};
 

@@ -59,7 +59,7 @@ pub(crate) fn recognize_quantized(graph: &Graph) -> Result<Graph> {
 }
 
 /// The views that lead from `value` down to its base, applied to another value of that one's shape.
-fn viewed_like(b: &mut Builder, mut value: Value, other: Value) -> Result<Value> {
+pub(crate) fn viewed_like(b: &mut Builder, mut value: Value, other: Value) -> Result<Value> {
     let mut views = Vec::new();
     while b[value].op.is_view() {
         views.push(b[value].op.clone());
@@ -81,7 +81,7 @@ fn narrow(b: &mut Builder, value: Value) -> Result<Option<Value>> {
 }
 
 /// The 8-bit codes and zero points of which an i32 value is the difference.
-fn centred(b: &mut Builder, value: Value) -> Result<Option<[Value; 2]>> {
+pub(crate) fn centred(b: &mut Builder, value: Value) -> Result<Option<[Value; 2]>> {
     if let Some(codes) = narrow(b, value)? {
         let (shape, zero) = (b.shape(codes).to_vec(), Scalar::from_int(b.dtype(codes), 0));
         return Ok(Some([codes, b.full(&shape, zero)?]));

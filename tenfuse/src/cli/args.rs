@@ -157,7 +157,7 @@ pub struct Model {
     tf32: Option<bool>,
     /// Mixed precision: f16 or bf16, or f32 for none. Inputs and outputs keep their types
     #[arg(long, value_name = "P", value_parser = precision)]
-    precision: Option<DType>,
+    pub precision: Option<DType>,
     /// Keep a node or a weight in f32 under --precision; may be repeated
     #[arg(long, value_name = "NAME", requires = "precision")]
     keep_f32: Vec<String>,
@@ -197,6 +197,25 @@ pub struct Object {
     /// With --emit object: the least processor to run on [default: x86-64-v3 if this one has it]
     #[arg(long, value_name = "CPU", value_parser = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "native"])]
     pub cpu: Option<String>,
+    /// With --emit object: compile a training step that makes this output smaller
+    #[arg(long, value_name = "LOSS")]
+    pub train: Option<String>,
+    /// With --train: the optimiser, with PyTorch's defaults
+    #[arg(long, value_enum, default_value_t = Method::Adam, requires = "train")]
+    pub optimizer: Method,
+    /// With --train: the learning rate
+    #[arg(long, value_name = "RATE", default_value_t = 1e-3, requires = "train")]
+    pub learning_rate: f64,
+    /// With --train: the weights to train, with * for any text [default: all that are trainable]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', requires = "train")]
+    pub parameters: Option<Vec<String>>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Method {
+    Sgd,
+    Adam,
+    Adamw,
 }
 
 /// A model and what to call it with.

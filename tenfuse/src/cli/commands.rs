@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use crate::{
     GradOptions, Graph, GroupBy, HardwareCounters, LoadOptions, Module, ObjectOptions,
-    ProfileOptions, QuantizeOptions, Scheme, files,
+    ProfileOptions, QuantizeOptions, Scheme, TrainOptions, Trainer, files, optim,
 };
 use anyhow::{Context, Result, bail, ensure};
 use clap::CommandFactory;
 
-use super::args::{Call, Cli, Command, Format, Model, Object, Source};
+use super::args::{Call, Cli, Command, Format, Method, Model, Object, Source};
 use super::inputs::{self, Inputs};
 use super::inspect::inspect;
 use super::{note, printable};
@@ -33,9 +33,11 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
         Command::Compile { model, emit: Some(emit), output, object } if emit == "object" => {
             write_object(&model, &output.expect("the grammar requires it"), &object)
         }
-        Command::Compile { object, .. } if object.name.is_some() || object.cpu.is_some() => {
+        Command::Compile { object, .. }
+            if [&object.name, &object.cpu, &object.train].iter().any(|it| it.is_some()) =>
+        {
             let kind = clap::error::ErrorKind::ArgumentConflict;
-            Cli::command().error(kind, "--name and --cpu need --emit object").exit()
+            Cli::command().error(kind, "--name, --cpu and --train need --emit object").exit()
         }
         Command::Compile { model, emit: None, output, .. } => {
             save(&model, &output.expect("the grammar requires it"))
@@ -246,7 +248,18 @@ fn write_object(model: &Model, path: &Path, object: &Object) -> Result<()> {
     let options = ObjectOptions::new().compile_options(&model.options());
     let options = object.name.iter().fold(options, |options, name| options.name(name));
     let options = object.cpu.iter().fold(options, |options, cpu| options.cpu(cpu));
-    Ok(crate::write_object(&open_model(model)?, path, &options)?)
+    let graph = open_model(model)?;
+    let Some(loss) = &object.train else { return Ok(crate::write_object(&graph, path, &options)?) };
+    let optimizer: optim::Optimizer = match object.optimizer {
+        Method::Sgd => optim::Sgd::new(object.learning_rate).into(),
+        Method::Adam => optim::Adam::new(object.learning_rate).into(),
+        Method::Adamw => optim::Adam::adamw(object.learning_rate).into(),
+    };
+    let training = TrainOptions::new().compile_options(&model.options());
+    let training = object.parameters.iter().fold(training, |all, names| all.parameters(names));
+    let half = model.precision.filter(|dtype| dtype.is_half());
+    let training = half.into_iter().fold(training, TrainOptions::precision);
+    Ok(Trainer::new(&graph, loss, optimizer, &training)?.write_object(path, &options)?)
 }
 
 fn ensure_other(model: &Path, output: &Path) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The files from which training resumes: safetensors, with four integers beside the state.
+//! The files from which training resumes: safetensors, with a few integers beside the state.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,6 +11,8 @@ use crate::files;
 const VERSION: u64 = 2;
 /// The names of the format's version, the steps taken and the seed.
 const FIELDS: [&str; 3] = ["tenfuse.checkpoint", "tenfuse.steps", "tenfuse.seed"];
+/// The epochs that `fit` has finished, and the batches of the next. They are left out if both are 0.
+const POSITION: [&str; 2] = ["tenfuse.epoch", "tenfuse.batch"];
 const CHECKSUM: &str = "tenfuse.checksum";
 
 pub(super) type Tensors = BTreeMap<String, Tensor>;
@@ -20,10 +22,11 @@ pub(super) struct Checkpoint {
     pub version: u64,
     pub steps: u64,
     pub seed: u64,
+    pub position: [u64; 2],
     pub state: Tensors,
 }
 
-fn check_name(path: &Path) -> Result<()> {
+pub(super) fn check_name(path: &Path) -> Result<()> {
     let fits = files::extension(path) == "safetensors";
     ensure!(fits, Input, "{}: a checkpoint's name must end in .safetensors", path.display());
     Ok(())
@@ -55,14 +58,15 @@ fn checksum(tensors: &Tensors) -> u64 {
 }
 
 impl Checkpoint {
-    pub fn new(steps: u64, seed: u64, state: Tensors) -> Self {
-        Self { version: VERSION, steps, seed, state }
+    pub fn new(steps: u64, seed: u64, position: [u64; 2], state: Tensors) -> Self {
+        Self { version: VERSION, steps, seed, position, state }
     }
 
     pub fn write(self, path: &Path) -> Result<()> {
         check_name(path)?;
-        let Self { version, steps, seed, state: mut tensors } = self;
-        if let Some(name) = FIELDS.into_iter().chain([CHECKSUM]).find(|&x| tensors.contains_key(x))
+        let Self { version, steps, seed, position, state: mut tensors } = self;
+        if let Some(name) =
+            FIELDS.into_iter().chain(POSITION).chain([CHECKSUM]).find(|&x| tensors.contains_key(x))
         {
             return Err(error!(
                 Input,
@@ -72,6 +76,9 @@ impl Checkpoint {
         }
         tensors
             .extend(FIELDS.map(String::from).into_iter().zip([version, steps, seed].map(integer)));
+        if position != [0; 2] {
+            tensors.extend(POSITION.map(String::from).into_iter().zip(position.map(integer)));
+        }
         let sum = integer(checksum(&tensors));
         tensors.insert(CHECKSUM.into(), sum);
         files::write_tensors(path, tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)))
@@ -101,7 +108,11 @@ impl Checkpoint {
         }
         let (steps, seed) = (steps?, seed?);
         ensure!(i64::try_from(steps).is_ok(), Input, "the checkpoint has taken too many steps");
-        state.retain(|name, _| !FIELDS.contains(&name.as_str()));
-        Ok(Self { version, steps, seed, state })
+        let position = match state.contains_key(POSITION[0]) {
+            true => [field(&state, POSITION[0])?, field(&state, POSITION[1])?],
+            false => [0; 2],
+        };
+        state.retain(|name, _| !FIELDS.iter().chain(&POSITION).any(|own| own == name));
+        Ok(Self { version, steps, seed, position, state })
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 use tenfuse_ir::graph::{Input, Lineage};
 use tenfuse_ir::{Graph, Result, Tensor, ensure};
-use tenfuse_passes::no_such;
 use tenfuse_passes::training::{
     defaults_to_weights, freeze_except, lineages, running_statistics, trainable_weights,
 };
+use tenfuse_passes::{NamePattern, no_such};
 
 use super::TrainOptions;
 
@@ -16,9 +16,8 @@ type Weights = Vec<(Arc<str>, Tensor)>;
 
 /// Whether a pattern fits a weight's own name, or that of a tensor which it was folded from.
 fn matches(pattern: &str, name: &str, lineage: &Lineage) -> bool {
-    let fits = |name: &str| {
-        pattern == name || pattern.strip_suffix('*').is_some_and(|start| name.starts_with(start))
-    };
+    let wildcards = NamePattern::new(pattern);
+    let fits = |name: &str| pattern == name || wildcards.means(name);
     fits(name) || lineage.folded_from.iter().any(|source| fits(source))
 }
 
@@ -64,7 +63,7 @@ pub(super) fn choose(graph: &Graph, options: &TrainOptions) -> Result<(Weights, 
         let lineage = lineages[&**name];
         let wanted = options.parameters.as_ref().map_or(trainable.contains(name), |patterns| {
             // A pattern for a whole layer does not choose its buffers, such as masks and tables.
-            let mut patterns = patterns.iter().filter(|x| !(lineage.buffer && x.ends_with('*')));
+            let mut patterns = patterns.iter().filter(|x| !(lineage.buffer && x.contains('*')));
             patterns.any(|pattern| matches(pattern, name, lineage))
         });
         wanted && tensor.dtype().is_float() && !is_frozen(name) && !kept.contains(name)
@@ -74,4 +73,22 @@ pub(super) fn choose(graph: &Graph, options: &TrainOptions) -> Result<(Weights, 
         return Ok((all, Vec::new()));
     }
     Ok((all, running_statistics(&freeze_except(graph, &|name| !is_frozen(name))?)))
+}
+
+/// The position of the group that each parameter belongs to, if there is one.
+pub(super) fn groups_of(
+    graph: &Graph,
+    parameters: &Weights,
+    options: &TrainOptions,
+) -> Result<Vec<Option<usize>>> {
+    let (lineages, names) = (lineages(graph), parameters.iter().map(|(name, _)| &**name));
+    for pattern in options.groups.iter().flat_map(|group| &group.parameters) {
+        if !names.clone().any(|name| matches(pattern, name, lineages[name])) {
+            return Err(no_such("trained weight", pattern, names));
+        }
+    }
+    let group_of = |name| {
+        options.groups.iter().position(|group| is_among(&group.parameters, name, lineages[name]))
+    };
+    Ok(names.map(group_of).collect())
 }

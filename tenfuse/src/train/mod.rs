@@ -2,9 +2,15 @@
 
 mod checkpoint;
 mod choose;
+mod counters;
+mod evaluate;
+mod fit;
+mod gradients;
+mod object;
 pub mod optim;
 mod options;
 mod resume;
+mod schedule;
 mod step;
 mod store;
 
@@ -17,10 +23,12 @@ use tenfuse_passes::no_such;
 use tenfuse_passes::training::replace_weights;
 
 use self::checkpoint::Checkpoint;
+use self::evaluate::Evaluator;
+pub use self::fit::{Course, FitOptions};
 use self::optim::{Optimizer, check_amount};
 pub use self::options::{StepOptions, TrainOptions};
 use self::resume::Resumed;
-use self::step::Step;
+use self::step::{Recipe, Step};
 use self::store::Store;
 use crate::load::reading;
 use crate::variants::{Variants, call};
@@ -63,15 +71,17 @@ pub struct Trainer {
     device: String,
     steps: u64,
     seed: u64,
+    /// How far [`Trainer::fit`] has come: its finished epochs, and the batches of the next.
+    position: [u64; 2],
+    /// What has been compiled from the weights as they are now.
+    evaluator: Evaluator,
 }
 
 /// What a step is compiled from.
 #[derive(Clone)]
 struct Model {
     graph: Graph,
-    loss: String,
-    optimizer: Optimizer,
-    options: TrainOptions,
+    recipe: Recipe,
     /// Weights that the store lacks, but to which a checkpoint gave other values than the graph's.
     restored: Named,
 }
@@ -81,7 +91,7 @@ impl Model {
         reading(graph, || {
             let restored = (!self.restored.is_empty()).then(|| with_weights(graph, &self.restored));
             let graph = restored.transpose()?.unwrap_or_else(|| graph.clone());
-            step::compile(&graph, &self.loss, &self.optimizer, &self.options).map(Arc::new)
+            self.recipe.compile(&graph).map(Arc::new)
         })
     }
 
@@ -99,9 +109,7 @@ impl Trainer {
         options: &TrainOptions,
     ) -> Result<Self> {
         let (optimizer, options) = (optimizer.into(), options.clone());
-        optimizer.check()?;
-        let mut limits = options.clip_norm.iter().chain(&options.clip_value);
-        limits.try_for_each(|&most| check_amount("clipping limit", most))?;
+        options.check(&optimizer)?;
         let outputs = graph.output_ports();
         if outputs.iter().all(|port| port.name != loss) {
             return Err(no_such("output", loss, outputs.iter().map(|port| port.name.as_str())));
@@ -109,16 +117,19 @@ impl Trainer {
         let (own, seed) = (options.clone(), options.seed);
         let adopt = Arc::new(move |graph: &Graph| choose::adopt_defaults(graph, &own));
         let graph = reading(graph, || graph.changed(adopt))?;
-        let model = Model { graph, loss: loss.into(), optimizer, options, restored: Vec::new() };
+        let recipe = Recipe { loss: loss.into(), optimizer, options };
+        let model = Model { graph, recipe, restored: Vec::new() };
         let (usual, mut store) = (model.usual_step()?, Store::default());
         let device = match &usual {
             Some(step) => store.enter(step).map(|_| step.module.device().into())?,
-            None => crate::compile(&model.graph, &model.options.compile)?.device().into(),
+            None => crate::compile(&model.graph, &model.recipe.compile_options())?.device().into(),
         };
-        Ok(Self { store, usual, variants: Variants::default(), model, device, steps: 0, seed })
+        let (variants, position, evaluator) = Default::default();
+        Ok(Self { store, usual, variants, model, device, steps: 0, seed, position, evaluator })
     }
 
-    /// Takes a step on a batch. The outputs are the model's, from before the update.
+    /// Takes a step on a batch. The outputs are the model's, from before the update. An update whose
+    /// gradient is not finite is left out, and counted in [`Trainer::skipped`].
     pub fn step(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Outputs> {
         self.step_with(inputs, &StepOptions::new())
     }
@@ -147,11 +158,11 @@ impl Trainer {
         run: impl Fn(&mut State, &Named) -> Result<(Outputs, T)>,
     ) -> Result<(Outputs, T)> {
         let (arguments, model) = (self.arguments(inputs, options)?, &self.model);
-        let draw = self.seed.wrapping_mul(SEED_STRIDE).wrapping_add(self.steps);
+        let draw = self.draw();
         let mut run_step = |step: &Arc<Step>| {
             let mut arguments = arguments.clone();
             if step.module.input_position(Graph::DRAW).is_ok() {
-                arguments.push((Graph::DRAW.into(), Scalar::from_bits(DType::I64, draw).into()));
+                arguments.push((Graph::DRAW.into(), draw.clone()));
             }
             run(self.store.enter(step)?, &arguments)
         };
@@ -166,7 +177,13 @@ impl Trainer {
             }
         };
         self.steps += 1;
+        self.evaluator = Evaluator::default();
         Ok((outputs, more))
+    }
+
+    /// What chooses the random numbers of the next step.
+    fn draw(&self) -> Tensor {
+        counters::tensor(self.seed.wrapping_mul(SEED_STRIDE).wrapping_add(self.steps))
     }
 
     fn arguments(
@@ -174,10 +191,7 @@ impl Trainer {
         inputs: &[(impl AsRef<str>, Tensor)],
         options: &StepOptions,
     ) -> Result<Named> {
-        let Model { graph, optimizer, .. } = &self.model;
-        let rate = options.learning_rate.unwrap_or(optimizer.learning_rate());
-        check_amount("learning rate", rate)?;
-        let mut arguments = Vec::new();
+        let (graph, mut arguments) = (&self.model.graph, Vec::new());
         for (name, tensor) in inputs {
             let (name, known) = (name.as_ref(), graph.inputs().iter().map(|x| x.name.as_str()));
             if !known.clone().any(|own| own == name) {
@@ -186,8 +200,9 @@ impl Trainer {
             ensure!(name != Graph::DRAW, Input, "the trainer's seed chooses the draws");
             arguments.push((name.into(), tensor.clone()));
         }
-        for (position, factor) in optimizer.factors(self.steps + 1, rate).iter().enumerate() {
-            arguments.push((step::factor(position), Scalar::from_f64(DType::F64, *factor).into()));
+        if let Some(rate) = options.learning_rate {
+            check_amount("learning rate", rate)?;
+            arguments.push((step::RATE.into(), Scalar::from_f64(DType::F64, rate).into()));
         }
         Ok(arguments)
     }
@@ -195,6 +210,23 @@ impl Trainer {
     /// How many steps it has taken.
     pub fn steps(&self) -> u64 {
         self.steps
+    }
+
+    /// How many times it has updated the parameters.
+    pub fn updates(&self) -> Result<u64> {
+        self.store.count(counters::UPDATES).map(|count| count as u64)
+    }
+
+    /// How many updates it has left out, since their gradients were not finite.
+    pub fn skipped(&self) -> Result<u64> {
+        self.store.count(counters::SKIPPED).map(|count| count as u64)
+    }
+
+    /// What the next step multiplies its loss by, if the [precision](TrainOptions::precision) is f16.
+    pub fn loss_scale(&self) -> Result<Option<f64>> {
+        let halvings =
+            self.model.recipe.scales_loss().then(|| self.store.count(counters::HALVINGS));
+        Ok(halvings.transpose()?.map(|halvings| counters::scale_after(halvings as f64)))
     }
 
     /// The device that it runs on, such as `cpu` or `cuda:0`.
@@ -231,8 +263,12 @@ impl Trainer {
     /// Writes a `.safetensors` file from which the run can go on. If that fails, an existing file
     /// is untouched.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        let state = self.store.all()?.into_iter().chain(self.restored()).collect();
-        Checkpoint::new(self.steps, self.seed, state).write(path.as_ref())
+        let mut state = self.store.all()?;
+        state.retain(|name, x| {
+            !counters::ALL.contains(&name.as_str()) || *x != counters::usual(name, self.steps)
+        });
+        state.extend(self.restored());
+        Checkpoint::new(self.steps, self.seed, self.position, state).write(path.as_ref())
     }
 
     /// Goes on from a checkpoint of the same model, optimiser and parameters. On the CPU the steps
@@ -241,7 +277,7 @@ impl Trainer {
     /// A damaged file is refused, and a failure changes nothing.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let checkpoint @ Checkpoint { steps, seed, .. } = Checkpoint::read(path)?;
+        let checkpoint @ Checkpoint { steps, seed, position, .. } = Checkpoint::read(path)?;
         let Resumed { state, restored } =
             self.resume(checkpoint).map_err(|error| error.at(path.display()))?;
         let mut store = self.store.with_values(state);
@@ -254,7 +290,8 @@ impl Trainer {
             self.variants = Variants::default();
         }
         (self.store, self.usual, self.model) = (store, usual, model);
-        (self.steps, self.seed) = (steps, seed);
+        (self.steps, self.seed, self.position) = (steps, seed, position);
+        self.evaluator = Evaluator::default();
         Ok(())
     }
 }
@@ -263,7 +300,7 @@ impl fmt::Debug for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Trainer")
             .field("device", &self.device())
-            .field("optimizer", &self.model.optimizer)
+            .field("optimizer", &self.model.recipe.optimizer)
             .field("steps", &self.steps)
             .finish_non_exhaustive()
     }

@@ -1,7 +1,9 @@
 //! Optimisers, with PyTorch's formulas and defaults.
 
 use tenfuse_ir::formula::{Term, formula};
-use tenfuse_ir::{Builder, DType, Result, UnaryOp, Value, ensure};
+use tenfuse_ir::{Builder, DType, Op, Result, UnaryOp, Value, ensure};
+
+pub use super::schedule::Schedule;
 
 /// Stochastic gradient descent.
 #[derive(Clone, Debug)]
@@ -84,6 +86,34 @@ impl Adam {
     }
 }
 
+/// Parameters with a learning rate or a weight decay of their own.
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub(super) parameters: Vec<String>,
+    learning_rate: Option<f64>,
+    weight_decay: Option<f64>,
+}
+
+impl Group {
+    /// The parameters that fit these patterns, with the optimiser's settings.
+    pub fn new(parameters: &[impl AsRef<str>]) -> Self {
+        let parameters = parameters.iter().map(|name| name.as_ref().into()).collect();
+        Self { parameters, learning_rate: None, weight_decay: None }
+    }
+
+    /// Sets their learning rate.
+    #[must_use]
+    pub fn learning_rate(self, rate: f64) -> Self {
+        Self { learning_rate: Some(rate), ..self }
+    }
+
+    /// Sets their weight decay.
+    #[must_use]
+    pub fn weight_decay(self, decay: f64) -> Self {
+        Self { weight_decay: Some(decay), ..self }
+    }
+}
+
 /// Any of the optimisers.
 #[derive(Clone, Debug)]
 pub struct Optimizer(Kind);
@@ -106,7 +136,7 @@ impl From<Adam> for Optimizer {
     }
 }
 
-/// How many numbers a step's formula takes from the host.
+/// How many numbers a step's formula takes that are the same for every element.
 pub(super) const FACTORS: usize = 3;
 
 pub(super) fn check_amount(name: &str, value: f64) -> Result<()> {
@@ -155,6 +185,16 @@ impl Optimizer {
         }
     }
 
+    /// The same optimiser with a group's settings.
+    pub(super) fn within(&self, group: &Group) -> Self {
+        let mut own = self.clone();
+        let (Kind::Sgd(Sgd { learning_rate, weight_decay, .. })
+        | Kind::Adam(Adam { learning_rate, weight_decay, .. })) = &mut own.0;
+        *learning_rate = group.learning_rate.unwrap_or(*learning_rate);
+        *weight_decay = group.weight_decay.unwrap_or(*weight_decay);
+        own
+    }
+
     pub(super) fn learning_rate(&self) -> f64 {
         match &self.0 {
             Kind::Sgd(sgd) => sgd.learning_rate,
@@ -171,12 +211,31 @@ impl Optimizer {
         }
     }
 
-    /// What changes from step to step, for the step with this number, counted from 1.
-    pub(super) fn factors(&self, step: u64, rate: f64) -> [f64; FACTORS] {
-        let Kind::Adam(adam) = &self.0 else { return [rate, 1.0, 1.0] };
-        let [first, second] = adam.betas.map(|beta| 1.0 - beta.powf(step as f64));
-        let kept = if adam.decoupled { 1.0 - rate * adam.weight_decay } else { 1.0 };
-        [rate / first, second.sqrt().recip(), kept]
+    /// What changes from update to update, given how many have been `made`. All are f64.
+    pub(super) fn factors(
+        &self,
+        b: &mut Builder,
+        made: Value,
+        rate: Value,
+    ) -> Result<[Value; FACTORS]> {
+        let one = b.number(rate, 1.0);
+        let mut factors = [rate, one, one];
+        if let Kind::Adam(adam) = &self.0 {
+            let [first, second] = adam
+                .betas
+                .map(|beta| formula(b, [made], |[made]| 1.0 - made.like(beta).pow(made + 1.0)));
+            let decay = if adam.decoupled { adam.weight_decay } else { 0.0 };
+            factors = [
+                formula(b, [rate, first?], |[rate, first]| rate / first)?,
+                formula(b, [second?], |[second]| 1.0 / second.map(UnaryOp::Sqrt))?,
+                formula(b, [rate], |[rate]| 1.0 - rate * decay)?,
+            ];
+        }
+        // They are computed once, and not in the kernel of each parameter.
+        for factor in &mut factors {
+            *factor = b.add(Op::Recall, &[*factor])?;
+        }
+        Ok(factors)
     }
 
     /// Adds a step, and gives the new parameter. It replaces the values of the slots.
@@ -185,8 +244,10 @@ impl Optimizer {
         b: &mut Builder,
         [p, mut g]: [Value; 2],
         slots: &mut [Value],
-        [rate, unbias, kept]: [Value; FACTORS],
+        factors: [Value; FACTORS],
     ) -> Result<Value> {
+        let [rate, unbias, kept] = factors.map(|factor| b.cast(factor, b.dtype(p)));
+        let (rate, unbias, kept) = (rate?, unbias?, kept?);
         let floors = Floors::of(b.dtype(p));
         let added_decay = match &self.0 {
             Kind::Sgd(sgd) => sgd.weight_decay,

@@ -1,13 +1,17 @@
 //! The choices that training offers.
 
+use tenfuse_ir::{DType, Result, ensure};
+
+use super::optim::{Group, Optimizer, Schedule, check_amount};
 use crate::{CompileOptions, RunOptions};
 
 /// What to train, and how. By default that is every trainable weight, in training mode and without
 /// clipping.
 ///
-/// A name in a list of weights may end in `*`, to stand for all that start with the rest. A weight
-/// that an exporter folded, as by transposing it, also answers to its original name.
-#[derive(Clone, Debug, Default)]
+/// In a list of weights, `*` stands for any text and `?` for any character, and a pattern that fits
+/// nothing is an error. A weight that an exporter folded, as by transposing it, also answers to its
+/// original name.
+#[derive(Clone, Debug)]
 pub struct TrainOptions {
     pub(super) parameters: Option<Vec<String>>,
     pub(super) frozen: Vec<String>,
@@ -16,6 +20,28 @@ pub struct TrainOptions {
     pub(super) inference_mode: bool,
     pub(super) seed: u64,
     pub(super) compile: CompileOptions,
+    pub(super) accumulate: u64,
+    pub(super) groups: Vec<Group>,
+    pub(super) schedule: Schedule,
+    pub(super) precision: Option<DType>,
+}
+
+impl Default for TrainOptions {
+    fn default() -> Self {
+        Self {
+            parameters: None,
+            frozen: Vec::new(),
+            clip_norm: None,
+            clip_value: None,
+            inference_mode: false,
+            seed: 0,
+            compile: CompileOptions::new(),
+            accumulate: 1,
+            groups: Vec::new(),
+            schedule: Schedule::constant(),
+            precision: None,
+        }
+    }
 }
 
 fn owned(names: &[impl AsRef<str>]) -> Vec<String> {
@@ -71,6 +97,43 @@ impl TrainOptions {
     pub fn compile_options(self, compile: &CompileOptions) -> Self {
         Self { compile: compile.clone(), ..self }
     }
+
+    /// Updates the parameters once in this many steps, by the mean of their gradients.
+    #[must_use]
+    pub fn accumulate(self, steps: u64) -> Self {
+        Self { accumulate: steps, ..self }
+    }
+
+    /// Adds a group of parameters. A parameter belongs to the first that names it.
+    #[must_use]
+    pub fn group(mut self, group: Group) -> Self {
+        self.groups.push(group);
+        self
+    }
+
+    /// Sets how the learning rates change from update to update.
+    #[must_use]
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule, ..self }
+    }
+
+    /// Trains in mixed precision, with f16 or bf16. Every parameter is updated in f32, even if the
+    /// model holds it in a half type, and with f16 the loss is scaled.
+    #[must_use]
+    pub fn precision(self, half: DType) -> Self {
+        Self { precision: Some(half), ..self }
+    }
+
+    pub(super) fn check(&self, optimizer: &Optimizer) -> Result<()> {
+        optimizer.check()?;
+        self.groups.iter().try_for_each(|group| optimizer.within(group).check())?;
+        let mut limits = self.clip_norm.iter().chain(&self.clip_value);
+        limits.try_for_each(|&most| check_amount("clipping limit", most))?;
+        let steps = self.accumulate;
+        let is_valid = (1..=u32::MAX.into()).contains(&steps);
+        ensure!(is_valid, Input, "gradients can accumulate over 1 to 2^32 - 1 steps, not {steps}");
+        self.schedule.check()
+    }
 }
 
 /// What may differ from step to step.
@@ -86,7 +149,8 @@ impl StepOptions {
         Self::default()
     }
 
-    /// Takes this step with another learning rate than the optimiser's.
+    /// Takes this step with another learning rate than the optimiser's, in place of any schedule.
+    /// The rates of groups change in proportion.
     #[must_use]
     pub fn learning_rate(self, rate: f64) -> Self {
         Self { learning_rate: Some(rate), ..self }

@@ -6,7 +6,7 @@ use tenfuse_ir::{Result, Tensor, TensorType, ensure, list};
 use tenfuse_passes::training::lineages;
 
 use super::checkpoint::{Checkpoint, Tensors};
-use super::{Named, Trainer, step};
+use super::{Named, Trainer, counters};
 
 /// What a trainer takes from a checkpoint.
 pub(super) struct Resumed {
@@ -19,7 +19,7 @@ pub(super) struct Resumed {
 impl Trainer {
     /// Matches every tensor of a checkpoint, or lists those that do not fit.
     pub(super) fn resume(&self, checkpoint: Checkpoint) -> Result<Resumed> {
-        let Checkpoint { version, state: mut found, .. } = checkpoint;
+        let Checkpoint { version, steps, state: mut found, .. } = checkpoint;
         let held = FxHashSet::from_iter(self.store.ports().map(|port| port.name.as_str()));
         let trained = FxHashSet::from_iter(self.parameters().iter().map(|port| port.name.as_str()));
         let graph = &self.model.graph;
@@ -31,8 +31,10 @@ impl Trainer {
             if !held.contains(&*name) && graph.is_deferred() {
                 // Which weights are trained is known only when a step needs them.
                 let ty = TensorType::new(own.dtype().computed(), own.shape().iter().copied());
-                for slot in
-                    self.slots_of(&name).filter(|_| found.contains_key(&*name)).collect::<Vec<_>>()
+                for slot in self
+                    .slots_of(&name, &own)
+                    .filter(|_| found.contains_key(&*name))
+                    .collect::<Vec<_>>()
                 {
                     if let Some(value) = found.get(&slot).filter(|value| value.ty() == ty) {
                         state.insert(slot.clone(), value.copied()?);
@@ -57,13 +59,21 @@ impl Trainer {
                 // The release that wrote version 1 took a parameter of rank 0 for a plain number,
                 // and did not know a folded parameter by its original name. So its checkpoint may
                 // not have trained this one.
-                self.start_afresh(&mut found, &name, own)?;
+                self.start_afresh(&mut found, &name, &own)?;
             }
         }
 
-        let lacks_slots = state.is_empty() && !self.model.optimizer.slots().is_empty();
+        let lacks_slots = state.is_empty() && !self.model.recipe.optimizer.slots().is_empty();
         if held.is_empty() && !restored.is_empty() && lacks_slots {
             faults.push("the optimiser's state is missing".into());
+        }
+        for name in counters::ALL {
+            let usual = counters::usual(name, steps);
+            let value = found.remove(name).unwrap_or_else(|| usual.clone());
+            if value.ty() != usual.ty() {
+                faults.push(format!("'{name}' is {}, not {}", value.ty(), usual.ty()));
+            }
+            state.insert(name.into(), value.copied()?);
         }
         for port in self.store.ports() {
             match found.remove(&port.name) {
@@ -86,22 +96,24 @@ impl Trainer {
         Ok(Resumed { state, restored })
     }
 
-    fn slots_of(&self, weight: &str) -> impl Iterator<Item = String> {
-        self.model.optimizer.slots().iter().map(move |slot| step::slot(slot, weight))
+    fn slots_of(&self, weight: &str, own: &Tensor) -> impl Iterator<Item = String> {
+        self.model.recipe.slots(weight, own.dtype())
     }
 
     /// Takes out the value of a weight that is not being trained, and drops its optimiser's state.
     fn take_untrained(&self, found: &mut Tensors, name: &str, own: &Tensor) -> Option<Tensor> {
         found.get(name).filter(|value| value.ty() == own.ty())?;
-        self.slots_of(name).for_each(|slot| drop(found.remove(&slot)));
+        self.slots_of(name, own).for_each(|slot| drop(found.remove(&slot)));
         found.remove(name)
     }
 
     /// Gives a parameter the model's value and an empty state, if the checkpoint has neither.
-    fn start_afresh(&self, found: &mut Tensors, name: &str, own: Tensor) -> Result<()> {
-        if !found.contains_key(name) && !self.slots_of(name).any(|slot| found.contains_key(&slot)) {
+    fn start_afresh(&self, found: &mut Tensors, name: &str, own: &Tensor) -> Result<()> {
+        if !found.contains_key(name)
+            && !self.slots_of(name, own).any(|slot| found.contains_key(&slot))
+        {
             let zeros = Tensor::from_fill(own.dtype().computed(), own.shape(), |_| Ok(()))?;
-            found.extend(self.slots_of(name).map(|slot| (slot, zeros.clone())));
+            found.extend(self.slots_of(name, own).map(|slot| (slot, zeros.clone())));
             found.insert(name.into(), Sources::of([own.bytes()]).guard(|| own.copied())?);
         }
         Ok(())

@@ -10,6 +10,7 @@ use tenfuse_host::Sources;
 use tenfuse_ir::{Port, Result, Tensor};
 
 use super::checkpoint::Tensors;
+use super::counters;
 use super::step::Step;
 use crate::State;
 
@@ -46,11 +47,19 @@ impl Store {
         }
     }
 
+    /// One of the [`counters`].
+    pub fn count(&self, name: &str) -> Result<i64> {
+        if self.running.is_none() && !self.waiting.contains_key(name) {
+            return Ok(0);
+        }
+        Ok(self.get(name)?.values::<i64>()?[0])
+    }
+
     /// Every value, by name.
     pub fn all(&self) -> Result<Tensors> {
         let mut all = self.waiting.clone();
         if let Some((state, step)) = &self.running {
-            for (_, name) in &step.pairs {
+            for (_, name) in &step.state.pairs {
                 all.insert(name.clone(), state.get(name)?);
             }
         }
@@ -68,23 +77,26 @@ impl Store {
 
     fn start(&mut self, step: &Step) -> Result<State> {
         let (mut waiting, mut values) = (self.all()?, Vec::new());
-        for (name, first) in step.parameters.iter().chain(&step.statistics) {
+        for (name, first) in step.state.parameters.iter().chain(&step.state.statistics) {
             values.push((name.clone(), waiting.remove(name).unwrap_or_else(|| first.clone())));
         }
-        for Port { name, ty, .. } in &step.slots {
+        for Port { name, ty, .. } in &step.state.slots {
             let shape = ty.static_shape().unwrap_or_default();
             let zeros = || Tensor::from_fill(ty.dtype, &shape, |_| Ok(()));
             values.push((name.clone(), waiting.remove(name).map_or_else(zeros, Ok)?));
         }
-        let mut state = step.module.carry(&step.pairs)?;
+        for name in counters::ALL {
+            values.push((name.into(), waiting.remove(name).unwrap_or_else(|| counters::tensor(0))));
+        }
+        let mut state = step.module.carry(&step.state.pairs)?;
         Sources::of(values.iter().map(|(_, x)| x.bytes())).guard(|| state.set(&values))?;
 
         let known = FxHashSet::from_iter(self.ports().map(|port| port.name.clone()));
         let port = |(name, tensor): &(String, Tensor)| Port::new(name, tensor.ty());
         let is_new = |port: &Port| !known.contains(&port.name);
-        self.parameters.extend(step.parameters.iter().map(port).filter(is_new));
-        self.statistics.extend(step.statistics.iter().map(port).filter(is_new));
-        self.slots.extend(step.slots.iter().filter(|port| is_new(port)).cloned());
+        self.parameters.extend(step.state.parameters.iter().map(port).filter(is_new));
+        self.statistics.extend(step.state.statistics.iter().map(port).filter(is_new));
+        self.slots.extend(step.state.slots.iter().filter(|port| is_new(port)).cloned());
         self.waiting = waiting;
         Ok(state)
     }
