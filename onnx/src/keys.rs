@@ -5,11 +5,12 @@
 //! those known, for each of their values.
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::graph::{Given, Key};
-use tenfuse_ir::{Atom, Builder, DType, Graph, Op, Scalar, Tensor};
+use tenfuse_ir::graph::{Given, Key, Scope};
+use tenfuse_ir::{Atom, Builder, DType, Graph, Op, Result, Scalar, Tensor};
 
 use crate::fit::{Sizes, evaluate};
 use crate::fold::{Assumed, SMALL, Want};
+use crate::inputs::Input;
 
 /// The value of a key, if these inputs and their sizes decide it. That of a size is a rank-0 i64.
 pub(crate) fn value(key: &Key, given: &Given<'_>, sizes: &Sizes) -> Option<Tensor> {
@@ -18,6 +19,17 @@ pub(crate) fn value(key: &Key, given: &Given<'_>, sizes: &Sizes) -> Option<Tenso
         Key::Size(size) => Some(Scalar::from_int(DType::I64, evaluate(size, sizes)?.into()).into()),
         Key::Rank(_) | Key::Presence(_) => None,
     }
+}
+
+/// The single bools among inputs that are fixed for all calls. As keys, they leave only the
+/// branches that they choose.
+pub(crate) fn flags(declared: &[Input], given: &Given<'_>) -> Result<Assumed> {
+    let ports = declared.iter().map(|input| &input.port).filter(|_| given.scope == Scope::Partial);
+    let flags = ports.filter_map(|port| {
+        let flag = given.tensor(&port.name).filter(|x| x.dtype() == DType::Bool && x.len() == 1)?;
+        (flag.ty() == port.ty).then(|| Ok((Key::Input(port.name.clone()), flag.copied()?)))
+    });
+    Ok(flags.collect::<Result<Vec<_>>>()?.into())
 }
 
 /// The inputs of a function, and the sizes, that `wants` follow from, unless a loop or a size from

@@ -79,6 +79,7 @@ pub(crate) fn import(
     inputs.retain(|x| model.ir_version >= FIRST_WITH_DEFAULTS || !stored.contains_key(&*x.name));
     let declared = declared_inputs(&inputs, |name| stored.get(name))?;
     inputs.iter().for_each(|input| drop(stored.remove(&*input.name)));
+    let flags = keys::flags(&declared, given)?;
     let given = fit::with_defaults(&declared, given);
     let ports = fit::ports(&declared, &given);
     let (may_draw, sizes) = (operators.into_iter().any(ops::may_draw), given.sizes(&ports));
@@ -93,7 +94,7 @@ pub(crate) fn import(
         ports: &ports,
         sizes,
     };
-    let (graph, assumed, presumed) = start.import(external, &given)?;
+    let (graph, assumed, presumed) = start.import(external, &given, flags)?;
     Ok((graph, Reliance { declared, ports, assumed, presumed }))
 }
 
@@ -103,8 +104,9 @@ impl<'a> Start<'a> {
         &self,
         external: &mut ExternalData,
         given: &Given<'_>,
+        assumed: Assumed,
     ) -> Result<(Graph, Assumed, Presumed)> {
-        let mut terms = Terms { is_exact: given.scope == Scope::Exact, ..Terms::default() };
+        let mut terms = Terms { assumed, is_exact: given.scope == Scope::Exact, is_lenient: false };
         let mut open = Vec::from_iter(self.declared.iter().filter_map(|x| x.open_key(given)));
         let mut cause = format!("the model's ranks depend on {}", list(&open));
         while open.is_empty() {

@@ -5,6 +5,7 @@
 
 mod arrays;
 mod errors;
+mod generate;
 mod graph;
 mod interrupt;
 mod metadata;
@@ -43,6 +44,8 @@ fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
     native.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     nn::register(native)?;
     native.add_class::<arrays::Output>()?;
+    native.add_class::<generate::Generator>()?;
+    native.add_class::<generate::Stream>()?;
     native.add_class::<graph::Graph>()?;
     native.add_class::<interrupt::Token>()?;
     native.add_class::<module::Module>()?;

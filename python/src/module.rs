@@ -131,6 +131,15 @@ impl State {
         Ok(unsafe { Output::new(tensor) })
     }
 
+    fn fork(&self, py: Python<'_>) -> PyResult<Self> {
+        let state = detached(py, || self.lock().fork())?;
+        Ok(Self { state: Mutex::new(state), module: self.module.clone() })
+    }
+
+    fn truncate(&self, py: Python<'_>, length: usize) -> PyResult<()> {
+        detached(py, || self.lock().truncate(length))
+    }
+
     fn reset(&self, py: Python<'_>) -> PyResult<()> {
         detached(py, || {
             self.lock().reset();

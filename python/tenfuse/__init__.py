@@ -18,6 +18,7 @@ from ._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from ._generate import Completion, Generator
 from ._graph import Graph, Port, load
 from ._lora import load_lora, lora, merge_lora, save_lora
 from ._module import Module, Profile, State, compile
@@ -52,11 +53,13 @@ from ._var import Size, Var
 __version__ = _native.VERSION
 
 __all__ = [
+    "Completion",
     "DeviceError",
     "Error",
     "ExecutionMode",
     "ExecutionOrder",
     "FileError",
+    "Generator",
     "Graph",
     "GraphOptimizationLevel",
     "IOBinding",

@@ -180,6 +180,19 @@ class State:
             raise InputError(f"an input's name must be a str, not {kind(name)}")
         return receive(self._native.get(name))
 
+    def fork(self) -> State:
+        """Make a state with copies of the carried values, which goes on independently."""
+        return State(self._native.fork())
+
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` positions of each carried value, along the axis that grows.
+
+        If a value is shorter than that, or does not grow, this raises and changes nothing.
+        """
+        if not is_within(length, 0, sys.maxsize):
+            raise InputError(f"the length must be an integer that is not negative, not {length!r}")
+        self._native.truncate(int(length))
+
     def reset(self) -> None:
         """Forget the carried values, so that the next call must give them again."""
         self._native.reset()

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx
 import pytest
+from language import write_llama
 
 import tenfuse
 from tenfuse import Spec, nn, ops
@@ -68,6 +69,8 @@ def _folder(page: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
     onnx.save(model(MODELS.get(page.name, dense(3, 2) + "}")), "model.onnx")
+    if page.name == "generation.md":
+        write_llama(Path("my-model"))
 
 
 def run_traced(block: str, names: dict[str, Any]) -> None:

@@ -26,6 +26,8 @@ pub(crate) struct Link {
     pub axis: Option<usize>,
     /// Whether the output may overwrite the input.
     pub overwrites: bool,
+    /// How long a growing value is expected to get.
+    pub expected: usize,
     /// The value, once there is one, and its memory.
     pub held: Option<Extent>,
     pub current: Region,
@@ -67,7 +69,8 @@ impl Carried {
             let axis = axes.get(&(output, input)).copied();
             let (held, current, next, spare) = Default::default();
             let overwrites = updates.contains(&(output, input));
-            Link { output, input, axis, overwrites, held, current, next, in_place: false, spare }
+            let (expected, in_place) = (0, false);
+            Link { output, input, axis, overwrites, expected, held, current, next, in_place, spare }
         });
         let feeders = pairs.iter().map(|&(_, input)| input).zip(0..).collect();
         Self { links: links.collect(), feeders }
@@ -97,6 +100,21 @@ impl Carried {
     /// Forgets the values.
     pub fn clear(&mut self) {
         self.links.iter_mut().for_each(|link| link.held = None);
+    }
+
+    /// Makes the next move of a growing value give it room for just this length, if that is enough.
+    pub fn expect(&mut self, length: usize) {
+        self.links.iter_mut().for_each(|link| link.expected = length);
+    }
+
+    /// Shortens the values where they lie, if each grows in place and is at least this long.
+    /// Otherwise it changes nothing, and returns false.
+    pub fn truncate(&mut self, length: usize) -> bool {
+        let lengths = self.links.iter_mut().map(|link| {
+            Some(&mut link.held.as_mut()?.shape[link.axis?]).filter(|own| **own >= length)
+        });
+        let lengths = lengths.collect::<Option<Vec<_>>>();
+        lengths.map(|all| all.into_iter().for_each(|own| *own = length)).is_some()
     }
 
     /// Replaces the values for the inputs at these positions, which are carried and of the right

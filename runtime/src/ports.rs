@@ -95,8 +95,11 @@ impl Ports {
                 let [length, needed] = capacities;
                 let room = held.map_or(length, |held| held.capacity);
                 link.in_place = held.is_some() && needed <= room;
-                link.next.capacity =
-                    if link.in_place { room } else { needed + needed.max(LEAST_GROWTH) };
+                link.next.capacity = match link.in_place {
+                    true => room,
+                    false if (1..=link.expected).contains(&needed) => link.expected,
+                    false => needed + needed.max(LEAST_GROWTH),
+                };
                 capacities = [room, link.next.capacity];
             }
             for (symbol, capacity) in append.capacities.iter().zip(capacities) {

@@ -1,5 +1,6 @@
 //! `hf:` models: fetching from the Hugging Face Hub into its standard cache.
 
+use std::cell::OnceCell;
 use std::error::Error as _;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -25,21 +26,53 @@ pub(crate) fn fetch(name: &str, revision: Option<&str>, progress: bool) -> Resul
         [owner, repo, file] if is_plain(name) => (owner, repo, file),
         _ => bail!(Input, "'hf:{name}' is not of the form hf:OWNER/REPO/PATH"),
     };
-    let revision = revision.unwrap_or("main");
-    ensure!(is_plain(revision), Input, "'{revision}' is not a branch, a tag or a commit");
-    let hub = Hub::new(owner, repo, progress).map_err(|cause| explain(&cause))?;
-    let download = |file: &str, revision: &str| {
-        let place = format!("downloading hf:{owner}/{repo}/{file} at {revision}");
-        hub.download(file, revision).map_err(|error| error.at(place))
-    };
-    let model = download(file, revision)?;
-    let snapshot = model.ancestors().nth(file.split('/').count()).and_then(Path::file_name);
-    let commit = snapshot.unwrap_or_default().to_string_lossy();
-    let folder = file.rfind('/').map_or("", |slash| &file[..=slash]);
-    for data in crate::external_files(&model)? {
-        download(&format!("{folder}{data}"), &commit)?;
+    Repository::new(owner, repo, revision, progress)?.model(file)?
+}
+
+/// A file, or the error that says that the repository has no such file.
+pub(crate) type Found = Result<PathBuf>;
+
+/// The files of one commit, which is the one that the first file comes from.
+pub(crate) struct Repository {
+    hub: Hub,
+    name: String,
+    revision: String,
+    commit: OnceCell<String>,
+}
+
+impl Repository {
+    pub fn new(owner: &str, repo: &str, revision: Option<&str>, progress: bool) -> Result<Self> {
+        let (name, revision) = (format!("{owner}/{repo}"), revision.unwrap_or("main"));
+        ensure!(is_plain(&name), Input, "'{name}' is not the name of a repository");
+        ensure!(is_plain(revision), Input, "'{revision}' is not a branch, a tag or a commit");
+        let hub = Hub::new(owner, repo, progress).map_err(|cause| explain(&cause))?;
+        Ok(Self { hub, name, revision: revision.into(), commit: OnceCell::new() })
     }
-    Ok(model)
+
+    /// The path of a file in the cache.
+    pub fn file(&self, file: &str) -> Result<Found> {
+        ensure!(is_plain(file), Input, "'{file}' is not the name of a file in a repository");
+        let revision = self.commit.get().unwrap_or(&self.revision);
+        let place = format!("downloading hf:{}/{file} at {revision}", self.name);
+        let found = self.hub.download(file, revision).map_err(|error| error.at(&place))?;
+        if let Ok(path) = &found {
+            let snapshot = path.ancestors().nth(file.split('/').count()).and_then(Path::file_name);
+            self.commit.get_or_init(|| snapshot.unwrap_or_default().to_string_lossy().into());
+        }
+        Ok(found.map_err(|error| error.at(place)))
+    }
+
+    /// As [`Repository::file`], with a model's external data beside it.
+    pub fn model(&self, file: &str) -> Result<Found> {
+        let found = self.file(file)?;
+        if let Ok(model) = &found {
+            let folder = file.rfind('/').map_or("", |slash| &file[..=slash]);
+            for data in crate::external_files(model)? {
+                self.file(&format!("{folder}{data}"))??;
+            }
+        }
+        Ok(found)
+    }
 }
 
 /// Whether a name stays within the folder that the cache joins it to.
@@ -66,7 +99,7 @@ impl Hub {
         Ok(Self { repo: client.model(owner, repo), offline, patience, progress })
     }
 
-    fn download(&self, file: &str, revision: &str) -> Result<PathBuf> {
+    fn download(&self, file: &str, revision: &str) -> Result<Found> {
         let (begun, wait) = mpsc::channel();
         let style = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
         let style = ProgressStyle::with_template(style).expect("the template is valid");
@@ -83,17 +116,28 @@ impl Hub {
             let request = self.repo.download_file().filename(file).revision(revision);
             request.local_files_only(true).send()
         };
+        // Without an answer, the cache may still know the file, or know that there is none.
+        let recall = |unanswered: Error| match cached() {
+            Ok(path) => Ok(Ok(path)),
+            Err(HFError::EntryNotFound { .. }) => Ok(Err(unanswered)),
+            Err(_) => Err(unanswered),
+        };
         // The client asks for a file's metadata on a connection that takes no time limit.
         let announced = wait.recv_timeout(self.patience);
         if !offline && announced == Err(RecvTimeoutError::Timeout) {
-            return cached().map_err(|_| error!(Io, "timed out waiting for the server"));
+            return recall(error!(Io, "timed out waiting for the server"));
         }
         let path = match call.join().unwrap_or_else(|cause| panic::resume_unwind(cause)) {
-            Err(failure @ HFError::MalformedResponse { .. }) => cached().or(Err(failure)),
-            result => result,
+            Ok(path) => path,
+            Err(absent @ (HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. })) => {
+                return Ok(Err(explain(&absent)));
+            }
+            Err(failure @ (HFError::MalformedResponse { .. } | HFError::Request { .. })) => {
+                return recall(explain(&failure));
+            }
+            Err(failure) => return Err(explain(&failure)),
         };
-        let path = path.map_err(|failure| explain(&failure))?;
-        announced.map_or(Ok(()), |len| keep_if_whole(&path, len)).map(|()| path)
+        announced.map_or(Ok(()), |len| keep_if_whole(&path, len)).map(|()| Ok(path))
     }
 }
 

@@ -19,6 +19,8 @@ pub mod cli;
 mod compile;
 pub mod extend;
 pub mod files;
+#[cfg(feature = "generate")]
+mod generate;
 mod grad;
 #[cfg(feature = "hub")]
 mod hub;
@@ -41,6 +43,10 @@ mod weights;
 
 pub use check::{Comparison, Divergence, LayerLoss, Losses, NonFinite, check, check_quantized};
 pub use compile::{compile, emit};
+#[cfg(feature = "generate")]
+pub use generate::{
+    Completion, Finish, GenerateOptions, Generator, GeneratorOptions, Message, Prompt, Stream,
+};
 pub use grad::{GradOptions, grad, grad_with};
 pub use half::{bf16, f16};
 pub use load::{

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::fmt;
 
 use rustc_hash::FxHashSet;
-use tenfuse_ir::{ErrorKind, Result, RunOptions, Tensor, ensure, error};
+use tenfuse_ir::{ErrorKind, Result, RunOptions, Tensor, bail, ensure, error};
 use tenfuse_runtime::{Carried, Request};
 
 use crate::{Module, Outputs, Profile, ProfileOptions};
@@ -143,6 +143,55 @@ impl State {
         Ok(())
     }
 
+    /// A state with copies of the carried values, which goes on independently of this one.
+    pub fn fork(&self) -> Result<Self> {
+        let mut fork = Self::new(self.module.clone(), self.pairs.clone())?;
+        if let Values::Host(held) = &self.values {
+            fork.values = Values::Host(held.clone());
+            return Ok(fork);
+        }
+        for &(_, input) in self.pairs.iter().filter(|&&(_, input)| self.values.holds(input)) {
+            let name = &self.module.inputs()[input].name;
+            fork.set(&[(name.clone(), self.get(name)?)])?;
+        }
+        Ok(fork)
+    }
+
+    /// Keeps the first `length` positions of each carried value, along the axis on which it grows,
+    /// as if the later tokens had never been given. A value that grows in place is not copied.
+    ///
+    /// It fails, and changes nothing, if a value is shorter than that or does not grow.
+    pub fn truncate(&mut self, length: usize) -> Result<()> {
+        if let Values::Device(carried) = &mut self.values
+            && carried.truncate(length)
+        {
+            return Ok(());
+        }
+        let shortened = self.pairs.iter().map(|&(output, input)| {
+            let (from, to) = (&self.module.outputs()[output], &self.module.inputs()[input]);
+            let (name, value) = (&to.name, self.get(&to.name)?);
+            let sizes = from.ty.shape.iter().zip(&to.ty.shape).zip(value.shape()).enumerate();
+            let growing =
+                sizes.filter(|(_, ((new, old), _))| new != old && old.as_const().is_none());
+            let [(axis, (_, &own))] = Vec::from_iter(growing)[..] else {
+                bail!(Input, "'{name}' cannot be truncated, since it does not grow along one axis");
+            };
+            ensure!(length <= own, Input, "'{name}' has {own} positions, not {length}");
+            Ok((name.clone(), start_of(&value, axis, length)?))
+        });
+        let shortened: Vec<_> = shortened.collect::<Result<_>>()?;
+        self.set(&shortened)
+    }
+
+    /// Says how long the growing values will get, so that they move once at most, and take no
+    /// more room than that.
+    #[cfg(feature = "generate")]
+    pub(crate) fn expect(&mut self, length: usize) {
+        if let Values::Device(carried) = &mut self.values {
+            carried.expect(length);
+        }
+    }
+
     /// Forgets the carried values, so that the next call must give them again.
     pub fn reset(&mut self) {
         match &mut self.values {
@@ -150,6 +199,18 @@ impl State {
             Values::Host(_) => self.values = Values::new(&self.module, &self.pairs),
         }
     }
+}
+
+/// The first `length` positions along an axis.
+fn start_of(value: &Tensor, axis: usize, length: usize) -> Result<Tensor> {
+    let mut shape = value.shape().to_vec();
+    let step = shape[axis + 1..].iter().product::<usize>() * value.dtype().bytes();
+    let whole = std::mem::replace(&mut shape[axis], length) * step;
+    Tensor::from_fill(value.dtype(), &shape, |bytes| {
+        let runs = bytes.chunks_mut((length * step).max(1)).zip(value.bytes().chunks(whole.max(1)));
+        runs.for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
+        Ok(())
+    })
 }
 
 impl Values {

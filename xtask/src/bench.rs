@@ -19,14 +19,17 @@ const PYTORCH: &str = "pytorch";
 /// The race with PEFT.
 const LORA: &str = "lora";
 
+/// The script for generating text.
+const GENERATE: &str = "generate";
+
 /// What to race.
 #[derive(clap::Args)]
 pub struct Options {
     /// Only these models, or MODEL:CASE, and no other workloads; with --only, patterns of names
     cases: Vec<String>,
     /// Only the layers or the operators, which need no models, only what is quantised, only the
-    /// back end of torch.compile, or only fine-tuning with adapters
-    #[arg(long, value_name = "SUITE", value_parser = [SUITES[0], SUITES[1], QUANTIZED, PYTORCH, LORA])]
+    /// back end of torch.compile, only fine-tuning with adapters, or only generating text
+    #[arg(long, value_name = "SUITE", value_parser = [SUITES[0], SUITES[1], QUANTIZED, PYTORCH, LORA, GENERATE])]
     only: Option<String>,
     /// How many turns each engine takes on each case
     #[arg(long, default_value_t = 21)]
@@ -77,6 +80,7 @@ pub fn run(options: &Options) -> Result<()> {
     match options.only.as_deref() {
         Some(PYTORCH) => return pytorch(),
         Some(LORA) => return shell::run(&mut python(&["bench/lora.py"])),
+        Some(GENERATE) => return shell::run(&mut python(&["bench/generate.py"])),
         Some(QUANTIZED) => return quantized(),
         Some(name) => return suite(name),
         None => {}
@@ -99,6 +103,7 @@ pub fn run(options: &Options) -> Result<()> {
         quantized()?;
         pytorch()?;
         shell::run(&mut python(&["bench/lora.py"]))?;
+        shell::run(&mut python(&["bench/generate.py"]))?;
     }
     Ok(())
 }

@@ -41,6 +41,11 @@ pub fn run(full: bool) -> Result<()> {
         python::ray()?;
         libraries::test(&[])?;
         libraries::test_torch(&[])?;
+        for features in ["", "generate", "hub"] {
+            let check =
+                ["clippy", "--locked", "-p", "tenfuse", "--no-default-features", "--features"];
+            shell::run(cargo(&check).args([features, "--", "-D", "warnings"]))?;
+        }
         let mut package = cargo(&["package", "--allow-dirty"]);
         shell::run(package.args(everything))?;
     }

@@ -109,6 +109,9 @@ pub enum Command {
         #[arg(short, long, value_name = "PATH")]
         output: PathBuf,
     },
+    /// Stream text from a language model
+    #[cfg(feature = "generate")]
+    Generate(super::generate::Request),
     /// List the targets, and what an unavailable one needs
     Targets,
     /// Print a script that makes a shell complete commands and options
@@ -163,7 +166,7 @@ pub struct Model {
     keep_f32: Vec<String>,
     /// Store weights as 8-bit or 4-bit integers
     #[arg(long, value_name = "SCHEME")]
-    #[arg(value_parser = PossibleValuesParser::new(["int8", "int4"]).try_map(|name| name.parse::<Scheme>()))]
+    #[arg(value_parser = scheme())]
     pub quantize: Option<Scheme>,
     /// With --quantize: typical inputs, a file for each call, which give convolutions 8-bit activations
     #[arg(long, value_name = "FILE", num_args = 1.., requires = "quantize")]
@@ -257,6 +260,10 @@ impl Model {
     }
 }
 
+pub fn scheme() -> impl TypedValueParser<Value = Scheme> {
+    PossibleValuesParser::new(["int8", "int4"]).try_map(|name| name.parse::<Scheme>())
+}
+
 fn named<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), String> {
     let (name, value) = text.split_once('=').ok_or("expected a name, then '=', then a value")?;
     Ok((name.into(), value.parse().map_err(|cause: T::Err| cause.to_string())?))
@@ -267,12 +274,12 @@ fn seconds(text: &str) -> Result<f64, String> {
     seconds.ok_or("expected a number of seconds".into())
 }
 
-fn target(text: &str) -> Result<String, String> {
+pub fn target(text: &str) -> Result<String, String> {
     let known = crate::targets::is_name(text);
     known.then(|| text.into()).ok_or("expected auto, cpu, cuda, cuda:N or interp".into())
 }
 
-fn precision(text: &str) -> Result<DType, String> {
+pub fn precision(text: &str) -> Result<DType, String> {
     let half = [DType::F16, DType::BF16, DType::F32].into_iter().find(|half| half.name() == text);
     half.ok_or("expected f16, bf16 or f32".into())
 }
@@ -286,7 +293,7 @@ fn tensor_archive(text: &str) -> Result<PathBuf, String> {
     known.then(|| text.into()).ok_or("expected a name that ends in .npz or .safetensors".into())
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "generate"))]
 mod tests {
     use std::collections::BTreeMap;
 

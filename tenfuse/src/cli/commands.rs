@@ -50,6 +50,8 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
             ensure_other(&model.path, &output)?;
             Ok(crate::save(&crate::grad_with(&open(&model)?, &of, &wrt, &options)?, output)?)
         }
+        #[cfg(feature = "generate")]
+        Command::Generate(request) => super::generate::generate(&request, out),
         Command::Completions { shell } => {
             // The generator panics if it cannot write.
             let mut script = Vec::new();

@@ -3,6 +3,8 @@
 
 mod args;
 mod commands;
+#[cfg(feature = "generate")]
+mod generate;
 mod inputs;
 mod inspect;
 #[cfg(unix)]

@@ -3,7 +3,7 @@
 mod draft;
 mod numpy;
 mod safetensors;
-mod shards;
+pub(crate) mod shards;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -18,12 +18,25 @@ pub(crate) use self::draft::Draft;
 pub fn read_tensors(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     in_file(path.as_ref(), |path| match extension(path).as_str() {
         "npz" => numpy::read_archive(File::open(path).map_err(io_error)?),
-        "safetensors" => safetensors::read(fs::read(path).map_err(io_error)?),
-        "json" => shards::read(path),
+        "safetensors" => read_safetensors(path),
+        "json" => shards::read(path, &|file| in_file(&path.with_file_name(file), read_safetensors)),
         _ => bail!(
             Input,
             "named tensors must be in an .npz or .safetensors file, or an index of shards"
         ),
+    })
+}
+
+fn read_safetensors(path: &Path) -> Result<Vec<(String, Tensor)>> {
+    safetensors::read(fs::read(path).map_err(io_error)?.into())
+}
+
+/// The tensors of a `.safetensors` file, which stay where they lie in it.
+#[cfg(feature = "generate")]
+pub(crate) fn map_safetensors(path: &Path) -> Result<Vec<(String, Tensor)>> {
+    in_file(path, |path| {
+        let bytes = tenfuse_host::open_file(path, tenfuse_host::Hold::Mapped)?;
+        tenfuse_host::Sources::of([&*bytes]).guard(|| safetensors::read(bytes))
     })
 }
 

@@ -28,8 +28,7 @@ fn invalid(cause: SafeTensorError) -> Error {
     error!(Input, "not valid safetensors: {cause}")
 }
 
-pub(super) fn read(file: Vec<u8>) -> Result<Vec<(String, Tensor)>> {
-    let file = Bytes::from(file);
+pub(super) fn read(file: Bytes) -> Result<Vec<(String, Tensor)>> {
     let mut views = SafeTensors::deserialize(&file).map_err(invalid)?.tensors();
     views.sort_by(|(a, _), (b, _)| a.cmp(b));
     let tensors = views.into_iter().map(|(name, view)| {

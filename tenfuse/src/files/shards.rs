@@ -6,10 +6,12 @@ use std::path::{Component, Path};
 
 use tenfuse_ir::{Result, Tensor, ensure, error};
 
-use super::{in_file, io_error, safetensors};
+use super::io_error;
 
-/// The tensors that the index lists, by name.
-pub(super) fn read(index: &Path) -> Result<Vec<(String, Tensor)>> {
+type Tensors = Result<Vec<(String, Tensor)>>;
+
+/// The tensors that the index lists, by name. `open` gives those of the shard with a name.
+pub(crate) fn read(index: &Path, open: &dyn Fn(&str) -> Tensors) -> Tensors {
     let invalid = |cause| error!(Input, "not a safetensors index with a \"weight_map\": {cause}");
     let text = fs::read_to_string(index).map_err(io_error)?;
     let json = serde_json::from_str::<serde_json::Value>(text.trim_start_matches('\u{feff}'));
@@ -22,8 +24,7 @@ pub(super) fn read(index: &Path) -> Result<Vec<(String, Tensor)>> {
             let mut parts = Path::new(file).components();
             let inside = parts.all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
             ensure!(inside, Input, "the shard '{file}' is outside the index's folder");
-            let read = |path: &Path| safetensors::read(fs::read(path).map_err(io_error)?);
-            shards.insert(file, in_file(&index.with_file_name(file), read)?.into_iter().collect());
+            shards.insert(file, open(file)?.into_iter().collect());
         }
         let tensor = shards[&**file].get(name).cloned();
         Ok((
