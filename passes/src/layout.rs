@@ -187,7 +187,9 @@ fn inherited(
             continue;
         } else if is_given(graph, value) || fusion.home[value].is_some() {
             let found = order_of(shape, &address(graph.shape(value), &orders[value], &coords));
-            if found.is_some() {
+            // One column, of a join or of the updates of a scatter, says nothing of the order.
+            let is_flat = |(size, at): (&Size, &Size)| *size == 1 && at.as_const().is_none();
+            if found.is_some() && !graph.shape(value).iter().zip(&coords).any(is_flat) {
                 return found;
             }
         } else if op.is_view() || matches!(op, Op::Pad(_)) {

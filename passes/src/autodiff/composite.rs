@@ -59,7 +59,11 @@ impl Backward<'_> {
                 Ok(g.with(gradients::of_softmax(s.b, [wide, y], axes)?))
             }),
             Composite::LogSoftmax(axes) => self.pass(x, |s| {
-                let y = s.wide_result(composite, x, y)?;
+                let mut y = s.wide_result(composite, x, y)?;
+                // A loss picks a class, and the scatter that its gradient makes ends a kernel.
+                if matches!(s.b[s.b.base(g.value)].op, Op::Scatter(..)) {
+                    y = s.b.add(Op::Recall, &[y])?;
+                }
                 let weights = s.b.unary(Exp, y)?;
                 let (weights, wide) = (s.tamed(g, weights)?, s.widen(g.value)?);
                 Ok(g.with(gradients::of_log_softmax(s.b, [wide, weights], axes)?))

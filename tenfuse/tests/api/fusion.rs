@@ -101,3 +101,26 @@ fn a_large_product_of_constants_is_computed_once() {
     });
     assert!(folded.iter().zip(&plain).all(|(a, b)| (a - b).abs() < 1e-4 && a.abs() > 0.0));
 }
+
+#[test]
+fn a_value_is_stored_as_it_is_computed_if_its_readers_do_not_mind() {
+    let kernels = |text: &str| tenfuse::emit(&graph(text), "kernels", &cpu()).unwrap();
+    let read_by_columns = kernels(
+        "%x = input : f32[40, 24]
+         %g = tanh %x
+         %turned = transpose %g
+         %y = matmul %turned, %x
+         output %y",
+    );
+    assert!(read_by_columns.contains("matmul(b0 by [1, 24]"), "{read_by_columns}");
+    let scattered = kernels(
+        "%x = input : f32[40, 24]
+         %at = input : i64[40, 1]
+         %column = reduce %x, sum, [1]
+         %none = constant 0 : f32[40, 24]
+         %spread = scatter %none, %column, %at, [0, index], sum
+         %y = softmax %spread, [1]
+         output %y",
+    );
+    assert!(!scattered.contains("40*"), "{scattered}");
+}
