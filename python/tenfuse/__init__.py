@@ -19,6 +19,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._generate import Completion, Generator
+from ._grad import grad
 from ._graph import Graph, Port, load
 from ._lora import load_lora, lora, merge_lora, save_lora
 from ._module import Module, Profile, State, compile
@@ -47,7 +48,7 @@ from ._session_options import (
 )
 from ._torch import from_torch
 from ._trace import Spec, trace
-from ._train import Trainer, grad
+from ._train import Trainer
 from ._var import Size, Var
 
 __version__ = _native.VERSION

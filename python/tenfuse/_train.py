@@ -1,4 +1,4 @@
-"""Gradients, and training."""
+"""Training."""
 
 from __future__ import annotations
 
@@ -15,27 +15,6 @@ from ._module import Profile, by_name, compile_options, mark_applied, terms
 from .optim import SGD, Adam, Constant, Group, Optimizer, Schedule
 
 Batch = Mapping[str, object]
-
-
-def grad(
-    graph: Graph | Source, of: str, wrt: str | Iterable[str], *, cotangent: str | None = None
-) -> Graph:
-    """Give a graph one more output, "d{of}_d{name}", for each input or weight that `wrt` names.
-
-    A name that is an integer, or that `of` does not depend on, gets zeros. The result can be
-    differentiated again.
-
-    Args:
-        graph: A graph, or anything that `load` takes.
-        of: The output to differentiate. It is summed unless it is a scalar.
-        wrt: The names of inputs and weights.
-        cotangent: The name for a new input, of the type of `of`, that weighs its elements. The
-            results are then vector-Jacobian products.
-    """
-    check_name("of", of)
-    if cotangent is not None:
-        check_name("cotangent", cotangent)
-    return Graph(as_graph(graph)._native.grad(of, as_names("wrt", wrt), cotangent))
 
 
 class Trainer:
@@ -159,13 +138,13 @@ class Trainer:
 
         `lr` is a learning rate for this step alone, in place of the schedule; those of groups
         change in proportion. `memory_limit` is as in `Module.run`. An update whose gradient is not
-        finite is left out, with a warning unless the loss is scaled.
+        finite is left out, with a warning unless lowering the loss scale may mend it.
         """
         skipped = self.skipped
         receipt: list[list[tuple[str, _native.Output]]] = []
         try:
             self._native.step(lend(inputs), as_number("lr", lr), terms(memory_limit), receipt)
-            if self.skipped > skipped and self.loss_scale is None:
+            if self.skipped > skipped and (self.loss_scale or 0) < 1:
                 message = f"step {self.steps} made no update, since its gradient is not finite"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             return by_name(receipt[0])
@@ -212,6 +191,7 @@ class Trainer:
         every = None if save_every is None else as_count("save_every", save_every, 1)
         course = _native.Course(self._native, as_count("epochs", epochs), path, every)
         hidden, losses = None if progress is None else not progress, []
+        updates = self.updates
         try:
             while position := course.next_epoch():
                 (epoch, done), count = position, 0
@@ -225,6 +205,12 @@ class Trainer:
                 course.after_epoch(count)
         finally:
             course.save()
+        if epochs and not losses:
+            message = f"the checkpoint had finished all {epochs} epochs, so no step was taken"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        elif losses and self.updates == updates:
+            message = f"the {len(losses)} steps of the run made no update"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return losses
 
     def profile(self, inputs: Mapping[str, object]) -> Profile:

@@ -117,7 +117,7 @@ def test_an_update_whose_gradient_is_not_finite_is_left_out(accumulate):
         return Trainer(classifier(nn.BatchNorm1d(5)), optim.Adam(lr=0.1), accumulate=accumulate)
 
     trainer, untouched = make(), make()
-    with pytest.warns(RuntimeWarning, match=f"step {accumulate} made no update"):
+    with pytest.warns(RuntimeWarning, match=f"step {accumulate} made no update|of the run"):
         trainer.fit(
             [BATCHES[0] | {"x": np.full((4, 3), np.nan, np.float32)}, *BATCHES][:accumulate]
         )
@@ -160,7 +160,28 @@ def test_evaluation_uses_the_present_weights_and_no_dropout():
     with pytest.raises(tenfuse.InputError, match="every output needs one of the inputs 'x'"):
         trainer.predict({"label": LABELS})
     with pytest.raises(tenfuse.InputError, match="no input 'z'"):
-        trainer.predict({"x": X, "z": X})
+        trainer.predict({"z": X})
+
+
+def test_a_branch_does_not_need_the_sizes_of_the_labels():
+    def forward(x, label):
+        y = ops.cond(x.sum() > 0, layer, lambda x: x * 2, (x,))
+        return {"y": y, "loss": y.sum() * label.sum()}
+
+    layer = nn.Linear(3, 3)
+    graph = tenfuse.trace(forward, x=Spec(("n", 3), "float32"), label=Spec(("m",), "float32"))
+    assert_same(Trainer(graph, optim.SGD()).predict({"x": -abs(X)}), {"y": -2 * abs(X)})
+
+
+def test_accumulation_can_start_from_a_checkpoint_without_it(tmp_path):
+    first = Trainer(classifier(), optim.Adam(lr=0.1))
+    second = Trainer(classifier(), optim.Adam(lr=0.1), accumulate=4)
+    first.step(BATCHES[0])
+    first.save_checkpoint(tmp_path / "run.safetensors")
+    second.load_checkpoint(tmp_path / "run.safetensors")
+    first.step({"x": X, "label": LABELS})
+    second.fit(BATCHES)
+    assert_same(first.weights(), second.weights(), atol=1e-6)
 
 
 @pytest.mark.parametrize("stop", [0, 3, 4, 6])
@@ -184,7 +205,11 @@ def test_a_run_that_is_broken_off_resumes_bit_for_bit(tmp_path, stop):
         make().fit(broken, 3, path)
     assert resumed.fit(shuffled, 3, path) == losses[stop:]
     assert_same(resumed.weights(), whole.weights())
-    assert make().fit(shuffled, 3, path) == []
+    with pytest.warns(RuntimeWarning, match="had finished all 3 epochs"):
+        assert make().fit(shuffled, 3, path) == []
+    resumed.step(BATCHES[0])
+    with pytest.raises(tenfuse.InputError, match="its 12 steps would undo the trainer's 13"):
+        resumed.fit(shuffled, 4, path)
     assert all(map(math.isfinite, losses))
 
 

@@ -28,13 +28,15 @@ def traced():
     return tenfuse.trace(Net(), x=Spec(("n", 6, 40), "float32"))
 
 
-def parsed(body, ports="(float[n, 6, 40] x) => (float[n, 6, 16] y)", **weights):
-    head = f'<ir_version: 10, opset_import: ["" : 21]> g {ports}'
+def parsed(body, ports="(float[n, 6, 40] x) => (float[n, 6, 16] y)", names=(), **weights):
+    head = f'<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]> g {ports}'
     model = onnx.parser.parse_model(f"{head} {{ {body} }}")
     for name, value in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
     for node in model.graph.node:
         node.name = f"/net/{node.output[0]}/{node.op_type}"
+    for node, name in zip(model.graph.node, names, strict=False):
+        node.name = name
     return tenfuse.load(model)
 
 
@@ -62,6 +64,16 @@ def static():
     return parsed(body, wup=codes(40, 64), wdown=codes(64, 16), **numbers)
 
 
+def in_blocks():
+    layer = "{1} = com.microsoft.MatMulNBits<K = {2}, N = {3}, block_size = 32>({0}, w{1}, s{1}) "
+    body = layer.format("x", "up", 40, 64) + layer.format("up", "down", 64, 16)
+    weights = {}
+    for name, rows in (("up", 64), ("down", 16)):
+        weights[f"w{name}"] = RANDOM.integers(0, 256, (rows, 2, 16), np.uint8)
+        weights[f"s{name}"] = np.full(2 * rows, 0.03, np.float32)
+    return parsed(body + "y = Identity(down)", **weights)
+
+
 def on_the_left():
     body = """t = Transpose<perm = [0, 2, 1]>(x)
         up = MatMul(a, t)
@@ -77,6 +89,7 @@ MODELS = {
     "int8": lambda: tenfuse.quantize(traced(), "int8"),
     "dynamic": dynamic,
     "static": static,
+    "blocks": in_blocks,
     "left": on_the_left,
 }
 
@@ -100,7 +113,7 @@ def test_adapters_train_save_load_and_merge(kind, tmp_path):
     base = MODELS[kind]()
     adapted = tenfuse.lora(base, ["up", "*down*"], rank=4, alpha=6)
     # The rounding of activations to eight bits is all that may differ.
-    close = 1e-5 if kind in ("float", "left") else 0.06
+    close = 1e-5 if kind in ("float", "blocks", "left") else 0.06
     np.testing.assert_allclose(answer(adapted), answer(base), atol=close)
 
     trainer, losses = trained(adapted)
@@ -160,6 +173,40 @@ def test_merging_leaves_a_tied_embedding_alone():
     assert {port.name for port in merged.weights} == {"table", "net.head.weight"}
     got = tenfuse.compile(merged).run(batch)["y"]
     np.testing.assert_allclose(got, trainer.evaluate(batch)["y"], rtol=1e-4, atol=1e-6)
+
+
+SQUARE = "(float[n, 8] x) => (float[n, 8] y)"
+TWICE = "h = MatMul(x, w) y = MatMul(h, w)"
+BRANCHES = """total = ReduceSum<keepdims = 0>(x)  c = Greater(total, total)
+    y = If(c) <then_branch = a() => (float[n, 8] p) { ["/fc/MatMul"] p = MatMul(x, w) },
+               else_branch = b() => (float[n, 8] q) { ["/fc/MatMul"] q = MatMul(x, v) }>"""
+
+
+@pytest.mark.parametrize(
+    ("body", "names", "modules"),
+    [
+        (TWICE, ["/fc/MatMul", "/fc_1/MatMul"], {"fc"}),
+        ("h = MatMul(x, w) y = MatMul(h, v)", ["/fc/MatMul", "/fc_1/MatMul"], {"fc", "fc_1"}),
+        (TWICE, ["/net/net.0/MatMul", "/net/net.1/MatMul"], {"net.0", "net.1"}),
+        ("h = MatMul(x, w) y = Gemm<transB = 1>(h, w)", ["a", "b"], {"w", "w.1"}),
+        ("h = MatMul(row, w) y = Add(x, h)", ["/fc/MatMul"], {"fc"}),
+        (BRANCHES, [], {"fc", "fc.1"}),
+    ],
+)
+def test_each_module_has_one_adapter_and_merges_it(body, names, modules):
+    w, v = RANDOM.standard_normal((2, 8, 8), np.float32)
+    adapted = tenfuse.lora(parsed(body, SQUARE, names, w=w, v=v, row=w[:1]), "*", rank=2)
+    trainer, batch = Trainer(adapted, optim.Adam(lr=0.1)), {"x": v}
+    assert {port.name.partition(".lora_")[0] for port in trainer.parameters} == modules
+    trainer.fit([batch] * 2)
+    got = tenfuse.compile(tenfuse.merge_lora(trainer.graph())).run(batch)["y"]
+    np.testing.assert_allclose(got, trainer.evaluate(batch)["y"], atol=1e-3)
+
+
+def test_batch_norms_stay_as_they_are_beside_adapters():
+    model = nn.Sequential(nn.Linear(40, 8), nn.BatchNorm1d(8))
+    graph = tenfuse.lora(tenfuse.trace(model, x=Spec(("n", 40), "float32")), "0")
+    assert Trainer(graph, optim.SGD()).weights().keys() == {"0.lora_A.weight", "0.lora_B.weight"}
 
 
 def test_mistakes_are_named(tmp_path):

@@ -50,18 +50,30 @@ impl Graph {
         let is_known = |symbol: &Arc<str>| {
             given.contains(symbol) || binders.get(symbol).is_some_and(Option::is_some)
         };
+        let is_lost = |symbol: &Arc<str>| binders.contains_key(symbol) && !is_known(symbol);
         let outputs = self.outputs.iter().filter(|output| {
             let (needed, mut symbols) =
                 (self.needed_for([output.value].into_iter()), Symbols::default());
             for (_, node) in self.nodes().filter(|&(value, _)| needed[value]) {
-                node.ty.shape.iter().for_each(|size| collect(size, &mut symbols));
-                node.op
-                    .clone()
-                    .sizes_mut()
-                    .into_iter()
-                    .for_each(|size| collect(size, &mut symbols));
+                let called = if let Op::Control(it, _) = &node.op {
+                    self.reached(it.functions())
+                } else {
+                    Default::default()
+                };
+                let functions =
+                    Vec::from_iter(called.into_iter().map(|name| &self.functions[name]));
+                symbols.extend(functions.iter().flat_map(|it| it.guards.iter().flat_map(guarded)));
+                for node in functions.iter().flat_map(|it| it.nodes()).map(|it| it.1).chain([node])
+                {
+                    node.ty.shape.iter().for_each(|size| collect(size, &mut symbols));
+                    node.op
+                        .clone()
+                        .sizes_mut()
+                        .into_iter()
+                        .for_each(|size| collect(size, &mut symbols));
+                }
             }
-            dropped.iter().all(|input| !needed[input.value]) && symbols.iter().all(is_known)
+            dropped.iter().all(|input| !needed[input.value]) && !symbols.iter().any(is_lost)
         });
         let outputs = Vec::from_iter(outputs.map(|output| output.name.clone()));
         ensure!(
@@ -86,7 +98,11 @@ impl Graph {
         }
         let mut guards = part.guards.iter().filter(|guard| guarded(guard).iter().all(is_known));
         guards.try_for_each(|guard| b.guard(guard.clone()))?;
-        part.functions.iter().try_for_each(|(name, function)| b.define(name, function.clone()))?;
+        for (name, function) in part.functions.iter() {
+            let mut function = function.clone();
+            function.inherited.retain(|symbol| !is_lost(symbol));
+            b.define(name, function)?;
+        }
         part.outputs.iter().try_for_each(|output| b.output(&output.name, copies[&output.value]))?;
         b.finish()
     }

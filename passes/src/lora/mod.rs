@@ -2,33 +2,24 @@
 
 mod layer;
 mod merge;
+mod names;
 mod unround;
+
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use tenfuse_ir::{BinaryOp, Builder, Composite, Graph, Op, Real, Result, Tensor, Value};
 
-use self::layer::{Layer, Names};
 pub use self::merge::merge;
+pub use self::names::Candidate;
 use self::unround::unround;
-use crate::fixed::{beneath, fixed_values};
+use crate::fixed::beneath;
 use crate::pattern::Pattern;
 use crate::rewrite::rewrite;
 use crate::training::defaults_to_weights;
 
 /// What follows a module's path in the names of A and B, as in PEFT.
 pub const SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
-
-/// A layer that could take an adapter.
-pub struct Candidate<'a> {
-    /// The path of its module, such as `model.layers.0.mlp.up_proj`.
-    pub module: &'a str,
-    /// The names of its weight and of its node.
-    pub names: &'a [&'a str],
-    /// The width of what it takes.
-    pub inputs: usize,
-    /// The width of what it gives.
-    pub outputs: usize,
-}
 
 /// The values of one adapter.
 #[derive(Clone)]
@@ -41,46 +32,49 @@ pub struct Adapter {
     pub dropout: f64,
 }
 
-/// Gives an adapter to each layer for which `choose` has one. No other weight stays trainable. A layer
-/// that is used twice is offered twice, under one name.
-pub fn adapt(
-    graph: &Graph,
-    choose: &mut dyn FnMut(&Candidate) -> Result<Option<Adapter>>,
-) -> Result<Graph> {
-    let graph = defaults_to_weights(graph, &|input| graph[input.value].ty.rank() > 0)?;
-    graph.map_functions(|function| {
-        let function = &unround(function)?;
-        let fixed = fixed_values(function);
-        let (names, mut matrices) =
-            (Names::new(function, &fixed), FxHashMap::<_, Vec<_>>::default());
-        rewrite(function, |b, site| {
-            if let Op::Weight { name, tensor, lineage, .. } = &site.node.op {
-                let frozen = Op::weight_with(name.clone(), tensor.clone(), false, lineage.clone());
-                return b.add(frozen, &[]).map(Some);
-            }
-            let layer = Layer::of(function, site.value, &|value| fixed[value]);
-            let Some((layer, leaf)) = layer.and_then(|x| Some((x, x.leaf(function)?))) else {
-                return Ok(None);
-            };
-            let (mut module, names) = names.of(site.value, leaf);
-            // Slices of one weight are different layers.
-            let identity = match &function[layer.matrix].op {
-                Op::Weight { name, .. } => Ok(name.clone()),
-                _ => Err(layer.matrix),
-            };
-            let known = matrices.entry(module.clone()).or_default();
-            let position = known.iter().position(|own| *own == identity).unwrap_or(known.len());
-            known.extend((position == known.len()).then_some(identity));
-            if position > 0 {
-                module = format!("{module}.{position}");
-            }
-            let Layer { inputs, outputs, .. } = layer;
-            let candidate = Candidate { module: &module, names: &names, inputs, outputs };
-            let Some(adapter) = choose(&candidate)? else { return Ok(None) };
-            let y = b.copy(site.node, site.inputs);
-            add_term(b, [site.copy_of(layer.x), y], layer.is_left, &module, &adapter).map(Some)
+/// A graph that is ready for adapters.
+pub struct Adaptable {
+    graph: Graph,
+    /// Each use of each of its layers.
+    pub layers: Vec<Candidate>,
+}
+
+/// The functions of a graph and then itself, in the order of [`Graph::map_functions`].
+fn parts(graph: &Graph) -> Vec<&Graph> {
+    graph.functions().values().chain([graph]).collect()
+}
+
+impl Adaptable {
+    /// Finds the layers.
+    pub fn new(graph: &Graph) -> Result<Self> {
+        let graph = defaults_to_weights(graph, &|input| graph[input.value].ty.rank() > 0)?;
+        let graph = graph.map_functions(unround)?;
+        Ok(Self { layers: names::candidates(&parts(&graph)), graph })
+    }
+
+    /// The graph with an adapter for each of these modules. No other weight stays trainable.
+    pub fn adapt(&self, adapters: &BTreeMap<String, Adapter>) -> Result<Graph> {
+        let layers = FxHashMap::from_iter(self.layers.iter().map(|layer| (layer.place, layer)));
+        let mut positions = 0..;
+        self.graph.map_functions(|function| {
+            let part = positions.next().unwrap_or_default();
+            rewrite(function, |b, site| {
+                if let Op::Weight { name, tensor, lineage, .. } = &site.node.op {
+                    let frozen =
+                        Op::weight_with(name.clone(), tensor.clone(), false, lineage.clone());
+                    return b.add(frozen, &[]).map(Some);
+                }
+                let found = layers
+                    .get(&(part, site.value))
+                    .and_then(|it| Some((it, adapters.get(&it.module)?)));
+                let Some((Candidate { module, layer, .. }, adapter)) = found else {
+                    return Ok(None);
+                };
+                let y = b.copy(site.node, site.inputs);
+                add_term(b, [site.copy_of(layer.x), y], layer.is_left, module, adapter).map(Some)
+            })
         })
-    })
+    }
 }
 
 fn add_term(
@@ -129,7 +123,7 @@ fn term_of(graph: &Graph, sum: Value) -> Option<(&str, Adapter)> {
 }
 
 /// The adapters that a graph has, each with its module.
-pub fn adapters(graph: &Graph) -> std::collections::BTreeMap<&str, Adapter> {
-    let parts = [graph].into_iter().chain(graph.functions().values());
+pub fn adapters(graph: &Graph) -> BTreeMap<&str, Adapter> {
+    let parts = parts(graph).into_iter();
     parts.flat_map(|part| part.nodes().filter_map(|(value, _)| term_of(part, value))).collect()
 }

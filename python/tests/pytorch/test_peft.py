@@ -52,3 +52,18 @@ def test_adapters_follow_peft_and_pass_both_ways(kind, tmp_path):
         want = peft.PeftModel.from_pretrained(base(), tmp_path / "last")(**batches[0]).logits
     merged = tenfuse.compile(tenfuse.merge_lora(trainer.graph()))
     np.testing.assert_allclose(merged.run(batches[0])["logits"], want, atol=1e-5)
+
+
+def test_whole_weights_that_peft_saves_are_loaded(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2))
+    x = torch.randn(3, 4)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    config = peft.LoraConfig(target_modules=["0"], modules_to_save=["2"], use_rslora=True)
+    theirs = peft.get_peft_model(model, config)
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, theirs.parameters()):
+            parameter.normal_(std=0.1)
+        theirs.save_pretrained(tmp_path)
+        ours = tenfuse.compile(tenfuse.load_lora(tmp_path / "model.pt2", tmp_path))
+        np.testing.assert_allclose(ours.run({"input": x})["output"], theirs(x), atol=1e-6)

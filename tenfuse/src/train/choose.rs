@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 use tenfuse_ir::graph::{Input, Lineage};
 use tenfuse_ir::{Graph, Result, Tensor, ensure};
+use tenfuse_passes::lora::adapters;
 use tenfuse_passes::training::{
     defaults_to_weights, freeze_except, lineages, running_statistics, trainable_weights,
 };
@@ -69,7 +70,8 @@ pub(super) fn choose(graph: &Graph, options: &TrainOptions) -> Result<(Weights, 
         wanted && tensor.dtype().is_float() && !is_frozen(name) && !kept.contains(name)
     });
     ensure!(!all.is_empty(), Input, "the model has no weight to train");
-    if options.inference_mode {
+    // Adapters are saved alone, so nothing else may change beside them.
+    if options.inference_mode || !adapters(graph).is_empty() {
         return Ok((all, Vec::new()));
     }
     Ok((all, running_statistics(&freeze_except(graph, &|name| !is_frozen(name))?)))

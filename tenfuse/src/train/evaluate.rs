@@ -2,6 +2,7 @@
 
 use tenfuse_ir::graph::{Given, Scope};
 use tenfuse_ir::{Result, RunOptions, Tensor};
+use tenfuse_passes::no_such;
 
 use super::Trainer;
 use crate::variants::call;
@@ -54,6 +55,10 @@ impl Trainer {
         }
         let mut names = Vec::from_iter(inputs.iter().map(|(name, _)| name.as_ref().to_owned()));
         names.sort_unstable();
+        let known = self.model.graph.inputs().iter().map(|input| input.name.as_str());
+        if let Some(name) = names.iter().find(|&name| known.clone().all(|own| own != name)) {
+            return Err(no_such("input", name, known));
+        }
         let module = match self.evaluator.part.take().filter(|(own, _)| *own == names) {
             Some((_, module)) => module,
             None => {

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 use tenfuse_ir::{Result, RunOptions, Tensor, ensure};
 
-use super::{StepOptions, Trainer, checkpoint};
+use super::checkpoint::{self, Checkpoint};
+use super::{StepOptions, Trainer};
 use crate::Outputs;
 
 /// How long a run goes between two checkpoints, unless it is told a number of steps.
@@ -84,12 +85,20 @@ impl Course {
         trainer.position = [0; 2];
         if let Some(path) = &options.checkpoint {
             checkpoint::check_name(path)?;
-            // Writing at once shows a path that cannot be written, before any work is lost.
             if path.exists() {
-                trainer.load_checkpoint(path)
+                let (saved, own) = (Checkpoint::read(path)?, trainer.steps);
+                ensure!(
+                    own <= saved.steps,
+                    Input,
+                    "{}: going on from its {} steps would undo the trainer's {own}; name another file",
+                    path.display(),
+                    saved.steps
+                );
+                trainer.go_on_from(saved, path)?;
             } else {
-                trainer.save_checkpoint(path)
-            }?;
+                // Writing at once shows a path that cannot be written, before any work is lost.
+                trainer.save_checkpoint(path)?;
+            }
         }
         let origin = trainer.steps.wrapping_sub(trainer.position[1]);
         Ok(Self { options: options.clone(), origin, saved: (trainer.position, Instant::now()) })

@@ -276,8 +276,11 @@ impl Trainer {
     ///
     /// A damaged file is refused, and a failure changes nothing.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let checkpoint @ Checkpoint { steps, seed, position, .. } = Checkpoint::read(path)?;
+        self.go_on_from(Checkpoint::read(path.as_ref())?, path.as_ref())
+    }
+
+    fn go_on_from(&mut self, checkpoint: Checkpoint, path: &Path) -> Result<()> {
+        let Checkpoint { steps, seed, position, .. } = checkpoint;
         let Resumed { state, restored } =
             self.resume(checkpoint).map_err(|error| error.at(path.display()))?;
         let mut store = self.store.with_values(state);

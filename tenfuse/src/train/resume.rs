@@ -6,7 +6,7 @@ use tenfuse_ir::{Result, Tensor, TensorType, ensure, list};
 use tenfuse_passes::training::lineages;
 
 use super::checkpoint::{Checkpoint, Tensors};
-use super::{Named, Trainer, counters};
+use super::{Named, Trainer, counters, step};
 
 /// What a trainer takes from a checkpoint.
 pub(super) struct Resumed {
@@ -83,6 +83,7 @@ impl Trainer {
                 Some(tensor) => {
                     faults.push(format!("'{}' is {}, not {}", port.name, tensor.ty(), port.ty));
                 }
+                None if step::may_start_late(&port.name) => {}
                 None => faults.push(format!("'{}' is missing", port.name)),
             }
         }

@@ -47,6 +47,11 @@ fn slot(slot: &str, parameter: &str) -> String {
     format!("optimizer.{slot}.{parameter}")
 }
 
+/// Whether a slot may be missing from a checkpoint, which then had another accumulation or precision.
+pub(super) fn may_start_late(name: &str) -> bool {
+    [GRADIENT, REMAINDER].iter().any(|kind| name.starts_with(&slot(kind, "")))
+}
+
 /// What a step does.
 #[derive(Clone)]
 pub(super) struct Recipe {
@@ -220,7 +225,7 @@ impl Recipe {
                 let scheduled = self.options.schedule.factor(made) * own;
                 let in_proportion = match usual {
                     _ if own == usual => given,
-                    0.0 => given.like(own),
+                    0.0 => given.like(own).unless(given.equals(0.0), 0.0),
                     _ => given * (own / usual),
                 };
                 in_proportion.unless(given.differs(given), scheduled)
