@@ -4,6 +4,8 @@ import argparse
 import os
 import sys
 
+from .check import on_tenfuse
+from .export import exported
 from .report import Report
 from .workers import check_all
 
@@ -23,11 +25,14 @@ def main() -> int:
     parser = argparse.ArgumentParser("cargo xtask fuzz-onnx", description="See docs/testing.md.")
     parser.add_argument("--seeds", type=_seeds, default="0..52000", help="such as 0..100,252")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes")
+    parser.add_argument("--export", action="store_true", help="run each model's export instead")
     options = parser.parse_args()
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
     report = Report()
-    for outcome in check_all(options.seeds, options.jobs):
+    for outcome in check_all(
+        options.seeds, options.jobs, exported if options.export else on_tenfuse
+    ):
         if outcome.failure:
             print(f"seed {outcome.seed}: {outcome.failure.kind}", file=sys.stderr)
         report.add(outcome)

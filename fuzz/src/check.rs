@@ -9,6 +9,7 @@ use tenfuse_ir::{DType, Error, Graph, Result, Target, Tensor};
 use tenfuse_passes::Pipeline;
 
 use crate::data::{Call, is_large};
+use crate::export::check_export;
 use crate::judge::Judge;
 use crate::{Guarded, Placement, Rng};
 
@@ -23,6 +24,8 @@ pub enum Backend {
     Widths,
     /// A GPU, real or simulated, at one level: mostly the highest, since compiling is slow.
     Cuda,
+    /// The interpreter, on the graph as it comes back from an ONNX file.
+    Onnx,
 }
 
 /// How much was compared. A run in which most calls are refused, or most elements are NaN or let
@@ -67,6 +70,7 @@ impl Backend {
         let mut rng = Rng::keyed(seed, "setups");
         let levels = match self {
             Self::Cpu => vec![0, 1, 2, 3],
+            Self::Onnx => return Vec::new(),
             Self::Widths => vec![3; WIDTHS.len()],
             Self::Cuda => vec![rng.pick(&[0, 1, 2, 3, 3, 3, 3, 3, 3, 3, 3, 3])],
         };
@@ -109,7 +113,7 @@ impl Backend {
 
     fn compile(self, graph: &Graph, setup: Setup, options: &CompileOptions) -> Result<Module> {
         let target: Box<dyn Target> = match self {
-            Self::Cpu | Self::Widths => {
+            Self::Cpu | Self::Widths | Self::Onnx => {
                 Box::new(CpuTarget::new(Some(setup.threads))?.with_width(setup.width))
             }
             Self::Cuda => Box::new(CudaTarget::new(0, None, false, None)?),
@@ -133,6 +137,9 @@ pub fn check_with(
     backend: Backend,
     options: &CompileOptions,
 ) -> Result<Tally, String> {
+    if backend == Backend::Onnx {
+        return check_export(graph, seed, options);
+    }
     let reopened = || tenfuse::load_bytes(tenfuse::save_to_bytes(graph)?);
     let subject = if Rng::keyed(seed, "saved").chance(8) { reopened() } else { Ok(graph.clone()) };
     let subject = subject.map_err(|error| format!("saving and loading: {error}"))?;
@@ -164,7 +171,10 @@ pub fn check_with(
     Ok(tally)
 }
 
-fn compare(judge: &mut Judge, outputs: Result<&Outputs, &Error>) -> Result<Tally, String> {
+pub(crate) fn compare(
+    judge: &mut Judge,
+    outputs: Result<&Outputs, &Error>,
+) -> Result<Tally, String> {
     let call = Tally { calls: 1, ..Tally::default() };
     match (outputs, &judge.expected) {
         (Ok(outputs), Ok(expected)) => {

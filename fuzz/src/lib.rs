@@ -5,6 +5,7 @@
 
 mod check;
 mod data;
+mod export;
 mod generate;
 mod guarded;
 mod judge;

@@ -12,6 +12,7 @@ import pytest
 from onnx_graphs import schemas
 from onnx_graphs.check import check, on_tenfuse
 from onnx_graphs.differences import LISTED
+from onnx_graphs.export import exported
 from onnx_graphs.generate import generate
 from onnx_graphs.node import HINTS
 from onnx_graphs.report import Report
@@ -28,6 +29,27 @@ def test_a_few_hundred_models_agree() -> None:
     report = Report(check_all(range(300), jobs=2))
     assert not report.failures, report.faults()
     assert report.runs > 280
+
+
+def test_their_exports_agree() -> None:
+    report = Report(check_all(range(200), jobs=2, engine=exported))
+    assert not report.failures, report.faults()
+    assert report.runs > 180
+
+
+def test_a_wrong_export_is_found(monkeypatch: pytest.MonkeyPatch) -> None:
+    save = tenfuse.Graph.save
+
+    def spoil(graph: tenfuse.Graph, path: Path) -> None:
+        save(graph, path)
+        if path.suffix == ".onnx":
+            model = onnx.load(path)
+            for node in model.graph.node:
+                node.op_type = node.op_type.replace("Sigmoid", "Tanh")
+            onnx.save(model, path)
+
+    monkeypatch.setattr(tenfuse.Graph, "save", spoil)
+    assert Report(check(seed, exported) for seed in seeds_for("Sigmoid")[:3]).failures
 
 
 def test_every_operator_has_a_hint() -> None:

@@ -1,4 +1,4 @@
-//! ONNX import for tenfuse.
+//! ONNX import and [export] for tenfuse.
 //!
 //! A model's file and its external data are mapped, and weights stay where they lie, so the time
 //! to import depends on the number of nodes alone. Each operator has a line in a table, which reads its
@@ -12,6 +12,7 @@ mod bulk;
 mod call;
 mod control;
 pub mod custom;
+pub mod export;
 mod external;
 mod file;
 mod fit;

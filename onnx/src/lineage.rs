@@ -12,8 +12,8 @@ use tenfuse_ir::{Op, Tensor};
 
 use crate::proto::{Entry, Model, ValueInfo};
 
-const KIND: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
-const FOLDED_FROM: &str = "pkg.onnxscript.optimizer.folded_from";
+pub(crate) const KIND: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
+pub(crate) const FOLDED_FROM: &str = "pkg.onnxscript.optimizer.folded_from";
 const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
 
 /// For each initializer, whether it comes from parameters, if that is known, and its lineage.

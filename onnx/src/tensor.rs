@@ -36,6 +36,11 @@ pub(crate) fn dtype(code: i64) -> Result<DType> {
     })
 }
 
+/// The number of an element type in `TensorProto.DataType`.
+pub(crate) fn code(wanted: DType) -> i64 {
+    (1..=16).find(|&code| dtype(code).is_ok_and(|own| own == wanted)).expect("ONNX has each type")
+}
+
 /// The type that holds each element of a 4-bit integer type, if this is one.
 pub(crate) fn nibble_holder(code: i64) -> Option<DType> {
     match code {

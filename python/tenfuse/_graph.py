@@ -87,7 +87,7 @@ class Graph:
         return Graph(self._native.specialize(lend(inputs)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as `.tfx`, or as `.tfir` with a `.safetensors` file beside it.
+        """Write the model as `.tfx` or `.onnx`, or as `.tfir` with a `.safetensors` file beside it.
 
         If this fails, an existing file is left as it was.
         """

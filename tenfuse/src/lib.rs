@@ -60,6 +60,8 @@ pub use operator::{Attribute, OnnxNode};
 pub use options::CompileOptions;
 pub use profile::{GroupBy, HardwareCounters, Profile, ProfileOptions, Row, RowKind};
 pub use quantize::{QuantizeOptions, Scheme, quantize, quantize_with};
+#[doc(hidden)]
+pub use save::save_onnx;
 pub use save::{save, save_to_bytes, save_with};
 pub use state::State;
 pub use targets::{TargetInfo, targets};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tenfuse_ir::graph::Extras;
 use tenfuse_ir::{Graph, Result, bail, ensure, text};
+use tenfuse_onnx::export::{Model, export};
 
 use crate::CompileOptions;
 use crate::compile::precompile;
@@ -13,8 +14,11 @@ use crate::files::{self, Draft, io_error};
 use crate::load::reading;
 use crate::tfx;
 
-/// Writes a graph for [`load`](crate::load) to open: as one file if the name ends in `.tfx`, or as
-/// text IR if it ends in `.tfir`, with its large weights in a `.safetensors` file of the same name.
+/// Writes a graph, in the format that its name ends in:
+///
+/// - `.tfx`: one file.
+/// - `.tfir`: text IR, with its large weights in a `.safetensors` file of the same name.
+/// - `.onnx`: standard ONNX, which has no guards. Past 2 GB, its weights go in `NAME.onnx.data`.
 ///
 /// If it fails, existing files are untouched. It may replace the file that the graph came from.
 pub fn save(graph: &Graph, path: impl AsRef<Path>) -> Result<()> {
@@ -22,7 +26,8 @@ pub fn save(graph: &Graph, path: impl AsRef<Path>) -> Result<()> {
     match files::extension(path).as_str() {
         "tfx" => save_with(graph, path, &CompileOptions::new()),
         "tfir" => save_text(graph, path),
-        _ => bail!(Input, "{}: a model's name must end in .tfx or .tfir", path.display()),
+        "onnx" => save_onnx(graph, path, Model::LARGEST),
+        _ => bail!(Input, "{}: a model's name must end in .tfx, .tfir or .onnx", path.display()),
     }
 }
 
@@ -50,7 +55,7 @@ pub(crate) fn to_bytes(graph: &Graph, options: &CompileOptions) -> Result<Vec<u8
     reading(graph, || tfx::contents(graph, &extras(graph, options)?)?.to_bytes())
 }
 
-pub(crate) fn require_tfx(path: &Path) -> Result<()> {
+fn require_tfx(path: &Path) -> Result<()> {
     let is_tfx = files::extension(path) == "tfx";
     ensure!(is_tfx, Input, "{}: a compiled model's name must end in .tfx", path.display());
     Ok(())
@@ -81,4 +86,36 @@ pub(crate) fn save_text(graph: &Graph, path: &Path) -> Result<()> {
     let weights: Vec<_> = weights.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
     let beside = path.with_extension("safetensors");
     text.commit_after(reading(graph, || files::draft_tensors(&beside, &weights))?)
+}
+
+/// Writes ONNX, with external data if the file would otherwise have more than `limit` bytes.
+#[doc(hidden)]
+pub fn save_onnx(graph: &Graph, path: &Path, limit: usize) -> Result<()> {
+    let (model, data) = reading(graph, || {
+        let model = export(graph)?;
+        let draft =
+            |data: Option<&str>| Draft::new(path, |file| model.write(file, data).map_err(io_error));
+        if model.bytes(None) <= limit {
+            return Ok((draft(None)?, None));
+        }
+        let Some(name) = path.file_name().and_then(|name| name.to_str()) else {
+            bail!(Input, "{}: the name of a model with external data must be UTF-8", path.display())
+        };
+        let name = format!("{name}.data");
+        let fits = model.bytes(Some(&name)) <= Model::LARGEST;
+        ensure!(
+            fits,
+            Unsupported,
+            "{}: the nodes alone are over ONNX's limit of 2 GB",
+            path.display()
+        );
+        let data = Draft::new(&path.with_file_name(&name), |file| {
+            model.write_data(file).map_err(io_error)
+        })?;
+        Ok((draft(Some(&name))?, Some(data)))
+    })?;
+    match data {
+        Some(data) => model.commit_after(data),
+        None => model.commit(),
+    }
 }

@@ -78,14 +78,14 @@ pub enum Command {
         #[command(flatten)]
         call: Call,
     },
-    /// Write a model as a .tfx file, or print a stage of compiling it
+    /// Write a model as a .tfx or .onnx file, or print a stage of compiling it
     Compile {
         #[command(flatten)]
         model: Model,
         /// The stage
         #[arg(long, value_name = "STAGE", value_parser = STAGES)]
         emit: Option<String>,
-        /// The .tfx file, or a file for the stage; a graph's large weights go beside it
+        /// The .tfx or .onnx file, or a file for the stage; a graph's large weights go beside it
         #[arg(short, long, value_name = "PATH", required_unless_present = "emit")]
         #[arg(required_if_eq("emit", "object"))]
         output: Option<PathBuf>,
@@ -105,7 +105,7 @@ pub enum Command {
         /// Add an input of this name that weighs each element of the output
         #[arg(long, value_name = "NAME")]
         cotangent: Option<String>,
-        /// A .tfx file, or a .tfir file with its large weights in a .safetensors file beside it
+        /// A .tfx or .onnx file, or a .tfir file with its large weights in a .safetensors file beside it
         #[arg(short, long, value_name = "PATH")]
         output: PathBuf,
     },

@@ -221,13 +221,24 @@ fn peak_rss_mib() -> Option<f64> {
 }
 
 fn save(model: &Model, path: &Path) -> Result<()> {
-    crate::save::require_tfx(path)?;
+    match files::extension(path).as_str() {
+        "tfx" => {}
+        "onnx" => return export(model, path),
+        _ => bail!("{}: a model's name must end in .tfx or .onnx", path.display()),
+    }
     let (graph, options) = (open_model(model)?, model.options());
     // Kernels for a GPU are compiled as they are saved, and the GPU need not be here.
     if crate::targets::select_for_saving(&options)?.is_some() {
         return Ok(crate::save_with(&graph, path, &options)?);
     }
     Ok(compile(&graph, model)?.save(path)?)
+}
+
+fn export(model: &Model, path: &Path) -> Result<()> {
+    ensure_other(&model.source.path, path)?;
+    let is_mixed = model.options().numerics.precision.is_some_and(|dtype| dtype.is_half());
+    ensure!(!is_mixed, "ONNX cannot record --precision; leave it out, or write a .tfx file");
+    Ok(crate::save(&open_model(model)?, path)?)
 }
 
 fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Write) -> Result<()> {

@@ -6,6 +6,7 @@ mod cli;
 mod cuda;
 mod cuda_contractions;
 mod depth;
+mod export;
 mod extend;
 mod files;
 mod finite;

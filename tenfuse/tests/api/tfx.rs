@@ -179,7 +179,7 @@ fn the_commands_write_and_open_it() {
     run(&["grad", ITS_SOURCE, "--of", "y", "--wrt", "w2", "-o", "g.tfx"]);
     assert!(run(&["inspect", "g.tfx"]).contains("dy_dw2: f32[5, 4]"));
     assert_eq!(tenfuse(&["compile", ENCODER]).status, 2);
-    assert!(tenfuse(&["compile", ENCODER, "-o", "m.onnx"]).err.contains("must end in .tfx"));
+    assert!(tenfuse(&["compile", ENCODER, "-o", "m.bin"]).err.contains("must end in .tfx"));
 }
 
 /// The names and contents of the files that are not hidden.

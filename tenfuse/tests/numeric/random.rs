@@ -12,9 +12,18 @@ fn backends() -> Vec<Backend> {
 
 #[test]
 fn random_graphs_match_the_interpreter() {
+    check_seeds(&backends());
+}
+
+#[test]
+fn random_graphs_survive_onnx() {
+    check_seeds(&[Backend::Onnx]);
+}
+
+fn check_seeds(backends: &[Backend]) {
     let mut total = Tally::default();
     for seed in seeds("TENFUSE_TEST_SEEDS", "0..150") {
-        for backend in backends() {
+        for &backend in backends {
             let checked =
                 std::panic::catch_unwind(|| check(&generate(seed).unwrap(), seed, backend));
             let checked = checked.unwrap_or_else(|_| Err("it panics".into()));
