@@ -125,7 +125,7 @@ def test_shards_in_bf16_and_quantised(tmp_path: Path) -> None:
     assert Generator(tmp_path, "int4").generate("go", 40) != greedy("go", 40, weights)
 
 
-@pytest.mark.parametrize("targets", [[], ["*_proj"], ["*"]], ids=str)
+@pytest.mark.parametrize("targets", [[], ["*_proj"], ["*_proj", "lm_head"]], ids=str)
 def test_a_trained_graph_generates(llama: Generator, folder: Path, targets: list[str]) -> None:
     graph, tokens = llama.graph, np.array([llama.encode("say: tenfuse")])
     logits = tenfuse.compile(graph).run({"input_ids": tokens})["logits"]

@@ -19,6 +19,7 @@ use crate::tfx;
 pub struct LoadOptions {
     pub(crate) hold: Hold,
     pub(crate) revision: Option<String>,
+    #[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only downloads show it"))]
     pub(crate) shows_progress: bool,
     pub(crate) operators: Operators,
 }

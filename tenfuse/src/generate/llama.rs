@@ -147,10 +147,20 @@ impl Llama {
             let up = self.linear(&path("mlp.up_proj"), &normed, [inner, width])?;
             x = x + self.linear(&path("mlp.down_proj"), &(ops::silu(gate) * up), [width, inner])?;
         }
-        let is_shared = self.is_tied() && self.find(&format!("{HEAD}.weight")).is_none();
-        let (head, x) =
-            (if is_shared { EMBEDDING } else { HEAD }, self.norm("model.norm", &x, width)?);
-        Ok((self.linear(head, &x, [words, width])?, presents))
+        Ok((self.head(&self.norm("model.norm", &x, width)?, [words, width])?, presents))
+    }
+
+    fn head(&self, x: &Var, shape: [usize; 2]) -> Result<Var> {
+        if !self.is_tied() || self.find(&format!("{HEAD}.weight")).is_some() {
+            return self.linear(HEAD, x, shape);
+        }
+        let table = self.layer(EMBEDDING, &shape, |table| table)?;
+        // Adapters go by the name of the product, and nodes are named after their module's weights.
+        // A tied head has none of its own, so an unused one stands in.
+        let marker = Parameter::new(Tensor::new(&[], vec![0.0f32])?);
+        let _running =
+            [HEAD, ""].map(|path| enter(HEAD, &Members(vec![(path.into(), marker.clone())])));
+        Ok(ops::linear(x, table, None))
     }
 
     fn attend(
