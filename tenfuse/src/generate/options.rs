@@ -28,7 +28,7 @@ impl GeneratorOptions {
         Self { compile: options.clone(), ..self }
     }
 
-    /// Quantises the weights, as [`quantize`](crate::quantize) does.
+    /// Quantises the weights, as [`quantize`](crate::quantize()) does.
     #[must_use]
     pub fn quantize(self, scheme: Scheme) -> Self {
         Self { quantize: Some(scheme), ..self }
