@@ -41,7 +41,7 @@ impl Asked<'_> {
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct Settings {
-    max_tokens: usize,
+    max_tokens: Option<usize>,
     temperature: Option<f64>,
     seed: Option<u64>,
     top_k: Option<usize>,
@@ -56,7 +56,8 @@ struct Settings {
 
 impl Settings {
     fn options(&self) -> GenerateOptions {
-        let options = GenerateOptions::new().max_tokens(self.max_tokens);
+        let options =
+            self.max_tokens.into_iter().fold(GenerateOptions::new(), GenerateOptions::max_tokens);
         let options = self.temperature.into_iter().fold(options, GenerateOptions::temperature);
         let options = self.seed.into_iter().fold(options, GenerateOptions::seed);
         let options = self.top_k.into_iter().fold(options, GenerateOptions::top_k);

@@ -116,7 +116,7 @@ class Generator:
     def generate(
         self,
         prompt: Prompt,
-        max_tokens: int = 256,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         seed: int | None = None,
         **options: Unpack[Options],
@@ -126,7 +126,7 @@ class Generator:
     def generate(
         self,
         prompt: Prompts,
-        max_tokens: int = 256,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         seed: int | None = None,
         **options: Unpack[Options],
@@ -135,7 +135,7 @@ class Generator:
     def generate(
         self,
         prompt: Prompt | Prompts,
-        max_tokens: int = 256,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         seed: int | None = None,
         **options: Unpack[Options],
@@ -147,7 +147,7 @@ class Generator:
         Args:
             prompt: Text; a list of messages such as `{"role": "user", "content": "Hi"}`; a list of
                 tokens; or for Whisper an array of `[mels, frames]` features.
-            max_tokens: The most new tokens.
+            max_tokens: The most new tokens. The usual default is 256.
             temperature: Sample, with the logits divided by this. At 0, take the likeliest token.
             seed: Makes sampling repeatable.
             top_k: Sample among this many tokens, or at 0 among all. The usual default is 50.
@@ -165,7 +165,7 @@ class Generator:
     def complete(
         self,
         prompt: Prompt | Prompts,
-        max_tokens: int = 256,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         seed: int | None = None,
         **options: Unpack[Options],
@@ -179,7 +179,7 @@ class Generator:
     def stream(
         self,
         prompt: Prompt,
-        max_tokens: int = 256,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         seed: int | None = None,
         **options: Unpack[Options],
@@ -269,7 +269,7 @@ def _json(name: str, value: object) -> str:
 
 
 def _settings(
-    max_tokens: int, temperature: float | None, seed: int | None, options: Options
+    max_tokens: int | None, temperature: float | None, seed: int | None, options: Options
 ) -> dict[str, object]:
     """Check the types of the settings. The library checks their values."""
     for name in options.keys() - Options.__optional_keys__:
@@ -278,9 +278,7 @@ def _settings(
     given: dict[str, Any] = dict.fromkeys(Options.__optional_keys__)
     given |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, **options}
     for name, most in [("max_tokens", sys.maxsize), ("top_k", sys.maxsize), ("seed", 2**64 - 1)]:
-        if (given[name] is not None or name == "max_tokens") and not is_within(
-            given[name], 0, most
-        ):
+        if given[name] is not None and not is_within(given[name], 0, most):
             raise InputError(f"{name} must be an integer from 0 to {most}, not {given[name]!r}")
     for name in ("temperature", "top_p", "min_p", "repetition_penalty"):
         if given[name] is not None and not isinstance(given[name], Real):

@@ -84,6 +84,54 @@ def test_the_chat_template_is_obeyed(llama: Generator, tmp_path: Path) -> None:
     assert llama.decode(Generator(tmp_path, target="interp").encode(HI)) == "[hi]"
 
 
+def test_a_long_prompt_does_not_cut_its_batch_short(llama: Generator) -> None:
+    assert llama.generate(["a", "x" * 398], 8) == [greedy("a", 8), greedy("x" * 398, 2)]
+
+
+def test_all_of_the_tokenizers_files_are_obeyed(tmp_path: Path) -> None:
+    def encode(**variables: object) -> list[int]:
+        return Generator(tmp_path, target="interp").encode(HI, template_variables=variables)
+
+    tokenizer = write_llama(tmp_path) / "tokenizer.json"
+    tokenizer.write_bytes(b"\xef\xbb\xbf" + tokenizer.read_bytes())
+    sources = {"default": "{{ bos_token }}<u>", "tool_use": "{{ tools[0] }}"}
+    config = {"chat_template": [{"name": name, "template": x} for name, x in sources.items()]}
+    write_json(tmp_path, tokenizer_config=config, special_tokens_map={"bos_token": "</s>"})
+    assert encode(tools=None) == [END, *b"<u>"]
+    assert encode(tools=["f"]) == [*b"f"]
+    added = {"added_tokens_decoder": {"257": {"content": "<u>", "special": True}}}
+    write_json(tmp_path, tokenizer_config={**config, **added})
+    assert encode() == [257]
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("file")
+    assert encode(tools=[]) == [*b"file"]
+
+
+def test_the_models_limit_and_forced_tokens(tmp_path: Path) -> None:
+    settings = {"max_new_tokens": 3, "forced_bos_token_id": 7, "forced_eos_token_id": 9}
+    write_json(write_export(tmp_path, "answer = Identity(one)"), generation_config=settings)
+    generator = Generator(tmp_path, target="interp")
+    assert [x.tokens for x in generator.complete(["a", "ab"])] == [[7, 1, 9], [1, 1, 9]]
+    assert generator.complete("ab", 4)[0].tokens == [1, 1, 1, 9]
+
+
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path: Path) -> None:
+    weights = llama_weights()
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    write_safetensors(write_llama(tmp_path) / "model.safetensors", weights)
+    assert Generator(tmp_path, target="interp").generate("go", 3) == greedy("go", 3)
+
+
+def test_one_nan_is_an_error_that_ends_the_stream(tmp_path: Path) -> None:
+    weights = llama_weights()
+    weights["model.embed_tokens.weight"][ord("z")] = np.nan
+    write_safetensors(write_llama(tmp_path) / "model.safetensors", weights)
+    stream = Generator(tmp_path, target="interp").stream("ab")
+    with pytest.raises(tenfuse.ModelError, match="a logit is NaN"):
+        next(stream)
+    assert list(stream) == []
+
+
 def test_sampling_is_seeded(llama: Generator) -> None:
     texts = llama.generate(["a", "a"], 20, 2.0, 7)
     assert texts[0] != texts[1]
@@ -301,6 +349,7 @@ def test_bad_folders(tmp_path: Path) -> None:
         ("a", {"top_p": float("nan")}, "top-p must be from 0 to 1"),
         ("a", {"repetition_penalty": 0}, "must be positive"),
         ("a", {"stop": ""}, "stop string is empty"),
+        ("a", {"stop": "</s>a"}, "mixes a special token"),
         ("a", {"seed": 0.5}, "seed must be an integer"),
         ("a", {"language": "de"}, "only a multilingual Whisper"),
         ("a", {"num_beams": 2}, "no option 'num_beams'"),
@@ -334,7 +383,9 @@ def test_the_command(folder: Path, llama: Generator) -> None:
     assert (done.stdout, done.stderr) == (wanted + "\n", "stopped at --max-tokens\n")
     chat = "SYSTEM: s</s>USER: hi</s>ASSISTANT: "
     second = greedy(f"{chat}{greedy(chat, 4)}</s>USER: more</s>ASSISTANT: ", 4)
-    done = command(folder, "--chat", "--system", "s", "--max-tokens", 4, typed="hi\n\nmore\n")
+    typed = f"hi\n\n{'x' * 400}\nmore\n"
+    done = command(folder, "--chat", "--system", "s", "--max-tokens", 4, typed=typed)
+    assert (done.returncode, done.stderr.count("shorten it")) == (0, 1)
     assert done.stdout.split() == [greedy(chat, 4), second]
     assert command(folder, "").returncode == 1
     assert command(folder).returncode == command(folder, "a", "--top-p", 2).returncode == 2

@@ -19,6 +19,11 @@ pub struct GenerationConfig {
     pub(crate) no_repeat_ngram_size: usize,
     pub(crate) min_length: usize,
     pub(crate) min_new_tokens: usize,
+    pub(crate) max_new_tokens: Option<usize>,
+    pub(crate) sequence_bias: Vec<(Vec<u32>, f32)>,
+    pub(crate) forced_bos_token_id: Option<u32>,
+    #[serde(deserialize_with = "one_or_many")]
+    pub(crate) forced_eos_token_id: Vec<u32>,
     #[serde(deserialize_with = "one_or_many")]
     pub(crate) eos_token_id: Vec<u32>,
     #[serde(deserialize_with = "one_or_many")]
@@ -28,7 +33,6 @@ pub struct GenerationConfig {
     pub(crate) bad_words_ids: Vec<Vec<u32>>,
     decoder_start_token_id: Option<u32>,
     bos_token_id: Option<u32>,
-    forced_bos_token_id: Option<u32>,
     forced_decoder_ids: Vec<(usize, Option<u32>)>,
     lang_to_id: BTreeMap<String, u32>,
     task_to_id: BTreeMap<String, u32>,
@@ -59,7 +63,13 @@ impl GenerationConfig {
         let inherited = inherited.iter().map(|&name| (name, &model[name]));
         let own = settings.as_object().into_iter().flatten().map(|(name, x)| (name.as_str(), x));
         let given = inherited.chain(own).filter(|(_, value)| !value.is_null());
-        let fields: Map<_, _> = given.map(|(name, x)| (name.into(), x.clone())).collect();
+        let mut fields: Map<_, _> = given.map(|(name, x)| (name.into(), x.clone())).collect();
+        // A negative token stands for none.
+        let is_negative = |value: &Value| value.as_i64().is_some_and(i64::is_negative);
+        fields.retain(|name, value| !(name.ends_with("_token_id") && is_negative(value)));
+        for tokens in fields.values_mut().filter_map(Value::as_array_mut) {
+            tokens.retain(|token| !is_negative(token));
+        }
         let config = serde_json::from_value(fields.into());
         config.map_err(|cause| error!(Model, "the generation config is not valid: {cause}"))
     }
@@ -81,7 +91,7 @@ impl GenerationConfig {
             let is_plain = language.is_none() && task.is_none();
             ensure!(is_plain, Input, "only a multilingual Whisper takes a language or a task");
             let listed = Vec::from_iter((1..).map_while(forced));
-            let single = self.forced_bos_token_id.or(self.no_timestamps_token_id);
+            let single = self.no_timestamps_token_id;
             let tokens = listed.iter().chain(single.as_ref().filter(|_| listed.is_empty()));
             return Ok(tokens.map(|&token| vec![token]).collect());
         }

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod config;
+mod python;
 mod rules;
 mod sample;
 mod template;

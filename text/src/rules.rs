@@ -11,6 +11,7 @@ use crate::{GenerationConfig, Tokenizer};
 #[derive(Clone, Debug, Default)]
 #[expect(missing_docs, reason = "`tenfuse::GenerateOptions` documents each")]
 pub struct Choices {
+    pub max_tokens: Option<usize>,
     pub temperature: Option<f64>,
     pub top_k: Option<usize>,
     pub top_p: Option<f64>,
@@ -25,6 +26,8 @@ pub struct Choices {
 /// How the sequences of one request choose their tokens, and when they end.
 #[derive(Clone)]
 pub struct Rules {
+    /// The most new tokens, if the context has room for them.
+    pub max_tokens: usize,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) sampling: Sampling,
     pub(crate) seed: u64,
@@ -32,6 +35,11 @@ pub struct Rules {
     pub(crate) opening: Vec<Vec<u32>>,
     pub(crate) ends: Vec<u32>,
     pub(crate) stops: Vec<String>,
+    /// What must follow a prompt of one token, and what the last token that has room must be among.
+    forced_first: Option<u32>,
+    pub(crate) forced_last: Vec<u32>,
+    /// What is added to the logit of the token that would complete each run.
+    biases: Vec<(Vec<u32>, f32)>,
     penalty: f32,
     /// Runs of tokens that may not occur, and tokens that may not come first.
     banned: Vec<Vec<u32>>,
@@ -74,17 +82,28 @@ impl Rules {
         let stops = [&config.stop_strings[..], &choices.stop].concat();
         ensure!(stops.iter().all(|stop| !stop.is_empty()), Input, "a stop string is empty");
         // A special token has no text for a stop string to match.
+        for stop in &choices.stop {
+            ensure!(
+                tokenizer.special(stop).is_some() || !tokenizer.has_special(stop),
+                Input,
+                "the stop string {stop:?} mixes a special token with more; give the token alone"
+            );
+        }
         let ends = stops.iter().filter_map(|stop| tokenizer.special(stop));
         let suppressed = config.suppress_tokens.iter().map(|&token| vec![token]);
         let (temperature, min_p) = (temperature as f32, min_p as f32);
         let top_k = top_k.or(config.top_k).unwrap_or(50);
         Ok(Self {
+            max_tokens: choices.max_tokens.or(config.max_new_tokens).unwrap_or(256),
             tokenizer: tokenizer.clone(),
             sampling: Sampling { temperature, top_k, top_p, min_p },
             seed: choices.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
             opening: config.opening(choices.language.as_deref(), choices.task.as_deref())?,
             ends: ends.chain(config.eos_token_id.iter().copied()).collect(),
             stops,
+            forced_first: config.forced_bos_token_id,
+            forced_last: config.forced_eos_token_id.clone(),
+            biases: config.sequence_bias.clone(),
             penalty: penalty as f32,
             banned: suppressed.chain(config.bad_words_ids.iter().cloned()).collect(),
             banned_first: config.begin_suppress_tokens.clone(),
@@ -99,26 +118,46 @@ impl Rules {
     }
 
     /// Sets `scores` to the logits with penalties and bans, after `history`, whose last `written`
-    /// tokens are the result so far.
+    /// tokens are the result so far. With `is_last`, there is room for only this token.
     pub(crate) fn score(
         &self,
         logits: &[f32],
         history: &[u32],
         written: usize,
+        is_last: bool,
         scores: &mut Vec<f32>,
     ) {
         logits.clone_into(scores);
+        let forced = match history.len() {
+            _ if is_last && !self.forced_last.is_empty() => &self.forced_last,
+            1 => self.forced_first.as_slice(),
+            _ => &[],
+        };
+        if !forced.is_empty() {
+            for (token, score) in (0..).zip(scores) {
+                *score = if forced.contains(&token) { 0.0 } else { f32::NEG_INFINITY };
+            }
+            return;
+        }
+        for (run, bias) in &self.biases {
+            let last = run.split_last().filter(|x| history.ends_with(x.1));
+            if let Some(score) = last.and_then(|(&token, _)| scores.get_mut(token as usize)) {
+                *score += bias;
+            }
+        }
         if self.penalty != 1.0 {
-            for at in history.iter().map(|&token| token as usize).filter(|&at| at < logits.len()) {
-                let logit = logits[at];
-                scores[at] = if logit < 0.0 { logit * self.penalty } else { logit / self.penalty };
+            // The scores are all read first, so that a token which recurs is penalised once.
+            let seen = history.iter().filter_map(|&x| Some((x as usize, *scores.get(x as usize)?)));
+            for (at, score) in Vec::from_iter(seen) {
+                scores[at] = if score < 0.0 { score * self.penalty } else { score / self.penalty };
             }
         }
         let repeats = (self.unique_run > 0).then(|| history.windows(self.unique_run));
         let runs = self.banned.iter().map(Vec::as_slice).chain(repeats.into_iter().flatten());
         let completing = runs.filter_map(<[u32]>::split_last).filter(|x| history.ends_with(x.1));
         let is_early = history.len() < self.fewest[0] || written < self.fewest[1];
-        let first = self.banned_first.iter().filter(|_| written == 0);
+        let follows_forced = self.forced_first.is_some() && history.len() == 2 && written == 1;
+        let first = self.banned_first.iter().filter(|_| written == 0 || follows_forced);
         let ends = self.ends.iter().filter(|_| is_early);
         for &token in completing.map(|(last, _)| last).chain(first).chain(ends) {
             if let Some(score) = scores.get_mut(token as usize) {

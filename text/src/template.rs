@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
-use std::io;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
-use minijinja::{Environment, Error, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use minijinja::{Environment, ErrorKind, Value};
 use tenfuse_ir::{Result, ensure, error};
+
+use crate::python::{self, fault};
 
 /// One turn of a chat.
 #[derive(Clone, Debug)]
@@ -37,23 +35,31 @@ fn parse(json: &str) -> Result<Value> {
 
 /// What turns messages into the text that a model was trained on.
 pub struct ChatTemplate {
-    source: String,
+    /// The usual template, and the one for chats with tools. It has at least one.
+    sources: [Option<String>; 2],
     /// `bos_token` and the like.
     tokens: BTreeMap<String, Value>,
 }
 
 impl ChatTemplate {
-    /// The template in `chat_template.jinja`, or else the one in `tokenizer_config.json`.
-    pub fn new(file: Option<String>, config: &serde_json::Value) -> Option<Self> {
+    /// The usual template and the one for tools: from their files, or if there are none, from
+    /// `tokenizer_config.json`.
+    pub fn new(files: [Option<String>; 2], config: &serde_json::Value) -> Option<Self> {
         let own = &config["chat_template"];
-        let named = own.as_array().and_then(|all| all.iter().find(|x| x["name"] == "default"));
-        let source =
-            file.or_else(|| Some(named.map_or(own, |x| &x["template"]).as_str()?.into()))?;
+        let named = |name: &str| match own.as_array() {
+            Some(all) => all.iter().find(|x| x["name"] == name)?["template"].as_str(),
+            None => own.as_str().filter(|_| name == "default"),
+        };
+        let inline = ["default", "tool_use"].map(|name| named(name).map(String::from));
+        let sources = [files, inline].into_iter().find(|both| both.iter().any(Option::is_some))?;
+        // Jinja reads every kind of line break as one.
+        let plain =
+            |x: String| without_generation_tags(&x.replace("\r\n", "\n").replace('\r', "\n"));
         let fields = config.as_object().into_iter().flatten();
         let tokens = fields.filter(|(name, _)| name.ends_with("_token")).filter_map(|(name, x)| {
             Some((name.clone(), x.as_str().or(x["content"].as_str())?.into()))
         });
-        Some(Self { source: without_generation_tags(&source), tokens: tokens.collect() })
+        Some(Self { sources: sources.map(|source| source.map(plain)), tokens: tokens.collect() })
     }
 
     /// The text of a chat. Unless its last message is the assistant's, it ends where that one's
@@ -71,12 +77,29 @@ impl ChatTemplate {
         for (name, json) in variables {
             context.insert(name.clone(), parse(json).map_err(|error| error.at(name))?);
         }
-        let text =
-            environment().render_named_str("template", &self.source, Value::from_pairs(context));
+        let [usual, for_tools] = &self.sources;
+        let source = for_tools.as_ref().filter(|_| !context["tools"].is_none()).or(usual.as_ref());
+        let source =
+            source.ok_or_else(|| error!(Input, "the model's chat template needs tools"))?;
+        let text = environment().render_named_str("template", source, Value::from_pairs(context));
         text.map_err(|cause| match cause.kind() {
             ErrorKind::SyntaxError => error!(Model, "the chat template is not valid: {cause}"),
+            _ if is_lacking(&cause) => error!(
+                Unsupported,
+                "the chat template uses a feature that tenfuse lacks: {cause}; give the prompt as text or tokens"
+            ),
             _ => error!(Input, "the chat template fails on these messages: {cause}"),
         })
+    }
+}
+
+/// Whether no messages would have fared better. A method of anything but a string may be missing
+/// because a message has the wrong type.
+fn is_lacking(cause: &minijinja::Error) -> bool {
+    match cause.kind() {
+        ErrorKind::UnknownMethod => cause.detail().is_some_and(|text| text.starts_with("string")),
+        ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::TooManyArguments => true,
+        _ => false,
     }
 }
 
@@ -98,62 +121,13 @@ fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
     environment.set_syntax(syntax.expect("the delimiters are the usual ones"));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_filter("tojson", to_json);
+    python::imitate(&mut environment);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(fault(message)));
     environment.add_function("strftime_now", |format: &str| {
         let mut text = String::new();
         write!(text, "{}", chrono::Local::now().format(format)).map_err(fault).map(|()| text)
     });
     environment
-}
-
-fn fault(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, cause.to_string())
-}
-
-/// As Python's `json.dumps`. Jinja's own filter escapes HTML, which no model was trained on.
-fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let mut text = Vec::new();
-    let written = match options.get::<Option<usize>>("indent")? {
-        Some(width) => {
-            let indent = vec![b' '; width.min(64)];
-            let formatter = PrettyFormatter::with_indent(&indent);
-            value.serialize(&mut Serializer::with_formatter(&mut text, formatter))
-        }
-        None => value.serialize(&mut Serializer::with_formatter(&mut text, Spaced)),
-    };
-    let is_ascii = options.get::<Option<bool>>("ensure_ascii")?;
-    if is_ascii == Some(true) {
-        return Err(fault("tojson cannot ensure ASCII"));
-    }
-    options.assert_all_used()?;
-    written.map_err(fault).and_then(|()| String::from_utf8(text).map_err(fault))
-}
-
-/// JSON on one line, with a space after each comma and colon.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(
-        &mut self,
-        to: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        to.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(
-        &mut self,
-        to: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(to, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, to: &mut W) -> io::Result<()> {
-        to.write_all(b": ")
-    }
 }
 
 #[cfg(test)]
@@ -163,7 +137,7 @@ mod tests {
     fn render(source: &str, message: &str) -> Result<String> {
         let config =
             serde_json::json!({"chat_template": "unused", "bos_token": {"content": "<s>"}});
-        let template = ChatTemplate::new(Some(source.into()), &config).unwrap();
+        let template = ChatTemplate::new([Some(source.into()), None], &config).unwrap();
         template.render(&[Message::from_json(message)?], &[("think".into(), "false".into())])
     }
 
@@ -178,11 +152,33 @@ mod tests {
             ("a {%- generation -%} b {% endgeneration %}c", "ab c"),
             ("{% for x in [1, 2] %}{{ x }}{% break %}{% endfor %}", "1"),
             ("{{ strftime_now('%Y') | length }}{{ 1 if add_generation_prompt }}", "41"),
+            ("{% if true %}\r\na\r\nb\rc{% endif %}\r\n", "a\nb\nc"),
+            (
+                "{% for x in ['a', {}, [], none, 1] %}{{ (x is sequence) | int }}{% endfor %}",
+                "11100",
+            ),
+            ("{{ 'T' if tools is iterable and tools | length > 0 else 'N' }}", "N"),
+            (
+                "{{ 'a/b/c'.rsplit('/', 1) + ' a b  c '.rsplit(maxsplit=1) }}",
+                "['a/b', 'c', ' a b', 'c']",
+            ),
+            (
+                "{{ messages[0].calls | tojson(separators=(',', ':'), sort_keys=true) }}",
+                r#"{"a":null,"z":[1,2]}"#,
+            ),
+            ("{{ 'é🦀' | tojson(ensure_ascii=true) }}", r#""\u00e9\ud83e\udd80""#),
+            ("{{ {1: [1e-7, 1e21, 2.0, true]} | tojson }}", r#"{"1": [1e-07, 1e+21, 2.0, true]}"#),
+            (
+                "{{ {'a': [], 'b': [1]} | tojson(indent=1) }}",
+                "{\n \"a\": [],\n \"b\": [\n  1\n ]\n}",
+            ),
         ] {
             assert_eq!(render(source, message).unwrap(), text);
         }
         let refusal = render("{{ raise_exception('roles must alternate') }}", message).unwrap_err();
         assert!(refusal.to_string().contains("roles must alternate"), "{refusal}");
+        let lack = render("{{ 'a'.casefold() }}", message).unwrap_err();
+        assert_eq!(lack.kind(), tenfuse_ir::ErrorKind::Unsupported);
         assert!(render("", r#"{"content": "hi"}"#).is_err());
     }
 }

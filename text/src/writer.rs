@@ -1,6 +1,6 @@
 //! One sequence, as it is written.
 
-use tenfuse_ir::{Result, error};
+use tenfuse_ir::{Result, ensure, error};
 
 use crate::Rules;
 use crate::sample::Random;
@@ -79,6 +79,9 @@ impl Writer {
         let Self { rules, history, transcript, scores, finish: None, .. } = self else {
             return Ok(());
         };
+        // Unlike `any`, a fold is vectorised.
+        let has_nan = logits.iter().fold(false, |found, x| found | x.is_nan());
+        ensure!(!has_nan, Model, "a logit is NaN; check the weights, or use a wider precision");
         let Some(written) = history.len().checked_sub(self.start) else {
             let allowed = &rules.opening[rules.opening.len() - (self.start - history.len())];
             let scored = allowed.iter().filter_map(|&x| Some((x, logits.get(x as usize)?)));
@@ -86,14 +89,16 @@ impl Writer {
             history.push(best.ok_or_else(|| error!(Model, "a forced token has no logit"))?.0);
             return Ok(());
         };
-        rules.score(logits, history, written, scores);
+        let is_last = history.len() + 1 == self.end;
+        rules.score(logits, history, written, is_last, scores);
         let token = rules.sampling.choose(scores, &mut self.random)?;
         history.push(token);
         if rules.ends.contains(&token) {
-            self.finish = Some(Finish::End);
+            let is_forced = is_last && !rules.forced_last.is_empty();
+            self.finish = Some(if is_forced { Finish::Length } else { Finish::End });
         } else {
             transcript.push(Some(token), &rules.tokenizer)?;
-            self.finish = (history.len() == self.end).then_some(Finish::Length);
+            self.finish = is_last.then_some(Finish::Length);
         }
         if self.finish.is_some() {
             transcript.push(None, &rules.tokenizer)?;
@@ -144,7 +149,7 @@ mod tests {
                 {"type": "Strip", "content": " ", "start": 1, "stop": 0},
             ]},
         });
-        Tokenizer::new(&description.to_string()).unwrap()
+        Tokenizer::new(&description.to_string(), &Value::Null).unwrap()
     }
 
     /// The pieces after the prompt "a", when each step prefers a token, and else the higher ones.
@@ -193,7 +198,15 @@ mod tests {
             (json!({"no_repeat_ngram_size": 2}), [1, 1, 1, 1], &[1, 3, 1, 2]),
             (json!({"bad_words_ids": [[1, 2]], "min_new_tokens": 2}), [2, 0, 2, 0], &[3, 3, 2, 0]),
             (json!({"eos_token_id": [2, 3], "top_k": null}), [0, 1, 3, 1], &[0, 1, 3]),
-            (json!({"forced_bos_token_id": 2}), [0, 1, 0, 1], &[1, 0]),
+            (json!({"forced_bos_token_id": 2}), [0, 1, 0, 1], &[2, 1, 0]),
+            (
+                json!({"forced_bos_token_id": 2, "begin_suppress_tokens": [1]}),
+                [1; 4],
+                &[2, 3, 1, 1],
+            ),
+            (json!({"forced_eos_token_id": 0}), [1; 4], &[1, 1, 1, 0]),
+            (json!({"sequence_bias": [[[1, 2], 9.0], [[3], 1.5]]}), [1; 4], &[2, 3, 3, 3]),
+            (json!({"bos_token_id": -1, "eos_token_id": [-1, 2]}), [0, 2, 1, 1], &[0, 2]),
             (whisper, [0, 0, 0, 2], &[2]),
         ] {
             assert_eq!(

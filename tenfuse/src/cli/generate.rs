@@ -9,8 +9,8 @@ use clap::builder::RangedU64ValueParser;
 
 use super::{args, note};
 use crate::{
-    CompileOptions, DType, Finish, GenerateOptions, Generator, GeneratorOptions, Message, Prompt,
-    Scheme, files,
+    CompileOptions, DType, ErrorKind, Finish, GenerateOptions, Generator, GeneratorOptions,
+    Message, Prompt, Scheme, Stream, files,
 };
 
 /// A model, a prompt, and how to go on from it.
@@ -33,9 +33,12 @@ pub struct Request {
     /// For Whisper: the spoken language's code [default: detected]
     #[arg(long, value_name = "CODE", requires = "features")]
     language: Option<String>,
-    /// The most new tokens
-    #[arg(long, value_name = "N", default_value_t = 256)]
-    max_tokens: usize,
+    /// For Whisper: transcribe, or translate into English [default: transcribe]
+    #[arg(long, value_name = "TASK", requires = "features")]
+    task: Option<String>,
+    /// The most new tokens [default: the model's, or 256]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
     /// Sample at this temperature, or at 0 take the likeliest token [default: the model's]
     #[arg(long, value_name = "T", value_parser = within(0.0, f32::MAX.into()))]
     temperature: Option<f64>,
@@ -95,7 +98,8 @@ impl Request {
     }
 
     fn options(&self) -> GenerateOptions {
-        let options = GenerateOptions::new().max_tokens(self.max_tokens);
+        let options =
+            self.max_tokens.into_iter().fold(GenerateOptions::new(), GenerateOptions::max_tokens);
         let options = self.temperature.into_iter().fold(options, GenerateOptions::temperature);
         let options = self.top_k.into_iter().fold(options, GenerateOptions::top_k);
         let options = self.top_p.into_iter().fold(options, GenerateOptions::top_p);
@@ -104,6 +108,7 @@ impl Request {
             self.repetition_penalty.into_iter().fold(options, GenerateOptions::repetition_penalty);
         let options = self.seed.into_iter().fold(options, GenerateOptions::seed);
         let options = self.language.iter().fold(options, |all, code| all.language(code));
+        let options = self.task.iter().fold(options, |all, task| all.task(task));
         self.stop.iter().fold(options, |all, text| all.stop(text))
     }
 }
@@ -111,8 +116,9 @@ impl Request {
 pub fn generate(request: &Request, out: &mut dyn Write) -> Result<()> {
     let features = request.features.as_ref().map(files::read_tensor).transpose()?;
     let (generator, options) = (request.open()?, request.options());
-    let mut answer = |prompt: Prompt| -> Result<String> {
-        let mut stream = generator.stream(prompt, &options)?;
+    let max_tokens = generator.rules(&options)?.max_tokens;
+    let start = |prompt: Prompt| generator.stream(prompt, &options);
+    let mut answer = |mut stream: Stream| -> Result<String> {
         for piece in &mut stream {
             out.write_all(piece?.as_bytes())?;
             out.flush()?;
@@ -120,7 +126,7 @@ pub fn generate(request: &Request, out: &mut dyn Write) -> Result<()> {
         writeln!(out).and_then(|()| out.flush())?;
         let done = stream.completion().context("the text is unfinished")?;
         if done.finish == Finish::Length {
-            let is_asked = done.tokens.len() == request.max_tokens;
+            let is_asked = done.tokens.len() == max_tokens;
             note(if is_asked { "stopped at --max-tokens" } else { "the model's context is full" });
         }
         Ok(done.text.clone())
@@ -129,19 +135,30 @@ pub fn generate(request: &Request, out: &mut dyn Write) -> Result<()> {
     match (features, &request.prompt) {
         // A feature extractor gives a batch of one.
         (Some(features), _) => match features.shape() {
-            [1, rest @ ..] if rest.len() == 2 => answer(features.reshape(rest)?.into()).map(drop),
-            _ => answer(features.into()).map(drop),
+            [1, rest @ ..] if rest.len() == 2 => {
+                answer(start(features.reshape(rest)?.into())?).map(drop)
+            }
+            _ => answer(start(features.into())?).map(drop),
         },
         (None, Some(text)) if request.chat && !text.is_empty() => {
             chat.push(Message::new("user", text));
-            answer(chat.into()).map(drop)
+            answer(start(chat.into())?).map(drop)
         }
-        (None, Some(text)) => answer(text.into()).map(drop),
+        (None, Some(text)) => answer(start(text.into())?).map(drop),
         (None, None) => {
             while let Some(line) = ask()? {
                 chat.push(Message::new("user", &line));
-                let reply = answer(chat[..].into())?;
-                chat.push(Message::new("assistant", &reply));
+                // A fault of the template would only recur, so it ends the conversation.
+                match start(Prompt::Chat(chat.clone())) {
+                    Err(error)
+                        if error.kind() == ErrorKind::Input
+                            && generator.encode(&chat[..], &options).is_ok() =>
+                    {
+                        note(format_args!("error: {error}"));
+                        chat.pop();
+                    }
+                    stream => chat.push(Message::new("assistant", &answer(stream?)?)),
+                }
             }
             Ok(())
         }

@@ -53,11 +53,14 @@ pub(super) struct Batch {
 
 impl Batch {
     /// Whether the model can take these prompts in one batch.
-    pub fn fits(model: &Model, prompts: &[Encoded]) -> bool {
-        let layout = &model.decoder.layout;
-        let pads = model.encoder.as_ref().map_or(layout.takes_padding, Encoder::takes_padding);
-        layout.takes_batches
-            && (pads || prompts.iter().all(|x| x.tokens.len() == prompts[0].tokens.len()))
+    pub fn fits(model: &Model, prompts: &[Encoded], rules: &Rules) -> bool {
+        let (layout, lengths) = (&model.decoder.layout, prompts.iter().map(|x| x.tokens.len()));
+        let longest = lengths.clone().max().unwrap_or(0);
+        // Padding takes up context, so a short prompt would be cut off where the longest is.
+        let room = model.context.saturating_sub(longest + rules.opening_length());
+        let pads = layout.takes_padding && rules.max_tokens <= room;
+        let pads = model.encoder.as_ref().map_or(pads, Encoder::takes_padding);
+        layout.takes_batches && (pads || lengths.min() == Some(longest))
     }
 
     /// Runs any encoder. `first_row` is the place of the first prompt in its request.
@@ -77,7 +80,7 @@ impl Batch {
         };
         let columns = starts.iter().map(Vec::len).max().unwrap_or(0);
         let opened = columns + rules.opening_length();
-        let limit = options.max_tokens.min(model.context.saturating_sub(opened));
+        let limit = rules.max_tokens.min(model.context.saturating_sub(opened));
         let kept = match (&starts[..], &model.encoder) {
             ([only], None) => model.cache().take().and_then(|cache| cache.rewind(only)),
             _ => None,

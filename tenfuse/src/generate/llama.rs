@@ -74,7 +74,10 @@ impl Llama {
         // Old files hold the frequencies, and some hold a second copy of a tied table.
         weights.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
         let [head, table] = [HEAD, EMBEDDING].map(|module| format!("{module}.weight"));
-        if self.is_tied() && weights.get(&head) == weights.get(&table) {
+        if self.is_tied() && !weights.contains_key(&table) {
+            let shared = weights.remove(&head);
+            weights.extend(shared.map(|shared| (table, shared)));
+        } else if self.is_tied() && weights.get(&head) == weights.get(&table) {
             weights.remove(&head).inspect(Tensor::release_pages);
         }
         let members = weights.into_iter().map(|(name, x)| (name, Parameter::new(x)));

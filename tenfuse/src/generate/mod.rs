@@ -23,7 +23,7 @@ use self::model::Model;
 pub use self::options::{GenerateOptions, GeneratorOptions};
 use self::prompt::Encoded;
 pub use self::prompt::Prompt;
-use crate::{Graph, Result, RunOptions};
+use crate::{ErrorKind, Graph, Result, RunOptions};
 
 /// A language model with its tokenizer, chat template and defaults. Clones share it, and any number
 /// of threads may generate at once.
@@ -94,7 +94,8 @@ impl Generator {
             encoded.map_err(|x| if is_single { x } else { x.at(format_args!("prompt {at}")) })
         });
         let (prompts, mut done): (Vec<_>, _) = (prompts.collect::<Result<_>>()?, Vec::new());
-        for prompts in prompts.chunks(if Batch::fits(&self.0, &prompts) { usize::MAX } else { 1 }) {
+        let rows = if Batch::fits(&self.0, &prompts, &rules) { usize::MAX } else { 1 };
+        for prompts in prompts.chunks(rows) {
             let mut batch = Batch::new(&self.0, prompts, (&rules, done.len()), options)?;
             while !batch.is_finished() {
                 batch.step(&options.run)?;
@@ -104,7 +105,7 @@ impl Generator {
         Ok(done)
     }
 
-    fn rules(&self, options: &GenerateOptions) -> Result<Rules> {
+    pub(crate) fn rules(&self, options: &GenerateOptions) -> Result<Rules> {
         Rules::new(&options.choices, &self.0.config, &self.0.tokenizer)
     }
 
@@ -165,13 +166,17 @@ impl Stream {
         self.completion.as_ref()
     }
 
-    /// The next piece, under other options. If this is cancelled, it can be called again.
+    /// The next piece, under other options. If this is cancelled, it can be called again. Any other
+    /// error ends the stream.
     #[doc(hidden)]
     pub fn next_with(&mut self, options: &RunOptions) -> Result<Option<String>> {
         let mut piece = String::new();
         while let Some(batch) = self.batch.as_mut().filter(|_| piece.is_empty()) {
-            if !batch.is_finished() {
-                batch.step(options)?;
+            if !batch.is_finished()
+                && let Err(error) = batch.step(options)
+            {
+                self.batch.take_if(|_| error.kind() != ErrorKind::Cancelled);
+                return Err(error);
             }
             piece += batch.writers[0].take();
             if batch.is_finished() {

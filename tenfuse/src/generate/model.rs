@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use serde_json::Value;
+use serde_json::{Map, Value, from_value};
 use tenfuse_ir::{bail, error};
 use tenfuse_passes::lora::adapters;
 use tenfuse_text::{ChatTemplate, GenerationConfig, Tokenizer};
@@ -22,6 +22,9 @@ const CONTEXTS: [&str; 5] = [
     "max_seq_len",
     "context_length",
 ];
+
+/// The usual chat template, and the one for chats with tools.
+const TEMPLATES: [&str; 2] = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"];
 
 pub(super) struct Model {
     pub tokenizer: Tokenizer,
@@ -46,9 +49,10 @@ impl Model {
         let tokenizer = folder.text("tokenizer.json")?.map_err(|absent| {
             error!(Io, "{absent}; transformers writes one with AutoTokenizer's save_pretrained")
         })?;
-        let tokenizer = Tokenizer::new(&tokenizer).map_err(|error| error.at("tokenizer.json"))?;
-        let tokens = folder.json("tokenizer_config.json")?.unwrap_or_default();
-        let template = ChatTemplate::new(folder.text("chat_template.jinja")?.ok(), &tokens);
+        let tokens = tokenizer_config(&folder)?;
+        let tokenizer = Tokenizer::new(&tokenizer, &tokens).map_err(|x| x.at("tokenizer.json"))?;
+        let [usual, for_tools] = TEMPLATES.map(|name| folder.text(name));
+        let template = ChatTemplate::new([usual?.ok(), for_tools?.ok()], &tokens);
         let (graph, llama, export) = decoder(&folder, &config, options)?;
 
         let size = |value: &Value| value.as_u64().and_then(|size| usize::try_from(size).ok());
@@ -103,6 +107,19 @@ fn configs(folder: &mut Folder) -> Result<(Value, Value)> {
         Err(_) => own.map(|config| (config.clone(), config))?,
     };
     Ok((config, folder.json("generation_config.json")?.unwrap_or(settings)))
+}
+
+/// Older folders keep their special tokens in a file of their own. transformers knows them by their
+/// lack of an `added_tokens_decoder`.
+fn tokenizer_config(folder: &Folder) -> Result<Value> {
+    let fields = |name| -> Result<Map<_, _>> {
+        Ok(folder.json(name)?.ok().and_then(|json| from_value(json).ok()).unwrap_or_default())
+    };
+    let mut config = fields("tokenizer_config.json")?;
+    if !config.contains_key("added_tokens_decoder") {
+        config.extend(fields("special_tokens_map.json")?);
+    }
+    Ok(config.into())
 }
 
 /// The decoder with its cache, and the model or the name of the export that it comes from.

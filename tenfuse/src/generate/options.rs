@@ -71,19 +71,11 @@ impl GeneratorOptions {
 }
 
 /// How to generate. What is not set follows the model's `generation_config.json`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct GenerateOptions {
-    pub(super) max_tokens: usize,
     pub(super) choices: Choices,
     pub(super) variables: Vec<(String, String)>,
     pub(super) run: RunOptions,
-}
-
-impl Default for GenerateOptions {
-    fn default() -> Self {
-        let (choices, variables, run) = Default::default();
-        Self { max_tokens: 256, choices, variables, run }
-    }
 }
 
 impl GenerateOptions {
@@ -92,10 +84,11 @@ impl GenerateOptions {
         Self::default()
     }
 
-    /// Limits the new tokens. The default is 256.
+    /// Limits the new tokens. The default is the model's `max_new_tokens`, or else 256.
     #[must_use]
-    pub fn max_tokens(self, max_tokens: usize) -> Self {
-        Self { max_tokens, ..self }
+    pub fn max_tokens(mut self, max_tokens: usize) -> Self {
+        self.choices.max_tokens = Some(max_tokens);
+        self
     }
 
     /// Samples, with the logits divided by this. At 0, the likeliest token is always taken.
@@ -134,7 +127,7 @@ impl GenerateOptions {
         self
     }
 
-    /// Adds a string that ends the text, and is left out of it.
+    /// Adds a string that ends the text, and is left out of it. A special token must stand alone.
     #[must_use]
     pub fn stop(mut self, text: &str) -> Self {
         self.choices.stop.push(text.into());
