@@ -12,6 +12,7 @@ mod control;
 mod elementwise;
 mod file;
 mod index;
+mod integer;
 mod kernels;
 mod layout;
 mod messages;
@@ -39,7 +40,7 @@ const OPSET: i64 = 21;
 /// The version of the file format that came with it.
 const IR_VERSION: i64 = 10;
 
-/// Translates a graph. Its weights are not read until the model is written.
+/// Translates a graph. Its weights are not copied until the model is written.
 pub fn export(graph: &Graph) -> Result<Model> {
     graph.require_specialized()?;
     let net = RefCell::new(Net::new());

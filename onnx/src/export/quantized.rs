@@ -1,10 +1,10 @@
-//! Linear quantisation, and contractions of 8-bit integers.
+//! Linear quantisation.
 
 use tenfuse_ir::BinaryOp::{Add, Div, Mul, Sub};
 use tenfuse_ir::{DType, Op, Result, Size, UnaryOp, Value};
 use tenfuse_ops::quantize::over_own_range;
 
-use super::net::{Attribute, Attributes, Id};
+use super::net::{Attribute, Id};
 use super::scope::{Scope, Want};
 
 fn is_byte(dtype: DType) -> bool {
@@ -25,7 +25,7 @@ impl Scope<'_> {
     }
 
     /// The bytes, and their zero point unless it is 0, that an i32 value is the difference of.
-    fn centred(&self, value: Value) -> Option<(Value, Option<Value>)> {
+    pub fn centred(&self, value: Value) -> Option<(Value, Option<Value>)> {
         let widened = |x: Value| {
             self.cast_of(x)
                 .filter(|&codes| is_byte(self.b.dtype(codes)) && self.b.dtype(x) == DType::I32)
@@ -39,7 +39,7 @@ impl Scope<'_> {
     }
 
     /// The axes along which a value may vary.
-    fn varying(&self, value: Value) -> Vec<usize> {
+    pub fn varying(&self, value: Value) -> Vec<usize> {
         let shape = self.b.shape(self.unbroadcast(value));
         (0..shape.len()).filter(|&axis| shape[axis] != 1).collect()
     }
@@ -110,54 +110,5 @@ impl Scope<'_> {
         }
         let axis = Vec::from_iter((!axes.is_empty()).then(|| ("axis", Attribute::int(axes.start))));
         self.reshaped(self.n.node(op, &operands, &axis, &[dtype])[0], &merged, &shape).map(Some)
-    }
-
-    /// A zero point with only these axes, or else an absent operand.
-    fn zero_point(&mut self, zero: Option<Value>, axes: std::ops::Range<usize>) -> Result<Id> {
-        zero.map_or(Ok(Id::ABSENT), |zero| self.within(zero, axes).map(|zero| self.full(zero)))
-    }
-
-    pub fn integer_dot(&mut self, left: Value, right: Value) -> Result<Option<Id>> {
-        let (Some((x, x_zero)), Some((y, y_zero))) = (self.centred(left), self.centred(right))
-        else {
-            return Ok(None);
-        };
-        let [x_axes, y_axes] =
-            [x_zero, y_zero].map(|zero| zero.map_or(vec![], |zero| self.varying(zero)));
-        let columns = match (&y_axes[..], self.b[y].ty.rank()) {
-            ([], _) => 0..0,
-            ([1], 2) => 1..2,
-            _ => return Ok(None),
-        };
-        if x_axes.contains(&(self.b[x].ty.rank() - 1)) {
-            return Ok(None);
-        }
-        let single = self.zero_point(x_zero.filter(|_| x_axes.is_empty()), 0..0)?;
-        let mut operands =
-            vec![self.full(x), self.full(y), single, self.zero_point(y_zero, columns)?];
-        while operands.pop_if(|last| *last == Id::ABSENT).is_some() {}
-        let n = &self.n;
-        let sums = n.node("MatMulInteger", &operands, &[], &[DType::I32])[0];
-        let Some(by_row) = x_zero.filter(|_| !x_axes.is_empty()) else { return Ok(Some(sums)) };
-        // ONNX Runtime takes no zero point for each row, so its share is subtracted afterwards.
-        let totals = n.op("ReduceSum", &[self.full(right), n.ints([-2])]);
-        let share = n.op("Mul", &[n.cast(self.compact(by_row), DType::I32), totals]);
-        Ok(Some(n.op("Sub", &[sums, share])))
-    }
-
-    pub fn integer_conv(
-        &mut self,
-        factors: [Value; 2],
-        attributes: Attributes<'_>,
-    ) -> Result<Option<Id>> {
-        let usable =
-            |x| self.centred(x).filter(|(_, zero)| zero.is_none_or(|x| self.varying(x).is_empty()));
-        let [Some((x, x_zero)), Some((y, y_zero))] = factors.map(usable) else { return Ok(None) };
-        let mut operands = vec![self.full(x), self.full(y)];
-        for (codes, zero) in [(x, x_zero), (y, y_zero)] {
-            let zero = zero.unwrap_or_else(|| self.b.number(codes, 0.0));
-            operands.push(self.zero_point(Some(zero), 0..0)?);
-        }
-        Ok(Some(self.n.node("ConvInteger", &operands, attributes, &[DType::I32])[0]))
     }
 }
