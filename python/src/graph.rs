@@ -141,8 +141,11 @@ impl Graph {
         detached(py, || tenfuse::save_lora(&self.0, folder))
     }
 
-    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        detached(py, || tenfuse::save(&self.0, path))
+    /// It gives any warning.
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<Option<String>> {
+        detached(py, || {
+            tenfuse::save(&self.0, &path).map(|()| tenfuse::save_warning(&self.0, &path))
+        })
     }
 
     fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {

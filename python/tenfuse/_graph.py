@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -89,9 +90,11 @@ class Graph:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as `.tfx` or `.onnx`, or as `.tfir` with a `.safetensors` file beside it.
 
-        If this fails, an existing file is left as it was.
+        If this fails, an existing file is left as it was. A `.tfir` never replaces the weights of
+        something else, and `.onnx` warns if it leaves out what an import presumed.
         """
-        self._native.save(as_path(path))
+        if warning := self._native.save(as_path(path)):
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (self._native.to_bytes(),)

@@ -53,6 +53,7 @@ def write_safetensors(path: Path, weights: Weights) -> None:
         header[name] = {"dtype": dtype, "shape": x.shape, "data_offsets": [end, end + x.nbytes]}
         end += x.nbytes
     text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # Only aligned weights can stay mapped.
     parts = [len(text).to_bytes(8, "little"), text, *(x.tobytes() for x in weights.values())]
     path.write_bytes(b"".join(parts))
 

@@ -1,5 +1,7 @@
 """ONNX export. The fuzzers in `fuzz` cover each primitive, and run exports on ONNX Runtime."""
 
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -102,6 +104,8 @@ def test_an_output_cannot_hide_an_input(tmp_path: Path) -> None:
         'Resize<mode = "linear", coordinate_transformation_mode = "align_corners">(x, "", scales)',
     ],
 )
+# A pool presumes that its window fits the image.
+@pytest.mark.filterwarnings("ignore:.*Pool.*the import presumed")
 def test_an_operator_comes_back_as_itself(export: Export, node: str) -> None:
     graph = parse(f"""
         (float[n, 2, h, v] x) => (float[?, ?, ?, ?] y)
@@ -192,3 +196,55 @@ def test_dynamic_quantisation(export: Export) -> None:
     """)
     found = operators(export(graph, {"x": normal(3, 2)}))
     assert found == ["DynamicQuantizeLinear", "MatMulInteger", "Cast", "Mul"]
+
+
+@pytest.mark.parametrize("op", ["MatMulInteger", "ConvInteger"])
+@pytest.mark.parametrize(("most", "dtype"), [(64, "INT8"), (65, "UINT8")])
+@pytest.mark.parametrize("zeros", ["", ", a, b"])
+def test_wide_signed_weights_are_shifted(
+    export: Export, op: str, most: int, dtype: str, zeros: str
+) -> None:
+    graph = parse(f"""
+        (uint8[n, 1, 2] x) => (int32[n, 1, 1] y)
+        <int8[{"1, 1, 2" if op == "ConvInteger" else "2, 1"}] w = {{-64, {most}}},
+         uint8 a = {{3}}, int8 b = {{-5}}>
+        {{ y = {op}(x, w {zeros}) }}
+    """)
+    model = export(graph, {"x": np.array([[[255, 254]], [[0, 9]]], np.uint8)})
+    typed = onnx.shape_inference.infer_shapes(model).graph
+    types = {x.name: x.type.tensor_type.elem_type for x in typed.value_info}
+    types |= {x.name: x.data_type for x in typed.initializer}
+    [product] = [node for node in typed.node if node.op_type == op]
+    assert onnx.TensorProto.DataType.Name(types[product.input[1]]) == dtype
+
+
+def test_a_lost_presumption_is_a_warning(tmp_path: Path) -> None:
+    text = "(float[a, b] x) => (float[] y) { [drop] y = Squeeze(x) }"
+    source, path = tmp_path / "source.onnx", tmp_path / "m.onnx"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["":21]> m {text}'), source)
+    with pytest.warns(RuntimeWarning, match=r"node 'drop' \(Squeeze\): the import presumed"):
+        tenfuse.load(source).save(path)
+    tenfuse.load(source).save(tmp_path / "m.tfx")
+    line = [sys.executable, "-m", "tenfuse", "compile", str(source), "-o", str(path)]
+    assert b"warning: node 'drop'" in subprocess.run(line, capture_output=True, check=True).stderr
+
+
+def test_adapters(export: Export) -> None:
+    layers, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3)), {"x": normal(4, 8)}
+    base = tenfuse.trace(lambda x: (layers(x) ** 2).sum(), x=Spec(("n", 8)))
+    trainer = tenfuse.Trainer(tenfuse.lora(base, "*.weight", 2), tenfuse.optim.SGD(lr=0.01))
+    trainer.step(x)
+    assert tenfuse.compile(trainer.graph()).run(x)["y"] != tenfuse.compile(base).run(x)["y"]
+    stored = export(trainer.graph(), x, {"x": normal(1, 8)}).graph.initializer
+    assert set(trainer.weights()) < {tensor.name for tensor in stored}
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_gradient_of_attention(export: Export, is_causal: bool) -> None:
+    def loss(q: Var, k: Var, v: Var) -> Var:
+        return (ops.scaled_dot_product_attention(q, k, v, is_causal=is_causal) ** 2).sum()
+
+    rows = Spec((1, 2, "n", 8))
+    graph = tenfuse.grad(tenfuse.trace(loss, q=rows, k=rows, v=rows), of="y", wrt=["q", "k", "v"])
+    calls = [dict(zip("qkv", normal(3, 1, 2, n, 8), strict=True)) for n in (5, 70)]
+    export(graph, *calls, within=1e-4)

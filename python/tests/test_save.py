@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from language import llama_weights, write_llama, write_safetensors
 from models import Write, affine, parse
 
 import tenfuse
@@ -77,3 +78,25 @@ def test_a_deferred_model_is_saved_with_its_source(tmp_path: Path) -> None:
             np.testing.assert_allclose(got, X["x"].sum(axis, keepdims=True), rtol=1e-6)
     with pytest.raises(tenfuse.UnsupportedError, match="specialise"):
         graph.specialize(X).save(tmp_path / "partly.tfx")
+
+
+def test_text_replaces_only_its_own_weights(tmp_path: Path) -> None:
+    weights, text = write_llama(tmp_path) / "model.safetensors", tmp_path / "model.tfir"
+    # A small file would be read, and not mapped.
+    write_safetensors(weights, llama_weights() | {"rotary_emb.inv_freq": np.zeros(2**16, "f4")})
+    before, graph = weights.read_bytes(), tenfuse.Generator(tmp_path, target="interp").graph
+    for _ in range(2):
+        graph.save(tmp_path / "own.tfir")
+    with pytest.raises(tenfuse.InputError, match=r"would replace .*model\.safetensors"):
+        tenfuse.load(tmp_path / "own.tfir").save(text)
+    text.write_text("tfir 1" + DENSE)
+    with pytest.raises(tenfuse.InputError, match="not its own"):
+        graph.save(text)
+    for name in ("model.txt", "model.safetensors"):
+        line = ["compile", f"{tmp_path}/own.tfir", "--emit", "graph", "-o", f"{tmp_path}/{name}"]
+        done = subprocess.run([sys.executable, "-m", "tenfuse", *line], capture_output=True)
+        assert (done.returncode, b"weights" in done.stderr) == (1, True)
+    assert weights.read_bytes() == before
+    (tmp_path / "shards.safetensors.index.json").touch()
+    with pytest.raises(tenfuse.InputError, match=r"index\.json"):
+        graph.save(tmp_path / "shards.tfir")

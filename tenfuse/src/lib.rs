@@ -60,9 +60,9 @@ pub use operator::{Attribute, OnnxNode};
 pub use options::CompileOptions;
 pub use profile::{GroupBy, HardwareCounters, Profile, ProfileOptions, Row, RowKind};
 pub use quantize::{QuantizeOptions, Scheme, quantize, quantize_with};
-#[doc(hidden)]
-pub use save::save_onnx;
 pub use save::{save, save_to_bytes, save_with};
+#[doc(hidden)]
+pub use save::{save_onnx, save_warning};
 pub use state::State;
 pub use targets::{TargetInfo, targets};
 pub use tenfuse_ir::{

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
+use tenfuse_host::Sources;
 use tenfuse_ir::graph::Extras;
 use tenfuse_ir::{Graph, Result, bail, ensure, text};
 use tenfuse_onnx::export::{Model, export};
@@ -17,7 +18,8 @@ use crate::tfx;
 /// Writes a graph, in the format that its name ends in:
 ///
 /// - `.tfx`: one file.
-/// - `.tfir`: text IR, with its large weights in a `.safetensors` file of the same name.
+/// - `.tfir`: text IR, with its large weights in a `.safetensors` file of the same name. It is an
+///   error if that name belongs to other weights, such as the `model.safetensors` of a model's folder.
 /// - `.onnx`: standard ONNX, which has no guards. Past 2 GB, its weights go in `NAME.onnx.data`.
 ///
 /// If it fails, existing files are untouched. It may replace the file that the graph came from.
@@ -85,7 +87,53 @@ pub(crate) fn save_text(graph: &Graph, path: &Path) -> Result<()> {
     }
     let weights: Vec<_> = weights.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
     let beside = path.with_extension("safetensors");
+    require_own_weights(graph, path, &beside)?;
     text.commit_after(reading(graph, || files::draft_tensors(&beside, &weights))?)
+}
+
+/// The caller never named the file `beside` a text, so it may replace only an earlier text's weights.
+fn require_own_weights(graph: &Graph, path: &Path, beside: &Path) -> Result<()> {
+    ensure!(path != beside, Input, "{}: the text's weights need that name", path.display());
+    // A whole file would hide the shards of the same name.
+    let taken = [beside.into(), path.with_extension("safetensors.index.json")];
+    let Some(taken) = taken.iter().find(|path| path.exists()) else { return Ok(()) };
+    let is_earlier_save = path.exists()
+        && files::extension(path) == "tfir"
+        && !Sources::of_graph(graph).includes(beside);
+    ensure!(
+        is_earlier_save || has_external_weights(path),
+        Input,
+        "{}: its weights would replace {}, which is not its own; choose another name, or remove that file",
+        path.display(),
+        taken.display()
+    );
+    Ok(())
+}
+
+fn has_external_weights(path: &Path) -> bool {
+    let (source, mut asks) = (std::fs::read_to_string(path).unwrap_or_default(), false);
+    let _ = text::parse(&source, "", &mut |_| {
+        asks = true;
+        None
+    });
+    asks
+}
+
+/// What to tell a user who saves a graph under this name, if the file loses what an import presumed.
+#[doc(hidden)]
+pub fn save_warning(graph: &Graph, path: &Path) -> Option<String> {
+    let guards = [graph].into_iter().chain(graph.functions().values()).flat_map(Graph::guards);
+    let mut presumed = guards.filter(|guard| graph.presumes(guard));
+    let first = presumed.next().filter(|_| files::extension(path) == "onnx")?;
+    let others = match presumed.count() {
+        0 => String::new(),
+        count => format!(" (and {count} more)"),
+    };
+    Some(format!(
+        "{}: the import presumed that this never happens: {}{others}; the ONNX file does not \
+         check, so such a call may fail or get a wrong answer",
+        first.origin, first.complaint
+    ))
 }
 
 /// Writes ONNX, with external data if the file would otherwise have more than `limit` bytes.

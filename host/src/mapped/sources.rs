@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -38,6 +39,13 @@ impl Sources {
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Whether this file is one of them.
+    pub fn includes(&self, path: &Path) -> bool {
+        let is_at =
+            |place| self.0.iter().any(|x| x.path.canonicalize().is_ok_and(|own| own == place));
+        path.canonicalize().is_ok_and(is_at)
     }
 
     /// Fails if a file is no longer as it was when it was mapped.

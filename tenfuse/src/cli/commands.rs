@@ -48,7 +48,7 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
         Command::Grad { model, of, wrt, cotangent, output } => {
             let options = cotangent.iter().fold(GradOptions::new(), |all, x| all.cotangent(x));
             ensure_other(&model.path, &output)?;
-            Ok(crate::save(&crate::grad_with(&open(&model)?, &of, &wrt, &options)?, output)?)
+            save_graph(&crate::grad_with(&open(&model)?, &of, &wrt, &options)?, &output)
         }
         #[cfg(feature = "generate")]
         Command::Generate(request) => super::generate::generate(&request, out),
@@ -238,7 +238,15 @@ fn export(model: &Model, path: &Path) -> Result<()> {
     ensure_other(&model.source.path, path)?;
     let is_mixed = model.options().numerics.precision.is_some_and(|dtype| dtype.is_half());
     ensure!(!is_mixed, "ONNX cannot record --precision; leave it out, or write a .tfx file");
-    Ok(crate::save(&open_model(model)?, path)?)
+    save_graph(&open_model(model)?, path)
+}
+
+fn save_graph(graph: &Graph, path: &Path) -> Result<()> {
+    crate::save(graph, path)?;
+    if let Some(warning) = crate::save_warning(graph, path) {
+        note(format_args!("warning: {}", printable(&warning)));
+    }
+    Ok(())
 }
 
 fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Write) -> Result<()> {
