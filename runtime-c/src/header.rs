@@ -88,6 +88,9 @@ fn functions() -> String {
         tenfuse_call_set_input(_, _, _),
         tenfuse_call_run(_),
         tenfuse_call_output(_, _, _),
+        tenfuse_call_carry(_, _, _),
+        tenfuse_call_carried(_, _, _),
+        tenfuse_call_reset(_),
         tenfuse_call_free(_),
     }
 }
