@@ -44,6 +44,7 @@ def main() -> None:
     if rank == 0:
         print(json.dumps(losses))
     if workers > 1:
+        distributed.barrier()  # so that no thread of gloo is still at work when Python exits
         distributed.destroy_process_group()
 
 
