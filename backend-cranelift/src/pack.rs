@@ -63,7 +63,10 @@ impl Weights {
                 let kind = if conv.coding.is_some() { Kind::IntegerFilter } else { Kind::Filter };
                 (&conv.weights, kind(filter), shape)
             }
-            Anchor::Attention(_) | Anchor::AttentionGradient(_) => return None,
+            Anchor::Attention(_)
+            | Anchor::AttentionGradient(_)
+            | Anchor::Scan(_)
+            | Anchor::Sort(_) => return None,
             other => unlisted(other),
         };
         let (batch, strides) = operand.strides.split_at(operand.strides.len() - shape.len());

@@ -81,6 +81,9 @@ fn choose(kernel: &Kernel) -> Result<(Plan, Option<Schedule>)> {
                 None,
             )
         }
+        Anchor::Scan(_) | Anchor::Sort(_) => {
+            tenfuse_ir::bail!(Internal, "the cpu target did not claim {anchor}")
+        }
         other => unlisted(other),
     })
 }

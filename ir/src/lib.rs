@@ -18,6 +18,7 @@ mod run_options;
 mod scalar;
 mod signature;
 mod size;
+mod split_mix;
 mod target;
 mod tensor;
 pub mod text;
@@ -32,6 +33,7 @@ pub use run_options::{CancelToken, RunOptions};
 pub use scalar::{BinaryOp, CompareOp, Real, ReduceOp, Scalar, UnaryOp};
 pub use signature::{Bindings, Port, REFUSED, check_collected, index_out_of_range};
 pub use size::{Atom, Size, Term};
+pub use split_mix::SplitMix;
 pub use target::{
     Address, Claim, Device, Fault, Launch, Memory, PackJob, PeakRates, Queue, Target,
 };

@@ -33,6 +33,10 @@ pub enum Claim {
     CodedMatMul,
     /// A [`crate::kernel::AttentionGradient`] on operands of this type.
     AttentionGradient(DType),
+    /// A [`crate::kernel::Scan`] of elements of this type. Unclaimed, it runs on the host.
+    Scan(DType),
+    /// A [`crate::kernel::Sort`] of elements of this type. Unclaimed, it runs on the host.
+    Sort(DType),
 }
 
 impl Claim {
@@ -65,7 +69,7 @@ impl<'a> PackJob<'a> {
 /// A kind of machine that kernels can be compiled for.
 ///
 /// A target must compile every kernel without an anchor. It gets anchors only if it claims them;
-/// otherwise contractions reach it as plain reductions.
+/// otherwise contractions reach it as plain reductions, and scans and sorts run on the host.
 ///
 /// # Safety
 /// tenfuse launches kernels with the buffers that they need, and trusts them to stay inside. So
@@ -75,7 +79,7 @@ pub unsafe trait Target: Send + Sync {
     /// The name that selects it, such as `cpu`.
     fn name(&self) -> &str;
 
-    /// Whether it has a routine of its own for a contraction.
+    /// Whether it has a routine of its own for a contraction, a scan or a sort.
     fn claims(&self, _claim: Claim) -> bool {
         false
     }

@@ -6,34 +6,21 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tenfuse_ir::{DType, Result, Scalar, Tensor, TensorType};
+use tenfuse_ir::{DType, Result, Scalar, SplitMix, Tensor, TensorType};
 
 thread_local! {
     /// Each new parameter takes its seed from here.
-    static SEEDS: Cell<Random> = const { Cell::new(Random(0)) };
+    static SEEDS: Cell<SplitMix> = const { Cell::new(SplitMix(0)) };
 }
 
 /// Restarts the initial values of the parameters that this thread makes. A thread starts at seed 0.
 pub fn manual_seed(seed: u64) {
-    SEEDS.set(Random(seed));
+    SEEDS.set(SplitMix(seed));
 }
 
-/// SplitMix64. A library's generator may change with its version, and every seeded model with it.
-#[derive(Clone, Copy)]
-struct Random(u64);
-
-impl Random {
-    fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
-    }
-
-    /// Uniform between 0 and 1, which are both excluded.
-    fn unit(&mut self) -> f64 {
-        ((self.bits() >> 12) as f64 + 0.5) / (1u64 << 52) as f64
-    }
+/// Uniform between 0 and 1, which are both excluded.
+fn inside_unit(random: &mut SplitMix) -> f64 {
+    ((random.bits() >> 12) as f64 + 0.5) / (1u64 << 52) as f64
 }
 
 /// The distribution of a parameter's initial elements.
@@ -52,17 +39,19 @@ impl Init {
     /// An f32 tensor that depends on nothing but the seed.
     #[doc(hidden)]
     pub fn tensor(self, shape: &[usize], seed: u64) -> Result<Tensor> {
-        let (count, mut random) = (Tensor::bytes_needed(DType::U8, shape)?, Random(seed));
+        let (count, mut random) = (Tensor::bytes_needed(DType::U8, shape)?, SplitMix(seed));
         let elements = (0..count).map(|_| Scalar::from_f64(DType::F32, self.draw(&mut random)));
         Tensor::from_scalars(DType::F32, shape, elements)
     }
 
-    fn draw(self, random: &mut Random) -> f64 {
+    fn draw(self, random: &mut SplitMix) -> f64 {
         match self {
             Self::Constant(value) => value,
-            Self::Uniform(bound) => (2.0 * random.unit() - 1.0) * bound,
+            Self::Uniform(bound) => (2.0 * inside_unit(random) - 1.0) * bound,
             Self::Normal(deviation) => {
-                (-2.0 * random.unit().ln()).sqrt() * (TAU * random.unit()).cos() * deviation
+                (-2.0 * inside_unit(random).ln()).sqrt()
+                    * (TAU * inside_unit(random)).cos()
+                    * deviation
             }
         }
     }
@@ -87,7 +76,7 @@ enum Data {
     Undrawn {
         shape: Vec<usize>,
         init: Init,
-        random: Random,
+        random: SplitMix,
         casts: Vec<DType>,
     },
     Ready(Tensor),
@@ -109,7 +98,7 @@ impl Parameter {
     /// parameters were initialised since.
     pub fn initialized(shape: &[usize], init: Init) -> Self {
         let mut seeds = SEEDS.get();
-        let random = Random(seeds.bits());
+        let random = SplitMix(seeds.bits());
         SEEDS.set(seeds);
         let data = Data::Undrawn { shape: shape.into(), init, random, casts: Vec::new() };
         Self(Arc::new(Mutex::new((data, Role::Trainable))))

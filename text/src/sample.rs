@@ -4,7 +4,7 @@
 //! long. So each filter only finds the least score that it keeps, and the loops over the whole
 //! vocabulary are ones that the compiler vectorises.
 
-use tenfuse_ir::{Result, ensure};
+use tenfuse_ir::{Result, SplitMix, ensure};
 
 /// The scores that share a maximum or a sum.
 const BLOCK: usize = 64;
@@ -21,30 +21,14 @@ pub(crate) struct Sampling {
     pub min_p: f32,
 }
 
-/// SplitMix64. A library's generator may change with its version, and every seeded text with it.
-pub(crate) struct Random(u64);
-
-impl Random {
-    /// One of the independent streams of a seed.
-    pub fn new(seed: u64, stream: usize) -> Self {
-        Self(Self(Self(seed).bits().wrapping_add(stream as u64)).bits())
-    }
-
-    fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
-    }
-
-    fn unit(&mut self) -> f64 {
-        (self.bits() >> 11) as f64 / (1u64 << 53) as f64
-    }
+/// One of the independent streams of a seed.
+pub(crate) fn stream(seed: u64, number: usize) -> SplitMix {
+    SplitMix(SplitMix(SplitMix(seed).bits().wrapping_add(number as u64)).bits())
 }
 
 impl Sampling {
     /// Chooses a token, and leaves the scores overwritten.
-    pub fn choose(&self, scores: &mut [f32], random: &mut Random) -> Result<u32> {
+    pub fn choose(&self, scores: &mut [f32], random: &mut SplitMix) -> Result<u32> {
         let maxima = Vec::from_iter(scores.chunks(BLOCK).map(largest));
         let best = largest(&maxima);
         ensure!(best.is_finite(), Model, "the logits are not finite, or every token is ruled out");
@@ -60,7 +44,7 @@ impl Sampling {
         Ok(tokens[self.draw(&mut scores, best, random)])
     }
 
-    fn draw(&self, weights: &mut [f32], best: f32, random: &mut Random) -> usize {
+    fn draw(&self, weights: &mut [f32], best: f32, random: &mut SplitMix) -> usize {
         let factor = std::f32::consts::LOG2_E / self.temperature;
         weights.iter_mut().for_each(|x| *x = exp2((*x - best) * factor));
         // The best token weighs 1.
@@ -187,7 +171,7 @@ mod tests {
     #[test]
     fn draws_follow_the_filtered_distribution() {
         const DRAWS: usize = 4000;
-        let mut random = Random::new(1, 0);
+        let mut random = stream(1, 0);
         let mut scores = Vec::from_iter((0..203).map(|_| random.unit() as f32 * 4.0));
         scores[7] = f32::NEG_INFINITY;
         for (temperature, top_k, top_p, min_p) in [
@@ -218,7 +202,7 @@ mod tests {
     fn the_edges_take_the_best_token_or_fail() {
         let choose = |temperature, top_p, scores: &[f32]| {
             let sampling = Sampling { temperature, top_k: 0, top_p, min_p: 0.0 };
-            sampling.choose(&mut scores.to_vec(), &mut Random::new(0, 0)).ok()
+            sampling.choose(&mut scores.to_vec(), &mut stream(0, 0)).ok()
         };
         for (temperature, top_p) in [(0.0, 1.0), (1e-30, 1.0), (9.0, 0.0)] {
             assert_eq!(choose(temperature, top_p, &[f32::NAN, 1.0, 2.0, 0.0]), Some(2));

@@ -1,9 +1,9 @@
 //! One sequence, as it is written.
 
-use tenfuse_ir::{Result, ensure, error};
+use tenfuse_ir::{Result, SplitMix, ensure, error};
 
 use crate::Rules;
-use crate::sample::Random;
+use crate::sample::stream;
 use crate::transcript::Transcript;
 
 /// Why a text ended.
@@ -33,7 +33,7 @@ pub struct Completion {
 /// Turns each step's logits into a token, and the tokens into text.
 pub struct Writer {
     rules: Rules,
-    random: Random,
+    random: SplitMix,
     history: Vec<u32>,
     /// Where the result starts in the history, and where it must end.
     start: usize,
@@ -49,7 +49,7 @@ impl Writer {
         let start = prompt.len() + rules.opening.len();
         Self {
             rules: rules.clone(),
-            random: Random::new(rules.seed, row),
+            random: stream(rules.seed, row),
             history: prompt,
             start,
             end: start.saturating_add(limit),

@@ -157,7 +157,9 @@ impl Row<'_> {
                 keys().map(|key| weight(key) * get(&op.value, batch, [key, j])).sum::<f64>()
                     / keys().map(weight).sum::<f64>()
             }
-            Anchor::AttentionGradient(_) => unreachable!("the numeric tests cover it"),
+            Anchor::AttentionGradient(_) | Anchor::Scan(_) | Anchor::Sort(_) => {
+                unreachable!("the numeric tests cover it")
+            }
             other => unlisted(other),
         }
     }

@@ -48,7 +48,9 @@ pub(crate) fn generate(
         }
         Anchor::Conv(conv) if depthwise::suits(conv) => depthwise::generate(name, kernel, conv),
         Anchor::Conv(conv) => schedule::generate(hardware, name, Product::conv(kernel, conv)),
-        Anchor::AttentionGradient(_) => tenfuse_ir::bail!(Internal, "cuda did not claim {anchor}"),
+        Anchor::AttentionGradient(_) | Anchor::Scan(_) | Anchor::Sort(_) => {
+            tenfuse_ir::bail!(Internal, "cuda has no contraction {anchor}")
+        }
         Anchor::Attention(attention) => attention::generate(hardware, name, kernel, attention)?,
         other => unlisted(other),
     };

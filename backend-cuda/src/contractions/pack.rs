@@ -53,7 +53,10 @@ impl<'a> Layout<'a> {
                     (vec![(n, run), (c, 1), (height, width * c), (width, c)], 0, n * run)
                 }
             }
-            Anchor::Attention(_) | Anchor::AttentionGradient(_) => return None,
+            Anchor::Attention(_)
+            | Anchor::AttentionGradient(_)
+            | Anchor::Scan(_)
+            | Anchor::Sort(_) => return None,
             other => unlisted(other),
         };
         let axes = axes.into_iter().zip(&source.strides);

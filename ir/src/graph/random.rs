@@ -5,14 +5,10 @@
 
 use super::{Builder, Graph, Op, Value};
 use crate::BinaryOp::{Add, Div, Mul, Xor};
+use crate::split_mix::{GOLDEN, ROUNDS as WIDE_ROUNDS};
 use crate::{BinaryOp, Condition, DType, Result, Scalar, Size, TensorType, bail, ensure};
 
-/// The increment of Steele, Lea and Flood's SplitMix64.
-const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-/// Its finaliser. Each round is an xor with a right shift, and then a multiplication.
-const WIDE_ROUNDS: [(u32, u64); 3] =
-    [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)];
-/// The same for Wellons's `triple32`, whose 32-bit lanes fit vectors.
+/// As SplitMix64's rounds, for Wellons's `triple32`, whose 32-bit lanes fit vectors.
 const NARROW_ROUNDS: [(u32, u64); 4] =
     [(17, 0xed5a_d4bb), (11, 0xac4c_1b51), (15, 0x3184_8bab), (14, 1)];
 

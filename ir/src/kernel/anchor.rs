@@ -1,12 +1,12 @@
-//! Contractions that a target runs on routines of its own, with the kernel's body as epilogue.
+//! Work that a target runs on routines of its own, with the kernel's body as epilogue.
 
 use serde::{Deserialize, Serialize};
 
 use crate::graph::BlockSpec;
-use crate::{Real, Size};
+use crate::{Real, ReduceOp, Size};
 
-/// A contraction. All operands have one type, except that a mask may be f32 among halves and that
-/// a [`Coding`] has its own rules. Half types accumulate in f32.
+/// A contraction, a scan or a sort. All operands have one type, except that a mask may be f32 among
+/// halves and that a [`Coding`] has its own rules. Half types accumulate in f32 at least.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Anchor {
@@ -18,6 +18,10 @@ pub enum Anchor {
     Attention(Attention),
     /// The gradients of attention's operands.
     AttentionGradient(Box<AttentionGradient>),
+    /// Running totals.
+    Scan(Scan),
+    /// The positions that sort lines.
+    Sort(Sort),
 }
 
 /// A strided view of a buffer. A stride may be 0, which broadcasts, or negative. Along an axis
@@ -181,6 +185,30 @@ pub struct AttentionGradient {
     pub width: Size,
 }
 
+/// As [`crate::Op::Scan`], along the middle axis of the domain `[outer, length, inner]`. Like an
+/// [`Attention`], it has no epilogue.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Scan {
+    /// `[outer, length, inner]`.
+    pub input: Operand,
+    /// What combines the elements.
+    pub op: ReduceOp,
+}
+
+/// As [`crate::Op::Argsort`], along the middle axis of the domain `[outer, listed, inner]`. Only the
+/// first `listed` positions of each line are wanted. Like an [`Attention`], it has no epilogue.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Sort {
+    /// `[outer, length, inner]`.
+    pub input: Operand,
+    /// The length of a line, which is at least `listed`.
+    pub length: Size,
+    /// Whether the largest comes first.
+    pub descending: bool,
+}
+
 impl Attention {
     fn operands(&self) -> impl Iterator<Item = &Operand> {
         [&self.query, &self.key, &self.value].into_iter().chain(&self.mask)
@@ -200,6 +228,8 @@ impl Anchor {
             Self::Conv(_) => "conv",
             Self::Attention(_) => "attention",
             Self::AttentionGradient(_) => "attention_gradient",
+            Self::Scan(_) => "scan",
+            Self::Sort(_) => "sort",
         }
     }
 
@@ -210,6 +240,7 @@ impl Anchor {
             Self::Conv(conv) => conv.operands().collect(),
             Self::Attention(attention) => attention.operands().collect(),
             Self::AttentionGradient(it) => it.forward.operands().chain([&it.gradient]).collect(),
+            Self::Scan(Scan { input, .. }) | Self::Sort(Sort { input, .. }) => vec![input],
         }
     }
 
@@ -245,6 +276,8 @@ impl Anchor {
                 operands.push(&mut it.gradient);
                 (sizes, operands)
             }
+            Self::Scan(Scan { input, .. }) => (Vec::new(), vec![input]),
+            Self::Sort(Sort { input, length, .. }) => (vec![length], vec![input]),
         };
         sizes.into_iter().for_each(&mut *update);
         for operand in operands {

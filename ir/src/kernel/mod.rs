@@ -23,7 +23,9 @@ mod verify;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-pub use self::anchor::{Anchor, Attention, AttentionGradient, Coding, Conv, MatMul, Operand};
+pub use self::anchor::{
+    Anchor, Attention, AttentionGradient, Coding, Conv, MatMul, Operand, Scan, Sort,
+};
 pub use self::regs::{PerReg, Reg};
 use crate::{Atom, BinaryOp, CompareOp, DType, ReduceOp, Scalar, Size, UnaryOp};
 
@@ -38,7 +40,7 @@ pub struct Kernel {
     /// The domain, which expressions name by [`Atom::Axis`]. Parallel axes come first, and within
     /// each kind the axis with the smallest strides comes last. There may be none: one row.
     pub axes: Vec<Axis>,
-    /// A contraction whose result the body reads. It fixes what the axes are; none is reduced.
+    /// The routine whose result the body reads. It fixes what the axes are; none is reduced.
     pub anchor: Option<Anchor>,
     /// Instructions, each after its operands.
     pub body: PerReg<Inst>,

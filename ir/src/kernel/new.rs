@@ -101,3 +101,17 @@ impl super::AttentionGradient {
         Self { forward, gradient, queries, width }
     }
 }
+
+#[doc(hidden)]
+impl super::Scan {
+    pub fn new(input: Operand, op: crate::ReduceOp) -> Self {
+        Self { input, op }
+    }
+}
+
+#[doc(hidden)]
+impl super::Sort {
+    pub fn new(input: Operand, length: Size, descending: bool) -> Self {
+        Self { input, length, descending }
+    }
+}

@@ -34,6 +34,8 @@ impl fmt::Display for Anchor {
                 write!(f, " queries={} width={}", it.queries, it.width)?;
                 attributes(f, &it.forward)
             }
+            Self::Scan(scan) => write!(f, " op={}", scan.op),
+            Self::Sort(sort) => write!(f, " length={} descending={}", sort.length, sort.descending),
         }
     }
 }

@@ -41,14 +41,14 @@ impl Kernel {
         let sorted = self.axes.is_sorted_by_key(|axis| axis.reduced);
         ensure!(sorted, Internal, "a parallel axis follows a reduced one");
         let Some(anchor) = &self.anchor else { return Ok(()) };
+        let strided = |index: &Size| (0..rank as u32).all(|a| index.stride(a).is_some());
+        let has_no_epilogue =
+            || self.body.len() == 1 && matches!(&self.stores[..], [only] if strided(&only.index));
         let fits = match anchor {
             Anchor::MatMul(_) => rank >= 2,
             Anchor::Conv(_) => rank == 4,
-            Anchor::Attention(_) | Anchor::AttentionGradient(_) => {
-                let strided = |index: &Size| (0..rank as u32).all(|a| index.stride(a).is_some());
-                let plain = matches!(&self.stores[..], [store] if strided(&store.index));
-                rank >= 2 && self.body.len() == 1 && plain
-            }
+            Anchor::Attention(_) | Anchor::AttentionGradient(_) => rank >= 2 && has_no_epilogue(),
+            Anchor::Scan(_) | Anchor::Sort(_) => rank == 3 && has_no_epilogue(),
         };
         let operands = anchor.operands().into_iter().all(|operand| {
             let buffer = self.buffers.get(operand.buffer);
@@ -103,7 +103,13 @@ impl Kernel {
                 }
                 Expr::Anchor => self.anchor.as_ref().is_some_and(|anchor| {
                     let of = self.buffers[anchor.operands()[0].buffer].dtype;
-                    dtype == if of.bytes() == 1 { DType::I32 } else { of.computed() }
+                    match anchor {
+                        Anchor::Scan(scan) => {
+                            dtype == of.computed() && scan.op.binary().accepts(of)
+                        }
+                        Anchor::Sort(_) => dtype == DType::I64,
+                        _ => dtype == if of.bytes() == 1 { DType::I32 } else { of.computed() },
+                    }
                 }),
             }
     }

@@ -205,7 +205,7 @@ pub struct Call {
     pub moves: bool,
 }
 
-/// An operation that is no loop nest, and so runs on the host for every target.
+/// An operation that is no loop nest, and so runs on the host unless the target claims it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Routine {
     /// As [`crate::Op::Scan`].

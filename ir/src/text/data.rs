@@ -9,7 +9,7 @@ use super::syntax::Definition;
 use super::{Fault, Parsed, VERSION};
 use crate::graph::Lineage;
 use crate::limits::GENERATED_BYTES;
-use crate::{Builder, DType, Op, Scalar, Tensor, TensorType, Value, error};
+use crate::{Builder, DType, Op, Scalar, SplitMix, Tensor, TensorType, Value, error};
 
 /// Where the tensors come from whose elements the text does not list.
 pub(super) struct Supply<'a> {
@@ -113,13 +113,13 @@ fn tensor(contents: &Expr, dtype: DType, shape: &[usize], supply: &mut Supply) -
         }
         Form::Call(distribution, parameters) => match (*distribution, &parameters[..]) {
             ("normal", [seed, deviation]) if dtype.is_float() => {
-                let (mut random, deviation) = (Random(seed.count()? as u64), deviation.real()?);
-                generated(&mut || Scalar::from_f64(dtype, deviation * random.normal()))
+                let (mut random, deviation) = (SplitMix(seed.count()? as u64), deviation.real()?);
+                generated(&mut || Scalar::from_f64(dtype, deviation * normal(&mut random)))
             }
             ("uniform", [seed, low, high]) if dtype.is_float() => {
                 let (mut random, low, high) =
-                    (Random(seed.count()? as u64), low.real()?, high.real()?);
-                generated(&mut || Scalar::from_f64(dtype, low + (high - low) * random.uniform()))
+                    (SplitMix(seed.count()? as u64), low.real()?, high.real()?);
+                generated(&mut || Scalar::from_f64(dtype, low + (high - low) * random.unit()))
             }
             _ => {
                 Err(contents.expected("normal(seed, std) or uniform(seed, low, high), for floats"))
@@ -132,22 +132,9 @@ fn tensor(contents: &Expr, dtype: DType, shape: &[usize], supply: &mut Supply) -
     }
 }
 
-/// SplitMix64. The numbers that a seed gives are part of the format, so they come from here and
-/// from `libm`, and not from a library or a platform that is free to change them.
-struct Random(u64);
-
-impl Random {
-    /// In `0..1`.
-    fn uniform(&mut self) -> f64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((mixed ^ (mixed >> 31)) >> 11) as f64 / (1_u64 << 53) as f64
-    }
-
-    /// By the Box-Muller transform.
-    fn normal(&mut self) -> f64 {
-        let radius = (-2.0 * libm::log(1.0 - self.uniform())).sqrt();
-        radius * libm::cos(TAU * self.uniform())
-    }
+/// By the Box-Muller transform. The numbers that a seed gives are part of the format, so they come
+/// from `libm`, and not from a platform that is free to change them.
+fn normal(random: &mut SplitMix) -> f64 {
+    let radius = (-2.0 * libm::log(1.0 - random.unit())).sqrt();
+    radius * libm::cos(TAU * random.unit())
 }

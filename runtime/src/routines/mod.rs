@@ -1,4 +1,4 @@
-//! Operations that run on the host for every target.
+//! Operations that run on the host, for a target that does not claim them.
 //!
 //! Each is typed, and borrows the device's threads. No result depends on how the work is divided:
 //! an order is total, and a running total is never split.

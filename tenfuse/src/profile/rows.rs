@@ -165,6 +165,7 @@ fn operations(kernel: &Kernel) -> Size {
             let batch = points((1 << (kernel.axes.len() - 2)) - 1);
             batch * &it.queries * &it.forward.keys * (&it.forward.depth * 3 + &it.width * 2)
         }
+        Anchor::Scan(_) | Anchor::Sort(_) => Size::ZERO,
         other => unlisted(other),
     });
     body.sum::<Size>() + multiply_adds * 2
