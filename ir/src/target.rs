@@ -106,6 +106,19 @@ pub unsafe trait Target: Send + Sync {
         false
     }
 
+    /// The names of its other ways to run a kernel's anchor, for tuning to time against the default.
+    /// A winner comes back in [`Kernel::choices`], which holds no name that is not listed here.
+    /// Each must be right at any sizes, and read the weights as they are packed for the default.
+    fn candidates(&self, _kernel: &Kernel) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// All that the speed of its candidates depends on, such as the model of its processor. A winner
+    /// is used only where this is the same.
+    fn machine(&self) -> String {
+        self.name().into()
+    }
+
     /// Rearranges constants, giving the bytes to pass in place of each.
     fn pack(&self, jobs: &[PackJob<'_>]) -> Result<Vec<Tensor>> {
         Ok(jobs.iter().map(|job| job.tensor.clone()).collect())

@@ -73,6 +73,7 @@ fn extras(graph: &Graph, options: &CompileOptions) -> Result<Extras> {
     Ok(Extras {
         precompiled: precompile(graph, &options)?.map(Arc::new).or(options.precompiled),
         numerics: options.numerics,
+        records: Arc::default(),
         onnx: graph.extras().and_then(|extras| extras.onnx.clone()),
     })
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::DType;
+use crate::kernel::Choice;
 
 /// What a graph brings from its file, to be used when it is compiled or saved again.
 #[derive(Default)]
@@ -16,6 +17,19 @@ pub struct Extras {
     pub precompiled: Option<Arc<Precompiled>>,
     /// The ONNX model to save in place of a graph whose text would not serve every call.
     pub onnx: Option<Bytes>,
+    /// What tuning chose for its kernels, on any machines.
+    pub records: Arc<[Record]>,
+}
+
+/// What tuning chose for one kernel on one machine.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Record {
+    /// The machine, with the version of tenfuse.
+    pub machine: Arc<str>,
+    /// A hash of the kernel, without its choices.
+    pub kernel: u64,
+    /// The choice. It comes from a file, so its candidate may be unknown.
+    pub choice: Choice,
 }
 
 /// Leaves out the model and the machine code, which may run to gigabytes.

@@ -31,7 +31,7 @@ pub use self::blocks::{BlockMatrix, BlockSpec};
 pub use self::builder::Builder;
 pub use self::composite::Composite;
 pub use self::control::Control;
-pub use self::extras::{Binary, Extras, Numerics, Precompiled};
+pub use self::extras::{Binary, Extras, Numerics, Precompiled, Record};
 pub use self::lineage::Lineage;
 pub use self::op::{ConvSpec, Lookup, Op, Span, WindowSpec};
 use self::shared::Shared;

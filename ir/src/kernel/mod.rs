@@ -15,6 +15,7 @@
 //!   does not they are arbitrary, and computing them must not trap.
 
 mod anchor;
+mod choice;
 mod new;
 mod print;
 mod regs;
@@ -26,6 +27,7 @@ use smallvec::SmallVec;
 pub use self::anchor::{
     Anchor, Attention, AttentionGradient, Coding, Conv, MatMul, Operand, Scan, Sort,
 };
+pub use self::choice::Choice;
 pub use self::regs::{PerReg, Reg};
 use crate::{Atom, BinaryOp, CompareOp, DType, ReduceOp, Scalar, Size, UnaryOp};
 
@@ -42,6 +44,9 @@ pub struct Kernel {
     pub axes: Vec<Axis>,
     /// The routine whose result the body reads. It fixes what the axes are; none is reduced.
     pub anchor: Option<Anchor>,
+    /// How tuning has chosen to run the anchor, at the sizes that it timed. [`Choice::nearest`]
+    /// picks among these. They do not change what the kernel means.
+    pub choices: Vec<Choice>,
     /// Instructions, each after its operands.
     pub body: PerReg<Inst>,
     /// What the kernel writes.

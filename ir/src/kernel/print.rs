@@ -88,6 +88,12 @@ impl fmt::Display for Kernel {
         if let Some(anchor) = &self.anchor {
             writeln!(f, "  {anchor}")?;
         }
+        for choice in &self.choices {
+            let sizes = list(choice.sizes.iter().map(|(at, size)| format!("p{at} = {size}")));
+            let near = if sizes.is_empty() { "" } else { " near " };
+            let candidate = choice.candidate.as_deref().unwrap_or("default");
+            writeln!(f, "  tuned {candidate}{near}{sizes}")?;
+        }
         for (reg, inst) in self.body.iter() {
             writeln!(f, "  {reg}: {} = {}", inst.dtype, inst.expr)?;
         }

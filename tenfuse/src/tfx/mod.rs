@@ -89,7 +89,12 @@ pub(crate) fn read(file: Bytes) -> Result<Graph> {
     // Kernels from another version are ignored, since it may launch the same source in another way,
     // or compile it with other options.
     let kernels = sections.kernels(&manifest["cuda"]).filter(|_| manifest["producer"] == PRODUCER);
-    Ok(graph.with_extras(Extras { numerics, precompiled: kernels.map(Arc::new), onnx }))
+    Ok(graph.with_extras(Extras {
+        numerics,
+        precompiled: kernels.map(Arc::new),
+        onnx,
+        records: Arc::default(),
+    }))
 }
 
 fn parse(source: &str, tensors: &FxHashMap<String, Tensor>) -> Result<Graph> {
