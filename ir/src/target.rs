@@ -37,6 +37,9 @@ pub enum Claim {
     Scan(DType),
     /// A [`crate::kernel::Sort`] of elements of this type. Unclaimed, it runs on the host.
     Sort(DType),
+    /// Anchors in f32 whose weights, and the scales and zero points of their blocks, are buffers of
+    /// a half type. A constant that is exact in one is then stored so, whichever kernel reads it.
+    HalfWeights,
 }
 
 impl Claim {

@@ -2,6 +2,7 @@
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use tenfuse_ir::DType;
 
 use crate::Tensor4;
 use crate::simd::Vector;
@@ -84,9 +85,9 @@ impl Format {
     pub unsafe fn narrowest(source: Tensor4, sizes: [usize; 4]) -> Self {
         // SAFETY: the caller's promise.
         unsafe {
-            if all(source, sizes, |x| x.to_bits() & 0xffff == 0) {
+            if all(source, sizes, |x| DType::BF16.is_exact_half_for(x)) {
                 Self::Bf16
-            } else if all(source, sizes, is_exact_in_f16) {
+            } else if all(source, sizes, |x| DType::F16.is_exact_half_for(x)) {
                 Self::F16
             } else {
                 Self::F32
@@ -103,15 +104,6 @@ fn interleave_bf16(rows: &[f32], lanes: usize, words: &mut [u32]) {
                 std::array::from_fn(|i| low[i].to_bits() >> 16 | high[i].to_bits() & 0xffff_0000);
         }
     }
-}
-
-/// Without branches, so that it vectorises.
-fn is_exact_in_f16(x: f32) -> bool {
-    let size = x.abs();
-    // The last place of 0.5 is the least subnormal f16, so adding it drops whatever is finer.
-    let on_grid = (size >= f16::MIN_POSITIVE.to_f32_const()) | (size + 0.5 - 0.5 == size);
-    let in_range = (size <= f16::MAX.to_f32_const()) | (size == f32::INFINITY);
-    (x.to_bits() & 0x1fff == 0) & on_grid & in_range
 }
 
 /// Whether every element passes a test. They are read in the order in which they lie.

@@ -6,7 +6,8 @@ use crate::graph::BlockSpec;
 use crate::{Real, ReduceOp, Size};
 
 /// A contraction, a scan or a sort. All operands have one type, except that a mask may be f32 among
-/// halves and that a [`Coding`] has its own rules. Half types accumulate in f32 at least.
+/// halves, that a [`Coding`] has its own rules, and that a target may claim
+/// [`crate::Claim::HalfWeights`]. Half types accumulate in f32 at least.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Anchor {

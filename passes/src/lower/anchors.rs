@@ -77,7 +77,14 @@ impl Lowering<'_> {
                     .all(|size| size.as_const().is_some())
             });
             let parts = Parts::of(self.fusion.graph, constant).expect("`strided` found it");
-            let ty = &self.fusion.graph[constant].ty;
+            let is_weight = match &kernel.anchor {
+                Some(Anchor::MatMul(matmul)) => matmul.a.buffer != buffer,
+                Some(Anchor::Conv(conv)) => conv.input.buffer != buffer,
+                _ => false,
+            };
+            let narrowed = is_weight.then(|| self.narrowed(constant, &parts)).flatten();
+            let ty = narrowed.as_ref().unwrap_or(&self.fusion.graph[constant].ty);
+            kernel.buffers[buffer].dtype = ty.dtype;
             let packs = fixed && self.target.packs(kernel, buffer);
             let stays_narrow = packs && self.target.widens_weights();
             let dtype = if stays_narrow { parts.dtype() } else { ty.dtype };

@@ -156,7 +156,7 @@ impl Lowering<'_> {
             return if is_rounded { draft.narrow(graph.dtype(value), reg) } else { reg };
         }
         if home.is_some() || is_given(graph, value) {
-            return draft.load(&self.place(value), &coords, when);
+            return draft.load(&self.place_to_load(value), &coords, when);
         }
         let key = (value, coords, when);
         if let Some(&reg) = draft.elements.get(&key) {

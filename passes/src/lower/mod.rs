@@ -17,7 +17,7 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 use tenfuse_ir::kernel::StoreMode;
 use tenfuse_ir::program::{Buffer, BufferId, Function, Program, Routine, SizeReg, Storage};
-use tenfuse_ir::{DType, Op, Size, Target, TensorType, Value};
+use tenfuse_ir::{Claim, DType, Op, Size, Target, TensorType, Value};
 
 use self::adoption::Start;
 use self::body::Draft;
@@ -63,6 +63,8 @@ struct Lowering<'a> {
     /// The values that are [rounded](rounding) before they are read.
     rounded: SecondaryMap<Value, bool>,
     buffers: SecondaryMap<Value, Option<BufferId>>,
+    /// The buffers of the f32 constants that are loaded from a half type.
+    narrow_buffers: SecondaryMap<Value, Option<BufferId>>,
     /// The buffers of each control node's results.
     returned: FxHashMap<Value, Vec<BufferId>>,
     registers: FxHashMap<Size, SizeReg>,
@@ -99,6 +101,7 @@ pub fn lower(fused: &Fused<'_>, target: &dyn Target) -> Lowered {
             orders: layout::assign(fusion),
             rounded: rounding::shared_halves(fusion.graph),
             buffers: SecondaryMap::new(),
+            narrow_buffers: SecondaryMap::new(),
             returned: FxHashMap::default(),
             registers: FxHashMap::default(),
             starts: name.map(|_| Vec::new()),
@@ -130,6 +133,30 @@ impl Lowering<'_> {
         self.buffers[value] = Some(buffer);
         let ty = self.function.buffers[buffer].ty.clone();
         Place { buffer, ty, order: self.orders[value].clone() }
+    }
+
+    /// As [`Self::place`], for a load, which widens whatever half type it finds.
+    fn place_to_load(&mut self, value: Value) -> Place {
+        let parts = Parts::of(self.fusion.graph, value);
+        let Some((ty, parts)) =
+            parts.and_then(|parts| self.narrowed(value, &parts).zip(Some(parts)))
+        else {
+            return self.place(value);
+        };
+        let buffer = match self.narrow_buffers[value] {
+            Some(buffer) => buffer,
+            None => self.constant(&ty, parts, ty.dtype, None),
+        };
+        self.narrow_buffers[value] = Some(buffer);
+        Place { buffer, ty, order: self.orders[value].clone() }
+    }
+
+    /// The type of an f32 constant in memory, if the target is to hold it in a half type.
+    fn narrowed(&mut self, value: Value, parts: &Parts) -> Option<TensorType> {
+        let ty = &self.fusion.graph[value].ty;
+        let may_narrow = ty.dtype == DType::F32 && self.target.claims(Claim::HalfWeights);
+        let half = may_narrow.then(|| self.shared.half_type(parts))??;
+        Some(TensorType::new(half, ty.shape.iter().cloned()))
     }
 
     fn buffer(&mut self, ty: &TensorType, storage: Storage) -> BufferId {

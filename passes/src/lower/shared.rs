@@ -5,7 +5,7 @@ use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value, interp};
 
 use crate::projections::joined_constants;
-use crate::widened::held;
+use crate::widened::{held, is_table};
 
 /// A constant of a program.
 #[derive(Debug)]
@@ -13,7 +13,7 @@ use crate::widened::held;
 pub struct Constant {
     /// Its elements.
     pub parts: Parts,
-    /// The type to cast them to first: their own, unless the target cannot widen them itself.
+    /// The type to cast them to first: the one that kernels read, or that the target packs.
     pub dtype: DType,
     /// What the target is to pack it for, if the program expects that.
     pub packing: Option<Packing>,
@@ -76,6 +76,8 @@ pub(super) struct Shared {
     kernel_positions: FxHashMap<Kernel, usize>,
     /// By elements, and for a packed constant by operand and the static part of the anchor.
     constant_positions: FxHashMap<(Parts, DType, Option<Use>), usize>,
+    /// What [`Self::half_type`] has found, which may have taken a pass over the elements.
+    half_types: FxHashMap<Parts, Option<DType>>,
 }
 
 type Use = (usize, Kernel);
@@ -87,6 +89,16 @@ impl Shared {
             self.kernels.push(kernel.clone());
             self.kernels.len() - 1
         })
+    }
+
+    /// The half type that a constant has, or that it is worth narrowing to and is exact in.
+    pub fn half_type(&mut self, parts: &Parts) -> Option<DType> {
+        if parts.dtype().is_half() {
+            return Some(parts.dtype());
+        }
+        let find = || Tensor::exact_half(parts.each());
+        is_table(&parts.each()[0])
+            .then(|| *self.half_types.entry(parts.clone()).or_insert_with(find))?
     }
 
     /// The position of a constant, which is added if it is new.

@@ -75,10 +75,7 @@ impl Matcher<'_> {
 
 fn takes_a_scale(weights: &Tensor) -> bool {
     match weights.dtype() {
-        DType::F32 => {
-            let inexact = |half| weights.scalars().any(|x| x.cast(half).cast(DType::F32) != x);
-            inexact(DType::BF16) && inexact(DType::F16)
-        }
+        DType::F32 => Tensor::exact_half(std::slice::from_ref(weights)).is_none(),
         dtype => dtype == DType::F64,
     }
 }
