@@ -13,7 +13,7 @@ use crate::cache::Cache;
 use crate::code::{Function, program};
 use crate::nvrtc::Nvrtc;
 use crate::plan::Generated;
-use crate::{contractions, loops};
+use crate::{contractions, loops, routines};
 
 /// The [`Function::cost`] at which a batch is full. Each program costs NVRTC about 40 ms of its
 /// own, so this wastes a tenth and still gives every core work.
@@ -25,6 +25,7 @@ pub(crate) fn generate(config: Config, kernels: &[Kernel]) -> Result<Vec<Generat
         kernel.verify()?;
         let name = format!("k{position}");
         match &kernel.anchor {
+            _ if let Some(routine) = routines::generate(&name, kernel) => Ok(routine),
             Some(anchor) => contractions::generate(config, &name, kernel, anchor),
             None => Ok(loops::generate(&name, kernel)),
         }

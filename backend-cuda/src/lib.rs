@@ -13,6 +13,7 @@ mod device;
 mod loops;
 mod nvrtc;
 mod plan;
+mod routines;
 mod target;
 
 pub use arch::Arch;

@@ -11,7 +11,7 @@ use crate::arch::{Arch, Config};
 use crate::device::CudaDevice;
 use crate::device::driver::{self, Gpu};
 use crate::nvrtc::Nvrtc;
-use crate::{code, compile, contractions};
+use crate::{code, compile, contractions, routines};
 
 /// An NVIDIA GPU, or just its architecture.
 #[derive(Debug)]
@@ -104,7 +104,7 @@ unsafe impl Target for CudaTarget {
     }
 
     fn claims(&self, claim: Claim) -> bool {
-        contractions::claims(self.config, claim)
+        contractions::claims(self.config, claim) || routines::claims(claim)
     }
 
     fn packs(&self, kernel: &Kernel, buffer: usize) -> bool {

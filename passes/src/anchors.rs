@@ -1,4 +1,5 @@
-//! What the passes need to know about each kind of anchor. A new one is a row here.
+//! What the passes need to know about each kind of anchor that is a contraction. A new one is a row
+//! here.
 
 use tenfuse_ir::kernel::{Anchor, Attention, AttentionGradient, Coding, Conv, MatMul, Operand};
 use tenfuse_ir::{Claim, Composite, DType, Graph, Node, Op, Size, Value};

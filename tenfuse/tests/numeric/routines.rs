@@ -1,8 +1,8 @@
-//! Lowering sorts, scans and scatters. The host routines themselves are tested in `runtime`.
+//! Sorts, scans and scatters. How the host routines share out their work is tested in `runtime`.
 
-use tenfuse::{CompileOptions, DType, Module, Tensor};
+use tenfuse::{CompileOptions, DType, Module, Scalar, Tensor};
 
-use crate::harness::{Draw, Inputs, Rng, Subject, agrees, graph};
+use crate::harness::{Draw, Inputs, Rng, Subject, agrees, graph, tensor};
 
 /// A graph whose results on the CPU must have the same bits at any thread count.
 struct Threaded {
@@ -31,6 +31,135 @@ impl Threaded {
             }
         }
     }
+}
+
+/// Any bits, with ties and the values that are hard to order mixed in.
+fn awkward(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Tensor {
+    let special = [0.0, -0.0, 1.0, -1.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN, -f64::NAN];
+    let elements = (0..shape.iter().product()).map(|_| match rng.below(40) {
+        index if index < special.len() => Scalar::from_f64(dtype, special[index]),
+        _ if dtype == DType::Bool => Scalar::from_bits(dtype, rng.bits() & 1),
+        _ => Scalar::from_bits(dtype, rng.bits() >> (64 - 8 * dtype.bytes())),
+    });
+    Tensor::from_scalars(dtype, shape, elements).unwrap()
+}
+
+/// Checks the first few positions of sorts along the middle axis, for each shape and count.
+fn sorts(dtype: DType, descending: bool, cases: &[([usize; 3], &[usize])]) {
+    let text = format!(
+        "%x = input : {dtype}[a, n, b]
+         %length = input : u8[k, 0]
+         %order = argsort %x, axis=1, descending={descending}
+         %first = slice %order, len=[a, k, b]
+         output %first"
+    );
+    let (subject, mut rng) = (Subject::new(graph(&text), &[3]), Rng(1));
+    for (shape, counts) in cases {
+        for &k in *counts {
+            let (x, length) = (awkward(&mut rng, dtype, shape), tensor(DType::U8, &[k, 0], &[]));
+            subject.check(&vec![("x".into(), x), ("length".into(), length)]).unwrap();
+        }
+    }
+}
+
+#[test]
+fn every_type_sorts_and_selects() {
+    for (&dtype, number) in DType::ALL.iter().zip(0..) {
+        let empty = [([2, 0, 3], &[0][..]), ([0, 5, 1], &[2])];
+        let others = [([2, 1, 2], &[1][..]), ([3, 9, 2], &[0, 1, 4, 9]), ([1, 300, 1], &[19, 300])];
+        sorts(dtype, number % 2 == 0, &[&empty[..], &others].concat());
+    }
+}
+
+#[test]
+fn sorts_take_many_short_lines_and_few_long_ones() {
+    for (dtype, descending) in
+        [(DType::F32, true), (DType::I64, false), (DType::Bool, true), (DType::Bool, false)]
+    {
+        let short = [([700, 5, 1], &[2, 5][..]), ([3, 6, 70], &[6]), ([1, 2048, 1], &[2048])];
+        // The runs that blocks leave are sorted again once or twice, or merged with one left over.
+        let long =
+            [([1, 9001, 1], &[1, 50, 500, 600, 3000, 9001][..]), ([2, 4100, 2], &[300, 4100])];
+        sorts(dtype, descending, &[&short[..], &long].concat());
+    }
+}
+
+fn scans(dtype: DType, op: &str) -> Subject {
+    let text = format!("%x = input : {dtype}[a, n, b]\n%y = scan %x, {op}, axis=1\noutput %y");
+    let mut subject = Subject::new(graph(&text), &[3]);
+    subject.elementwise = true;
+    subject
+}
+
+#[test]
+fn every_type_scans() {
+    for (&dtype, number) in DType::ALL.iter().zip(0..) {
+        let ops = ["max", "min", "sum", "prod"];
+        for op in [ops[number % 2], ops[2 + number / 2 % 2]] {
+            if dtype == DType::Bool && !op.starts_with('m') {
+                continue;
+            }
+            let (subject, mut rng) = (scans(dtype, op), Rng(3));
+            for shape in [[2, 0, 3], [0, 4, 1], [1, 1, 1], [7, 33, 1], [3, 20, 2], [1, 200, 1]] {
+                // The order of a float sum shows in what is left of numbers that cancel.
+                let is_exact = op.starts_with('m') || !dtype.is_float();
+                let x = if is_exact {
+                    awkward(&mut rng, dtype, &shape)
+                } else {
+                    rng.tensor(dtype, &shape)
+                };
+                subject.check(&vec![("x".into(), x)]).unwrap();
+            }
+        }
+    }
+}
+
+#[test]
+fn scans_take_many_short_lines_and_few_long_ones() {
+    for (dtype, op) in [(DType::F32, "sum"), (DType::I64, "sum"), (DType::I32, "max")] {
+        let (subject, mut rng) = (scans(dtype, op), Rng(4));
+        for shape in
+            [[700, 5, 1], [1, 2, 140_000], [2, 700, 33], [3, 2100, 3], [2, 9001, 1], [1, 33_000, 1]]
+        {
+            let x = if dtype.is_float() {
+                rng.tensor(dtype, &shape)
+            } else {
+                awkward(&mut rng, dtype, &shape)
+            };
+            subject.check(&vec![("x".into(), x)]).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_sum_of_negative_zeros_stays_negative() {
+    let (subject, x) = (scans(DType::F32, "sum"), tensor(DType::F32, &[1, 40, 1], &[-0.0; 40]));
+    for (name, module) in subject.everything() {
+        let outputs = module.run(&[("x", x.clone())]).unwrap();
+        assert!(outputs.get("y").unwrap().bytes() == x.bytes(), "{name}");
+    }
+}
+
+#[test]
+fn only_a_count_leaves_a_gpu() {
+    let text = "%x = input : f32[n]
+                %mask = input : bool[n]
+                %sums = scan %x, sum, axis=0
+                %order = argsort %sums, axis=0, descending=true
+                %ones = cast %mask, i64
+                %count = reduce %ones, sum, axes=[0]
+                %measured = measure %count, [m]
+                %all = argsort %mask, axis=0, descending=true
+                %nonzero = slice %all, len=[m]
+                output %order
+                output %nonzero";
+    agrees(text, ["n"], &[[0], [1], [77]]);
+    let copies = ["cuda", "cpu"].map(|target| {
+        let code =
+            tenfuse::emit(&graph(text), "bytecode", &CompileOptions::new().target(target)).unwrap();
+        ["fetch", "send"].map(|name| code.matches(name).count())
+    });
+    assert_eq!(copies, [[1, 0], [4, 3]]);
 }
 
 #[test]
