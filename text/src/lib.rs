@@ -9,6 +9,7 @@ mod config;
 mod python;
 mod rules;
 mod sample;
+mod scores;
 mod template;
 mod tokenizer;
 mod transcript;
@@ -16,6 +17,8 @@ mod writer;
 
 pub use config::GenerationConfig;
 pub use rules::{Choices, Rules};
+pub use sample::Sampling;
+pub use scores::{Edit, Edits};
 pub use template::{ChatTemplate, Message};
 pub use tokenizer::Tokenizer;
-pub use writer::{Completion, Finish, Writer};
+pub use writer::{Completion, Finish, Question, Writer};

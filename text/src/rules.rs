@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use tenfuse_ir::{Result, ensure};
 
 use crate::sample::Sampling;
+use crate::scores::{Edit, Scoring};
 use crate::{GenerationConfig, Tokenizer};
 
 /// What a caller has set. The model's defaults fill in the rest.
@@ -117,52 +118,36 @@ impl Rules {
         self.opening.len()
     }
 
-    /// Sets `scores` to the logits with penalties and bans, after `history`, whose last `written`
-    /// tokens are the result so far. With `is_last`, there is room for only this token.
-    pub(crate) fn score(
-        &self,
-        logits: &[f32],
-        history: &[u32],
+    /// How to score the tokens that could follow `history`, whose last `written` tokens are the
+    /// result so far. With `is_last`, there is room for only this token.
+    pub(crate) fn scoring<'a>(
+        &'a self,
+        history: &'a [u32],
         written: usize,
         is_last: bool,
-        scores: &mut Vec<f32>,
-    ) {
-        logits.clone_into(scores);
+    ) -> Scoring<'a> {
         let forced = match history.len() {
             _ if is_last && !self.forced_last.is_empty() => &self.forced_last,
             1 => self.forced_first.as_slice(),
             _ => &[],
         };
         if !forced.is_empty() {
-            for (token, score) in (0..).zip(scores) {
-                *score = if forced.contains(&token) { 0.0 } else { f32::NEG_INFINITY };
-            }
-            return;
+            return Scoring::Only(forced, Edit::Set(0.0));
         }
-        for (run, bias) in &self.biases {
-            let last = run.split_last().filter(|x| history.ends_with(x.1));
-            if let Some(score) = last.and_then(|(&token, _)| scores.get_mut(token as usize)) {
-                *score += bias;
-            }
-        }
-        if self.penalty != 1.0 {
-            // The scores are all read first, so that a token which recurs is penalised once.
-            let seen = history.iter().filter_map(|&x| Some((x as usize, *scores.get(x as usize)?)));
-            for (at, score) in Vec::from_iter(seen) {
-                scores[at] = if score < 0.0 { score * self.penalty } else { score / self.penalty };
-            }
-        }
+        let completing =
+            |run: &[u32]| run.split_last().filter(|x| history.ends_with(x.1)).map(|x| *x.0);
+        let biases = self.biases.iter().filter_map(|(run, bias)| Some((completing(run)?, *bias)));
         let repeats = (self.unique_run > 0).then(|| history.windows(self.unique_run));
         let runs = self.banned.iter().map(Vec::as_slice).chain(repeats.into_iter().flatten());
-        let completing = runs.filter_map(<[u32]>::split_last).filter(|x| history.ends_with(x.1));
         let is_early = history.len() < self.fewest[0] || written < self.fewest[1];
         let follows_forced = self.forced_first.is_some() && history.len() == 2 && written == 1;
         let first = self.banned_first.iter().filter(|_| written == 0 || follows_forced);
         let ends = self.ends.iter().filter(|_| is_early);
-        for &token in completing.map(|(last, _)| last).chain(first).chain(ends) {
-            if let Some(score) = scores.get_mut(token as usize) {
-                *score = f32::NEG_INFINITY;
-            }
+        Scoring::Adjusted {
+            biases: biases.collect(),
+            penalized: if self.penalty == 1.0 { &[] } else { history },
+            penalty: self.penalty,
+            banned: runs.filter_map(completing).chain(first.chain(ends).copied()).collect(),
         }
     }
 }

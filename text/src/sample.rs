@@ -4,7 +4,7 @@
 //! long. So each filter only finds the least score that it keeps, and the loops over the whole
 //! vocabulary are ones that the compiler vectorises.
 
-use tenfuse_ir::{Result, SplitMix, ensure};
+use tenfuse_ir::SplitMix;
 
 /// The scores that share a maximum or a sum.
 const BLOCK: usize = 64;
@@ -12,12 +12,14 @@ const LANES: usize = 8;
 
 /// The filters, which apply in this order.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Sampling {
-    /// At 0, the best token is taken.
+pub struct Sampling {
+    /// What divides the scores. At 0, the best token is taken.
     pub temperature: f32,
-    /// At 0, there is no limit.
+    /// How many tokens are kept, with any that tie with the last. At 0, there is no limit.
     pub top_k: usize,
+    /// The fewest tokens that have this share of the weight are kept, again with ties.
     pub top_p: f64,
+    /// The least weight that is kept, where the best token's is 1.
     pub min_p: f32,
 }
 
@@ -27,24 +29,37 @@ pub(crate) fn stream(seed: u64, number: usize) -> SplitMix {
 }
 
 impl Sampling {
-    /// Chooses a token, and leaves the scores overwritten.
-    pub fn choose(&self, scores: &mut [f32], random: &mut SplitMix) -> Result<u32> {
-        let maxima = Vec::from_iter(scores.chunks(BLOCK).map(largest));
-        let best = largest(&maxima);
-        ensure!(best.is_finite(), Model, "the logits are not finite, or every token is ruled out");
-        if self.temperature < f32::MIN_POSITIVE || self.top_k == 1 {
-            let find = |among: &[f32]| among.iter().position(|&x| x == best).unwrap_or(0);
-            let start = find(&maxima) * BLOCK;
-            return Ok((start + find(&scores[start..])) as u32);
-        }
-        if !(1..scores.len()).contains(&self.top_k) {
-            return Ok(self.draw(scores, best, random) as u32);
-        }
-        let (tokens, mut scores) = top(scores, &maxima, self.top_k);
-        Ok(tokens[self.draw(&mut scores, best, random)])
+    /// It takes the first of the best tokens.
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0 };
+
+    /// Whether it takes the first of the best tokens, and so has no use for a random number.
+    pub fn is_greedy(&self) -> bool {
+        self.temperature < f32::MIN_POSITIVE || self.top_k == 1
     }
 
-    fn draw(&self, weights: &mut [f32], best: f32, random: &mut SplitMix) -> usize {
+    /// Chooses a token, and gives the best score. Unless that is finite, the token means nothing.
+    /// The tokens that are kept share `0..1` by their weights, in the order of the vocabulary, and
+    /// `draw` picks one. It leaves the scores overwritten.
+    pub(crate) fn choose(&self, scores: &mut [f32], draw: f64) -> (u32, f32) {
+        let maxima = Vec::from_iter(scores.chunks(BLOCK).map(largest));
+        let best = largest(&maxima);
+        (if best.is_finite() { self.token(scores, &maxima, best, draw) } else { 0 }, best)
+    }
+
+    fn token(&self, scores: &mut [f32], maxima: &[f32], best: f32, draw: f64) -> u32 {
+        if self.is_greedy() {
+            let find = |among: &[f32]| among.iter().position(|&x| x == best).unwrap_or(0);
+            let start = find(maxima) * BLOCK;
+            return (start + find(&scores[start..])) as u32;
+        }
+        if !(1..scores.len()).contains(&self.top_k) {
+            return self.draw(scores, best, draw) as u32;
+        }
+        let (tokens, mut scores) = top(scores, maxima, self.top_k);
+        tokens[self.draw(&mut scores, best, draw)]
+    }
+
+    fn draw(&self, weights: &mut [f32], best: f32, draw: f64) -> usize {
         let factor = std::f32::consts::LOG2_E / self.temperature;
         weights.iter_mut().for_each(|x| *x = exp2((*x - best) * factor));
         // The best token weighs 1.
@@ -52,7 +67,7 @@ impl Sampling {
         let floor = floor.max(self.min_p);
         weights.iter_mut().for_each(|x| *x = if *x >= floor { *x } else { 0.0 });
         let sums = Vec::from_iter(weights.chunks(BLOCK).map(sum));
-        let mut left = random.unit() * sums.iter().map(|&x| f64::from(x)).sum::<f64>();
+        let mut left = draw * sums.iter().map(|&x| f64::from(x)).sum::<f64>();
         let block = pick(&sums, &mut left);
         block * BLOCK + pick(weights.chunks(BLOCK).nth(block).unwrap_or_default(), &mut left)
     }
@@ -184,7 +199,7 @@ mod tests {
             let sampling = Sampling { temperature, top_k, top_p, min_p };
             let mut counts = vec![0.0; scores.len()];
             for _ in 0..DRAWS {
-                counts[sampling.choose(&mut scores.clone(), &mut random).unwrap() as usize] += 1.0;
+                counts[sampling.choose(&mut scores.clone(), random.unit()).0 as usize] += 1.0;
             }
             let (mut statistic, mut cells) = (0.0, 0.0);
             for (count, share) in counts.into_iter().zip(expected(&scores, &sampling)) {
@@ -202,7 +217,8 @@ mod tests {
     fn the_edges_take_the_best_token_or_fail() {
         let choose = |temperature, top_p, scores: &[f32]| {
             let sampling = Sampling { temperature, top_k: 0, top_p, min_p: 0.0 };
-            sampling.choose(&mut scores.to_vec(), &mut stream(0, 0)).ok()
+            let (token, best) = sampling.choose(&mut scores.to_vec(), 0.7);
+            best.is_finite().then_some(token)
         };
         for (temperature, top_p) in [(0.0, 1.0), (1e-30, 1.0), (9.0, 0.0)] {
             assert_eq!(choose(temperature, top_p, &[f32::NAN, 1.0, 2.0, 0.0]), Some(2));

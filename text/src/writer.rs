@@ -1,9 +1,10 @@
 //! One sequence, as it is written.
 
-use tenfuse_ir::{Result, SplitMix, ensure, error};
+use tenfuse_ir::{Result, SplitMix, ensure};
 
 use crate::Rules;
-use crate::sample::stream;
+use crate::sample::{Sampling, stream};
+use crate::scores::{Edit, Edits, Scoring};
 use crate::transcript::Transcript;
 
 /// Why a text ended.
@@ -28,6 +29,25 @@ pub struct Completion {
     pub tokens: Vec<u32>,
     /// Why it ended.
     pub finish: Finish,
+}
+
+/// All that decides a step's token besides its logits, for a sampler that runs where those are.
+#[derive(Clone, Debug)]
+pub struct Question {
+    /// What makes scores of the logits.
+    pub edits: Edits,
+    /// Which tokens are kept, and their weights.
+    pub sampling: Sampling,
+    /// In `0..1`, which the kept tokens share by their weights, in the order of the vocabulary.
+    pub draw: f64,
+}
+
+impl Default for Question {
+    /// The cheapest, for a step whose answer is not wanted.
+    fn default() -> Self {
+        let edits = Edits { listed: Vec::new(), rest: Edit::KEEP };
+        Self { edits, sampling: Sampling::GREEDY, draw: 0.0 }
+    }
 }
 
 /// Turns each step's logits into a token, and the tokens into text.
@@ -76,23 +96,59 @@ impl Writer {
 
     /// Chooses the next token, unless it is finished.
     pub fn write(&mut self, logits: &[f32]) -> Result<()> {
-        let Self { rules, history, transcript, scores, finish: None, .. } = self else {
+        if self.is_finished() {
             return Ok(());
-        };
+        }
+        let mut scores = std::mem::take(&mut self.scores);
+        let (scoring, sampling, draw) = self.next();
+        scoring.score(logits, &mut scores);
+        let (token, best) = sampling.choose(&mut scores, draw);
+        self.scores = scores;
         // Unlike `any`, a fold is vectorised.
         let has_nan = logits.iter().fold(false, |found, x| found | x.is_nan());
-        ensure!(!has_nan, Model, "a logit is NaN; check the weights, or use a wider precision");
-        let Some(written) = history.len().checked_sub(self.start) else {
-            let allowed = &rules.opening[rules.opening.len() - (self.start - history.len())];
-            let scored = allowed.iter().filter_map(|&x| Some((x, logits.get(x as usize)?)));
-            let best = scored.max_by(|a, b| a.1.total_cmp(b.1));
-            history.push(best.ok_or_else(|| error!(Model, "a forced token has no logit"))?.0);
-            return Ok(());
+        self.answer(token, if has_nan { f32::NAN } else { best })
+    }
+
+    /// How the next token is to be chosen. It stays the same until [`Self::answer`].
+    pub fn question(&self) -> Question {
+        if self.is_finished() {
+            return Question::default();
+        }
+        let (scoring, sampling, draw) = self.next();
+        Question { edits: scoring.edits(), sampling, draw }
+    }
+
+    fn next(&self) -> (Scoring<'_>, Sampling, f64) {
+        let (rules, length, mut random) = (&self.rules, self.history.len(), self.random);
+        let Some(written) = length.checked_sub(self.start) else {
+            let allowed = &rules.opening[rules.opening.len() - (self.start - length)];
+            // Where there is no choice, the logit does not matter, even if it is -inf.
+            let edit = if allowed.len() == 1 { Edit::Set(0.0) } else { Edit::KEEP };
+            return (Scoring::Only(allowed, edit), Sampling::GREEDY, 0.0);
         };
-        let is_last = history.len() + 1 == self.end;
-        rules.score(logits, history, written, is_last, scores);
-        let token = rules.sampling.choose(scores, &mut self.random)?;
+        let scoring = rules.scoring(&self.history, written, length + 1 == self.end);
+        (scoring, rules.sampling, random.unit())
+    }
+
+    /// Adds the token that [`Self::question`] leads to, unless it is finished. `best` is the best
+    /// score, or NaN if any logit is.
+    pub fn answer(&mut self, token: u32, best: f32) -> Result<()> {
+        let Self { rules, history, transcript, finish: None, .. } = self else { return Ok(()) };
+        ensure!(
+            !best.is_nan(),
+            Model,
+            "a logit is NaN; check the weights, or use a wider precision"
+        );
+        if history.len() < self.start {
+            ensure!(best.is_finite(), Model, "a forced token has no logit");
+            history.push(token);
+            return Ok(());
+        }
+        ensure!(best.is_finite(), Model, "the logits are not finite, or every token is ruled out");
+        // This step's draw is spent.
+        self.random.bits();
         history.push(token);
+        let is_last = history.len() == self.end;
         if rules.ends.contains(&token) {
             let is_forced = is_last && !rules.forced_last.is_empty();
             self.finish = Some(if is_forced { Finish::Length } else { Finish::End });

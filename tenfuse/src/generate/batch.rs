@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use tenfuse_ir::ensure;
-use tenfuse_text::{Rules, Writer};
+use tenfuse_text::{Question, Rules, Writer};
 
 use super::layout::Row;
 use super::model::Model;
-use super::network::{Encoder, LOGITS};
+use super::network::{Decoder, Encoder, LOGITS};
 use super::prompt::Encoded;
-use super::{GenerateOptions, Prompt};
+use super::{GenerateOptions, Prompt, sampler};
 use crate::{Result, RunOptions, State, Tensor};
 
 /// The tokens of one call, over all rows. This many keep the products bound by arithmetic, and
@@ -117,7 +117,7 @@ impl Batch {
     /// Adds a token to each sequence that is not finished. If it is cancelled, it can be made again.
     pub fn step(&mut self, options: &RunOptions) -> Result<()> {
         let Some(state) = &mut self.state else { return Ok(()) };
-        let layout = &self.model.decoder.layout;
+        let Decoder { layout, samples, .. } = &self.model.decoder;
         let rows = self.writers.iter().zip(&self.paddings);
         let rows = Vec::from_iter(rows.map(|(x, &padding)| Row { padding, tokens: x.history() }));
         let chunk = if layout.takes_chunks { CHUNK.div_ceil(rows.len()) } else { 1 };
@@ -125,17 +125,28 @@ impl Batch {
             let end = self.columns.min(self.seen + chunk);
             let mut inputs = layout.inputs(&rows, self.seen..end)?;
             inputs.extend_from_slice(&self.encoded);
+            if *samples {
+                let ask = |x: &Writer| {
+                    if end == self.columns { x.question() } else { Question::default() }
+                };
+                inputs.extend(sampler::inputs(&Vec::from_iter(self.writers.iter().map(ask)))?);
+            }
             let outputs = state.run_with(&inputs, options)?;
             self.seen = end;
             if end == self.columns {
                 break outputs;
             }
         };
+        self.columns += 1;
+        if *samples {
+            let answers = outputs.get(sampler::ANSWERS)?.values::<f32>()?;
+            let mut rows = self.writers.iter_mut().zip(answers.as_chunks().0);
+            return rows.try_for_each(|(writer, &[token, best])| writer.answer(token as u32, best));
+        }
         let logits = outputs.get(LOGITS)?;
         let fits = logits.shape()[0] == rows.len() && !logits.is_empty();
         ensure!(fits, Model, "logits of shape {:?} do not fit {} rows", logits.shape(), rows.len());
         let (width, logits) = (logits.len() / rows.len(), logits.values::<f32>()?);
-        self.columns += 1;
         self.writers
             .iter_mut()
             .zip(logits.chunks(width))

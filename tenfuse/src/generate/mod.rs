@@ -9,6 +9,7 @@ mod network;
 mod options;
 mod prompt;
 mod rope;
+mod sampler;
 
 use std::fmt;
 use std::path::Path;

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use tenfuse_ir::graph::{Given, Span};
-use tenfuse_ir::{Builder, ensure, error};
+use tenfuse_ir::{Builder, Claim, ensure, error};
 
-use super::GeneratorOptions;
 use super::layout::{self, Layout, Row};
+use super::{GeneratorOptions, sampler};
 use crate::load::reading;
 use crate::{
     DType, Graph, Module, QuantizeOptions, Result, RunOptions, Scalar, Tensor, compile,
-    quantize_with,
+    quantize_with, targets,
 };
 
-/// The output of a [`Decoder`]: f32 logits for the last token of each row.
+/// The output of a [`Decoder`] that does not sample: f32 logits for the last token of each row.
 pub(super) const LOGITS: &str = "last token's logits";
 /// The flag by which Optimum's merged decoders choose between a first step and the later ones.
 const HAS_PAST: &str = "use_cache_branch";
@@ -21,6 +21,8 @@ const HAS_PAST: &str = "use_cache_branch";
 pub(super) struct Decoder {
     pub module: Module,
     pub layout: Layout,
+    /// Whether the [`sampler`] is part of it.
+    pub samples: bool,
 }
 
 impl Decoder {
@@ -37,9 +39,14 @@ impl Decoder {
         // The later steps' branch was traced on one token, and may have no causal mask.
         layout.takes_chunks &= !is_merged;
         let presents = layout.pairs.iter().map(|(output, _)| output.clone());
-        let graph = graph.changed(Arc::new(with_last_logits))?;
-        let graph = graph.with_outputs(&presents.chain([LOGITS.into()]).collect())?;
-        Ok(Self { module: prepare(&graph, options)?, layout })
+        // The sampler sorts and scans. Where those would run on the host, the host's own is faster.
+        let needs = [Claim::Sort(DType::F32), Claim::Scan(DType::F64)];
+        let target = targets::select(&options.compile.for_graph(&graph))?;
+        let samples = target.is_some_and(|target| needs.into_iter().all(|x| target.claims(x)));
+        let graph = graph.changed(Arc::new(move |x: &Graph| with_last_logits(x, samples)))?;
+        let last = if samples { sampler::ANSWERS } else { LOGITS };
+        let graph = graph.with_outputs(&presents.chain([last.into()]).collect())?;
+        Ok(Self { module: prepare(&graph, options)?, layout, samples })
     }
 }
 
@@ -148,8 +155,9 @@ fn for_step(graph: &Graph, has_past: bool) -> Result<Graph> {
     graph.require_specialized().map(|()| graph)
 }
 
-/// Adds [`LOGITS`]. Once that is all that is read, the compiler computes no other token's.
-fn with_last_logits(graph: &Graph) -> Result<Graph> {
+/// Adds [`LOGITS`], or the sampler of them. Once that is all that is read, the compiler computes no
+/// other token's.
+fn with_last_logits(graph: &Graph, samples: bool) -> Result<Graph> {
     let logits = graph.outputs().iter().find(|output| output.name == "logits");
     let mut logits =
         logits.ok_or_else(|| error!(Unsupported, "the model has no output 'logits'"))?.value;
@@ -162,6 +170,6 @@ fn with_last_logits(graph: &Graph) -> Result<Graph> {
         }
     }
     let logits = b.cast(logits, DType::F32)?;
-    b.output(LOGITS, logits)?;
+    if samples { sampler::add(&mut b, logits) } else { b.output(LOGITS, logits) }?;
     b.finish()
 }

@@ -11,14 +11,14 @@ use tenfuse_ir::Target;
 use crate::graph;
 
 /// The simulator, which the tests take turns with so that each can count its own memory.
-struct Simulator {
+pub struct Simulator {
     library: Library,
     earlier_replays: u64,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Simulator {
-    fn take() -> Self {
+    pub fn take() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         CudaTarget::survey().expect("the driver starts");

@@ -2,6 +2,7 @@
 
 mod command;
 mod device;
+mod sampling;
 mod saved;
 
 use tenfuse::Graph;
