@@ -66,6 +66,22 @@ SIM_UNCHECKED void mma_m16n8k8(float* c, const unsigned* a, const unsigned* b, i
     mma(c, mine, line);
 }
 
+// Element i of the fragment in some registers, which hold the first element in their lowest bits.
+template <class T> SIM_UNCHECKED T element(const unsigned* registers, int i) {
+    return ((const T*)registers)[i];
+}
+
+// What a lane passes to an `mma.sync`, padded to fill its slot.
+struct Operands { unsigned a[4], b[2], unused[10]; };
+
+// The operands of each lane of the warp, which pass `a_count` and `b_count` registers.
+SIM_UNCHECKED const Operands* operands(const unsigned* a, int a_count, const unsigned* b, int b_count, int line) {
+    Operands mine = {};
+    for (int i = 0; i < a_count; ++i) mine.a[i] = a[i];
+    for (int i = 0; i < b_count; ++i) mine.b[i] = b[i];
+    return (const Operands*)exchange(mine, line).slots;
+}
+
 }  // namespace sim
 
 inline float tf_f16_to_f32(unsigned short bits) { return sim::from_f16(bits); }
@@ -86,6 +102,55 @@ inline void tf_mma_bf16(float* c, const unsigned* a, const unsigned* b, SIM_LINE
 }
 inline void tf_mma_tf32(float* c, const unsigned* a, const unsigned* b, SIM_LINE) {
     sim::mma_m16n8k8(c, a, b, line);
+}
+
+// The next three follow the PTX manual's tables of fragments, each read backwards: from a row and a
+// column to the lane that holds the element, and to its number there. In all of them lane 4g + t
+// has c_i at row g + 8 * (i / 2) and column 2t + i % 2.
+
+// a_i is at row g + 8 * (i / 2) and column 2t + i % 2, and b_i at row 2t + i and column g.
+SIM_UNCHECKED void tf_mma_f16_m16n8k8(float* c, const unsigned* a, unsigned b, SIM_LINE) {
+    const sim::Operands* lanes = sim::operands(a, 2, &b, 1, line);
+    for (int i = 0; i < 4; ++i) {
+        int row = sim::lane() / 4 + i / 2 * 8, column = sim::lane() % 4 * 2 + i % 2;
+        float sum = 0;
+        for (int k = 0; k < 8; ++k) {
+            auto x = sim::element<unsigned short>(lanes[row % 8 * 4 + k / 2].a, row / 8 * 2 + k % 2);
+            auto y = sim::element<unsigned short>(lanes[column * 4 + k / 2].b, k % 2);
+            sum += sim::from_f16(x) * sim::from_f16(y);
+        }
+        c[i] += sum;
+    }
+}
+
+// a_i is at row g and column 4t + i, and b_i at row 4t + i and column g.
+template <class A, class B>
+SIM_UNCHECKED void tf_mma_m8n8k16(A, B, unsigned* c, unsigned a, unsigned b, SIM_LINE) {
+    const sim::Operands* lanes = sim::operands(&a, 1, &b, 1, line);
+    for (int i = 0; i < 2; ++i) {
+        int row = sim::lane() / 4, column = sim::lane() % 4 * 2 + i;
+        for (int k = 0; k < 16; ++k)
+            c[i] += sim::element<A>(lanes[row * 4 + k / 4].a, k % 4) *
+                    sim::element<B>(lanes[column * 4 + k / 4].b, k % 4);
+    }
+}
+
+// a_i is at row g + 8 * (i / 4 % 2) and column 4t + i % 4 + 16 * (i / 8), and b_i at row
+// 4t + i % 4 + 16 * (i / 4) and column g.
+template <class A, class B>
+SIM_UNCHECKED void tf_mma_m16n8k32(A, B, unsigned* c, const unsigned* a, const unsigned* b, SIM_LINE) {
+    const sim::Operands* lanes = sim::operands(a, 4, b, 2, line);
+    for (int i = 0; i < 4; ++i) {
+        int row = sim::lane() / 4 + i / 2 * 8, column = sim::lane() % 4 * 2 + i % 2;
+        for (int k = 0; k < 32; ++k)
+            c[i] += sim::element<A>(lanes[row % 8 * 4 + k % 16 / 4].a, k / 16 * 8 + row / 8 * 4 + k % 4) *
+                    sim::element<B>(lanes[column * 4 + k % 16 / 4].b, k / 16 * 4 + k % 4);
+    }
+}
+
+template <class A, class B> SIM_UNCHECKED unsigned tf_dp4a(A, B, unsigned c, unsigned a, unsigned b) {
+    for (int i = 0; i < 32; i += 8) c += A(a >> i) * B(b >> i);
+    return c;
 }
 
 // `ldmatrix.x4`: lane 8q + r points at row r of matrix q, and lane 4g + t gets elements 2t and

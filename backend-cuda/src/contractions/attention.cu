@@ -82,22 +82,22 @@ TF_INLINE void tf_attend_tiled(const Q& query, const K& key, const V& value, Sco
   Tiles& tiles = *(Tiles*)shared;
   constexpr int THREADS = WARPS * 32, M = Scores::M;
   const int row = threadIdx.x / 32 * 16;
-  Arithmetic<Weights, Values, 16, WIDTH> output = {};
+  Arithmetic<tf_pick<DIRECT, Queries, Weights>, Values, 16, WIDTH> output = {};
   float most[M], total[M] = {};
   #pragma unroll
   for (int i = 0; i < M; ++i) most[i] = TF_MINUS_INFINITY;
 
   tf_copies copies;
   if (keys > 0) {
-    tiles.queries.template fill<THREADS>(copies, query, top, 0);
-    tiles.keys.template fill<THREADS>(copies, key, 0, 0);
+    tiles.queries.template fill<THREADS>(copies, query, top, (i64)0);
+    tiles.keys.template fill<THREADS>(copies, key, (i64)0, (i64)0);
     tf_commit(copies);
   }
   #pragma unroll 1
   for (i64 first = 0; first < keys; first += KEYS) {
     tf_await<0>(copies);
     __syncthreads();
-    tiles.values.template fill<THREADS>(copies, value, 0, first);
+    tiles.values.template fill<THREADS>(copies, value, (i64)0, first);
     tf_commit(copies);
     Scores scores = {};
     tf_multiply<DEPTH>(scores, tiles.queries, row, tiles.keys, 0, 0);
@@ -142,18 +142,19 @@ TF_INLINE void tf_attend_tiled(const Q& query, const K& key, const V& value, Sco
     }
     tf_await<0>(copies);
     __syncthreads();
-    if (first + KEYS < keys) tiles.keys.template fill<THREADS>(copies, key, first + KEYS, 0);
+    if (first + KEYS < keys) tiles.keys.template fill<THREADS>(copies, key, first + KEYS, (i64)0);
     tf_commit(copies);
     if constexpr (DIRECT) {
       #pragma unroll
       for (int j = 0; j < scores.N; j += 4) {
-        u32 x[1][4];
+        u32 x[4], y[WIDTH / 4];
         #pragma unroll
         for (int q = 0; q < 4; ++q) {
           const float* const pair = &scores.sums[q % 2][j + q / 2 * 2];
-          x[0][q] = tf_pair(T{}, pair[0], pair[1]);
+          x[q] = tf_pair(T{}, pair[0], pair[1]);
         }
-        output.add_fragments(x, tiles.values, 0, j * 4);
+        output.template read<false>(y, tiles.values, 0, j * 4);
+        output.add_fragments(x, y);
       }
     } else {
       tf_multiply<KEYS>(output, *weights, row, tiles.values, 0, 0);

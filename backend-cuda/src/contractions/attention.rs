@@ -145,7 +145,7 @@ impl<'a> Heads<'a> {
 
     /// Starts a function with a block for each query.
     fn start_by_query(&self) -> Code<'a> {
-        let mut code = start(self.kernel, TEMPLATES);
+        let mut code = start(self.hardware, self.kernel, TEMPLATES);
         code.line("const i64 block = blockIdx.x;");
         code.unflatten(
             "block",
@@ -171,7 +171,7 @@ impl<'a> Heads<'a> {
         let warps = if bytes(4) <= hardware.shared { 4 } else { 2 };
         let (rows, shared) = (16 * warps, bytes(warps));
 
-        let mut code = start(self.kernel, TEMPLATES);
+        let mut code = start(hardware, self.kernel, TEMPLATES);
         let (queries, count) = (code.size(&self.queries), code.size(&self.attention.keys));
         put!(
             code,

@@ -7,7 +7,7 @@ use tenfuse_ir::Size;
 use tenfuse_ir::kernel::{Conv, Kernel, Operand};
 
 use super::pack::packed;
-use super::product::{locate_tap, pixels};
+use super::product::{locate_tap, pixels, zero_points};
 use super::view::{count, index, is_multiple};
 use crate::code::{Code, memory_type, put};
 use crate::loops::Epilogue;
@@ -50,7 +50,8 @@ pub(super) fn generate(name: &str, kernel: &Kernel, conv: &Conv) -> Generated {
     code.unflatten("at", &coordinates);
     let channel = code.quotient("output", &outputs.floor_div(conv.groups));
     put!(code, "const i64 output = part * {lanes}, channel = {channel};");
-    put!(code, "float sums[{lanes}] = {{}};");
+    let zeros = zero_points(conv.coding.as_deref());
+    put!(code, "{} sums[{lanes}] = {{}};", if zeros.is_some() { "u32" } else { "float" });
 
     let mut inside = Vec::new();
     for (axis, tap) in ["tap_y", "tap_x"].into_iter().enumerate() {
@@ -63,14 +64,24 @@ pub(super) fn generate(name: &str, kernel: &Kernel, conv: &Conv) -> Generated {
     let element = memory_type(kernel.buffers[input.buffer].dtype);
     let pixel = index(&mut code, input, ["image", "y", "x", "channel"]);
     let tap = index(&mut code, weights, ["output", "0", "tap_y", "tap_x"]);
-    let each_lane = format!("#pragma unroll\nfor (int lane = 0; lane < {lanes}; ++lane) {{");
+    let [x, w] = ["pixel", "weight"].map(|name| format!("tf_widen({name}.lane[lane])"));
+    let term = match zeros {
+        Some([p, q]) => {
+            let p = format!("b{}[{}]", p.buffer, index(&mut code, p, []));
+            let q = format!("b{}[{}]", q.buffer, index(&mut code, q, ["(output + lane)"]));
+            format!("if (inside) sums[lane] += ({x} - {p}) * ({w} - {q});")
+        }
+        None => format!("sums[lane] = fmaf({x}, {w}, sums[lane]);"),
+    };
     put!(
         code,
-        "tf_vector<{element}, {lanes}> pixel = {{}};
-         if ({}) pixel = tf_load<{lanes}>(b{} + ({pixel}));
+        "const bool inside = {};
+         tf_vector<{element}, {lanes}> pixel = {{}};
+         if (inside) pixel = tf_load<{lanes}>(b{} + ({pixel}));
          const auto weight = tf_load<{lanes}>(b{} + ({tap}));
-         {each_lane}
-           sums[lane] = fmaf(tf_widen(pixel.lane[lane]), tf_widen(weight.lane[lane]), sums[lane]);
+         #pragma unroll
+         for (int lane = 0; lane < {lanes}; ++lane) {{
+           {term}
          }}\n}}\n}}",
         inside.join(" & "),
         input.buffer,

@@ -4,7 +4,9 @@
 //! operands and its epilogue as lambdas, and calls one of them.
 
 mod attention;
+mod blocks;
 mod depthwise;
+mod hardware;
 mod pack;
 mod product;
 mod schedule;
@@ -14,9 +16,10 @@ mod view;
 use tenfuse_ir::kernel::{Anchor, Kernel};
 use tenfuse_ir::{Claim, DType, Result, ensure, unlisted};
 
+use self::hardware::Hardware;
 pub(crate) use self::pack::{pack, packs};
 use self::product::Product;
-use crate::arch::{Arch, Config};
+use crate::arch::Config;
 use crate::code::Code;
 use crate::plan::{Call, Generated};
 
@@ -28,7 +31,8 @@ pub(crate) fn claims(_config: Config, claim: Claim) -> bool {
         Claim::Attention { dtype, depth: Some(depth), width: Some(width), .. } => {
             is_supported(dtype) && depth.max(width) <= attention::WIDEST
         }
-        Claim::InPlace => true,
+        Claim::IntegerMatMul | Claim::IntegerConv | Claim::BlockMatMul | Claim::CodedMatMul => true,
+        Claim::InPlace | Claim::HalfWeights => true,
         _ => false,
     }
 }
@@ -41,7 +45,7 @@ pub(crate) fn generate(
     kernel: &Kernel,
     anchor: &Anchor,
 ) -> Result<Generated> {
-    let hardware = Hardware::new(config, kernel.buffers[anchor.operands()[0].buffer].dtype);
+    let hardware = Hardware::of(config, kernel, anchor);
     let Generated { functions, planner } = match anchor {
         Anchor::MatMul(matmul) => {
             schedule::generate(hardware, name, Product::matmul(kernel, matmul))
@@ -63,50 +67,15 @@ pub(crate) fn generate(
     Ok(Generated { functions, planner })
 }
 
-/// What a GPU offers for operands of one type.
-#[derive(Clone, Copy, Debug)]
-struct Hardware {
-    dtype: DType,
-    /// Whether products run on the tensor cores.
-    tensor_cores: bool,
-    /// Whether copies to shared memory run in the background.
-    copies_ahead: bool,
-    /// The shared memory that a block can have on every GPU that runs the code, in bytes.
-    shared: i64,
-}
-
-impl Hardware {
-    fn new(config: Config, dtype: DType) -> Self {
-        let ampere = config.arch >= Arch(80);
-        Self {
-            dtype,
-            tensor_cores: ampere && (dtype.is_half() || config.tf32),
-            copies_ahead: ampere,
-            shared: if ampere { 99 << 10 } else { 64 << 10 },
-        }
-    }
-
-    /// The elements in 16 bytes.
-    fn chunk(self) -> i64 {
-        16 / self.dtype.bytes() as i64
-    }
-
-    /// The template with which a warp multiplies tiles.
-    fn arithmetic(self) -> &'static str {
-        if self.tensor_cores { "tf_mma_warp" } else { "tf_fma_warp" }
-    }
-
-    /// The size of a `tf_tile`.
-    fn tile_bytes(self, lines: i64, depth: i64, deep: bool) -> i64 {
-        let elements = if deep { lines * (depth + self.chunk()) } else { depth * (lines + 8) };
-        elements * self.dtype.bytes() as i64
-    }
-}
-
 /// Starts a function that uses views and tiles, and these further templates.
-fn start<'a>(kernel: &'a Kernel, templates: &'static str) -> Code<'a> {
+fn start<'a>(hardware: Hardware, kernel: &'a Kernel, templates: &'static str) -> Code<'a> {
     let mut code = Code::new(kernel);
     code.least_blocks(1);
+    // The simulator sees no `__CUDA_ARCH__`, and must take the path that the GPU does.
+    code.require(match hardware.is_turing {
+        true => "constexpr bool TF_TURING = true;\n",
+        false => "constexpr bool TF_TURING = false;\n",
+    });
     let shared = [include_str!("ptx.cu"), include_str!("view.cu"), include_str!("tile.cu")];
     shared.into_iter().chain([templates]).for_each(|support| code.require(support));
     code

@@ -1,7 +1,8 @@
 //! Rearranging constant weights so that kernels read them in whole, aligned chunks.
 //!
 //! Each output's weights become one run, in the order of the sum and padded with zeros to 16 bytes.
-//! A depthwise filter instead has its channels last, as its input does.
+//! A depthwise filter instead has its channels last, as its input does. Codes in blocks are read where
+//! they lie, so that a product shares them with an embedding table that is tied to it.
 
 use tenfuse_ir::kernel::{Access, Anchor, Kernel, Operand};
 use tenfuse_ir::{PackJob, Result, Size, Tensor, error, unlisted};
@@ -38,6 +39,7 @@ impl<'a> Layout<'a> {
         let n = kernel.axes.last()?.extent.as_const()?;
         let (axes, outputs, elements) = match anchor {
             Anchor::MatMul(matmul) => {
+                matmul.coding.as_ref().is_none_or(|it| it.blocks().is_none()).then_some(())?;
                 let (batch, depth) = (source.strides.len() - 2, matmul.depth.as_const()?);
                 source.strides[..batch].iter().all(|stride| *stride == 0).then_some(())?;
                 let axes = [vec![(1, 0); batch], vec![(depth, 1), (n, padded(depth))]].concat();
@@ -102,10 +104,10 @@ pub(crate) fn pack(_config: Config, job: &PackJob<'_>) -> Result<Tensor> {
         found.ok_or_else(|| error!(Internal, "these weights cannot be packed"))?;
     let (dtype, from) = (job.tensor.dtype(), job.tensor.bytes());
     Tensor::from_fill(dtype, &[layout.elements as usize], |to| {
-        if dtype.is_half() {
-            layout.copy::<2>(offset, from, to);
-        } else {
-            layout.copy::<4>(offset, from, to);
+        match dtype.bytes() {
+            1 => layout.copy::<1>(offset, from, to),
+            2 => layout.copy::<2>(offset, from, to),
+            _ => layout.copy::<4>(offset, from, to),
         }
         Ok(())
     })

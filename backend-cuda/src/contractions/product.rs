@@ -4,8 +4,10 @@
 //! the window and then a group's channels. The matrix of patches exists only as addresses.
 
 use tenfuse_ir::Size;
-use tenfuse_ir::kernel::{Conv, Kernel, MatMul, Operand};
+use tenfuse_ir::kernel::{Coding, Conv, Kernel, MatMul, Operand};
 
+use super::Hardware;
+use super::blocks::Blocks;
 use super::pack::packed;
 use super::view::{Coordinates, View, batch_coordinates, count};
 use crate::code::{Code, put};
@@ -19,6 +21,10 @@ pub(super) struct Product<'a> {
     pub conv: Option<&'a Conv>,
     /// Whether `b` needs its depth taken apart into a place in the window and a channel.
     b_by_taps: bool,
+    /// The zero points of `a` and `b`, if those are integers. Only their first depth is read.
+    zeros: Option<[View; 2]>,
+    /// The weights, if they are in blocks. Then `b` is their bytes.
+    pub blocks: Option<Blocks>,
 }
 
 impl<'a> Product<'a> {
@@ -26,13 +32,25 @@ impl<'a> Product<'a> {
         let (batch, matrix) = kernel.axes.split_at(kernel.axes.len() - 2);
         let (batch, depth) = (batch_coordinates(batch), &matmul.depth);
         let [rows, columns] = [0, 1].map(|axis| matrix[axis].extent.clone());
-        let a = View::matrix(matmul.a.clone(), &batch, ["line", "k"], rows, depth.clone());
+        let mut a = View::matrix(matmul.a.clone(), &batch, ["line", "k"], rows, depth.clone());
         let (b, depth) = match packed(kernel) {
             Some(b) => (b.clone(), b.strides[batch.len() + 1].clone()),
             None => (matmul.b.clone(), depth.clone()),
         };
-        let b = View::matrix(b, &batch, ["k", "line"], columns, depth);
-        Self { kernel, batch, a, b, conv: None, b_by_taps: false }
+        let coding = matmul.coding.as_deref();
+        let blocks = coding.and_then(|coding| Blocks::of(coding, &b, &columns, &depth));
+        let mut b = View::matrix(b, &batch, ["k", "line"], columns, depth);
+        let zeros = zero_points(coding).map(|[p, q]| {
+            [(p, ["line", "k"], &a), (q, ["k", "line"], &b)].map(|(zero, names, of)| {
+                View::matrix(zero.clone(), &batch, names, of.lines.clone(), matmul.depth.clone())
+            })
+        });
+        if zeros.is_some() {
+            (a, b) = (a.deepened(), b.deepened());
+        } else if let Some(blocks) = &blocks {
+            b = blocks.codes.clone();
+        }
+        Self { kernel, batch, a, b, conv: None, b_by_taps: false, zeros, blocks }
     }
 
     pub fn conv(kernel: &'a Kernel, conv: &'a Conv) -> Self {
@@ -53,9 +71,21 @@ impl<'a> Product<'a> {
             deep: true,
             lines,
             depth: depth.clone(),
+            pointer: None,
+            padding: None,
         };
         let input = grouped(&conv.input, 3, &channels);
-        let a = by_taps(input, ["group", "image", "y", "x", "channel"], 4, count(&pixels(kernel)));
+        let mut a =
+            by_taps(input, ["group", "image", "y", "x", "channel"], 4, count(&pixels(kernel)));
+        let zeros = zero_points(conv.coding.as_deref()).map(|[p, q]| {
+            let view = |mut zero: Operand, lines: &Size| {
+                zero.strides.splice(2.., [Size::ZERO]);
+                View::matrix(zero, &batch, ["line", "k"], lines.clone(), depth.clone())
+            };
+            let everywhere = Operand::new(p.buffer, p.offset.clone(), vec![Size::ZERO; 2]);
+            [view(everywhere, &a.lines), view(grouped(q, 0, &columns), &columns)]
+        });
+        a.padding = zeros.is_some().then_some("padding");
 
         let packed = packed(kernel);
         let mut weights = grouped(packed.as_ref().unwrap_or(&conv.weights), 0, &columns);
@@ -68,7 +98,7 @@ impl<'a> Product<'a> {
             let depth = if packed.is_some() { weights.strides[1].clone() } else { depth.clone() };
             View::matrix(weights, &batch, ["line", "k"], columns, depth)
         };
-        Self { kernel, batch, a, b, conv: Some(conv), b_by_taps }
+        Self { kernel, batch, a, b, conv: Some(conv), b_by_taps, zeros, blocks: None }
     }
 
     /// The batch, the rows, the columns and the depth.
@@ -76,18 +106,55 @@ impl<'a> Product<'a> {
         [count(&self.batch), self.a.lines.clone(), self.b.lines.clone(), self.a.depth.clone()]
     }
 
-    /// Declares the views `a` and `b`, where the batch's coordinates are known.
-    pub fn declare_operands(&self, code: &mut Code) {
+    /// Whether the operands are bytes with zero points, whose products are summed exactly.
+    pub fn is_integer(&self) -> bool {
+        self.zeros.is_some()
+    }
+
+    /// Whether the left operand is rounded to 8 bits.
+    pub fn rounds(&self) -> bool {
+        self.blocks.as_ref().is_some_and(|blocks| blocks.spec.rounds)
+    }
+
+    /// The C type of the sums.
+    pub fn sum_type(&self) -> &'static str {
+        if self.is_integer() { "u32" } else { "float" }
+    }
+
+    /// Declares the operands `a` and `b`, where the batch's coordinates are known. If `a` is
+    /// `rounded`, it is what an earlier step left in scratch memory.
+    pub fn declare_operands(&self, code: &mut Code, hardware: Hardware, rounded: bool) {
+        if let Some(blocks) = &self.blocks {
+            if rounded {
+                blocks.rounded(code, &self.a.lines).declare(code, "a", hardware);
+            } else {
+                self.a.declare(code, "a");
+            }
+            return blocks.declare(code, "b", hardware);
+        }
+        let Some([p, q]) = &self.zeros else { return self.declare_views(code, ["a", "b"]) };
+        code.require(include_str!("integers.cu"));
+        p.declare(code, "a_zero");
+        q.declare(code, "b_zero");
+        if let Some(padding) = self.a.padding {
+            put!(code, "const u32 {padding} = (u8)tf_element(a_zero, 0, 0) * TF_ONES;");
+        }
+        self.declare_views(code, ["a_codes", "b_codes"]);
+        code.line("const auto a = tf_less(a_codes, a_zero);");
+        code.line("const auto b = tf_less(b_codes, b_zero);");
+    }
+
+    fn declare_views(&self, code: &mut Code, [a, b]: [&str; 2]) {
         let Some(conv) = self.conv else {
-            self.a.declare(code, "a");
-            return self.b.declare(code, "b");
+            self.a.declare(code, a);
+            return self.b.declare(code, b);
         };
-        self.a.declare_with(code, "a", |code| {
+        self.a.declare_with(code, a, |code| {
             code.unflatten("line", &pixels(self.kernel));
             code.unflatten("k", &taps(conv));
             (0..2).map(|axis| locate_tap(code, conv, axis)).collect()
         });
-        self.b.declare_with(code, "b", |code| {
+        self.b.declare_with(code, b, |code| {
             if self.b_by_taps {
                 code.unflatten("k", &taps(conv));
             }
@@ -115,6 +182,14 @@ impl<'a> Product<'a> {
             positions.extend(["row".into(), "column".into()]);
         }
         positions
+    }
+}
+
+/// The zero points of both operands, if they are integers.
+pub(super) fn zero_points(coding: Option<&Coding>) -> Option<&[Operand; 2]> {
+    match coding? {
+        Coding::Integers { zeros, .. } => Some(zeros),
+        _ => None,
     }
 }
 

@@ -3,8 +3,8 @@
 // A thread's copies in flight. The hardware tracks them; the simulator needs a place to.
 struct tf_copies {};
 
-// Starts copying 4 or 16 bytes from global to shared memory. Unless `inside`, it reads nothing and
-// writes zeros.
+// Starts copying 4, 8 or 16 bytes from global to shared memory. Unless `inside`, it reads nothing
+// and writes zeros.
 template <int BYTES> TF_INLINE void tf_copy(tf_copies&, void* to, const void* from, bool inside) {
 #if __CUDA_ARCH__ >= 800
   const u32 address = (u32)__cvta_generic_to_shared(to), read = inside ? BYTES : 0;
@@ -12,8 +12,8 @@ template <int BYTES> TF_INLINE void tf_copy(tf_copies&, void* to, const void* fr
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :: "r"(address), "l"(from), "r"(read) : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                 :: "r"(address), "l"(from), "r"(read) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                 :: "r"(address), "l"(from), "r"(read), "n"(BYTES) : "memory");
   }
 #else
   typedef tf_vector<u32, BYTES / 4> Words;
@@ -65,4 +65,33 @@ TF_INLINE u32 tf_f32_to_tf32(float value) {
 TF_MMA(tf_mma_f16, "m16n8k16", "f16")
 TF_MMA(tf_mma_bf16, "m16n8k16", "bf16")
 TF_MMA(tf_mma_tf32, "m16n8k8", "tf32")
+
+// The shape that sm_75 has for f16, with half the depth.
+TF_INLINE void tf_mma_f16_m16n8k8(float* c, const u32* a, u32 b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+               "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+
+// Sums of products of bytes, which wrap. The first two arguments only give the types of the bytes.
+// Of the two shapes for the tensor cores, sm_75 has the smaller. `tf_dp4a` adds four products to c.
+#define TF_BYTES(A, B, a_sign, b_sign)                                                         \
+  TF_INLINE void tf_mma_m16n8k32(A, B, u32* c, const u32* a, const u32* b) {                   \
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." a_sign "8." b_sign "8.s32 "          \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
+                 : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                              \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));          \
+  }                                                                                            \
+  TF_INLINE void tf_mma_m8n8k16(A, B, u32* c, u32 a, u32 b) {                                  \
+    asm volatile("mma.sync.aligned.m8n8k16.row.col.s32." a_sign "8." b_sign "8.s32 "           \
+                 "{%0, %1}, {%2}, {%3}, {%0, %1};" : "+r"(c[0]), "+r"(c[1]) : "r"(a), "r"(b)); \
+  }                                                                                            \
+  TF_INLINE u32 tf_dp4a(A, B, u32 c, u32 a, u32 b) {                                           \
+    asm("dp4a." a_sign "32." b_sign "32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));          \
+    return c;                                                                                  \
+  }
+TF_BYTES(i8, i8, "s", "s")
+TF_BYTES(i8, u8, "s", "u")
+TF_BYTES(u8, i8, "u", "s")
+TF_BYTES(u8, u8, "u", "u")
 #endif

@@ -3,8 +3,10 @@
 //! Every function costs compile time. So a product of constant sizes gets only the one that suits
 //! it, and any other at most a matrix-vector function, the smallest tile and one large tile.
 
+use tenfuse_ir::graph::BlockSpec;
 use tenfuse_ir::{Result, Size};
 
+use super::blocks::{self, Blocks};
 use super::product::Product;
 use super::tiling::{LEAST_SPAN, Shape, Tiling};
 use super::view::is_multiple;
@@ -31,6 +33,11 @@ enum Method {
     Vector {
         deep: bool,
     },
+    /// `tf_vector_blocks`, in which a thread has `loads` pieces of `count` codes at a time.
+    VectorOfBlocks {
+        loads: i64,
+        count: i64,
+    },
     Tiled(Tiling),
 }
 
@@ -46,6 +53,20 @@ struct Cut {
 }
 
 impl Method {
+    /// The method for few rows.
+    fn vector(product: &Product) -> Self {
+        let Some(Blocks { spec, .. }) = &product.blocks else {
+            return Self::Vector { deep: product.b.deep };
+        };
+        // A piece has one scale.
+        let count = 1 << spec.block.trailing_zeros().min(5);
+        // Rows that are not rounded take four times the shared memory.
+        let most = if spec.rounds { 4 } else { 2 };
+        let loads =
+            ceil_div(product.a.depth.as_const().unwrap_or(LARGE), 16 * count).clamp(1, most);
+        Self::VectorOfBlocks { loads, count }
+    }
+
     fn cut(self, hardware: Hardware, shape: Shape, processors: i64) -> Cut {
         let (columns, grain, shift) = match self {
             Self::Tiled(tiling) => {
@@ -58,6 +79,7 @@ impl Method {
                 (256 / team, 4 * team * hardware.chunk(), Some(team.ilog2().into()))
             }
             Self::Vector { deep: false } => (8 * hardware.chunk(), 128, None),
+            Self::VectorOfBlocks { loads, count } => (16, 16 * loads * count, None),
         };
         // Memory runs at full speed only with a few blocks on every multiprocessor.
         let blocks = shape.batch * ceil_div(shape.columns, columns);
@@ -83,21 +105,26 @@ pub(super) fn generate(hardware: Hardware, name: &str, product: Product) -> Gene
     let methods: Vec<(Method, bool)> = methods.iter().map(|it| (*it, may_split(it))).collect();
 
     let write = |&(method, split): &(Method, bool)| match method {
-        Method::Vector { deep } => vector(hardware, name, &product, deep, split),
         Method::Tiled(tiling) => tiled(hardware, name, &product, tiling, split),
+        _ => vector(hardware, name, &product, method, split),
     };
     let mut functions: Vec<Function> = methods.iter().map(write).collect();
     if methods.iter().any(|(_, split)| *split) {
         functions.push(join(name, &product));
     }
+    let has_tiles = methods.iter().any(|(method, _)| matches!(method, Method::Tiled(_)));
+    let rounder = product.blocks.as_ref().filter(|it| it.spec.rounds && has_tiles).map(|blocks| {
+        functions.push(blocks.rounder(hardware, name, product.kernel, &product.a));
+        (functions.len() - 1, blocks.spec)
+    });
     let blocks = functions.iter().map(|function| (function.threads, function.shared)).collect();
-    let planner = Planner { hardware, sizes, methods, blocks };
+    let planner = Planner { hardware, sizes, methods, blocks, rounder };
     Generated { functions, planner: Box::new(move |call| planner.plan(call)) }
 }
 
 fn methods(hardware: Hardware, product: &Product) -> Vec<Method> {
     let sizes = product.shape();
-    let vector = Method::Vector { deep: product.b.deep };
+    let vector = Method::vector(product);
     if sizes[1].at_most(VECTOR_ROWS) {
         return vec![vector];
     }
@@ -111,7 +138,9 @@ fn methods(hardware: Hardware, product: &Product) -> Vec<Method> {
         best => vec![Tiling::SMALL, best],
     };
     let mut methods: Vec<Method> = tilings.into_iter().map(Method::Tiled).collect();
-    if product.conv.is_none() && sizes[1].as_const().is_none() && columns * depth > SMALL_MATRIX {
+    // Where a tile needs its rows rounded first, the other function saves a launch.
+    let pays = columns * depth > SMALL_MATRIX || product.rounds();
+    if product.conv.is_none() && sizes[1].as_const().is_none() && pays {
         methods.insert(0, vector);
     }
     methods
@@ -120,10 +149,12 @@ fn methods(hardware: Hardware, product: &Product) -> Vec<Method> {
 struct Planner {
     hardware: Hardware,
     sizes: [Size; 4],
-    /// What each function does, and whether it can split the depth. The one that joins is last.
+    /// What each function does, and whether it can split the depth. The one that joins is next.
     methods: Vec<(Method, bool)>,
     /// The threads and the shared memory of each function.
     blocks: Vec<(u32, u32)>,
+    /// The function that rounds the left operand for a tile, and the format that asks for that.
+    rounder: Option<(usize, BlockSpec)>,
 }
 
 impl Planner {
@@ -131,49 +162,56 @@ impl Planner {
         let [batch, rows, columns, depth] = self.sizes.each_ref().map(|size| call.size(size));
         let shape = Shape { batch: batch?, rows: rows?, columns: columns?, depth: depth? };
         let time = |at: usize| match self.methods[at].0 {
-            Method::Vector { .. } if shape.rows <= VECTOR_ROWS => 0.0,
-            Method::Vector { .. } => f64::INFINITY,
             Method::Tiled(tiling) => tiling.time(self.hardware, shape, call.processors),
+            _ if shape.rows <= VECTOR_ROWS => 0.0,
+            _ => f64::INFINITY,
         };
         let at = (0..self.methods.len()).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0);
         let ((method, may_split), (threads, shared)) = (self.methods[at], self.blocks[at]);
         let cut = method.cut(self.hardware, shape, call.processors);
-        let mut step = Step { shared, ..Step::new(at, cut.blocks, threads) };
-        step.arguments.extend(cut.shift);
-        if !may_split {
-            return Ok(step.into());
-        }
         let span = ceil_div(shape.depth, cut.splits * cut.grain).max(1) * cut.grain;
-        let splits = ceil_div(shape.depth, span).max(1);
+        let splits = if may_split { ceil_div(shape.depth, span).max(1) } else { 1 };
+        let outputs = shape.batch * shape.rows * shape.columns;
+        let mut plan = LaunchPlan::default();
+        let mut scratch = if splits > 1 { ceil_div(4 * splits * outputs, 16) * 16 } else { 0 };
+
+        let mut step = Step { shared, ..Step::new(at, cut.blocks, threads) };
         step.grid[1] = splits;
-        step.arguments.push(span);
-        let mut plan = LaunchPlan::from(step);
+        step.arguments.extend(cut.shift);
+        if let (Some((function, spec)), Method::Tiled(_)) = (self.rounder, method) {
+            let (blocks, bytes) = blocks::rounding(spec, shape.rows, shape.depth);
+            let mut round = Step::new(function, blocks, 256);
+            round.arguments.push(scratch);
+            plan.steps.push(round);
+            step.arguments.push(scratch);
+            scratch += bytes;
+        }
+        step.arguments.extend(may_split.then_some(span));
+        plan.steps.push(step);
         if splits > 1 {
-            let outputs = shape.batch * shape.rows * shape.columns;
             let mut join = Step::new(self.methods.len(), ceil_div(outputs, 256), 256);
             join.arguments.push(splits);
             plan.steps.push(join);
-            plan.scratch = (4 * splits * outputs) as usize;
         }
+        plan.scratch = scratch as usize;
         Ok(plan)
     }
 }
 
-/// Declares the operands, the bounds `first` and `last` of the block's depth, and the lambda
-/// `finish`, where `batch` is known.
+/// Declares the bounds `first` and `last` of the block's depth, and the lambda `finish`, where the
+/// batch's coordinates are known.
 fn describe(code: &mut Code, product: &Product, epilogue: &Epilogue, split: bool) {
     let [batch, rows, columns, depth] = product.shape().map(|size| code.size(&size));
-    code.unflatten("batch", &product.batch);
-    product.declare_operands(code);
+    let sum = product.sum_type();
     if split {
         code.argument("span");
-        code.scratch("float");
+        code.scratch(sum);
         put!(code, "const i64 first = blockIdx.y * span, last = min(first + span, (i64){depth});");
     } else {
         put!(code, "const i64 first = 0, last = {depth};");
     }
     let lanes = epilogue.lanes();
-    code.line("const auto finish = [=](i64 row, i64 column, const float* sums) {");
+    put!(code, "const auto finish = [=](i64 row, i64 column, const {sum}* sums) {{");
     if split {
         put!(
             code,
@@ -199,7 +237,7 @@ fn tiled(
     tiling: Tiling,
     split: bool,
 ) -> Function {
-    let mut code = start(product.kernel, include_str!("tiled.cu"));
+    let mut code = start(hardware, product.kernel, include_str!("tiled.cu"));
     let Tiling { rows, columns, warp_rows, slices, .. } = tiling;
     let [down, across] = product.store_strides().map(|stride| stride == Some(Size::ONE));
     let turned = down && !across;
@@ -208,18 +246,21 @@ fn tiled(
     let lanes = epilogue.lanes();
     // Where the epilogue is a large share of the time, its loads must not wait for each other.
     let unroll = if lanes == 1 || hardware.tensor_cores && slices == 1 { 4 } else { 1 };
-    let shared = tiling.shared(hardware, [product.a.deep, product.b.deep]);
+    let shared = tiling.shared(hardware, [product.a.deep || product.rounds(), product.b.deep]);
     let (m, n) = (code.size(&product.a.lines), code.size(&product.b.lines));
     let (arithmetic, depth, stages) =
         (hardware.arithmetic(), tiling.depth(hardware), Tiling::stages(hardware));
+    let sum = product.sum_type();
     put!(
         code,
-        "typedef tf_tiled<{arithmetic}, {rows}, {columns}, {depth}, {warp_rows}, {slices}, {stages}, {shared}> Tiled;
+        "typedef tf_tiled<{arithmetic}, {sum}, i64, {rows}, {columns}, {depth}, {warp_rows}, {slices}, {stages}, {shared}> Tiled;
          const tf_place place = tf_locate(({m} + {}) / {rows}, ({n} + {}) / {columns});
-         const i64 batch = place.batch, top = place.row * {rows}, left = place.column * {columns};",
+         const i64 batch = place.batch, top = (i64)place.row * {rows}, left = (i64)place.column * {columns};",
         rows - 1,
         columns - 1
     );
+    code.unflatten("batch", &product.batch);
+    product.declare_operands(&mut code, hardware, product.rounds());
     describe(&mut code, product, &epilogue, split);
     code.line("Tiled::multiply(a, top, b, left, first, last);");
     put!(code, "Tiled::drain<{lanes}, {turned}, {unroll}>(top, {m}, left, {n}, finish);");
@@ -228,20 +269,30 @@ fn tiled(
     Function { shared: shared as u32, cost: 40 + warp_rows as u32, ..function }
 }
 
-fn vector(hardware: Hardware, name: &str, product: &Product, deep: bool, split: bool) -> Function {
-    let mut code = start(product.kernel, include_str!("vector.cu"));
+fn vector(
+    hardware: Hardware,
+    name: &str,
+    product: &Product,
+    method: Method,
+    split: bool,
+) -> Function {
+    let mut code = start(hardware, product.kernel, include_str!("vector.cu"));
     let most = product.a.lines.as_const().unwrap_or(VECTOR_ROWS);
     let (m, n) = (code.size(&product.a.lines), code.size(&product.b.lines));
-    let (template, width, shift) = if deep {
-        code.argument("shift");
-        ("tf_vector_deep", "256 >> shift".into(), " shift,")
-    } else {
-        ("tf_vector_wide", (8 * hardware.chunk()).to_string(), "")
-    };
-    let tiles = if deep {
-        format!("(({n} - 1) >> (8 - shift)) + 1")
-    } else {
-        format!("({n} - 1) / width + 1")
+    let whole = format!("({n} - 1) / width + 1");
+    let (template, width, tiles, shift) = match (method, &product.blocks) {
+        (Method::VectorOfBlocks { loads, count }, Some(Blocks { spec, .. })) => {
+            let (rows, block) = (if spec.rounds { "rounded" } else { "exact" }, spec.block);
+            let template = format!("blocks<tf_{rows}_rows, {most}, {loads}, {count}, {block}");
+            (template, "16".into(), whole, "")
+        }
+        (Method::Vector { deep: true }, _) => {
+            code.argument("shift");
+            let dot = if product.is_integer() { "integer" } else { "float" };
+            let tiles = format!("(({n} - 1) >> (8 - shift)) + 1");
+            (format!("deep<tf_{dot}_dot, {most}"), "256 >> shift".into(), tiles, " shift,")
+        }
+        _ => (format!("wide<{most}"), (8 * hardware.chunk()).to_string(), whole, ""),
     };
     put!(
         code,
@@ -249,8 +300,10 @@ fn vector(hardware: Hardware, name: &str, product: &Product, deep: bool, split: 
          const u32 tiles = {tiles};
          const i64 batch = blockIdx.x / tiles, left = blockIdx.x % tiles * width;"
     );
+    code.unflatten("batch", &product.batch);
+    product.declare_operands(&mut code, hardware, false);
     describe(&mut code, product, &Epilogue::single(), split);
-    put!(code, "{template}<{most}>(a, {m}, b, left, {n},{shift} first, last, finish);");
+    put!(code, "tf_vector_{template}, i64>(a, {m}, b, left, {n},{shift} first, last, finish);");
     let function = code.finish(format!("{name}_matvec"), 256);
     Function { cost: 50, ..function }
 }
@@ -260,13 +313,14 @@ fn join(name: &str, product: &Product) -> Function {
     let mut code = Code::new(product.kernel);
     let [batch, rows, columns, _] = product.shape();
     let outputs = code.size(&(&batch * &rows * &columns));
+    let sum = product.sum_type();
     code.argument("splits");
-    code.scratch("float");
+    code.scratch(sum);
     put!(
         code,
         "const i64 at = blockIdx.x * 256ll + threadIdx.x;
          if (at >= {outputs}) return;
-         float sum = 0;
+         {sum} sum = 0;
          #pragma unroll 4
          for (int split = 0; split < (int)splits; ++split) sum += scratch[at + (i64)split * {outputs}];"
     );

@@ -3,18 +3,18 @@
 // The tile is ROWS by COLUMNS, of which a warp takes WARP_ROWS by 32. SLICES such sets of warps
 // share out each stage of DEPTH elements, which keeps a multiprocessor busy on a small tile.
 // STAGES - 1 stages are being copied while one is multiplied.
-template <template <class, class, int, int> class Arithmetic, int ROWS, int COLUMNS, int DEPTH,
-          int WARP_ROWS, int SLICES, int STAGES, int SHARED_BYTES>
+template <template <class, class, int, int> class Arithmetic, class Sum, class I, int ROWS,
+          int COLUMNS, int DEPTH, int WARP_ROWS, int SLICES, int STAGES, int SHARED_BYTES>
 struct tf_tiled {
   static constexpr int DOWN = ROWS / WARP_ROWS, ACROSS = COLUMNS / 32;
   static constexpr int THREADS = DOWN * ACROSS * SLICES * 32;
-  typedef float Sums[SLICES][ROWS][COLUMNS + 4];
+  typedef Sum Sums[SLICES][ROWS][COLUMNS + 4];
 
   // Sums over the depths from `first` to `last`, and leaves the result in shared memory.
   template <class A, class B>
-  static TF_INLINE void multiply(const A& a, i64 top, const B& b, i64 left, i64 first, i64 last) {
-    typedef tf_tile<typename A::Element, ROWS, DEPTH, A::DEEP> TileA;
-    typedef tf_tile<typename B::Element, COLUMNS, DEPTH, B::DEEP> TileB;
+  static TF_INLINE void multiply(const A& a, I top, const B& b, I left, I first, I last) {
+    typedef typename A::template Tile<ROWS, DEPTH> TileA;
+    typedef typename B::template Tile<COLUMNS, DEPTH> TileB;
     struct Stage {
       TileA a;
       TileB b;
@@ -31,7 +31,7 @@ struct tf_tiled {
     constexpr int LEAD = (STAGES - 1) * DEPTH, SLICE = DEPTH / SLICES;
     int at = 0;
     #pragma unroll 1
-    for (i64 k = first; k < last + LEAD; k += DEPTH) {
+    for (I k = first; k < last + LEAD; k += DEPTH) {
       tf_await<STAGES - 2>(copies);
       __syncthreads();
       if (k < last) {
@@ -44,12 +44,15 @@ struct tf_tiled {
         tf_multiply<SLICE>(warp, stages[at].a, row, stages[at].b, column, slice * SLICE);
       }
     }
+    if constexpr (tf_is_integer<Sum>) {
+      tf_centre(warp, a, top + row, b, left + column, slice == 0 ? last - first : 0);
+    }
 
     __syncthreads();
     Sums& sums = *(Sums*)shared;
     #pragma unroll
     for (int i = 0; i < warp.M; ++i) {
-      float* const to = &sums[slice][row + warp.row(i)][column];
+      Sum* const to = &sums[slice][row + warp.row(i)][column];
       #pragma unroll
       for (int j = 0; j < warp.N; ++j) to[warp.column(j)] = warp.sums[i][j];
     }
@@ -60,11 +63,11 @@ struct tf_tiled {
   // go through one copy of the epilogue, with the threads in the order of the output: along a row,
   // or along a column if TURNED.
   template <int LANES, bool TURNED, int UNROLL, class Finish>
-  static TF_INLINE void drain(i64 top, i64 rows, i64 left, i64 columns, Finish finish) {
+  static TF_INLINE void drain(I top, I rows, I left, I columns, Finish finish) {
     TF_DYNAMIC_SHARED(shared);
     const Sums& sums = *(const Sums*)shared;
     constexpr int FAST = TURNED ? ROWS : COLUMNS / LANES;
-    const int height = min(rows - top, (i64)ROWS), width = min(columns - left, (i64)COLUMNS);
+    const int height = min(rows - top, (I)ROWS), width = min(columns - left, (I)COLUMNS);
     const int fast = threadIdx.x % FAST * LANES;
     if (fast >= (TURNED ? height : width)) return;
     #pragma unroll(UNROLL)

@@ -68,7 +68,7 @@ impl Tiling {
 
     /// The tensor cores use up a stage sooner, so more must be on their way.
     pub fn stages(hardware: Hardware) -> i64 {
-        2 + i64::from(hardware.copies_ahead) + i64::from(hardware.tensor_cores)
+        if hardware.copies_ahead { 3 + i64::from(hardware.tensor_cores) } else { 2 }
     }
 
     /// The bytes of shared memory for operands that are deep or not. The sums reuse them.

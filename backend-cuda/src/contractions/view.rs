@@ -1,7 +1,7 @@
 //! Describing an operand to the templates, as a `tf_view`.
 
-use tenfuse_ir::Size;
 use tenfuse_ir::kernel::{Axis, Operand};
+use tenfuse_ir::{DType, Size};
 
 use crate::code::{Code, memory_type, put};
 
@@ -56,6 +56,10 @@ pub(super) struct View {
     pub deep: bool,
     pub lines: Size,
     pub depth: Size,
+    /// A variable to read in place of the operand's buffer, and the type that it points to.
+    pub pointer: Option<(&'static str, DType)>,
+    /// A word of what an element reads as where [`Self::declare_with`] finds it to be padding.
+    pub padding: Option<&'static str>,
 }
 
 impl View {
@@ -74,7 +78,14 @@ impl View {
         let deep = operand.strides[k] == 1 || operand.strides[line] != 1;
         let (fastest, run) = if deep { (k, depth.clone()) } else { (line, lines.clone()) };
         let positions = positions.map(String::from).collect();
-        Self { operand, positions, fastest, run, deep, lines, depth }
+        Self { operand, positions, fastest, run, deep, lines, depth, pointer: None, padding: None }
+    }
+
+    /// A [`Self::matrix`] with chunks along the depth, however it lies in memory. The tensor cores
+    /// take bytes in no other way.
+    pub fn deepened(self) -> Self {
+        let fastest = self.positions.iter().position(|name| name == "k").unwrap_or(self.fastest);
+        Self { fastest, run: self.depth.clone(), deep: true, ..self }
     }
 
     /// Declares the view as a variable.
@@ -91,38 +102,47 @@ impl View {
         locate: impl FnOnce(&mut Code) -> Vec<String>,
     ) {
         let buffer = self.operand.buffer;
-        let dtype = code.kernel.buffers[buffer].dtype;
-        let (element, chunked) =
-            (memory_type(dtype), self.chunked(code, 16 / dtype.bytes() as i64));
-        let deep = self.deep;
+        let (pointer, dtype) = match self.pointer {
+            Some((pointer, dtype)) => (pointer.into(), dtype),
+            None => (format!("b{buffer}"), code.kernel.buffers[buffer].dtype),
+        };
+        let (element, chunk) = (memory_type(dtype), 16 / dtype.bytes() as i64);
+        let (chunked, deep) = (self.chunked(code, chunk), self.deep);
+        // Less than a word moves by elements.
+        let mut grains = [16, 8, 4].into_iter().map(|bytes| bytes * chunk / 16);
+        let grain = grains.find(|&grain| self.doubts(grain) == Some(Vec::new())).unwrap_or(1);
         put!(
             code,
-            "const auto {name} = tf_operand<{element}, {deep}>({chunked}, [=](i64 line, i64 k) {{"
+            "const auto {name} = \
+             tf_operand<{element}, {deep}, {grain}, i64>({chunked}, [=](i64 line, i64 k) {{"
         );
-        let mut inside = vec![
-            format!("(line < {})", code.size(&self.lines)),
-            format!("(k < {})", code.size(&self.depth)),
-        ];
-        inside.extend(locate(code));
+        let within =
+            format!("(line < {}) & (k < {})", code.size(&self.lines), code.size(&self.depth));
+        let inside = [vec![within.clone()], locate(code)].concat().join(" & ");
         let index = index(code, &self.operand, self.positions.iter().map(String::as_str));
+        let padding = self.padding.map_or(String::new(), |word| format!(", {within} ? {word} : 0"));
         put!(
             code,
-            "return tf_source<{element}>{{b{buffer} + ({index}), bool({})}};",
-            inside.join(" & ")
+            "return tf_source<{element}>{{{pointer} + ({index}), bool({inside}){padding}}};"
         );
         code.line("});");
+    }
+
+    /// The sizes that must be multiples of `count` for so many elements to move at a time, and are
+    /// not known to be. There are none if that is never possible.
+    fn doubts(&self, count: i64) -> Option<Vec<&Size>> {
+        let Operand { offset, strides, .. } = &self.operand;
+        let others = strides.iter().enumerate().filter(|(axis, _)| *axis != self.fastest);
+        let sizes = others.map(|(_, stride)| stride).chain([offset, &self.run]);
+        let doubtful: Vec<&Size> = sizes.filter(|size| !is_multiple(size, count)).collect();
+        let varies = doubtful.iter().all(|size| size.as_const().is_none());
+        (strides[self.fastest] == 1 && varies).then_some(doubtful)
     }
 
     /// The condition for moving `chunk` elements at a time. It is a constant wherever it can be, so
     /// that only one way of copying is compiled.
     fn chunked(&self, code: &mut Code, chunk: i64) -> String {
-        let Operand { offset, strides, .. } = &self.operand;
-        let others = strides.iter().enumerate().filter(|(axis, _)| *axis != self.fastest);
-        let sizes = others.map(|(_, stride)| stride).chain([offset, &self.run]);
-        let doubtful: Vec<&Size> = sizes.filter(|size| !is_multiple(size, chunk)).collect();
-        if strides[self.fastest] != 1 || doubtful.iter().any(|size| size.as_const().is_some()) {
-            return "false".into();
-        }
+        let Some(doubtful) = self.doubts(chunk) else { return "false".into() };
         let mut sizes: Vec<String> = doubtful.into_iter().map(|size| code.size(size)).collect();
         sizes.sort();
         sizes.dedup();

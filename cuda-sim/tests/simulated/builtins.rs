@@ -149,3 +149,52 @@ fn matrix_instructions() {
     check_mma(16, "tf_mma_bf16", "tf_f32_to_bf16(p[0]) | tf_f32_to_bf16(p[step]) << 16");
     check_mma(8, "tf_mma_tf32", "__float_as_uint(p[0])");
 }
+
+/// The twins look fragments up from rows and columns. Here they are filled the other way, by the PTX
+/// manual's own formulas for the row and the column of `a_i` and of `b_i`.
+#[test]
+fn matrix_instructions_on_bytes_and_of_sm_75() {
+    let cases = [
+        (
+            [16, 8],
+            ["unsigned short", "tf_f32_to_f16", "float"],
+            ["i < 2 ? g : g + 8", "q * 2 + (i & 1)", "q * 2 + i"],
+            "tf_mma_f16_m16n8k8(c, a, b[0])",
+        ),
+        (
+            [8, 16],
+            ["signed char", "(int)", "unsigned"],
+            ["g", "q * 4 + i", "q * 4 + i"],
+            "tf_mma_m8n8k16(T(), T(), c, a[0], b[0])",
+        ),
+        (
+            [16, 32],
+            ["signed char", "(int)", "unsigned"],
+            [
+                "i < 4 || (8 <= i && i < 12) ? g : g + 8",
+                "q * 4 + (i & 3) + (i < 8 ? 0 : 16)",
+                "q * 4 + (i & 3) + (i < 4 ? 0 : 16)",
+            ],
+            "tf_mma_m16n8k32(T(), T(), c, a, b)",
+        ),
+    ];
+    for ([m, k], [element, convert, sum], [a_row, a_column, b_row], call) in cases {
+        let body = format!(
+            "typedef {element} T;
+            const int m = {m}, k = {k}, g = t >> 2, q = t % 4;
+            const float *left = x + 128, *right = left + m * k;
+            unsigned a[4], b[2];
+            for (int i = 0; i < m * k / 32; ++i) ((T*)a)[i] = {convert}(left[({a_row}) * k + {a_column}]);
+            for (int i = 0; i < k / 4; ++i) ((T*)b)[i] = {convert}(right[({b_row}) * 8 + g]);
+            {sum} c[4] = {{1, 1, 1, 1}};
+            {call};
+            for (int i = 0; i < m / 4; ++i) x[(i < 2 ? g : g + 8) * 8 + q * 2 + (i & 1)] = (int)c[i];"
+        );
+        let x: Vec<f32> = (0..128 + (m + 8) * k).map(|i| (i * i % 23) as f32 - 11.0).collect();
+        let (left, right) = x[128..].split_at(m * k);
+        let element =
+            |i: usize| (0..k).map(|j| left[i / 8 * k + j] * right[j * 8 + i % 8]).sum::<f32>();
+        let got = Gpu::new().run("float", &body, &x, config(1, 32, 0)).unwrap();
+        assert_eq!(got[..m * 8], Vec::from_iter((0..m * 8).map(|i| 1.0 + element(i))), "{call}");
+    }
+}

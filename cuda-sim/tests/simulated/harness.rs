@@ -25,6 +25,9 @@ __device__ unsigned short tf_f32_to_bf16(float) { return 0; }
 __device__ void tf_mma_f16(float*, const unsigned*, const unsigned*) {}
 __device__ void tf_mma_bf16(float*, const unsigned*, const unsigned*) {}
 __device__ void tf_mma_tf32(float*, const unsigned*, const unsigned*) {}
+__device__ void tf_mma_f16_m16n8k8(float*, const unsigned*, unsigned) {}
+template <class... T> __device__ void tf_mma_m8n8k16(T...) {}
+template <class... T> __device__ void tf_mma_m16n8k32(T...) {}
 #endif
 // A stray brace in a comment { and another kernel, which g++ never sees.
 extern \"C\" __global__ void __launch_bounds__(32) other() { asm(\"exit;\"); }

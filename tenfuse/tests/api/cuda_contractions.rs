@@ -32,13 +32,15 @@ fn an_f16_dot_runs_on_the_tensor_cores() {
 }
 
 #[test]
-fn tensor_cores_need_sm_80_and_take_f32_only_on_request() {
+fn tensor_cores_take_what_the_architecture_allows_and_f32_only_on_request() {
     let cases = [
         ("f32", "sm_90", false, false),
         ("f32", "sm_90", true, true),
         ("bf16", "sm_80", false, true),
         ("f32", "sm_75", true, false),
-        ("f16", "sm_75", false, false),
+        ("bf16", "sm_75", false, false),
+        ("f16", "sm_75", false, true),
+        ("f16", "sm_70", false, false),
     ];
     for (dtype, arch, tf32, expected) in cases {
         let options = CompileOptions::new().target("cuda").arch(arch).tf32(tf32);
@@ -93,5 +95,29 @@ fn the_example_encoder_has_attention_for_many_queries_and_for_one() {
     let source = kernels(text.trim_start_matches("tfir 1"));
     for name in ["attention", "attention_single"] {
         assert!(functions(&source).contains(&name), "{name} is missing");
+    }
+}
+
+#[test]
+fn a_quantised_product_is_one_kernel_and_rounds_its_rows_apart_only_for_tiles() {
+    let coded = |rows: &str, rounds: bool| {
+        format!(
+            "%x = input : f32[{rows}, 64]\n%bytes = constant 7 : u8[1160, 32]
+             %scale = weight normal(1, 0.1) : f32[2, 1160]\n%codes = transpose %bytes
+             %y = coded_dot %x, %codes, %scale, bits=4, block=32, rounds={rounds}\noutput %y"
+        )
+    };
+    let integer = "%a = input : u8[1160, 72]\n%b = input : i8[72, 1160]\n%x = cast %a, i32
+                   %w = cast %b, i32\n%y = matmul %x, %w\noutput %y";
+    let cases: [(_, &[&str]); 5] = [
+        (coded("1", true), &["matvec"]),
+        (coded("m", true), &["matvec", "matmul_64x64", "round"]),
+        // The shapes with which the numeric suite reaches the largest tile.
+        (coded("1160", true), &["matmul_128x128", "round"]),
+        (coded("1160", false), &["matmul_128x128"]),
+        (integer.into(), &["matmul_128x128"]),
+    ];
+    for (text, expected) in cases {
+        assert_eq!(functions(&kernels(&text)), expected, "{text}");
     }
 }

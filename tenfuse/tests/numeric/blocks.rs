@@ -2,8 +2,8 @@
 
 use tenfuse::{CompileOptions, Tensor};
 
-use crate::harness::{Rng, Subject, graph};
-use crate::quantized::{check, constant};
+use crate::harness::{Draw, Rng, Subject, graph};
+use crate::quantized::{check, check_bytes, constant};
 
 #[test]
 fn weights_in_blocks() {
@@ -134,5 +134,61 @@ fn every_format_runs_on_its_codes() {
             let kernels = tenfuse::emit(&graph(&text), "kernels", &options).unwrap();
             assert!(kernels.contains("packed u8"), "{kernels}");
         }
+    }
+}
+
+/// The bits of a code, the length of a block, whether rows are rounded, and whether there are zero
+/// points.
+type Format = (usize, usize, bool, bool);
+
+/// A product with codes of every value, and with scales that no half type holds.
+fn coded(rng: &mut Rng, format: Format, rows: &str, depth: usize, columns: usize) -> String {
+    let (bits, block, rounds, has_zeros) = format;
+    let (blocks, zero) = (depth / block, if has_zeros { ", %zero" } else { "" });
+    format!(
+        "%x = input : f32[{rows}, {depth}]\n%rows = {}\n%zero = {}
+         %scale = weight normal(1, 0.1) : f32[{blocks}, {columns}]\n%codes = transpose %rows
+         %y = coded_dot %x, %codes, %scale{zero}, bits={bits}, block={block}, rounds={rounds}
+         output %y",
+        constant(rng, "u8", &[columns, depth * bits / 8], 0, 256),
+        constant(rng, "f32", &[blocks, columns], 0, 1 << bits),
+    )
+}
+
+#[test]
+fn blocks_that_reach_each_function_of_a_gpu() {
+    let mut rng = Rng(8);
+    // Blocks of 96 straddle what a matrix-vector function stages, and long sums are split.
+    let cases: [(Format, _, _, _, &[i64]); 10] = [
+        ((4, 32, true, false), "n", 2112, 37, &[1, 4, 35]),
+        ((8, 96, true, true), "n", 2112, 18, &[2, 9]),
+        ((2, 64, true, true), "n", 128, 70, &[1, 70]),
+        ((4, 8, true, false), "n", 72, 20, &[3, 6]),
+        ((4, 32, false, true), "n", 2112, 37, &[3, 35]),
+        ((8, 4, false, false), "2", 260, 33, &[0]),
+        ((2, 16, false, true), "1", 8208, 5, &[0]),
+        ((4, 128, true, true), "1", 8320, 5, &[0]),
+        ((4, 32, true, true), "1160", 64, 1160, &[0]),
+        ((4, 16, false, false), "1160", 32, 1160, &[0]),
+    ];
+    for (format, rows, depth, columns, sizes) in cases {
+        let text = coded(&mut rng, format, rows, depth, columns);
+        check_bytes(&Subject::beside_the_cpu(graph(&text)), sizes);
+    }
+}
+
+#[test]
+fn rounding_keeps_zeros_and_spoils_only_the_rows_that_are_not_finite() {
+    let mut rng = Rng(9);
+    let subject = Subject::new(graph(&coded(&mut rng, (4, 32, true, false), "n", 64, 5)), &[3]);
+    for rows in [4, 6] {
+        let x = rng.tensor(tenfuse::DType::F32, &[rows, 64]);
+        let mut x = x.values::<f32>().unwrap().into_owned();
+        x[..64].fill(0.0);
+        (x[64 + 40], x[128 + 3]) = (f32::NAN, f32::NEG_INFINITY);
+        let outputs = subject.check(&vec![("x".into(), Tensor::new(&[rows, 64], x).unwrap())]);
+        let y = outputs.unwrap().get("y").unwrap().values::<f32>().unwrap().into_owned();
+        assert!(y[..5] == [0.0; 5] && y[5..15].iter().all(|y| y.is_nan()), "{y:?}");
+        assert!(y[15..].iter().all(|y| y.is_finite()), "{y:?}");
     }
 }

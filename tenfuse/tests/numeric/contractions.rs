@@ -365,3 +365,32 @@ fn the_gradient_of_attention_skips_hidden_keys_and_keeps_each_nan() {
         }
     }
 }
+
+#[test]
+fn weights_in_a_half_type_meet_f32_in_products_and_convolutions() {
+    for half in ["f16", "bf16"] {
+        let text = format!(
+            "%x = input : f32[n, 12, 5, 3]
+             %narrow_each = weight normal(1, 0.3) : {half}[12, 1, 3, 3]
+             %narrow_mix = weight normal(2, 0.1) : {half}[20, 12, 2, 2]
+             %narrow_dense = weight normal(3, 0.1) : {half}[160, 420]
+             %narrow_stack = weight normal(4, 0.1) : {half}[2, 210, 24]
+             %each = cast %narrow_each, f32\n%mix = cast %narrow_mix, f32
+             %dense = cast %narrow_dense, f32\n%stack = cast %narrow_stack, f32
+             %a = conv %x, %each, before=[1, 1], after=[1, 1], groups=12
+             %b = conv %a, %mix
+             %rows = reshape %b, [n, 160]
+             %c = matmul %rows, %dense
+             %halves = reshape %c, [2, n, 210]
+             %y = matmul %halves, %stack
+             %first = slice %halves, [2, 1, 210]
+             %few = matmul %first, %stack
+             output %y
+             output %few"
+        );
+        let subject = Subject::new(graph(&text), &[3]);
+        for n in [1, 6] {
+            subject.check(&Rng(1).inputs(&subject.graph, &[("n", n)])).unwrap();
+        }
+    }
+}

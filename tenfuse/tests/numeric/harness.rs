@@ -75,6 +75,17 @@ impl Subject {
         Self { oracle: compile("interp", 0), modules, graph, elementwise: false }
     }
 
+    /// With the CPU in place of the interpreter, for sizes that the latter is too slow for.
+    pub fn beside_the_cpu(graph: Graph) -> Self {
+        let compile = |target: &str| {
+            let module = tenfuse::compile(&graph, &CompileOptions::new().target(target));
+            module.unwrap_or_else(|error| panic!("{target}: {error}"))
+        };
+        let others = targets().into_iter().filter(|target| target != "cpu");
+        let modules = others.map(|target| (target.clone(), compile(&target))).collect();
+        Self { oracle: compile("cpu"), modules, graph, elementwise: false }
+    }
+
     /// The interpreter and the modules.
     pub fn everything(&self) -> impl Iterator<Item = (&str, &Module)> {
         let modules = self.modules.iter().map(|(name, module)| (name.as_str(), module));

@@ -2,6 +2,7 @@
 
 mod command;
 mod device;
+mod narrow;
 mod sampling;
 mod saved;
 
