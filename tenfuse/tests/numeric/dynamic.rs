@@ -351,17 +351,13 @@ fn the_profile_shows_sizes_copies_and_control_flow() {
             profile.rows.iter().find(|r| r.name == name && r.nodes == [node]).unwrap()
         };
         assert_eq!(row("measure", "measured").kind, RowKind::Shape);
-        assert_eq!(
-            (row("argsort", "order").kind, &*row("argsort", "order").device),
-            (RowKind::Kernel, "cpu")
-        );
-        // Only the two places that are read come back.
-        let moved = if module.device() == "cpu" { [0, 0] } else { [24, 16] };
-        assert_eq!(
-            [row("copy to host", "order").bytes, row("copy to device", "order").bytes],
-            moved,
-            "{name}"
-        );
+        let sort = profile.rows.iter().find(|row| row.name.starts_with("argsort")).unwrap();
+        assert_eq!((sort.kind, &*sort.device), (RowKind::Kernel, module.device()));
+        // Only the count leaves a GPU.
+        let copies = profile.rows.iter().filter(|row| row.name.starts_with("copy to"));
+        let moved = if module.device() == "cpu" { 0 } else { 8 };
+        assert_eq!(row("copy to host", "measured").bytes, moved, "{name}");
+        assert_eq!(copies.map(|row| row.bytes).sum::<u64>(), moved, "{name}");
     }
     for (name, module) in &Subject::new(graph(COUNTING), &[3]).modules {
         let call = named([("end", integer(5.0)), ("list", tensor(DType::I64, &[0], &[]))]);
