@@ -171,7 +171,7 @@ SIM_UNCHECKED void tf_load_matrices(unsigned* to, const void* row, SIM_LINE) {
 // `cp.async`. A copy spoils its target with NaN when it starts and lands only when it is waited
 // for, so a kernel that reads too early or overwrites too soon goes wrong here too.
 struct tf_copies {
-    static constexpr unsigned MOST = 256;
+    static constexpr unsigned MOST = 512;
     struct { void* to; const void* from; unsigned bytes, group; } pending[MOST];
     unsigned started = 0, landed = 0, groups = 0;
 };

@@ -8,8 +8,13 @@ use super::{Hardware, start};
 use crate::code::{Code, Function, literal, put};
 use crate::plan::{Call, Generated, LaunchPlan, Step, ceil_div};
 
-/// The widest head. A warp holds 16 rows of the output in registers.
-pub(super) const WIDEST: usize = 128;
+/// The widest head.
+pub(super) const WIDEST: usize = 256;
+/// The most columns of the output that a warp has registers for, in its 16 rows. A wider one is cut
+/// into parts, each of whose blocks computes the scores.
+const MOST_COLUMNS: i64 = 128;
+/// Room for a function's static shared memory, in bytes.
+const STATIC_SHARED: i64 = 64;
 /// The most queries that get a block each.
 const FEW_QUERIES: i64 = 4;
 /// The fewest keys that are worth a block of their own and a second launch. It is a multiple of
@@ -53,11 +58,11 @@ pub(super) fn generate(
     let single = if may_be_few { add(heads.single(name, may_split)) } else { Default::default() };
     let join = may_split.then(|| add(heads.join(name)));
 
-    let record_bytes = 4 * (2 + heads.width);
+    let (record_bytes, parts) = (4 * (2 + heads.width), heads.parts());
     let planner = Box::new(move |call: &Call| {
         let (batch, queries, keys) = (call.size(&batch)?, call.size(&queries)?, call.size(&keys)?);
         if let Some((threads, shared, at)) = tiled.filter(|_| queries > FEW_QUERIES) {
-            let blocks = batch * ceil_div(queries, i64::from(threads) / 2);
+            let blocks = batch * ceil_div(queries, i64::from(threads) / 2) * parts;
             return Ok(Step { shared, ..Step::new(at, blocks, threads) }.into());
         }
         let blocks = batch * queries;
@@ -95,20 +100,33 @@ impl<'a> Heads<'a> {
         Ok(Self { hardware, kernel, attention, batch, queries, depth, width, views })
     }
 
+    /// The parts that tiles cut the output's width into.
+    fn parts(&self) -> i64 {
+        ceil_div(self.width, MOST_COLUMNS)
+    }
+
+    fn scale(&self) -> String {
+        literal(Scalar::from_f64(DType::F32, self.attention.scale.0))
+    }
+
     fn batch_names(&self) -> impl Iterator<Item = &str> {
         self.batch.iter().map(|(name, _)| name.as_str())
     }
 
-    /// Declares the three views and the lambda `score`.
+    /// Declares the three views and the lambdas `mask` and `score`.
     fn declare_operands(&self, code: &mut Code) {
         for (view, name) in self.views.iter().zip(["query", "key", "value"]) {
             view.declare(code, name);
         }
-        let scale = literal(Scalar::from_f64(DType::F32, self.attention.scale.0));
-        code.line("const auto score = [=](float product, i64 row, i64 column, float& total) {");
-        let score = if let Some(mask) = &self.attention.mask {
+        let mask = self.attention.mask.as_ref().map_or("0.0f".into(), |mask| {
             let at = index(code, mask, self.batch_names().chain(["row", "column"]));
-            format!("fmaf(product, {scale}, tf_widen(b{}[{at}]))", mask.buffer)
+            format!("tf_widen(b{}[{at}])", mask.buffer)
+        });
+        let scale = self.scale();
+        put!(code, "const auto mask = [=](i64 row, i64 column) {{ return {mask}; }};");
+        code.line("const auto score = [=](float product, i64 row, i64 column, float& total) {");
+        let score = if self.attention.mask.is_some() {
+            format!("fmaf(product, {scale}, mask(row, column))")
         } else {
             // The product is rounded here. If it fused into the subtraction of the maximum, the
             // highest score less the maximum would not be exactly 0.
@@ -158,25 +176,31 @@ impl<'a> Heads<'a> {
         let hardware = self.hardware;
         let depth = ceil_div(self.depth, 16) * 16;
         let grain = if hardware.tensor_cores { 16 } else { 32 };
-        let width = ceil_div(self.width, grain) * grain;
-        // Wide heads of f32 leave neither the registers nor the shared memory for 64 keys.
-        let keys = if depth.max(width) > 16 * hardware.chunk() { 32 } else { 64 };
+        let parts = self.parts();
+        let width = ceil_div(self.width, parts * grain) * grain;
         let direct = hardware.tensor_cores && hardware.dtype.is_half();
-        let bytes = |warps: i64| {
+        let bytes = |(warps, keys): (i64, i64)| {
             hardware.tile_bytes(16 * warps, depth, true)
-                + hardware.tile_bytes(keys, depth, self.views[1].deep)
+                + hardware.tile_bytes(keys, depth, self.views[1].deep || keys == 16)
                 + hardware.tile_bytes(width, keys, self.views[2].deep)
                 + if direct { 0 } else { 16 * warps * (keys + 4) * 4 }
         };
-        let warps = if bytes(4) <= hardware.shared { 4 } else { 2 };
-        let (rows, shared) = (16 * warps, bytes(warps));
+        // Wide heads of f32 leave neither the registers nor the shared memory for 64 keys.
+        let keys = if depth.max(width) > 16 * hardware.chunk() { 32 } else { 64 };
+        let fits = |shape: &(i64, i64)| bytes(*shape) + STATIC_SHARED <= hardware.shared;
+        // Two warps that copy 32 long keys would spill the addresses.
+        let smaller = if depth > MOST_COLUMNS { (4, 16) } else { (2, 32) };
+        let mut shapes = [(4, keys), (4, 32), smaller].into_iter();
+        let shape @ (warps, keys) = shapes.find(fits).unwrap_or((2, 16));
+        let (rows, shared) = (16 * warps, bytes(shape));
 
         let mut code = start(hardware, self.kernel, TEMPLATES);
         let (queries, count) = (code.size(&self.queries), code.size(&self.attention.keys));
         put!(
             code,
-            "const u32 tiles = ({queries} + {}) / {rows};
-             const i64 batch = blockIdx.x / tiles, top = blockIdx.x % tiles * {rows}ll;",
+            "const u32 tiles = ({queries} + {}) / {rows}, tile = blockIdx.x / {parts};
+             const i64 batch = tile / tiles, top = (i64)(tile % tiles) * {rows};
+             const i64 left = blockIdx.x % {parts} * {width};",
             rows - 1
         );
         code.unflatten("batch", &self.batch);
@@ -184,11 +208,12 @@ impl<'a> Heads<'a> {
         code.line("const auto finish = [=](i64 row, i64 column, float result) {");
         self.store(&mut code, "result");
         let (arithmetic, zero_nan) = (hardware.arithmetic(), self.zero_nan(&mut code));
+        let (masked, scale) = (self.attention.mask.is_some(), self.scale());
         put!(
             code,
             "}};
-             tf_attend_tiled<{arithmetic}, {warps}, {keys}, {depth}, {width}, {shared}>\
-             (query, key, value, score, top, {queries}, {count}, {}, {zero_nan}, finish);",
+             tf_attend_tiled<{arithmetic}, {warps}, {keys}, {depth}, {width}, {shared}, {masked}, i64>\
+             (query, key, value, mask, {scale}, score, top, {queries}, {count}, left, {}, {zero_nan}, finish);",
             self.width
         );
         let function = code.finish(format!("{name}_attention"), 32 * warps as u32);
@@ -197,7 +222,10 @@ impl<'a> Heads<'a> {
 
     fn single(&self, name: &str, split: bool) -> Function {
         let mut code = self.start_by_query();
-        let chunks = ceil_div(self.depth.max(self.width), self.hardware.chunk());
+        // A team is at most a warp.
+        let (widest, chunk) = (self.depth.max(self.width), self.hardware.chunk());
+        let size = ceil_div(widest, 32 * chunk) * chunk;
+        let chunks = ceil_div(widest, size);
         let (team, width) = ((chunks as u64).next_power_of_two().max(4), self.width);
         let keys = code.size(&self.attention.keys);
         self.declare_operands(&mut code);
@@ -224,7 +252,7 @@ impl<'a> Heads<'a> {
             code,
             "}};
              const i64 {bounds};
-             tf_attend_single<{team}>(query, key, value, score, row, first, last, {width}, finish);"
+             tf_attend_single<{team}, {size}, i64>(query, key, value, score, row, first, last, {width}, finish);"
         );
         let function = code.finish(format!("{name}_attention_single"), 256);
         Function { cost: 60, ..function }

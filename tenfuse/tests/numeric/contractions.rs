@@ -251,6 +251,63 @@ fn attention_with_odd_and_wide_heads_and_many_keys() {
 }
 
 #[test]
+fn attention_with_heads_up_to_256_wide() {
+    for (dtype, depth, width) in [("f32", 256, 256), ("f16", 256, 256), ("f32", 136, 150)] {
+        let subject = Subject::new(graph(&masked_attention(dtype, depth, width)), &[3]);
+        for (s, t) in [(5, 40), (1, 36)] {
+            subject.check(&Rng(4).inputs(&subject.graph, &[("s", s), ("t", t)])).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_hidden_tile_of_keys_counts_only_where_it_can_change_the_result() {
+    let (queries, keys) = (20, 200);
+    let (lowest, never) = (f64::from(f32::MIN), f64::NEG_INFINITY);
+    // What is added for a query and a key, and an element to overwrite: its input, place and value.
+    type Case<'a> = (&'a dyn Fn(usize, usize) -> f64, Option<(usize, usize, f64)>);
+    let hide = |hidden: bool, by: f64| if hidden { by } else { 0.0 };
+    let window = |_, key| hide(!(70..80).contains(&key), never);
+    let cases: [Case; 11] = [
+        (&window, None),
+        (&|query, key| hide(key > query, lowest), None),
+        // One key of one query shows, where no thread looks first.
+        (&|query, key| hide(key > 9 && (query, key) != (2, 191), never), None),
+        // Rows that are hidden throughout by a finite mask take the mean of all values.
+        (&|_, _| lowest, None),
+        (&|_, _| never, None),
+        (&|query, key| if (query, key) == (2, 191) { f64::NAN } else { window(query, key) }, None),
+        (&window, Some((0, 3, f64::INFINITY))),
+        (&window, Some((1, 4 * 150 + 1, f64::NAN))),
+        (&window, Some((1, 4 * 9 + 2, f64::INFINITY))),
+        (&window, Some((2, 4 * 190 + 3, never))),
+        // A large key outweighs a mild mask.
+        (&|_, key| hide(key > 9, -1000.0), Some((1, 4 * 150, 4096.0))),
+    ];
+    for (dtype, zero_nan) in [("f32", false), ("f32", true), ("f16", false)] {
+        let text = format!(
+            "%q = input : {dtype}[s, 4]\n%k = input : {dtype}[t, 4]\n%v = input : {dtype}[t, 4]
+             %mask = input : f32[s, t]
+             %y = attention %q, %k, %v, %mask, scale=0.5, zero_nan={zero_nan}\noutput %y"
+        );
+        let subject = Subject::new(graph(&text), &[3]);
+        for (mask, spoilt) in cases {
+            let sizes = [("s", queries as i64), ("t", keys as i64)];
+            let mut inputs = Rng(5).inputs(&subject.graph, &sizes);
+            let mask = Vec::from_iter((0..queries * keys).map(|at| mask(at / keys, at % keys)));
+            inputs[3].1 = tensor(DType::F32, &[queries, keys], &mask);
+            if let Some((input, at, value)) = spoilt {
+                let old = &inputs[input].1;
+                let mut elements = Vec::from_iter(old.scalars().map(|x| x.to_f64()));
+                elements[at] = value;
+                inputs[input].1 = tensor(old.dtype(), old.shape(), &elements);
+            }
+            subject.check(&inputs).unwrap();
+        }
+    }
+}
+
+#[test]
 fn a_computed_mask_lies_along_its_keys() {
     let text = "%x = input : f32[3, s, 4]
                 %table = input : f32[s, s, 3]
