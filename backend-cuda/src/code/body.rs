@@ -14,7 +14,7 @@ const POWER: &str = include_str!("power.cu");
 /// A nested block works on a clone.
 #[derive(Clone)]
 pub(crate) struct Scope {
-    /// An `i64` operand for each axis. Those that nothing in the block uses may be undeclared.
+    /// An index for each axis. Those that nothing in the block uses may be undeclared.
     pub positions: Vec<String>,
     declared: EntitySet<Reg>,
 }
@@ -91,7 +91,7 @@ impl Scope {
             Expr::Within { index, extent } => {
                 let (index, limit) = (code.factor(index, at), code.factor(extent, at));
                 if extent.is_nonnegative() {
-                    format!("(u64){index} < (u64){limit}")
+                    format!("({0}){index} < ({0}){limit}", code.unsigned())
                 } else {
                     format!("0 <= {index} && {index} < {limit}")
                 }
@@ -133,7 +133,7 @@ impl Code<'_> {
         let (kernel, mut scope) = (self.kernel, Scope::new(self.kernel));
         self.line("{");
         for (name, position) in scope.positions.iter().zip(positions) {
-            put!(self, "const i64 {name} = {position};");
+            put!(self, "const {} {name} = {position};", self.int());
         }
         for (reg, inst) in kernel.body.iter() {
             match inst.expr {

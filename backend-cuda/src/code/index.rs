@@ -21,13 +21,33 @@ impl Divider {
 }
 
 impl Code<'_> {
+    /// Chooses 32-bit indices, or the usual 64, before anything is written: see [`super::Reach`].
+    pub fn with_short_indices(self, is_short: bool) -> Self {
+        Self { is_short, ..self }
+    }
+
+    /// The C type of indices and positions.
+    pub fn int(&self) -> &'static str {
+        if self.is_short { "i32" } else { "i64" }
+    }
+
+    /// The unsigned type of that width.
+    pub fn unsigned(&self) -> &'static str {
+        if self.is_short { "u32" } else { "u64" }
+    }
+
+    /// An `i64` variable as an index.
+    fn shortened(&self, variable: String) -> String {
+        if self.is_short { format!("(i32){variable}") } else { variable }
+    }
+
     /// An expression of the size arguments alone, in parentheses if it needs them as an operand.
     /// A constant is a bare literal, which C may take for an `int`.
     pub fn size(&mut self, size: &Size) -> String {
         self.factor(size, &[])
     }
 
-    /// An index expression, given an `i64` operand for the position along each axis that it uses.
+    /// An index expression, given an operand of [`Self::int`] for each position that it uses.
     pub fn index(&mut self, size: &Size, positions: &[String]) -> String {
         let mut text = String::new();
         let mut add = |coefficient: i64, mut factors: Vec<String>| {
@@ -65,32 +85,33 @@ impl Code<'_> {
 
     /// Divides an operand that is not negative by a size, which counts as 1 if it is less.
     pub fn quotient(&mut self, dividend: &str, divisor: &Size) -> String {
+        let (int, unsigned) = (self.int(), self.unsigned());
         match divisor.as_const() {
             Some(..=1) => dividend.into(),
-            Some(divisor) => format!("(i64)((u64){dividend} / {divisor})"),
-            None => format!("tf_quotient({dividend}, {})", self.divider(divisor)),
+            Some(divisor) => format!("({int})(({unsigned}){dividend} / {divisor})"),
+            None => format!("tf_quotient(({int}){dividend}, {})", self.divider(divisor)),
         }
     }
 
-    /// Declares an `i64` for each name: the coordinates of the row-major position `flat`, which is
+    /// Declares an index for each name: the coordinates of the row-major position `flat`, which is
     /// a variable that is not negative. The first is not reduced modulo its extent.
     pub fn unflatten(&mut self, flat: &str, axes: &[(String, Size)]) {
         let count: Size = axes.iter().map(|(_, extent)| extent).product();
         // Leaves room for a `flat` that has run a block past the end.
         let small = count.as_const().is_some_and(|count| count < 1 << 31);
-        let mut rest = flat.to_string();
+        let (mut rest, int) = (flat.to_string(), self.int());
         for (at, (name, extent)) in axes.iter().enumerate().skip(1).rev() {
             let outer = if at == 1 { axes[0].0.clone() } else { format!("{name}_outer") };
             let quotient = match extent.as_const() {
                 Some(extent @ 2..) if small => format!("(u32){rest} / {extent}"),
                 _ => self.quotient(&rest, extent),
             };
-            put!(self, "const i64 {outer} = {quotient};");
-            put!(self, "const i64 {name} = {rest} - {outer} * {};", self.size(extent));
+            put!(self, "const {int} {outer} = {quotient};");
+            put!(self, "const {int} {name} = {rest} - {outer} * {};", self.size(extent));
             rest = outer;
         }
         if let [(name, _)] = axes {
-            put!(self, "const i64 {name} = {flat};");
+            put!(self, "const {int} {name} = {flat};");
         }
     }
 
@@ -108,9 +129,9 @@ impl Code<'_> {
     #[deny(clippy::wildcard_enum_match_arm)]
     fn atom(&mut self, atom: &Atom, positions: &[String]) -> String {
         match atom {
-            Atom::Param { index, .. } => format!("s{index}"),
+            Atom::Param { index, .. } => self.shortened(format!("s{index}")),
             Atom::Axis { index, .. } => positions[*index as usize].clone(),
-            Atom::Checked { reg, .. } => format!("r{reg}"),
+            Atom::Checked { reg, .. } => self.shortened(format!("r{reg}")),
             Atom::Div(a, b) => self.floor_div(a, b, positions),
             Atom::Mod(a, b) => {
                 let (dividend, divisor) = (self.index(a, positions), b.maximum(1));
@@ -120,7 +141,7 @@ impl Code<'_> {
             Atom::Min(a, b) | Atom::Max(a, b) => {
                 let name = if matches!(atom, Atom::Min(..)) { "min" } else { "max" };
                 let (a, b) = (self.index(a, positions), self.index(b, positions));
-                format!("tf_{name}<i64>({a}, {b})")
+                format!("tf_{name}<{}>({a}, {b})", self.int())
             }
             Atom::Symbol(_) | Atom::Broadcast(_) | Atom::Overflow => {
                 unreachable!("a verified kernel has no {atom:?}")
@@ -130,14 +151,14 @@ impl Code<'_> {
     }
 
     fn floor_div(&mut self, a: &Size, b: &Size, positions: &[String]) -> String {
-        let dividend = self.factor(a, positions);
+        let (dividend, int) = (self.factor(a, positions), self.int());
         let uniform = !b.any(&mut Atom::is_position);
         if uniform && a.is_nonnegative() {
             self.quotient(&dividend, b)
         } else if uniform && b.as_const().is_none() {
-            format!("tf_floor_quotient({dividend}, {})", self.divider(b))
+            format!("tf_floor_quotient<{int}>({dividend}, {})", self.divider(b))
         } else {
-            format!("tf_floor_div({dividend}, {})", self.index(&b.maximum(1), positions))
+            format!("tf_floor_div<{int}>({dividend}, {})", self.index(&b.maximum(1), positions))
         }
     }
 }
@@ -163,6 +184,11 @@ mod tests {
             for &n in numbers.iter().chain(&[multiple, multiple - 1]) {
                 let high = ((n as u128 * u128::from(magic)) >> 64) as u64;
                 assert_eq!((high + n as u64) >> shift, (n / divisor) as u64, "{n} / {divisor}");
+                if n.max(divisor) < 1 << 31 {
+                    let short = u64::from(((magic - 1) >> 32) as u32 + 1);
+                    let sum = ((n as u64 * short) >> 32) as u32 + n as u32;
+                    assert_eq!(sum >> shift, (n / divisor) as u32, "{n} / {divisor} in 32 bits");
+                }
             }
         }
     }

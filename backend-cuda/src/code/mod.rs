@@ -1,10 +1,11 @@
 //! Writing CUDA C: one [`Code`] for each `__global__` function.
 //!
 //! Generated code calls buffers `b0`, size arguments `s0`, positions `x0` and instructions `r0`.
-//! Every parameter is 8 bytes wide, and every index is an `i64`.
+//! Every parameter is 8 bytes wide, and every index has the type [`Code::int`].
 
 mod body;
 mod index;
+mod reach;
 mod scalar;
 
 use std::fmt::{Display, Write};
@@ -14,6 +15,7 @@ use tenfuse_ir::kernel::{Access, Kernel};
 
 pub(crate) use self::body::Scope;
 pub(crate) use self::index::Divider;
+pub(crate) use self::reach::Reach;
 pub(crate) use self::scalar::{binary, from_memory, literal, memory_type, to_memory, value_type};
 
 /// What every program starts with.
@@ -71,6 +73,8 @@ pub(crate) struct Code<'a> {
     /// Each parameter with its declaration.
     parameters: Vec<(Parameter, String)>,
     divisors: Vec<Size>,
+    /// Whether indices have 32 bits.
+    is_short: bool,
     support: Vec<&'static str>,
     least_blocks: Option<u32>,
     text: String,
@@ -88,8 +92,8 @@ impl<'a> Code<'a> {
         });
         let sizes = (0..kernel.params).map(|at| (Parameter::Size(at), format!("i64 s{at}")));
         let parameters = buffers.chain(sizes).collect();
-        let (divisors, support, text) = Default::default();
-        Self { kernel, parameters, divisors, support, least_blocks: None, text, depth: 1 }
+        let (divisors, is_short, support, text) = Default::default();
+        Self { kernel, parameters, divisors, is_short, support, least_blocks: None, text, depth: 1 }
     }
 
     /// Adds lines, indented by the braces that end or start them.

@@ -95,11 +95,15 @@ template <class T, class F> TF_INLINE T tf_saturate(F x, T least, T most) {
 TF_INLINE i64 tf_quotient(i64 n, u64 magic, i64 shift) {
   return (i64)((__umul64hi((u64)n, magic) + (u64)n) >> (int)shift);
 }
-TF_INLINE i64 tf_floor_quotient(i64 n, u64 magic, i64 shift) {
+// The same for n and d below 2^31, whose factor is the other's high half, rounded up.
+TF_INLINE i32 tf_quotient(i32 n, u64 magic, i64 shift) {
+  return (i32)((__umulhi((u32)n, (u32)((magic - 1) >> 32) + 1) + (u32)n) >> (int)shift);
+}
+template <class I> TF_INLINE I tf_floor_quotient(I n, u64 magic, i64 shift) {
   return n < 0 ? ~tf_quotient(~n, magic, shift) : tf_quotient(n, magic, shift);
 }
 // Rounds down, for d >= 1.
-TF_INLINE i64 tf_floor_div(i64 n, i64 d) { return n < 0 ? ~(~n / d) : n / d; }
+template <class I> TF_INLINE I tf_floor_div(I n, I d) { return n < 0 ? ~(~n / d) : n / d; }
 
 // Turns an index from data into a position. Launches run in order, so the first thread to claim
 // the record, which is {claimed, tag, check, index}, belongs to the earliest one that failed.

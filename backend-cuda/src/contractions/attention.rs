@@ -5,7 +5,7 @@ use tenfuse_ir::{DType, Result, Scalar, Size, bail};
 
 use super::view::{Coordinates, View, batch_coordinates, count, index};
 use super::{Hardware, start};
-use crate::code::{Code, Function, literal, put};
+use crate::code::{Code, Function, Reach, literal, put};
 use crate::plan::{Call, Generated, LaunchPlan, Step, ceil_div};
 
 /// The widest head.
@@ -51,17 +51,22 @@ pub(super) fn generate(
         functions.push(function);
         functions.len() - 1
     };
-    let tiled = (!queries.at_most(FEW_QUERIES)).then(|| heads.tiled(name));
+    let reach = Reach::of(kernel);
+    let tiled = (!queries.at_most(FEW_QUERIES)).then(|| heads.tiled(name, reach.is_short(true)));
+    // Tiles can serve few queries too.
+    let is_short = reach.is_short(tiled.is_none());
     let tiled = tiled.map(|function| (function.threads, function.shared, add(function)));
     let may_be_few = queries.as_const().is_none_or(|queries| queries <= FEW_QUERIES);
     let may_split = may_be_few && !keys.at_most(2 * LEAST_SPAN - 1);
-    let single = if may_be_few { add(heads.single(name, may_split)) } else { Default::default() };
-    let join = may_split.then(|| add(heads.join(name)));
+    let single =
+        if may_be_few { add(heads.single(name, may_split, is_short)) } else { Default::default() };
+    let join = may_split.then(|| add(heads.join(name, is_short)));
 
     let (record_bytes, parts) = (4 * (2 + heads.width), heads.parts());
     let planner = Box::new(move |call: &Call| {
         let (batch, queries, keys) = (call.size(&batch)?, call.size(&queries)?, call.size(&keys)?);
-        if let Some((threads, shared, at)) = tiled.filter(|_| queries > FEW_QUERIES) {
+        let needs_tiles = |_: &_| queries > FEW_QUERIES || !reach.allows(call.sizes);
+        if let Some((threads, shared, at)) = tiled.filter(needs_tiles) {
             let blocks = batch * ceil_div(queries, i64::from(threads) / 2) * parts;
             return Ok(Step { shared, ..Step::new(at, blocks, threads) }.into());
         }
@@ -123,8 +128,12 @@ impl<'a> Heads<'a> {
             format!("tf_widen(b{}[{at}])", mask.buffer)
         });
         let scale = self.scale();
-        put!(code, "const auto mask = [=](i64 row, i64 column) {{ return {mask}; }};");
-        code.line("const auto score = [=](float product, i64 row, i64 column, float& total) {");
+        let int = code.int();
+        put!(code, "const auto mask = [=]({int} row, {int} column) {{ return {mask}; }};");
+        put!(
+            code,
+            "const auto score = [=](float product, {int} row, {int} column, float& total) {{"
+        );
         let score = if self.attention.mask.is_some() {
             format!("fmaf(product, {scale}, mask(row, column))")
         } else {
@@ -162,9 +171,9 @@ impl<'a> Heads<'a> {
     }
 
     /// Starts a function with a block for each query.
-    fn start_by_query(&self) -> Code<'a> {
-        let mut code = start(self.hardware, self.kernel, TEMPLATES);
-        code.line("const i64 block = blockIdx.x;");
+    fn start_by_query(&self, is_short: bool) -> Code<'a> {
+        let mut code = start(self.hardware, self.kernel, TEMPLATES, is_short);
+        put!(code, "const {} block = blockIdx.x;", code.int());
         code.unflatten(
             "block",
             &[&self.batch[..], &[("row".into(), self.queries.clone())]].concat(),
@@ -172,7 +181,7 @@ impl<'a> Heads<'a> {
         code
     }
 
-    fn tiled(&self, name: &str) -> Function {
+    fn tiled(&self, name: &str, is_short: bool) -> Function {
         let hardware = self.hardware;
         let depth = ceil_div(self.depth, 16) * 16;
         let grain = if hardware.tensor_cores { 16 } else { 32 };
@@ -194,25 +203,26 @@ impl<'a> Heads<'a> {
         let shape @ (warps, keys) = shapes.find(fits).unwrap_or((2, 16));
         let (rows, shared) = (16 * warps, bytes(shape));
 
-        let mut code = start(hardware, self.kernel, TEMPLATES);
+        let mut code = start(hardware, self.kernel, TEMPLATES, is_short);
+        let int = code.int();
         let (queries, count) = (code.size(&self.queries), code.size(&self.attention.keys));
         put!(
             code,
             "const u32 tiles = ({queries} + {}) / {rows}, tile = blockIdx.x / {parts};
-             const i64 batch = tile / tiles, top = (i64)(tile % tiles) * {rows};
-             const i64 left = blockIdx.x % {parts} * {width};",
+             const {int} batch = tile / tiles, top = ({int})(tile % tiles) * {rows};
+             const {int} left = blockIdx.x % {parts} * {width};",
             rows - 1
         );
         code.unflatten("batch", &self.batch);
         self.declare_operands(&mut code);
-        code.line("const auto finish = [=](i64 row, i64 column, float result) {");
+        put!(code, "const auto finish = [=]({int} row, {int} column, float result) {{");
         self.store(&mut code, "result");
         let (arithmetic, zero_nan) = (hardware.arithmetic(), self.zero_nan(&mut code));
         let (masked, scale) = (self.attention.mask.is_some(), self.scale());
         put!(
             code,
             "}};
-             tf_attend_tiled<{arithmetic}, {warps}, {keys}, {depth}, {width}, {shared}, {masked}, i64>\
+             tf_attend_tiled<{arithmetic}, {warps}, {keys}, {depth}, {width}, {shared}, {masked}, {int}>\
              (query, key, value, mask, {scale}, score, top, {queries}, {count}, left, {}, {zero_nan}, finish);",
             self.width
         );
@@ -220,8 +230,9 @@ impl<'a> Heads<'a> {
         Function { shared: shared as u32, cost: 200, ..function }
     }
 
-    fn single(&self, name: &str, split: bool) -> Function {
-        let mut code = self.start_by_query();
+    fn single(&self, name: &str, split: bool, is_short: bool) -> Function {
+        let mut code = self.start_by_query(is_short);
+        let int = code.int();
         // A team is at most a warp.
         let (widest, chunk) = (self.depth.max(self.width), self.hardware.chunk());
         let size = ceil_div(widest, 32 * chunk) * chunk;
@@ -229,21 +240,21 @@ impl<'a> Heads<'a> {
         let (team, width) = ((chunks as u64).next_power_of_two().max(4), self.width);
         let keys = code.size(&self.attention.keys);
         self.declare_operands(&mut code);
-        code.line("const auto finish = [=](i64 column, tf_partial all) {");
+        put!(code, "const auto finish = [=]({int} column, tf_partial all) {{");
         let bounds = if split {
             code.argument("span");
             code.scratch("float");
             put!(
                 code,
                 "if (gridDim.y > 1) {{
-                   float* const record = scratch + (block * gridDim.y + blockIdx.y) * {};
+                   float* const record = scratch + ((i64)block * gridDim.y + blockIdx.y) * {};
                    if (column == 0) record[0] = all.most, record[1] = all.total;
                    record[2 + column] = all.value;
                    return;
                  }}",
                 2 + width
             );
-            format!("first = blockIdx.y * span, last = min(first + span, (i64){keys})")
+            format!("first = blockIdx.y * span, last = min(first + ({int})span, ({int}){keys})")
         } else {
             format!("first = 0, last = {keys}")
         };
@@ -251,21 +262,22 @@ impl<'a> Heads<'a> {
         put!(
             code,
             "}};
-             const i64 {bounds};
-             tf_attend_single<{team}, {size}, i64>(query, key, value, score, row, first, last, {width}, finish);"
+             const {int} {bounds};
+             tf_attend_single<{team}, {size}, {int}>(query, key, value, score, row, first, last, {width}, finish);"
         );
         let function = code.finish(format!("{name}_attention_single"), 256);
         Function { cost: 60, ..function }
     }
 
     /// Combines what [`Self::single`] made of each span of the keys.
-    fn join(&self, name: &str) -> Function {
-        let (mut code, width) = (self.start_by_query(), self.width);
+    fn join(&self, name: &str, is_short: bool) -> Function {
+        let (mut code, width) = (self.start_by_query(is_short), self.width);
+        let int = code.int();
         code.argument("splits");
         code.scratch("float");
         put!(
             code,
-            "const i64 column = threadIdx.x, pitch = 2 + {width};
+            "const {int} column = threadIdx.x, pitch = 2 + {width};
              if (column >= {width}) return;
              const tf_partial all = tf_merge(scratch + block * splits * pitch, splits, pitch, column);"
         );

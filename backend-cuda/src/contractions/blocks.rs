@@ -7,7 +7,7 @@ use tenfuse_ir::{DType, Size};
 use super::hardware::{Hardware, Tiles};
 use super::start;
 use super::view::View;
-use crate::code::{Code, Function, put};
+use crate::code::{Code, Function, Reach, put};
 use crate::plan::ceil_div;
 
 pub(super) const TEMPLATES: &str = include_str!("blocks.cu");
@@ -82,16 +82,17 @@ impl Blocks {
     /// The function that rounds the left operand `a` for tiles, each of which would otherwise round
     /// its rows again.
     pub fn rounder(&self, hardware: Hardware, name: &str, kernel: &Kernel, a: &View) -> Function {
-        let mut code = start(hardware, kernel, TEMPLATES);
+        let mut code = start(hardware, kernel, TEMPLATES, Reach::of(kernel).is_always_short());
+        let int = code.int();
         let (rounded, block) = (self.rounded(&mut code, &a.lines), self.spec.block);
         a.declare(&mut code, "a");
-        put!(code, "const i64 at = blockIdx.x * {ROUNDED_AT_ONCE}ll + threadIdx.x / 8;");
+        put!(code, "const {int} at = ({int})blockIdx.x * {ROUNDED_AT_ONCE} + threadIdx.x / 8;");
         let blocks = rounded.scale.depth;
         code.unflatten("at", &[("row".into(), a.lines.clone()), ("block".into(), blocks)]);
         let (rows, depth) = (code.size(&a.lines), code.size(&rounded.codes.depth));
         put!(
             code,
-            "tf_round<{block}>(a, row, block, [=](i64 k, u32 word, float step) {{
+            "tf_round<{block}>(a, row, block, [=]({int} k, u32 word, float step) {{
                if (row >= {rows}) return;
                *(u32*)(rounded + row * {depth} + k) = word ^ 128 * TF_ONES;
                if (k == block * {block}) steps[at] = step;

@@ -68,8 +68,13 @@ pub(crate) fn generate(
 }
 
 /// Starts a function that uses views and tiles, and these further templates.
-fn start<'a>(hardware: Hardware, kernel: &'a Kernel, templates: &'static str) -> Code<'a> {
-    let mut code = Code::new(kernel);
+fn start<'a>(
+    hardware: Hardware,
+    kernel: &'a Kernel,
+    templates: &'static str,
+    is_short: bool,
+) -> Code<'a> {
+    let mut code = Code::new(kernel).with_short_indices(is_short);
     code.least_blocks(1);
     // The simulator sees no `__CUDA_ARCH__`, and must take the path that the GPU does.
     code.require(match hardware.is_turing {

@@ -209,9 +209,9 @@ fn taps(conv: &Conv) -> Coordinates {
 /// Declares `y` or `x`, the input's position under a tap, and gives the test that it is not padding.
 pub(super) fn locate_tap(code: &mut Code, conv: &Conv, axis: usize) -> String {
     let (name, stride, dilation) = (["y", "x"][axis], conv.strides[axis], conv.dilations[axis]);
-    let padding = code.size(&conv.padding[axis]);
-    put!(code, "const i64 {name} = out_{name} * {stride} - {padding} + tap_{name} * {dilation};");
-    format!("((u64){name} < (u64){})", code.size(&conv.image[axis]))
+    let (padding, int, unsigned) = (code.size(&conv.padding[axis]), code.int(), code.unsigned());
+    put!(code, "const {int} {name} = out_{name} * {stride} - {padding} + tap_{name} * {dilation};");
+    format!("(({unsigned}){name} < ({unsigned}){})", code.size(&conv.image[axis]))
 }
 
 /// Whether these strides step by `unit` from each row-major position to the next.

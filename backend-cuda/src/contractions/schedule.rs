@@ -11,7 +11,7 @@ use super::product::Product;
 use super::tiling::{LEAST_SPAN, Shape, Tiling};
 use super::view::is_multiple;
 use super::{Hardware, start};
-use crate::code::{Code, Function, put};
+use crate::code::{Code, Function, Reach, put};
 use crate::loops::Epilogue;
 use crate::plan::{Call, Generated, LaunchPlan, Step, ceil_div};
 
@@ -104,13 +104,17 @@ pub(super) fn generate(hardware: Hardware, name: &str, product: Product) -> Gene
     let may_split = |method: &Method| method.cut(hardware, thinnest, USUAL_PROCESSORS).splits > 1;
     let methods: Vec<(Method, bool)> = methods.iter().map(|it| (*it, may_split(it))).collect();
 
-    let write = |&(method, split): &(Method, bool)| match method {
-        Method::Tiled(tiling) => tiled(hardware, name, &product, tiling, split),
-        _ => vector(hardware, name, &product, method, split),
+    let reach = Reach::of(product.kernel);
+    let write = |(at, &(method, split)): (usize, &(Method, bool))| {
+        let is_short = reach.is_short(at + 1 == methods.len());
+        match method {
+            Method::Tiled(tiling) => tiled(hardware, name, &product, tiling, split, is_short),
+            _ => vector(hardware, name, &product, method, split, is_short),
+        }
     };
-    let mut functions: Vec<Function> = methods.iter().map(write).collect();
+    let mut functions: Vec<Function> = methods.iter().enumerate().map(write).collect();
     if methods.iter().any(|(_, split)| *split) {
-        functions.push(join(name, &product));
+        functions.push(join(name, &product, reach.is_always_short()));
     }
     let has_tiles = methods.iter().any(|(method, _)| matches!(method, Method::Tiled(_)));
     let rounder = product.blocks.as_ref().filter(|it| it.spec.rounds && has_tiles).map(|blocks| {
@@ -118,7 +122,7 @@ pub(super) fn generate(hardware: Hardware, name: &str, product: Product) -> Gene
         (functions.len() - 1, blocks.spec)
     });
     let blocks = functions.iter().map(|function| (function.threads, function.shared)).collect();
-    let planner = Planner { hardware, sizes, methods, blocks, rounder };
+    let planner = Planner { hardware, sizes, methods, blocks, rounder, reach };
     Generated { functions, planner: Box::new(move |call| planner.plan(call)) }
 }
 
@@ -155,6 +159,7 @@ struct Planner {
     blocks: Vec<(u32, u32)>,
     /// The function that rounds the left operand for a tile, and the format that asks for that.
     rounder: Option<(usize, BlockSpec)>,
+    reach: Reach,
 }
 
 impl Planner {
@@ -166,7 +171,10 @@ impl Planner {
             _ if shape.rows <= VECTOR_ROWS => 0.0,
             _ => f64::INFINITY,
         };
-        let at = (0..self.methods.len()).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0);
+        let general = self.methods.len() - 1;
+        let fastest = (0..=general).min_by(|&a, &b| time(a).total_cmp(&time(b)));
+        let at = fastest.filter(|&at| at == general || self.reach.allows(call.sizes));
+        let at = at.unwrap_or(general);
         let ((method, may_split), (threads, shared)) = (self.methods[at], self.blocks[at]);
         let cut = method.cut(self.hardware, shape, call.processors);
         let span = ceil_div(shape.depth, cut.splits * cut.grain).max(1) * cut.grain;
@@ -202,16 +210,19 @@ impl Planner {
 /// batch's coordinates are known.
 fn describe(code: &mut Code, product: &Product, epilogue: &Epilogue, split: bool) {
     let [batch, rows, columns, depth] = product.shape().map(|size| code.size(&size));
-    let sum = product.sum_type();
+    let (sum, int) = (product.sum_type(), code.int());
     if split {
         code.argument("span");
         code.scratch(sum);
-        put!(code, "const i64 first = blockIdx.y * span, last = min(first + span, (i64){depth});");
+        put!(
+            code,
+            "const {int} first = blockIdx.y * span, last = min(first + ({int})span, ({int}){depth});"
+        );
     } else {
-        put!(code, "const i64 first = 0, last = {depth};");
+        put!(code, "const {int} first = 0, last = {depth};");
     }
     let lanes = epilogue.lanes();
-    put!(code, "const auto finish = [=](i64 row, i64 column, const {sum}* sums) {{");
+    put!(code, "const auto finish = [=]({int} row, {int} column, const {sum}* sums) {{");
     if split {
         put!(
             code,
@@ -236,8 +247,9 @@ fn tiled(
     product: &Product,
     tiling: Tiling,
     split: bool,
+    is_short: bool,
 ) -> Function {
-    let mut code = start(hardware, product.kernel, include_str!("tiled.cu"));
+    let mut code = start(hardware, product.kernel, include_str!("tiled.cu"), is_short);
     let Tiling { rows, columns, warp_rows, slices, .. } = tiling;
     let [down, across] = product.store_strides().map(|stride| stride == Some(Size::ONE));
     let turned = down && !across;
@@ -250,12 +262,12 @@ fn tiled(
     let (m, n) = (code.size(&product.a.lines), code.size(&product.b.lines));
     let (arithmetic, depth, stages) =
         (hardware.arithmetic(), tiling.depth(hardware), Tiling::stages(hardware));
-    let sum = product.sum_type();
+    let (sum, int) = (product.sum_type(), code.int());
     put!(
         code,
-        "typedef tf_tiled<{arithmetic}, {sum}, i64, {rows}, {columns}, {depth}, {warp_rows}, {slices}, {stages}, {shared}> Tiled;
+        "typedef tf_tiled<{arithmetic}, {sum}, {int}, {rows}, {columns}, {depth}, {warp_rows}, {slices}, {stages}, {shared}> Tiled;
          const tf_place place = tf_locate(({m} + {}) / {rows}, ({n} + {}) / {columns});
-         const i64 batch = place.batch, top = (i64)place.row * {rows}, left = (i64)place.column * {columns};",
+         const {int} batch = place.batch, top = ({int})place.row * {rows}, left = ({int})place.column * {columns};",
         rows - 1,
         columns - 1
     );
@@ -275,8 +287,10 @@ fn vector(
     product: &Product,
     method: Method,
     split: bool,
+    is_short: bool,
 ) -> Function {
-    let mut code = start(hardware, product.kernel, include_str!("vector.cu"));
+    let mut code = start(hardware, product.kernel, include_str!("vector.cu"), is_short);
+    let int = code.int();
     let most = product.a.lines.as_const().unwrap_or(VECTOR_ROWS);
     let (m, n) = (code.size(&product.a.lines), code.size(&product.b.lines));
     let whole = format!("({n} - 1) / width + 1");
@@ -296,21 +310,22 @@ fn vector(
     };
     put!(
         code,
-        "const i64 width = {width};
+        "const {int} width = {width};
          const u32 tiles = {tiles};
-         const i64 batch = blockIdx.x / tiles, left = blockIdx.x % tiles * width;"
+         const {int} batch = blockIdx.x / tiles, left = blockIdx.x % tiles * width;"
     );
     code.unflatten("batch", &product.batch);
     product.declare_operands(&mut code, hardware, false);
     describe(&mut code, product, &Epilogue::single(), split);
-    put!(code, "tf_vector_{template}, i64>(a, {m}, b, left, {n},{shift} first, last, finish);");
+    put!(code, "tf_vector_{template}, {int}>(a, {m}, b, left, {n},{shift} first, last, finish);");
     let function = code.finish(format!("{name}_matvec"), 256);
     Function { cost: 50, ..function }
 }
 
 /// Adds up the parts of a split depth, in a fixed order, and runs the epilogue.
-fn join(name: &str, product: &Product) -> Function {
-    let mut code = Code::new(product.kernel);
+fn join(name: &str, product: &Product, is_short: bool) -> Function {
+    let mut code = Code::new(product.kernel).with_short_indices(is_short);
+    let int = code.int();
     let [batch, rows, columns, _] = product.shape();
     let outputs = code.size(&(&batch * &rows * &columns));
     let sum = product.sum_type();
@@ -318,7 +333,7 @@ fn join(name: &str, product: &Product) -> Function {
     code.scratch(sum);
     put!(
         code,
-        "const i64 at = blockIdx.x * 256ll + threadIdx.x;
+        "const {int} at = ({int})blockIdx.x * 256 + threadIdx.x;
          if (at >= {outputs}) return;
          {sum} sum = 0;
          #pragma unroll 4

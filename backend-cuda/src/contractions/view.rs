@@ -23,7 +23,7 @@ pub(super) fn is_multiple(size: &Size, factor: i64) -> bool {
     size.offset() % factor == 0 && size.terms().iter().all(|term| term.coefficient % factor == 0)
 }
 
-/// The index of an operand's element, given an `i64` operand for each of its positions.
+/// The index of an operand's element, given an operand for each of its positions.
 pub(super) fn index<'a>(
     code: &mut Code,
     operand: &Operand,
@@ -108,13 +108,14 @@ impl View {
         };
         let (element, chunk) = (memory_type(dtype), 16 / dtype.bytes() as i64);
         let (chunked, deep) = (self.chunked(code, chunk), self.deep);
+        let int = code.int();
         // Less than a word moves by elements.
         let mut grains = [16, 8, 4].into_iter().map(|bytes| bytes * chunk / 16);
         let grain = grains.find(|&grain| self.doubts(grain) == Some(Vec::new())).unwrap_or(1);
         put!(
             code,
             "const auto {name} = \
-             tf_operand<{element}, {deep}, {grain}, i64>({chunked}, [=](i64 line, i64 k) {{"
+             tf_operand<{element}, {deep}, {grain}, {int}>({chunked}, [=]({int} line, {int} k) {{"
         );
         let within =
             format!("(line < {}) & (k < {})", code.size(&self.lines), code.size(&self.depth));

@@ -36,7 +36,7 @@ impl Epilogue {
         }
         let (kernel, scope) = (code.kernel, Scope::new(code.kernel));
         for (name, position) in scope.positions.iter().zip(positions) {
-            put!(code, "const i64 {name} = {position};");
+            put!(code, "const {} {name} = {position};", code.int());
         }
         let (results, stores) = (checks(kernel).collect(), kernel.stores.iter().collect());
         Work { results, stores, ..Work::default() }.write(code, scope, &self.0);

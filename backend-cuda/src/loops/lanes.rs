@@ -142,7 +142,7 @@ impl Lanes {
         code.unflatten(flat, grouped);
         if self.width > 1 {
             let axis = code.kernel.axes.len() - 1;
-            put!(code, "const i64 x{axis} = {} * x{axis}_group;", self.width);
+            put!(code, "const {} x{axis} = {} * x{axis}_group;", code.int(), self.width);
         }
     }
 }

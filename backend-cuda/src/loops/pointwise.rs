@@ -10,47 +10,52 @@ use tenfuse_ir::kernel::{Expr, Kernel};
 use super::lanes::Lanes;
 use super::work::Work;
 use super::{axes, checks, count};
-use crate::code::{Code, Function, Scope, put};
+use crate::code::{Code, Function, Reach, Scope, put};
 use crate::plan::{Generated, Step, ceil_div};
 
 const THREADS: u32 = 256;
 
 pub(super) fn generate(name: &str, kernel: &Kernel) -> Generated {
-    let lanes = Lanes::widest(kernel, true);
-    let mut variants = vec![function(name, kernel, &lanes)];
-    if !lanes.multiples.is_empty() {
-        variants.push(function(name, kernel, &Lanes::single()));
+    let (lanes, single) = (Lanes::widest(kernel, true), Lanes::single());
+    let threads = [&lanes, &single].map(|lanes| count(&thread_axes(kernel, lanes)));
+    let mut reach = Reach::of(kernel);
+    threads.iter().for_each(|count| reach.include(count.clone()));
+    let is_short = reach.may_be_short();
+    let mut functions =
+        vec![function(format!("{name}_pointwise{}", lanes.suffix()), kernel, &lanes, is_short)];
+    // One function with single lanes takes both odd sizes and huge ones.
+    if !lanes.multiples.is_empty() || is_short && !reach.is_always_short() {
+        let suffix = if lanes.width == 1 { "_long" } else { "" };
+        functions.push(function(format!("{name}_pointwise{suffix}"), kernel, &single, false));
     }
-    let (functions, threads): (Vec<_>, Vec<_>) = variants.into_iter().unzip();
     Generated {
         functions,
         planner: Box::new(move |call| {
-            let function = usize::from(!lanes.suit(call)?);
-            Ok(Step::new(
-                function,
-                ceil_div(call.size(&threads[function])?, THREADS.into()),
-                THREADS,
-            )
-            .into())
+            let at = usize::from(!lanes.suit(call)? || is_short && !reach.allows(call.sizes));
+            Ok(Step::new(at, ceil_div(call.size(&threads[at])?, THREADS.into()), THREADS).into())
         }),
     }
 }
 
-/// The function for some lanes, and the number of threads that it needs.
-fn function(name: &str, kernel: &Kernel, lanes: &Lanes) -> (Function, Size) {
-    let (mut code, scope) = (Code::new(kernel), Scope::new(kernel));
+/// The axes that threads are numbered along.
+fn thread_axes(kernel: &Kernel, lanes: &Lanes) -> Vec<(String, Size)> {
     let mut grouped = lanes.grouped(axes(kernel, false));
-    let tiled = tiling(kernel, lanes);
-    if let Some((axis, side)) = tiled {
+    if let Some((axis, side)) = tiling(kernel, lanes) {
         grouped[axis] = (format!("x{axis}_tile"), kernel.axes[axis].extent.ceil_div(side));
         grouped.push((format!("x{axis}_within"), side.into()));
     }
+    grouped
+}
+
+fn function(name: String, kernel: &Kernel, lanes: &Lanes, is_short: bool) -> Function {
+    let (mut code, scope) = (Code::new(kernel).with_short_indices(is_short), Scope::new(kernel));
+    let (grouped, int) = (thread_axes(kernel, lanes), code.int());
     let groups = count(&grouped);
-    put!(code, "const i64 at = blockIdx.x * {THREADS}ll + threadIdx.x;");
+    put!(code, "const {int} at = ({int})blockIdx.x * {THREADS} + threadIdx.x;");
     put!(code, "if (at >= {}) return;", code.index(&groups, &[]));
     lanes.locate(&mut code, "at", &grouped);
-    if let Some((axis, side)) = tiled {
-        put!(code, "const i64 x{axis} = {side} * x{axis}_tile + x{axis}_within;");
+    if let Some((axis, side)) = tiling(kernel, lanes) {
+        put!(code, "const {int} x{axis} = {side} * x{axis}_tile + x{axis}_within;");
         put!(code, "if (x{axis} >= {}) return;", code.size(&kernel.axes[axis].extent));
     }
 
@@ -61,14 +66,14 @@ fn function(name: &str, kernel: &Kernel, lanes: &Lanes) -> (Function, Size) {
     if let Some(extent) = kernel.axes.last().map(|axis| &axis.extent).filter(is_ragged) {
         let (axis, extent) = (kernel.axes.len() - 1, code.size(extent));
         put!(code, "if (x{axis} + {} > {extent}) {{", lanes.width);
-        put!(code, "#pragma unroll 1\nfor (i64 tail = x{axis}; tail < {extent}; ++tail) {{");
+        put!(code, "#pragma unroll 1\nfor ({int} tail = x{axis}; tail < {extent}; ++tail) {{");
         let mut tail = scope.clone();
         tail.positions[axis] = "tail".into();
         work.write(&mut code, tail, &Lanes::single());
         code.line("}\nreturn;\n}");
     }
     work.write(&mut code, scope, lanes);
-    (code.finish(format!("{name}_pointwise{}", lanes.suffix()), THREADS), groups)
+    code.finish(name, THREADS)
 }
 
 /// The axis along which a transposed load is contiguous, and a tile's side along it.

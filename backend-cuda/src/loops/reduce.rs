@@ -14,7 +14,7 @@ use super::lanes::Lanes;
 use super::layout::{Direction, Layout, MOST_THREADS};
 use super::work::{Work, kept};
 use super::{axes, checks, count};
-use crate::code::{Code, Function, Scope, binary, literal, put, value_type};
+use crate::code::{Code, Function, Reach, Scope, binary, literal, put, value_type};
 use crate::plan::{Call, Generated, LaunchPlan, ceil_div};
 
 const SUPPORT: &str = include_str!("reduce.cu");
@@ -63,8 +63,11 @@ pub(super) fn generate(name: &str, kernel: &Kernel) -> Generated {
 
     let resident = reduction.resident(&lanes, &groups).filter(|_| direction == Direction::Rows);
     let mut functions = Vec::new();
+    let (reach, has_single) = (Reach::of(kernel), !lanes.multiples.is_empty());
     let mut add = |lanes: &Lanes, form: Form| {
-        functions.push(reduction.function(name, lanes, form));
+        let is_general =
+            lanes.multiples.is_empty() && !matches!(form, Form::Resident { fixed: None, .. });
+        functions.push(reduction.function(name, lanes, form, reach.is_short(is_general)));
         functions.len() - 1
     };
     let in_registers = resident.map(|form| (add(&lanes, form), form));
@@ -72,16 +75,17 @@ pub(super) fn generate(name: &str, kernel: &Kernel) -> Generated {
         Some((function, Form::Resident { fixed: Some(_), .. })) => function,
         _ => add(&lanes, Form::Streamed(direction)),
     };
-    let narrow =
-        if lanes.multiples.is_empty() { wide } else { add(&single, Form::Streamed(direction)) };
+    let narrow = if has_single { add(&single, Form::Streamed(direction)) } else { wide };
 
     let results: usize = reduction.passes.iter().map(|pass| pass.reductions.len()).sum();
     let rounds = reduction.passes.iter().filter(|pass| !pass.reductions.is_empty()).count();
     let ends_with_pass = reduction.passes.len() > rounds;
     let planner = move |call: &Call| {
-        let (suited, rows) = (lanes.suit(call)?, call.size(&rows)?);
+        let fits = |function: usize| function == narrow || reach.allows(call.sizes);
+        let (suited, rows) = (lanes.suit(call)? && fits(wide), call.size(&rows)?);
         let groups = call.size(if suited { &groups } else { &points })?;
         if let Some((function, Form::Resident { trips, fixed })) = in_registers.filter(|_| suited)
+            && fits(function)
             && let Some(layout) = fixed.or_else(|| Layout::resident(groups, trips))
         {
             let mut step = layout.step(function, rows);
@@ -181,8 +185,9 @@ impl<'a> Reduction<'a> {
         (is_line && trips > 0).then_some(Form::Resident { trips: trips.min(4), fixed: None })
     }
 
-    fn function(&self, name: &str, lanes: &Lanes, form: Form) -> Function {
-        let (mut code, mut scope) = (Code::new(self.kernel), Scope::new(self.kernel));
+    fn function(&self, name: &str, lanes: &Lanes, form: Form, is_short: bool) -> Function {
+        let mut code = Code::new(self.kernel).with_short_indices(is_short);
+        let mut scope = Scope::new(self.kernel);
         code.require(SUPPORT);
         code.least_blocks(1);
         let (kind, threads, copies) = match form {
@@ -235,10 +240,10 @@ impl<'a> Reduction<'a> {
                 code.scratch("u64");
             }
         }
-        let parallel = axes(self.kernel, false);
+        let (parallel, int) = (axes(self.kernel, false), code.int());
         let groups = count(&lanes.grouped(axes(self.kernel, true)));
-        put!(code, "const i64 rows = {};", code.index(&count(&parallel), &[]));
-        put!(code, "const i64 groups = {};", code.index(&groups, &[]));
+        put!(code, "const {int} rows = {};", code.index(&count(&parallel), &[]));
+        put!(code, "const {int} groups = {};", code.index(&groups, &[]));
         code.line("const u32 teams = blockDim.x >> team_bits;");
         let (low, team) = match form {
             Form::Streamed(Direction::Columns) => {
@@ -248,14 +253,17 @@ impl<'a> Reduction<'a> {
         };
         put!(code, "const int low_bit = {low};");
         code.line("const int member = threadIdx.x >> low_bit & ((1 << team_bits) - 1);");
-        put!(code, "const i64 wanted = (i64)blockIdx.x * teams + ({team});");
+        put!(code, "const {int} wanted = ({int})blockIdx.x * teams + ({team});");
         code.line("// A team past the end repeats the last row, so that it joins every shuffle.");
-        code.line("const bool live = wanted < rows;\nconst i64 row = live ? wanted : rows - 1;");
+        put!(code, "const bool live = wanted < rows;\nconst {int} row = live ? wanted : rows - 1;");
         code.unflatten("row", &parallel);
         if let Form::Streamed(_) = form {
             code.line("const int first = (blockIdx.y << team_bits) + member;");
             code.line("const int step = 1 << (team_bits + part_bits);");
-            code.line("const i64 trips = (groups - first + step - 1) >> (team_bits + part_bits);");
+            put!(
+                code,
+                "const {int} trips = (groups - first + step - 1) >> (team_bits + part_bits);"
+            );
         } else {
             code.line("const int first = member;");
         }
@@ -292,7 +300,7 @@ impl<'a> Reduction<'a> {
         }
         put!(code, "#pragma unroll\nfor (int trip = 0; trip < {trips}; ++trip) {{");
         code.line("const bool inside = first + (trip << team_bits) < (int)groups;");
-        code.line("const i64 at = inside ? first + (trip << team_bits) : 0;");
+        put!(code, "const {} at = inside ? first + (trip << team_bits) : 0;", code.int());
         lanes.locate(code, "at", &lanes.grouped(axes(self.kernel, true)));
         work.write(code, scope.clone(), lanes);
         code.line("}");
@@ -336,8 +344,8 @@ impl<'a> Reduction<'a> {
     fn streamed_pass(&self, code: &mut Code, scope: &Scope, lanes: &Lanes, pass: &Pass) {
         let statements = pass.reductions.iter().map(|&(reg, op, x)| self.accumulate(reg, op, x));
         put!(code, "#pragma unroll {}", self.unrolling(lanes));
-        code.line("for (i64 trip = 0; trip < (live ? trips : 0); ++trip) {");
-        code.line("const i64 at = first + trip * step;");
+        put!(code, "for ({} trip = 0; trip < (live ? trips : 0); ++trip) {{", code.int());
+        put!(code, "const {} at = first + trip * step;", code.int());
         lanes.locate(code, "at", &lanes.grouped(axes(self.kernel, true)));
         Work { statements: statements.collect(), ..pass.work() }.write(code, scope.clone(), lanes);
         code.line("}");

@@ -21,7 +21,18 @@ fn bias_and_gelu_are_one_kernel() {
          %y = gelu %sum
          output %y",
     );
-    assert_eq!(source.matches("__global__").count(), 1);
+    assert!(source.contains(" k0_") && !source.contains(" k1_"), "{source}");
+}
+
+#[test]
+fn only_sizes_that_may_be_huge_get_a_function_with_64_bit_indices() {
+    let cases: [(_, &[&str]); 3] =
+        [("8", &["i32"]), ("n", &["i32", "i64"]), ("40000000", &["i64"])];
+    for (rows, expected) in cases {
+        let source = kernels(&format!("%x = input : f32[{rows}, 64]\n%y = neg %x\noutput %y"));
+        let starts = source.lines().filter_map(|line| line.split_once(" at = "));
+        assert_eq!(Vec::from_iter(starts.map(|(head, _)| &head[head.len() - 3..])), expected);
+    }
 }
 
 #[test]

@@ -167,3 +167,24 @@ fn indices_beyond_32_bits() {
         assert_eq!(outputs.get("y").unwrap().values::<i64>().unwrap()[..], expected, "{name}");
     }
 }
+
+/// The first columns of a matrix of positions reach past 32 bits, though each size is far below that.
+#[test]
+fn indices_are_right_where_a_product_of_sizes_passes_32_bits() {
+    let text = "%rows = input : f32[n, 80]\n%unused = input : u8[far, 0]\n%short = input : u8[m, 0]
+                %all = iota n*far\n%grid = reshape %all, [n, far]
+                %four = slice %grid, [n, 4]\n%some = slice %grid, [n, m]\n%wide = slice %grid, [n, 832]
+                %places = rem %four, 1000003
+                %most = reduce %some, max, [1]\n%below = sub %some, %most\n%squares = mul %below, %some
+                %w = weight normal(1, 0.1) : f32[80, 832]\n%product = matmul %rows, %w
+                %high = div %wide, 67108864\n%shift = cast %high, f32\n%y = add %product, %shift
+                output %places\noutput %squares\noutput %y";
+    let subject = Subject::beside_the_cpu(graph(text));
+    for (n, far, m) in [(4, 1000, 8), (4, 1_000_000_000, 8), (9, 1_000_000_000, 5)] {
+        let sizes = [("n", n), ("far", far), ("m", m)];
+        let inputs = Rng(1).inputs(&subject.graph, &sizes);
+        let outputs = subject.check(&inputs).unwrap();
+        let places = outputs.get("places").unwrap().values::<i64>().unwrap();
+        assert_eq!(places[4 * 3 + 1], (3 * far + 1) % 1_000_003);
+    }
+}
