@@ -20,9 +20,10 @@ const HEADER: &str = concat!(
 );
 
 /// The sanitizers are used for their instrumentation alone: `scheduler.h` supplies what they call.
+/// A unique symbol would make the `__shared__` variable of a template one for all kernels.
 const FLAGS: &str = "-std=c++17 -w -pipe -fPIC -fwhole-program -ftoplevel-reorder -ffixed-r15 \
     -fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables -fno-stack-protector \
-    -fno-strict-aliasing -fwrapv -ffp-contract=off -fno-math-errno \
+    -fno-gnu-unique -fno-strict-aliasing -fwrapv -ffp-contract=off -fno-math-errno \
     -fsanitize=thread,alignment,bounds-strict,integer-divide-by-zero -fno-sanitize-recover=all \
     --param=tsan-instrument-func-entry-exit=0";
 
