@@ -10,6 +10,7 @@ use tenfuse_ir::kernel::Kernel;
 
 use crate::arch::{Arch, Config};
 use crate::cache::Cache;
+use crate::chain::{self, Chain};
 use crate::code::{Function, program};
 use crate::nvrtc::Nvrtc;
 use crate::plan::Generated;
@@ -19,8 +20,8 @@ use crate::{contractions, loops, routines};
 /// own, so this wastes a tenth and still gives every core work.
 const BATCH_COST: u32 = 400;
 
-/// Writes the functions of every kernel.
-pub(crate) fn generate(config: Config, kernels: &[Kernel]) -> Result<Vec<Generated>> {
+/// Writes the functions of every kernel, with those of the chains that end in it.
+pub(crate) fn generate(config: Config, kernels: &[Kernel]) -> Result<Vec<(Generated, Vec<Chain>)>> {
     let each = kernels.iter().enumerate().map(|(position, kernel)| {
         kernel.verify()?;
         let name = format!("k{position}");
@@ -30,12 +31,14 @@ pub(crate) fn generate(config: Config, kernels: &[Kernel]) -> Result<Vec<Generat
             None => Ok(loops::generate(&name, kernel)),
         }
     });
-    each.collect()
+    let mut generated: Vec<Generated> = each.collect::<Result<_>>()?;
+    let chains = chain::add(kernels, &mut generated);
+    Ok(generated.into_iter().zip(chains).collect())
 }
 
 /// The functions of all kernels, in order.
-pub(crate) fn functions(kernels: &[Generated]) -> Vec<&Function> {
-    kernels.iter().flat_map(|kernel| &kernel.functions).collect()
+pub(crate) fn functions(kernels: &[(Generated, Vec<Chain>)]) -> Vec<&Function> {
+    kernels.iter().flat_map(|(kernel, _)| &kernel.functions).collect()
 }
 
 /// Cuts the functions into runs that are compiled together. The cuts do not depend on the number

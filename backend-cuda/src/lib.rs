@@ -6,6 +6,7 @@
 
 mod arch;
 mod cache;
+mod chain;
 mod code;
 mod compile;
 mod contractions;

@@ -35,7 +35,7 @@ pub use signature::{Bindings, Port, REFUSED, check_collected, index_out_of_range
 pub use size::{Atom, Size, Term};
 pub use split_mix::SplitMix;
 pub use target::{
-    Address, Claim, Device, Fault, Launch, Memory, PackJob, PeakRates, Queue, Target,
+    Address, Claim, Device, DeviceStream, Fault, Launch, Memory, PackJob, PeakRates, Queue, Target,
 };
 pub use tensor::{Element, Tensor};
 pub use types::{DType, TensorType};

@@ -40,6 +40,9 @@ pub enum Claim {
     /// Anchors in f32 whose weights, and the scales and zero points of their blocks, are buffers of
     /// a half type. A constant that is exact in one is then stored so, whichever kernel reads it.
     HalfWeights,
+    /// Its launches cost enough to be worth saving. It is told each [`Kernel::usage`], and gets
+    /// projections merged even if their weights are narrow.
+    Chains,
 }
 
 impl Claim {
@@ -139,6 +142,26 @@ pub unsafe trait Target: Send + Sync {
 /// A place in a device's memory. For a device that shares the host's memory it is a pointer.
 pub type Address = u64;
 
+/// A stream of work that another library has on a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceStream(usize);
+
+impl DeviceStream {
+    /// Takes the driver's handle: for CUDA a `CUstream`, where 0 and 1 are the default stream.
+    ///
+    /// # Safety
+    /// The stream must belong to the device that it is used with, and must outlive the calls that
+    /// are given it and the tensors that they return. It must be the same stream on every thread.
+    pub unsafe fn new(handle: usize) -> Self {
+        Self(handle.max(1))
+    }
+
+    /// The driver's handle.
+    pub fn handle(self) -> usize {
+        self.0
+    }
+}
+
 /// An allocation, freed when it is dropped.
 pub trait Memory: Send + Sync {
     /// Its first byte, aligned to at least 64 bytes.
@@ -185,6 +208,21 @@ pub unsafe trait Device: Send + Sync {
     /// The most that it can do, if it can tell. A profile marks the steps that are far from it.
     fn peak_rates(&self) -> Option<PeakRates> {
         None
+    }
+
+    /// The name of the device whose memory is at an address, as far as it can tell.
+    fn holder(&self, _address: Address) -> Result<String> {
+        Ok(self.name().into())
+    }
+
+    /// Makes later work on `then` wait for what `first` has been given so far.
+    fn order(&self, _first: DeviceStream, _then: DeviceStream) -> Result<()> {
+        bail!(Unsupported, "{} has no streams", self.name())
+    }
+
+    /// Waits for the work of other libraries, on all their streams.
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
     }
 
     /// Opens a queue. Each running call has one to itself, and the VM reuses them.
@@ -261,6 +299,23 @@ pub trait Queue: Send {
     /// # Safety
     /// `from` must be followed by `to.len()` bytes of this device's memory.
     unsafe fn read(&mut self, to: &mut [u8], from: Address) -> Result<()>;
+
+    /// As [`Queue::read`] for each pair, which may save all but one of the waits.
+    ///
+    /// # Safety
+    /// As there.
+    unsafe fn read_all(&mut self, reads: &mut [(&mut [u8], Address)]) -> Result<()> {
+        let mut reads = reads.iter_mut().filter(|(to, _)| !to.is_empty());
+        // SAFETY: the contracts are the same.
+        reads.try_for_each(|(to, from)| unsafe { self.read(to, *from) })
+    }
+
+    /// Starts the work so far, and puts later work on another library's stream, or with `None` back
+    /// on its own. The later work still follows the earlier.
+    fn use_stream(&mut self, stream: Option<DeviceStream>) -> Result<()> {
+        crate::ensure!(stream.is_none(), Unsupported, "this device has no streams");
+        Ok(())
+    }
 
     /// Copies within the device.
     ///

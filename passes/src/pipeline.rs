@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use tenfuse_ir::{Graph, Result, Target, ensure, list};
+use tenfuse_ir::{Claim, Graph, Result, Target, ensure, list};
 
 use crate::contractions::shape_contractions;
 use crate::convolutions::{flatten_volumes, gather_weights};
@@ -11,7 +11,7 @@ use crate::fuse::{Fused, fuse};
 use crate::legalize::legalize;
 use crate::loops::lighten_loops;
 use crate::precision::{Precision, mix_precision};
-use crate::projections::merge_projections;
+use crate::projections::{merge_narrow_projections, merge_projections};
 use crate::quantized::{move_codes, recognize_quantized, tabulate};
 use crate::reductions::split_reductions;
 use crate::sampling::interleave_channels;
@@ -67,6 +67,8 @@ const TIDY: &[Pass] = &[
     CSE,
     MERGE,
 ];
+/// For a target whose launches are dear.
+const CHAINED: &[Pass] = &[(MERGE.0, MERGE.1, merge_narrow_projections)];
 const SPLIT: &[Pass] = &[("split-reductions", 2, split_reductions)];
 /// For a target that has vectors within one thread.
 const SERIAL: &[Pass] =
@@ -172,6 +174,7 @@ impl Pipeline {
         let graph = split.as_ref().unwrap_or(graph);
         let legal = self.timed("legalize", || graph.map_functions(|f| legalize(f, target)))?;
         let tidy = self.apply(TIDY, legal)?;
+        let tidy = self.apply(if target.claims(Claim::Chains) { CHAINED } else { &[] }, tidy)?;
         self.apply(if target.reduces_rows_serially() { SERIAL } else { &[] }, tidy)
     }
 

@@ -3,11 +3,15 @@
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 use tenfuse_ir::graph::Span;
-use tenfuse_ir::{BinaryOp, Builder, Graph, Op, Origin, Result, Scalar, Size, Tensor, Value};
+use tenfuse_ir::{
+    BinaryOp, Builder, Composite, Graph, Node, Op, Origin, Result, Scalar, Size, Tensor, Value,
+    interp,
+};
 
 use crate::pattern::Pattern;
 use crate::rewrite::{Site, rewrite, users};
 use crate::views::{is_invertible, positions, pull_to_base};
+use crate::widened::held;
 
 /// The most products that become one, since all their results then live as long as any does.
 const MOST_MERGED: usize = 4;
@@ -27,11 +31,15 @@ pub(crate) fn joined_constants(graph: &Graph, value: Value) -> Option<(usize, Ve
     let (&Op::Concat(axis), 2, 2..) = (&node.op, node.ty.rank(), node.inputs.len()) else {
         return None;
     };
-    let parts = node.inputs.iter().map(|&part| match &graph[part].op {
-        Op::Constant(tensor) => Some(tensor),
-        _ => None,
-    });
-    Some((axis, parts.collect::<Option<_>>()?))
+    let parts: Vec<_> = node.inputs.iter().map(|&part| held(graph, part)).collect::<Option<_>>()?;
+    parts.iter().all(|part| part.dtype() == parts[0].dtype()).then_some((axis, parts))
+}
+
+/// Tensors side by side along an axis.
+pub(crate) fn join(parts: &[&Tensor], axis: usize) -> Result<Tensor> {
+    let mut ty = parts[0].ty();
+    ty.shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum::<usize>().into();
+    interp::evaluate(&Op::Concat(axis), &ty, parts)
 }
 
 /// Merges projections of one value, such as queries, keys and values, with their biases.
@@ -40,9 +48,26 @@ pub(crate) fn joined_constants(graph: &Graph, value: Value) -> Option<(usize, Ve
 /// q = dot x, a; k = dot x, b   =>   both = dot x, concat(a, b); q = slice both; k = slice both
 /// ```
 pub(crate) fn merge_projections(graph: &Graph) -> Result<Graph> {
+    let is_plain = |&weights: &Value| graph.viewed_constant(weights).is_some();
+    merge_those(graph, &|node| node.op == Op::Dot && node.inputs.last().is_some_and(is_plain))
+}
+
+/// The same for weights that are widened, or in blocks. The latter are joined here, since a target
+/// may read them as they are.
+pub(crate) fn merge_narrow_projections(graph: &Graph) -> Result<Graph> {
+    use Composite::{BlockDot, CodedDot};
+    merge_those(graph, &|node| {
+        matches!(node.op, Op::Dot | Op::Composite(BlockDot(_) | CodedDot(_)))
+    })
+}
+
+fn merge_those(graph: &Graph, is_product: &dyn Fn(&Node) -> bool) -> Result<Graph> {
     let mut alike = FxHashMap::<_, Vec<Projection<'_>>>::default();
-    for found in graph.nodes().filter_map(|(value, _)| Projection::of(graph, value)) {
-        alike.entry((graph[found.product].inputs[0], found.axis)).or_default().push(found);
+    let products = graph.nodes().filter(|(_, node)| is_product(node));
+    for found in products.filter_map(|(value, _)| Projection::of(graph, value)) {
+        let (node, weights) = (&graph[found.product], found.weights.iter());
+        let forms = Vec::from_iter(weights.map(|(tensor, axis)| (tensor.dtype(), *axis)));
+        alike.entry((&node.op, node.inputs[0], forms)).or_default().push(found);
     }
     alike.retain(|_, projections| projections.len() > 1);
     if alike.is_empty() {
@@ -84,9 +109,9 @@ pub(crate) fn merge_projections(graph: &Graph) -> Result<Graph> {
 /// A product of two matrices, of which the second is constant.
 struct Projection<'a> {
     product: Value,
-    weights: &'a Tensor,
-    /// The axis of the weights that the product's columns lie along.
-    axis: usize,
+    /// The weights, or their codes, scales and zero points, each with the axis that the product's
+    /// columns lie along.
+    weights: Vec<(&'a Tensor, usize)>,
     bias: Option<&'a Tensor>,
     /// The product, or its sum with the bias.
     result: Value,
@@ -94,25 +119,28 @@ struct Projection<'a> {
 
 impl<'a> Projection<'a> {
     fn of(graph: &'a Graph, product: Value) -> Option<Self> {
-        let (Op::Dot, &[_, right], 2) =
-            (&graph[product].op, &graph[product].inputs[..], graph[product].ty.rank())
-        else {
-            return None;
+        let (node, [_, columns]) = (&graph[product], graph.shape(product)) else { return None };
+        let (depth, columns) =
+            (graph.shape(node.inputs[0]).last()?.as_usize()?, columns.as_usize()?);
+        let whole = |&operand: &Value| {
+            let at = positions(graph.shape(operand));
+            let (base, coords) = pull_to_base(graph, operand, at.clone());
+            let tensor = held(graph, base).filter(|_| at.len() == 2)?;
+            let axis = (0..2).find(|&axis| coords == [at[1 - axis].clone(), at[axis].clone()])?;
+            let shape = [1 - axis, axis].map(|axis| Size::from(tensor.shape()[axis]));
+            (graph.shape(operand) == shape).then_some((tensor, axis))
         };
-        let (weights, at) = (graph.viewed_constant(right)?, positions(graph.shape(right)));
-        let (base, coords) = pull_to_base(graph, right, at.clone());
-        let axis = (0..2).find(|&axis| coords == [at[1 - axis].clone(), at[axis].clone()])?;
-        let (depth, columns) = (weights.shape()[1 - axis], weights.shape()[axis]);
-        let fits = graph.shape(right) == [depth, columns].map(Size::from)
-            && graph.dtype(base).is_float()
+        let weights = node.inputs[1..].iter().map(whole).collect::<Option<_>>()?;
+        let fits = node.ty.dtype.is_float()
             && depth >= SHORTEST_SUM
-            && weights.len() <= MOST_WEIGHTS
+            && depth.saturating_mul(columns) <= MOST_WEIGHTS
             && columns.is_multiple_of(COLUMN_UNIT);
-        fits.then_some(Self { product, weights, axis, bias: None, result: product })
+        fits.then_some(Self { product, weights, bias: None, result: product })
     }
 
     fn columns(&self) -> usize {
-        self.weights.shape()[self.axis]
+        let (weights, axis) = self.weights[0];
+        weights.shape()[axis]
     }
 
     /// Extends the result to the addition of a constant for each column, if that alone reads it.
@@ -138,13 +166,25 @@ impl<'a> Projection<'a> {
 }
 
 fn merge(b: &mut Builder, graph: &Graph, site: &Site<'_>, set: &[Projection<'_>]) -> Result<Value> {
-    let (first, axis) = (&graph[set[0].product], set[0].axis);
+    let first = &graph[set[0].product];
     b.set_origin(Origin::merge(set.iter().map(|it| &graph[it.product].origin)));
-    let parts = set.iter().map(|it| b.add(Op::Constant(it.weights.clone()), &[]));
-    let parts: Vec<Value> = parts.collect::<Result<_>>()?;
-    let weights = b.add(Op::Concat(axis), &parts)?;
-    let weights = b.permute(weights, &[1 - axis, axis])?;
-    let product = b.add(Op::Dot, &[site.copy_of(first.inputs[0]), weights])?;
+    let mut operands = vec![site.copy_of(first.inputs[0])];
+    for (at, &(_, axis)) in set[0].weights.iter().enumerate() {
+        let parts = Vec::from_iter(set.iter().map(|it| it.weights[at].0));
+        let mut constant = |tensor: Tensor| {
+            let constant = b.add(Op::Constant(tensor), &[])?;
+            b.cast(constant, graph.dtype(first.inputs[1 + at]))
+        };
+        let joined = if first.op == Op::Dot {
+            let parts = parts.iter().map(|&part| constant(part.clone()));
+            let parts: Vec<Value> = parts.collect::<Result<_>>()?;
+            b.add(Op::Concat(axis), &parts)?
+        } else {
+            constant(join(&parts, axis)?)?
+        };
+        operands.push(b.permute(joined, &[1 - axis, axis])?);
+    }
+    let product = b.add(first.op.clone(), &operands)?;
     if set.iter().all(|it| it.bias.is_none()) {
         return Ok(product);
     }

@@ -1,6 +1,6 @@
 //! Sharing memory with NumPy.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::{mem, slice};
 
 use pyo3::ffi;
@@ -51,13 +51,16 @@ impl Drop for Borrowed {
     }
 }
 
+pub(crate) fn named_type(name: &str) -> tenfuse::Result<DType> {
+    let unknown = || Error::new(ErrorKind::Input, format!("no element type is named {name}"));
+    DType::from_name(name).ok_or_else(unknown)
+}
+
 /// Views the inputs of a call as tensors.
 pub(crate) fn borrow(given: Vec<Given<'_>>) -> PyResult<Vec<(String, Tensor)>> {
     let view = |(name, dtype, shape, array): Given<'_>| {
         let bytes = Borrowed::new(&array)?;
-        let unknown = || Error::new(ErrorKind::Input, format!("no element type is named {dtype}"));
-        let dtype = DType::from_name(&dtype).ok_or_else(unknown);
-        let tensor = dtype.and_then(|dtype| Tensor::from_owner(dtype, &shape, bytes));
+        let tensor = named_type(&dtype).and_then(|dtype| Tensor::from_owner(dtype, &shape, bytes));
         Ok((name, tensor.map_err(|error| exception(array.py(), &error))?))
     };
     given.into_iter().map(view).collect()
@@ -112,34 +115,4 @@ impl Output {
             _ => Err(PyErr::fetch(this.py())),
         }
     }
-}
-
-/// The start of DLPack's `DLManagedTensor`.
-#[repr(C)]
-struct DlTensor {
-    data: *mut c_void,
-    device: [i32; 2],
-    rank: i32,
-    type_code: u8,
-    bits: u8,
-}
-
-/// Marks a DLPack capsule of bfloat16, which NumPy refuses, as one of uint16. Says whether it was.
-#[pyfunction]
-pub(crate) fn relabel_bfloat16(capsule: &Bound<'_, PyAny>) -> PyResult<bool> {
-    const UNSIGNED: u8 = 1;
-    const BFLOAT: u8 = 4;
-    // SAFETY: this checks the object's type and name. A capsule of that name holds a
-    // `DLManagedTensor` that was made for its one consumer.
-    let tensor = unsafe {
-        ffi::PyCapsule_GetPointer(capsule.as_ptr(), c"dltensor".as_ptr())
-            .cast::<DlTensor>()
-            .as_mut()
-    };
-    let tensor = tensor.ok_or_else(|| PyErr::fetch(capsule.py()))?;
-    let is_bfloat16 = (tensor.type_code, tensor.bits) == (BFLOAT, 16);
-    if is_bfloat16 {
-        tensor.type_code = UNSIGNED;
-    }
-    Ok(is_bfloat16)
 }

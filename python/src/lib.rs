@@ -4,6 +4,7 @@
 //! documentation and the checks on arguments are in `python/tenfuse`.
 
 mod arrays;
+mod dlpack;
 mod errors;
 mod generate;
 mod graph;
@@ -13,6 +14,7 @@ mod module;
 mod nn;
 mod options;
 mod quantize;
+mod resident;
 mod torch;
 mod train;
 
@@ -53,10 +55,12 @@ fn _native(native: &Bound<'_, PyModule>) -> PyResult<()> {
     native.add_class::<module::State>()?;
     native.add_class::<options::Options>()?;
     native.add_class::<quantize::Quantization>()?;
+    native.add_class::<resident::Resident>()?;
     native.add_class::<torch::Team>()?;
     native.add_class::<train::Course>()?;
     native.add_class::<train::Trainer>()?;
-    native.add_function(wrap_pyfunction!(arrays::relabel_bfloat16, native)?)?;
+    native.add_function(wrap_pyfunction!(dlpack::describe_capsule, native)?)?;
+    native.add_function(wrap_pyfunction!(dlpack::relabel_bfloat16, native)?)?;
     native.add_function(wrap_pyfunction!(available_targets, native)?)?;
     native.add_function(wrap_pyfunction!(metadata::metadata, native)?)?;
     native.add_function(wrap_pyfunction!(torch::aten_graph, native)?)?;

@@ -7,10 +7,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use tenfuse::{Outputs, ProfileOptions, Result};
 
-use crate::arrays::{Given, Output, borrow, python_bytes};
+use crate::arrays::{Given, Output, borrow, named_type, python_bytes};
 use crate::errors::detached;
 use crate::graph::Graph;
 use crate::interrupt::{Terms, deliver, interruptible};
+use crate::resident::{self, Handed, Placed, Resident};
 
 fn hand_over(module: &tenfuse::Module, outputs: Outputs) -> Result<Vec<(String, Output)>> {
     let named = outputs.iter().map(|(name, tensor)| {
@@ -45,6 +46,42 @@ impl Module {
     ) -> PyResult<Vec<(String, Output)>> {
         let inputs = borrow(inputs)?;
         interruptible(py, terms, |options| hand_over(&self.0, self.0.run_with(&inputs, options)?))
+    }
+
+    fn run_on_device(
+        &self,
+        py: Python<'_>,
+        call: Placed<'_>,
+        terms: Terms,
+    ) -> PyResult<Vec<(String, Handed)>> {
+        let (inputs, options) = call.prepare()?;
+        interruptible(py, terms, |limits| {
+            self.0.run_on_device(&inputs, &options(limits)).map(resident::hand_over)
+        })
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.synchronize())
+    }
+
+    fn upload(&self, py: Python<'_>, given: Given<'_>) -> PyResult<Resident> {
+        let given = borrow(vec![given])?;
+        detached(py, || self.0.upload(&given[0].1).map(Resident))
+    }
+
+    fn borrow(
+        &self,
+        py: Python<'_>,
+        memory: (u64, String, Vec<usize>),
+        stream: Option<usize>,
+        owner: Py<PyAny>,
+    ) -> PyResult<Resident> {
+        let ((address, dtype, shape), stream) = (memory, resident::stream(stream));
+        // SAFETY: the package has this from the owner, or from a user who vouches for it.
+        detached(py, || unsafe {
+            self.0.borrow(address, named_type(&dtype)?, &shape, stream, owner)
+        })
+        .map(Resident)
     }
 
     fn run_profiled(
@@ -123,6 +160,25 @@ impl State {
             Ok(hand_over(&self.module, self.lock().run_with(&inputs, options)?))
         });
         deliver(receipt, outputs?)
+    }
+
+    fn run_on_device(
+        &self,
+        py: Python<'_>,
+        call: Placed<'_>,
+        terms: Terms,
+        receipt: &Bound<'_, PyList>,
+    ) -> PyResult<()> {
+        let (inputs, options) = call.prepare()?;
+        let outputs = interruptible(py, terms, |limits| {
+            self.lock().run_on_device(&inputs, &options(limits)).map(resident::hand_over)
+        });
+        deliver(receipt, Ok(outputs?))
+    }
+
+    #[getter]
+    fn module(&self) -> Module {
+        Module(self.module.clone())
     }
 
     fn get(&self, py: Python<'_>, input: &str) -> PyResult<Output> {

@@ -8,6 +8,7 @@ A script written for ONNX Runtime runs after `import tenfuse as onnxruntime`, an
 """
 
 from . import _native, capi, nn, onnx_backend, ops, optim
+from ._device import DeviceArray
 from ._errors import (
     DeviceError,
     Error,
@@ -55,6 +56,7 @@ __version__ = _native.VERSION
 
 __all__ = [
     "Completion",
+    "DeviceArray",
     "DeviceError",
     "Error",
     "ExecutionMode",

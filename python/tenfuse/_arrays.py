@@ -21,7 +21,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _DLPACK_CPU = 1
 
 
@@ -35,9 +35,9 @@ def lend(inputs: Mapping[str, object]) -> list[_native._Given]:
             raise InputError(f"an input's name must be a str, not {kind(name)}")
         array = value if type(value) is np.ndarray else _as_array(name, value)
         flags = array.flags
-        if not (array.dtype in _NAMES and flags.c_contiguous and flags.aligned):
+        if not (array.dtype in NAMES and flags.c_contiguous and flags.aligned):
             array = _row_major(name, array)
-        given.append((name, _NAMES[array.dtype], array.shape, array))
+        given.append((name, NAMES[array.dtype], array.shape, array))
     return given
 
 
@@ -98,7 +98,7 @@ class _Exported:
 
 def _row_major(name: str, array: Array) -> Array:
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    if dtype not in _NAMES:
+    if dtype not in NAMES:
         raise InputError(f"input {name!r} holds {array.dtype}, which is not supported")
     try:
         return array.astype(dtype, order="C")

@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from numbers import Integral
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from . import _native
 from ._arrays import Array, kind, lend, receive
+from ._device import on_host, prepare, wrap
 from ._errors import Error, InputError
 from ._graph import Graph, Port, Source, as_path, load, signature
 
@@ -102,20 +103,39 @@ class Module:
         return self._native.device
 
     def run(
-        self, inputs: Mapping[str, object], *, memory_limit: int | None = None
-    ) -> dict[str, Array]:
+        self,
+        inputs: Mapping[str, object],
+        *,
+        memory_limit: int | None = None,
+        device_outputs: bool = False,
+        stream: object = None,
+    ) -> dict[str, Any]:
         """Run the model without the GIL, and return its outputs by name.
 
-        Each input is a NumPy array, or has `__dlpack__` and is on the CPU. It must have the type
-        that the model declares, and must not change during the call. Each output is a writable
-        array that shares memory with no other. A call whose intermediate values and outputs would
-        take over `memory_limit` bytes raises `OutOfMemoryError`.
+        Each output is a writable array that shares memory with no other.
+
+        Args:
+            inputs: NumPy arrays, or anything with `__dlpack__` or `__cuda_array_interface__`, on
+                the CPU or on the module's GPU. Each must have the type that the model declares, and
+                must not change during the call.
+            memory_limit: A call whose intermediate values and outputs would take more bytes than
+                this raises `OutOfMemoryError`.
+            device_outputs: On a GPU, leave the outputs there, each as a `DeviceArray`.
+            stream: On a GPU, the CUDA stream to run on, or its handle. It must outlive the outputs.
+                With `device_outputs` the call may then return before its work has ended, so the
+                inputs must be changed or freed only in that stream's order.
         """
+        if call := prepare(self._native, inputs, stream, device_outputs):
+            return by_name(self._native.run_on_device(call, terms(memory_limit)))
         return by_name(self._native.run(lend(inputs), terms(memory_limit)))
 
     def profile(self, inputs: Mapping[str, object]) -> Profile:
-        """Run the model once to warm up, and again to see where the time goes."""
-        return Profile(self._native.profile(lend(inputs), terms(None)))
+        """Run the model once to warm up, and again to see where the time goes.
+
+        Inputs that are on a GPU are first copied to the host, so the profile shows their upload.
+        """
+        call = prepare(self._native, inputs, None, False)
+        return Profile(self._native.profile(on_host(call) if call else lend(inputs), terms(None)))
 
     def release_memory(self) -> None:
         """Free the working memory that is kept between calls. The next call allocates it again."""
@@ -157,18 +177,27 @@ class State:
 
     def __init__(self, native: _native.State, /) -> None:
         self._native = native
+        self._module = native.module
 
     def run(
-        self, inputs: Mapping[str, object], *, memory_limit: int | None = None
-    ) -> dict[str, Array]:
+        self,
+        inputs: Mapping[str, object],
+        *,
+        memory_limit: int | None = None,
+        device_outputs: bool = False,
+        stream: object = None,
+    ) -> dict[str, Any]:
         """Run the model, and return the outputs that are not carried.
 
         The first call gives the carried inputs. Later calls leave them out, or give one to start
-        it afresh.
+        it afresh. The arguments are those of `Module.run`, but the call always waits for its work.
         """
-        receipt: list[list[tuple[str, _native.Output]]] = []
+        receipt: list[Any] = []
         try:
-            self._native.run(lend(inputs), terms(memory_limit), receipt)
+            if call := prepare(self._module, inputs, stream, device_outputs):
+                self._native.run_on_device(call, terms(memory_limit), receipt)
+            else:
+                self._native.run(lend(inputs), terms(memory_limit), receipt)
             return by_name(receipt[0])
         except BaseException as error:
             mark_applied(error, receipt, by_name)
@@ -238,8 +267,8 @@ def terms(memory_limit: int | None, token: _native.Token | None = None) -> _nati
     return on_main_thread, sys.maxsize if memory_limit is None else int(memory_limit), token
 
 
-def by_name(outputs: list[tuple[str, _native.Output]]) -> dict[str, Array]:
-    return {name: receive(output) for name, output in outputs}
+def by_name(outputs: Iterable[tuple[str, _native.Output | _native.Resident]]) -> dict[str, Any]:
+    return {name: wrap(output) for name, output in outputs}
 
 
 def mark_applied(error: BaseException, receipt: list[T], convert: Callable[[T], object]) -> None:

@@ -125,7 +125,7 @@ impl Carried {
     pub unsafe fn upload(&mut self, machine: &Machine, values: &[(usize, &Tensor)]) -> Result<()> {
         let mut fresh = FxHashMap::default();
         for &(input, tensor) in values {
-            let region = Region::new(&*machine.device, tensor.bytes().len())?;
+            let region = Region::new(machine.device(), tensor.bytes().len())?;
             machine.with_worker(|worker| {
                 // SAFETY: the region was just given that many bytes.
                 unsafe { worker.queue.write(region.address(), tensor.bytes()) }?;

@@ -87,12 +87,23 @@ impl Context<'_> {
     /// # Safety
     /// As [`Queue::read`].
     pub unsafe fn read(&mut self, to: &mut [u8], from: Address) -> Result<()> {
-        if !self.checked.is_empty() {
-            self.settle()?;
-        }
-        self.copied += to.len();
         // SAFETY: the contracts are the same.
-        if to.is_empty() { Ok(()) } else { unsafe { self.queue.read(to, from) } }
+        unsafe { self.read_all(&mut [(to, from)]) }
+    }
+
+    /// As [`Context::read`] for each pair.
+    ///
+    /// # Safety
+    /// As [`Queue::read`].
+    pub unsafe fn read_all(&mut self, reads: &mut [(&mut [u8], Address)]) -> Result<()> {
+        if reads.is_empty() {
+            return Ok(());
+        }
+        self.copied += reads.iter().map(|(to, _)| to.len()).sum::<usize>();
+        // SAFETY: the contracts are the same.
+        unsafe { self.queue.read_all(reads) }?;
+        // Reading has waited already, so this costs no second wait.
+        if self.checked.is_empty() { Ok(()) } else { self.settle() }
     }
 
     /// # Safety

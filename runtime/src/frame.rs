@@ -13,7 +13,7 @@ use tenfuse_ir::{Address, Bindings, DType, Result, Tensor, TensorType, error};
 
 use crate::context::{Context, Site};
 use crate::machine::Machine;
-use crate::memory::{ALIGNMENT, Region};
+use crate::memory::{ALIGNMENT, Region, SMALL};
 use crate::routines;
 
 pub(crate) type Shape = SmallVec<[usize; 6]>;
@@ -160,6 +160,10 @@ impl Frame {
             for &(buffer, bytes) in slot {
                 self.addresses[buffer] = total as Address;
                 largest = largest.max(self.bytes(bytes)?);
+            }
+            // A slot that grows with a decoder's length then seldom moves those after it.
+            if !cx.device.is_host() && largest < SMALL {
+                largest = largest.next_power_of_two();
             }
             total = total.saturating_add(largest.next_multiple_of(ALIGNMENT));
         }

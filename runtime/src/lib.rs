@@ -12,12 +12,14 @@ mod frame;
 mod machine;
 mod memory;
 mod ports;
+mod resident;
 mod routines;
 mod trace;
 mod worker;
 
 pub use carry::Carried;
 pub use machine::{Machine, Request};
+pub use resident::{DeviceTensor, Home, Resident};
 pub use trace::{Collector, Event, Trace};
 
 /// A hash of this crate's source.

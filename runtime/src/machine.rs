@@ -1,24 +1,24 @@
 //! A loaded program, which any number of threads may call at once.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tenfuse_host::{Sources, StandardFloats};
 use tenfuse_ir::program::{Program, Storage};
 use tenfuse_ir::{Address, Device, Memory, Result, RunOptions, Tensor, ensure};
 
 use crate::worker::Worker;
-use crate::{Carried, Trace};
+use crate::{Carried, Home, Resident, Trace};
 
 /// A program with its kernels compiled and its constants on the device.
 pub struct Machine {
     pub(crate) program: Program,
+    /// The workers that no call is using. They go first, since their queues may still have work.
+    idle: Mutex<Vec<Worker>>,
     pub(crate) constants: Vec<Constant>,
     /// The files that constants lie in.
     pub(crate) sources: Sources,
-    /// The workers that no call is using.
-    idle: Mutex<Vec<Worker>>,
     /// Last, since workers and memory must go before it.
-    pub(crate) device: Box<dyn Device>,
+    pub(crate) home: Arc<Home>,
 }
 
 /// A constant where kernels can read it.
@@ -78,12 +78,14 @@ impl Machine {
         let sources = Sources::of(shared.map(Tensor::bytes));
         let constants = resident.collect::<Result<_>>()?;
         queue.finish()?;
+        // A queue keeps the memory that it staged copies in, of which weights need far more than calls.
+        let queue = if device.is_host() { queue } else { device.queue()? };
         Ok(Self {
             idle: Mutex::new(vec![Worker::new(&program, queue)]),
             program,
             constants,
             sources,
-            device,
+            home: Home::new(device),
         })
     }
 
@@ -94,7 +96,12 @@ impl Machine {
 
     /// The device.
     pub fn device(&self) -> &dyn Device {
-        &*self.device
+        self.home.device()
+    }
+
+    /// The same, for tensors that stay on it.
+    pub fn home(&self) -> &Arc<Home> {
+        &self.home
     }
 
     /// The bytes that a constant takes on the device, after any packing.
@@ -112,8 +119,18 @@ impl Machine {
 
     /// Runs the program. An output is missing if it is carried.
     pub fn run(&self, request: Request<'_, '_>) -> Result<Vec<Option<Tensor>>> {
+        self.run_resident(request, &mut Resident::default())
+    }
+
+    /// As [`Machine::run`], for a device that is not the host. The inputs in `resident`, which must be
+    /// on this device, are missing from the request, and the outputs there from the result.
+    pub fn run_resident(
+        &self,
+        request: Request<'_, '_>,
+        resident: &mut Resident<'_>,
+    ) -> Result<Vec<Option<Tensor>>> {
         let _floats = StandardFloats::enter();
-        self.with_worker(|worker| worker.call(self, request))
+        self.with_worker(|worker| worker.call(self, request, resident))
     }
 
     /// Frees the memory of the workers that no call is using.
@@ -126,7 +143,7 @@ impl Machine {
         let reused = idle().pop();
         let mut worker = match reused {
             Some(worker) => worker,
-            None => Worker::new(&self.program, self.device.queue()?),
+            None => Worker::new(&self.program, self.device().queue()?),
         };
         let result = work(&mut worker);
         idle().push(worker);

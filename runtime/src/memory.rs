@@ -10,9 +10,12 @@ use crate::context::Context;
 /// The alignment of every buffer: enough for any vector access on any target.
 pub(crate) const ALIGNMENT: usize = 256;
 
+/// Memory of up to this many bytes may be doubled, which costs less than moving it often.
+pub(crate) const SMALL: usize = 64 << 10;
+
 /// Room for a size that creeps up, as a decoder's does, to fit for a while.
-fn with_headroom(bytes: usize) -> usize {
-    bytes.saturating_add(bytes / 16)
+pub(crate) fn with_headroom(bytes: usize) -> usize {
+    bytes.saturating_add((bytes / 16).max(bytes.min(SMALL)))
 }
 
 /// Device memory that is replaced when it is too small.

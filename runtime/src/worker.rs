@@ -8,7 +8,7 @@ use crate::context::{Checked, Context};
 use crate::control::{Invoke, Next, adopt};
 use crate::frame::Frame;
 use crate::ports::Ports;
-use crate::{Machine, Request, Trace};
+use crate::{Machine, Request, Resident, Trace};
 
 /// Everything that one call at a time needs.
 pub(crate) struct Worker {
@@ -22,13 +22,14 @@ pub(crate) struct Worker {
 }
 
 /// A call in progress.
-struct Running<'a, 'c> {
+struct Running<'a, 'c, 'r> {
     machine: &'a Machine,
     cx: Context<'a>,
     ports: &'a mut Ports,
     stack: &'a mut Vec<Frame>,
     spare: &'a mut [Vec<Frame>],
     inputs: &'a [Option<&'a Tensor>],
+    resident: &'a mut Resident<'r>,
     links: &'a mut [Link],
     trace: Option<&'a mut Trace<'c>>,
     outputs: Vec<Option<Tensor>>,
@@ -52,10 +53,11 @@ impl Worker {
         &mut self,
         machine: &Machine,
         request: Request<'_, '_>,
+        resident: &mut Resident<'_>,
     ) -> Result<Vec<Option<Tensor>>> {
         let cx = Context {
             program: &machine.program,
-            device: &*machine.device,
+            device: machine.device(),
             queue: &mut *self.queue,
             options: request.options,
             checked: &mut self.checked,
@@ -71,6 +73,7 @@ impl Worker {
             stack: &mut self.stack,
             spare: &mut self.spare,
             inputs: request.inputs,
+            resident,
             links: request.carried.map_or(&mut [], |carried| &mut carried.links),
             trace: request.trace,
             outputs: Vec::new(),
@@ -81,7 +84,7 @@ impl Worker {
     }
 }
 
-impl<'a> Running<'a, '_> {
+impl<'a> Running<'a, '_, '_> {
     fn frame_for(&mut self, function: usize) -> Frame {
         self.spare[function].pop().unwrap_or_else(|| Frame::new(self.machine, function))
     }
@@ -99,6 +102,16 @@ impl<'a> Running<'a, '_> {
     }
 
     fn run(&mut self) -> Result<()> {
+        if let Some(stream) = self.resident.working_stream() {
+            self.cx.queue.use_stream(Some(stream))?;
+            let mut ordered = vec![stream];
+            for other in self.resident.remotes().filter_map(|remote| remote.stream) {
+                if !ordered.contains(&other) {
+                    self.cx.device.order(other, stream)?;
+                    ordered.push(other);
+                }
+            }
+        }
         let main = self.frame_for(0);
         self.stack.push(main);
         while let Some((function, instr)) = self.current() {
@@ -122,10 +135,14 @@ impl<'a> Running<'a, '_> {
     }
 
     fn end(mut self, mut result: Result<()>) -> Result<Vec<Option<Tensor>>> {
+        if self.resident.working_stream().is_some() {
+            result = result.and(self.cx.queue.use_stream(None));
+        }
         if result.is_err() {
             // Queued work must end before its memory is reused, and an earlier fault comes first.
             result = self.cx.settle().and(result);
             self.ports.abandon();
+            self.resident.outputs.clear();
             if self.committed {
                 self.links.iter_mut().for_each(|link| link.held = None);
             }
@@ -151,10 +168,15 @@ impl<'a> Running<'a, '_> {
         let Some(frame) = self.stack.last_mut() else { return Ok(()) };
         let (mut measured, mut callee) = (None, None);
         match &instr.action {
-            Action::Bind => self.ports.bind(function, frame, self.inputs, self.links)?,
-            Action::Upload => self.ports.upload(cx, frame, self.inputs, self.links)?,
+            Action::Bind => {
+                self.ports.bind(function, frame, (self.inputs, self.resident), self.links)?
+            }
+            Action::Upload => {
+                self.ports.upload(cx, frame, (self.inputs, self.resident), self.links)?
+            }
             Action::Download => {
-                self.outputs = self.ports.download(cx, function, frame, self.links)?
+                self.outputs =
+                    self.ports.download(cx, function, frame, self.resident, self.links)?
             }
             Action::Commit => {
                 cx.settle()?;
@@ -169,7 +191,9 @@ impl<'a> Running<'a, '_> {
             Action::Measure(vector, symbols) => frame.measure(cx, *vector, symbols)?,
             Action::Reserve(arena, slots) => frame.reserve(cx, *arena, slots)?,
             &Action::Allocate(buffer, bytes) if depth == 0 => {
-                self.ports.allocate(cx, frame, buffer, frame.bytes(bytes)?, self.links)?;
+                let stream = self.resident.working_stream();
+                let kept = self.resident.keeps_outputs.then_some((&self.machine.home, stream));
+                self.ports.allocate(cx, frame, (buffer, frame.bytes(bytes)?), kept, self.links)?;
             }
             &Action::Allocate(buffer, bytes) => {
                 frame.allocate(cx, buffer, frame.bytes(bytes)?)?;

@@ -3,7 +3,7 @@
 use tenfuse_ir::graph::Precompiled;
 use tenfuse_ir::{Claim, ErrorKind, Graph, Result, Target, Tensor, ensure, error};
 use tenfuse_passes::{Lowered, Pipeline, lower, update_in_place};
-use tenfuse_runtime::Machine;
+use tenfuse_runtime::{Home, Machine};
 
 use crate::load::reading;
 use crate::module::{Engine, Module};
@@ -31,8 +31,14 @@ fn compile_as_given(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let target = targets::select(options)?;
     if graph.is_deferred() {
         let device = target.map(|target| target.load(&[])).transpose()?;
-        let device = DeviceInfo::of(device.as_deref());
-        return Module::new(graph, options, Engine::Deferred, device, Vec::new());
+        let info = DeviceInfo::of(device.as_deref());
+        return Module::new(
+            graph,
+            options,
+            Engine::Deferred(device.map(Home::new)),
+            info,
+            Vec::new(),
+        );
     }
     let Some(target) = target else {
         let engine = Engine::Interpreter(graph.clone());

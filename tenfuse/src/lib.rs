@@ -30,8 +30,10 @@ mod module;
 mod object;
 mod operator;
 mod options;
+mod outputs;
 mod profile;
 mod quantize;
+mod resident;
 mod save;
 mod state;
 mod targets;
@@ -54,23 +56,25 @@ pub use load::{
     locate,
 };
 pub use lora::{LoraOptions, load_lora, lora, merge_lora, save_lora};
-pub use module::{Module, Outputs};
+pub use module::Module;
 pub use object::{ObjectOptions, write_object};
 pub use operator::{Attribute, OnnxNode};
 pub use options::CompileOptions;
+pub use outputs::Outputs;
 pub use profile::{GroupBy, HardwareCounters, Profile, ProfileOptions, Row, RowKind};
 pub use quantize::{QuantizeOptions, Scheme, quantize, quantize_with};
+pub use resident::DeviceOptions;
 pub use save::{save, save_to_bytes, save_with};
 #[doc(hidden)]
 pub use save::{save_onnx, save_warning};
 pub use state::State;
 pub use targets::{TargetInfo, targets};
 pub use tenfuse_ir::{
-    CancelToken, DType, Element, Error, ErrorKind, Graph, Port, Result, RunOptions, Scalar, Size,
-    Tensor, TensorType,
+    CancelToken, DType, DeviceStream, Element, Error, ErrorKind, Graph, Port, Result, RunOptions,
+    Scalar, Size, Tensor, TensorType,
 };
 pub use tenfuse_nn::{IntoOutputs, Spec, Var, layers as nn, ops, shape, trace};
-pub use tenfuse_runtime::Collector;
+pub use tenfuse_runtime::{Collector, DeviceTensor};
 #[doc(hidden)]
 pub use train::Course;
 pub use train::{FitOptions, StepOptions, TrainOptions, Trainer, optim};

@@ -7,15 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use tenfuse_host::{Sources, StandardFloats};
 use tenfuse_ir::{
-    DType, Error, Graph, Port, Result, RunOptions, Scalar, Tensor, bail, ensure, error, interp,
-    list,
+    DType, Error, Graph, Port, Result, RunOptions, Scalar, Tensor, bail, ensure, interp, list,
 };
-use tenfuse_runtime::{Machine, Request};
+use tenfuse_runtime::{Home, Machine, Request};
 
 use crate::options::Choice;
+use crate::outputs::{Outputs, Ports};
 use crate::targets::DeviceInfo;
 use crate::variants::{Variants, call};
 use crate::{CompileOptions, Profile, ProfileOptions, State, weights};
@@ -46,7 +45,8 @@ struct Compiled {
 pub(crate) enum Engine {
     Interpreter(Graph),
     Machine(Machine),
-    Deferred,
+    /// It has the device, unless the interpreter runs its variants.
+    Deferred(Option<Arc<Home>>),
 }
 
 impl Module {
@@ -63,7 +63,7 @@ impl Module {
         }
         let sources = match &engine {
             Engine::Interpreter(graph) => Sources::of_graph(graph),
-            Engine::Machine(_) | Engine::Deferred => {
+            Engine::Machine(_) | Engine::Deferred(_) => {
                 Sources::of(defaults.iter().flatten().map(Tensor::bytes))
             }
         };
@@ -219,7 +219,7 @@ impl Module {
 
     pub(crate) fn machine(&self) -> Option<&Machine> {
         match &self.0.engine {
-            Engine::Interpreter(_) | Engine::Deferred => None,
+            Engine::Interpreter(_) | Engine::Deferred(_) => None,
             Engine::Machine(machine) => Some(machine),
         }
     }
@@ -256,17 +256,36 @@ impl Module {
     }
 
     pub(crate) fn is_deferred(&self) -> bool {
-        matches!(self.0.engine, Engine::Deferred)
+        matches!(self.0.engine, Engine::Deferred(_))
     }
 
     pub(crate) fn call(&self, request: Request<'_, '_>) -> Result<Outputs> {
+        self.guard(|| self.call_engine(request))
+    }
+
+    /// Runs work that reads the inputs' defaults, and fails if their files change.
+    pub(crate) fn guard<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let _floats = StandardFloats::enter();
-        self.0.sources.guard(|| self.call_engine(request))
+        self.0.sources.guard(work)
+    }
+
+    pub(crate) fn named<T>(&self, tensors: Vec<Option<T>>) -> Outputs<T> {
+        Outputs { ports: self.0.outputs.clone(), tensors }
+    }
+
+    /// The device, unless it is the host.
+    pub(crate) fn home(&self) -> Option<&Arc<Home>> {
+        match &self.0.engine {
+            _ if self.runs_on_host() => None,
+            Engine::Machine(machine) => Some(machine.home()),
+            Engine::Deferred(home) => home.as_ref(),
+            Engine::Interpreter(_) => None,
+        }
     }
 
     fn call_engine(&self, request: Request<'_, '_>) -> Result<Outputs> {
         let tensors = match &self.0.engine {
-            Engine::Deferred => bail!(Internal, "a deferred module was called directly"),
+            Engine::Deferred(_) => bail!(Internal, "a deferred module was called directly"),
             Engine::Machine(machine) => machine.run(request)?,
             Engine::Interpreter(graph) => {
                 let inputs: Vec<Tensor> =
@@ -274,7 +293,7 @@ impl Module {
                 interp::run_with(graph, &inputs, request.options)?.into_iter().map(Some).collect()
             }
         };
-        Ok(Outputs { ports: self.0.outputs.clone(), tensors })
+        Ok(self.named(tensors))
     }
 
     pub(crate) fn input_position(&self, name: &str) -> Result<usize> {
@@ -314,28 +333,6 @@ impl Module {
     }
 }
 
-/// The inputs or the outputs, which can be found by name.
-struct Ports {
-    kind: &'static str,
-    all: Vec<Port>,
-    positions: FxHashMap<String, usize>,
-}
-
-impl Ports {
-    fn new(kind: &'static str, all: Vec<Port>) -> Self {
-        Self { kind, positions: all.iter().map(|port| port.name.clone()).zip(0..).collect(), all }
-    }
-
-    fn position(&self, name: &str) -> Result<usize> {
-        let Some(&position) = self.positions.get(name) else {
-            let names = list(self.all.iter().map(|port| format!("'{}'", port.name)));
-            let names = if names.is_empty() { "none" } else { &names };
-            bail!(Input, "the model has no {} '{name}'; it has {names}", self.kind);
-        };
-        Ok(position)
-    }
-}
-
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Module")
@@ -343,53 +340,5 @@ impl fmt::Debug for Module {
             .field("inputs", &self.inputs())
             .field("outputs", &self.outputs())
             .finish_non_exhaustive()
-    }
-}
-
-/// The results of one call. Those that a [`State`] carries are not among them.
-#[derive(Clone)]
-pub struct Outputs {
-    ports: Arc<Ports>,
-    pub(crate) tensors: Vec<Option<Tensor>>,
-}
-
-impl Outputs {
-    /// The output with this name.
-    pub fn get(&self, name: &str) -> Result<&Tensor> {
-        let tensor = self.tensors[self.ports.position(name)?].as_ref();
-        tensor.ok_or_else(|| error!(Input, "output '{name}' is carried: ask the state for it"))
-    }
-
-    /// Gives each output whose rank depends on data the shape that came beside it.
-    pub(crate) fn with_real_shapes(mut self) -> Result<Self> {
-        let mut shapes = Vec::new();
-        for (at, port) in self.ports.all.iter().enumerate() {
-            let Some(&beside) = self.ports.positions.get(&Graph::shape_output(&port.name)) else {
-                continue;
-            };
-            if let (Some(flat), Some(shape)) = (&self.tensors[at], &self.tensors[beside]) {
-                let shape = Vec::from_iter(shape.values::<i64>()?.iter().map(|&x| x as usize));
-                self.tensors[at] = Some(flat.reshape(&shape)?);
-                shapes.push(beside);
-            }
-        }
-        if shapes.is_empty() {
-            return Ok(self);
-        }
-        let all = self.ports.all.iter().cloned().zip(self.tensors).enumerate();
-        let (ports, tensors) = all.filter(|(at, _)| !shapes.contains(at)).map(|(_, x)| x).unzip();
-        Ok(Self { ports: Ports::new("output", ports).into(), tensors })
-    }
-
-    /// Each output with its name, in the model's order.
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        let named = self.ports.all.iter().zip(&self.tensors);
-        named.filter_map(|(port, tensor)| Some((port.name.as_str(), tensor.as_ref()?)))
-    }
-}
-
-impl fmt::Debug for Outputs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.iter()).finish()
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use tenfuse_ir::{ErrorKind, Result, RunOptions, Tensor, bail, ensure, error};
 use tenfuse_runtime::{Carried, Request};
 
-use crate::{Module, Outputs, Profile, ProfileOptions};
+use crate::{DeviceOptions, DeviceTensor, Module, Outputs, Profile, ProfileOptions};
 
 /// A module with outputs that feed the next call's inputs, made by [`Module::carry`].
 ///
@@ -64,6 +64,20 @@ impl State {
             Ok((module.call(Request { inputs, options, carried, trace: None })?, ()))
         };
         self.step(inputs, call).map(|(outputs, ())| outputs)
+    }
+
+    /// As [`Module::run_on_device`]. It always waits for its work.
+    pub fn run_on_device(
+        &mut self,
+        inputs: &[(impl AsRef<str>, DeviceTensor)],
+        options: &DeviceOptions,
+    ) -> Result<Outputs<DeviceTensor>> {
+        if let Values::Device(carried) = &mut self.values
+            && let Some(outputs) = self.module.run_resident(inputs, options, Some(carried))?
+        {
+            return Ok(outputs);
+        }
+        self.module.clone().by_way_of_host(inputs, options, |x| self.run_with(x, &options.run))
     }
 
     /// As [`State::run`], and shows where the time went. There is no warm-up.

@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::shell::{self, cargo, command};
+use crate::sim::Environment;
 
 const PACKAGES: [&str; 9] = [
     "maturin==1.16.0",
@@ -72,6 +73,12 @@ pub fn test() -> Result<()> {
     let package = build()?;
     shell::run(tool("pytest", &["--quiet"]).env("PYTHONPATH", &package))?;
     shell::run(tool("pytest", &["--quiet", "fuzz/tests"]).env("PYTHONPATH", with_fuzzer(package)?))
+}
+
+/// Runs the tests that need a GPU on the package that [`test()`] built.
+pub fn test_simulated(simulator: &Environment) -> Result<()> {
+    let mut pytest = tool("pytest", &["--quiet", "python/tests/simulated"]);
+    shell::run(pytest.env("PYTHONPATH", assemble("debug")?).envs(simulator.clone()))
 }
 
 /// Builds the package in the profile for fuzzing, and compares it with ONNX Runtime.

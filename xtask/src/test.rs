@@ -53,6 +53,7 @@ pub fn run(full: bool) -> Result<()> {
 
     let simulator = sim::prepare()?;
     shell::run(test().args(SIMULATED).envs(simulator.clone()))?;
+    python::test_simulated(&simulator)?;
     // Each kernel costs a run of NVRTC and one of g++, so there are fewer random graphs.
     let on_cuda = [
         ("TENFUSE_TEST_TARGETS", "cuda"),

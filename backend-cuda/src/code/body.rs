@@ -102,9 +102,10 @@ impl Scope {
             }
             Expr::Check { index, extent, when } => {
                 code.declare(Parameter::Fault, "u64* fault".into());
+                code.declare(Parameter::Alarm, "u64* alarm".into());
                 code.declare(Parameter::Tag, "i64 tag".into());
                 let (extent, check) = (code.index(extent, at), reg.as_u32());
-                guarded(when, format!("tf_check({index}, {extent}, fault, tag, {check})"))
+                guarded(when, format!("tf_check({index}, {extent}, fault, alarm, tag, {check})"))
             }
             Expr::Unary(op, a) => unary(*op, dtype, &a.to_string()),
             Expr::Binary(BinaryOp::Mul, a, b) if dtype.is_float() && must_round(kernel, reg) => {

@@ -4,6 +4,7 @@
 //! Every parameter is 8 bytes wide, and every index has the type [`Code::int`].
 
 mod body;
+mod function;
 mod index;
 mod reach;
 mod scalar;
@@ -14,6 +15,7 @@ use tenfuse_ir::Size;
 use tenfuse_ir::kernel::{Access, Kernel};
 
 pub(crate) use self::body::Scope;
+pub(crate) use self::function::{Function, Parameter};
 pub(crate) use self::index::Divider;
 pub(crate) use self::reach::Reach;
 pub(crate) use self::scalar::{binary, from_memory, literal, memory_type, to_memory, value_type};
@@ -29,43 +31,6 @@ macro_rules! put {
     }};
 }
 pub(crate) use put;
-
-/// What the host passes for a parameter.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Parameter {
-    /// A buffer argument.
-    Buffer(usize),
-    /// A size argument.
-    Size(usize),
-    /// The [`Divider::magic`] of a size.
-    Magic(Size),
-    /// The [`Divider::shift`] of a size.
-    Shift(Size),
-    /// The queue's fault record.
-    Fault,
-    /// The launch's tag.
-    Tag,
-    /// The queue's scratch memory.
-    Scratch,
-    /// One of [`crate::plan::Step::arguments`].
-    Argument(usize),
-}
-
-/// A finished `__global__` function.
-#[derive(Clone, Debug)]
-pub(crate) struct Function {
-    pub name: String,
-    pub source: String,
-    /// Definitions that must come between the prelude and the source, in order.
-    pub support: Vec<&'static str>,
-    pub parameters: Vec<Parameter>,
-    /// The most threads that a block may have.
-    pub threads: u32,
-    /// The most dynamic shared memory that a launch asks for, in bytes.
-    pub shared: u32,
-    /// Roughly how many milliseconds NVRTC takes over it, which balances the batches.
-    pub cost: u32,
-}
 
 /// A function being written.
 pub(crate) struct Code<'a> {
@@ -140,15 +105,9 @@ impl<'a> Code<'a> {
     /// Ends the function, for blocks of at most `threads` threads. Its name must be unique in the
     /// module, so it should start with the one that the generator was given.
     pub fn finish(self, name: String, threads: u32) -> Function {
-        let (parameters, declarations): (Vec<_>, Vec<_>) = self.parameters.into_iter().unzip();
-        let blocks = self.least_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
-        let source = format!(
-            "extern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {name}({}) {{\n{}}}\n",
-            declarations.join(", "),
-            self.text
-        );
-        let cost = 10 + source.lines().count() as u32 / 2;
-        Function { name, source, support: self.support, parameters, threads, shared: 0, cost }
+        let Self { kernel, parameters, support, least_blocks, text: body, .. } = self;
+        let (cost, grows) = (11 + body.lines().count() as u32 / 2, kernel.usage.grows);
+        Function { name, parameters, body, support, threads, least_blocks, shared: 0, grows, cost }
     }
 }
 
@@ -161,6 +120,7 @@ pub(crate) fn program(functions: &[&Function]) -> String {
         }
     }
     parts.push("// Kernels.\n");
-    parts.extend(functions.iter().map(|function| function.source.as_str()));
+    let sources = Vec::from_iter(functions.iter().map(|function| function.source()));
+    parts.extend(sources.iter().map(String::as_str));
     parts.join("\n")
 }

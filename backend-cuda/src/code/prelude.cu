@@ -107,13 +107,15 @@ template <class I> TF_INLINE I tf_floor_div(I n, I d) { return n < 0 ? ~(~n / d)
 
 // Turns an index from data into a position. Launches run in order, so the first thread to claim
 // the record, which is {claimed, tag, check, index}, belongs to the earliest one that failed.
-TF_INLINE i64 tf_check(i64 index, i64 extent, u64* fault, i64 tag, u32 check) {
+// The alarm is in the host's memory, so that a call without a fault has nothing to copy.
+TF_INLINE i64 tf_check(i64 index, i64 extent, u64* fault, u64* alarm, i64 tag, u32 check) {
   const i64 position = index < 0 ? index + extent : index;
   if ((u64)position < (u64)extent) return position;
   if (atomicCAS(fault, 0ull, 1ull) == 0) {
     fault[1] = (u64)tag;
     fault[2] = check;
     fault[3] = (u64)index;
+    *alarm = 1;
   }
   return 0;
 }

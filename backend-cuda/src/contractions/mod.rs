@@ -32,7 +32,7 @@ pub(crate) fn claims(_config: Config, claim: Claim) -> bool {
             is_supported(dtype) && depth.max(width) <= attention::WIDEST
         }
         Claim::IntegerMatMul | Claim::IntegerConv | Claim::BlockMatMul | Claim::CodedMatMul => true,
-        Claim::InPlace | Claim::HalfWeights => true,
+        Claim::InPlace | Claim::HalfWeights | Claim::Chains => true,
         _ => false,
     }
 }

@@ -1,9 +1,10 @@
 //! A device's context, and the objects that live in it.
 
+use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUevent_flags, CUresult};
 use tenfuse_ir::{Address, Memory, Result, error};
 
 use super::driver::{Gpu, call, found};
@@ -60,6 +61,35 @@ impl Context {
         let (_current, mut handle) = (self.enter()?, H::default());
         create(&mut handle)?;
         Ok(Owned { handle, destroy, context: self.clone() })
+    }
+
+    /// Makes an event, with flags such as that for no timing.
+    pub fn event(self: &Arc<Self>, flags: CUevent_flags) -> Result<Owned<sys::CUevent>> {
+        // SAFETY: this pair of functions belongs together.
+        unsafe { self.own(|at| call!(cuEventCreate(at, flags as u32)), found::cuEventDestroy_v2) }
+    }
+
+    /// Makes later work on `then` wait for what `first` has been given so far.
+    ///
+    /// # Safety
+    /// Both must be live streams of this context.
+    pub unsafe fn order(self: &Arc<Self>, first: sys::CUstream, then: sys::CUstream) -> Result<()> {
+        let (_current, event) =
+            (self.enter()?, self.event(CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
+        // SAFETY: the caller vouches for the streams. The wait outlives the event's handle.
+        unsafe {
+            call!(cuEventRecord(event.handle, first))?;
+            call!(cuStreamWaitEvent(then, event.handle, 0))
+        }
+    }
+
+    /// Allocates page-locked memory on the host, which kernels can reach too.
+    pub fn pin(self: &Arc<Self>, bytes: usize) -> Result<Owned<*mut c_void>> {
+        let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: this pair of functions belongs together.
+        let pinned =
+            unsafe { self.own(|at| call!(cuMemHostAlloc(at, bytes, flags)), found::cuMemFreeHost) };
+        pinned.map_err(|error| error.at(format_args!("{bytes} bytes of page-locked memory")))
     }
 
     /// Allocates memory, aligned to 256 bytes.

@@ -28,12 +28,13 @@ macro_rules! functions {
 functions! {
     cuInit cuDriverGetVersion cuGetErrorString
     cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute
-    cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxSetCurrent
+    cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize
     cuModuleLoadData cuModuleUnload cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel
     cuMemAlloc_v2 cuMemFree_v2 cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2
-    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize
+    cuMemHostAlloc cuMemFreeHost cuMemHostGetDevicePointer_v2 cuPointerGetAttribute
+    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventElapsedTime
-    cuGraphCreate cuGraphAddKernelNode_v2
+    cuGraphCreate cuGraphAddKernelNode_v2 cuGraphExecKernelNodeSetParams_v2
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
 }
 

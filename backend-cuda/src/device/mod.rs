@@ -2,22 +2,27 @@
 
 mod context;
 pub(crate) mod driver;
+mod graph;
 mod launch;
 mod queue;
 mod replay;
+mod run;
+mod staging;
 
 use std::ffi::CString;
 use std::ptr;
 use std::sync::Arc;
 
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
 use cudarc::driver::sys::{self, CUfunction_attribute};
 use tenfuse_ir::kernel::Kernel;
-use tenfuse_ir::{Device, Memory, Queue, Result, error};
+use tenfuse_ir::{Address, Device, DeviceStream, Memory, Queue, Result, error};
 
 use self::context::{Context, Owned};
 use self::driver::{Gpu, call, found};
 use self::launch::{Entry, Loaded};
 use self::queue::CudaQueue;
+use crate::chain::Chain;
 use crate::code::Function;
 use crate::compile::Cubin;
 use crate::plan::Generated;
@@ -41,7 +46,7 @@ impl CudaDevice {
     pub fn open(
         gpu: &Gpu,
         kernels: &[Kernel],
-        generated: Vec<Generated>,
+        generated: Vec<(Generated, Vec<Chain>)>,
         cubins: &[Cubin],
     ) -> Result<Self> {
         let context = Context::retain(gpu)?;
@@ -60,10 +65,10 @@ impl CudaDevice {
             modules.push(module);
         }
         let mut homes = homes.into_iter();
-        let kernels = kernels.iter().zip(generated).map(|(kernel, generated)| {
+        let kernels = kernels.iter().zip(generated).map(|(kernel, (generated, chains))| {
             let entries =
                 generated.functions.into_iter().zip(&mut homes).map(|(f, at)| entry(f, at));
-            Ok(Loaded::new(kernel, entries.collect::<Result<_>>()?, generated.planner))
+            Ok(Loaded::new(kernel, entries.collect::<Result<_>>()?, generated.planner, chains))
         });
         let library = Library {
             kernels: kernels.collect::<Result<_>>()?,
@@ -77,7 +82,9 @@ impl CudaDevice {
 
 /// Looks a function up in a loaded module of the current context.
 fn entry(function: Function, module: sys::CUmodule) -> Result<Entry> {
-    let Function { name, parameters, threads, shared, .. } = function;
+    let parameters = function.split_parameters();
+    let [passed, tabled] = parameters.map(|all| all.iter().map(|(x, _)| x.clone()).collect());
+    let Function { name, threads, shared, .. } = function;
     let symbol = CString::new(name.as_str()).map_err(|_| error!(Internal, "a NUL in {name}"))?;
     let mut handle = ptr::null_mut();
     // SAFETY: the module is loaded, and the name ends in NUL.
@@ -91,7 +98,7 @@ fn entry(function: Function, module: sys::CUmodule) -> Result<Entry> {
             error.at(format_args!("{shared} bytes of shared memory for {name}"))
         })?;
     }
-    Ok(Entry { handle, name, parameters, threads, shared })
+    Ok(Entry { handle, name, passed, tabled, threads, shared })
 }
 
 // SAFETY: it is not the host.
@@ -106,6 +113,31 @@ unsafe impl Device for CudaDevice {
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(Box::new(self.library.context.allocate(bytes)?))
+    }
+
+    fn holder(&self, address: Address) -> Result<String> {
+        let (_current, mut ordinal) = (self.library.context.enter()?, 0_i32);
+        let (answer, which) = ((&raw mut ordinal).cast(), CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+        // SAFETY: this attribute is an int.
+        match unsafe { found::cuPointerGetAttribute(answer, which, address) } {
+            sys::CUresult::CUDA_ERROR_INVALID_VALUE => {
+                Err(error!(Input, "{address:#x} is not an address on any CUDA device"))
+            }
+            status => {
+                driver::check("cuPointerGetAttribute", status).map(|()| format!("cuda:{ordinal}"))
+            }
+        }
+    }
+
+    fn order(&self, first: DeviceStream, then: DeviceStream) -> Result<()> {
+        // SAFETY: whoever made the two vouched for them.
+        unsafe { self.library.context.order(first.handle() as _, then.handle() as _) }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let _current = self.library.context.enter()?;
+        // SAFETY: the context is current.
+        unsafe { call!(cuCtxSynchronize()) }
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

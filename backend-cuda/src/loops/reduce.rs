@@ -14,6 +14,7 @@ use super::lanes::Lanes;
 use super::layout::{Direction, Layout, MOST_THREADS};
 use super::work::{Work, kept};
 use super::{axes, checks, count};
+use crate::chain;
 use crate::code::{Code, Function, Reach, Scope, binary, literal, put, value_type};
 use crate::plan::{Call, Generated, LaunchPlan, ceil_div};
 
@@ -197,7 +198,7 @@ impl<'a> Reduction<'a> {
             Form::Streamed(Direction::Rows) => ("rows", MOST_THREADS, self.unrolling(lanes)),
             Form::Streamed(Direction::Columns) => ("columns", MOST_THREADS, self.unrolling(lanes)),
         };
-        put!(code, "__shared__ u64 slots[{threads}];");
+        put!(code, "__shared__ u64 slots[{}];", threads.max(chain::THREADS.into()));
         self.find_row(&mut code, lanes, form);
         let mut slot = 0;
         for (round, pass) in self.passes.iter().enumerate() {

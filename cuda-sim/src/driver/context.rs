@@ -99,8 +99,4 @@ exports! {
     fn cuCtxSetFlags(_flags: u32) {
         state::current().map(drop)
     }
-
-    fn cuCtxSynchronize() {
-        state::current().map(drop)
-    }
 }

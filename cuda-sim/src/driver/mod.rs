@@ -1,7 +1,7 @@
 //! The driver's functions.
 //!
-//! Work runs at once, on the calling thread. As on a GPU, a kernel's fault is returned by the calls
-//! after its launch, and by all of them.
+//! Work runs when the host waits for it, on the thread that waits. As on a GPU, a kernel's fault is
+//! returned by that call, and by all later ones.
 
 /// Exports functions of the driver. Their bodies return a [`Result`].
 macro_rules! exports {
@@ -13,7 +13,9 @@ macro_rules! exports {
     )*};
 }
 
+mod backlog;
 mod context;
+mod counts;
 mod graph;
 mod memory;
 mod module;

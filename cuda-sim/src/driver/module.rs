@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::Arc;
 
 use super::Out;
+use super::counts::{Counter, count};
 use super::state::{self, Handle};
 use super::work::{Argument, Work, submit};
 use crate::error::{Code, Result, require};
@@ -68,7 +69,8 @@ pub unsafe fn launch(
         // SAFETY: by the caller's promise.
         Ok(unsafe { read_arguments(parameters, values) })
     })?;
-    Ok(Work::Launch { function, shape, arguments })
+    let kernel = state::current()?.kernels.get(function)?.clone();
+    Ok(Work::Launch { function, kernel, shape, arguments })
 }
 
 exports! {
@@ -134,6 +136,7 @@ exports! {
             block: [block_x, block_y, block_z],
             dynamic_shared: dynamic_shared as usize,
         };
+        count(Counter::Launches, 1);
         // SAFETY: the caller passes a value for each parameter.
         submit(stream, &[unsafe { launch(function, shape, values, extra) }?])
     }

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
-use super::graph::Graph;
+use super::backlog::Backlog;
+use super::graph::{Executable, Graph};
 use super::module::Module;
 use super::stream::Event;
-use super::work::Work;
 use crate::allocation::{Allocation, is_device_address};
 use crate::error::{Code, Result, require};
 use crate::kernel::Kernel;
@@ -65,19 +65,18 @@ pub struct State {
     pub retained: usize,
     /// The first fault of a kernel.
     pub fault: Option<Code>,
-    /// Counts the operations that have run. Events measure this, and not time.
-    pub clock: u64,
     /// By their first address.
     pub allocations: BTreeMap<usize, Arc<Allocation>>,
     pub bytes_in_use: usize,
-    /// Page-locked host memory, by its address.
-    pub pinned: BTreeMap<usize, Vec<u128>>,
+    /// Page-locked host memory with its length, by its address.
+    pub pinned: BTreeMap<usize, (usize, Vec<u128>)>,
     pub modules: Table<Module>,
     pub kernels: Table<Arc<Kernel>>,
-    pub streams: Table<()>,
+    pub legacy: Arc<Backlog>,
+    pub streams: Table<Arc<Backlog>>,
     pub events: Table<Event>,
     pub graphs: Table<Graph>,
-    pub executables: Table<Arc<[Work]>>,
+    pub executables: Table<Executable>,
 }
 
 pub type Guard = MutexGuard<'static, State>;
@@ -105,6 +104,12 @@ pub fn current() -> Result<Guard> {
 }
 
 impl State {
+    /// The page-locked memory that holds an address, if any does.
+    pub fn pinned(&self, address: usize) -> Option<std::ops::Range<usize>> {
+        let (&start, (bytes, _)) = self.pinned.range(..=address).next_back()?;
+        Some(start..start + bytes).filter(|range| range.contains(&address))
+    }
+
     /// The allocation that holds `bytes` bytes at an address.
     pub fn allocation(&self, address: usize, bytes: usize) -> Result<Arc<Allocation>> {
         require!(is_device_address(address), InvalidValue, "{address:#x} is a host pointer");

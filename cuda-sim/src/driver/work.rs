@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
+use super::counts::{Counter, count};
 use super::state::{self, Handle, State};
 use crate::allocation::{Allocation, is_device_address, storage};
-use crate::error::{Result, require};
+use crate::error::{Code, Failure, Result, require};
 use crate::grid::Grid;
 use crate::kernel::{Kernel, Shape};
 
 #[derive(Clone, Copy)]
 pub enum Place {
-    Host(usize),
+    /// Ordinary memory, which the host keeps until the copy has ended.
+    Pageable(usize),
+    Pinned(usize),
     Device(usize),
 }
 
@@ -20,66 +23,109 @@ pub enum Argument {
     Number(u64),
 }
 
-/// An operation. Its addresses are checked each time that it runs, since a graph can outlive them.
+/// An operation. Its addresses are checked when it is submitted, and again when it runs.
 #[derive(Clone)]
 pub enum Work {
-    Copy { to: Place, from: Place, bytes: usize },
-    Fill { address: usize, pattern: Vec<u8>, count: usize },
-    Launch { function: Handle, shape: Shape, arguments: Vec<Argument> },
+    Copy {
+        to: Place,
+        from: Place,
+        bytes: usize,
+    },
+    /// Writes a pattern `count` times.
+    Fill {
+        address: usize,
+        pattern: Vec<u8>,
+        count: usize,
+    },
+    Launch {
+        function: Handle,
+        kernel: Arc<Kernel>,
+        shape: Shape,
+        arguments: Vec<Argument>,
+    },
 }
 
-/// Runs operations.
+/// Checks operations, and adds them to a stream.
 pub fn submit(stream: Handle, operations: &[Work]) -> Result {
-    drop(super::stream::on(stream)?);
+    let (backlog, mut state) = (super::stream::on(stream)?, state::lock());
     for work in operations {
-        let mut state = state::lock();
-        if state.fault.is_some() {
-            break;
-        }
-        state.clock += 1;
-        match work {
-            Work::Copy { bytes: 0, .. } | Work::Fill { count: 0, .. } => {}
-            &Work::Copy { to, from, bytes } => {
+        match *work {
+            Work::Copy { bytes: 0, .. } | Work::Fill { count: 0, .. } => continue,
+            Work::Copy { to, from, bytes } => {
                 let (to, from) = (state.locate(to, bytes)?, state.locate(from, bytes)?);
                 require!(to.abs_diff(from) >= bytes, InvalidValue, "the two ranges overlap");
-                // SAFETY: device ranges were checked, and the caller vouches for host ones.
-                unsafe { (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes) };
             }
-            Work::Fill { address, pattern, count } => {
-                let bytes = count.saturating_mul(pattern.len());
-                let start = state.locate(Place::Device(*address), bytes)?;
-                // SAFETY: the range was checked.
-                let memory = unsafe { std::slice::from_raw_parts_mut(start as *mut u8, bytes) };
-                memory.iter_mut().zip(pattern.iter().cycle()).for_each(|(to, from)| *to = *from);
+            Work::Fill { address, ref pattern, count: times } => {
+                state.locate(Place::Device(address), times.saturating_mul(pattern.len()))?;
             }
-            Work::Launch { function, shape, arguments } => {
-                let kernel = state.kernels.get(*function)?.clone();
-                let (grid, _kept_mapped) = state.bind(&kernel, *shape, arguments)?;
-                drop(state);
-                if let Err(fault) = grid.run() {
-                    eprintln!("cuda-sim: kernel {}: {}", kernel.name, fault.message);
-                    state::lock().fault.get_or_insert(fault.code);
-                }
+            Work::Launch { function, ref kernel, shape, ref arguments } => {
+                state.kernels.get(function)?;
+                state.bind(kernel, shape, arguments)?;
+                count(Counter::Kernels, 1);
             }
         }
+        backlog.push(work.clone());
     }
     Ok(())
 }
 
+impl Work {
+    /// Runs it, unless there has been a fault.
+    pub fn run(&self) {
+        if let Err(fault) = self.try_run() {
+            eprintln!("cuda-sim: {}", fault.message);
+            state::lock().fault.get_or_insert(fault.code);
+        }
+    }
+
+    fn try_run(&self) -> Result {
+        let state = state::lock();
+        let late = |failure: Failure| {
+            Code::IllegalAddress
+                .because(format!("{} by the time that the work runs", failure.message))
+        };
+        match self {
+            _ if state.fault.is_some() => {}
+            &Work::Copy { to, from, bytes } => {
+                let [to, from] = [to, from].map(|place| state.locate(place, bytes).map_err(late));
+                // SAFETY: the ranges were checked, or the caller vouches for them and is waiting.
+                unsafe { (to? as *mut u8).copy_from_nonoverlapping(from? as *const u8, bytes) };
+            }
+            Work::Fill { address, pattern, count } => {
+                let bytes = count * pattern.len();
+                let start = state.locate(Place::Device(*address), bytes).map_err(late)?;
+                // SAFETY: the range was checked.
+                let memory = unsafe { std::slice::from_raw_parts_mut(start as *mut u8, bytes) };
+                memory.chunks_exact_mut(pattern.len()).for_each(|to| to.copy_from_slice(pattern));
+            }
+            Work::Launch { kernel, shape, arguments, .. } => {
+                let (grid, _kept_mapped) = state.bind(kernel, *shape, arguments).map_err(late)?;
+                drop(state);
+                grid.run().map_err(|fault| fault.within(format_args!("kernel {}", kernel.name)))?;
+            }
+        }
+        Ok(())
+    }
+}
+
 impl State {
+    /// What kind of memory the host has at an address.
+    pub fn on_host(&self, address: usize) -> Result<Place> {
+        let valid = address != 0 && !is_device_address(address);
+        require!(valid, InvalidValue, "{address:#x} is given as a host pointer, but is not one");
+        Ok(self.pinned(address).map_or(Place::Pageable(address), |_| Place::Pinned(address)))
+    }
+
     /// The address of the bytes at a place.
     fn locate(&self, place: Place, bytes: usize) -> Result<usize> {
         match place {
             Place::Device(address) => self.allocation(address, bytes).map(|_| storage(address)),
-            Place::Host(address) => {
-                let valid = address != 0 && !is_device_address(address);
-                require!(
-                    valid,
-                    InvalidValue,
-                    "{address:#x} is given as a host pointer, but is not one"
-                );
+            Place::Pinned(address) => {
+                let fits = self.pinned(address).is_some_and(|range| bytes <= range.end - address);
+                require!(fits, InvalidValue, "the page-locked {address:#x} is freed or too short");
                 Ok(address)
             }
+            Place::Pageable(address) => Ok(address),
         }
     }
 
@@ -95,6 +141,10 @@ impl State {
             grid.arguments.push(match *argument {
                 Argument::Number(bits) => bits,
                 Argument::Pointer(0) => 0,
+                Argument::Pointer(address) if let Some(range) = self.pinned(address) => {
+                    grid.buffers.push(range);
+                    address as u64
+                }
                 Argument::Pointer(address) => {
                     let allocation = self.allocation(address, 0).map_err(|failure| {
                         failure.within(format_args!("kernel {}: argument {position}", kernel.name))

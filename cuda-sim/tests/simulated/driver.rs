@@ -85,6 +85,7 @@ fn copies_and_fills_stay_inside_an_allocation() {
     isolated(&["9 bytes overrun an allocation with 8 left"], |gpu| {
         let x = gpu.stream.alloc_zeros::<u8>(8).unwrap();
         let address = x.device_ptr(&gpu.stream).0;
+        gpu.context.synchronize().unwrap();
         // SAFETY: the simulator checks the ranges.
         unsafe {
             assert_eq!(
@@ -94,6 +95,7 @@ fn copies_and_fills_stay_inside_an_allocation() {
             assert_eq!(code(result::memset_d8_sync(address + 4, 7, 5)), CUDA_ERROR_INVALID_VALUE);
             result::memset_d8_sync(address + 4, 7, 4).unwrap();
         }
+        gpu.context.synchronize().unwrap();
         assert_eq!(gpu.stream.clone_dtoh(&x).unwrap(), [0, 0, 0, 0, 7, 7, 7, 7]);
     });
 }

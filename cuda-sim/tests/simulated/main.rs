@@ -5,3 +5,4 @@ mod driver;
 mod graphs;
 mod harness;
 mod kernels;
+mod streams;

@@ -54,6 +54,21 @@ pub struct Kernel {
     /// Whether a buffer that it reads may be one that it writes. Each point then reads only the
     /// element that it writes there, and must do all its loads before its stores.
     pub in_place: bool,
+    /// How a decoder launches it. Only a target that accepts [`crate::Claim::Chains`] is told.
+    pub usage: Usage,
+}
+
+/// What a target can use to make a decoding step take fewer launches. It changes no result.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Whether some of its size arguments change from each step to the next.
+    pub grows: bool,
+    /// The *chains* that end in it. Each lists, by position, kernels without an anchor or a scatter
+    /// that are launched straight before it. Wherever they come so, no launch among them or after
+    /// them up to this one overwrites what an earlier one has read or written. So they give the same
+    /// results if they are repeated while this one runs.
+    pub chains: Vec<Vec<usize>>,
 }
 
 /// A buffer argument.

@@ -10,6 +10,7 @@ mod routines;
 mod shared;
 mod transfers;
 mod updates;
+mod usage;
 
 use std::sync::Arc;
 

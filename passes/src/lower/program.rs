@@ -4,10 +4,10 @@
 
 use cranelift_entity::SecondaryMap;
 use tenfuse_ir::program::{Action, BufferId, Call, Function, Instr, SizeReg, Storage};
-use tenfuse_ir::{Guard, Origin, Size, Value};
+use tenfuse_ir::{Claim, Guard, Origin, Size, Value};
 
 use super::body::Draft;
-use super::{Lowering, axes};
+use super::{Lowering, axes, usage};
 use crate::memory::plan_slots;
 use crate::views::typical;
 
@@ -59,6 +59,18 @@ impl Lowering<'_> {
         for (time, instr) in work.iter().enumerate() {
             instr.action.buffers().into_iter().for_each(|buffer| last_use[buffer] = time);
         }
+        self.function.inherited = graph.inherited().into();
+        self.function.inputs = graph.input_ports();
+        self.function.outputs = graph.output_ports();
+        // With other functions, launches could meet in a queue that are not neighbours here.
+        let is_decoder = !self.function.appends.is_empty() && self.function_positions.is_empty();
+        if is_decoder && self.target.claims(Claim::Chains) {
+            for chain in usage::note(&mut self.shared.kernels, &self.function, &work) {
+                for buffer in work[chain.clone()].iter().flat_map(|instr| instr.action.buffers()) {
+                    last_use[buffer] = last_use[buffer].max(chain.end - 1);
+                }
+            }
+        }
         let origin = |values: &mut dyn Iterator<Item = Value>| {
             Origin::merge(values.map(|v| &graph[v].origin))
         };
@@ -86,9 +98,6 @@ impl Lowering<'_> {
         if is_main {
             self.emit("download outputs", outputs, Action::Download);
         }
-        self.function.inherited = graph.inherited().into();
-        self.function.inputs = graph.input_ports();
-        self.function.outputs = graph.output_ports();
         self.function
     }
 

@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashMap;
 use tenfuse_ir::kernel::Kernel;
-use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value, interp};
+use tenfuse_ir::{DType, Graph, Op, Result, Tensor, Value};
 
-use crate::projections::joined_constants;
+use crate::projections::{join, joined_constants};
 use crate::widened::{held, is_table};
 
 /// A constant of a program.
@@ -52,10 +52,7 @@ impl Parts {
         if let [only] = &self.tensors[..] {
             return Ok(only.clone());
         }
-        let mut ty = self.tensors[0].ty();
-        ty.shape[self.axis] =
-            self.tensors.iter().map(|part| part.shape()[self.axis]).sum::<usize>().into();
-        interp::evaluate(&Op::Concat(self.axis), &ty, &Vec::from_iter(&self.tensors))
+        join(&Vec::from_iter(&self.tensors), self.axis)
     }
 }
 

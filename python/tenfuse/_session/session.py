@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import _native
-from .._arrays import Array, kind, receive
+from .._arrays import Array, kind, lend, receive
+from .._device import DeviceArray, on_host, prepare
 from .._errors import Error, InputError, ModelError, UnsupportedError
 from .._graph import Graph, Source, load, normalize
 from .._module import terms
@@ -161,21 +162,28 @@ class InferenceSession:
             iobinding._run(run_options)
 
     def _run(
-        self, names: Sequence[str] | None, feed: Mapping[str, object], options: RunOptions | None
-    ) -> list[Array]:
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, object],
+        options: RunOptions | None,
+        on_gpu: Collection[str] = (),
+    ) -> list[Any]:
+        """The outputs as NumPy arrays, except those that are to stay on the GPU."""
         if options is not None and not isinstance(options, RunOptions):
             raise InputError(f"run_options must be a tenfuse.RunOptions, not {kind(options)}")
         names, feed = self._request(names, feed)
-        given = self._signature.lend(feed)
+        feed, whole = self._signature.convert(feed), self._programs.whole._native
+        call = prepare(whole, feed, None, bool(on_gpu)) or (lend(feed), [], None, False)
+        self._signature.check(call)
         module = self._programs.giving(names)
         if options is None:
-            outputs = self._call(module, given, None)
+            outputs = self._call(module, call, None)
         else:
             with options._watch() as token:
-                outputs = self._call(module, given, token)
+                outputs = self._call(module, call, token)
             if options._shrinks_memory():
                 self._programs.release_memory()
-        return [receive(outputs[name]) for name in names]
+        return [_moved(module, outputs[name], name in on_gpu) for name in names]
 
     def _request(
         self, names: Sequence[str] | None, feed: Mapping[str, object]
@@ -202,13 +210,15 @@ class InferenceSession:
             return np.int64(self._draws - 1)
 
     def _call(
-        self, module: _native.Module, given: list[_native._Given], token: _native.Token | None
-    ) -> dict[str, _native.Output]:
-        recorder = self._recorder
+        self, module: _native.Module, call: _native._Placed, token: _native.Token | None
+    ) -> Mapping[str, _native.Output | _native.Resident]:
+        recorder, (given, on_device, _, keeps_outputs) = self._recorder, call
+        if recorder is None and (on_device or keeps_outputs):
+            return dict(module.run_on_device(call, terms(None, token)))
         if recorder is None:
             return dict(module.run(given, terms(None, token)))
         start = recorder.now()
-        outputs, profile = module.run_profiled(given, terms(None, token))
+        outputs, profile = module.run_profiled(on_host(call), terms(None, token))
         recorder.add_call(start, profile, self._providers[0])
         return dict(outputs)
 
@@ -269,6 +279,15 @@ class InferenceSession:
     def get_session_options(self) -> SessionOptions:
         """The options that the session was made with."""
         return self._sess_options
+
+
+def _moved(module: _native.Module, output: _native.Output | _native.Resident, on_gpu: bool) -> Any:
+    """An output on the module's GPU, if it has one and that is asked for, or else on the host."""
+    if isinstance(output, _native.Resident):
+        return DeviceArray(output) if on_gpu else receive(output.to_host())
+    if on_gpu and not module.runs_on_host:
+        return DeviceArray(module.upload(lend({"output": receive(output)})[0]))
+    return receive(output)
 
 
 def _checked(options: SessionOptions | None, others: dict[str, object]) -> SessionOptions:

@@ -9,7 +9,6 @@ from typing import TypeAlias
 import numpy as np
 
 from .. import _native
-from .._arrays import lend
 from .._errors import InputError
 from .._graph import Graph, Port, ports
 from .._session_options import SessionOptions
@@ -94,19 +93,24 @@ class Signature:
     def describe_outputs(self) -> list[NodeArg]:
         return [_node_arg(port, self._output_shapes) for port in self.outputs.values()]
 
-    def lend(self, feed: Mapping[str, object]) -> list[_native._Given]:
-        """Prepare the inputs of a call, and check them against the size overrides."""
-        if isinstance(feed, Mapping):
-            feed = {name: self._convert(name, value) for name, value in feed.items()}
-        given = lend(feed)
-        for name, _, shape, _ in given if self._fixed else ():
+    def convert(self, feed: Mapping[str, object]) -> Mapping[str, object]:
+        """The inputs of a call, with arrays in place of lists and values."""
+        if not isinstance(feed, Mapping):
+            return feed
+        return {name: self._convert(name, value) for name, value in feed.items()}
+
+    def check(self, call: _native._Placed) -> None:
+        """Check the inputs of a call against the size overrides."""
+        if not self._fixed:
+            return
+        shapes = [(x[0], list(x[2])) for x in call[0]] + [(name, x.shape) for name, x in call[1]]
+        for name, shape in shapes:
             for axis, size in self._fixed.get(name, {}).items():
                 if axis < len(shape) and shape[axis] != size:
                     raise InputError(
                         f"input {name!r} has {shape[axis]} along axis {axis}, "
                         f"but the session's options override that size with {size}"
                     )
-        return given
 
     def _convert(self, name: str, value: object) -> object:
         if isinstance(value, OrtValue):

@@ -12,7 +12,8 @@ import torch
 from .._errors import InputError
 
 # PyTorch counts no change to an inference tensor, nor a batch norm's to its statistics. So each
-# call compares the bytes of small buffers, and the first bytes of inference parameters.
+# call compares the bytes of small buffers, and the first bytes of inference parameters. On a GPU
+# that would make each call wait, so such tensors are not frozen there.
 _SMALL_BUFFER = 16384
 _SAMPLE = 256
 
@@ -25,14 +26,15 @@ def _extent(tensor: Any) -> int:
 
 def _compared(tensor: Any) -> int:
     """How many of a tensor's bytes each call compares."""
-    extent = _extent(tensor)
+    extent = _extent(tensor) if tensor.is_cpu else 0
     if isinstance(tensor, torch.nn.Parameter):
         return min(extent, _SAMPLE) if tensor.is_inference() else 0
     return extent if extent <= _SMALL_BUFFER else 0
 
 
 def can_be_watched(tensor: Any) -> bool:
-    return not tensor.is_inference() or _compared(tensor) > 0
+    is_counted = tensor.is_cpu or isinstance(tensor, torch.nn.Parameter)
+    return (is_counted and not tensor.is_inference()) or _compared(tensor) > 0
 
 
 class Frozen:

@@ -34,6 +34,8 @@ NAMES = {
 }
 """The element types. A complex tensor has its two parts along a further last axis."""
 
+_CPU = torch.device("cpu")
+
 
 def _typical(size: Any) -> int:
     """What a size was when it was traced. Asking PyTorch would fix it to that."""
@@ -69,20 +71,25 @@ def in_order(tensor: Any, order: Order) -> Any:
     return tensor if permuted.is_contiguous() else permuted.contiguous().permute(inverse(order))
 
 
+def dense(name: str, tensor: Any, order: Order | None, device: Any) -> tuple[Any, tuple[int, ...]]:
+    """A tensor or its copy, row-major on a device with its axes in `order`, and its real shape."""
+    own = tensor if order is None else tensor.detach().permute(order)
+    is_plain = own.is_contiguous() and not (own.is_neg() or own.is_conj() or own._is_zerotensor())
+    if not is_plain or own.device != device:
+        own = torch.empty(own.shape, dtype=own.dtype, device=device).copy_(own.detach())
+    if own.nbytes and not own.data_ptr():
+        raise InputError(f"the memory of {name} has been freed")
+    return own, (*own.shape, 2) if own.is_complex() else tuple(own.shape)
+
+
 def lend(name: str, tensor: Any, order: Order | None) -> _native._Given:
-    """A tensor as an input, with its axes in `order` if that is given. The caller keeps it alive.
+    """A tensor as an input on the host. The caller keeps it alive.
 
     Its memory goes by address, since `Tensor.numpy` would stop its storage from ever growing.
     """
-    own, copy = tensor if order is None else tensor.detach().permute(order), None
-    if not own.is_contiguous() or own.is_neg() or own.is_conj() or own._is_zerotensor():
-        own = copy = torch.empty(own.shape, dtype=own.dtype, device="cpu").copy_(own.detach())
-    address, size = own.data_ptr(), own.nbytes
-    if size and not address:
-        raise InputError(f"the memory of {name} has been freed")
-    memory: Any = (ctypes.c_char * size).from_address(address)
-    memory.owner = copy
-    shape = (*own.shape, 2) if own.is_complex() else tuple(own.shape)
+    own, shape = dense(name, tensor, order, _CPU)
+    memory: Any = (ctypes.c_char * own.nbytes).from_address(own.data_ptr())
+    memory.owner = None if own.data_ptr() == tensor.data_ptr() else own
     return name, NAMES[own.dtype], shape, memory
 
 

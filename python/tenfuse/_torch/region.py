@@ -14,8 +14,10 @@ import torch
 from torch.fx import Node
 
 from .. import _native
+from .._device import current_stream
 from .._module import compile_options, terms
 from .frozen import Frozen, can_be_watched
+from .gpu import as_gpu_tensor, borrow, first_gpu
 from .layout import NAMES, Order, as_tensor, inverse, lend, order_of
 from .serialize import Writer, is_size, number_type, value_of
 
@@ -41,25 +43,32 @@ class _Result:
     has_gaps: bool
     is_complex: bool
     is_number: bool
+    is_on_gpu: bool
 
     @classmethod
     def of(cls, value: Any, order: Order | None) -> _Result:
         """It has the traced strides, unless an order is given."""
         if not isinstance(value, torch.Tensor):
-            return cls(None, None, None, False, False, True)
+            return cls(None, None, None, False, False, True, False)
         is_exact = order is None and all(
             isinstance(x, int) for x in (*value.shape, *value.stride())
         )
         has_gaps, order = is_exact and order_of(value) is None, order or _order(value)
         # The order alone does not decide the stride of an axis of size 1.
         strides = value.stride() if is_exact and (has_gaps or 1 in value.shape) else None
-        return cls(order, order and inverse(order), strides, has_gaps, value.is_complex(), False)
+        axes = order and inverse(order)
+        return cls(order, axes, strides, has_gaps, value.is_complex(), False, value.is_cuda)
 
-    def take(self, output: _native.Output) -> Any:
-        strides = None if self.has_gaps else self.strides
-        tensor = as_tensor(output, self.axes, strides, self.is_complex)
+    def take(self, output: _native.Output | _native.Resident, stream: int) -> Any:
+        view = self.axes, None if self.has_gaps else self.strides, self.is_complex
+        if not isinstance(output, _native.Resident):
+            tensor = as_tensor(output, *view)
+        elif self.is_on_gpu:
+            tensor = as_gpu_tensor(output, stream, *view)
+        else:
+            tensor = as_tensor(output.to_host(), *view)
         if self.has_gaps:
-            whole = tensor.new_empty_strided(tensor.shape, self.strides, device="cpu")
+            whole = tensor.new_empty_strided(tensor.shape, self.strides, device=tensor.device)
             return whole.copy_(tensor)
         return tensor.item() if self.is_number else tensor
 
@@ -88,6 +97,7 @@ class Region:
             _Result.of(value, _CHANNELS_LAST if convolves and free and value.ndim == 4 else None)
             for value, free in ((value_of(node), node in unseen) for node in outputs)
         ]
+        self._gpu = first_gpu(map(value_of, (*inputs, *nodes)))
         self._traced_orders = [_order(value_of(node)) for node in inputs]
         self._imported: tuple[list[str], _native.Graph] | None = None
         self._modules: dict[tuple[int, ...], _Compiled] = {}
@@ -120,8 +130,9 @@ class Region:
             # What has changed once, as a cache does, is no constant.
             self._thaw(changed)
             compiled = self._compile(args)
-        outputs = compiled.run(args)
-        return [result.take(x) for result, (_, x) in zip(self._results, outputs, strict=True)]
+        stream = current_stream(self._gpu) if self._gpu else 0
+        outputs = compiled.run(args, stream)
+        return [each.take(x, stream) for each, (_, x) in zip(self._results, outputs, strict=True)]
 
     def _thaw(self, positions: Collection[int]) -> None:
         self._frozen = [at for at in self._frozen if at not in positions]
@@ -146,7 +157,7 @@ class Region:
             for at, node in enumerate(self._inputs)
             if at not in constants
         ]
-        compiled = self._modules[key] = _Compiled(graph, slots, frozen)
+        compiled = self._modules[key] = _Compiled(graph, slots, frozen, self._gpu)
         return compiled
 
 
@@ -164,11 +175,12 @@ class _Slot:
     order: Order | None
     number: Any
     """For a number, the type that it is passed in. That is u8 for a size."""
+    is_on_gpu: bool = False
 
     @classmethod
     def of(cls, position: int, name: str, value: Any, order: Order | None) -> _Slot:
         if isinstance(value, torch.Tensor):
-            return cls(position, name, order, None)
+            return cls(position, name, order, None, value.is_cuda)
         dtype = torch.uint8 if is_size(value) else number_type(value)
         return cls(position, name, None, dtype)
 
@@ -183,18 +195,30 @@ class _Slot:
 
 
 class _Compiled:
-    def __init__(self, graph: _native.Graph, slots: list[_Slot], frozen: Frozen) -> None:
+    def __init__(
+        self, graph: _native.Graph, slots: list[_Slot], frozen: Frozen, gpu: str | None
+    ) -> None:
         self.frozen = frozen
-        self._slots = slots
+        self._on_host = [slot for slot in slots if not slot.is_on_gpu]
+        self._on_gpu = [slot for slot in slots if slot.is_on_gpu]
         self._draws = any(port[0] == _native.DRAW for port in graph.ports()[0])
-        options = compile_options("cpu", torch.get_num_threads(), None)
-        self._module = graph.compile(options) if _TEAM is None else _TEAM.compile(graph, options)
+        self._team = None if gpu else _TEAM
+        options = compile_options(gpu or "cpu", torch.get_num_threads(), None)
+        self._module = self._team.compile(graph, options) if self._team else graph.compile(options)
 
-    def run(self, args: Sequence[Any]) -> list[tuple[str, _native.Output]]:
-        given = [slot.lend(args[slot.position]) for slot in self._slots]
+    def run(
+        self, args: Sequence[Any], stream: int
+    ) -> Sequence[tuple[str, _native.Output | _native.Resident]]:
+        """The stream is 0 on the CPU."""
+        module, given = self._module, [slot.lend(args[slot.position]) for slot in self._on_host]
         if self._draws:
             seed = torch.randint(2**62, (), device="cpu")
             given.append((_native.DRAW, "i64", (), seed.numpy()))
-        if _TEAM is None:
-            return self._module.run(given, terms(None))
-        return _TEAM.run(self._module, given, terms(None))
+        if stream:
+            lent = [
+                (x.name, borrow(module, x.name, args[x.position], x.order)) for x in self._on_gpu
+            ]
+            return module.run_on_device((given, lent, stream, True), terms(None))
+        if self._team is None:
+            return module.run(given, terms(None))
+        return self._team.run(module, given, terms(None))

@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from .. import _native
+from .gpu import first_gpu, is_usable
 from .layout import NAMES, in_order, order_of
 from .region import Region
 from .serialize import NUMBERS, is_part, target_name, value_of
@@ -35,11 +36,13 @@ class Roles:
     is_backward: bool = False
 
 
-def _fault(value: Any) -> str | None:
+def _fault(value: Any, gpu: str | None) -> str | None:
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
-            if leaf.device.type != "cpu":
-                return f"a tensor is on {leaf.device}"
+            if leaf.device.type != "cpu" and str(leaf.device) != gpu:
+                return f"a tensor is on {leaf.device}" + (f", and others on {gpu}" if gpu else "")
+            if gpu and leaf.is_cuda and not is_usable(gpu):
+                return f"{gpu} is not usable, and `tenfuse targets` says why"
             if leaf.layout != torch.strided or leaf.dtype not in NAMES:
                 return f"{leaf.dtype if leaf.dtype not in NAMES else leaf.layout} is not supported"
         elif not (leaf is None or isinstance(leaf, (*NUMBERS, GraphModule))):
@@ -47,11 +50,12 @@ def _fault(value: Any) -> str | None:
     return None
 
 
-def _refusal(node: Node) -> str | None:
+def _refusal(node: Node, gpu: str | None) -> str | None:
     """Why a node cannot be compiled, as far as that can be told without trying."""
     if not _native.aten_knows(target_name(node.target)):
         return "the operator is not supported"
-    return next(filter(None, (_fault(value_of(x)) for x in (node, *node.all_input_nodes))), None)
+    faults = (_fault(value_of(x), gpu) for x in (node, *node.all_input_nodes))
+    return next(filter(None, faults), None)
 
 
 def _is_replayed(node: Node) -> bool:
@@ -93,8 +97,9 @@ class Split:
         self._nodes = [node for node in module.graph.nodes if node.op == "call_function"]
         self._output = module.graph.output_node()
         by_name = {node.name: node for node in self._nodes}
+        gpu = first_gpu(map(value_of, self._nodes))
         self._refused = {
-            node: reason for node in self._nodes if not is_part(node) and (reason := _refusal(node))
+            x: why for x in self._nodes if not is_part(x) and (why := _refusal(x, gpu))
         }
         for node in self._nodes:
             self._refused |= dict.fromkeys(_reading_storage(node), "it reads an input's storage")

@@ -50,7 +50,7 @@ fn memory_is_kept_between_calls_and_grows_with_room_to_spare() {
             subject.check(&rows(n));
             !subject.allocations().is_empty()
         };
-        let sizes = [64, 64, 8, 0, 128, 132, 136, 140];
+        let sizes = [64, 64, 8, 0, 128, 132, 136, 520];
         assert_eq!(sizes.map(allocates), [true, false, false, false, true, false, false, true]);
     }
 }

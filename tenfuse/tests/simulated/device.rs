@@ -4,7 +4,9 @@ use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use libloading::Library;
-use tenfuse::{CompileOptions, DType, ErrorKind, Module, RowKind, Tensor};
+use tenfuse::{
+    CompileOptions, DType, DeviceOptions, DeviceStream, ErrorKind, Module, RowKind, Tensor,
+};
 use tenfuse_backend_cuda::CudaTarget;
 use tenfuse_ir::Target;
 
@@ -42,7 +44,14 @@ impl Simulator {
     }
 
     fn replays(&self) -> u64 {
-        self.ask("cudaSimGraphLaunches") - self.earlier_replays
+        type Count = unsafe extern "C" fn(*const std::ffi::c_char, *mut u64) -> i32;
+        let mut total = 0;
+        // SAFETY: that is the function's type.
+        let status = unsafe {
+            self.library.get::<Count>("cudaSimCount").unwrap()(c"replays".as_ptr(), &mut total)
+        };
+        assert_eq!(status, 0);
+        total - self.earlier_replays
     }
 
     /// Holds the context and makes it current, as another library in the process would.
@@ -116,7 +125,7 @@ fn replay_survives_memory_that_moves() {
     for (length, seed) in [20_001, 80_001, 20_001].into_iter().flat_map(|n| [n; 3]).zip(0..) {
         check(&module, length, seed);
     }
-    assert_eq!(simulator.replays(), 6);
+    assert_eq!(simulator.replays(), 7);
 }
 
 #[test]
@@ -227,4 +236,27 @@ fn copies_stay_on_the_device_and_may_be_empty() {
     }
     assert_eq!(&read, b"cde");
     assert_eq!(device.allocate(usize::MAX).err().unwrap().kind(), ErrorKind::Memory);
+}
+
+#[test]
+fn tensors_stay_on_the_device_from_call_to_call() {
+    let _simulator = Simulator::take();
+    let text = "%x = input : i64[n]\n%y = add %x, %x\noutput %y";
+    let (module, x) = (compile(text), Tensor::new(&[2], vec![1_i64, 5]).unwrap());
+    // SAFETY: the default stream is always there.
+    let options = DeviceOptions::new().stream(unsafe { DeviceStream::new(0) });
+    let mut y = module.upload(&x).unwrap();
+    for _ in 0..3 {
+        y = module.run_on_device(&[("x", y)], &options).unwrap().get("y").unwrap().clone();
+    }
+    assert_eq!(format!("{y:?}"), "i64[2] on cuda:0");
+    assert_eq!(y.to_host().unwrap().values::<i64>().unwrap()[..], [8, 40]);
+
+    let twice = module.run_on_device(&[("x", y.clone()), ("x", x.clone().into())], &options);
+    assert!(twice.unwrap_err().to_string().contains("twice"));
+    let cpu = tenfuse::compile(&graph(text), &CompileOptions::new().target("cpu")).unwrap();
+    let error = cpu.run_on_device(&[("x", y)], &options).unwrap_err().to_string();
+    assert!(error.contains("on cuda:0, but the module runs on cpu"), "{error}");
+    let on_host = cpu.run_on_device(&[("x", cpu.upload(&x).unwrap())], &options).unwrap();
+    assert_eq!(on_host.get("y").unwrap().as_host().unwrap().values::<i64>().unwrap()[..], [2, 10]);
 }
