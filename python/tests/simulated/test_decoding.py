@@ -1,8 +1,13 @@
 """What a decoding step asks of the driver."""
 
+import re
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
+from language import write_llama
 from numpy.testing import assert_allclose
 from other_library import counted
 
@@ -62,3 +67,35 @@ def test_a_step_is_one_graph_with_few_kernels(weights, batch):
         assert counts["kernels"] <= 5 * LAYERS + 1
     # The arena moves once, as the mask outgrows it. The lengths themselves change no node.
     assert sum((counts["updates"], counts["waits"]) != (0, 1) for counts in steps[3:]) <= 1
+
+
+def test_generating_brings_only_the_token_to_the_host(tmp_path):
+    gpu, cpu = (tenfuse.Generator(write_llama(tmp_path), target=x) for x in ("cuda", "cpu"))
+    settings = {"max_tokens": 6, "temperature": 0.8, "top_p": 0.9, "seed": 3}
+    pieces = gpu.stream("hi", **settings)
+    text = "".join(next(pieces) for _ in range(4))
+    with counted() as counts:
+        text += next(pieces)
+    assert (counts["replays"], counts["launches"], counts["waits"]) == (1, 0, 1)
+    assert counts["to_host"] == 8
+    assert text == cpu.generate("hi", **settings)[:5]
+
+
+def test_a_chain_reads_nothing_through_the_read_only_cache(tmp_path):
+    """That cache could miss what the launch has written, and the simulator has none."""
+    decoder("f32").save(tmp_path / "decoder.tfx")
+    command = [
+        sys.executable,
+        "-m",
+        "tenfuse",
+        "compile",
+        tmp_path / "decoder.tfx",
+        "--emit",
+        "ptx",
+    ]
+    functions = subprocess.check_output(command, text=True).split(".entry ")[1:]
+    chains = [code for code in functions if "_chain" in code.partition("(")[0]]
+    assert any("ld.global.nc.v4" in code for code in functions)
+    assert len(chains) >= 4
+    # The table of sizes, whose words have 64 bits, is the one thing that may be read so.
+    assert not any(re.search(r"ld\.global\.nc\.(v\d\.)?(f32|b32)", code) for code in chains)
