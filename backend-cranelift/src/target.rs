@@ -6,7 +6,8 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{Claim, DType, Device, PackJob, Result, Target, Tensor, bail, ensure, error};
-use tenfuse_runtime_cpu::{CpuDevice, Isa, Loaded, Plan, Pool};
+use tenfuse_runtime_cpu::image::Stamp;
+use tenfuse_runtime_cpu::{Candidate, CpuDevice, Isa, Loaded, Plan, Pool};
 
 use crate::codegen::{Codegen, Compiled};
 use crate::jit::Code;
@@ -91,6 +92,12 @@ impl CpuTarget {
         Self::of(codegen, isa, None)
     }
 
+    /// A target for this machine that runs the same routines on the same packed weights, and so can
+    /// time candidates for one that only writes code.
+    pub fn for_timing(&self, threads: usize) -> Result<Self> {
+        Ok(Self::new(Some(threads))?.with_isa(self.isa))
+    }
+
     /// Compiles a program's kernels to an object file that exports `symbol`.
     pub fn object(&self, symbol: &str, contents: Contents) -> Result<Object> {
         let kernels = self.compile(&contents.program.kernels)?;
@@ -116,6 +123,17 @@ impl CpuTarget {
         };
         kernels.par_iter().with_max_len(1).map(compile).collect()
     }
+}
+
+/// The model of this processor. A virtual machine may give a whole family one name, so its numbers
+/// follow.
+fn processor() -> String {
+    const FIELDS: [&str; 5] = ["model name", "cpu family", "model", "CPU implementer", "CPU part"];
+    let listing = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let fields = || listing.lines().filter_map(|line| line.split_once(':'));
+    let value = |name: &&str| Some(fields().find(|(key, _)| key.trim() == *name)?.1.trim());
+    let values = FIELDS.iter().filter_map(value).chain([std::env::consts::ARCH]);
+    Vec::from_iter(values).join(" ")
 }
 
 // SAFETY: the code is compiled from the kernels, and the same instruction set packs and runs.
@@ -155,6 +173,16 @@ unsafe impl Target for CpuTarget {
         true
     }
 
+    fn candidates(&self, kernel: &Kernel) -> Vec<String> {
+        Candidate::all(kernel).iter().map(Candidate::to_string).collect()
+    }
+
+    fn machine(&self) -> String {
+        let threads = self.pool.as_ref().map_or(0, |pool| pool.threads());
+        let (isa, width, routines) = (self.isa.name(), self.width(), Stamp::current("").text());
+        format!("{}, {isa}, {width} bits, {threads} threads, routines {routines}", processor())
+    }
+
     fn pack(&self, jobs: &[PackJob<'_>]) -> Result<Vec<Tensor>> {
         pack::pack(jobs, self.isa)
     }
@@ -182,8 +210,8 @@ unsafe impl Target for CpuTarget {
         };
         let (plans, functions): (Vec<_>, Vec<_>) = self.compile(kernels)?.into_iter().unzip();
         let (code, entries) = Code::link(&self.codegen, &functions)?;
-        let loaded = plans.into_iter().zip(entries);
-        let loaded = loaded.map(|(plan, function)| Loaded { plan, function }).collect();
+        let loaded = kernels.iter().zip(plans).zip(entries);
+        let loaded = loaded.map(|((it, plan), function)| Loaded::new(it, plan, function)).collect();
         // SAFETY: each function was generated for its plan, and lives in `code`.
         Ok(Box::new(unsafe { CpuDevice::new(loaded, Box::new(code), pool, self.isa) }))
     }

@@ -51,8 +51,8 @@ pub unsafe fn load(
 
     let threads = NonZero::new(options.threads).map_or_else(default_threads, NonZero::get);
     let pool = Pool::new(threads).map_err(Error::from)?;
-    let kernels = manifest.plans.into_iter().zip(functions);
-    let kernels = kernels.map(|(plan, &function)| Loaded { plan, function }).collect();
+    let kernels = manifest.program.kernels.iter().zip(manifest.plans).zip(functions);
+    let kernels = kernels.map(|((it, plan), &function)| Loaded::new(it, plan, function)).collect();
     // SAFETY: the functions, plans and program are what the compiler made of one graph.
     let machine = unsafe {
         let device = CpuDevice::new(kernels, Box::new(()), Arc::new(pool), isa);

@@ -4,8 +4,8 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ptr;
 use std::sync::Arc;
 
-use crate::split::Split;
-use crate::{Error, Isa, Pool};
+use crate::split::{Split, useful_tasks};
+use crate::{Candidate, Error, Isa, Pool, caches};
 
 /// A page-aligned buffer of floats that only grows.
 #[derive(Debug)]
@@ -58,6 +58,8 @@ impl Drop for Scratch {
 pub struct Context {
     pool: Arc<Pool>,
     isa: Isa,
+    /// How the routines depart from their estimates.
+    pub candidate: Candidate,
     private: Scratch,
     shared: Scratch,
 }
@@ -65,7 +67,13 @@ pub struct Context {
 impl Context {
     /// A workspace with no scratch yet.
     pub fn new(pool: Arc<Pool>, isa: Isa) -> Self {
-        Self { pool, isa, private: Scratch::new(), shared: Scratch::new() }
+        Self {
+            pool,
+            isa,
+            candidate: Candidate::default(),
+            private: Scratch::new(),
+            shared: Scratch::new(),
+        }
     }
 
     /// The threads that the routines run on.
@@ -76,6 +84,17 @@ impl Context {
     /// The instruction set that the routines use.
     pub fn isa(&self) -> Isa {
         self.isa
+    }
+
+    /// How many tasks a job of `work` multiply-adds is worth: 1 means that it should not fork.
+    pub(crate) fn useful_tasks(&self, work: usize) -> usize {
+        let threads = self.pool.threads();
+        self.candidate.tasks(threads, useful_tasks(threads, work))
+    }
+
+    /// The floats of cache that blocks are sized for.
+    pub(crate) fn cache(&self) -> usize {
+        self.candidate.block.of(caches::level2())
     }
 
     /// Calls `body(task, scratch)` for each task in `0..tasks` on the pool. `scratch` points to

@@ -8,7 +8,7 @@
 //! # Guarantees
 //!
 //! - **The same bits at any thread count.** Threads split rows and columns, never a sum. The
-//!   algorithm and the order of each sum depend on sizes and strides alone.
+//!   algorithm and the order of each sum depend on sizes, strides and the [`Candidate`] alone.
 //! - **No access outside the operands**, and no assumption about their alignment: weights come
 //!   straight from a mapped file.
 //! - **No allocation** once a context's scratch has grown.
@@ -43,6 +43,7 @@
 mod attention;
 mod blocks;
 mod caches;
+mod candidates;
 mod context;
 mod conv;
 mod device;
@@ -66,6 +67,7 @@ mod view;
 
 pub use attention::{Attention, attention, attention_gradient};
 pub use blocks::{BlockMatmul, block_matmul};
+pub use candidates::Candidate;
 pub use context::Context;
 pub use conv::{Conv, Filter, conv};
 pub use device::CpuDevice;

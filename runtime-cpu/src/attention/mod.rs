@@ -13,7 +13,7 @@ use self::masks::Summary;
 use crate::context::Unchecked;
 use crate::error::require;
 use crate::simd::LINE;
-use crate::split::{Split, useful_tasks, volume};
+use crate::split::{Split, volume};
 use crate::view::{View, copy};
 use crate::{Context, Error, Isa, Matrices};
 
@@ -80,11 +80,14 @@ pub unsafe fn attention(context: &mut Context, op: &Attention) -> Result<(), Err
 
     let (isa, threads) = (context.isa(), context.pool().threads());
     let is_few = rows <= few::ROWS && op.k.column_stride == 1 && op.v.column_stride == 1;
-    let wanted = useful_tasks(
-        threads,
-        volume([groups, rows.max(8), op.keys, op.depth + op.value_depth + 16]),
-    );
-    let mut blocks = Split::at_most(rows, isa.tile(), tiled::ROWS);
+    let wanted = context.useful_tasks(volume([
+        groups,
+        rows.max(8),
+        op.keys,
+        op.depth + op.value_depth + 16,
+    ]));
+    let most = context.candidate.rows.of(tiled::ROWS).min(tiled::ROWS);
+    let mut blocks = Split::at_most(rows, isa.tile(), most);
     if groups * blocks.count() < wanted.min(threads) {
         blocks = Split::new(rows, isa.panel(), threads.div_ceil(groups));
     }

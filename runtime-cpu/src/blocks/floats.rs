@@ -10,7 +10,7 @@ use crate::format::Format;
 use crate::matmul::driver::{Left, Products, Right};
 use crate::panels::Panels;
 use crate::simd::{Vector, prefetch, vectorised};
-use crate::split::{Split, useful_tasks, volume};
+use crate::split::{Split, volume};
 use crate::strip::Finish;
 use crate::view::View;
 use crate::{Context, Epilogue, Error, Isa};
@@ -60,7 +60,7 @@ pub(super) unsafe fn multiply(
         return unsafe { products.run(context) };
     }
     let threads = context.pool().threads();
-    let useful = useful_tasks(threads, volume([2, m, n, k]));
+    let useful = context.useful_tasks(volume([2, m, n, k]));
     let count = useful.max(n.div_ceil(WIDEST));
     let count = if useful > 1 { count.next_multiple_of(threads) } else { count };
     let columns = Split::new(n, isa.panel(), count);

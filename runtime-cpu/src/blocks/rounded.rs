@@ -14,7 +14,7 @@ use crate::epilogue::Position;
 use crate::simd::{spread, with_instructions};
 use crate::split::{Split, chunks, useful_tasks, volume};
 use crate::view::{View, copy};
-use crate::{Context, Epilogue, Error, Isa, caches};
+use crate::{Context, Epilogue, Error, Isa};
 
 /// The usual length of a block, for which rounding is unrolled.
 const USUAL: usize = 32;
@@ -53,7 +53,7 @@ pub(super) unsafe fn multiply(
         }
     })?;
 
-    let cuts = Cuts::new(isa, threads, [m, n, k], coded.spec.bits, method.rows);
+    let cuts = Cuts::new(context, [m, n, k], coded.spec.bits, method.rows);
     let (tasks, floats) = (cuts.rows.count() * cuts.columns.count(), method.rows * cuts.width);
     context.run_items(tasks, cuts.useful_tasks, floats, &|task, scratch| {
         let (&(_, left, coded, epilogue), (rows, columns)) = (shared.get(), cuts.task(task));
@@ -88,9 +88,10 @@ struct Cuts {
 }
 
 impl Cuts {
-    fn new(isa: Isa, threads: usize, [m, n, k]: [usize; 3], bits: usize, strip: usize) -> Self {
+    fn new(context: &Context, [m, n, k]: [usize; 3], bits: usize, strip: usize) -> Self {
+        let (isa, threads) = (context.isa(), context.pool().threads());
         // Reading a code takes as long as multiplying several rows by it.
-        let useful_tasks = useful_tasks(threads, volume([m.max(bits * 2), n, k]) / 4);
+        let useful_tasks = context.useful_tasks(volume([m.max(bits * 2), n, k]) / 4);
         let wanted = if useful_tasks > 1 { useful_tasks.next_multiple_of(threads) } else { 1 };
         // Threads that take whole rows mostly find them in their own caches.
         let bands = if m > n / 8 { (m / SHORTEST).min(wanted) } else { 1 };
@@ -102,7 +103,7 @@ impl Cuts {
             tasks >= wanted && tasks.is_multiple_of(threads)
         });
         let columns = Split::new(n, isa.panel(), parts.unwrap_or(1));
-        let fitting = caches::level2() / 4 / (k * bits / 32).max(1);
+        let fitting = context.cache() / 4 / (k * bits / 32).max(1);
         let width = Split::at_most(columns.longest(), isa.panel(), fitting.min(WIDEST)).longest();
         Self { rows, columns, width, useful_tasks }
     }

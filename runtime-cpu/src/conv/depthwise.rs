@@ -11,10 +11,10 @@ use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::panels::Panels;
 use crate::simd::{Vector, opaque, opaque_address};
-use crate::split::{Split, useful_tasks, volume};
+use crate::split::{Split, volume};
 use crate::strip::{self, Finish, STRIP_ROWS, Terms};
 use crate::view::View;
-use crate::{Context, Epilogue, Error, Isa, caches};
+use crate::{Context, Epilogue, Error, Isa};
 
 /// The most channels in a task.
 const CHANNELS: usize = 128;
@@ -32,11 +32,11 @@ pub(super) unsafe fn run(
     let channels = Split::at_most(all_channels, isa.tile(), CHANNELS);
     // A task has whole lines or a part of one, so that its rows of the result are consecutive.
     // A tile function should find them in cache, beside the inputs.
-    let pixels = caches::level2() / 8 / channels.longest();
+    let pixels = context.cache() / 8 / channels.longest();
     let xs = Split::at_most(width, 1, pixels);
     let mut ys = Split::at_most(height, 1, pixels / width);
     let threads = context.pool().threads();
-    let wanted = useful_tasks(threads, volume([op.pixels(), all_channels, taps, 2]));
+    let wanted = context.useful_tasks(volume([op.pixels(), all_channels, taps, 2]));
     let others = op.images * xs.count() * channels.count();
     if wanted > 1 && op.images < wanted {
         // Threads take different lines rather than different channels of the same lines, where each

@@ -16,10 +16,10 @@ use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::panels::Panels;
 use crate::simd::{LINE, Vector, vectorised};
-use crate::split::{Split, chunks, useful_tasks, volume};
+use crate::split::{Split, chunks, volume};
 use crate::strip::Finish;
 use crate::view::View;
-use crate::{Context, Epilogue, Error, Isa, caches};
+use crate::{Context, Epilogue, Error, Isa};
 
 /// The most pixels in a strip. With a run's weights and one input they take 14 registers.
 const PIXELS: usize = 10;
@@ -48,12 +48,12 @@ pub(super) unsafe fn run(
     // The patch, the inputs and the results of a task each take about a quarter of the cache.
     let copies =
         volume([Layout::planes(isa, &op.filter), axes[0].phases, axes[1].phases, isa.lanes()]);
-    let pixels = caches::level2() / 4 / copies.max(channels.longest());
+    let pixels = context.cache() / 4 / copies.max(channels.longest());
     let shortest = 2 * PIXELS * axes[1].spacing;
     let xs = Split::at_most(width, 1, (pixels / height.min(LINES)).max(shortest));
     let mut ys = Split::at_most(height, 1, pixels / xs.longest());
     let threads = context.pool().threads();
-    let wanted = useful_tasks(threads, volume([op.pixels(), all_channels, terms + 8]));
+    let wanted = context.useful_tasks(volume([op.pixels(), all_channels, terms + 8]));
     let others = op.images * xs.count() * channels.count();
     if wanted > 1 && op.images < wanted {
         let bands = wanted.div_ceil(others).min(height / LINES).max(ys.count());

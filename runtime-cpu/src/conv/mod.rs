@@ -10,6 +10,8 @@ mod winograd;
 
 use std::ops::Range;
 
+use self::winograd::TileSize;
+use crate::candidates::Algorithm;
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::error::require;
@@ -259,10 +261,25 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
         op.input.strides[3] = 1;
     }
     let pointwise = op.pointwise_stride().filter(|_| !filter.is_direct(isa));
-    let tile = winograd::choose(&filter, op.images, op.output_size);
-    let by_lines = !(filter.is_direct(isa) && filter.sums_lanes(isa))
-        && winograd::suits_lines(&filter, op.images, op.output_size)
-        && op.reaches_input(1);
+    let algorithm = context.candidate.algorithm;
+    let allows_tiles =
+        || winograd::allows_tiles(&filter) && op.reaches_input(0) && op.reaches_input(1);
+    let tile = match algorithm {
+        None => winograd::choose(&filter, op.images, op.output_size),
+        Some(Algorithm::Winograd2) if allows_tiles() => Some(TileSize::Two),
+        Some(Algorithm::Winograd4) if allows_tiles() => Some(TileSize::Four),
+        Some(_) => None,
+    };
+    let wants_lines = match algorithm {
+        None => winograd::suits_lines(&filter, op.images, op.output_size),
+        Some(it) => it == Algorithm::WinogradLines && winograd::allows_lines(&filter),
+    };
+    let by_lines =
+        wants_lines && !(filter.is_direct(isa) && filter.sums_lanes(isa)) && op.reaches_input(1);
+    let in_place = match algorithm {
+        None => filter.is_light_depthwise(),
+        Some(it) => it == Algorithm::InPlace && filter.is_depthwise(),
+    };
     let is_stem = tile.is_none()
         && !by_lines
         && stem::suits(&filter, isa)
@@ -306,7 +323,7 @@ pub unsafe fn conv(context: &mut Context, op: &Conv, epilogue: &Epilogue) -> Res
             winograd::lines::run(context, &op, packed.panels(0), epilogue)
         } else if is_stem {
             stem::run(context, &op, packed.panels(0), epilogue)
-        } else if filter.is_light_depthwise() {
+        } else if in_place {
             depthwise::run(context, &op, packed.panels(0), epilogue)
         } else if filter.is_direct(isa) {
             direct::run(context, &op, packed.panels(0), epilogue)

@@ -14,10 +14,10 @@ use crate::format::Format;
 use crate::matmul::block::Cursor;
 use crate::panels::Panels;
 use crate::simd::Vector;
-use crate::split::{Split, useful_tasks, volume};
+use crate::split::{Split, volume};
 use crate::strip::{self, STRIP_ROWS, Terms};
 use crate::view::{View, copy};
-use crate::{Context, Epilogue, Error, Filter, Isa, Sink, caches};
+use crate::{Context, Epilogue, Error, Filter, Isa, Sink};
 
 /// With more input channels, the runs of a window are long enough to gather.
 const MOST_INPUTS: usize = 4;
@@ -134,13 +134,13 @@ pub(super) unsafe fn run(
     let parts =
         Split::at_most(columns, isa.tile(), if is_turned { TURNED_COLUMNS } else { MOST_WEIGHTS });
     // The copy and a line of results each take about a quarter of the cache.
-    let room = caches::level2() / 4;
+    let room = context.cache() / 4;
     let inputs = filter.in_channels * filter.strides[1];
     let longest = room / parts.longest().max(inputs * span(filter, 0, 1));
     let xs = Split::at_most(width, 1, longest.max(2 * SHORTEST_LINE));
     let lines = room / (inputs * filter.strides[0] * xs.longest());
     let ys = Split::at_most(height, 1, lines.min(LINES));
-    let wanted = useful_tasks(context.pool().threads(), volume([op.pixels(), columns, terms + 8]));
+    let wanted = context.useful_tasks(volume([op.pixels(), columns, terms + 8]));
     let ys = ys.with_count(ys.count().max(wanted.div_ceil(op.images * xs.count())));
 
     let (layout, mut table) = (Layout::new(op, [ys.longest(), xs.longest()]), [0; MOST_TERMS]);

@@ -14,7 +14,7 @@ use super::{Method, parts, subtract, zero_points};
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::simd::{LINE, MAX_LANES, with_instructions};
-use crate::split::{Split, useful_tasks, volume};
+use crate::split::{Split, volume};
 use crate::view::View;
 use crate::{Context, Epilogue, Error, Filter, Isa};
 
@@ -129,7 +129,7 @@ impl<'a> Depthwise<'a> {
     pub unsafe fn run(self, context: &mut Context) -> Result<(), Error> {
         let (conv, isa) = (&self.op.conv, self.isa);
         let work = volume([conv.pixels(), conv.filter.out_channels, 16 + 2 * self.packed.words]);
-        let useful = useful_tasks(context.pool().threads(), work);
+        let useful = context.useful_tasks(work);
         let pieces = conv.images * conv.output_size[0] * self.pixels.count();
         // Threads that share out lines, and not channels, read what they wrote in the layer before.
         let pieces = Split::new(pieces, 1, useful);

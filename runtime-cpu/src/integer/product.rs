@@ -10,7 +10,7 @@ use super::{Method, parts, subtract, zero_points};
 use crate::context::Unchecked;
 use crate::epilogue::Position;
 use crate::simd::{LINE, with_instructions};
-use crate::split::{Split, chunks, useful_tasks, volume};
+use crate::split::{Split, chunks, volume};
 use crate::view::View;
 use crate::{Context, Epilogue, Error, Isa};
 
@@ -69,9 +69,10 @@ impl<O: Operands> Products<'_, O> {
         let light = (LIGHT_TASK / volume([depth.max(64), all])).min(8 * TASK_ROWS);
         // Weights that are not packed ahead are packed again by each task that reads them.
         let most = if self.packed.is_some() { TASK_ROWS.max(light) } else { 4 * TASK_ROWS };
-        let mut rows = Split::at_most(self.rows, self.method.tile[0], most);
+        let mut rows =
+            Split::at_most(self.rows, self.method.tile[0], context.candidate.rows.of(most));
         let work = volume([self.count, self.rows.max(8), all, depth + 32]);
-        let useful = useful_tasks(threads, work / 4);
+        let useful = context.useful_tasks(work / 4);
         if useful > 1 && rows.count() > 1 {
             rows = rows.with_count(rows.count().next_multiple_of(threads));
         }
@@ -89,7 +90,7 @@ impl<O: Operands> Products<'_, O> {
         // With small groups, most of a block is padding that is never read and takes no cache, so
         // the block can be wider.
         let padding = if shape.groups > 1 { shape.group_columns(isa) / shape.columns } else { 1 };
-        let fitting = fitting * padding;
+        let fitting = context.candidate.block.of(fitting * padding);
         let width = Split::at_most(columns.longest(), unit, fitting).longest();
         let job = Job { products: self, isa, rows, columns, width };
         let floats = job.scratch().into_iter().fold(0, usize::saturating_add);

@@ -8,14 +8,14 @@ use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
-use tenfuse_ir::kernel::{Conv, MatMul, Operand};
+use tenfuse_ir::kernel::{Choice, Conv, Kernel, MatMul, Operand};
 use tenfuse_ir::{Address, Launch, Result, Size, error};
 
 pub use self::anchors::{AttentionPlan, EpiloguePlan, RowsPlan};
 pub use self::loops::{Bounds, LoopAxis, LoopsPlan};
 pub use self::transpose::TransposePlan;
 use crate::routines::{self, RoutineFn};
-use crate::{Context, Error, Isa};
+use crate::{Candidate, Context, Error, Isa};
 
 /// A generated function. Its first argument is an [`Arguments`]. Its second is the [`Bounds`] of
 /// a kernel without an anchor, or the [`Tile`](crate::Tile) of an epilogue.
@@ -116,10 +116,23 @@ pub enum Plan {
 /// A kernel that is ready to launch.
 #[derive(Clone, Debug)]
 pub struct Loaded {
-    /// How to launch it.
-    pub plan: Plan,
-    /// Its generated function, unless the plan does everything.
-    pub function: Option<KernelFn>,
+    plan: Plan,
+    function: Option<KernelFn>,
+    choices: Vec<Choice>,
+    /// What each of the choices names.
+    chosen: Vec<Candidate>,
+}
+
+impl Loaded {
+    /// Takes a kernel, how to launch it, and its generated function unless the plan does everything.
+    pub fn new(kernel: &Kernel, plan: Plan, function: Option<KernelFn>) -> Self {
+        let named = |choice: &Choice| {
+            let name = choice.candidate.as_ref()?;
+            Candidate::all(kernel).into_iter().find(|candidate| candidate.to_string() == *name)
+        };
+        let chosen = kernel.choices.iter().map(|it| named(it).unwrap_or_default()).collect();
+        Self { plan, function, choices: kernel.choices.clone(), chosen }
+    }
 }
 
 /// What a queue keeps between launches so that they allocate nothing.
@@ -145,6 +158,8 @@ impl Workspace {
         launch: &Launch<'_>,
     ) -> Result<Option<(u32, i64)>> {
         let isa = self.context.isa();
+        let nearest = Choice::nearest(&kernel.choices, launch.sizes);
+        self.context.candidate = nearest.map(|at| kernel.chosen[at]).unwrap_or_default();
         let arguments = Arguments::new(launch, isa);
         let call = Call { launch, arguments: &arguments, function: kernel.function, isa };
         // SAFETY: the caller's promises are all that these need.

@@ -13,10 +13,10 @@ use crate::epilogue::Position;
 use crate::format::Format;
 use crate::panels::Panels;
 use crate::simd::{LINE, spread};
-use crate::split::{Split, chunks, useful_tasks, volume};
+use crate::split::{Split, chunks, volume};
 use crate::strip::{Finish, STRIP_ROWS};
 use crate::view::{View, copy, copy_elements};
-use crate::{Context, Epilogue, Error, Isa, Sink, caches};
+use crate::{Context, Epilogue, Error, Isa, Sink};
 
 /// The deepest block: a strip of the left operand then just fits the smallest level 1 caches. Depths
 /// decide how sums round, so they are the same on every processor.
@@ -95,14 +95,17 @@ struct Cuts {
 }
 
 impl Cuts {
-    fn new(isa: Isa, threads: usize, of: &Products) -> Self {
+    fn new(context: &Context, of: &Products) -> Self {
+        let (isa, threads, candidate) =
+            (context.isa(), context.pool().threads(), context.candidate);
         let Products { count, m, n, k, .. } = *of;
         let words = of.format.element_words();
+        let one_strip = m <= STRIP_ROWS;
         let copies_left = match of.left {
+            Left::Strided(_) if candidate.copies && !one_strip => true,
             Left::Strided(left) => left(0).column_stride.unsigned_abs() > words && n > isa.panel(),
             Left::Gathered(_) => true,
         };
-        let one_strip = m <= STRIP_ROWS;
         let (packs_right, depth, width) = match of.right {
             // Each weight is used once, so there is nothing to keep in cache: just read in order.
             Right::Packed(_) if one_strip && !copies_left => (false, STREAMED_DEPTH, 1024),
@@ -116,11 +119,14 @@ impl Cuts {
             Right::Packed(_) if m <= 32 => (false, 2 * DEPTH, 512),
             Right::Packed(_) => (false, DEPTH, 512),
         };
+        // A streamed product keeps its depth, since `as_one_strip` may take it on fewer threads.
+        let depth = if depth == STREAMED_DEPTH { depth } else { candidate.depth.of(depth) };
+        let width = candidate.block.of(width);
         let step = if let Right::Coded(coded) = of.right { coded.per_word() } else { 1 };
         let depths = Split::at_most(k, step, depth / if one_strip { 1 } else { words });
         let unit = if m <= 2 { 8 * isa.lanes() } else { isa.tile() };
         // Two blocks, one being prefetched, leave half of the cache to the other operands.
-        let block = caches::level2() / 4;
+        let block = context.cache() / 4;
         let fitting =
             if one_strip && !packs_right { width } else { block / depths.longest().max(1) };
         let block_columns = fitting.clamp(unit, width) / unit * unit;
@@ -134,15 +140,15 @@ impl Cuts {
         } else {
             240
         };
-        let mut rows = Split::at_most(m, STRIP_ROWS, height);
+        let mut rows = Split::at_most(m, STRIP_ROWS, candidate.rows.of(height));
         if rows.count() == 1 {
             rows = Split::new(m, 1, 1);
         }
 
-        let wanted = of.useful_tasks(threads);
+        let wanted = of.useful_tasks(context);
         // Each thread gets a run of tasks, so it reads its own part of the larger operand. A shallow
         // product is mostly writing, which goes better when threads do not share rows of the result.
-        let rows_outermost = m > n || k <= SHALLOW && m > n / 8;
+        let rows_outermost = (m > n || k <= SHALLOW && m > n / 8) != candidate.crosswise;
         if rows_outermost && count == 1 && wanted > 1 && m >= threads * SHORTEST {
             rows = rows.with_count(rows.count().next_multiple_of(threads));
         }
@@ -200,17 +206,17 @@ impl Cuts {
 }
 
 impl Products<'_> {
-    fn useful_tasks(&self, threads: usize) -> usize {
+    fn useful_tasks(&self, context: &Context) -> usize {
         if self.m <= STRIP_ROWS && volume([self.count, self.n, self.k]) <= FEW_WEIGHTS {
-            return 1;
+            return context.candidate.tasks(context.pool().threads(), 1);
         }
         // Reading a weight takes as long as multiplying several rows by it.
-        useful_tasks(threads, volume([self.count, self.m.max(8), self.n, self.k.max(8)]))
+        context.useful_tasks(volume([self.count, self.m.max(8), self.n, self.k.max(8)]))
     }
 
     /// The whole job as one block, if it is a single strip that needs no scratch and no other
     /// thread. A step of a small recurrent layer would otherwise spend a tenth of its time planning.
-    fn as_one_strip(&self, threads: usize) -> Option<Block> {
+    fn as_one_strip(&self, context: &Context) -> Option<Block> {
         let (Left::Strided(left), Right::Packed(right)) = (self.left, self.right) else {
             return None;
         };
@@ -218,7 +224,7 @@ impl Products<'_> {
             && self.m <= STRIP_ROWS
             && self.k <= STREAMED_DEPTH
             && !self.epilogue.is_staged()
-            && self.useful_tasks(threads) == 1;
+            && self.useful_tasks(context) == 1;
         let left = is_alone.then(|| left(0)).filter(|left| left.column_stride == 1)?;
         Some(Block::new(left, right(0), self.k))
     }
@@ -231,14 +237,13 @@ impl Products<'_> {
         if self.count == 0 || self.m == 0 || self.n == 0 {
             return Ok(());
         }
-        let (isa, threads) = (context.isa(), context.pool().threads());
-        if let Some(block) = self.as_one_strip(threads) {
+        if let Some(block) = self.as_one_strip(context) {
             let finish = self.epilogue.finish((self.origin)(0), View::rows(std::ptr::null(), 0));
             // SAFETY: the caller's promise; the result is not staged.
-            unsafe { block.multiply(isa, &finish, [self.m, self.n]) };
+            unsafe { block.multiply(context.isa(), &finish, [self.m, self.n]) };
             return Ok(());
         }
-        let cuts = Cuts::new(isa, threads, self);
+        let cuts = Cuts::new(context, self);
         let tasks = self.count * cuts.rows.count() * cuts.columns.count();
         let this = Unchecked(self);
         context.run_items(

@@ -4,7 +4,10 @@ use std::ffi::c_void;
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 
-use tenfuse_runtime_cpu::{Context, Epilogue, Isa, Pool, Rows, Sink, Tile};
+use tenfuse_ir::Size;
+use tenfuse_ir::graph::ConvSpec;
+use tenfuse_ir::kernel::{Anchor, Conv, Kernel, Operand};
+use tenfuse_runtime_cpu::{Candidate, Context, Epilogue, Isa, Pool, Rows, Sink, Tile};
 
 use crate::memory::{Random, Tensor};
 
@@ -32,30 +35,64 @@ impl Expected {
 }
 
 /// For each instruction set, a context at 1, 2 and 7 threads.
-pub struct Contexts(Vec<[Context; 3]>);
+pub struct Contexts {
+    sets: Vec<[Context; 3]>,
+    candidates: Vec<Candidate>,
+    /// How many times a candidate has been checked.
+    turn: usize,
+}
+
+/// The candidates of a 3×3 convolution, which include those of products, and of a depthwise one.
+fn candidates() -> Vec<Candidate> {
+    let of = |groups: usize| {
+        let operands = [0, 1].map(|buffer| Operand::new(buffer, Size::ZERO, Vec::new()));
+        let spec = ConvSpec::new(vec![(Size::ONE, Size::ONE); 2], vec![1; 2], vec![1; 2], groups);
+        let [image, window] = [9, 3].map(|size| [size, size].map(Size::from));
+        let mut kernel = Kernel::default();
+        kernel.anchor = Some(Anchor::Conv(Conv::new(operands, image, 2.into(), window, &spec)));
+        Candidate::all(&kernel)
+    };
+    [of(1), of(2)].concat()
+}
 
 impl Contexts {
     pub fn new() -> Self {
         let pools = [1, 2, 7].map(|threads| Arc::new(Pool::new(threads).unwrap()));
-        Self(
-            Isa::available().map(|isa| pools.clone().map(|pool| Context::new(pool, isa))).collect(),
-        )
+        let sets = Isa::available().map(|isa| pools.clone().map(|pool| Context::new(pool, isa)));
+        Self { sets: sets.collect(), candidates: candidates(), turn: 0 }
     }
 
     pub fn all(&mut self) -> impl Iterator<Item = &mut Context> {
-        self.0.iter_mut().flatten()
+        self.sets.iter_mut().flatten()
     }
 
-    /// Checks that `run` gives the expected values, with the same bits at every thread count.
+    /// Checks that `run` gives the expected values, with the same bits at every thread count. It
+    /// does so for the default, and for two candidates by turns, or for all of them if
+    /// `TENFUSE_ALL_CANDIDATES` is set.
     pub fn check(
         &mut self,
         case: &dyn Debug,
         expected: &[Expected],
         mut run: impl FnMut(&mut Context) -> Vec<f32>,
     ) {
-        for contexts in &mut self.0 {
-            let isa = contexts[0].isa().name();
+        // In a tile of Winograd's, an element shares the rounding errors of its neighbours.
+        let widest = expected.iter().map(|it| it.tolerance).fold(0.0, f64::max);
+        let loose =
+            Vec::from_iter(expected.iter().map(|&it| Expected { tolerance: 4.0 * widest, ..it }));
+        let defaults = (0..self.sets.len()).map(|set| (set, Candidate::default()));
+        let count = std::env::var_os("TENFUSE_ALL_CANDIDATES").map_or(2, |_| self.candidates.len());
+        // A stride that is prime to their number reaches them all, and mixes their kinds.
+        let others = (self.turn..self.turn + count).map(|turn| {
+            (turn % self.sets.len(), self.candidates[turn * 101 % self.candidates.len()])
+        });
+        self.turn += count;
+        for (set, candidate) in Vec::from_iter(defaults.chain(others)) {
+            let contexts = &mut self.sets[set];
+            contexts.iter_mut().for_each(|context| context.candidate = candidate);
+            let isa = format!("{} {candidate}", contexts[0].isa().name());
+            let expected = if isa.contains("winograd") { &loose } else { expected };
             let [first, others @ ..] = contexts.each_mut().map(&mut run);
+            contexts.iter_mut().for_each(|context| context.candidate = Candidate::default());
             assert_eq!(first.len(), expected.len());
             for (index, (&actual, expected)) in first.iter().zip(expected).enumerate() {
                 assert!(

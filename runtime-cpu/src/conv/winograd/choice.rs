@@ -34,12 +34,26 @@ fn cost(filter: &Filter, tile: Option<TileSize>, images: usize, size: [usize; 2]
     products + tile.map_or(0.0, |_| tiles * points * (inputs + outputs + 16.0) * TRANSFORM)
 }
 
+/// Whether square tiles can compute a filter.
+pub(crate) fn allows_tiles(filter: &Filter) -> bool {
+    let Filter { kernel, strides, dilations, groups, in_channels, .. } = *filter;
+    (kernel, strides, groups) == ([3, 3], [1, 1], 1)
+        && in_channels > 0
+        && dilations.iter().all(|&d| d <= MOST_DILATION)
+}
+
+/// Whether [`lines`](super::lines) can compute a filter.
+pub(crate) fn allows_lines(filter: &Filter) -> bool {
+    let Filter { kernel, strides, dilations, groups, in_channels, .. } = *filter;
+    (strides[1], groups) == (1, 1)
+        && kernel[1] > 1
+        && dilations[1] <= MOST_DILATION
+        && (1..=MOST_TERMS).contains(&Shape::new(filter, 1).pieces.saturating_mul(in_channels))
+}
+
 /// The tile that suits `images` results of this height and width, if any does.
 pub(crate) fn choose(filter: &Filter, images: usize, size: [usize; 2]) -> Option<TileSize> {
-    let Filter { kernel, strides, dilations, groups, .. } = *filter;
-    if (kernel, strides, groups) != ([3, 3], [1, 1], 1)
-        || dilations.iter().any(|&d| d > MOST_DILATION)
-    {
+    if !allows_tiles(filter) {
         return None;
     }
     let cost = |tile| cost(filter, tile, images, size);
@@ -49,14 +63,10 @@ pub(crate) fn choose(filter: &Filter, images: usize, size: [usize; 2]) -> Option
 
 /// Whether `images` results of this height and width are best computed by [`lines`](super::lines).
 pub(crate) fn suits_lines(filter: &Filter, images: usize, [height, width]: [usize; 2]) -> bool {
-    let Filter { kernel, strides, dilations, groups, .. } = *filter;
-    if (strides[1], groups) != (1, 1) || kernel[1] == 1 || dilations[1] > MOST_DILATION {
+    if !allows_lines(filter) {
         return false;
     }
     let Shape { pieces, across, .. } = Shape::new(filter, width);
-    if pieces.saturating_mul(filter.in_channels) > MOST_TERMS {
-        return false;
-    }
     let (inputs, outputs) = (filter.in_channels as f64, filter.out_channels as f64);
     let lines = images as f64 * height as f64;
     let (tiles, terms) = (lines * across as f64, pieces as f64 * inputs);

@@ -17,10 +17,10 @@ use crate::epilogue::Position;
 use crate::matmul::block::Block;
 use crate::panels::Panels;
 use crate::simd::{Vector, spread, vectorised};
-use crate::split::{Split, useful_tasks, volume};
+use crate::split::{Split, volume};
 use crate::strip::{Finish, STRIP_ROWS};
 use crate::view::View;
-use crate::{Context, Conv, Epilogue, Error, Filter, Isa, caches};
+use crate::{Context, Conv, Epilogue, Error, Filter, Isa};
 
 /// The most terms that are multiplied at a time. All points of their weights then fit in cache.
 const DEPTH: usize = 128;
@@ -73,9 +73,9 @@ pub(crate) unsafe fn run(
     let columns = Split::at_most(filter.out_channels, isa.tile(), COLUMNS);
     // Tiles that interleave stay in one batch, which then has runs of whole pixels.
     let unit = if filter.dilations[1] == 1 { STRIP_ROWS } else { filter.dilations[1] };
-    let fitting = caches::level2() / 2 / (POINTS * (terms + columns.longest()));
-    let mut batches = Split::at_most(tiles, unit, fitting.max(BATCH));
-    let wanted = useful_tasks(threads, volume([POINTS, tiles, terms, filter.out_channels]));
+    let fitting = context.cache() / 2 / (POINTS * (terms + columns.longest()));
+    let mut batches = Split::at_most(tiles, unit, context.candidate.rows.of(fitting.max(BATCH)));
+    let wanted = context.useful_tasks(volume([POINTS, tiles, terms, filter.out_channels]));
     // Splitting the columns transforms the inputs again, and splitting the tiles the weights.
     let mut parts = Split::new(columns.count(), 1, 1);
     if wanted > 1 && batches.count() < 4 * threads && !batches.count().is_multiple_of(threads) {
@@ -86,7 +86,8 @@ pub(crate) unsafe fn run(
         }
     }
 
-    let (depths, row_stride) = (Split::at_most(terms, 1, DEPTH), spread(terms));
+    let (depths, row_stride) =
+        (Split::at_most(terms, 1, context.candidate.depth.of(DEPTH)), spread(terms));
     let [input_stride, product_stride] =
         [row_stride, columns.longest()].map(|floats| spread(batches.longest() * floats));
     let block = [depths.longest(), columns.longest()];

@@ -17,7 +17,7 @@ mod weights;
 
 use std::ops::Range;
 
-pub(crate) use self::choice::{choose, suits_lines};
+pub(crate) use self::choice::{allows_lines, allows_tiles, choose, suits_lines};
 use self::points::{F2, F4};
 use self::tiles::{Corner, Output};
 use self::weights::{Plain, Transformed};
@@ -103,7 +103,8 @@ pub(super) struct Tiling {
 
 impl Tiling {
     pub fn new(context: &Context, op: &Conv, tile: TileSize) -> Self {
-        let (isa, threads) = (context.isa(), context.pool().threads());
+        let (isa, threads, candidate) =
+            (context.isa(), context.pool().threads(), context.candidate);
         let (inputs, outputs) = (op.filter.in_channels, op.filter.out_channels);
         let grid = tile.grid(&op.filter, op.output_size);
         // Tiles that interleave along a line stay in one batch, which then has runs of whole pixels.
@@ -111,13 +112,14 @@ impl Tiling {
         let (tiles, weights) =
             (op.images * grid[0] * grid[1], volume([tile.points(), inputs, outputs]));
         let is_shared = weights > CACHED_WEIGHTS || tiles < threads.max(2) * PRIVATE_BATCH;
-        let mut batches =
-            Split::at_most(tiles, together, if is_shared { SHARED_BATCH } else { PRIVATE_BATCH });
+        let is_shared = is_shared != candidate.crosswise;
+        let batch = if is_shared { SHARED_BATCH } else { PRIVATE_BATCH };
+        let mut batches = Split::at_most(tiles, together, candidate.rows.of(batch));
         // If there are too few columns to give every thread a full tile, narrower pieces are better
         // than idle threads.
         let unit =
             if is_shared && outputs < threads * isa.tile() { isa.panel() } else { isa.tile() };
-        let mut columns = Split::at_most(outputs, unit, COLUMNS);
+        let mut columns = Split::at_most(outputs, unit, candidate.block.of(COLUMNS));
         if is_shared {
             columns = columns.with_count(columns.count().next_multiple_of(threads));
         } else {
@@ -138,7 +140,7 @@ impl Tiling {
             dilations,
             batches,
             columns,
-            depths: Split::at_most(inputs, 1, DEPTH),
+            depths: Split::at_most(inputs, 1, candidate.depth.of(DEPTH)),
             matrix: [inputs, outputs.next_multiple_of(isa.panel())],
             channel_stride: inputs.next_multiple_of(isa.lanes()),
             is_shared,
