@@ -97,6 +97,10 @@ impl Module {
         })
     }
 
+    fn tuning(&self) -> Option<String> {
+        self.0.tuning().map(tenfuse::Tuning::to_json)
+    }
+
     fn graph(&self) -> Graph {
         Graph(self.0.graph().clone())
     }

@@ -1,7 +1,9 @@
 //! How to compile.
 
+use std::time::Duration;
+
 use pyo3::prelude::*;
-use tenfuse::{CompileOptions, DType};
+use tenfuse::{CompileOptions, DType, TuneOptions};
 
 #[pyclass(frozen, module = "tenfuse._native")]
 pub(crate) struct Options(pub CompileOptions);
@@ -22,6 +24,12 @@ impl Options {
         let half = precision.and_then(DType::from_name);
         let options = half.into_iter().fold(options, CompileOptions::precision);
         Self(keep_f32.iter().fold(options, |options, name| options.keep_f32(name)))
+    }
+
+    fn tune(&self, seconds: f64, calls: Vec<Vec<(String, usize)>>, cache: bool) -> Self {
+        let budget = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+        let how = TuneOptions::new().budget(budget).cache(cache);
+        Self(self.0.clone().tune_with(&calls.iter().fold(how, |how, sizes| how.sizes(sizes))))
     }
 
     fn outlive_files(&self) -> Self {

@@ -50,6 +50,7 @@ from ._session_options import (
 from ._torch import from_torch
 from ._trace import Spec, trace
 from ._train import Trainer
+from ._tune import TuneOptions
 from ._var import Size, Var
 
 __version__ = _native.VERSION
@@ -85,6 +86,7 @@ __all__ = [
     "Spec",
     "State",
     "Trainer",
+    "TuneOptions",
     "UnsupportedError",
     "Var",
     "capi",

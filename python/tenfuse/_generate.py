@@ -17,6 +17,7 @@ from ._arrays import Array, kind, lend
 from ._errors import InputError
 from ._graph import Graph, as_path
 from ._module import compile_options, is_within, terms
+from ._tune import TuneOptions
 
 Chat: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Chat | Sequence[int] | Array
@@ -59,7 +60,7 @@ class Generator:
         model: A folder or "hf:OWNER/REPO", with an ONNX export that has a cache, or safetensors of
             the Llama family. To choose one export of several, name its file.
         quantize: "int8" or "int4".
-        target, threads, precision: As for `compile`.
+        target, threads, precision, tune: As for `compile`.
         revision: The branch, tag or commit of a model on the hub.
         graph: What replaces the folder's weights or decoder. A graph with a cache runs as it is.
             One without, such as a trained `Generator.graph`, lends its weights by name to a model
@@ -81,13 +82,14 @@ class Generator:
         graph: Graph | None = None,
         f32_weights: bool = False,
         progress: bool = True,
+        tune: bool | TuneOptions = False,
     ) -> None:
         if graph is not None and not isinstance(graph, Graph):
             raise InputError(f"graph must be a Graph or None, not {kind(graph)}")
         scheme, commit = _text("quantize", quantize), _text("revision", revision)
         self._native = _native.Generator(
             as_path(model),
-            compile_options(target, threads, None, precision),
+            compile_options(target, threads, None, precision, tune=tune),
             None if graph is None else graph._native,
             (scheme, commit, bool(f32_weights), bool(progress)),
             terms(None),

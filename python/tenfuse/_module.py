@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ from ._arrays import Array, kind, lend, receive
 from ._device import on_host, prepare, wrap
 from ._errors import Error, InputError
 from ._graph import Graph, Port, Source, as_path, load, signature
+from ._tune import TuneOptions, with_tuning
 
 T = TypeVar("T")
 
@@ -27,6 +29,7 @@ def compile(
     precision: str | None = None,
     *,
     keep_f32: Iterable[str] = (),
+    tune: bool | TuneOptions = False,
 ) -> Module:
     """Compile a model, once for every input size.
 
@@ -40,8 +43,10 @@ def compile(
         precision: "f16" or "bf16" for mixed precision. Inputs and outputs keep their types.
             The default is "f32", which mixes nothing, or what a `.tfx` file was saved with.
         keep_f32: The names of nodes and weights that mixed precision leaves alone.
+        tune: Whether to time other ways to run each contraction, and use those that clearly win.
+            Results may then differ in their last bits.
     """
-    options = compile_options(target, threads, opt_level, precision, keep_f32)
+    options = compile_options(target, threads, opt_level, precision, keep_f32, tune=tune)
     graph = graph_or_source if isinstance(graph_or_source, Graph) else load(graph_or_source)
     return Module(graph._native.compile(options), graph, (target, threads))
 
@@ -57,6 +62,8 @@ def compile_options(
     opt_level: int | None,
     precision: str | None = None,
     keep_f32: Iterable[str] = (),
+    *,
+    tune: bool | TuneOptions = False,
 ) -> _native.Options:
     """Check the arguments of `compile`."""
     if precision not in (None, "f16", "bf16", "f32"):
@@ -71,7 +78,7 @@ def compile_options(
         raise InputError(f"threads must be a positive integer or None, not {threads!r}")
     if opt_level is not None and not is_within(opt_level, 0, 3):
         raise InputError(f"opt_level must be 0, 1, 2 or 3, not {opt_level!r}")
-    return _native.Options(target, threads, opt_level, precision, kept)
+    return with_tuning(_native.Options(target, threads, opt_level, precision, kept), tune)
 
 
 class Module:
@@ -101,6 +108,12 @@ class Module:
     def device(self) -> str:
         """Where it runs, such as "cpu" or "cuda:0"."""
         return self._native.device
+
+    @property
+    def tuning(self) -> dict[str, Any] | None:
+        """What was timed and chosen, with every candidate's time, if it was tuned."""
+        report = self._native.tuning()
+        return None if report is None else dict(json.loads(report))
 
     def run(
         self,

@@ -12,6 +12,7 @@ from ._arrays import Array, kind, lend
 from ._errors import InputError
 from ._graph import Graph, Port, Source, as_path, ports
 from ._module import Profile, by_name, compile_options, mark_applied, terms
+from ._tune import TuneOptions
 from .optim import SGD, Adam, Constant, Group, Optimizer, Schedule
 
 Batch = Mapping[str, object]
@@ -50,6 +51,7 @@ class Trainer:
         target: As for `compile`.
         threads: As for `compile`.
         opt_level: As for `compile`.
+        tune: As for `compile`. It applies to the step, and not to `evaluate` or `predict`.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Trainer:
         target: str = "auto",
         threads: int | None = None,
         opt_level: int | None = None,
+        tune: bool | TuneOptions = False,
     ) -> None:
         if not isinstance(optimizer, (SGD, Adam)):
             raise InputError(f"the optimizer must be one of tenfuse.optim, not {kind(optimizer)}")
@@ -93,7 +96,7 @@ class Trainer:
         if loss is None:
             loss = graph.outputs[0].name if len(graph.outputs) == 1 else "loss"
         check_name("loss", loss)
-        options = compile_options(target, threads, opt_level, precision)
+        options = compile_options(target, threads, opt_level, precision, tune=tune)
         self._native = _native.Trainer(graph._native, loss, optimizer, settings, options)
         self._loss = loss
 

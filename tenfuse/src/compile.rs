@@ -1,6 +1,9 @@
 //! Driving a graph through the passes and a target.
 
+use std::collections::BTreeSet;
+
 use tenfuse_ir::graph::Precompiled;
+use tenfuse_ir::program::Program;
 use tenfuse_ir::{Claim, ErrorKind, Graph, Result, Target, Tensor, ensure, error};
 use tenfuse_passes::{Lowered, Pipeline, lower, update_in_place};
 use tenfuse_runtime::{Home, Machine};
@@ -8,7 +11,8 @@ use tenfuse_runtime::{Home, Machine};
 use crate::load::reading;
 use crate::module::{Engine, Module};
 use crate::targets::DeviceInfo;
-use crate::{CompileOptions, targets, weights};
+use crate::tune::{self, records};
+use crate::{CompileOptions, TuneOptions, targets, weights};
 
 /// Compiles a graph, once for all the sizes that its inputs allow.
 ///
@@ -28,8 +32,10 @@ pub fn compile(graph: &Graph, options: &CompileOptions) -> Result<Module> {
 
 fn compile_as_given(graph: &Graph, options: &CompileOptions) -> Result<Module> {
     let mut pipeline = options.pipeline(graph)?;
-    let target = targets::select(options)?;
+    let (target, options) = (targets::select(options)?, &mut options.clone());
     if graph.is_deferred() {
+        // Each variant is tuned when it is compiled, and may lack some of the symbolic sizes.
+        options.tune = options.tune.take().map(TuneOptions::lenient);
         let device = target.map(|target| target.load(&[])).transpose()?;
         let info = DeviceInfo::of(device.as_deref());
         return Module::new(
@@ -59,7 +65,19 @@ pub(crate) fn precompile(graph: &Graph, options: &CompileOptions) -> Result<Opti
     let target = targets::select_for_saving(options)?.filter(|_| !graph.is_deferred());
     let Some(target) = target else { return Ok(None) };
     let lowered = lower_for(&mut pipeline, graph, &target, options)?;
-    target.precompile(&lowered.program.kernels).map(Some)
+    let kernels = &lowered.program.kernels;
+    let mut precompiled = target.precompile(kernels)?;
+    // Other GPUs of the architecture run the default kernels, so tuned ones are saved besides those.
+    for machine in BTreeSet::from_iter(options.records.iter().map(|record| &record.machine)) {
+        let tuned = records::applied_as(machine, &options.records, kernels, &target);
+        let more = tuned.and_then(|tuned| target.precompile(&tuned).ok());
+        for binary in more.into_iter().flat_map(|more| more.binaries) {
+            if precompiled.binaries.iter().all(|known| known.source != binary.source) {
+                precompiled.binaries.push(binary);
+            }
+        }
+    }
+    Ok(Some(precompiled))
 }
 
 /// Prints one stage of compiling a graph.
@@ -85,9 +103,14 @@ fn print_stage(graph: &Graph, stage: &str, options: &CompileOptions) -> Result<S
     let target = target.ok_or_else(|| error!(Input, "the interpreter has no stage '{stage}'"))?;
     let legal = pipeline.legalize(&simplified, &*target)?;
     let fused = pipeline.fuse(&legal);
-    let program = || {
-        let program = lower(&fused, &*target).program;
-        program.verify().map(|()| program)
+    let program = || -> Result<Program> {
+        let mut program = lower(&fused, &*target).program;
+        program.verify()?;
+        let records = tune::settled(graph, options)?;
+        if let Some(tuned) = records::applied(&records, &program.kernels, &*target) {
+            program.kernels = tuned;
+        }
+        Ok(program)
     };
     Ok(match stage {
         "fused" => fused.to_string(),
@@ -143,13 +166,25 @@ fn evaluate(graph: &Graph, options: &CompileOptions) -> Result<Vec<Tensor>> {
     Ok(module.run(&[] as &[(&str, Tensor)])?.iter().map(|(_, x)| x.clone()).collect())
 }
 
-/// Compiles the kernels while the weights are packed.
-fn load(lowered: Lowered, target: &dyn Target, options: &CompileOptions) -> Result<Machine> {
+/// Compiles the kernels while the weights are packed, unless tuning needs the weights first.
+fn load(lowered: Lowered, target: &dyn Target, options: &mut CompileOptions) -> Result<Machine> {
     let Lowered { program, constants, .. } = lowered;
     program.verify()?;
     let pool = thread_pool(options)?;
-    let (device, constants) =
-        pool.join(|| target.load(&program.kernels), || weights::prepare(constants, target));
+    let pack = || weights::prepare(constants, target);
+    // Tuned kernels may need a compiler that is not here, where the default ones were saved.
+    let open = |options: &CompileOptions| {
+        let tuned = records::applied(&options.records, &program.kernels, target);
+        let tuned = tuned.and_then(|kernels| target.load(&kernels).ok());
+        tuned.map_or_else(|| target.load(&program.kernels), Ok)
+    };
+    let (device, constants) = if options.tune.is_some() {
+        let constants = pool.install(pack)?;
+        tune::tune(&program, &constants, target, options)?;
+        (pool.install(|| open(options)), Ok(constants))
+    } else {
+        pool.join(|| open(options), pack)
+    };
     let (device, mut constants) = (device?, constants?);
     if options.outlives_files && device.is_host() {
         constants.iter_mut().try_for_each(weights::detach)?;

@@ -40,6 +40,7 @@ mod targets;
 #[doc(hidden)]
 pub mod tfx;
 mod train;
+mod tune;
 mod variants;
 mod weights;
 
@@ -78,3 +79,4 @@ pub use tenfuse_runtime::{Collector, DeviceTensor};
 #[doc(hidden)]
 pub use train::Course;
 pub use train::{FitOptions, StepOptions, TrainOptions, Trainer, optim};
+pub use tune::{TuneOptions, Tuning};

@@ -17,7 +17,7 @@ use crate::options::Choice;
 use crate::outputs::{Outputs, Ports};
 use crate::targets::DeviceInfo;
 use crate::variants::{Variants, call};
-use crate::{CompileOptions, Profile, ProfileOptions, State, weights};
+use crate::{CompileOptions, Profile, ProfileOptions, State, Tuning, weights};
 
 /// A compiled model. Any number of threads may call it at once.
 ///
@@ -125,6 +125,16 @@ impl Module {
     /// The name and duration of each step of compiling it, in order.
     pub fn compile_times(&self) -> impl Iterator<Item = (&str, Duration)> {
         self.0.compile_times.iter().copied()
+    }
+
+    /// What was timed and chosen, if it was compiled with [`CompileOptions::tune`]. A deferred graph
+    /// and the interpreter have no report.
+    pub fn tuning(&self) -> Option<&Tuning> {
+        self.0.options.tuning.as_deref()
+    }
+
+    pub(crate) fn options(&self) -> &CompileOptions {
+        &self.0.options
     }
 
     /// Runs the model on named inputs. Those that are optional may be left out.

@@ -9,6 +9,7 @@ use tenfuse_passes::{Lowered, update_in_place};
 
 use crate::files::{Draft, io_error};
 use crate::load::reading;
+use crate::tune::{records, tune};
 use crate::{CompileOptions, compile, files, targets, weights};
 
 /// The header of `libtenfuse_rt.a`.
@@ -84,12 +85,21 @@ fn build(graph: &Graph, symbol: &str, options: &ObjectOptions) -> Result<Object>
     update_in_place(&mut program, &options.compile.updates);
     program.verify()?;
     let defaults = graph.inputs().iter().map(|input| input.default.clone()).collect();
-    compile::thread_pool(&options.compile)?.install(|| {
-        let packed: Vec<_> = constants.iter().map(|constant| constant.packing.is_some()).collect();
-        let constants = weights::prepare(constants, &target)?.into_iter().zip(packed).collect();
-        let stamp = Stamp::current(tenfuse_runtime::FINGERPRINT);
-        target.object(symbol, Contents { stamp, program, constants, defaults })
-    })
+    let pool = compile::thread_pool(&options.compile)?;
+    let packed: Vec<_> = constants.iter().map(|constant| constant.packing.is_some()).collect();
+    let constants = pool.install(|| weights::prepare(constants, &target))?;
+    // An object may be for any machine, so it gets this one's winners only if tuning is asked for.
+    if options.compile.tune.is_some() {
+        let mut options = options.compile.for_graph(graph);
+        let here = target.for_timing(targets::threads(&options)?)?;
+        tune(&program, &constants, &here, &mut options)?;
+        if let Some(tuned) = records::applied(&options.records, &program.kernels, &here) {
+            program.kernels = tuned;
+        }
+    }
+    let constants = constants.into_iter().zip(packed).collect();
+    let stamp = Stamp::current(tenfuse_runtime::FINGERPRINT);
+    pool.install(|| target.object(symbol, Contents { stamp, program, constants, defaults }))
 }
 
 fn symbol(path: &Path, name: Option<&str>) -> Result<String> {

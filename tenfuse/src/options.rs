@@ -3,9 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tenfuse_ir::graph::{Numerics, Precompiled};
+use tenfuse_ir::graph::{Numerics, Precompiled, Record};
 use tenfuse_ir::{DType, Graph, Result, Target};
 use tenfuse_passes::{Pipeline, Precision};
+
+use crate::{TuneOptions, Tuning};
 
 /// How to compile. The defaults are the best target present, every core, and every optimisation.
 ///
@@ -22,6 +24,11 @@ pub struct CompileOptions {
     /// The names of outputs, each with an input that it should overwrite when it is carried.
     pub(crate) updates: Vec<(String, String)>,
     pub(crate) outlives_files: bool,
+    pub(crate) tune: Option<TuneOptions>,
+    /// What tuning has chosen, from the graph's file and from compiling it.
+    pub(crate) records: Arc<[Record]>,
+    /// The report, in the options of a module that has been tuned.
+    pub(crate) tuning: Option<Arc<Tuning>>,
 }
 
 type CustomPass = dyn Fn(&Graph) -> Result<Graph> + Send + Sync;
@@ -43,6 +50,9 @@ impl Default for CompileOptions {
             custom_passes: Vec::new(),
             updates: Vec::new(),
             outlives_files: false,
+            tune: None,
+            records: Arc::default(),
+            tuning: None,
         }
     }
 }
@@ -121,6 +131,20 @@ impl CompileOptions {
         self
     }
 
+    /// Times the target's other ways to run each contraction, and uses those that clearly win. Results
+    /// may then differ in their last bits. The winners are kept in the cache folder, for the next
+    /// compilation that tunes, and in a saved `.tfx` file, which always uses them on the same machine.
+    #[must_use]
+    pub fn tune(self, tune: bool) -> Self {
+        Self { tune: tune.then(TuneOptions::new), ..self }
+    }
+
+    /// As [`CompileOptions::tune`], with a budget or the sizes to tune for.
+    #[must_use]
+    pub fn tune_with(self, options: &TuneOptions) -> Self {
+        Self { tune: Some(options.clone()), ..self }
+    }
+
     /// Runs a pass from another crate on each function, after the simplifying passes: see
     /// [`extend`](crate::extend). The interpreter runs no passes.
     #[must_use]
@@ -149,7 +173,9 @@ impl CompileOptions {
     pub(crate) fn for_graph(&self, graph: &Graph) -> Self {
         let Some(saved) = graph.extras() else { return self.clone() };
         let numerics = self.numerics.or(&saved.numerics);
-        Self { numerics, precompiled: saved.precompiled.clone(), ..self.clone() }
+        // Records that are here already include the file's.
+        let records = if self.records.is_empty() { &saved.records } else { &self.records }.clone();
+        Self { numerics, precompiled: saved.precompiled.clone(), records, ..self.clone() }
     }
 
     /// The passes that these options choose for a graph.
@@ -175,6 +201,7 @@ impl fmt::Debug for CompileOptions {
             .field("threads", &self.threads)
             .field("arch", &self.arch)
             .field("numerics", &self.numerics)
+            .field("tune", &self.tune)
             .finish()
     }
 }

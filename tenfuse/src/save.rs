@@ -13,7 +13,7 @@ use crate::CompileOptions;
 use crate::compile::precompile;
 use crate::files::{self, Draft, io_error};
 use crate::load::reading;
-use crate::tfx;
+use crate::{tfx, tune};
 
 /// Writes a graph, in the format that its name ends in:
 ///
@@ -34,7 +34,7 @@ pub fn save(graph: &Graph, path: impl AsRef<Path>) -> Result<()> {
 }
 
 /// Writes a `.tfx` file with the options that affect results, which become the defaults for
-/// compiling it.
+/// compiling it. If they [tune](CompileOptions::tune), the winners go in it too.
 ///
 /// If the options name the CUDA target or an architecture, the file also gets compiled kernels.
 /// That takes NVRTC but no GPU, and a host that has such a GPU then needs only its driver.
@@ -69,11 +69,12 @@ fn extras(graph: &Graph, options: &CompileOptions) -> Result<Extras> {
         Unsupported,
         "a custom pass cannot be saved; save the graph, and give the pass when compiling it"
     );
-    let options = options.for_graph(graph);
+    let mut options = options.for_graph(graph);
+    options.records = tune::settled(graph, &options)?;
     Ok(Extras {
         precompiled: precompile(graph, &options)?.map(Arc::new).or(options.precompiled),
         numerics: options.numerics,
-        records: Arc::default(),
+        records: options.records,
         onnx: graph.extras().and_then(|extras| extras.onnx.clone()),
     })
 }

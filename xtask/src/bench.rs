@@ -22,14 +22,18 @@ const LORA: &str = "lora";
 /// The script for generating text.
 const GENERATE: &str = "generate";
 
+/// Tuning against the defaults.
+const TUNE: &str = "tune";
+
 /// What to race.
 #[derive(clap::Args)]
 pub struct Options {
     /// Only these models, or MODEL:CASE, and no other workloads; with --only, patterns of names
     cases: Vec<String>,
     /// Only the layers or the operators, which need no models, only what is quantised, only the
-    /// back end of torch.compile, only fine-tuning with adapters, or only generating text
-    #[arg(long, value_name = "SUITE", value_parser = [SUITES[0], SUITES[1], QUANTIZED, PYTORCH, LORA, GENERATE])]
+    /// back end of torch.compile, only fine-tuning with adapters, only generating text, or only
+    /// the gain from tuning
+    #[arg(long, value_name = "SUITE", value_parser = [SUITES[0], SUITES[1], QUANTIZED, PYTORCH, LORA, GENERATE, TUNE])]
     only: Option<String>,
     /// How many turns each engine takes on each case
     #[arg(long, default_value_t = 21)]
@@ -82,11 +86,15 @@ pub fn run(options: &Options) -> Result<()> {
         Some(LORA) => return shell::run(&mut python(&["bench/lora.py"])),
         Some(GENERATE) => return shell::run(&mut python(&["bench/generate.py"])),
         Some(QUANTIZED) => return quantized(),
+        Some(TUNE) | None => {}
         Some(name) => return suite(name),
-        None => {}
     }
     let models = options.cases.iter().filter_map(|case| case.split(':').next());
     shell::run(python(&["bench/zoo.py"]).args(models))?;
+    let tune = || shell::run(python(&["bench/tune.py"]).args(&options.cases));
+    if options.only.is_some() {
+        return tune();
+    }
 
     let (all, one) = (home.join("all-threads.json"), home.join("one-thread.json"));
     for (out, threads) in [(&all, &[][..]), (&one, &["--threads", "1"])] {
@@ -104,6 +112,7 @@ pub fn run(options: &Options) -> Result<()> {
         pytorch()?;
         shell::run(&mut python(&["bench/lora.py"]))?;
         shell::run(&mut python(&["bench/generate.py"]))?;
+        tune()?;
     }
     Ok(())
 }

@@ -14,17 +14,19 @@ from .._module import Module, compile_options
 _MOST_PARTS = 8
 
 
-def standalone(graph: Graph, target: str, threads: int | None, level: int | None) -> Module:
+def standalone(
+    graph: Graph, target: str, threads: int | None, level: int | None, tune: bool
+) -> Module:
     """Compile a module whose calls do not depend on the model's files."""
-    options = compile_options(target, threads, level).outlive_files()
+    options = compile_options(target, threads, level, tune=tune).outlive_files()
     return Module(graph._native.compile(options), graph, (target, threads))
 
 
 class Programs:
     """A whole module, and the parts of it that calls have asked for."""
 
-    def __init__(self, whole: Module, level: int | None) -> None:
-        self.whole = whole
+    def __init__(self, whole: Module, level: int | None, tune: bool = False) -> None:
+        self.whole, self.tune = whole, tune
         self._level = level
         # Replaced and never changed, so that calls read it without the lock.
         self._modules = {frozenset(port.name for port in whole.outputs): whole._native}
@@ -33,10 +35,10 @@ class Programs:
     def __reduce__(self) -> tuple[object, ...]:
         return Programs, (self.whole, self._level)
 
-    def on(self, target: str) -> Programs:
+    def on(self, target: str, tune: bool) -> Programs:
         """The same model on another target."""
         graph, threads = Graph(self.whole._native.graph()), self.whole._place[1]
-        return Programs(standalone(graph, target, threads, self._level), self._level)
+        return Programs(standalone(graph, target, threads, self._level, tune), self._level, tune)
 
     def giving(self, names: Iterable[str]) -> _native.Module:
         """A module with these outputs, and if possible no others."""
@@ -57,7 +59,8 @@ class Programs:
     def _compile(self, names: frozenset[str]) -> _native.Module:
         try:
             part = Graph(self.whole._native.graph().with_outputs(list(names)))
-            return standalone(part, self.whole.device, self.whole._place[1], self._level)._native
+            threads = self.whole._place[1]
+            return standalone(part, self.whole.device, threads, self._level, self.tune)._native
         except (FileError, InputError, OutOfMemoryError):
             # The whole module still works if the files have changed, if saved options name a node
             # that the part lacks, or if there is no room for more weights.

@@ -18,9 +18,10 @@ CUDA = "CUDAExecutionProvider"
 ProviderOptions: TypeAlias = Mapping[str, object]
 Provider: TypeAlias = "str | tuple[str, ProviderOptions]"
 
-# All but CUDA's `device_id` tune ONNX Runtime's own allocators and libraries, and have no effect.
+# All but `tune` and CUDA's `device_id` are for ONNX Runtime's own allocators and libraries, and
+# have no effect.
 _PROVIDER_OPTIONS = {
-    CPU: {"arena_extend_strategy", "device_id", "enable_cpu_mem_arena", "use_arena"},
+    CPU: {"arena_extend_strategy", "device_id", "enable_cpu_mem_arena", "tune", "use_arena"},
     CUDA: {
         "arena_extend_strategy",
         "cudnn_conv1d_pad_to_nc1d",
@@ -30,6 +31,7 @@ _PROVIDER_OPTIONS = {
         "do_copy_in_default_stream",
         "gpu_mem_limit",
         "prefer_nhwc",
+        "tune",
     },
 }
 
@@ -73,6 +75,14 @@ def choose_target(
             raise UnsupportedError("use_deterministic_compute is supported only on the CPU")
         return target, options
     return "cpu", {}
+
+
+def tunes(options: ProviderOptions) -> bool:
+    """Whether a provider's options ask for tuning. ONNX Runtime takes such a flag as text too."""
+    value = str(options.get("tune", False)).lower()
+    if value not in ("0", "1", "false", "true"):
+        raise InputError(f"the option 'tune' must be true or false, not {options['tune']!r}")
+    return value in ("1", "true")
 
 
 def _with_options(providers: object, options: object) -> list[tuple[str, ProviderOptions]]:

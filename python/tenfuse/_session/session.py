@@ -20,7 +20,7 @@ from .binding import IOBinding
 from .faults import translated
 from .profiling import Recorder
 from .programs import Programs, standalone
-from .providers import Provider, ProviderOptions, choose_target, in_use
+from .providers import Provider, ProviderOptions, choose_target, in_use, tunes
 from .signature import ModelMetadata, NodeArg, Signature, require_name
 from .values import OrtValue
 
@@ -72,8 +72,8 @@ class InferenceSession:
             )
             self._listed = about.pop("output_names")
             self._metadata = ModelMetadata(**about)
-            threads, level = options._threads(), options._opt_level()
-            self._use(Programs(standalone(graph, target, threads, level), level), given)
+            threads, level, tune = options._threads(), options._opt_level(), tunes(given)
+            self._use(Programs(standalone(graph, target, threads, level, tune), level, tune), given)
             if self._recorder:
                 self._recorder.add_span("session_initialization", 0)
 
@@ -266,9 +266,10 @@ class InferenceSession:
         """Choose the providers afresh. A move to another device needs the model's files."""
         with translated:
             target, given = choose_target(providers, provider_options, self._sess_options)
-            programs = self._programs
+            programs, tune = self._programs, tunes(given)
             stays = target in (programs.whole.device, programs.whole._place[0])
-            self._use(programs if stays else programs.on(target), given)
+            stays = stays and tune == programs.tune
+            self._use(programs if stays else programs.on(target, tune), given)
 
     def disable_fallback(self) -> None:
         """Do nothing: a call that fails is never tried again on another provider."""

@@ -20,7 +20,7 @@ from .._errors import InputError, UnsupportedError
 from .serialize import target_name
 from .split import Roles, Split
 
-_DEFAULTS = {"freeze": False, "fallback": True}
+_DEFAULTS = {"freeze": False, "fallback": True, "tune": False}
 _SEEN = "tenfuse.seen"
 _warned: set[str] = set()
 
@@ -41,7 +41,8 @@ def backend(
                 f"tenfuse's options are the bools {list(_DEFAULTS)}, not {name}={value!r}"
             )
     chosen = _DEFAULTS | dict(options or {})
-    compiler = partial(_compile, freeze=bool(chosen["freeze"]), fallback=bool(chosen["fallback"]))
+    freeze, fallback, tune = (bool(chosen[name]) for name in ("freeze", "fallback", "tune"))
+    compiler = partial(_compile, freeze=freeze, fallback=fallback, tune=tune)
     compiled: Callable[..., Any] = aot_autograd(
         inference_compiler=partial(compiler, kind="inference"),
         fw_compiler=partial(compiler, kind="forward"),
@@ -88,11 +89,17 @@ def _unchanging(example_inputs: Sequence[Any], kind: str) -> list[int]:
 
 
 def _compile(
-    module: GraphModule, example_inputs: Sequence[Any], *, kind: str, freeze: bool, fallback: bool
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    kind: str,
+    freeze: bool,
+    fallback: bool,
+    tune: bool,
 ) -> Any:
     frozen = _unchanging(example_inputs, kind) if freeze and kind != "backward" else []
     seen = module.meta.get(_SEEN) if kind == "forward" else None
-    split = Split(module, Roles(frozen=frozen, seen=seen, is_backward=kind == "backward"))
+    split = Split(module, Roles(frozen=frozen, seen=seen, is_backward=kind == "backward"), tune)
     if split.refused and not fallback:
         listed = ", ".join(f"{name} ({reason})" for name, reason in split.refused.items())
         raise UnsupportedError(f"tenfuse cannot compile {listed}, and the fallback is off")

@@ -16,6 +16,7 @@ from torch.fx import Node
 from .. import _native
 from .._device import current_stream
 from .._module import compile_options, terms
+from .._tune import TuneOptions
 from .frozen import Frozen, can_be_watched
 from .gpu import as_gpu_tensor, borrow, first_gpu
 from .layout import NAMES, Order, as_tensor, inverse, lend, order_of
@@ -79,6 +80,7 @@ class Region:
     Args:
         frozen: The inputs that may be taken for constants. Each set of them is compiled for itself.
         unseen: The outputs that only tenfuse will read, and so may have any layout.
+        tune: Whether to tune for the sizes of the call that compiles.
     """
 
     def __init__(
@@ -88,7 +90,10 @@ class Region:
         outputs: Sequence[Node],
         frozen: Collection[Node],
         unseen: Collection[Node],
+        *,
+        tune: bool,
     ) -> None:
+        self._tune = tune
         self.__name__ = "tenfuse"
         self._inputs, self._nodes, self._outputs = inputs, nodes, outputs
         self._frozen = [at for at, node in enumerate(inputs) if node in frozen]
@@ -157,7 +162,8 @@ class Region:
             for at, node in enumerate(self._inputs)
             if at not in constants
         ]
-        compiled = self._modules[key] = _Compiled(graph, slots, frozen, self._gpu)
+        tune = TuneOptions(sizes=_sizes(graph, slots, args)) if self._tune else False
+        compiled = self._modules[key] = _Compiled(graph, slots, frozen, self._gpu, tune)
         return compiled
 
 
@@ -194,16 +200,24 @@ class _Slot:
         return self.name, NAMES[self.number], array.shape, array
 
 
+def _sizes(graph: _native.Graph, slots: list[_Slot], args: Sequence[Any]) -> dict[str, int]:
+    """The values that a call gives the graph's symbolic sizes."""
+    declared = {name: shape for name, _, shape, _ in graph.ports()[0]}
+    given = (slot.lend(args[slot.position]) for slot in slots)
+    pairs = (x for name, _, shape, _ in given for x in zip(declared[name], shape, strict=True))
+    return {name: size for name, size in pairs if isinstance(name, str) and name.isidentifier()}
+
+
 class _Compiled:
     def __init__(
-        self, graph: _native.Graph, slots: list[_Slot], frozen: Frozen, gpu: str | None
+        self, graph: _native.Graph, slots: list[_Slot], frozen: Frozen, gpu: str | None, tune: bool | TuneOptions
     ) -> None:
         self.frozen = frozen
         self._on_host = [slot for slot in slots if not slot.is_on_gpu]
         self._on_gpu = [slot for slot in slots if slot.is_on_gpu]
         self._draws = any(port[0] == _native.DRAW for port in graph.ports()[0])
         self._team = None if gpu else _TEAM
-        options = compile_options(gpu or "cpu", torch.get_num_threads(), None)
+        options = compile_options(gpu or "cpu", torch.get_num_threads(), None, tune=tune)
         self._module = self._team.compile(graph, options) if self._team else graph.compile(options)
 
     def run(

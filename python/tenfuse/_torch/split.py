@@ -92,8 +92,8 @@ def _reading_storage(node: Node) -> list[Node]:
 class Split:
     """A graph in which each node has been given to tenfuse or to PyTorch."""
 
-    def __init__(self, module: GraphModule, roles: Roles) -> None:
-        self._module, self._roles = module, roles
+    def __init__(self, module: GraphModule, roles: Roles, tune: bool) -> None:
+        self._module, self._roles, self._tune = module, roles, tune
         self._nodes = [node for node in module.graph.nodes if node.op == "call_function"]
         self._output = module.graph.output_node()
         by_name = {node.name: node for node in self._nodes}
@@ -156,7 +156,8 @@ class Split:
             )
             outputs = [x for x in nodes if x in self._outside and not _is_replayed(x)]
             outputs = [x for x in outputs if value_of(x) is not None]
-            self._regions[stage] = Region(inputs, nodes, outputs, frozen, unseen), inputs, outputs
+            region = Region(inputs, nodes, outputs, frozen, unseen, tune=self._tune)
+            self._regions[stage] = region, inputs, outputs
 
     def module(self) -> GraphModule:
         """The graph with a call in place of each region."""

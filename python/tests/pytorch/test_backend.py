@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import json
 import subprocess
 import sys
 import warnings
@@ -343,6 +344,14 @@ def test_gradients_and_complex_numbers_pass_through_a_fallback():
 def test_a_wrong_option_is_refused(options):
     with pytest.raises(Exception, match="tenfuse's options are"):
         compiled(torch.neg, **options)(torch.ones(1))
+
+
+def test_tuning_is_for_the_sizes_of_the_first_call(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENFUSE_CACHE", str(tmp_path))
+    a, b = torch.randn(37, 8), torch.randn(8, 24)
+    assert_close(compiled(torch.mm, dynamic=True, tune=True)(a, b), a @ b)
+    [machine] = json.loads((tmp_path / "tuning.json").read_text())
+    assert {size for _, size in machine["choices"][0]["sizes"]} == {37, 8, 24}
 
 
 def test_an_index_out_of_range_is_an_error():

@@ -2,10 +2,14 @@
 
 use std::path::PathBuf;
 
-use crate::{CompileOptions, DType, GroupBy, RunOptions, Scheme};
+use crate::{CompileOptions, DType, Graph, GroupBy, RunOptions, Scheme, TuneOptions};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use tenfuse_ir::graph::Given;
 use tenfuse_passes::Pipeline;
+
+use super::inputs::Inputs;
+use super::tune::Tune;
 
 const STAGES: [&str; 12] = [
     "graph",
@@ -91,6 +95,9 @@ pub enum Command {
         output: Option<PathBuf>,
         #[command(flatten)]
         object: Object,
+        /// With --tune: a symbolic size to tune for
+        #[arg(long, value_name = "NAME=N", value_parser = named::<usize>, requires = "tune")]
+        dim: Vec<(String, usize)>,
     },
     /// Write a model with its gradients as further outputs, named d{OUTPUT}_d{NAME}
     Grad {
@@ -189,6 +196,8 @@ pub struct Model {
     /// Print the time of each compiler pass to standard error
     #[arg(long)]
     pub time_passes: bool,
+    #[command(flatten)]
+    tune: Tune,
 }
 
 /// The choices that only an object file has.
@@ -245,9 +254,23 @@ impl Call {
         let bytes = self.memory_limit.map(|mib| mib.saturating_mul(1 << 20));
         bytes.into_iter().fold(RunOptions::new(), RunOptions::memory_limit)
     }
+
+    /// The options, which with `--tune` are for the sizes of these inputs.
+    pub fn options(&self, graph: &Graph, inputs: &Inputs) -> CompileOptions {
+        let sizes = Given::default().with(inputs).sizes(&graph.input_ports());
+        let sizes = Vec::from_iter(sizes.into_iter().map(|(name, size)| (name, size as usize)));
+        self.model.tune.add_to(self.model.options(), |tune| tune.sizes(&sizes).lenient())
+    }
 }
 
 impl Model {
+    /// The options, which with `--tune` are for these sizes, or for guessed ones if there are none.
+    pub fn options_at(&self, sizes: &[(String, usize)]) -> CompileOptions {
+        let sized = |tune: TuneOptions| if sizes.is_empty() { tune } else { tune.sizes(sizes) };
+        self.tune.add_to(self.options(), sized)
+    }
+
+    /// The options, apart from tuning.
     pub fn options(&self) -> CompileOptions {
         let options = CompileOptions::new().target(&self.target);
         let options = self.opt_level.into_iter().fold(options, CompileOptions::opt_level);
@@ -269,7 +292,7 @@ fn named<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(St
     Ok((name.into(), value.parse().map_err(|cause: T::Err| cause.to_string())?))
 }
 
-fn seconds(text: &str) -> Result<f64, String> {
+pub fn seconds(text: &str) -> Result<f64, String> {
     let seconds = text.parse().ok().filter(|seconds| (0.0..1e9).contains(seconds));
     seconds.ok_or("expected a number of seconds".into())
 }

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::{
-    GradOptions, Graph, GroupBy, HardwareCounters, LoadOptions, Module, ObjectOptions,
-    ProfileOptions, QuantizeOptions, Scheme, TrainOptions, Trainer, files, optim,
+    CompileOptions, GradOptions, Graph, GroupBy, HardwareCounters, LoadOptions, Module,
+    ObjectOptions, ProfileOptions, QuantizeOptions, Scheme, TrainOptions, Trainer, files, optim,
 };
 use anyhow::{Context, Result, bail, ensure};
 use clap::CommandFactory;
@@ -30,8 +30,9 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
             None => check(&call, out),
         },
         Command::Inspect { call } => inspect(&open_model(&call.model)?, &call, out),
-        Command::Compile { model, emit: Some(emit), output, object } if emit == "object" => {
-            write_object(&model, &output.expect("the grammar requires it"), &object)
+        Command::Compile { model, emit: Some(emit), output, object, dim } if emit == "object" => {
+            let path = output.expect("the grammar requires it");
+            write_object(&model, &model.options_at(&dim), &path, &object)
         }
         Command::Compile { object, .. }
             if [&object.name, &object.cpu, &object.train].iter().any(|it| it.is_some()) =>
@@ -39,11 +40,11 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
             let kind = clap::error::ErrorKind::ArgumentConflict;
             Cli::command().error(kind, "--name, --cpu and --train need --emit object").exit()
         }
-        Command::Compile { model, emit: None, output, .. } => {
-            save(&model, &output.expect("the grammar requires it"))
+        Command::Compile { model, emit: None, output, dim, .. } => {
+            save(&model, &model.options_at(&dim), &output.expect("the grammar requires it"))
         }
-        Command::Compile { model, emit: Some(emit), output, .. } => {
-            print_stage(&model, &emit, output.as_deref(), out)
+        Command::Compile { model, emit: Some(emit), output, dim, .. } => {
+            print_stage(&model, &model.options_at(&dim), &emit, output.as_deref(), out)
         }
         Command::Grad { model, of, wrt, cotangent, output } => {
             let options = cotangent.iter().fold(GradOptions::new(), |all, x| all.cotangent(x));
@@ -90,8 +91,8 @@ fn quantize_options(graph: &Graph, model: &Model) -> Result<QuantizeOptions> {
     Ok(options.calibration(samples.collect::<Result<Vec<_>>>()?))
 }
 
-fn compile(graph: &Graph, model: &Model) -> Result<Module> {
-    let module = crate::compile(graph, &model.options());
+fn compile(graph: &Graph, model: &Model, options: &CompileOptions) -> Result<Module> {
+    let module = crate::compile(graph, options);
     let module = module.with_context(|| format!("compiling {}", model.source.path.display()))?;
     for (name, time) in module.compile_times().filter(|_| model.time_passes) {
         note(format_args!("{:9.2} ms  {name}", milliseconds(time)));
@@ -102,7 +103,7 @@ fn compile(graph: &Graph, model: &Model) -> Result<Module> {
 fn prepare(call: &Call) -> Result<(Module, Inputs)> {
     let graph = open_model(&call.model)?;
     let inputs = inputs::gather(&graph, call)?;
-    Ok((compile(&graph, &call.model)?, inputs))
+    Ok((compile(&graph, &call.model, &call.options(&graph, &inputs))?, inputs))
 }
 
 fn run(call: &Call, output: Option<&Path>, out: &mut dyn Write) -> Result<()> {
@@ -149,7 +150,8 @@ fn profile(
 
 fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
     let graph = open_model(&call.model)?;
-    let comparison = crate::check(&graph, &inputs::gather(&graph, call)?, &call.model.options())?;
+    let inputs = inputs::gather(&graph, call)?;
+    let comparison = crate::check(&graph, &inputs, &call.options(&graph, &inputs))?;
     for (name, error) in &comparison.errors {
         writeln!(out, "{}: relative error {error:.1e}", printable(name))?;
     }
@@ -165,7 +167,8 @@ fn check(call: &Call, out: &mut dyn Write) -> Result<()> {
 fn check_quantized(call: &Call, scheme: Scheme, out: &mut dyn Write) -> Result<()> {
     let graph = open(&call.model.source)?;
     let quantizing = quantize_options(&graph, &call.model)?.run_options(&call.limits());
-    let (inputs, options) = (inputs::gather(&graph, call)?, call.model.options());
+    let inputs = inputs::gather(&graph, call)?;
+    let options = call.options(&graph, &inputs);
     Ok(write!(out, "{}", crate::check_quantized(&graph, scheme, &quantizing, &inputs, &options)?)?)
 }
 
@@ -179,7 +182,7 @@ fn bench(call: &Call, seconds: f64, json: bool, out: &mut dyn Write) -> Result<(
     let opened = opening.elapsed();
     let inputs = inputs::gather(&graph, call)?;
     let compiling = Instant::now();
-    let module = compile(&graph, &call.model)?;
+    let module = compile(&graph, &call.model, &call.options(&graph, &inputs))?;
     drop(graph);
     module.run_with(&inputs, &call.limits())?;
     let first_result = milliseconds(opened + compiling.elapsed());
@@ -220,24 +223,28 @@ fn peak_rss_mib() -> Option<f64> {
     Some(kib.parse::<f64>().ok()? / 1024.0)
 }
 
-fn save(model: &Model, path: &Path) -> Result<()> {
+fn save(model: &Model, options: &CompileOptions, path: &Path) -> Result<()> {
     match files::extension(path).as_str() {
         "tfx" => {}
-        "onnx" => return export(model, path),
+        "onnx" => return export(model, options, path),
         _ => bail!("{}: a model's name must end in .tfx or .onnx", path.display()),
     }
-    let (graph, options) = (open_model(model)?, model.options());
+    let graph = open_model(model)?;
     // Kernels for a GPU are compiled as they are saved, and the GPU need not be here.
-    if crate::targets::select_for_saving(&options)?.is_some() {
-        return Ok(crate::save_with(&graph, path, &options)?);
+    if crate::targets::select_for_saving(options)?.is_some() {
+        return Ok(crate::save_with(&graph, path, options)?);
     }
-    Ok(compile(&graph, model)?.save(path)?)
+    Ok(compile(&graph, model, options)?.save(path)?)
 }
 
-fn export(model: &Model, path: &Path) -> Result<()> {
+fn export(model: &Model, options: &CompileOptions, path: &Path) -> Result<()> {
     ensure_other(&model.source.path, path)?;
-    let is_mixed = model.options().numerics.precision.is_some_and(|dtype| dtype.is_half());
+    let is_mixed = options.numerics.precision.is_some_and(|dtype| dtype.is_half());
     ensure!(!is_mixed, "ONNX cannot record --precision; leave it out, or write a .tfx file");
+    ensure!(
+        options.tune.is_none(),
+        "ONNX cannot record --tune; leave it out, or write a .tfx file"
+    );
     save_graph(&open_model(model)?, path)
 }
 
@@ -249,14 +256,19 @@ fn save_graph(graph: &Graph, path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Write) -> Result<()> {
+fn print_stage(
+    model: &Model,
+    options: &CompileOptions,
+    stage: &str,
+    path: Option<&Path>,
+    out: &mut dyn Write,
+) -> Result<()> {
     let mut graph = open_model(model)?;
-    let options = model.options();
     let Some(path) = path else {
-        return Ok(out.write_all(crate::emit(&graph, stage, &options)?.as_bytes())?);
+        return Ok(out.write_all(crate::emit(&graph, stage, options)?.as_bytes())?);
     };
     ensure_other(&model.source.path, path)?;
-    let text = crate::emit(&graph, stage, &options)?;
+    let text = crate::emit(&graph, stage, options)?;
     match stage {
         "graph" => {}
         "optimized" => graph = options.pipeline(&graph)?.simplify(&graph)?,
@@ -265,8 +277,13 @@ fn print_stage(model: &Model, stage: &str, path: Option<&Path>, out: &mut dyn Wr
     Ok(crate::save::save_text(&graph, path)?)
 }
 
-fn write_object(model: &Model, path: &Path, object: &Object) -> Result<()> {
-    let options = ObjectOptions::new().compile_options(&model.options());
+fn write_object(
+    model: &Model,
+    compile: &CompileOptions,
+    path: &Path,
+    object: &Object,
+) -> Result<()> {
+    let options = ObjectOptions::new().compile_options(compile);
     let options = object.name.iter().fold(options, |options, name| options.name(name));
     let options = object.cpu.iter().fold(options, |options, cpu| options.cpu(cpu));
     let graph = open_model(model)?;
@@ -276,7 +293,7 @@ fn write_object(model: &Model, path: &Path, object: &Object) -> Result<()> {
         Method::Adam => optim::Adam::new(object.learning_rate).into(),
         Method::Adamw => optim::Adam::adamw(object.learning_rate).into(),
     };
-    let training = TrainOptions::new().compile_options(&model.options());
+    let training = TrainOptions::new().compile_options(compile);
     let training = object.parameters.iter().fold(training, |all, names| all.parameters(names));
     let half = model.precision.filter(|dtype| dtype.is_half());
     let training = half.into_iter().fold(training, TrainOptions::precision);

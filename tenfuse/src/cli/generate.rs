@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 
+use super::tune::Tune;
 use super::{args, note};
 use crate::{
     CompileOptions, DType, ErrorKind, Finish, GenerateOptions, Generator, GeneratorOptions,
@@ -75,6 +76,8 @@ pub struct Request {
     /// The branch, tag or commit of an hf: model [default: main]
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
+    #[command(flatten)]
+    tune: Tune,
 }
 
 fn within(least: f64, most: f64) -> impl Fn(&str) -> Result<f64, &'static str> + Clone {
@@ -91,6 +94,7 @@ impl Request {
         let compile = CompileOptions::new().target(&self.target);
         let compile = self.threads.into_iter().fold(compile, CompileOptions::threads);
         let compile = self.precision.into_iter().fold(compile, CompileOptions::precision);
+        let compile = self.tune.add_to(compile, |guessing| guessing);
         let options = GeneratorOptions::new().compile_options(&compile).progress(true);
         let options = self.quantize.into_iter().fold(options, GeneratorOptions::quantize);
         let options = self.revision.iter().fold(options, |all, name| all.revision(name));

@@ -141,13 +141,7 @@ fn program(graph: &Graph, call: &Call) -> Result<Program> {
 
 /// The bytes of the arena and of the outputs, as far as the inputs' shapes decide them.
 fn memory(program: &Function, mut sizes: Bindings) -> Result<(usize, usize)> {
-    // In an ordinary call, a cache's capacity is its length.
-    for append in &program.appends {
-        let ports = [&program.inputs[append.input], &program.outputs[append.output]];
-        for (capacity, port) in append.capacities.iter().zip(ports) {
-            sizes.set(capacity, sizes.evaluate(&port.ty.shape[append.axis])?);
-        }
-    }
+    crate::tune::set_capacities(program, &mut sizes)?;
     let (mut arena, mut outputs) = (Size::ZERO, Size::ZERO);
     for instr in program.code.iter().take_while(|instr| !instr.action.is_barrier()) {
         match &instr.action {

@@ -9,6 +9,7 @@ mod inputs;
 mod inspect;
 #[cfg(unix)]
 mod signals;
+mod tune;
 
 use std::ffi::OsString;
 use std::fmt::Display;

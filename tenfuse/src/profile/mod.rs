@@ -5,6 +5,8 @@ mod groups;
 mod hardware;
 mod rows;
 
+pub(crate) use self::rows::operations;
+
 use std::time::Duration;
 
 use tenfuse_ir::{Origin, PeakRates, Result, RunOptions, Tensor, TensorType, error};

@@ -144,7 +144,8 @@ fn work(
     Ok((value(operations(kernel)), bytes))
 }
 
-fn operations(kernel: &Kernel) -> Size {
+/// The operations of one launch, of which a multiply-add is two.
+pub(crate) fn operations(kernel: &Kernel) -> Size {
     let points = |axes: u64| -> Size {
         let along = kernel.axes.iter().enumerate().filter(|(axis, _)| axes >> axis & 1 != 0);
         along.map(|(_, axis)| &axis.extent).product()

@@ -21,6 +21,7 @@ use tenfuse_ir::{DType, Error, Graph, Result, Tensor, bail, error, limits, text}
 use self::container::Contents;
 pub use self::container::MAGIC;
 use crate::files;
+use crate::tune::records;
 
 const PRODUCER: &str = concat!("tenfuse ", env!("CARGO_PKG_VERSION"));
 
@@ -62,6 +63,9 @@ pub(crate) fn contents(graph: &Graph, extras: &Extras) -> Result<Contents> {
         manifest["cuda"] =
             json!({"arch": Arch(precompiled.arch).to_string(), "programs": programs});
     }
+    if !extras.records.is_empty() {
+        manifest["tuning"] = records::to_json(&extras.records);
+    }
     contents.finish(manifest.to_string().as_bytes())
 }
 
@@ -89,12 +93,8 @@ pub(crate) fn read(file: Bytes) -> Result<Graph> {
     // Kernels from another version are ignored, since it may launch the same source in another way,
     // or compile it with other options.
     let kernels = sections.kernels(&manifest["cuda"]).filter(|_| manifest["producer"] == PRODUCER);
-    Ok(graph.with_extras(Extras {
-        numerics,
-        precompiled: kernels.map(Arc::new),
-        onnx,
-        records: Arc::default(),
-    }))
+    let records = records::from_json(&manifest["tuning"]).into();
+    Ok(graph.with_extras(Extras { numerics, precompiled: kernels.map(Arc::new), onnx, records }))
 }
 
 fn parse(source: &str, tensors: &FxHashMap<String, Tensor>) -> Result<Graph> {

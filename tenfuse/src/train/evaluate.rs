@@ -45,7 +45,8 @@ impl Trainer {
         inputs: &[(impl AsRef<str>, Tensor)],
         is_part: bool,
     ) -> Result<&Module> {
-        let options = self.model.recipe.compile_options();
+        // This compiles after every step, which is too often to tune.
+        let options = self.model.recipe.compile_options().tune(false);
         if !is_part {
             let module = match self.evaluator.whole.take() {
                 Some(module) => module,

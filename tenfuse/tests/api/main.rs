@@ -25,6 +25,7 @@ mod process;
 mod profile;
 mod quantize;
 mod tfx;
+mod tune;
 
 use tenfuse::{CompileOptions, Graph};
 
