@@ -17,6 +17,7 @@ use crate::{code, compile, contractions, routines};
 #[derive(Debug)]
 pub struct CudaTarget {
     config: Config,
+    ordinal: usize,
     gpu: Option<Gpu>,
     /// Machine code for this architecture, which may be of other kernels.
     earlier: Option<Arc<Precompiled>>,
@@ -51,7 +52,7 @@ impl CudaTarget {
             _ => compilable()?,
         };
         let earlier = earlier.filter(|earlier| Arch(earlier.arch) == arch);
-        Ok(Self { config: Config { arch, tf32 }, gpu: Some(gpu), earlier })
+        Ok(Self { config: Config { arch, tf32 }, ordinal, gpu: Some(gpu), earlier })
     }
 
     /// A target that only prints and precompiles code, and needs no GPU. Without an `arch` it takes that of device
@@ -65,7 +66,7 @@ impl CudaTarget {
         let own = || Self::new(ordinal, None, tf32, earlier.clone());
         let arch = arch.unwrap_or_else(|| own().map_or(Arch::DEFAULT, |own| own.config.arch));
         let earlier = earlier.filter(|earlier| Arch(earlier.arch) == arch);
-        Self { config: Config { arch, tf32 }, gpu: None, earlier }
+        Self { config: Config { arch, tf32 }, ordinal, gpu: None, earlier }
     }
 
     /// Compiles kernels to machine code that a later target can be given.
@@ -109,6 +110,19 @@ unsafe impl Target for CudaTarget {
 
     fn packs(&self, kernel: &Kernel, buffer: usize) -> bool {
         contractions::packs(self.config, kernel, buffer)
+    }
+
+    fn candidates(&self, kernel: &Kernel) -> Vec<String> {
+        contractions::candidates(self.config, kernel)
+    }
+
+    fn machine(&self) -> String {
+        // A target that only prints code prints what this machine would run.
+        let Ok(Gpu { model, arch, processors, .. }) = Gpu::find(self.ordinal) else {
+            return "no GPU".into();
+        };
+        let (code, tf32) = (self.config.arch, if self.config.tf32 { ", TF32" } else { "" });
+        format!("{model}, {arch}, {processors} multiprocessors, {code} code{tf32}")
     }
 
     fn pack(&self, jobs: &[PackJob<'_>]) -> Result<Vec<Tensor>> {

@@ -37,6 +37,17 @@ pub(crate) fn claims(_config: Config, claim: Claim) -> bool {
     }
 }
 
+/// As [`tenfuse_ir::Target::candidates`].
+pub(crate) fn candidates(config: Config, kernel: &Kernel) -> Vec<String> {
+    let Some(anchor) = &kernel.anchor else { return Vec::new() };
+    let product = match anchor {
+        Anchor::MatMul(matmul) => Product::matmul(kernel, matmul),
+        Anchor::Conv(conv) if !depthwise::suits(conv) => Product::conv(kernel, conv),
+        _ => return Vec::new(),
+    };
+    schedule::candidate_names(Hardware::of(config, kernel, anchor), &product)
+}
+
 /// Writes the functions of a kernel with an anchor. Their names start with `name`.
 #[deny(clippy::wildcard_enum_match_arm)]
 pub(crate) fn generate(

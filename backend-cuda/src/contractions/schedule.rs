@@ -2,8 +2,10 @@
 //!
 //! Every function costs compile time. So a product of constant sizes gets only the one that suits
 //! it, and any other at most a matrix-vector function, the smallest tile and one large tile.
+//! Tuning may add any of the [`candidates`].
 
 use tenfuse_ir::graph::BlockSpec;
+use tenfuse_ir::kernel::Choice;
 use tenfuse_ir::{Result, Size};
 
 use super::blocks::{self, Blocks};
@@ -25,6 +27,8 @@ const LARGE: i64 = 1 << 18;
 const SHALLOW: i64 = 128;
 /// Up to this many elements a matrix is read in about the time of a launch, by any method.
 const SMALL_MATRIX: i64 = 1 << 16;
+/// The least depth of a part that tuning tries.
+const SHORTEST_PART: i64 = 128;
 
 /// What a function does with a product.
 #[derive(Clone, Copy, PartialEq)]
@@ -93,6 +97,68 @@ impl Method {
     }
 }
 
+/// Whether a decoding step runs other kernels in its launch. Timing it alone would not see what that
+/// saves, so with few rows it keeps the default.
+fn has_chains(product: &Product) -> bool {
+    !product.kernel.usage.chains.is_empty()
+}
+
+/// The methods that tuning may time, each with its name and the parts that it cuts the depth into.
+fn candidates(hardware: Hardware, product: &Product) -> Vec<(String, Method, i64)> {
+    let ([_, rows, _, depth], vector) = (product.shape(), Method::vector(product));
+    let mut all = methods(hardware, product);
+    all.retain(|it| *it == vector && !has_chains(product));
+    all.extend(Tiling::fitting(hardware).filter(|_| !rows.at_most(VECTOR_ROWS)).map(Method::Tiled));
+    let cuts = all.into_iter().flat_map(|method| {
+        let (name, most) = match method {
+            Method::Tiled(it) => {
+                (format!("{}x{}", it.rows, it.columns), if it == Tiling::SMALL { 8 } else { 4 })
+            }
+            _ => ("matvec".into(), 8),
+        };
+        let most = (depth.as_const().unwrap_or(LARGE) / SHORTEST_PART).clamp(1, most);
+        (0..=most.ilog2()).map(move |power| match 1 << power {
+            1 => (name.clone(), method, 1),
+            splits => (format!("{name} split {splits}"), method, splits),
+        })
+    });
+    cuts.collect()
+}
+
+pub(super) fn candidate_names(hardware: Hardware, product: &Product) -> Vec<String> {
+    candidates(hardware, product).into_iter().map(|(name, ..)| name).collect()
+}
+
+/// Adds the methods that tuning chose. Gives how many of the methods are the default's, and for each
+/// choice the position of its method and its parts.
+fn add_chosen(
+    hardware: Hardware,
+    product: &Product,
+    reach: &Reach,
+    methods: &mut Vec<(Method, bool)>,
+) -> (usize, Vec<Option<(usize, i64)>>) {
+    let choices = &product.kernel.choices;
+    let named = Vec::from_iter(choices.iter().map(|choice| {
+        let name = choice.candidate.as_ref()?;
+        candidates(hardware, product).into_iter().find(|it| it.0 == *name)
+    }));
+    // A tile that is chosen for every size leaves the default only the launches that need 64 bits.
+    let is_alone = matches!(named[..], [Some((_, Method::Tiled(_), _))]);
+    if is_alone && choices[0].sizes.is_empty() && !has_chains(product) {
+        methods.drain(..methods.len() - usize::from(!reach.is_always_short()));
+    }
+    let usual = methods.len();
+    let chosen = named.into_iter().map(|found| {
+        let (_, method, splits) = found?;
+        let wanted = (method, splits > 1);
+        // The default's last function may have 64-bit indices, so no choice shares one of those.
+        let at = (usual..methods.len()).find(|&at| methods[at] == wanted).unwrap_or(methods.len());
+        methods.extend((at == methods.len()).then_some(wanted));
+        Some((at, splits))
+    });
+    (usual, chosen.collect())
+}
+
 /// Writes the functions of a product. Their names start with `name`.
 pub(super) fn generate(hardware: Hardware, name: &str, product: Product) -> Generated {
     let sizes = product.shape();
@@ -102,11 +168,13 @@ pub(super) fn generate(hardware: Hardware, name: &str, product: Product) -> Gene
     let thinnest =
         Shape { batch, rows, columns, depth: sizes[3].as_const().unwrap_or(64 * LEAST_SPAN) };
     let may_split = |method: &Method| method.cut(hardware, thinnest, USUAL_PROCESSORS).splits > 1;
-    let methods: Vec<(Method, bool)> = methods.iter().map(|it| (*it, may_split(it))).collect();
-
+    let mut methods: Vec<(Method, bool)> = methods.iter().map(|it| (*it, may_split(it))).collect();
     let reach = Reach::of(product.kernel);
+    let (usual, chosen) = add_chosen(hardware, &product, &reach, &mut methods);
+
     let write = |(at, &(method, split)): (usize, &(Method, bool))| {
-        let is_short = reach.is_short(at + 1 == methods.len());
+        let is_short = reach.is_short(at + 1 == usual);
+        let name = &at.checked_sub(usual).map_or(name.into(), |at| format!("{name}_tuned{at}"));
         match method {
             Method::Tiled(tiling) => tiled(hardware, name, &product, tiling, split, is_short),
             _ => vector(hardware, name, &product, method, split, is_short),
@@ -122,7 +190,19 @@ pub(super) fn generate(hardware: Hardware, name: &str, product: Product) -> Gene
         (functions.len() - 1, blocks.spec)
     });
     let blocks = functions.iter().map(|function| (function.threads, function.shared)).collect();
-    let planner = Planner { hardware, sizes, methods, blocks, rounder, reach };
+    let (choices, has_chains) = (product.kernel.choices.clone(), has_chains(&product));
+    let planner = Planner {
+        hardware,
+        sizes,
+        methods,
+        usual,
+        choices,
+        chosen,
+        has_chains,
+        blocks,
+        rounder,
+        reach,
+    };
     Generated { functions, planner: Box::new(move |call| planner.plan(call)) }
 }
 
@@ -155,6 +235,12 @@ struct Planner {
     sizes: [Size; 4],
     /// What each function does, and whether it can split the depth. The one that joins is next.
     methods: Vec<(Method, bool)>,
+    /// How many of those the default picks among.
+    usual: usize,
+    choices: Vec<Choice>,
+    /// For each choice, its function and the parts of the depth.
+    chosen: Vec<Option<(usize, i64)>>,
+    has_chains: bool,
     /// The threads and the shared memory of each function.
     blocks: Vec<(u32, u32)>,
     /// The function that rounds the left operand for a tile, and the format that asks for that.
@@ -171,12 +257,18 @@ impl Planner {
             _ if shape.rows <= VECTOR_ROWS => 0.0,
             _ => f64::INFINITY,
         };
-        let general = self.methods.len() - 1;
-        let fastest = (0..=general).min_by(|&a, &b| time(a).total_cmp(&time(b)));
+        let chosen = Choice::nearest(&self.choices, call.sizes).and_then(|at| self.chosen[at]);
+        let chosen = chosen.filter(|&(at, _)| {
+            let is_chained = self.has_chains && shape.rows <= VECTOR_ROWS;
+            time(at).is_finite() && !is_chained && self.reach.allows(call.sizes)
+        });
+        let general = self.usual.saturating_sub(1);
+        let fastest = (0..self.usual).min_by(|&a, &b| time(a).total_cmp(&time(b)));
         let at = fastest.filter(|&at| at == general || self.reach.allows(call.sizes));
-        let at = at.unwrap_or(general);
+        let at = chosen.map(|(at, _)| at).or(at).unwrap_or(general);
         let ((method, may_split), (threads, shared)) = (self.methods[at], self.blocks[at]);
-        let cut = method.cut(self.hardware, shape, call.processors);
+        let mut cut = method.cut(self.hardware, shape, call.processors);
+        cut.splits = chosen.map_or(cut.splits, |(_, splits)| splits);
         let span = ceil_div(shape.depth, cut.splits * cut.grain).max(1) * cut.grain;
         let splits = if may_split { ceil_div(shape.depth, span).max(1) } else { 1 };
         let outputs = shape.batch * shape.rows * shape.columns;

@@ -51,10 +51,13 @@ impl Tiling {
 
     /// The tiling that should be fastest, of those that fit the hardware.
     pub fn best(hardware: Hardware, shape: Shape, processors: i64) -> Self {
-        let fits = |tiling: &Self| tiling.shared(hardware, [true; 2]) <= hardware.shared;
         let time = |tiling: &Self| tiling.time(hardware, shape, processors);
-        let fitting = Self::ALL.into_iter().filter(fits);
-        fitting.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(Self::SMALL)
+        Self::fitting(hardware).min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(Self::SMALL)
+    }
+
+    /// The tilings that the hardware has shared memory for.
+    pub fn fitting(hardware: Hardware) -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().filter(move |it| it.shared(hardware, [true; 2]) <= hardware.shared)
     }
 
     pub fn threads(self) -> u32 {

@@ -190,6 +190,13 @@ class _Slot:
         dtype = torch.uint8 if is_size(value) else number_type(value)
         return cls(position, name, None, dtype)
 
+    def shape(self, args: Sequence[Any]) -> Sequence[int]:
+        """The shape that it is passed in."""
+        value = args[self.position]
+        if self.number is None:
+            return [value.shape[axis] for axis in self.order or range(value.ndim)]
+        return (value, 0) if self.number is torch.uint8 else ()
+
     def lend(self, value: Any) -> _native._Given:
         if self.number is None:
             return lend(self.name, value, self.order)
@@ -203,14 +210,19 @@ class _Slot:
 def _sizes(graph: _native.Graph, slots: list[_Slot], args: Sequence[Any]) -> dict[str, int]:
     """The values that a call gives the graph's symbolic sizes."""
     declared = {name: shape for name, _, shape, _ in graph.ports()[0]}
-    given = (slot.lend(args[slot.position]) for slot in slots)
-    pairs = (x for name, _, shape, _ in given for x in zip(declared[name], shape, strict=True))
+    # The declared shape of a complex tensor has a further axis, of length 2.
+    pairs = (x for slot in slots for x in zip(declared[slot.name], slot.shape(args), strict=False))
     return {name: size for name, size in pairs if isinstance(name, str) and name.isidentifier()}
 
 
 class _Compiled:
     def __init__(
-        self, graph: _native.Graph, slots: list[_Slot], frozen: Frozen, gpu: str | None, tune: bool | TuneOptions
+        self,
+        graph: _native.Graph,
+        slots: list[_Slot],
+        frozen: Frozen,
+        gpu: str | None,
+        tune: bool | TuneOptions,
     ) -> None:
         self.frozen = frozen
         self._on_host = [slot for slot in slots if not slot.is_on_gpu]

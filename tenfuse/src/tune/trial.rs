@@ -3,6 +3,8 @@
 //! The best of many noisy times flatters its owner. So a few heats only pick the finalists, and
 //! those must then beat the default in fresh timings, taken in turns so that drift falls on all.
 
+use std::time::Instant;
+
 use tenfuse_host::StandardFloats;
 use tenfuse_ir::kernel::{Choice, Expr, Kernel};
 use tenfuse_ir::{DType, Result, Target, Tensor};
@@ -66,7 +68,10 @@ fn compete(
         let agrees = |got: Vec<Tensor>| got.iter().zip(&expected).all(|it| agrees(kernel, it));
         running.extend(bench.answer(which).is_ok_and(agrees).then_some(which));
     }
-    let launches = (SHORTEST / bench.time(0, 1, budget)?).ceil().clamp(1.0, MOST_LAUNCHES) as u32;
+    // A simulated device takes far longer than it reports.
+    let start = Instant::now();
+    let once = bench.time(0, 1, budget)?.max(start.elapsed().as_secs_f64());
+    let launches = (SHORTEST / once).ceil().clamp(1.0, MOST_LAUNCHES) as u32;
     // The times of some kernels, in their order, taken forwards or backwards by turns.
     let mut round = |of: &[usize], number: usize| -> Result<Option<Vec<f64>>> {
         let mut times = vec![0.0; of.len()];

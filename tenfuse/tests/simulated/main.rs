@@ -5,6 +5,7 @@ mod device;
 mod narrow;
 mod sampling;
 mod saved;
+mod tune;
 
 use tenfuse::Graph;
 
