@@ -105,14 +105,12 @@ def test_calls_on_a_stream_neither_wait_nor_allocate(module):
     assert_array_equal(y.numpy(), expected)
 
 
-def test_calls_on_two_streams_do_not_share_working_memory_too_soon(module):
+def test_a_call_follows_the_one_on_another_stream_whose_working_memory_it_takes(module):
     streams = Stream(), Stream()
-    ys = [
-        module.run({"x": X + at}, device_outputs=True, stream=streams[at % 2])["y"]
-        for at in range(4)
-    ]
-    for at in reversed(range(4)):
-        assert_array_equal(ys[at].numpy(), centred(X + at))
+    first, second = (module.run({"x": X}, device_outputs=True, stream=x)["y"] for x in streams)
+    capsule = first.__dlpack__(stream=streams[0].cuda_stream)
+    assert_array_equal(second.numpy(), centred(X))
+    assert_array_equal(Stream().read(header(capsule).data, X.shape), centred(X))
 
 
 def test_a_consumer_waits_for_an_output(module):
