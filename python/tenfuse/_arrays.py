@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -44,7 +44,7 @@ def lend(inputs: Mapping[str, object]) -> list[_native._Given]:
 def receive(output: _native.Output) -> Array:
     """View a result as an array, which keeps it alive."""
     try:
-        return np.ndarray(output.shape, DTYPES[output.dtype], cast(Any, output))
+        return np.ndarray(output.shape, DTYPES[output.dtype], np.asarray(output))
     except ValueError as error:
         raise UnsupportedError(f"NumPy cannot hold an output: {error}") from error
 

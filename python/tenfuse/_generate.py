@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, overload
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from ._errors import InputError
 from ._graph import Graph, as_path
 from ._module import compile_options, is_within, terms
 from ._tune import TuneOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Chat: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Chat | Sequence[int] | Array

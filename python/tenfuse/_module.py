@@ -297,7 +297,8 @@ def mark_applied(error: BaseException, receipt: list[T], convert: Callable[[T], 
     if isinstance(error, KeyboardInterrupt) and not error.args:
         error.args = (message,)
     else:
-        error.add_note(message)
+        # This is `add_note`, which Python 3.10 lacks.
+        vars(error).setdefault("__notes__", []).append(message)
     if receipt[0] is not None:
         with suppress(Error):
             vars(error)["result"] = convert(receipt[0])

@@ -90,7 +90,7 @@ def lend(name: str, tensor: Any, order: Order | None) -> _native._Given:
     own, shape = dense(name, tensor, order, _CPU)
     memory: Any = (ctypes.c_char * own.nbytes).from_address(own.data_ptr())
     memory.owner = None if own.data_ptr() == tensor.data_ptr() else own
-    return name, NAMES[own.dtype], shape, memory
+    return name, NAMES[own.dtype], shape, np.frombuffer(memory, np.uint8)
 
 
 def as_tensor(
@@ -101,15 +101,15 @@ def as_tensor(
     NumPy does both, since autograd would not let a view that is made here be changed in place.
     """
     is_brain = output.dtype == "bf16"
-    dtype, memory = np.dtype(np.int16) if is_brain else DTYPES[output.dtype], output
+    dtype, memory = np.dtype(np.int16) if is_brain else DTYPES[output.dtype], np.asarray(output)
     shape = output.shape
     if is_complex:
         dtype, shape = np.result_type(dtype, np.complex64), shape[:-1]
-    array: Array = np.ndarray(shape, dtype, memory)  # type: ignore[arg-type]
+    array: Array = np.ndarray(shape, dtype, memory)
     if axes is not None:
         array = array.transpose(axes)
     if strides is not None and array.size:
         steps = [stride * dtype.itemsize for stride in strides]
-        array = np.ndarray(array.shape, dtype, memory, 0, steps)  # type: ignore[arg-type]
+        array = np.ndarray(array.shape, dtype, memory, 0, steps)
     tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if is_brain else tensor

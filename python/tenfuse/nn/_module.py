@@ -6,12 +6,15 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from .. import _native
 from .._arrays import Array, kind, lend
 from .._errors import InputError
 from .._var import DTypeLike, Parameter, type_name
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 __all__ = ["Module", "ModuleList", "Sequential", "Unmatched", "manual_seed"]
 
