@@ -14,6 +14,7 @@ mod python;
 mod shell;
 mod sim;
 mod test;
+mod tools;
 
 use std::ffi::OsString;
 

@@ -21,8 +21,8 @@ pub fn run(words: &[OsString]) -> Result<()> {
     Err(error).with_context(|| format!("starting {}", words[0].display()))
 }
 
-/// Builds the simulator and installs what it needs.
-pub fn prepare() -> Result<Environment> {
+/// Fails with what this machine lacks, if it cannot run the simulator.
+pub fn is_possible() -> Result<()> {
     anyhow::ensure!(
         cfg!(all(target_os = "linux", target_arch = "x86_64")),
         "the CUDA simulator needs Linux on x86-64"
@@ -31,6 +31,12 @@ pub fn prepare() -> Result<Environment> {
         shell::succeeds(Command::new("g++").arg("--version")),
         "the CUDA simulator needs g++; install it"
     );
+    Ok(())
+}
+
+/// Builds the simulator and installs what it needs.
+pub fn prepare() -> Result<Environment> {
+    is_possible()?;
     let home = shell::target().join("cuda-sim");
     // A folder of its own keeps a build with other features from replacing the library mid-run.
     let mut build = cargo(&["build", "--quiet", "--package", "cuda-sim", "--target-dir"]);

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::shell::{self, cargo, command, succeeds};
-use crate::{c, layers, libraries, python, sim};
+use crate::{c, layers, libraries, python, sim, tools};
 
 /// Tests that need NVRTC or a device go in a test binary of this name, in any crate. Its manifest
 /// says `test = false`, so that a plain `cargo test` leaves it out and no test has to skip itself.
@@ -17,6 +17,8 @@ pub fn run(full: bool) -> Result<()> {
     }
     shell::run(&mut cargo(&["fmt", "--all", "--check"]))?;
     layers::check()?;
+    let deny = tools::rust_program("cargo-deny", "0.19.0")?;
+    shell::run(&mut command(deny, &["--locked", "check", "licenses"]))?;
     python::lint()?;
     let everything = ["--workspace", "--locked"];
     shell::run(
@@ -51,6 +53,10 @@ pub fn run(full: bool) -> Result<()> {
     }
     python::wheel()?;
 
+    if let Err(lack) = sim::is_possible() {
+        eprintln!("Skipped the tests of CUDA: {lack}");
+        return Ok(());
+    }
     let simulator = sim::prepare()?;
     shell::run(test().args(SIMULATED).envs(simulator.clone()))?;
     python::test_simulated(&simulator)?;
