@@ -1,8 +1,8 @@
 //! The CUDA target of tenfuse (internal).
 //!
 //! Each kernel becomes one or more functions in header-free CUDA C, and a planner that picks among
-//! them at each launch. NVRTC compiles them to cubins. Both NVRTC and the driver are loaded at run
-//! time, so one binary builds without a toolkit and runs without a GPU.
+//! them at each launch. NVRTC compiles them to cubins. NVRTC, the driver and any cuBLASLt are
+//! loaded at run time, so one binary builds without a toolkit and runs without a GPU.
 
 mod arch;
 mod cache;
@@ -11,6 +11,8 @@ mod code;
 mod compile;
 mod contractions;
 mod device;
+mod find;
+mod gemm;
 mod loops;
 mod nvrtc;
 mod plan;

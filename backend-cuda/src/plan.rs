@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 use tenfuse_ir::{Address, Result, Size, error};
 
 use crate::code::Function;
+use crate::gemm::Offer;
 
 /// The most blocks along x. Along y and z it is 65,535.
 pub(crate) const MOST_BLOCKS: i64 = i32::MAX as i64;
@@ -45,6 +46,8 @@ pub(crate) struct LaunchPlan {
     pub steps: SmallVec<[Step; 2]>,
     /// The bytes of scratch memory that the steps share.
     pub scratch: usize,
+    /// What should replace the steps, if cuBLASLt is at hand.
+    pub offer: Option<Box<Offer>>,
 }
 
 /// One launch of a function.
@@ -71,7 +74,7 @@ impl Step {
 
 impl From<Step> for LaunchPlan {
     fn from(step: Step) -> Self {
-        Self { steps: [step].into_iter().collect(), scratch: 0 }
+        Self { steps: [step].into_iter().collect(), ..Self::default() }
     }
 }
 

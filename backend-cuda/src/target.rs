@@ -9,6 +9,7 @@ use tenfuse_ir::{Claim, Device, PackJob, Result, Target, Tensor, bail, ensure};
 
 use crate::arch::{Arch, Config};
 use crate::device::CudaDevice;
+use crate::device::cublas::Cublas;
 use crate::device::driver::{self, Gpu};
 use crate::nvrtc::Nvrtc;
 use crate::{code, compile, contractions, routines};
@@ -88,11 +89,18 @@ impl CudaTarget {
             (Err(device), Err(compiler)) => bail!(Device, "{device}. {compiler}"),
             (Err(error), _) | (_, Err(error)) => return Err(error),
         };
+        let blas = match Cublas::find() {
+            Ok(Some(Cublas { version: (major, minor), path, .. })) => {
+                format!(", and cuBLASLt {major}.{minor} ({})", path.display())
+            }
+            Ok(None) => String::new(),
+            Err(error) => format!(", but {error}"),
+        };
         let describe = |ordinal| {
             let (arch, gpu) =
                 (Self::new(ordinal, None, false, None)?.config.arch, Gpu::find(ordinal)?);
             let ((major, minor), path) = (nvrtc.version, nvrtc.path.display());
-            Ok(format!("{}: {arch} code from NVRTC {major}.{minor} ({path})", gpu.model))
+            Ok(format!("{}: {arch} code from NVRTC {major}.{minor} ({path}){blas}", gpu.model))
         };
         Ok((0..count).map(describe).collect())
     }

@@ -56,7 +56,10 @@ impl Gpu {
             10 => 32,             // Warp size.
             12 | 82 => 65_536,    // Registers for a block, and for a multiprocessor.
             13 | 36 => 1_000_000, // Core and memory clocks, in kHz.
-            16 => self.processors,
+            16 => match std::env::var("CUDA_SIM_PROCESSORS") {
+                Ok(count) => count.parse().ok().filter(|&count| count > 0)?,
+                Err(_) => self.processors,
+            },
             37 => 4096,     // Width of the memory bus.
             38 => 40 << 20, // Size of the L2 cache.
             39 => self.threads_per_processor,

@@ -1,7 +1,7 @@
 //! A stand-in for the CUDA driver that runs kernels on the host and checks what they do.
 //!
-//! The library exports the driver's functions and NVRTC's. It is for tests, through
-//! `cargo xtask cuda-sim -- COMMAND`. `docs/cuda-sim.md` says what it does and does not check.
+//! The library exports the driver's functions, NVRTC's and some of cuBLASLt's. It is for tests,
+//! through `cargo xtask cuda-sim -- COMMAND`. `docs/cuda-sim.md` says what it checks and misses.
 //!
 //! A kernel's source travels from `nvrtc` to `driver` behind its cubin (`image`). At its first
 //! launch it is cut out of the module (`source`), compiled by g++ with a call before each access to

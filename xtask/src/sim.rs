@@ -51,6 +51,8 @@ pub fn prepare() -> Result<Environment> {
     Ok(vec![
         ("LD_LIBRARY_PATH", env::join_paths([driver].into_iter().chain(inherited))?),
         ("TENFUSE_NVRTC", nvrtc.into()),
+        // The real one cannot start here. A test that wants the stand-in names it.
+        ("TENFUSE_CUBLASLT", "off".into()),
         ("TENFUSE_CACHE", home.join("cubins").into()),
         ("CUDA_SIM_CACHE", home.join("objects").into()),
         ("CUDA_SIM_NVRTC", real_nvrtc()?.into()),

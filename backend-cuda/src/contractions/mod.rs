@@ -8,6 +8,7 @@ mod blocks;
 mod depthwise;
 mod hardware;
 mod pack;
+mod plain;
 mod product;
 mod schedule;
 mod tiling;
@@ -18,9 +19,11 @@ use tenfuse_ir::{Claim, DType, Result, ensure, unlisted};
 
 use self::hardware::Hardware;
 pub(crate) use self::pack::{pack, packs};
+use self::plain::Plain;
 use self::product::Product;
 use crate::arch::Config;
 use crate::code::Code;
+use crate::device::cublas::Cublas;
 use crate::plan::{Call, Generated};
 
 /// As [`tenfuse_ir::Target::claims`].
@@ -45,7 +48,10 @@ pub(crate) fn candidates(config: Config, kernel: &Kernel) -> Vec<String> {
         Anchor::Conv(conv) if !depthwise::suits(conv) => Product::conv(kernel, conv),
         _ => return Vec::new(),
     };
-    schedule::candidate_names(Hardware::of(config, kernel, anchor), &product)
+    let hardware = Hardware::of(config, kernel, anchor);
+    let plain = Plain::of(hardware, &product).filter(|_| matches!(Cublas::find(), Ok(Some(_))));
+    let blas = plain.into_iter().flat_map(|plain| plain.candidates());
+    blas.chain(schedule::candidate_names(hardware, &product)).collect()
 }
 
 /// Writes the functions of a kernel with an anchor. Their names start with `name`.
@@ -58,11 +64,9 @@ pub(crate) fn generate(
 ) -> Result<Generated> {
     let hardware = Hardware::of(config, kernel, anchor);
     let Generated { functions, planner } = match anchor {
-        Anchor::MatMul(matmul) => {
-            schedule::generate(hardware, name, Product::matmul(kernel, matmul))
-        }
+        Anchor::MatMul(matmul) => multiply(hardware, name, Product::matmul(kernel, matmul)),
         Anchor::Conv(conv) if depthwise::suits(conv) => depthwise::generate(name, kernel, conv),
-        Anchor::Conv(conv) => schedule::generate(hardware, name, Product::conv(kernel, conv)),
+        Anchor::Conv(conv) => multiply(hardware, name, Product::conv(kernel, conv)),
         Anchor::AttentionGradient(_) | Anchor::Scan(_) | Anchor::Sort(_) => {
             tenfuse_ir::bail!(Internal, "cuda has no contraction {anchor}")
         }
@@ -76,6 +80,17 @@ pub(crate) fn generate(
         planner(call)
     });
     Ok(Generated { functions, planner })
+}
+
+/// Writes the functions of a product, with those that let cuBLASLt stand in for them.
+fn multiply(hardware: Hardware, name: &str, product: Product) -> Generated {
+    let plain =
+        Plain::of(hardware, &product).and_then(|it| Some((it.functions(name, &product)?, it)));
+    let own = schedule::generate(hardware, name, product);
+    match plain {
+        Some((functions, plain)) => plain.add(functions, own),
+        None => own,
+    }
 }
 
 /// Starts a function that uses views and tiles, and these further templates.

@@ -20,9 +20,9 @@ use crate::plan::{Call, Generated, LaunchPlan, Step, ceil_div};
 /// The most rows that the matrix-vector functions take.
 const VECTOR_ROWS: i64 = 4;
 /// The multiprocessors that constant sizes are tiled for: an A100's.
-const USUAL_PROCESSORS: i64 = 108;
+pub(super) const USUAL_PROCESSORS: i64 = 108;
 /// What stands for a size that is not a constant, when the large tile is chosen.
-const LARGE: i64 = 1 << 18;
+pub(super) const LARGE: i64 = 1 << 18;
 /// Up to this depth a product is mostly loads and stores, and one middling tile serves any size.
 const SHALLOW: i64 = 128;
 /// Up to this many elements a matrix is read in about the time of a launch, by any method.
@@ -415,7 +415,7 @@ fn vector(
 }
 
 /// Adds up the parts of a split depth, in a fixed order, and runs the epilogue.
-fn join(name: &str, product: &Product, is_short: bool) -> Function {
+pub(super) fn join(name: &str, product: &Product, is_short: bool) -> Function {
     let mut code = Code::new(product.kernel).with_short_indices(is_short);
     let int = code.int();
     let [batch, rows, columns, _] = product.shape();

@@ -10,10 +10,12 @@ use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{Address, Launch, Result, Size, ensure};
 
 use super::Library;
+use super::delegate::{Delegated, Trust};
 use super::driver::call;
 use super::run::Run;
 use crate::chain::{self, Chain};
 use crate::code::{Divider, Parameter};
+use crate::gemm::WORKSPACE;
 use crate::plan::{Call, LaunchPlan, MOST_BLOCKS, Planner, Step};
 
 const GRID_LIMITS: [i64; 3] = [MOST_BLOCKS, 65_535, 65_535];
@@ -37,6 +39,7 @@ unsafe impl Sync for Entry {}
 /// A kernel that is ready to launch.
 pub(super) struct Loaded {
     pub grows: bool,
+    pub trust: Trust,
     parallel: Vec<Size>,
     entries: Vec<Entry>,
     /// The words of the table that each of its steps gets, whichever function that is for.
@@ -50,6 +53,7 @@ impl Loaded {
         let parallel = kernel.axes.iter().filter(|axis| !axis.reduced);
         Self {
             grows: kernel.usage.grows,
+            trust: Trust::default(),
             parallel: parallel.map(|axis| axis.extent.clone()).collect(),
             table: entries.iter().map(|entry| entry.tabled.len()).max().unwrap_or(0),
             entries,
@@ -80,7 +84,6 @@ pub(super) struct Node {
 }
 
 /// Launches that are planned together: one alone, or a chain.
-#[derive(Clone)]
 pub(super) struct Group {
     /// Their positions in the run.
     pub launches: Range<usize>,
@@ -89,6 +92,8 @@ pub(super) struct Group {
     /// What they have in [`Planned::nodes`] and in [`Planned::table`].
     pub nodes: Range<usize>,
     pub table: Range<usize>,
+    /// What the last one hands to cuBLASLt after those nodes, in place of nodes of its own.
+    pub delegated: Option<Box<Delegated>>,
 }
 
 /// What some launches come to.
@@ -144,6 +149,7 @@ impl Planned {
         let mut plans: SmallVec<[LaunchPlan; 4]> = plans.collect::<Result<_>>()?;
         self.scratch = plans.iter().map(|plan| plan.scratch).fold(self.scratch, usize::max);
         let last = all.len() - 1;
+        let delegated = self.delegate(library, &all[last], &mut plans[last], places)?;
         if let Some(chain) = chain.map(|at| &library.kernels[all[last].kernel].chains[at])
             && let Some(step) = plans[last].steps.first().filter(|x| x.function == chain.last)
             && chain::suits(&plans[..last], step, library.processors)
@@ -159,8 +165,51 @@ impl Planned {
             }
         }
         let (nodes, table) = (nodes..self.nodes.len(), table..self.table.len());
-        self.groups.push(Group { launches, chain, nodes, table });
+        self.groups.push(Group { launches, chain, nodes, table, delegated });
         Ok(())
+    }
+
+    /// Takes up a plan's offer, if it has one and the library is at hand. That leaves it no steps.
+    fn delegate(
+        &mut self,
+        library: &Library,
+        launch: &Launch<'_>,
+        plan: &mut LaunchPlan,
+        places: Places,
+    ) -> Result<Option<Box<Delegated>>> {
+        let offer = plan.offer.take().filter(|_| library.blas_for(launch.kernel).is_some());
+        let Some(offer) = offer else { return Ok(None) };
+        self.scratch = self.scratch.max(offer.workspace() + WORKSPACE);
+        Ok(Some(Box::new(Delegated {
+            after: Self::aside(library, launch, offer.join.as_slice(), places)?,
+            instead: Self::aside(library, launch, &std::mem::take(&mut plan.steps), places)?,
+            kernel: launch.kernel,
+            buffers: launch.buffers.into(),
+            sizes: launch.sizes.into(),
+            offer,
+        })))
+    }
+
+    /// The nodes for some steps of a kernel that does not grow, and so reads no table.
+    pub fn aside(
+        library: &Library,
+        launch: &Launch<'_>,
+        steps: &[Step],
+        places: Places,
+    ) -> Result<Vec<Node>> {
+        let mut planned = Self::default();
+        for step in steps {
+            planned.push(library, step.function, &[(launch, step)], places)?;
+        }
+        Ok(planned.nodes)
+    }
+
+    /// The runs of nodes between calls of cuBLASLt, each with the call that ends it.
+    pub fn stretches(&self) -> impl Iterator<Item = (Range<usize>, Option<&Delegated>)> {
+        self.groups.split_inclusive(|group| group.delegated.is_some()).map(|groups| {
+            let (first, last) = (&groups[0], &groups[groups.len() - 1]);
+            (first.nodes.start..last.nodes.end, last.delegated.as_deref())
+        })
     }
 
     /// Adds a node for a function of the last member's kernel, with the grid of that one's step.

@@ -1,6 +1,8 @@
 //! Running compiled kernels through the CUDA driver.
 
 mod context;
+pub(crate) mod cublas;
+mod delegate;
 pub(crate) mod driver;
 mod graph;
 mod launch;
@@ -19,6 +21,7 @@ use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{Address, Device, DeviceStream, Memory, Queue, Result, error};
 
 use self::context::{Context, Owned};
+use self::delegate::Blas;
 use self::driver::{Gpu, call, found};
 use self::launch::{Entry, Loaded};
 use self::queue::CudaQueue;
@@ -37,6 +40,7 @@ pub(crate) struct CudaDevice {
 struct Library {
     kernels: Vec<Loaded>,
     processors: i64,
+    blas: Blas,
     _modules: Vec<Owned<sys::CUmodule>>,
     context: Arc<Context>,
 }
@@ -73,6 +77,7 @@ impl CudaDevice {
         let library = Library {
             kernels: kernels.collect::<Result<_>>()?,
             processors: gpu.processors,
+            blas: Blas::default(),
             _modules: modules,
             context: context.clone(),
         };

@@ -13,8 +13,9 @@ use tenfuse_ir::{Address, DeviceStream, Fault, Launch, Queue, Result};
 
 use super::Library;
 use super::context::Owned;
+use super::delegate::Algorithms;
 use super::driver::{call, found};
-use super::graph::Graph;
+use super::graph::{Graph, Piece};
 use super::launch::{Places, Planned};
 use super::replay::{History, Seen};
 use super::run::Run;
@@ -31,6 +32,7 @@ type FaultRecord = [u64; 4];
 pub(super) struct CudaQueue {
     waiting: Run,
     history: History<Graph>,
+    algorithms: Algorithms,
     /// Whether the stream may have work that has not been waited for.
     busy: bool,
     staging: Staging,
@@ -61,6 +63,7 @@ impl CudaQueue {
         let mut queue = Self {
             waiting: Run::default(),
             history: History::new(),
+            algorithms: Algorithms::default(),
             busy: false,
             staging: Staging::default(),
             places,
@@ -128,10 +131,7 @@ impl CudaQueue {
             seen => seen,
         };
         if let Seen::Recorded(graph) = &seen {
-            self.start(&graph.planned)?;
-            // SAFETY: the graph has the very launches for which `launch` had the caller's word, and
-            // the workspace has not moved since it was recorded.
-            unsafe { call!(cuGraphLaunch(graph.instance.handle, self.stream())) }?;
+            self.start(&graph.planned, &graph.pieces)?;
         } else {
             self.issue(run)?;
         }
@@ -148,19 +148,29 @@ impl CudaQueue {
 
     fn issue(&mut self, run: &Run) -> Result<()> {
         let planned = self.plan(run)?;
-        self.start(&planned)?;
-        // SAFETY: `launch` had the caller's word, and the workspace is large enough.
-        planned
-            .nodes
-            .iter()
-            .try_for_each(|node| unsafe { node.issue(&self.library, self.stream()) })
+        self.start(&planned, &[])
     }
 
-    /// Fills the table for launches that are about to go to the stream.
-    fn start(&mut self, planned: &Planned) -> Result<()> {
-        // SAFETY: `plan` has made room for it.
+    /// Gives planned launches to the stream: as the pieces of a graph if they have any, and otherwise
+    /// one by one.
+    fn start(&mut self, planned: &Planned, pieces: &[Option<Piece>]) -> Result<()> {
+        // SAFETY: `plan` has made room for the table.
         unsafe { self.send(self.places.table, bytemuck::cast_slice(&planned.table)) }?;
         self.busy = true;
+        let (library, stream) = (&*self.library, self.stream());
+        for (at, (nodes, delegated)) in planned.stretches().enumerate() {
+            // SAFETY: these are the very launches for which `launch` had the caller's word. The
+            // workspace is large enough, and has not moved since they were planned.
+            unsafe {
+                match pieces.get(at) {
+                    Some(Some(piece)) => call!(cuGraphLaunch(piece.instance.handle, stream)),
+                    _ => planned.nodes[nodes].iter().try_for_each(|it| it.issue(library, stream)),
+                }?;
+                if let Some(delegated) = delegated {
+                    delegated.issue(library, &mut self.algorithms, self.places, stream)?;
+                }
+            }
+        }
         Ok(())
     }
 

@@ -18,6 +18,7 @@ macro_rules! counters {
 counters! {
     Kernels "kernels" Launches "launches" Replays "replays" Graphs "graphs" Updates "updates"
     ToDevice "to_device" ToHost "to_host" Pageable "pageable" Waits "waits" Allocations "allocations"
+    Products "products"
 }
 
 thread_local!(static COUNTS: RefCell<BTreeMap<Counter, u64>> = RefCell::default());

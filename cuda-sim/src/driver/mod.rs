@@ -16,9 +16,11 @@ macro_rules! exports {
 mod backlog;
 mod context;
 mod counts;
+mod cublas;
 mod graph;
 mod memory;
 mod module;
+mod product;
 mod state;
 mod stream;
 mod work;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::counts::{Counter, count};
+use super::product::Product;
 use super::state::{self, Handle, State};
 use crate::allocation::{Allocation, is_device_address, storage};
 use crate::error::{Code, Failure, Result, require};
@@ -43,6 +44,7 @@ pub enum Work {
         shape: Shape,
         arguments: Vec<Argument>,
     },
+    Multiply(Product),
 }
 
 /// Checks operations, and adds them to a stream.
@@ -62,6 +64,10 @@ pub fn submit(stream: Handle, operations: &[Work]) -> Result {
                 state.kernels.get(function)?;
                 state.bind(kernel, shape, arguments)?;
                 count(Counter::Kernels, 1);
+            }
+            Work::Multiply(ref product) => {
+                product.verify(&state)?;
+                count(Counter::Products, 1);
             }
         }
         backlog.push(work.clone());
@@ -98,6 +104,7 @@ impl Work {
                 let memory = unsafe { std::slice::from_raw_parts_mut(start as *mut u8, bytes) };
                 memory.chunks_exact_mut(pattern.len()).for_each(|to| to.copy_from_slice(pattern));
             }
+            Work::Multiply(product) => product.run(&state).map_err(late)?,
             Work::Launch { kernel, shape, arguments, .. } => {
                 let (grid, _kept_mapped) = state.bind(kernel, *shape, arguments).map_err(late)?;
                 drop(state);

@@ -8,6 +8,7 @@ import numpy as np
 
 DRIVER = ctypes.CDLL("libcuda.so")
 COUNTERS = "kernels launches replays graphs updates to_device to_host pageable waits allocations"
+COUNTERS += " products"
 CUDA = 2
 
 

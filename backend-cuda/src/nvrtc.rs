@@ -1,7 +1,5 @@
 //! NVRTC, loaded at run time. cudarc's binding cannot be pointed at a path, so this one is ours.
 
-mod find;
-
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -12,6 +10,13 @@ use tenfuse_ir::{Result, bail, error};
 
 use crate::arch::Arch;
 use crate::device::driver;
+use crate::find::{Sought, explain};
+
+const SOUGHT: Sought = Sought {
+    variable: "TENFUSE_NVRTC",
+    names: ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"],
+    package: "cuda_nvrtc",
+};
 
 type Handle = *mut c_void;
 type Strings = *const *const c_char;
@@ -73,16 +78,16 @@ impl Nvrtc {
                 _ => Ok(nvrtc),
             }
         };
-        if let Some(paths) = find::requested() {
+        if let Some(paths) = SOUGHT.requested() {
             let mut cause = "the folder holds no libnvrtc.so".to_string();
             let found = paths.iter().find_map(|path| open(path).map_err(|why| cause = why).ok());
-            let variable = find::VARIABLE;
+            let variable = SOUGHT.variable;
             return found.ok_or_else(|| {
                 error!(Device, "{variable} names no usable CUDA compiler: {cause}")
             });
         }
         let mut refused = String::new();
-        for path in find::installed() {
+        for path in SOUGHT.installed() {
             match open(&path) {
                 Ok(nvrtc) => return Ok(nvrtc),
                 Err(cause) if path.is_absolute() => refused = format!(" ({cause})"),
@@ -98,15 +103,12 @@ impl Nvrtc {
             Device,
             "NVRTC, the CUDA compiler, was not found{refused}; run `pip install {package}`, or set \
              {} to its libnvrtc.so",
-            find::VARIABLE
+            SOUGHT.variable
         )
     }
 
     fn open(path: &Path) -> Result<Self, String> {
-        let explain = |error: libloading::Error| match std::error::Error::source(&error) {
-            Some(cause) => cause.to_string(),
-            None => format!("{}: {error}", path.display()),
-        };
+        let explain = |error| explain(path, &error);
         // SAFETY: loading runs the library's initialisers, which we trust as we trust its code.
         let library = unsafe { Library::new(path) }.map_err(explain)?;
         // It is never unloaded: it keeps state in other threads, and we keep its functions.
@@ -121,8 +123,10 @@ impl Nvrtc {
         let mut version = (0, 0);
         // SAFETY: both pointers are to integers.
         unsafe { ask(&mut version.0, &mut version.1) };
+        // NVRTC opens this by name, which fails outside the loader's search path unless it is loaded.
+        let builtins = format!("libnvrtc-builtins.so.{}.{}", version.0, version.1);
         // SAFETY: as for the library itself. If this is missing, NVRTC may yet find its own.
-        std::mem::forget(unsafe { Library::new(find::builtins(path, version)) });
+        std::mem::forget(unsafe { Library::new(path.with_file_name(builtins)) });
         type List = unsafe extern "C" fn(*mut c_int) -> c_int;
         let (count, list): (List, List) =
             (symbol!("nvrtcGetNumSupportedArchs"), symbol!("nvrtcGetSupportedArchs"));
@@ -155,7 +159,7 @@ impl Nvrtc {
         best.ok_or_else(|| {
             let (major, minor) = self.version;
             let age = if self.archs.iter().all(|&arch| arch > device) { "an older" } else { "a newer" };
-            let variable = find::VARIABLE;
+            let variable = SOUGHT.variable;
             error!(Device, "NVRTC {major}.{minor} cannot compile CUDA for {device}; set {variable} to {age} one")
         })
     }
