@@ -102,7 +102,7 @@ mod tests {
     /// A path that Cargo gives is one in the checkout, which a GPU host does not have.
     #[test]
     fn the_programs_know_no_path_in_the_checkout() {
-        for folder in ["tenfuse/src", "tenfuse/tests/numeric", "fuzz/src"] {
+        for folder in ["core/src", "tenfuse/tests/numeric", "fuzz/src"] {
             for path in files(&shell::root().join(folder)).unwrap() {
                 let source = fs::read_to_string(&path).unwrap();
                 let names = ["CARGO_MANIFEST", "CARGO_BIN_EXE", "CARGO_TARGET", "OUT_DIR"];

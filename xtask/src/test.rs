@@ -43,9 +43,9 @@ pub fn run(full: bool) -> Result<()> {
         python::ray()?;
         libraries::test(&[])?;
         libraries::test_torch(&[])?;
-        for features in ["", "generate", "hub"] {
+        for features in ["", "cli", "cuda", "generate", "hub"] {
             let check =
-                ["clippy", "--locked", "-p", "tenfuse", "--no-default-features", "--features"];
+                ["clippy", "--locked", "-p", "tenfuse-core", "--no-default-features", "--features"];
             shell::run(cargo(&check).args([features, "--", "-D", "warnings"]))?;
         }
         let mut package = cargo(&["package", "--allow-dirty"]);

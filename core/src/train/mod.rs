@@ -50,7 +50,7 @@ fn with_weights(graph: &Graph, weights: &Named) -> Result<Graph> {
 /// use tenfuse::{Tensor, TrainOptions, Trainer, optim};
 ///
 /// # fn main() -> tenfuse::Result<()> {
-/// # let graph = tenfuse::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/line.tfir"))?;
+/// # let graph = tenfuse::load(concat!(env!("CARGO_MANIFEST_DIR"), "/../tenfuse/tests/models/line.tfir"))?;
 /// let mut trainer = Trainer::new(&graph, "loss", optim::Sgd::new(0.1), &TrainOptions::new())?;
 /// let x = Tensor::new(&[2], vec![1.0f32, 2.0])?;
 /// let batch = [("x", x), ("target", Tensor::new(&[2], vec![3.0f32, 6.0])?)];

@@ -10,7 +10,7 @@ use tenfuse_runtime::{Home, Machine};
 
 use crate::load::reading;
 use crate::module::{Engine, Module};
-use crate::targets::DeviceInfo;
+use crate::targets::{DeviceInfo, Offline};
 use crate::tune::{self, records};
 use crate::{CompileOptions, TuneOptions, targets, weights};
 
@@ -63,14 +63,14 @@ fn compile_as_given(graph: &Graph, options: &CompileOptions) -> Result<Module> {
 pub(crate) fn precompile(graph: &Graph, options: &CompileOptions) -> Result<Option<Precompiled>> {
     let mut pipeline = options.pipeline(graph)?;
     let target = targets::select_for_saving(options)?.filter(|_| !graph.is_deferred());
-    let Some(target) = target else { return Ok(None) };
-    let lowered = lower_for(&mut pipeline, graph, &target, options)?;
+    let Some(Offline { target, precompile }) = target else { return Ok(None) };
+    let lowered = lower_for(&mut pipeline, graph, &*target, options)?;
     let kernels = &lowered.program.kernels;
-    let mut precompiled = target.precompile(kernels)?;
+    let mut precompiled = precompile(kernels)?;
     // Other GPUs of the architecture run the default kernels, so tuned ones are saved besides those.
     for machine in BTreeSet::from_iter(options.records.iter().map(|record| &record.machine)) {
-        let tuned = records::applied_as(machine, &options.records, kernels, &target);
-        let more = tuned.and_then(|tuned| target.precompile(&tuned).ok());
+        let tuned = records::applied_as(machine, &options.records, kernels, &*target);
+        let more = tuned.and_then(|tuned| precompile(&tuned).ok());
         for binary in more.into_iter().flat_map(|more| more.binaries) {
             if precompiled.binaries.iter().all(|known| known.source != binary.source) {
                 precompiled.binaries.push(binary);

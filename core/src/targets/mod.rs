@@ -1,10 +1,14 @@
 //! Choosing a target at run time.
 
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+mod cuda;
+
 use std::sync::Arc;
 
 use tenfuse_backend_cranelift::CpuTarget;
-use tenfuse_backend_cuda::{Arch, CudaTarget};
 use tenfuse_host::{MOST_THREADS, default_threads};
+use tenfuse_ir::graph::Precompiled;
+use tenfuse_ir::kernel::Kernel;
 use tenfuse_ir::{Device, ErrorKind, Result, Target, ensure, error};
 
 use crate::options::{Choice, CompileOptions};
@@ -38,7 +42,7 @@ pub fn targets() -> Vec<TargetInfo> {
         format!("{} code from Cranelift, on {} threads", std::env::consts::ARCH, default_threads())
     });
     let mut listed = vec![info("cpu", cpu)];
-    let gpus = CudaTarget::survey().unwrap_or_else(|error| vec![Err(error)]);
+    let gpus = cuda::survey().unwrap_or_else(|error| vec![Err(error)]);
     listed.extend(gpus.into_iter().enumerate().map(|(ordinal, found)| match ordinal {
         0 => info("cuda", found),
         _ => info(&format!("cuda:{ordinal}"), found),
@@ -128,23 +132,31 @@ pub(crate) fn select_for_stage(
     choose(options, Some(stage))
 }
 
-/// The CUDA target that a saved model's kernels are for, which needs no device. There is one if
-/// the options name it, or leave the target open and name an architecture.
-pub(crate) fn select_for_saving(options: &CompileOptions) -> Result<Option<CudaTarget>> {
+/// A GPU's target that needs no device.
+pub(crate) struct Offline {
+    pub target: Arc<dyn Target>,
+    /// Compiles kernels to machine code that a later target can be given.
+    pub precompile: Box<Precompile>,
+}
+
+type Precompile = dyn Fn(&[Kernel]) -> Result<Precompiled>;
+
+/// The CUDA target that a saved model's kernels are for. There is one if the options name it, or
+/// leave the target open and name an architecture.
+pub(crate) fn select_for_saving(options: &CompileOptions) -> Result<Option<Offline>> {
     let Choice::Named(name) = &options.target else { return Ok(None) };
-    let arch: Option<Arch> = options.arch.as_deref().map(str::parse).transpose()?;
-    let ordinal = match (Kind::parse(name)?, arch) {
+    cuda::check_arch(options)?;
+    let ordinal = match (Kind::parse(name)?, &options.arch) {
         (Kind::Cuda(ordinal), _) => ordinal,
         (Kind::Auto, Some(_)) => 0,
         _ => return Ok(None),
     };
-    let tf32 = options.numerics.tf32.unwrap_or(false);
-    Ok(Some(CudaTarget::for_listing(ordinal, arch, tf32, options.precompiled.clone())))
+    cuda::offline(ordinal, options).map(Some)
 }
 
 fn choose(options: &CompileOptions, stage: Option<&str>) -> Result<Option<Arc<dyn Target>>> {
     options.threads.map(|_| threads(options)).transpose()?;
-    let arch: Option<Arch> = options.arch.as_deref().map(str::parse).transpose()?;
+    cuda::check_arch(options)?;
     let kind = match &options.target {
         Choice::Custom(target) => return Ok(Some(target.clone())),
         Choice::Named(name) => match (Kind::parse(name)?, stage) {
@@ -153,16 +165,13 @@ fn choose(options: &CompileOptions, stage: Option<&str>) -> Result<Option<Arc<dy
             (kind, _) => kind,
         },
     };
-    let (tf32, earlier) = (options.numerics.tf32.unwrap_or(false), options.precompiled.clone());
     Ok(Some(match (kind, stage) {
         (Kind::Interpreter, _) => return Ok(None),
         (Kind::Cpu, _) => Arc::new(CpuTarget::new(Some(threads(options)?))?),
-        (Kind::Cuda(ordinal), None) => Arc::new(CudaTarget::new(ordinal, arch, tf32, earlier)?),
-        (Kind::Cuda(ordinal), Some(_)) => {
-            Arc::new(CudaTarget::for_listing(ordinal, arch, tf32, earlier))
-        }
-        (Kind::Auto, _) => match CudaTarget::new(0, arch, tf32, earlier) {
-            Ok(target) => Arc::new(target),
+        (Kind::Cuda(ordinal), None) => cuda::open(ordinal, options)?,
+        (Kind::Cuda(ordinal), Some(_)) => cuda::offline(ordinal, options)?.target,
+        (Kind::Auto, _) => match cuda::open(0, options) {
+            Ok(target) => target,
             Err(error) if error.kind() == ErrorKind::Input => return Err(error),
             Err(_) => Arc::new(CpuTarget::new(Some(threads(options)?))?),
         },

@@ -37,7 +37,7 @@ impl GradOptions {
 ///
 /// ```
 /// # fn main() -> tenfuse::Result<()> {
-/// # let graph = tenfuse::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/scale.tfir"))?;
+/// # let graph = tenfuse::load(concat!(env!("CARGO_MANIFEST_DIR"), "/../tenfuse/tests/models/scale.tfir"))?;
 /// let graph = tenfuse::grad(&graph, "y", &["x"])?; // y = 2 * x
 /// let module = tenfuse::compile(&graph, &tenfuse::CompileOptions::new())?;
 /// let outputs = module.run(&[("x", tenfuse::Tensor::new(&[2], vec![1.0f32, 5.0])?)])?;

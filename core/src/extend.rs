@@ -18,7 +18,7 @@
 //!         _ => Ok(None),
 //!     })
 //! });
-//! # let graph = tenfuse::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/scale.tfir"))?;
+//! # let graph = tenfuse::load(concat!(env!("CARGO_MANIFEST_DIR"), "/../tenfuse/tests/models/scale.tfir"))?;
 //! assert!(tenfuse::emit(&graph, "optimized", &options)?.contains("add %x, %x"));
 //! # Ok::<(), tenfuse::Error>(())
 //! ```

@@ -14,7 +14,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use serde_json::{Map, Value, json};
-use tenfuse_backend_cuda::Arch;
 use tenfuse_ir::graph::{Binary, Extras, Precompiled};
 use tenfuse_ir::{DType, Error, Graph, Result, Tensor, bail, error, limits, text};
 
@@ -61,7 +60,7 @@ pub(crate) fn contents(graph: &Graph, extras: &Extras) -> Result<Contents> {
         });
         let programs: Vec<Value> = programs.collect::<Result<_>>()?;
         manifest["cuda"] =
-            json!({"arch": Arch(precompiled.arch).to_string(), "programs": programs});
+            json!({"arch": format!("sm_{}", precompiled.arch), "programs": programs});
     }
     if !extras.records.is_empty() {
         manifest["tuning"] = records::to_json(&extras.records);
@@ -137,7 +136,7 @@ impl Sections {
             room = room.checked_sub((source.len() + cubin.len()) as u64)?;
             Some(Binary { source: source.into(), code: cubin.to_vec() })
         });
-        let Arch(arch) = cuda["arch"].as_str()?.parse().ok()?;
+        let arch = cuda["arch"].as_str()?.strip_prefix("sm_")?.parse().ok()?;
         Some(Precompiled { arch, binaries: programs.collect::<Option<_>>()? })
     }
 }
