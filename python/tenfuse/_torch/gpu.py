@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from .. import _native
-from .._device import capsule, row_major
+from .._device import capsule, current_stream, row_major
+from .._errors import OutOfMemoryError, UnsupportedError
 from .layout import NAMES, Order, dense
+
+_T = TypeVar("_T")
 
 
 def first_gpu(values: Iterable[Any]) -> str | None:
@@ -23,6 +26,23 @@ def first_gpu(values: Iterable[Any]) -> str | None:
 @cache
 def is_usable(gpu: str) -> bool:
     return gpu.removesuffix(":0") in _native.available_targets()
+
+
+def stream_on(gpu: str) -> int:
+    """The stream that a call runs on."""
+    # A captured call would seem to work, and its replays would write to memory that is reused.
+    if torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError("tenfuse cannot be captured in a CUDA graph, but replays its own")
+    return current_stream(gpu)
+
+
+def with_room(action: Callable[[], _T]) -> _T:
+    """Does what allocates on the GPU, where PyTorch's cache may hold all the free memory."""
+    try:
+        return action()
+    except OutOfMemoryError:
+        torch.cuda.empty_cache()
+        return action()
 
 
 def borrow(module: _native.Module, name: str, tensor: Any, order: Order | None) -> _native.Resident:

@@ -14,11 +14,10 @@ import torch
 from torch.fx import Node
 
 from .. import _native
-from .._device import current_stream
 from .._module import compile_options, terms
 from .._tune import TuneOptions
 from .frozen import Frozen, can_be_watched
-from .gpu import as_gpu_tensor, borrow, first_gpu
+from .gpu import as_gpu_tensor, borrow, first_gpu, stream_on, with_room
 from .layout import NAMES, Order, as_tensor, inverse, lend, order_of
 from .serialize import Writer, is_size, number_type, value_of
 
@@ -128,6 +127,7 @@ class Region:
         return names, _native.aten_graph(json.dumps(writer.graph), given)
 
     def __call__(self, *args: Any) -> list[Any]:
+        stream = stream_on(self._gpu) if self._gpu else 0
         compiled = self._modules.get(tuple([id(args[at]) for at in self._frozen]))
         if compiled is None or compiled.frozen.have_moved(args):
             compiled = self._compile(args)
@@ -135,7 +135,6 @@ class Region:
             # What has changed once, as a cache does, is no constant.
             self._thaw(changed)
             compiled = self._compile(args)
-        stream = current_stream(self._gpu) if self._gpu else 0
         outputs = compiled.run(args, stream)
         return [each.take(x, stream) for each, (_, x) in zip(self._results, outputs, strict=True)]
 
@@ -230,7 +229,10 @@ class _Compiled:
         self._draws = any(port[0] == _native.DRAW for port in graph.ports()[0])
         self._team = None if gpu else _TEAM
         options = compile_options(gpu or "cpu", torch.get_num_threads(), None, tune=tune)
-        self._module = self._team.compile(graph, options) if self._team else graph.compile(options)
+        if gpu:
+            self._module = with_room(lambda: graph.compile(options))
+        else:
+            self._module = _TEAM.compile(graph, options) if _TEAM else graph.compile(options)
 
     def run(
         self, args: Sequence[Any], stream: int
@@ -244,7 +246,7 @@ class _Compiled:
             lent = [
                 (x.name, borrow(module, x.name, args[x.position], x.order)) for x in self._on_gpu
             ]
-            return module.run_on_device((given, lent, stream, True), terms(None))
+            return with_room(lambda: module.run_on_device((given, lent, stream, True), terms(None)))
         if self._team is None:
             return module.run(given, terms(None))
         return self._team.run(module, given, terms(None))

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import tenfuse
+from tenfuse._torch import gpu
 
 
 def compiled(function, dynamic=None, **options):
@@ -382,3 +383,19 @@ def test_pytorch_s_own_transformer_layers(layer):
     inputs = [x] if layer is nn.TransformerEncoderLayer else [x, x.flip(0)]
     with torch.no_grad():
         assert_close(tree_leaves(compiled(model)(*inputs)), [model(*inputs)], rtol=1e-4, atol=1e-4)
+
+
+def test_a_call_on_a_gpu_refuses_capture_and_may_take_pytorchs_spare_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(tenfuse.UnsupportedError, match="captured"):
+        gpu.stream_on("cuda:0")
+
+    spare = [1]
+    monkeypatch.setattr(torch.cuda, "empty_cache", spare.clear)
+
+    def allocate():
+        if spare:
+            raise tenfuse.OutOfMemoryError("the device is full")
+        return "memory"
+
+    assert gpu.with_room(allocate) == "memory"
