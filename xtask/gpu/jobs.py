@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parent.parent
-TENFUSE, NUMERIC = BUNDLE / "tenfuse", BUNDLE / "numeric"
+TENFUSE, NUMERIC = (sys.executable, "-m", "tenfuse"), BUNDLE / "numeric"
 POLL_SECONDS = 0.05
 
 

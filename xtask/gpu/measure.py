@@ -12,11 +12,14 @@ import os
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.fx
+
+import tenfuse
 
 from .jobs import TENFUSE
 from .models import DTYPES, Model, models
@@ -54,13 +57,29 @@ def read_tensor(path: Path, name: str) -> torch.Tensor:
     return torch.frombuffer(data, dtype=DTYPES[entry["dtype"].lower()]).reshape(entry["shape"])
 
 
+def agreement(
+    got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerance: float = 2e-4
+) -> Record:
+    """The largest error of some tensors, each as a share of its largest expected value."""
+    errors = []
+    for ours, theirs in zip(got, expected):
+        if ours.shape != theirs.shape:
+            raise RuntimeError(f"a result has the shape {ours.shape}, and not {theirs.shape}")
+        ours, theirs = (x.detach().cpu().float() for x in (ours, theirs))
+        errors.append(
+            float(((ours - theirs).abs().max() / theirs.abs().max()).nan_to_num(1e30, 1e30))
+        )
+    return {"error": max(errors), "right": max(errors) <= tolerance}
+
+
 class Bench:
     """Times one model after another, in microseconds."""
 
-    def __init__(self, rehearsal: bool, folder: Path) -> None:
+    def __init__(self, rehearsal: bool, folder: Path, findings: Path) -> None:
         self.device = "cpu" if rehearsal else "cuda"
         self.rehearsal = rehearsal
         self.folder = folder
+        self.findings = findings
         # The calls that a time on the device is the median of.
         self.samples = 1 if rehearsal else 5
         # How long whole calls are repeated.
@@ -73,6 +92,37 @@ class Bench:
 
     def upload(self, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         return [x.to(self.device) for x in inputs]
+
+    def found(self, name: str, record: Record) -> None:
+        """Appends a finding to the file at once, since the process may be ended."""
+        with self.findings.open("a") as file:
+            print(json.dumps([name, record]), file=file)
+
+    def module(self, model: Model) -> torch.fx.GraphModule:
+        return torch.fx.GraphModule(model.weights, model.graph).to(self.device)
+
+    def write(self, model: Model) -> Path:
+        write_tensors(self.folder / "model.safetensors", model.weights)
+        path = self.folder / "model.tfir"
+        path.write_text("\n".join(model.lines) + "\n")
+        return path
+
+    def graph(self, model: Model) -> tenfuse.Graph:
+        return tenfuse.load(self.write(model), own_weights=True)
+
+    def tensor(self, array: Any) -> torch.Tensor:
+        """An output that is on the GPU, as PyTorch's."""
+        if not self.rehearsal:
+            return torch.from_dlpack(array)
+        memory = bytearray(array.numpy().tobytes())
+        return torch.frombuffer(memory, dtype=getattr(torch, array.dtype.name)).reshape(array.shape)
+
+    def on_device(
+        self, module: tenfuse.Module, inputs: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, float]:
+        """The output and the time of a whole call, whose tensors stay on the GPU."""
+        us = self.wall_time(lambda: module.run(inputs, device_outputs=True))
+        return self.tensor(module.run(inputs, device_outputs=True)["y"]), us
 
     def wall_time(self, whole_call: Callable[[], object]) -> float:
         """As `tenfuse bench` does: two calls to warm up, and the median of those that follow."""
@@ -122,7 +172,7 @@ class Bench:
         yield {"bytes_per_second": 2e6 * int(source.nbytes) / self.device_time(copy, [source])}
 
     def pytorch(self, name: str, model: Model, compiled: bool) -> tuple[float, torch.Tensor]:
-        module = torch.fx.GraphModule(model.weights, model.graph).to(self.device)
+        module = self.module(model)
         if compiled:
             torch.compiler.reset()
             backend = "aot_eager" if self.rehearsal else "inductor"
@@ -138,8 +188,8 @@ class Bench:
             return self.wall_time(whole_call), answer
         return self.device_time(module, list(model.inputs.values())), answer
 
-    def tenfuse(self, command: str, *options: str | Path) -> str:
-        words: list[str | Path] = [TENFUSE, command, self.folder / "model.tfir"]
+    def command(self, command: str, *options: str | Path) -> str:
+        words: list[str | Path] = [*TENFUSE, command, self.folder / "model.tfir"]
         words += ["--target", "cuda", "--inputs", self.folder / "inputs.safetensors", *options]
         ran = subprocess.run(words, capture_output=True, text=True, check=False)
         if ran.returncode != 0:
@@ -151,19 +201,16 @@ class Bench:
         eager, expected = self.pytorch(name, model, compiled=False)
         yield {"eager_us": eager}
 
-        (self.folder / "model.tfir").write_text("\n".join(model.lines) + "\n")
-        write_tensors(self.folder / "model.safetensors", model.weights)
+        self.write(model)
         write_tensors(self.folder / "inputs.safetensors", model.inputs)
-        self.tenfuse("run", "--output", self.folder / "outputs.safetensors")
+        self.command("run", "--output", self.folder / "outputs.safetensors")
         got = read_tensor(self.folder / "outputs.safetensors", "y")
-        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
-            raise RuntimeError(f"the output is {got.dtype} {got.shape}")
-        difference = (got.float() - expected.float()).abs().max()
-        error = float((difference / expected.float().abs().max()).nan_to_num(1e30, 1e30))
-        yield {"error": error, "right": error <= TOLERANCES[expected.dtype]}
+        if got.dtype != expected.dtype:
+            raise RuntimeError(f"the output is {got.dtype}")
+        yield agreement([got], [expected], TOLERANCES[expected.dtype])
 
         if name in WHOLE_CALL:
-            whole = json.loads(self.tenfuse("bench", "--json", "--seconds", str(self.seconds)))
+            whole = json.loads(self.command("bench", "--json", "--seconds", str(self.seconds)))
             yield {"tenfuse_us": whole["median_ms"] * 1e3, "bench": whole}
             yield {"kernels": self.kernels()}
         else:
@@ -174,40 +221,42 @@ class Bench:
             yield {"tenfuse_us": total, "bytes": sum(x.nbytes for x in tensors), "kernels": runs[0]}
 
     def kernels(self) -> list[Record]:
-        rows = json.loads(self.tenfuse("profile", "--format", "json"))["rows"]
+        rows = json.loads(self.command("profile", "--format", "json"))["rows"]
         return [row for row in rows if row["kind"] == "kernel"]
 
     def compiled(self, name: str) -> Iterator[Record]:
         model = models(self.rehearsal)[name]()
         yield {"compiled_us": self.pytorch(name, model, compiled=True)[0]}
 
-    def run(self, stage: str, findings: Path) -> None:
-        """Appends each finding to a file at once, since the process may be ended."""
-
-        def found(name: str, record: Record) -> None:
-            with findings.open("a") as file:
-                print(json.dumps([name, record]), file=file)
-
+    def run(self, stage: str) -> None:
         measure = self.against_eager if stage == "eager" else self.compiled
         cases = {"copy": self.copy_bandwidth()} if stage == "eager" else {}
-        cases.update({name: measure(name) for name in models(self.rehearsal)})
+        # There may not be time to compile them all, and the goals are about the whole models.
+        first = WHOLE_CALL if stage == "compiled" else ()
+        cases.update({name: measure(name) for name in (*first, *models(self.rehearsal))})
         for name, records in cases.items():
             try:
                 for record in records:
-                    found(name, record)
+                    self.found(name, record)
             except Exception as error:  # The other models can still be measured.
-                found(name, {f"{stage}_failure": f"{type(error).__name__}: {error}"[:2000]})
+                self.found(name, {f"{stage}_failure": f"{type(error).__name__}: {error}"[:2000]})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["eager", "compiled"])
+def start(stages: Sequence[str]) -> tuple[str, Bench]:
+    """Reads the command line of a process that runs one of these stages."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("stage", choices=stages)
     parser.add_argument("folder", type=Path, help="for the models' files")
     parser.add_argument("findings", type=Path, help="the file to append to")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     print(f"PyTorch {torch.__version__}", flush=True)
-    Bench(options.rehearse, options.folder).run(options.stage, options.findings)
+    return options.stage, Bench(options.rehearse, options.folder, options.findings)
+
+
+def main() -> None:
+    stage, bench = start(["eager", "compiled"])
+    bench.run(stage)
 
 
 if __name__ == "__main__":

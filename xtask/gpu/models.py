@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from .results import BERT, RESNET
 
-DTYPES = {"f16": torch.float16, "f32": torch.float32, "i64": torch.int64}
+DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "i64": torch.int64}
 
 
 @dataclass(frozen=True)
@@ -132,8 +132,29 @@ def matmul(dtype: str, size: int) -> Model:
     return m.output(m.call("matmul {0}, {1}", torch.matmul, a, b))
 
 
+def dense(dtype: str, rows: int, columns: int, depth: int, activates: bool) -> Model:
+    m = Model(dtype)
+    x = m.input(rows, depth)
+    if activates:
+        return m.output(m.gelu(m.linear(x, depth, columns)))
+    return m.output(m.call("matmul {0}, {1}", torch.matmul, x, m.weight(depth, columns)))
+
+
 def bert(layers: int, heads: int, length: int, vocabulary: int) -> Model:
-    m, width = Model(), heads * 64
+    m = Model()
+    return m.output(encode(m, layers, heads, length, vocabulary))
+
+
+def bert_loss(layers: int, heads: int, length: int, vocabulary: int) -> Model:
+    m = Model()
+    wanted = m.input(1, length, heads * 64)
+    y = encode(m, layers, heads, length, vocabulary)
+    text = "sub {0}, {1}; mul {last}, {last}; mean {last}, [0, 1, 2]"
+    return m.output(m.call(text, functional.mse_loss, y, wanted))
+
+
+def encode(m: Model, layers: int, heads: int, length: int, vocabulary: int) -> Value:
+    width = heads * 64
     tokens, table = m.tokens(vocabulary, 1, length), m.weight(vocabulary, width)
     x = m.call("take {1}, {0}, axis=0", functional.embedding, tokens, table)
     x = m.layer_norm(m.add(x, m.weight(length, width)), width)
@@ -146,7 +167,7 @@ def bert(layers: int, heads: int, length: int, vocabulary: int) -> Model:
         x = m.layer_norm(m.add(x, mixed), width)
         hidden = m.gelu(m.linear(x, width, 4 * width))
         x = m.layer_norm(m.add(x, m.linear(hidden, 4 * width, width)), width)
-    return m.output(x)
+    return x
 
 
 def resnet(depths: Sequence[int], width: int, side: int) -> Model:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
+Found = Iterator[tuple[str, Record]]
 
 BANDWIDTH_GOAL = 0.85
 MEMORY_BOUND = ("bias+GELU", "layer norm", "softmax")
 BERT, RESNET = WHOLE_CALL = ("BERT-base", "ResNet-50")
 NAMES = (*MEMORY_BOUND, "matmul f32", "matmul f16", *WHOLE_CALL)
+# The case of the sweep that gives the tiles' speeds, for each type.
+LARGE_PRODUCT = "{} large"
+# In the order of `SPEEDS` in backend-cuda/src/contractions/tiling.rs.
+TILES = ("128x128", "128x64", "128x32", "64x64", "32x32")
 
 
 class Results:
@@ -23,9 +29,15 @@ class Results:
         self.facts: Record = {}
         self.stages: dict[str, Record] = {}
         self.findings: dict[str, Record] = {name: {} for name in (*NAMES, "copy")}
+        self.checks: dict[str, Record] = {}
 
     def save(self) -> None:
-        whole = {"stages": self.stages, "findings": self.findings, "goals": goals(self.findings)}
+        whole: Record = {
+            "stages": self.stages,
+            "findings": self.findings,
+            "goals": goals(self.findings),
+        }
+        whole.update(checks=self.checks, defaults=defaults(self.checks))
         draft = self.path.with_name(self.path.name + ".part")
         draft.write_text(json.dumps({**self.facts, **whole}, indent=1) + "\n")
         draft.replace(self.path)
@@ -46,20 +58,48 @@ def goals(findings: dict[str, Record]) -> dict[str, bool | None]:
             findings[name].get("right") and findings[name].get("tenfuse_us") for name in names
         )
 
-    bandwidth = faster = None
+    def beats(name: str, peer: str) -> bool | None:
+        case = findings[name]
+        return (
+            case["tenfuse_us"] < case[f"{peer}_us"]
+            if timed(name) and f"{peer}_us" in case
+            else None
+        )
+
+    bandwidth = None
     if timed(*MEMORY_BOUND) and "bytes_per_second" in findings["copy"]:
         shares = [share_of_copy(findings, name) or 0 for name in MEMORY_BOUND]
         bandwidth = min(shares) >= BANDWIDTH_GOAL
-    if timed(BERT):
-        faster = findings[BERT]["tenfuse_us"] < findings[BERT]["eager_us"]
     return {
         f"fused memory-bound kernels reach {BANDWIDTH_GOAL:.0%} of copy bandwidth": bandwidth,
-        "BERT-base at batch 1 beats PyTorch eager": faster,
+        "BERT-base at batch 1 beats PyTorch eager": beats(BERT, "eager"),
+        **{
+            f"{name} at batch 1 beats torch.compile": beats(name, "compiled") for name in WHOLE_CALL
+        },
     }
 
 
-def report(findings: dict[str, Record], rehearsal: bool) -> None:
+def defaults(checks: dict[str, Record]) -> dict[str, str]:
+    """The back end's estimates as the sweep finds them: a line of Rust for each file."""
+    cases = [checks.get(LARGE_PRODUCT.format(dtype), {}) for dtype in ("f32", "f16")]
+    if not all(case.get("right") for case in cases):
+        return {}
+    times = [case["candidates"] for case in cases]
+    # A GPU may have too little shared memory for a tile, which is then never chosen.
+    units = [next(each[tile] for tile in TILES if tile in each) for each in times]
+    speeds = [
+        [round(unit / each.get(tile, unit), 2) for unit, each in zip(units, times)]
+        for tile in TILES
+    ]
+    lines = {"tiling.rs": f"const SPEEDS: [[f64; 2]; {len(TILES)}] = {speeds};"}
+    if "cuBLASLt" in times[1]:
+        lines["plain.rs"] = f"const GAIN: f64 = {units[1] / times[1]['cuBLASLt']:.2f};"
+    return lines
+
+
+def report(results: Results, rehearsal: bool) -> None:
     """Prints the table and the goals. A rehearsal works them out, but hides what they come to."""
+    findings = results.findings
 
     def figure(value: float | None, style: str) -> str:
         text = "-" if value is None else format(value, style)
@@ -82,3 +122,16 @@ def report(findings: dict[str, Record], rehearsal: bool) -> None:
     for name, case in findings.items():
         for key in sorted(case.keys() & {"eager_failure", "compiled_failure"}):
             print(f"{name}: {key.replace('_', ' ')}: {case[key]}")
+
+    print()
+    for name, case in results.checks.items():
+        details = [
+            f"{key.replace('_', ' ')} {figure(value, '.4g') if isinstance(value, float) else value}"
+            for key, value in case.items()
+            if key not in ("right", "candidates")
+        ]
+        print(f"{name:32}{'right' if case['right'] else 'WRONG'}  {', '.join(details)}")
+    for file, line in defaults(results.checks).items():
+        print(
+            f"\nTo paste into backend-cuda/src/contractions/{file}:\n{'*' if rehearsal else line}"
+        )

@@ -87,7 +87,11 @@ enum Task {
         command: Vec<OsString>,
     },
     /// Pack what tests and times tenfuse on a GPU host that has only PyTorch
-    GpuBundle,
+    GpuBundle {
+        /// Build unoptimised and make no archive, for a quick rehearsal
+        #[arg(long)]
+        dev: bool,
+    },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -105,6 +109,6 @@ fn main() -> anyhow::Result<()> {
         Task::Fuzz { sim, arguments } => fuzz::run(sim, &arguments),
         Task::FuzzOnnx { arguments } => python::fuzz_onnx(&arguments),
         Task::CudaSim { command } => sim::run(&command),
-        Task::GpuBundle => bundle::run(),
+        Task::GpuBundle { dev } => bundle::run(dev),
     }
 }

@@ -161,7 +161,8 @@ fn assemble(profile: &str) -> Result<PathBuf> {
     Ok(site)
 }
 
-fn copy_folder(from: &Path, to: &Path) -> Result<()> {
+/// Copies Python source.
+pub fn copy_folder(from: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to)?;
     for entry in fs::read_dir(from)? {
         let entry = entry?;

@@ -60,11 +60,31 @@ MEASURE = """
 import json, sys
 from .results import NAMES
 record = {"right": True, "error": 0, "kernels": [], "bytes": 1}
-record.update(tenfuse_us=1, eager_us=2, compiled_us=2)
+record.update(tenfuse_us=2, eager_us=4)
 with open(sys.argv[3], "a") as file:
     for name in NAMES:
-        print(json.dumps([name, record]), file=file)
+        print(json.dumps([name, {**record, "compiled_us": 3 if "BERT" in name else 1}]), file=file)
 """
+
+CHECKS = """
+import json, os, signal, sys
+stage, found = sys.argv[1], {}
+found[stage] = {"right": stage != os.environ.get("WRONG_AT")}
+if stage == "tiles":
+    times = {"128x128": 10, "128x64": 20, "128x32": 40, "64x64": 8, "32x32": 50}
+    found["f32 large"] = {"right": True, "candidates": dict(times)}
+    del times["128x128"]
+    found["f16 large"] = {"right": True, "candidates": {**times, "cuBLASLt": 5}}
+with open(sys.argv[3], "a") as file:
+    for pair in found.items():
+        print(json.dumps(pair), file=file)
+print(os.environ.get("SAYS", ""))
+if stage == os.environ.get("HANG_AT"):
+    signal.pause()
+sys.exit(stage == os.environ.get("CRASH_AT"))
+"""
+
+TENFUSE = "import os; print('cuda  available  A GPU' + os.environ.get('WITH', ', and cuBLASLt'))"
 
 
 class CheckGpu(unittest.TestCase):
@@ -73,16 +93,14 @@ class CheckGpu(unittest.TestCase):
         self.addCleanup(shutil.rmtree, self.folder)
         self.bundle = self.folder / "bundle"
         shutil.copytree(os.environ["BUNDLE"], self.bundle)
-        programs = {
-            "tenfuse": "print('cuda    available    A GPU')",
-            "numeric": NUMERIC,
-            "compute-sanitizer": SANITIZER,
-        }
+        programs = {"numeric": NUMERIC, "compute-sanitizer": SANITIZER}
         for name, source in programs.items():
             (self.bundle / name).write_text(f"#!{sys.executable} -S\n{source}")
             (self.bundle / name).chmod(0o755)
         (self.bundle / "torch.py").touch()
         (self.bundle / "gpu/measure.py").write_text(MEASURE)
+        (self.bundle / "gpu/checks.py").write_text(CHECKS)
+        (self.bundle / "tenfuse.py").write_text(TENFUSE)
 
     def check(self, *options: str, **variables: str) -> int:
         words = [sys.executable, str(self.bundle / "check_gpu.py"), *options]
@@ -91,7 +109,10 @@ class CheckGpu(unittest.TestCase):
         return ran.returncode
 
     def stages(self, path: str = "results.json") -> Any:
-        return json.loads((self.folder / path).read_text())["stages"]
+        return self.results(path)["stages"]
+
+    def results(self, path: str = "results.json") -> Any:
+        return json.loads((self.folder / path).read_text())
 
     def calls(self) -> list[Any]:
         return [json.loads(line) for line in (self.folder / "calls").read_text().splitlines()]
@@ -99,21 +120,53 @@ class CheckGpu(unittest.TestCase):
     def test_a_healthy_gpu_passes_every_stage(self) -> None:
         self.assertEqual(self.check("--out", "new/folder"), 0)
         results = [stage["result"] for stage in self.stages("new/folder/results.json").values()]
-        self.assertEqual(results, ["passed"] * 5)
+        self.assertEqual(results, ["passed"] * 10)
         self.assertEqual(os.listdir(self.folder / "new/folder"), ["results.json"])
         for _, variables in self.calls():
             self.assertEqual(variables["TENFUSE_TEST_TARGETS"], "cuda")
             self.assertEqual(variables["TENFUSE_TEST_GRADIENT_SEEDS"], "0..2")
 
+    def test_each_model_is_judged_against_torch_compile(self) -> None:
+        self.assertEqual(self.check("--stage", "eager", "--stage", "compiled"), 0)
+        goals = self.results()["goals"]
+        self.assertIs(goals["BERT-base at batch 1 beats torch.compile"], True)
+        self.assertIs(goals["ResNet-50 at batch 1 beats torch.compile"], False)
+
+    def test_the_sweep_gives_lines_that_the_source_has(self) -> None:
+        self.assertEqual(self.check("--stage", "tiles"), 0)
+        speeds = "[[1.0, 1.0], [0.5, 1.0], [0.25, 0.5], [1.25, 2.5], [0.2, 0.4]]"
+        lines = {
+            "tiling.rs": f"const SPEEDS: [[f64; 2]; 5] = {speeds};",
+            "plain.rs": "const GAIN: f64 = 4.00;",
+        }
+        self.assertEqual(self.results()["defaults"], lines)
+        for file, line in lines.items():
+            source = Path(__file__).parents[2] / "backend-cuda/src/contractions" / file
+            self.assertIn(line.partition("=")[0], source.read_text())
+
+    def test_a_wrong_answer_a_crash_or_a_refusal_of_cublaslt_fails_the_run(self) -> None:
+        says = "tenfuse: using its own kernels in place of cuBLASLt"
+        for fault in ({"WRONG_AT": "cublaslt"}, {"CRASH_AT": "cublaslt"}, {"SAYS": says}):
+            self.assertEqual(self.check("--stage", "cublaslt", **fault), 1)
+            self.assertEqual(self.stages()["cublaslt"]["result"], "failed")
+        self.assertEqual(self.check("--stage", "cublaslt", WITH=""), 0)
+        self.assertEqual(self.stages()["cublaslt"]["result"], "skipped")
+
+    def test_a_stage_that_does_not_end_fails_only_a_rehearsal(self) -> None:
+        for more, status in (([], 0), (["--rehearse"], 1)):
+            options = ["--stage", "training", "--seconds", "5", "--out", ".", *more]
+            self.assertEqual(self.check(*options, HANG_AT="training"), status)
+            self.assertEqual(self.stages()["training"]["result"], "out of time")
+
     def test_a_sticky_fault_costs_one_group(self) -> None:
         self.assertEqual(self.check("--output", "named.json", FAULT_AT="gradients::first"), 1)
-        groups = self.stages("named.json")["numeric suite"]["groups"]
+        groups = self.stages("named.json")["numeric"]["groups"]
         passed = {name: group["passed"] for name, group in groups.items()}
         self.assertEqual(passed, {**dict.fromkeys(GROUPS, 2), "gradients": 0})
 
     def test_a_run_that_is_ended_leaves_its_results_and_no_process(self) -> None:
         self.assertEqual(self.check("--seconds", "120", STOP_AT="training::first"), 143)
-        stage = self.stages()["numeric suite"]
+        stage = self.stages()["numeric"]
         self.assertEqual(stage["result"], "running")
         self.assertEqual(stage["groups"]["contractions"]["result"], "passed")
         with self.assertRaises(ProcessLookupError):

@@ -21,10 +21,13 @@ pub(super) struct Tiling {
     pub slices: i64,
     /// The depth of a stage, in chunks of 16 bytes.
     chunks: i64,
-    /// Its speed beside the largest tile's, on the ordinary cores and on the tensor cores. These
-    /// are estimates from the bytes that it moves for each multiplication.
+    /// Its speed beside the largest tile's, on the ordinary cores and on the tensor cores.
     speed: [f64; 2],
 }
+
+/// For each of [`Tiling::ALL`]. These are estimates from the bytes that a tile moves for each
+/// multiplication. The GPU bundle measures them, and prints this line.
+const SPEEDS: [[f64; 2]; 5] = [[1.0, 1.0], [0.9, 0.7], [0.7, 0.4], [0.75, 0.5], [0.6, 0.25]];
 
 /// The least depth that is worth a block of its own and a second launch.
 pub(super) const LEAST_SPAN: i64 = 512;
@@ -32,18 +35,18 @@ pub(super) const LEAST_SPAN: i64 = 512;
 impl Tiling {
     /// For products that have too few outputs to give every multiprocessor a larger tile.
     pub const SMALL: Self =
-        Self { rows: 32, columns: 32, warp_rows: 32, slices: 8, chunks: 16, speed: [0.6, 0.25] };
+        Self { rows: 32, columns: 32, warp_rows: 32, slices: 8, chunks: 16, speed: SPEEDS[4] };
     /// For few columns.
     pub const NARROW: Self =
-        Self { rows: 128, columns: 32, warp_rows: 32, slices: 1, chunks: 4, speed: [0.7, 0.4] };
+        Self { rows: 128, columns: 32, warp_rows: 32, slices: 1, chunks: 4, speed: SPEEDS[2] };
     /// A compromise: small enough to keep a GPU busy on a small product, and large enough not to
     /// wait for memory on a large one.
     pub const MEDIUM: Self =
-        Self { rows: 64, columns: 64, warp_rows: 32, slices: 2, chunks: 8, speed: [0.75, 0.5] };
+        Self { rows: 64, columns: 64, warp_rows: 32, slices: 2, chunks: 8, speed: SPEEDS[3] };
 
     const ALL: [Self; 5] = [
-        Self { rows: 128, columns: 128, warp_rows: 64, slices: 1, chunks: 4, speed: [1.0, 1.0] },
-        Self { rows: 128, columns: 64, warp_rows: 64, slices: 1, chunks: 4, speed: [0.9, 0.7] },
+        Self { rows: 128, columns: 128, warp_rows: 64, slices: 1, chunks: 4, speed: SPEEDS[0] },
+        Self { rows: 128, columns: 64, warp_rows: 64, slices: 1, chunks: 4, speed: SPEEDS[1] },
         Self::NARROW,
         Self::MEDIUM,
         Self::SMALL,
