@@ -11,14 +11,18 @@ use std::fmt::Write;
 use tenfuse_ir::kernel::Kernel;
 
 use crate::code::{Function, Parameter};
+use crate::loops::SLOTS;
 use crate::plan::{Generated, LaunchPlan, Step};
 
 /// The threads of a chain's blocks. A member that is planned for fewer must work with these too.
-pub(crate) const THREADS: u32 = 256;
+const THREADS: u32 = 256;
 /// The most blocks of a member, which run one after another.
 const MOST_MEMBER_BLOCKS: i64 = 8;
 /// The most blocks that repeat the members on each multiprocessor. With more, a launch is cheaper.
 const MOST_REPEATS: i64 = 8;
+
+/// Before CUDA 12.1, a function's parameters may have 4,096 bytes.
+const MOST_PARAMETERS: usize = 512;
 
 /// A function that runs some kernels, and then a function of the kernel that it belongs to.
 pub(crate) struct Chain {
@@ -56,6 +60,9 @@ pub(crate) fn add(kernels: &[Kernel], generated: &mut [Generated]) -> Vec<Vec<Ch
             let name = format!("{}_chain{}", own[last].name, chains.len());
             let functions = Vec::from_iter(members.iter().map(|&at| &generated[at].functions[..]));
             let function = write(name, &functions, &own[last]);
+            if function.split_parameters()[0].len() >= MOST_PARAMETERS {
+                continue;
+            }
             chains.push(Chain { members: members.clone(), last, function: own.len() });
             generated[position].functions.push(function);
         }
@@ -73,6 +80,8 @@ fn serves_few_rows(function: &Function) -> bool {
 fn write(name: String, members: &[&[Function]], last: &Function) -> Function {
     let (parameters, body, support) = Default::default();
     let mut chain = Function { name, parameters, body, support, threads: THREADS, ..*last };
+    // Each reduction would otherwise bring its own, and together they could exceed what a block has.
+    chain.body = format!("  {SLOTS}[{THREADS}];\n");
     for (position, functions) in members.iter().enumerate() {
         let [chosen, blocks] = [Parameter::Function, Parameter::Blocks]
             .map(|parameter| declare(&mut chain, position, parameter, "i64"));
@@ -80,6 +89,8 @@ fn write(name: String, members: &[&[Function]], last: &Function) -> Function {
         for (at, function) in functions.iter().enumerate() {
             let call = call(&mut chain, position, function);
             let call = call.replace("blockIdx.x", "part").replace("blockIdx.y", "0u");
+            let call = call.lines().filter(|line| !line.trim_start().starts_with(SLOTS));
+            let call = Vec::from_iter(call).join("\n");
             let _ = writeln!(text, "  if ({chosen} == {at}) {call}");
             (chain.grows, chain.cost) = (chain.grows || function.grows, chain.cost + function.cost);
         }

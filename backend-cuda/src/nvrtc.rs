@@ -208,7 +208,10 @@ impl Nvrtc {
             }
             Err(error) => error,
         };
-        Err(error.with_lines(program.log()?.trim()))
+        // The cause may follow pages of warnings.
+        let log = program.log()?;
+        let cause = log.lines().position(|line| line.contains("error")).unwrap_or(0);
+        Err(error.with_lines(Vec::from_iter(log.lines().skip(cause)).join("\n").trim()))
     }
 
     fn check(&self, status: c_int) -> Result<()> {

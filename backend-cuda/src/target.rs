@@ -130,7 +130,8 @@ unsafe impl Target for CudaTarget {
             return "no GPU".into();
         };
         let (code, tf32) = (self.config.arch, if self.config.tf32 { ", TF32" } else { "" });
-        format!("{model}, {arch}, {processors} multiprocessors, {code} code{tf32}")
+        let blas = if matches!(Cublas::find(), Ok(Some(_))) { ", cuBLASLt" } else { "" };
+        format!("{model}, {arch}, {processors} multiprocessors, {code} code{tf32}{blas}")
     }
 
     fn pack(&self, jobs: &[PackJob<'_>]) -> Result<Vec<Tensor>> {

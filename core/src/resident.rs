@@ -75,7 +75,9 @@ impl Module {
     /// `stream` has been given by then. Memory on any other device is an error.
     ///
     /// # Safety
-    /// The elements must be at `address`, in row-major order, until `owner` is dropped.
+    /// The elements must be at `address`, in row-major order, until `owner` is dropped. A call that
+    /// was given a [stream](DeviceOptions::stream) may read them later still, until that stream has
+    /// passed it.
     pub unsafe fn borrow(
         &self,
         address: Address,

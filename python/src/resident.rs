@@ -71,12 +71,13 @@ enum Source<'py> {
 #[derive(FromPyObject)]
 pub(crate) struct Placed<'py>(Vec<Given<'py>>, Vec<(String, Py<Resident>)>, Option<usize>, bool);
 
+type Inputs = Vec<(String, DeviceTensor)>;
+
 impl Placed<'_> {
     /// The inputs, and what makes the call's options.
     pub(crate) fn prepare(
         self,
-    ) -> PyResult<(Vec<(String, DeviceTensor)>, impl Fn(&RunOptions) -> DeviceOptions + use<>)>
-    {
+    ) -> PyResult<(Inputs, impl Fn(&RunOptions) -> DeviceOptions + use<>)> {
         let Self(on_host, on_device, on, keeps_outputs) = self;
         let on_host = borrow(on_host)?.into_iter().map(|(name, tensor)| (name, tensor.into()));
         let on_device = on_device.into_iter().map(|(name, tensor)| (name, tensor.get().0.clone()));

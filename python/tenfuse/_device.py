@@ -189,6 +189,8 @@ def _from_interface(module: _native.Module, value: Any) -> _native.Resident:
     if about.get("mask") is not None:
         raise ValueError("an array with a mask is not supported")
     shape, steps, stream = list(about["shape"]), about.get("strides"), about.get("stream")
+    if stream is not None and stream < 0:
+        raise ValueError(f"{stream} is not a stream")
     strides = steps and [step / np.dtype(about["typestr"]).itemsize for step in steps]
     dtype = _checked(about["typestr"], shape, strides)
     return module.borrow((about["data"][0], dtype, shape), stream, value)
@@ -198,6 +200,8 @@ def _checked(dtype: Any, shape: Sequence[int], strides: Sequence[float] | None) 
     """The name of an array's type, if it can be read where it lies."""
     if dtype not in _NAMES:
         raise ValueError(f"its element type, {dtype}, is not supported")
+    if any(size < 0 for size in shape) or (strides and len(strides) != len(shape)):
+        raise ValueError(f"the shape {list(shape)} with the strides {strides} describes no array")
     if strides and 0 not in shape:
         for size, own, wanted in zip(shape, strides, row_major(shape), strict=True):
             if size != 1 and own != wanted:

@@ -68,7 +68,8 @@ impl Home {
     /// given.
     ///
     /// # Safety
-    /// The elements must be there, in row-major order, until `owner` is dropped.
+    /// The elements must be there, in row-major order, until `owner` is dropped and the calls that
+    /// were given a stream have ended on it.
     pub unsafe fn borrow(
         self: &Arc<Self>,
         address: Address,
@@ -84,8 +85,7 @@ impl Home {
                 "the tensor is on {holder}, but the module runs on {own}"
             );
         }
-        let block =
-            Block { address, keeper: Keeper::Foreign { _owner: owner }, home: self.clone() };
+        let block = Block::new(address, Keeper::Foreign { _owner: owner }, self);
         Ok(DeviceTensor::on_device(dtype, shape, block, stream))
     }
 }
@@ -96,6 +96,19 @@ enum Users {
     None,
     One(DeviceStream),
     Any,
+}
+
+impl Users {
+    /// Adds a stream, or an unknown one.
+    fn add(&mut self, stream: Option<DeviceStream>) {
+        let new = stream.map_or(Self::Any, Self::One);
+        *self = if *self == Self::None || *self == new { new } else { Self::Any };
+    }
+
+    /// Whether their work is sure to come before later work on `stream`, or on a stream of our own.
+    fn precede(self, stream: Option<DeviceStream>) -> bool {
+        self == Self::None || Some(self) == stream.map(Self::One)
+    }
 }
 
 /// Memory of our own.
@@ -111,7 +124,7 @@ impl Allocation {
     /// Makes it safe to write on `stream`, or on a stream of our own.
     fn reclaim(&self, stream: Option<DeviceStream>) -> Result<()> {
         let mut users = lock(&self.users);
-        if *users != Users::None && Some(*users) != stream.map(Users::One) {
+        if !users.precede(stream) {
             self.home.device.synchronize()?;
             *users = Users::None;
         }
@@ -126,7 +139,11 @@ impl Drop for Allocation {
     }
 }
 
-type Shelf = Mutex<Option<Allocation>>;
+type Shelf = Mutex<Vec<Allocation>>;
+
+/// The most buffers that wait for one output. A layer that is compiled once and called at every
+/// depth of a network has as many out at a time.
+const MOST_SPARE: usize = 128;
 
 /// Where the memory of one output returns when the caller drops it, to serve the next call.
 /// Allocating and freeing would each stall the whole device.
@@ -145,7 +162,7 @@ impl DeviceRecycler {
             let (memory, users) = (home.device.allocate(capacity)?, Mutex::new(Users::None));
             Ok(Allocation { memory, capacity, users, home: home.clone() })
         };
-        let spare = lock(&self.0).take();
+        let spare = lock(&self.0).pop();
         let allocation = match spare {
             Some(spare) if (len..=len.saturating_mul(2)).contains(&spare.capacity) => spare,
             Some(spare) => {
@@ -157,7 +174,7 @@ impl DeviceRecycler {
         allocation.reclaim(stream)?;
         let address = allocation.memory.address();
         let keeper = Keeper::Own(Some(allocation), Arc::downgrade(&self.0));
-        Ok(Block { address, keeper, home: home.clone() })
+        Ok(Block::new(address, keeper, home))
     }
 }
 
@@ -170,15 +187,27 @@ enum Keeper {
 pub(crate) struct Block {
     pub address: Address,
     keeper: Keeper,
+    /// The streams on which other libraries may write to it, at any time from now on.
+    writers: Mutex<Users>,
     home: Arc<Home>,
 }
 
 impl Block {
+    fn new(address: Address, keeper: Keeper, home: &Arc<Home>) -> Self {
+        Self { address, keeper, writers: Mutex::new(Users::None), home: home.clone() }
+    }
+
+    /// Makes work on `stream`, or on a stream of our own, follow what other libraries have written.
+    /// Their streams may be gone by now, so it is the device that is waited for.
+    pub fn catch_up(&self, stream: Option<DeviceStream>) -> Result<()> {
+        let is_ordered = lock(&self.writers).precede(stream);
+        if is_ordered { Ok(()) } else { self.home.device.synchronize() }
+    }
+
     /// Notes that work on a stream, or on an unknown one, may outlast the tensor.
     pub fn note_user(&self, stream: Option<DeviceStream>) {
         if let Keeper::Own(Some(allocation), _) = &self.keeper {
-            let (mut users, new) = (lock(&allocation.users), stream.map_or(Users::Any, Users::One));
-            *users = if *users == Users::None || *users == new { new } else { Users::Any };
+            lock(&allocation.users).add(stream);
         }
     }
 }
@@ -188,8 +217,10 @@ impl Drop for Block {
         if let Keeper::Own(allocation, shelf) = &mut self.keeper
             && let Some(shelf) = shelf.upgrade()
         {
-            // What was there is freed once the lock is released.
-            *allocation = std::mem::replace(&mut *lock(&shelf), allocation.take());
+            let mut shelf = lock(&shelf);
+            if shelf.len() < MOST_SPARE {
+                shelf.extend(allocation.take());
+            }
         }
     }
 }
@@ -212,6 +243,18 @@ pub(crate) struct Remote {
     pub block: Arc<Block>,
     /// The stream whose work it must wait for, unless it is ready.
     pub stream: Option<DeviceStream>,
+}
+
+impl Remote {
+    /// Makes later work on `stream` wait for the elements, or without a stream the host.
+    fn prepare_for(&self, stream: Option<DeviceStream>) -> Result<()> {
+        self.block.catch_up(stream)?;
+        match (self.stream, stream) {
+            (Some(own), Some(other)) if own != other => self.block.home.device.order(own, other),
+            (Some(_), None) => self.block.home.wait_for(self.stream),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl DeviceTensor {
@@ -268,6 +311,7 @@ impl DeviceTensor {
         match &self.0 {
             Place::Host(tensor) => Ok(tensor.clone()),
             Place::Device(Remote { dtype, shape, block, stream }) => {
+                block.catch_up(*stream)?;
                 Tensor::from_fill(*dtype, shape, |bytes| {
                     // SAFETY: the block holds a tensor of this type.
                     block
@@ -282,18 +326,16 @@ impl DeviceTensor {
     /// for them. Without a stream the host waits, and any stream may use them.
     ///
     /// The memory is not reused before that work has ended, even if the tensor is dropped earlier.
+    /// That work may write to it, so later calls on any other stream first wait for the device.
     pub fn share(&self, stream: Option<DeviceStream>) -> Result<Address> {
-        let Remote { block, stream: own, .. } = match &self.0 {
+        let remote = match &self.0 {
             Place::Host(tensor) => return Ok(tensor.bytes().as_ptr() as Address),
             Place::Device(remote) => remote,
         };
-        block.note_user(stream);
-        match (*own, stream) {
-            (Some(own), Some(other)) if own != other => block.home.device.order(own, other)?,
-            (Some(_), None) => block.home.wait_for(*own)?,
-            _ => {}
-        }
-        Ok(block.address)
+        remote.prepare_for(stream)?;
+        remote.block.note_user(stream);
+        lock(&remote.block.writers).add(stream);
+        Ok(remote.block.address)
     }
 
     /// Overwrites the elements of a tensor that is not on the host, and waits for that.
@@ -309,8 +351,10 @@ impl DeviceTensor {
             tenfuse_ir::bail!(Input, "a tensor on the host cannot be overwritten");
         };
         let (address, stream) = (block.address, *stream);
-        if source.remote().is_some() && source.device() == self.device() {
-            let from = source.share(stream)?;
+        block.catch_up(stream)?;
+        if let Some(remote) = source.remote().filter(|_| source.device() == self.device()) {
+            remote.prepare_for(stream)?;
+            let from = remote.block.address;
             let bytes = if from == address { 0 } else { self.bytes() };
             // SAFETY: both hold tensors of this type.
             return block

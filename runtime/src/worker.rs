@@ -102,7 +102,9 @@ impl<'a> Running<'a, '_, '_> {
     }
 
     fn run(&mut self) -> Result<()> {
-        if let Some(stream) = self.resident.working_stream() {
+        let stream = self.resident.working_stream();
+        self.resident.remotes().try_for_each(|remote| remote.block.catch_up(stream))?;
+        if let Some(stream) = stream {
             self.cx.queue.use_stream(Some(stream))?;
             let mut ordered = vec![stream];
             for other in self.resident.remotes().filter_map(|remote| remote.stream) {

@@ -44,6 +44,9 @@ pub(super) struct CudaQueue {
     room: [usize; 2],
     own: Owned<sys::CUstream>,
     borrowed: Option<DeviceStream>,
+    /// The event at which timing starts, until the first of the work goes to the stream. Planning
+    /// and recording that work are the host's, and must not count.
+    opening: Option<Arc<Owned<sys::CUevent>>>,
     library: Arc<Library>,
 }
 
@@ -73,6 +76,7 @@ impl CudaQueue {
             room: [0; 2],
             own,
             borrowed: None,
+            opening: None,
             library,
         };
         queue.clear_fault()?;
@@ -154,6 +158,7 @@ impl CudaQueue {
     /// Gives planned launches to the stream: as the pieces of a graph if they have any, and otherwise
     /// one by one.
     fn start(&mut self, planned: &Planned, pieces: &[Option<Piece>]) -> Result<()> {
+        self.open()?;
         // SAFETY: `plan` has made room for the table.
         unsafe { self.send(self.places.table, bytemuck::cast_slice(&planned.table)) }?;
         self.busy = true;
@@ -205,6 +210,7 @@ impl CudaQueue {
     /// # Safety
     /// As [`Queue::write`].
     unsafe fn send(&mut self, to: Address, from: &[u8]) -> Result<()> {
+        self.open()?;
         let _current = self.library.context.enter()?;
         for (from, to) in from.chunks(staging::MOST_BYTES).zip((to..).step_by(staging::MOST_BYTES))
         {
@@ -236,9 +242,13 @@ impl CudaQueue {
         Ok(())
     }
 
-    /// An event that marks the end of the work so far.
+    /// Starts the timing that is waiting to, if there is one.
+    fn open(&mut self) -> Result<()> {
+        self.opening.take().map_or(Ok(()), |event| self.mark(&event))
+    }
+
+    /// Records an event after what the stream has been given.
     fn mark(&mut self, event: &Owned<sys::CUevent>) -> Result<()> {
-        self.flush()?;
         let _current = self.library.context.enter()?;
         self.busy = true;
         // SAFETY: both are live and belong to this context.
@@ -259,7 +269,7 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn read_all(&mut self, reads: &mut [(&mut [u8], Address)]) -> Result<()> {
-        self.flush()?;
+        self.flush().and(self.open())?;
         let (_current, mut pending) = (self.library.context.enter()?, Vec::new());
         let pieces = reads.iter_mut().flat_map(|(to, from)| {
             to.chunks_mut(staging::MOST_BYTES).zip((*from..).step_by(staging::MOST_BYTES))
@@ -281,7 +291,7 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn copy(&mut self, to: Address, from: Address, bytes: usize) -> Result<()> {
-        self.flush()?;
+        self.flush().and(self.open())?;
         if bytes == 0 {
             return Ok(());
         }
@@ -327,8 +337,11 @@ impl Queue for CudaQueue {
         let context = self.library.context.clone();
         let event = || context.event(CUevent_flags::CU_EVENT_DEFAULT);
         let (start, end) = (event()?, event()?);
-        self.mark(&start)?;
-        work(self)?;
+        let start = Arc::new(start);
+        self.flush()?;
+        self.opening = Some(start.clone());
+        let done = work(self).and_then(|()| self.flush());
+        self.open().and(done)?;
         self.mark(&end)?;
         self.wait()?;
         let (_current, mut milliseconds) = (context.enter()?, 0.0);

@@ -14,6 +14,7 @@ use tenfuse_ir::Size;
 use tenfuse_ir::kernel::{Expr, Kernel, Reg};
 
 pub(crate) use self::epilogue::Epilogue;
+pub(crate) use self::reduce::SLOTS;
 use crate::plan::Generated;
 
 /// Writes the functions of a kernel without an anchor. Their names start with `name`.

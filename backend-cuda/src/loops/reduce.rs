@@ -14,11 +14,12 @@ use super::lanes::Lanes;
 use super::layout::{Direction, Layout, MOST_THREADS};
 use super::work::{Work, kept};
 use super::{axes, checks, count};
-use crate::chain;
 use crate::code::{Code, Function, Reach, Scope, binary, literal, put, value_type};
 use crate::plan::{Call, Generated, LaunchPlan, ceil_div};
 
 const SUPPORT: &str = include_str!("reduce.cu");
+/// How a function declares the shared memory that its threads exchange values through.
+pub(crate) const SLOTS: &str = "__shared__ u64 slots";
 /// The registers that a thread may spend on each value that it keeps, and on all of them.
 const REGISTERS_EACH: usize = 32;
 const REGISTERS_IN_ALL: usize = 64;
@@ -198,7 +199,7 @@ impl<'a> Reduction<'a> {
             Form::Streamed(Direction::Rows) => ("rows", MOST_THREADS, self.unrolling(lanes)),
             Form::Streamed(Direction::Columns) => ("columns", MOST_THREADS, self.unrolling(lanes)),
         };
-        put!(code, "__shared__ u64 slots[{}];", threads.max(chain::THREADS.into()));
+        put!(code, "{SLOTS}[{threads}];");
         self.find_row(&mut code, lanes, form);
         let mut slot = 0;
         for (round, pass) in self.passes.iter().enumerate() {

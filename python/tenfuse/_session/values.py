@@ -71,7 +71,7 @@ class OrtValue:
         if (gpu := gpu_of(data)) is None:
             return cls.ortvalue_from_numpy(data)
         with translated:
-            return cls(DeviceArray(borrow(_module_on(gpu), "value", data, None)))
+            return cls(DeviceArray(borrow(_module_on(gpu), "value", data, current_stream(gpu))))
 
     def numpy(self) -> Array:
         """An array that shares the value's memory, or a copy if that is on a GPU."""

@@ -99,3 +99,20 @@ def test_a_chain_reads_nothing_through_the_read_only_cache(tmp_path):
     assert len(chains) >= 4
     # The table of sizes, whose words have 64 bits, is the one thing that may be read so.
     assert not any(re.search(r"ld\.global\.nc\.(v\d\.)?(f32|b32)", code) for code in chains)
+
+
+def test_a_chain_of_many_reductions_fits_a_block():
+    weights = tenfuse.nn.Parameter(np.eye(288, dtype=np.float32))
+
+    def pool(x, past):
+        cache = ops.concat([past, x], 1)
+        for _ in range(3):
+            shares = ops.softmax(ops.sum(cache * x, 2), -1)
+            x = ops.sum(cache * shares[:, :, None], 1, keepdim=True)
+        return {"cache": cache, "y": ops.linear(x, weights)}
+
+    graph = tenfuse.trace(pool, x=Spec(("b", 1, 288)), past=Spec(("b", "p", 288)))
+    rows = np.random.default_rng(0).standard_normal((1, 4, 288), np.float32) / 8
+    inputs = {"x": rows[:, :1], "past": rows[:, 1:]}
+    gpu, cpu = (tenfuse.compile(graph, x).run(inputs)["y"] for x in ("cuda", "cpu"))
+    assert_allclose(gpu, cpu, atol=1e-5)

@@ -105,6 +105,14 @@ def test_calls_on_a_stream_neither_wait_nor_allocate(module):
     assert_array_equal(y.numpy(), expected)
 
 
+def test_many_outputs_that_were_held_together_serve_again(module):
+    for _ in range(2):
+        with counted() as counts:
+            held = [module.run({"x": X}, device_outputs=True) for _ in range(5)]
+        del held
+    assert counts["allocations"] == 0
+
+
 def test_a_call_follows_the_one_on_another_stream_whose_working_memory_it_takes(module):
     streams = Stream(), Stream()
     first, second = (module.run({"x": X}, device_outputs=True, stream=x)["y"] for x in streams)
@@ -146,6 +154,27 @@ def test_an_output_outlives_the_work_that_a_consumer_has_queued(next_use):
     else:
         del module
     assert_array_equal(consumer.read(kept.address, X.shape), centred(X))
+
+
+@pytest.mark.parametrize("reader", ["host", "call", "consumer", "copy"])
+@pytest.mark.parametrize("is_default", [False, True])
+def test_what_a_consumer_writes_is_seen(module, reader, is_default):
+    y, writer = module.run({"x": X}, device_outputs=True)["y"], Stream()
+    writer.cuda_stream = 1 if is_default else writer.cuda_stream
+    capsule = y.__dlpack__(stream=writer.cuda_stream)
+    writer.write(header(capsule).data, X)
+    if reader == "host":
+        assert_array_equal(y.numpy(), X)
+    elif reader == "call":
+        assert_array_equal(module.run({"x": y})["y"], centred(X))
+    elif reader == "consumer":
+        other = Stream()
+        capsule = y.__dlpack__(stream=other.cuda_stream)
+        assert_array_equal(other.read(header(capsule).data, X.shape), X)
+    else:
+        copy = tenfuse.OrtValue.ortvalue_from_numpy(-X, "cuda")
+        copy.update_inplace(tenfuse.OrtValue(y))
+        assert_array_equal(copy.numpy(), X)
 
 
 def test_an_output_outlives_its_module_and_an_input_is_let_go():
