@@ -23,6 +23,7 @@ const PART: usize = 64 * 1024;
 /// The fewest columns in a part of a row-major source, so that it is read in long runs.
 const PART_COLUMNS: usize = 256;
 
+/// It has no padding, which would put stray bytes in object files.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 struct Header {
@@ -30,14 +31,14 @@ struct Header {
     /// The columns in a panel.
     panel: u32,
     /// The position in [`Format::ALL`] of the weights' format.
-    format: u32,
+    format: usize,
     /// The number of matrices, and their rows and columns.
     sizes: [usize; 3],
 }
 
 impl Header {
     fn format(&self) -> Format {
-        Format::ALL[self.format as usize]
+        Format::ALL[self.format]
     }
 
     /// The words in a matrix.
@@ -287,7 +288,7 @@ impl FloatPlan {
     ) -> Result<Self, Error> {
         let [matrices, rows, columns] = sizes;
         let header =
-            Header { magic: MAGIC, panel: isa.panel() as u32, format: format as u32, sizes };
+            Header { magic: MAGIC, panel: isa.panel() as u32, format: format as usize, sizes };
         let words = volume([matrices, header.words()]);
         let bytes = words.saturating_mul(size_of::<f32>());
         require(bytes < isize::MAX as usize / 2, "the weights are too large to pack")?;
