@@ -3,19 +3,11 @@
 use cranelift_codegen::Context;
 use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::ir::Function;
-use cranelift_codegen::isa::{self, CallConv, OwnedTargetIsa};
+use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
-use tenfuse_ir::{Result, ensure, error, list};
+use tenfuse_ir::{Result, ensure, error};
 
 use crate::walk::{MOST_LANES, NARROW};
-
-/// The levels of x86-64, each with the features that it adds to the one before. The first level
-/// lacks the rounding instructions that kernels need.
-const LEVELS: [(&str, &[&str]); 3] = [
-    ("x86-64-v2", &["sse3", "ssse3", "sse41", "sse42", "popcnt", "cmpxchg16b"]),
-    ("x86-64-v3", &["avx", "avx2", "fma", "bmi1", "bmi2", "lzcnt"]),
-    ("x86-64-v4", &["avx512f", "avx512dq", "avx512vl"]),
-];
 
 /// A function's machine code.
 pub struct Compiled {
@@ -52,23 +44,6 @@ impl Codegen {
         Self::new(builder)
     }
 
-    /// This system with a level of x86-64, such as `x86-64-v3`.
-    pub fn level(name: &str) -> Result<Self> {
-        let names = list(LEVELS.map(|(name, _)| name));
-        let level = LEVELS.iter().position(|(level, _)| *level == name);
-        let level = level.ok_or_else(|| {
-            error!(Input, "cannot compile for '{name}'; choose {names} or native")
-        })?;
-        ensure!(cfg!(target_arch = "x86_64"), Device, "only an x86-64 machine compiles for {name}");
-        let builder = cranelift_native::builder_with_options(false);
-        let mut builder =
-            builder.map_err(|why| error!(Device, "cannot compile for {name}: {why}"))?;
-        for feature in LEVELS[..=level].iter().flat_map(|(_, features)| *features) {
-            builder.enable(&format!("has_{feature}")).map_err(|why| error!(Internal, "{why}"))?;
-        }
-        Self::new(builder)
-    }
-
     /// The optional features that its code may use.
     pub fn features(&self) -> Vec<String> {
         let enabled = self.isa.isa_flags().into_iter().filter(|flag| flag.as_bool() == Some(true));
@@ -80,15 +55,14 @@ impl Codegen {
         let features = self.features();
         let has = |names: [&str; 2]| names.iter().all(|name| features.iter().any(|it| it == name));
         match () {
-            () if !has(["avx2", "fma"]) || self.isa.default_call_conv() != CallConv::SystemV => {
-                NARROW
-            }
+            () if !has(["avx2", "fma"]) => NARROW,
             () if has(["avx512f", "avx512dq"]) => MOST_LANES,
             () => MOST_LANES / 2,
         }
     }
 
-    fn new(builder: isa::Builder) -> Result<Self> {
+    /// The processor that a builder describes.
+    pub fn new(builder: isa::Builder) -> Result<Self> {
         let mut flags = settings::builder();
         for (name, value) in [
             // The lowering shares and hoists values itself, which is all that kernels gain from.

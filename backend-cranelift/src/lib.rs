@@ -18,6 +18,7 @@ mod lower;
 mod object;
 mod pack;
 mod plan;
+mod platform;
 mod regroup;
 mod schedule;
 mod target;

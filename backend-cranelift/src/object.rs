@@ -1,19 +1,19 @@
-//! Writing compiled functions and their data as an ELF object, laid out as [`image`] describes.
+//! Writing compiled functions and their data as an object file, laid out as [`image`] describes.
 
 use std::io::Write;
 use std::mem::offset_of;
 
 use cranelift_module::{DataDescription, DataId, Linkage, Module, default_libcall_names};
-use cranelift_object::object::write::{self, Relocation, SectionId};
+use cranelift_object::object::write::{self, Relocation, Symbol, SymbolId, SymbolSection};
 use cranelift_object::object::{
     Architecture, BinaryFormat, RelocationEncoding, RelocationFlags, RelocationKind, SectionFlags,
-    SectionKind, elf,
+    SectionKind, SymbolFlags, SymbolKind, SymbolScope, elf, macho,
 };
 use cranelift_object::{ObjectBuilder, ObjectModule};
 use tenfuse_ir::program::Program;
 use tenfuse_ir::{Error, Result, Tensor, ensure, error};
+use tenfuse_runtime_cpu::Plan;
 use tenfuse_runtime_cpu::image::{self, Descriptor, Manifest, Stamp, Stored};
-use tenfuse_runtime_cpu::{Isa, Plan};
 
 use crate::codegen::{Codegen, Compiled};
 use crate::lower::signature;
@@ -43,7 +43,7 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 impl Object {
     pub(crate) fn new(
         codegen: &Codegen,
-        isa: Isa,
+        routines: &str,
         symbol: &str,
         kernels: Vec<(Plan, Option<Compiled>)>,
         contents: Contents,
@@ -58,7 +58,7 @@ impl Object {
         let defaults = contents.defaults.into_iter().map(|it| Some(layout.place(it?))).collect();
         let manifest = Manifest {
             features: codegen.features(),
-            isa: isa.name().into(),
+            isa: routines.into(),
             program: contents.program,
             plans,
             constants,
@@ -73,9 +73,13 @@ impl Object {
         let product = module.finish();
         let descriptor = product.data_symbol(descriptor);
         let mut object = product.object;
-        let is_elf = object.format() == BinaryFormat::Elf;
-        ensure!(is_elf, Unsupported, "objects can be written only for systems that use ELF");
-        let tensors = layout.write(&mut object)?;
+        if object.format() == BinaryFormat::MachO {
+            // Apple's linker refuses an object that names no system. This is macOS 11.
+            let mut version = write::MachOBuildVersion::default();
+            (version.platform, version.minos) = (macho::PLATFORM_MACOS, 11 << 16);
+            object.set_macho_build_version(version);
+        }
+        let tensors = layout.write(&mut object, &format!("{symbol}.tensors"))?;
         let descriptor = object.symbol(descriptor);
         let offset = descriptor.value + offset_of!(Descriptor, tensors) as u64;
         let section = descriptor.section.id().ok_or_else(|| failed("it has no descriptor"))?;
@@ -84,8 +88,7 @@ impl Object {
             encoding: RelocationEncoding::Generic,
             size: usize::BITS as u8,
         };
-        let pointer =
-            Relocation { offset, symbol: object.section_symbol(tensors), addend: 0, flags };
+        let pointer = Relocation { offset, symbol: tensors, addend: 0, flags };
         object.add_relocation(section, pointer).map_err(failed)?;
         Ok(Self(object))
     }
@@ -187,14 +190,25 @@ impl Layout {
         (all.map(|(stored, (it, _))| stored.unwrap_or_else(|| self.place(it))).collect(), end)
     }
 
-    fn write(self, object: &mut write::Object<'_>) -> Result<SectionId> {
-        // Linkers put large sections last. Gigabytes of weights in `.rodata` would lie between a
+    /// Writes them in a section of their own, and returns a symbol for its start.
+    fn write(self, object: &mut write::Object<'_>, symbol: &str) -> Result<SymbolId> {
+        let is_elf = object.format() == BinaryFormat::Elf;
+        ensure!(
+            is_elf || self.end < 1 << 31,
+            Unsupported,
+            "an object for macOS or Windows holds under 2 GiB of weights, and these take {} bytes; \
+             quantise the model, or save it as a .tfx file",
+            self.end
+        );
+        // ELF linkers put large sections last. Gigabytes of weights in `.rodata` would lie between a
         // program's code and its data, beyond the reach of 32-bit displacements.
-        let (name, large) = match object.architecture() {
-            Architecture::X86_64 => (".lrodata.tenfuse", SHF_X86_64_LARGE),
-            _ => (".rodata.tenfuse", 0),
+        let (segment, name, large) = match (object.format(), object.architecture()) {
+            (BinaryFormat::MachO, _) => ("__TEXT", "__tenfuse", 0),
+            (BinaryFormat::Coff, _) => ("", ".rdata$t", 0),
+            (_, Architecture::X86_64) => ("", ".lrodata.tenfuse", SHF_X86_64_LARGE),
+            _ => ("", ".rodata.tenfuse", 0),
         };
-        let id = object.add_section(Vec::new(), name.into(), SectionKind::ReadOnlyData);
+        let id = object.add_section(segment.into(), name.into(), SectionKind::ReadOnlyData);
         let (mut bytes, len) = (Vec::new(), self.end);
         bytes.try_reserve_exact(len).map_err(|_| error!(Memory, "cannot allocate {len} bytes"))?;
         for (offset, tensor) in self.tensors {
@@ -204,9 +218,20 @@ impl Layout {
         }
         // A linker may drop an empty section.
         bytes.resize(self.end.max(1), 0);
-        let section = object.section_mut(id);
-        section.flags = SectionFlags::Elf { sh_flags: u64::from(elf::SHF_ALLOC | large) };
+        let (section, size) = (object.section_mut(id), bytes.len() as u64);
+        if is_elf {
+            section.flags = SectionFlags::Elf { sh_flags: u64::from(elf::SHF_ALLOC | large) };
+        }
         section.set_data(bytes, image::ALIGNMENT as u64);
-        Ok(id)
+        Ok(object.add_symbol(Symbol {
+            name: symbol.into(),
+            value: 0,
+            size,
+            kind: SymbolKind::Data,
+            scope: SymbolScope::Compilation,
+            weak: false,
+            section: SymbolSection::Section(id),
+            flags: SymbolFlags::None,
+        }))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use tenfuse_ir::kernel::Kernel;
-use tenfuse_ir::{Claim, DType, Device, PackJob, Result, Target, Tensor, bail, ensure, error};
+use tenfuse_ir::{Claim, DType, Device, PackJob, Result, Target, Tensor, bail, ensure};
 use tenfuse_runtime_cpu::image::Stamp;
 use tenfuse_runtime_cpu::{Candidate, CpuDevice, Isa, Loaded, Plan, Pool};
 
@@ -15,6 +15,7 @@ use crate::lower::lower;
 use crate::object::{Contents, Object};
 use crate::pack;
 use crate::plan::plan;
+use crate::platform::Platform;
 use crate::schedule::Schedule;
 use crate::walk::NARROW;
 use crate::wide;
@@ -30,6 +31,8 @@ pub struct CpuTarget {
     lanes: usize,
     /// The instruction set of the contraction routines, which weights are packed for.
     isa: Isa,
+    /// The one that an object will use in its place, if this machine has no such routines.
+    foreign: Option<&'static str>,
     /// The threads that its devices share. A target that only writes code has none.
     pool: Option<Arc<Pool>>,
 }
@@ -50,7 +53,7 @@ impl CpuTarget {
             "512" | "" => 512,
             other => bail!(Input, "{WIDTH} is '{other}'; choose 128, 256 or 512"),
         };
-        let target = Self { lanes: codegen.most_lanes(), codegen, isa, pool };
+        let target = Self { lanes: codegen.most_lanes(), codegen, isa, foreign: None, pool };
         Ok(target.with_isa(isa).with_width(bits))
     }
 
@@ -75,33 +78,37 @@ impl CpuTarget {
     /// A target for x86-64 with AVX2 and FMA, whose [`Target::emit`] prints the same on every
     /// machine. It cannot load kernels.
     pub fn x86_64_avx2() -> Result<Self> {
-        Ok(Self { codegen: Codegen::x86_64_avx2()?, lanes: 8, isa: Isa::best(), pool: None })
+        Ok(Self {
+            codegen: Codegen::x86_64_avx2()?,
+            lanes: 8,
+            isa: Isa::best(),
+            foreign: None,
+            pool: None,
+        })
     }
 
-    /// A target for [`CpuTarget::object`], for `native` or a level such as `x86-64-v3`. The default
-    /// is that level if this machine has it, and otherwise `native`. It cannot load kernels.
-    pub fn for_object(cpu: Option<&str>) -> Result<Self> {
-        let avx2 = Isa::available().find(|isa| isa.name() == "avx2");
-        let cpu = cpu.unwrap_or(if avx2.is_some() { "x86-64-v3" } else { "native" });
-        if cpu == "native" {
-            return Self::of(Codegen::host()?, Isa::chosen()?, None);
-        }
-        let codegen = Codegen::level(cpu)?;
-        let isa = if codegen.fma { avx2 } else { Some(Isa::PORTABLE) };
-        let isa = isa.ok_or_else(|| error!(Device, "packing weights for {cpu} needs AVX2 here"))?;
-        Self::of(codegen, isa, None)
+    /// A target for [`CpuTarget::object`], for a system such as `aarch64-apple-darwin` or else this
+    /// one, and for `native` or a level such as `x86-64-v3`. It cannot load kernels.
+    pub fn for_object(triple: Option<&str>, cpu: Option<&str>) -> Result<Self> {
+        let Platform { codegen, routines, packer } = Platform::new(triple, cpu)?;
+        let foreign = (routines != packer.name()).then_some(routines);
+        Ok(Self { foreign, ..Self::of(codegen, packer, None)? })
     }
 
     /// A target for this machine that runs the same routines on the same packed weights, and so can
     /// time candidates for one that only writes code.
     pub fn for_timing(&self, threads: usize) -> Result<Self> {
+        if let Some(routines) = self.foreign {
+            bail!(Device, "cannot tune for the {routines} routines, which this processor lacks");
+        }
         Ok(Self::new(Some(threads))?.with_isa(self.isa))
     }
 
     /// Compiles a program's kernels to an object file that exports `symbol`.
     pub fn object(&self, symbol: &str, contents: Contents) -> Result<Object> {
         let kernels = self.compile(&contents.program.kernels)?;
-        Object::new(&self.codegen, self.isa, symbol, kernels, contents)
+        let routines = self.foreign.unwrap_or(self.isa.name());
+        Object::new(&self.codegen, routines, symbol, kernels, contents)
     }
 
     fn generate(&self, mut schedule: Schedule, listing: bool) -> Result<Compiled> {
@@ -125,15 +132,8 @@ impl CpuTarget {
     }
 }
 
-/// The model of this processor. A virtual machine may give a whole family one name, so its numbers
-/// follow.
 fn processor() -> String {
-    const FIELDS: [&str; 5] = ["model name", "cpu family", "model", "CPU implementer", "CPU part"];
-    let listing = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let fields = || listing.lines().filter_map(|line| line.split_once(':'));
-    let value = |name: &&str| Some(fields().find(|(key, _)| key.trim() == *name)?.1.trim());
-    let values = FIELDS.iter().filter_map(value).chain([std::env::consts::ARCH]);
-    Vec::from_iter(values).join(" ")
+    [tenfuse_host::processor_model(), vec![std::env::consts::ARCH.into()]].concat().join(" ")
 }
 
 // SAFETY: the code is compiled from the kernels, and the same instruction set packs and runs.

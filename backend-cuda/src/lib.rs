@@ -17,6 +17,7 @@ mod loops;
 mod nvrtc;
 mod plan;
 mod routines;
+mod system;
 mod target;
 
 pub use arch::Arch;

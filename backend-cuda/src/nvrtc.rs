@@ -11,12 +11,10 @@ use tenfuse_ir::{Result, bail, error};
 use crate::arch::Arch;
 use crate::device::driver;
 use crate::find::{Sought, explain};
+use crate::system;
 
-const SOUGHT: Sought = Sought {
-    variable: "TENFUSE_NVRTC",
-    names: ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"],
-    package: "cuda_nvrtc",
-};
+const SOUGHT: Sought =
+    Sought { variable: "TENFUSE_NVRTC", names: system::NVRTC, package: "cuda_nvrtc" };
 
 type Handle = *mut c_void;
 type Strings = *const *const c_char;
@@ -79,7 +77,7 @@ impl Nvrtc {
             }
         };
         if let Some(paths) = SOUGHT.requested() {
-            let mut cause = "the folder holds no libnvrtc.so".to_string();
+            let mut cause = SOUGHT.absence();
             let found = paths.iter().find_map(|path| open(path).map_err(|why| cause = why).ok());
             let variable = SOUGHT.variable;
             return found.ok_or_else(|| {
@@ -102,8 +100,9 @@ impl Nvrtc {
         bail!(
             Device,
             "NVRTC, the CUDA compiler, was not found{refused}; run `pip install {package}`, or set \
-             {} to its libnvrtc.so",
-            SOUGHT.variable
+             {} to its {}",
+            SOUGHT.variable,
+            SOUGHT.file()
         )
     }
 
@@ -124,7 +123,7 @@ impl Nvrtc {
         // SAFETY: both pointers are to integers.
         unsafe { ask(&mut version.0, &mut version.1) };
         // NVRTC opens this by name, which fails outside the loader's search path unless it is loaded.
-        let builtins = format!("libnvrtc-builtins.so.{}.{}", version.0, version.1);
+        let builtins = system::nvrtc_builtins(version);
         // SAFETY: as for the library itself. If this is missing, NVRTC may yet find its own.
         std::mem::forget(unsafe { Library::new(path.with_file_name(builtins)) });
         type List = unsafe extern "C" fn(*mut c_int) -> c_int;

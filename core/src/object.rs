@@ -21,6 +21,7 @@ pub struct ObjectOptions {
     compile: CompileOptions,
     name: Option<String>,
     cpu: Option<String>,
+    triple: Option<String>,
 }
 
 impl ObjectOptions {
@@ -43,11 +44,19 @@ impl ObjectOptions {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Chooses the least processor to run on: `x86-64-v2`, `x86-64-v3`, `x86-64-v4` or `native`.
-    /// The default is `x86-64-v3` if this machine has it, and otherwise `native`.
+    /// Chooses the least processor to run on: `x86-64-v2`, `x86-64-v3`, `x86-64-v4`, `armv8-a`,
+    /// `armv8.4-a` or `native`. The default is `x86-64-v3` if this machine has it, and otherwise
+    /// `native`. With a [triple](Self::triple) it is `x86-64-v3`, `armv8-a`, or for macOS `armv8.4-a`.
     #[must_use]
     pub fn cpu(self, cpu: &str) -> Self {
         Self { cpu: Some(cpu.into()), ..self }
+    }
+
+    /// Chooses the system to run on, by Rust's name for it, such as `x86_64-pc-windows-msvc`. The
+    /// default is this one. AArch64 on another machine needs the cargo feature `aarch64-objects`.
+    #[must_use]
+    pub fn triple(self, triple: &str) -> Self {
+        Self { triple: Some(triple.into()), ..self }
     }
 }
 
@@ -56,7 +65,8 @@ impl ObjectOptions {
 pub fn write_object(graph: &Graph, path: impl AsRef<Path>, options: &ObjectOptions) -> Result<()> {
     let path = path.as_ref();
     let shown = path.display();
-    ensure!(files::extension(path) == "o", Input, "{shown}: an object's name must end in .o");
+    let is_object = matches!(files::extension(path).as_str(), "o" | "obj");
+    ensure!(is_object, Input, "{shown}: an object's name must end in .o or .obj");
     let header_path = path.with_extension("h");
     let hides = header_path.ends_with(RUNTIME_HEADER);
     ensure!(!hides, Input, "{shown}: its header would hide {RUNTIME_HEADER}; choose another name");
@@ -78,7 +88,7 @@ pub fn write_object(graph: &Graph, path: impl AsRef<Path>, options: &ObjectOptio
 }
 
 fn build(graph: &Graph, symbol: &str, options: &ObjectOptions) -> Result<Object> {
-    let target = CpuTarget::for_object(options.cpu.as_deref())?;
+    let target = CpuTarget::for_object(options.triple.as_deref(), options.cpu.as_deref())?;
     let mut pipeline = options.compile.pipeline(graph)?;
     let Lowered { mut program, constants, .. } =
         compile::lower_for(&mut pipeline, graph, &target, &options.compile)?;

@@ -7,6 +7,8 @@ use memmap2::MmapMut;
 use tenfuse_ir::pager::ALIGNMENT;
 use tenfuse_ir::{Address, Memory, Result, error};
 
+use crate::system;
+
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Zero-initialised bytes, aligned to a cache line. Large buffers ask for huge pages, which
@@ -37,9 +39,7 @@ impl HostBuffer {
             let padded = len.checked_add(HUGE_PAGE).ok_or_else(refusal)?;
             let mut map = MmapMut::map_anon(padded).map_err(|_| refusal())?;
             let skip = map.as_ptr().align_offset(HUGE_PAGE);
-            // Only a hint: without huge pages the memory works all the same.
-            #[cfg(target_os = "linux")]
-            let _ = map.advise_range(memmap2::Advice::HugePage, skip, len);
+            system::ask_for_huge_pages(&map, skip..skip + len);
             let start = NonNull::from(&mut map[skip..]).cast();
             return Ok(Self { start, len, backing: Backing::Mapped { _map: map } });
         }

@@ -5,6 +5,9 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
+use std::path::Path;
+
+use crate::system::loaded_symbol;
 
 type Work = unsafe extern "C" fn(*mut c_void);
 type Parallel = unsafe extern "C" fn(Work, *mut c_void, c_uint, c_uint);
@@ -31,17 +34,17 @@ impl Drop for Loan {
 }
 
 impl Team {
-    /// # Safety
-    ///
-    /// The addresses must be those of `GOMP_parallel` and `omp_get_thread_num`, in a library that
-    /// stays loaded. The runtimes of GCC, LLVM and Intel all have both.
-    pub unsafe fn new(parallel: usize, thread_number: usize) -> Self {
-        // SAFETY: the caller's promise.
+    /// Finds the runtime that a loaded library uses, if it uses one.
+    pub fn of(library: &Path) -> Option<Self> {
+        let parallel = loaded_symbol(library, c"GOMP_parallel")?;
+        let thread_number = loaded_symbol(library, c"omp_get_thread_num")?;
+        // SAFETY: the runtimes of GCC, LLVM and Intel all have both functions, with these types, and
+        // finding them keeps their library loaded.
         unsafe {
-            Self {
+            Some(Self {
                 parallel: std::mem::transmute::<usize, Parallel>(parallel),
                 thread_number: std::mem::transmute::<usize, ThreadNumber>(thread_number),
-            }
+            })
         }
     }
 
@@ -62,11 +65,11 @@ impl Team {
         unsafe extern "C" fn work(job: *mut c_void) {
             // SAFETY: this is the job below, which outlives the parallel region.
             let (thread_number, body) = unsafe { *job.cast::<Job<'_>>() };
-            // SAFETY: the promise of `Team::new`.
+            // SAFETY: as in `Team::of`.
             body(unsafe { thread_number() } as usize);
         }
         let mut job: Job<'_> = (self.thread_number, body);
-        // SAFETY: the promise of `Team::new`. It returns when every thread has.
+        // SAFETY: as in `Team::of`. It returns when every thread has.
         unsafe { (self.parallel)(work, (&raw mut job).cast(), threads as c_uint, 0) }
     }
 }

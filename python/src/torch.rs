@@ -1,9 +1,6 @@
 //! What the `torch.compile` back end needs: the importer, and PyTorch's threads.
 
-use std::ffi::{CStr, CString};
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::ptr::NonNull;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -45,20 +42,7 @@ impl Team {
     /// Finds the runtime that a loaded library uses, if it uses one.
     #[staticmethod]
     fn of(library: PathBuf) -> Option<Self> {
-        let path = CString::new(library.into_os_string().into_vec()).ok()?;
-        // SAFETY: nothing is loaded, and the handle is never closed, so the library stays. OpenMP's
-        // functions have the types that `Team` takes them for.
-        unsafe {
-            let handle = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
-            let find = |name: &CStr| {
-                NonNull::new(libc::dlsym(NonNull::new(handle)?.as_ptr(), name.as_ptr()))
-            };
-            let (parallel, number) = (find(c"GOMP_parallel")?, find(c"omp_get_thread_num")?);
-            Some(Self(tenfuse_host::Team::new(
-                parallel.as_ptr() as usize,
-                number.as_ptr() as usize,
-            )))
-        }
+        tenfuse_host::Team::of(&library).map(Self)
     }
 
     /// As `Graph.compile`, for a module that will run on these threads and so starts none.

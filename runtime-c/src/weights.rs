@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tenfuse_host::HostBuffer;
+use tenfuse_host::{HostBuffer, is_file_backed, release_file_backed};
 use tenfuse_ir::{Result, Tensor};
 use tenfuse_runtime_cpu::image::Stored;
 
@@ -34,7 +34,7 @@ impl Weights {
             to.copy_from_slice(from);
             if releasable {
                 // SAFETY: the bytes lie in a file, and neither the loader nor we write to them.
-                unsafe { release(from) };
+                unsafe { release_file_backed(from) };
             }
         }
         Ok(Self { all, moved: Arc::new(moved) })
@@ -49,35 +49,6 @@ impl Weights {
     }
 }
 
-/// Whether the bytes lie in one read-only mapping of a file. Some loaders copy a program to anonymous
-/// memory, where releasing a page would zero it.
-fn is_file_backed(bytes: &[u8]) -> bool {
-    let wanted = bytes.as_ptr_range();
-    let holds = |line: &str| {
-        let mut fields = line.split_whitespace();
-        let (start, end) = fields.next()?.split_once('-')?;
-        let [start, end] = [start, end].map(|text| usize::from_str_radix(text, 16).ok());
-        let within = start? <= wanted.start.addr() && wanted.end.addr() <= end?;
-        let (permissions, inode) = (fields.next()?, fields.nth(2)?);
-        Some(within && !permissions.contains('w') && inode != "0")
-    };
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    String::from_utf8_lossy(&maps).lines().any(|line| holds(line) == Some(true))
-}
-
-/// Takes the whole pages within `bytes` out of the resident set. It is only a hint, and may fail.
-///
-/// # Safety
-/// The bytes must be an unchanged part of a mapped file, so that a later read finds them again.
-unsafe fn release(bytes: &[u8]) {
-    // SAFETY: it only reads a setting.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    let pages = bytes.get(bytes.as_ptr().align_offset(page)..).unwrap_or_default();
-    let (start, len) = (pages.as_ptr().cast_mut().cast(), pages.len() / page * page);
-    // SAFETY: the caller's promise.
-    unsafe { libc::madvise(start, len, libc::MADV_DONTNEED) };
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -86,7 +57,7 @@ mod tests {
     fn moving_weights_leaves_their_source_readable() {
         static IN_FILE: [u8; 2 * CHUNK] = [7; _];
         let anonymous = vec![7; 2 * CHUNK].leak();
-        assert_eq!(is_file_backed(&IN_FILE), cfg!(target_os = "linux"));
+        assert_eq!(is_file_backed(&IN_FILE), cfg!(any(target_os = "linux", windows)));
         for source in [&IN_FILE, &*anonymous] {
             let weights = Weights::new(source, source.len()).unwrap();
             assert!((*weights.moved).as_ref().iter().chain(source).all(|&byte| byte == 7));

@@ -1,5 +1,7 @@
 //! Machine instructions on virtual registers, as the register allocator sees them.
 
+use cranelift_codegen::ir::Function;
+use cranelift_codegen::isa::CallConv;
 use iced_x86::{Code, OpKind};
 use regalloc2::{Block, Inst, InstRange, MachineEnv, Operand, PReg, PRegSet, RegClass, VReg};
 use smallvec::SmallVec;
@@ -7,9 +9,33 @@ use smallvec::SmallVec;
 /// General registers, by their encodings.
 pub const RAX: PReg = general(0);
 pub const RDX: PReg = general(2);
-/// Those that carry a call's arguments, and those that it keeps, in the System V convention.
-pub const ARGUMENTS: [PReg; 4] = [general(7), general(6), RDX, general(1)];
+/// Those that a call keeps, in both conventions.
 pub const KEPT: [PReg; 5] = [general(3), general(12), general(13), general(14), general(15)];
+
+/// A calling convention. Registers are allocated for System V's in either case: Windows' keeps more
+/// of them across a call, so a function only has to save those on entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Convention {
+    SystemV,
+    Windows,
+}
+
+impl Convention {
+    pub fn of(function: &Function) -> Self {
+        match function.signature.call_conv {
+            CallConv::WindowsFastcall => Self::Windows,
+            _ => Self::SystemV,
+        }
+    }
+
+    /// The registers that carry a call's arguments.
+    pub fn arguments(self) -> [PReg; 4] {
+        match self {
+            Self::SystemV => [7, 6, 2, 1].map(general),
+            Self::Windows => [1, 2, 8, 9].map(general),
+        }
+    }
+}
 
 const fn general(encoding: usize) -> PReg {
     PReg::new(encoding, RegClass::Int)
@@ -158,6 +184,7 @@ pub struct Listing {
     pub instructions: Vec<Instruction>,
     pub blocks: Vec<BasicBlock>,
     pub registers: usize,
+    pub convention: Convention,
     /// The bytes in a vector register.
     pub width: u32,
     /// The bytes of the arrays on the stack.

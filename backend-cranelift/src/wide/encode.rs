@@ -9,7 +9,7 @@ use iced_x86::{
 };
 use regalloc2::{Allocation, Block, Edit, InstOrEdit, Output, PReg, RegClass};
 
-use super::code::{Action, Address, Arg, Base, KEPT, Listing};
+use super::code::{Action, Address, Arg, Base, Convention, KEPT, Listing};
 use super::table::MOVE;
 use crate::codegen::Compiled;
 
@@ -19,6 +19,8 @@ const LINE: usize = 64;
 const PAGE: u32 = 4096;
 /// A block's label is its number past this, which is beyond any address in the code.
 const LABELS: u64 = 1 << 30;
+/// The bytes that a caller leaves on the stack for its callee, on Windows.
+const SHADOW: i32 = 32;
 
 type Result<T> = std::result::Result<T, IcedError>;
 
@@ -34,7 +36,10 @@ pub(super) fn encode(code: &Listing, allocation: &Output, listing: bool) -> Resu
     let moved = allocation.edits.iter().map(|(_, Edit::Move { to, .. })| to);
     let used = || allocation.allocs.iter().chain(moved.clone());
     let saved = KEPT.into_iter().filter(|&reg| used().any(|at| at.as_reg() == Some(reg)));
-    let saved = saved.map(|reg| register(reg, 8)).collect();
+    let mut saved: Vec<_> = saved.map(|reg| register(reg, 8)).collect();
+    if code.convention == Convention::Windows {
+        saved.extend([Register::RSI, Register::RDI]);
+    }
     let mut encoder = Encoder { code, allocation, saved, out: Vec::new() };
     encoder.function()?;
 
@@ -121,12 +126,31 @@ impl Encoder<'_> {
         }
     }
 
+    /// The vector registers whose low 16 bytes the caller keeps, each with its place below the pushes.
+    fn kept_vectors(&self) -> Vec<(Register, MemoryOperand)> {
+        let count = if self.code.convention == Convention::Windows { 10 } else { 0 };
+        let below = |index: u32| -8 * self.saved.len() as i64 - 16 * i64::from(index + 1);
+        let place = |index| MemoryOperand::with_base_displ(Register::RBP, below(index));
+        (0..count).map(|index| (Register::XMM6 + index, place(index))).collect()
+    }
+
     fn enter(&mut self) -> Result<()> {
         let (rsp, rbp) = (Register::RSP, Register::RBP);
         self.out.push(Instruction::with1(Code::Push_r64, rbp)?);
         self.out.push(Instruction::with2(Code::Mov_r64_rm64, rbp, rsp)?);
         for &reg in &self.saved {
             self.out.push(Instruction::with1(Code::Push_r64, reg)?);
+        }
+        let vectors = self.kept_vectors();
+        if !vectors.is_empty() {
+            self.out.push(Instruction::with2(
+                Code::Sub_rm64_imm32,
+                rsp,
+                16 * vectors.len() as i32,
+            )?);
+        }
+        for (reg, place) in vectors {
+            self.out.push(Instruction::with2(Code::VEX_Vmovups_xmmm128_xmm, place, reg)?);
         }
         self.out.push(Instruction::with2(Code::And_rm64_imm8, rsp, -(LINE as i32))?);
         let spills = (8 * self.allocation.num_spillslots).next_multiple_of(LINE);
@@ -144,6 +168,9 @@ impl Encoder<'_> {
     }
 
     fn leave(&mut self) -> Result<()> {
+        for (reg, place) in self.kept_vectors() {
+            self.out.push(Instruction::with2(Code::VEX_Vmovups_xmm_xmmm128, reg, place)?);
+        }
         let pushed = MemoryOperand::with_base_displ(Register::RBP, -8 * self.saved.len() as i64);
         self.out.push(Instruction::with2(Code::Lea_r64_m, Register::RSP, pushed)?);
         for &reg in self.saved.iter().rev().chain(&[Register::RBP]) {
@@ -164,7 +191,18 @@ impl Encoder<'_> {
             Action::Call => {
                 // Code without VEX prefixes is slow while the upper halves are in use.
                 self.out.push(Instruction::with(Code::VEX_Vzeroupper));
-                self.out.push(self.build(Code::Call_rm64, &instruction.args, places));
+                let call = self.build(Code::Call_rm64, &instruction.args, places);
+                if code.convention == Convention::Windows {
+                    debug_assert_ne!(call.memory_base(), Register::RSP);
+                    let shift = |code| Instruction::with2(code, Register::RSP, SHADOW);
+                    self.out.extend([
+                        shift(Code::Sub_rm64_imm8)?,
+                        call,
+                        shift(Code::Add_rm64_imm8)?,
+                    ]);
+                } else {
+                    self.out.push(call);
+                }
             }
             Action::Jump => then = Some(self.destination(block.successors[0])),
             Action::Branch(condition) => {

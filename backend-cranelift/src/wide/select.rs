@@ -12,7 +12,7 @@ use iced_x86::{Code, OpKind};
 use regalloc2::{Block, Operand, RegClass, VReg};
 use rustc_hash::FxHashMap;
 
-use super::code::{ARGUMENTS, Action, Address, Arg, Base, BasicBlock, Instruction, Listing};
+use super::code::{Action, Address, Arg, Base, BasicBlock, Convention, Instruction, Listing};
 use crate::lower::Lowered;
 
 pub(super) struct Selector<'a> {
@@ -100,7 +100,8 @@ pub(super) fn select(lowered: &Lowered, lanes: usize) -> Option<Listing> {
         let params = params.flat_map(|&x| s.parts(x).map(move |part| (x, part)));
         blocks[own].params = params.map(|(value, part)| s.own(value, part)).collect();
     }
-    let given = blocks[0].params.drain(..).zip(ARGUMENTS);
+    let convention = Convention::of(function);
+    let given = blocks[0].params.drain(..).zip(convention.arguments());
     let given: Vec<Arg> =
         given.map(|(reg, at)| Arg::Implied(Operand::reg_fixed_def(reg, at))).collect();
     bodies[0].push(Instruction::new(Action::Enter, &given));
@@ -117,6 +118,7 @@ pub(super) fn select(lowered: &Lowered, lanes: usize) -> Option<Listing> {
         instructions,
         blocks,
         registers: s.registers,
+        convention,
         width: s.width,
         frame,
         pool: s.pool,
@@ -145,7 +147,8 @@ impl Selector<'_> {
         let (data, args) = (self.dfg.insts[inst], self.dfg.inst_args(inst));
         if data.opcode() == Opcode::CallIndirect {
             let mut given = vec![Arg::Read(self.register(args[0], 0), 8)];
-            for (&value, at) in args[1..].iter().zip(ARGUMENTS) {
+            let places = Convention::of(&self.lowered.function).arguments();
+            for (&value, at) in args[1..].iter().zip(places) {
                 given.push(Arg::Implied(Operand::reg_fixed_use(self.register(value, 0), at)));
             }
             self.act(Action::Call, &given);

@@ -5,6 +5,7 @@ mod build;
 mod device;
 mod harness;
 mod indexing;
+mod objects;
 mod operations;
 mod random;
 mod reductions;

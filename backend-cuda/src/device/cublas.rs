@@ -13,11 +13,8 @@ use super::driver;
 use crate::find::{Sought, explain};
 use crate::gemm::{ALIGNMENT, Gemm, Layout, WORKSPACE};
 
-const SOUGHT: Sought = Sought {
-    variable: "TENFUSE_CUBLASLT",
-    names: ["libcublasLt.so.13", "libcublasLt.so.12", "libcublasLt.so"],
-    package: "cublas",
-};
+const SOUGHT: Sought =
+    Sought { variable: "TENFUSE_CUBLASLT", names: crate::system::CUBLASLT, package: "cublas" };
 
 const R_32F: c_int = 0;
 const R_16F: c_int = 2;
@@ -118,7 +115,7 @@ impl Cublas {
         let Some(paths) = SOUGHT.requested() else {
             return Ok(SOUGHT.installed().find_map(|path| open(&path).ok()));
         };
-        let mut cause = "the folder holds no libcublasLt.so".to_string();
+        let mut cause = SOUGHT.absence();
         let found = paths.iter().find_map(|path| open(path).map_err(|why| cause = why).ok());
         found.map(Some).ok_or_else(|| error!(Device, "{variable} names no usable library: {cause}"))
     }

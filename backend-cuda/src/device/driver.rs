@@ -12,6 +12,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use tenfuse_ir::{Error, ErrorKind, Result, bail, ensure};
 
 use crate::arch::Arch;
+use crate::system::DRIVER;
 
 /// CUDA 12.0, as the driver counts.
 const OLDEST_DRIVER: i32 = 12_000;
@@ -74,7 +75,7 @@ pub(crate) fn version() -> Result<i32> {
         // SAFETY: loading runs the driver's initialisers, which we trust as we trust its code.
         let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
         let Some(library) = library else {
-            bail!(Device, "no CUDA driver (libcuda.so.1) was found; {ADVICE}");
+            bail!(Device, "no CUDA driver ({DRIVER}) was found; {ADVICE}");
         };
         for name in SYMBOLS {
             // SAFETY: the symbol is only looked up.

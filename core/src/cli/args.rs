@@ -207,8 +207,11 @@ pub struct Object {
     #[arg(long, value_name = "NAME")]
     pub name: Option<String>,
     /// With --emit object: the least processor to run on [default: x86-64-v3 if this one has it]
-    #[arg(long, value_name = "CPU", value_parser = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "native"])]
+    #[arg(long, value_name = "CPU", value_parser = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "armv8-a", "armv8.4-a", "native"])]
     pub cpu: Option<String>,
+    /// With --emit object: the system to run on, such as aarch64-apple-darwin [default: this one]
+    #[arg(long)]
+    pub triple: Option<String>,
     /// With --emit object: compile a training step that makes this output smaller
     #[arg(long, value_name = "LOSS")]
     pub train: Option<String>,

@@ -35,10 +35,14 @@ pub fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
             write_object(&model, &model.options_at(&dim), &path, &object)
         }
         Command::Compile { object, .. }
-            if [&object.name, &object.cpu, &object.train].iter().any(|it| it.is_some()) =>
+            if [&object.name, &object.cpu, &object.triple, &object.train]
+                .iter()
+                .any(|it| it.is_some()) =>
         {
             let kind = clap::error::ErrorKind::ArgumentConflict;
-            Cli::command().error(kind, "--name, --cpu and --train need --emit object").exit()
+            Cli::command()
+                .error(kind, "--name, --cpu, --triple and --train need --emit object")
+                .exit()
         }
         Command::Compile { model, emit: None, output, dim, .. } => {
             save(&model, &model.options_at(&dim), &output.expect("the grammar requires it"))
@@ -218,9 +222,7 @@ fn bench(call: &Call, seconds: f64, json: bool, out: &mut dyn Write) -> Result<(
 
 /// The most memory that has been resident, where the system tells.
 fn peak_rss_mib() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
-    Some(kib.parse::<f64>().ok()? / 1024.0)
+    tenfuse_host::peak_resident_bytes().map(|bytes| bytes as f64 / f64::from(1 << 20))
 }
 
 fn save(model: &Model, options: &CompileOptions, path: &Path) -> Result<()> {
@@ -286,6 +288,7 @@ fn write_object(
     let options = ObjectOptions::new().compile_options(compile);
     let options = object.name.iter().fold(options, |options, name| options.name(name));
     let options = object.cpu.iter().fold(options, |options, cpu| options.cpu(cpu));
+    let options = object.triple.iter().fold(options, |options, triple| options.triple(triple));
     let graph = open_model(model)?;
     let Some(loss) = &object.train else { return Ok(crate::write_object(&graph, path, &options)?) };
     let optimizer: optim::Optimizer = match object.optimizer {

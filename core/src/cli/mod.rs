@@ -7,7 +7,6 @@ mod commands;
 mod generate;
 mod inputs;
 mod inspect;
-#[cfg(unix)]
 mod signals;
 mod tune;
 
@@ -24,7 +23,6 @@ use tenfuse_ir::text::printable;
 /// this call on.
 pub fn main(arguments: Vec<OsString>) -> u8 {
     let command = args::Cli::parse_from(arguments).command;
-    #[cfg(unix)]
     signals::watch();
     let mut out = io::BufWriter::new(io::stdout().lock());
     match commands::execute(command, &mut out).and_then(|()| Ok(out.flush()?)) {

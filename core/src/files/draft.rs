@@ -84,7 +84,7 @@ impl Draft {
     }
 }
 
-#[cfg(unix)]
+#[cfg(feature = "cli")]
 impl Draft {
     /// Starts to note temporary files, for [`Draft::discard_all_and`].
     pub fn track() {

@@ -60,11 +60,7 @@ impl Generator {
         let model = Folder::new(path, options).and_then(|folder| Model::open(folder, options));
         // The allocator would keep the tens of megabytes that parsing and compiling have freed, and
         // the cache, which is mapped, could not use them.
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        // SAFETY: this only hands free pages back to the system.
-        unsafe {
-            libc::malloc_trim(0);
-        }
+        tenfuse_host::trim_heap();
         Ok(Self(Arc::new(model.map_err(|error| error.at(path.display()))?)))
     }
 

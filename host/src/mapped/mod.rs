@@ -20,8 +20,9 @@ use memmap2::Mmap;
 use tenfuse_ir::{Error, Result, ensure, error};
 
 pub use self::sources::Sources;
+pub(crate) use self::version::Status;
 use self::version::Version;
-use crate::{HostBuffer, install_pager};
+use crate::{HostBuffer, install_pager, system};
 
 /// A file of up to this many bytes is always read, which is as quick as mapping it.
 const SMALL_FILE: u64 = 256 << 10;
@@ -101,6 +102,7 @@ fn read(mut file: File) -> Result<Bytes> {
 }
 
 fn map(file: File, path: &Path) -> io::Result<Bytes> {
+    // Windows lets nobody shorten a mapped file.
     #[cfg(unix)]
     bus_error::install();
     let (version, path) = (Version::of(&file)?, std::path::absolute(path)?);
@@ -124,7 +126,6 @@ fn unreadable(cause: io::Error) -> Error {
 
 /// Takes `bytes` and their neighbours out of the resident set, if they lie in a mapped file.
 /// Dropping pages from any other memory would zero them.
-#[cfg(unix)]
 pub fn release(bytes: &[u8]) {
     /// Less than this is not worth a system call.
     const WORTHWHILE: usize = 64 << 10;
@@ -137,13 +138,6 @@ pub fn release(bytes: &[u8]) {
         let offset = bytes.as_ptr().addr() - map.as_ptr().addr();
         let start = offset - offset % HUGE_PAGE;
         let end = (offset + bytes.len()).next_multiple_of(HUGE_PAGE).min(map.len());
-        let advice = memmap2::UncheckedAdvice::DontNeed;
-        // SAFETY: the mapping is never written, so a later read finds the file's bytes again. It is
-        // only a hint, and may fail.
-        let _ = unsafe { map.unchecked_advise_range(advice, start, end - start) };
+        system::release_mapped(map, start..end);
     }
 }
-
-/// Does nothing on this platform.
-#[cfg(not(unix))]
-pub fn release(_bytes: &[u8]) {}

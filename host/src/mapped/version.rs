@@ -1,15 +1,15 @@
 //! Telling whether a file still holds what it did, for the price of one system call.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::hash::Hasher;
 use std::io::{self, Read, Seek, SeekFrom};
-#[cfg(unix)]
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use rustc_hash::FxHasher;
+
+use crate::system::{file_identity as identity, file_status as status};
 
 /// Two writes that are closer than a tick of the kernel's clock may be given the same time.
 const TICK: Duration = Duration::from_millis(10);
@@ -28,12 +28,12 @@ pub(super) struct Version {
 
 /// What may change while the contents stay.
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Status {
+pub(crate) struct Status {
     /// When anything about the file last changed. A copy that keeps the time of its source moves
     /// this on, and so does a rename.
-    touched: (i64, i64),
+    pub touched: (i64, i64),
     /// Its links, mode, owner and group.
-    attributes: (u64, u32, u32, u32),
+    pub attributes: (u64, u32, u32, u32),
 }
 
 impl Version {
@@ -82,25 +82,4 @@ fn sample(mut file: &File, len: u64) -> io::Result<u64> {
         hasher.write(&piece);
     }
     Ok(hasher.finish())
-}
-
-#[cfg(unix)]
-fn identity(metadata: &Metadata) -> (u64, u64) {
-    (metadata.dev(), metadata.ino())
-}
-
-#[cfg(unix)]
-fn status(metadata: &Metadata) -> Status {
-    let attributes = (metadata.nlink(), metadata.mode(), metadata.uid(), metadata.gid());
-    Status { touched: (metadata.ctime(), metadata.ctime_nsec()), attributes }
-}
-
-#[cfg(not(unix))]
-fn identity(_: &Metadata) -> (u64, u64) {
-    (0, 0)
-}
-
-#[cfg(not(unix))]
-fn status(_: &Metadata) -> Status {
-    Status::default()
 }

@@ -37,6 +37,8 @@ fn a_refusal_names_its_cause_and_leaves_files_alone() {
         ("tenfuse.o", plain(), "would hide tenfuse.h"),
         ("m.o", plain().name("a;b"), "ASCII letters"),
         ("m.o", plain().cpu("x86-64"), "choose x86-64-v2"),
+        ("m.o", plain().triple("sparc"), "x86_64-pc-windows-msvc"),
+        ("m.o", plain().triple("x86_64-apple-darwin").cpu("armv8-a"), "choose x86-64-v2"),
         ("m.o", plain().compile_options(&cpu().target("interp")), "only the cpu target"),
     ] {
         let error = write_object(&graph(NEGATE), folder.path().join(name), &options).unwrap_err();
