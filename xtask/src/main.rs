@@ -5,14 +5,17 @@
 mod bench;
 mod bundle;
 mod c;
+mod cross;
 mod dist;
 mod fuzz;
 mod layers;
 mod libraries;
+mod notices;
 mod parsers;
 mod python;
 mod shell;
 mod sim;
+mod system;
 mod test;
 mod tools;
 
@@ -25,7 +28,8 @@ use clap::Parser;
 enum Task {
     /// Check formatting, lints and docs, and run every test
     Test {
-        /// Also test with Ray, PyTorch and the libraries that use ONNX Runtime, and package the crates
+        /// Also test with Ray, PyTorch, the libraries that use ONNX Runtime and other platforms, and
+        /// package the crates
         #[arg(long)]
         full: bool,
     },
@@ -48,12 +52,14 @@ enum Task {
     },
     /// Test only object files and the C library
     C,
-    /// Put the binary, the C library, its header and the wheel in target/dist
-    Dist {
-        /// Build unoptimised, to try the packaging quickly
-        #[arg(long)]
-        dev: bool,
+    /// Compile for macOS, and run on AArch64 and Windows in emulators (see docs/platforms.md)
+    Cross {
+        /// The platforms, if not all
+        #[arg(value_parser = cross::PLATFORMS)]
+        names: Vec<String>,
     },
+    /// Put the binary, the C library, the wheels, the sdist and the licences in target/dist
+    Dist(dist::Options),
     /// Fuzz the readers of ONNX, text IR, .pt2, .tfx and tensor files
     FuzzParsers {
         /// The readers to fuzz, if not all
@@ -103,7 +109,8 @@ fn main() -> anyhow::Result<()> {
         Task::Libraries { names } => libraries::test(&names),
         Task::Torch { arguments } => libraries::test_torch(&arguments),
         Task::C => c::test(),
-        Task::Dist { dev } => dist::run(dev),
+        Task::Cross { names } => cross::run(&names),
+        Task::Dist(options) => dist::run(&options),
         Task::FuzzParsers { names, seconds } => parsers::run(&names, seconds),
         Task::Bench(options) => bench::run(&options),
         Task::Fuzz { sim, arguments } => fuzz::run(sim, &arguments),

@@ -1,6 +1,6 @@
 //! Checking and testing the Python source.
 
-use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX, EXE_SUFFIX};
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 
 use crate::shell::{self, cargo, command};
 use crate::sim::Environment;
+use crate::system::{EXTENSION_MODULE, PYTHON, SCRIPTS};
 
 const PACKAGES: [&str; 9] = [
     "maturin==1.16.0",
@@ -31,16 +32,41 @@ fn home() -> PathBuf {
     shell::target().join("python-tools")
 }
 
-fn tool(name: &str, arguments: &[&str]) -> Command {
-    command(home().join("bin").join(name), arguments)
+/// A program of the virtual environment.
+pub fn tool(name: &str, arguments: &[&str]) -> Command {
+    command(home().join(SCRIPTS).join(name), arguments)
 }
 
 fn install() -> Result<()> {
-    if !home().join("bin/pip").exists() {
-        shell::run(command("python3", &["-m", "venv"]).arg(home()))?;
+    if !home().join(SCRIPTS).join(format!("pip{EXE_SUFFIX}")).exists() {
+        shell::run(command(PYTHON, &["-m", "venv"]).arg(home()))?;
     }
     // This needs no network once the versions are there.
     shell::run(tool("pip", &["install", "--quiet", "--disable-pip-version-check"]).args(PACKAGES))
+}
+
+fn install_also(packages: &[&str]) -> Result<()> {
+    install()?;
+    shell::run(tool("pip", &["install", "--quiet", "--disable-pip-version-check"]).args(packages))
+}
+
+/// Installs what makes and checks wheels.
+pub fn install_packaging() -> Result<()> {
+    if cfg!(target_os = "linux") {
+        install_also(&["auditwheel==6.8.2", "ziglang==0.15.2"])
+    } else {
+        install()
+    }
+}
+
+/// Compares the `tenfuse` that a command starts with ONNX Runtime, on a model from the hub.
+pub fn minilm(tenfuse: &Command) -> Result<()> {
+    install_also(&["huggingface_hub==2.8.0"])?;
+    let mut python = tool("python", &["xtask/cross/minilm.py"]);
+    python.arg(tenfuse.get_program()).args(tenfuse.get_args());
+    python.envs(tenfuse.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    python.envs([("HF_HUB_DISABLE_TELEMETRY", "1"), ("ORT_DISABLE_TELEMETRY", "1")]);
+    shell::run(python.env("PYTHONPATH", reference()?))
 }
 
 /// Python with the packages that the tests use.
@@ -135,6 +161,11 @@ pub fn wheel() -> Result<()> {
 
 /// Builds the wheel into a folder, unoptimised if `dev`.
 pub fn build_wheel(dev: bool, folder: &Path) -> Result<()> {
+    shell::run(wheel_builder(dev, folder)?.args(["--compatibility", "linux"]))
+}
+
+/// The start of the command that does so.
+pub fn wheel_builder(dev: bool, folder: &Path) -> Result<Command> {
     install()?;
     let profile = if dev { "dev" } else { "release" };
     let mut build = tool("maturin", &["build", "--locked", "--profile", profile, "--strip"]);
@@ -142,7 +173,8 @@ pub fn build_wheel(dev: bool, folder: &Path) -> Result<()> {
     for package in ["cranelift-codegen", "regalloc2", "tenfuse-runtime-cpu"] {
         build.arg("--config").arg(format!("profile.dev.package.{package}.opt-level=0"));
     }
-    shell::run(build.args(["--compatibility", "linux", "--out"]).arg(folder))
+    build.arg("--out").arg(folder);
+    Ok(build)
 }
 
 /// Puts the Python source beside a profile's extension module, and returns the folder to import from.
@@ -156,7 +188,7 @@ fn assemble(profile: &str) -> Result<PathBuf> {
     }
     copy_folder(&shell::root().join("python/tenfuse"), &package)?;
     let library = built.join(format!("{DLL_PREFIX}tenfuse_python{DLL_SUFFIX}"));
-    fs::copy(&library, package.join("_native.abi3.so"))
+    fs::copy(&library, package.join(EXTENSION_MODULE))
         .with_context(|| format!("copying {}", library.display()))?;
     Ok(site)
 }

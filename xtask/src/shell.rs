@@ -48,6 +48,16 @@ pub fn run_quietly(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// Shows a command, runs it, and returns what it prints. Fails if it does.
+pub fn output(command: &mut Command) -> Result<String> {
+    let shown = show(command);
+    eprintln!("$ {shown}");
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("starting {shown}"))?;
+    ensure!(output.status.success(), "{shown} failed ({})", output.status);
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
 /// Whether a command runs and succeeds. Its output is discarded.
 pub fn succeeds(command: &mut Command) -> bool {
     command

@@ -1,7 +1,6 @@
 //! Running a command against the simulated CUDA driver.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
@@ -9,6 +8,7 @@ use std::{env, fs, io};
 use anyhow::{Context, Result};
 
 use crate::shell::{self, cargo};
+use crate::system;
 
 const NVRTC_VERSION: &str = "13.0.88";
 
@@ -17,7 +17,7 @@ pub type Environment = Vec<(&'static str, OsString)>;
 
 /// Replaces this process with a command, so that its output, signals and status are its own.
 pub fn run(words: &[OsString]) -> Result<()> {
-    let error = Command::new(&words[0]).args(&words[1..]).envs(prepare()?).exec();
+    let error = system::hand_over(Command::new(&words[0]).args(&words[1..]).envs(prepare()?));
     Err(error).with_context(|| format!("starting {}", words[0].display()))
 }
 
@@ -77,7 +77,7 @@ fn real_nvrtc() -> Result<PathBuf> {
 
 fn link(original: &Path, link: &Path) -> Result<()> {
     fs::create_dir_all(link.parent().expect("it is in a folder"))?;
-    match std::os::unix::fs::symlink(original, link) {
+    match system::symlink(original, link) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         result => result.with_context(|| format!("creating {}", link.display())),
     }

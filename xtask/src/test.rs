@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::shell::{self, cargo, command, succeeds};
-use crate::{c, layers, libraries, python, sim, tools};
+use crate::{c, cross, layers, libraries, python, sim, tools};
 
 /// Tests that need NVRTC or a device go in a test binary of this name, in any crate. Its manifest
 /// says `test = false`, so that a plain `cargo test` leaves it out and no test has to skip itself.
@@ -50,6 +50,9 @@ pub fn run(full: bool) -> Result<()> {
         }
         let mut package = cargo(&["package", "--allow-dirty"]);
         shell::run(package.args(everything))?;
+        let actionlint = tools::from_conda("actionlint", "1.7.12")?.join("bin/actionlint");
+        shell::run(&mut command(actionlint, &[".github/workflows/release.yml"]))?;
+        cross::run(&[])?;
     }
     python::wheel()?;
 
