@@ -28,7 +28,8 @@ TURN_SECONDS = 0.1
 def sizes_of(graph: tenfuse.Graph, inputs: Tensors) -> dict[str, int]:
     given = [port for port in graph.inputs if port.name in inputs]
     pairs = (x for port in given for x in zip(port.shape, inputs[port.name].shape, strict=True))
-    return {name: size for name, size in pairs if isinstance(name, str)}
+    # A size such as `past + length` follows from the others.
+    return {name: size for name, size in pairs if isinstance(name, str) and name.isidentifier()}
 
 
 def main() -> int:
