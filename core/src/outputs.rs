@@ -28,7 +28,7 @@ impl Ports {
     }
 }
 
-/// The results of one call. Those that a [`State`] carries are not among them.
+/// The results of one call. Those that a [`State`](crate::State) carries are not among them.
 #[derive(Clone)]
 pub struct Outputs<T = Tensor> {
     pub(crate) ports: Arc<Ports>,
