@@ -363,6 +363,8 @@ def test_bad_requests(llama: Generator, prompt: Any, options: Any, complaint: st
 
 def test_ctrl_c_stops_an_endless_text(tmp_path: Path) -> None:
     generator = Generator(write_export(tmp_path, "answer = Identity(one)"))
+    # A shell's background job inherits an ignored SIGINT, and the text would then never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer can fire only if the GIL is free.
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
