@@ -6,7 +6,7 @@ mod safetensors;
 pub(crate) mod shards;
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self};
 use std::path::Path;
 
 use tenfuse_ir::{Error, Result, Tensor, bail, error};
@@ -76,7 +76,10 @@ pub(crate) fn draft_tensors(path: &Path, tensors: &[(&str, &Tensor)]) -> Result<
 }
 
 /// Writes bytes. If it fails, an existing file is untouched.
+#[cfg(feature = "cli")]
 pub(crate) fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
+    use std::io::Write;
+
     Draft::new(path, |file| file.write_all(bytes).map_err(io_error))?.commit()
 }
 

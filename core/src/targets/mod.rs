@@ -88,6 +88,7 @@ impl Kind {
 }
 
 /// Whether a name selects a target, available or not.
+#[cfg(feature = "cli")]
 pub(crate) fn is_name(name: &str) -> bool {
     Kind::parse(name).is_ok()
 }

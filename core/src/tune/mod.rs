@@ -23,6 +23,7 @@ use tenfuse_ir::{Graph, Result, Target, Tensor};
 use self::bench::Budget;
 pub use self::report::Tuning;
 use self::report::{Entry, Outcome};
+#[cfg(feature = "cli")]
 pub(crate) use self::sizes::set_capacities;
 use crate::{CompileOptions, compile};
 
@@ -87,6 +88,7 @@ impl TuneOptions {
     }
 
     /// Hands over the report of each graph that is tuned. An error fails the compilation.
+    #[cfg(feature = "cli")]
     pub(crate) fn observe(
         self,
         observer: impl Fn(&Tuning) -> Result<()> + Send + Sync + 'static,
