@@ -10,6 +10,13 @@ use super::Mapping;
 
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
+/// The code for a read past the end of a mapped file. On Apple silicon every bus error has the code
+/// for misalignment.
+const PAST_THE_END: c_int = match cfg!(all(target_vendor = "apple", target_arch = "aarch64")) {
+    true => libc::BUS_ADRALN,
+    false => libc::BUS_ADRERR,
+};
+
 /// What handles the signals that are not about our mappings.
 static PREVIOUS: OnceLock<sigaction> = OnceLock::new();
 
@@ -28,7 +35,7 @@ pub(super) fn install() {
 
 unsafe extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     // SAFETY: the system passes a valid description, which has an address if it is of a fault.
-    let address = unsafe { ((*info).si_code == libc::BUS_ADRERR).then(|| (*info).si_addr()) };
+    let address = unsafe { ((*info).si_code == PAST_THE_END).then(|| (*info).si_addr()) };
     // A fault comes from the thread's own read, and none is made while the list is locked.
     if address.and_then(|address| Mapping::at(address.addr())).is_some_and(|it| it.blank()) {
         return;
