@@ -209,7 +209,7 @@ pub struct Object {
     /// With --emit object: the least processor to run on [default: x86-64-v3 if this one has it]
     #[arg(long, value_name = "CPU", value_parser = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "armv8-a", "armv8.4-a", "native"])]
     pub cpu: Option<String>,
-    /// With --emit object: the system to run on, such as aarch64-apple-darwin [default: this one]
+    /// With --emit object: the system to run on, such as x86_64-pc-windows-msvc [default: this one]
     #[arg(long)]
     pub triple: Option<String>,
     /// With --emit object: compile a training step that makes this output smaller
