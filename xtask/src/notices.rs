@@ -5,27 +5,41 @@ use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::shell::{self, cargo};
 
 const SHIPPED: [&str; 3] = ["tenfuse", "tenfuse-rt", "tenfuse-python"];
+const PLATFORMS: [&str; 4] = [
+    "x86_64-unknown-linux-gnu",
+    "aarch64-unknown-linux-gnu",
+    "aarch64-apple-darwin",
+    "x86_64-pc-windows-msvc",
+];
 
-/// A list of the crates for any platform, and then each distinct notice that they carry.
+/// A list of the crates for any of the platforms, and then each distinct notice that they carry.
 pub fn text() -> Result<String> {
     let mut metadata = cargo(&["metadata", "--format-version=1", "--locked", "--all-features"]);
+    metadata.args(PLATFORMS.map(|triple| format!("--filter-platform={triple}")));
     let metadata: Value = serde_json::from_str(&shell::output(&mut metadata)?)?;
     let mut text = String::from(
         "tenfuse contains Rust's standard library (MIT OR Apache-2.0) and these crates, unchanged.\n\
-         The source of each is at https://crates.io/crates/NAME/VERSION.\n\n",
+         The source of each is at https://crates.io/crates/NAME/VERSION.\n\
+         One that has no notice below is used under the terms in LICENSE-APACHE.\n\n",
     );
     let mut notices = BTreeMap::<String, BTreeSet<&str>>::new();
     for package in shipped(&metadata) {
         let [name, version, licence, manifest] =
             ["name", "version", "license", "manifest_path"].map(|key| string(&package[key]));
         writeln!(text, "{name} {version}: {licence}")?;
-        for notice in notices_in(Path::new(manifest).parent().context("it is in a folder")?)? {
+        let folder = Path::new(manifest).parent().context("it is in a folder")?;
+        let mut own = notices_in(folder)?;
+        if own.is_empty() && !licence.contains("Apache-2.0") {
+            ensure!(licence == "MIT", "{name} has no file with its licence, {licence}");
+            own.push(mit_notice(folder).with_context(|| format!("the notice of {name}"))?);
+        }
+        for notice in own {
             notices.entry(notice).or_default().insert(name);
         }
     }
@@ -70,10 +84,33 @@ fn notices_in(folder: &Path) -> Result<Vec<String>> {
     Ok(notices)
 }
 
+/// For a crate that is published without its licence file: the holder in its source, and the terms.
+fn mit_notice(folder: &Path) -> Result<String> {
+    let source = fs::read_to_string(folder.join("src/lib.rs"))?;
+    let holder = source.lines().find_map(|line| line.strip_prefix("// Copyright"));
+    let ours = fs::read_to_string(shell::root().join("LICENSE-MIT"))?;
+    let terms = &ours[ours.find("Permission").context("LICENSE-MIT has no terms")?..];
+    Ok(format!("Copyright{}\n\n{}", holder.context("it names no holder")?, terms.trim_end()))
+}
+
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
 fn string(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_crate_without_a_licence_file_still_has_its_notice() {
+        let text = super::text().unwrap();
+        let (_, notice) = text.split_once("=\niced-x86\n\n").unwrap();
+        let lines = Vec::from_iter(notice.lines().take(3));
+        assert!(
+            lines[0].contains("iced project") && lines[2].starts_with("Permission"),
+            "{lines:?}"
+        );
+    }
 }
