@@ -1,4 +1,4 @@
-# Builds what `cargo xtask dist` makes on each system, tries each wheel, and for a tag drafts a release.
+# Builds what `cargo xtask dist` makes on each system, and for a tag drafts a release.
 name: release
 
 on:
@@ -19,8 +19,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { name: linux-x86_64, runner: ubuntu-22.04, wheels: x86_64 }
-          - { name: linux-aarch64, runner: ubuntu-22.04-arm, wheels: aarch64 }
+          - { name: linux-x86_64, runner: ubuntu-24.04, wheels: x86_64 }
+          - { name: linux-aarch64, runner: ubuntu-24.04-arm, wheels: aarch64 }
           - { name: macos-aarch64, runner: macos-15, wheels: aarch64 }
           - { name: windows-x86_64, runner: windows-2025, wheels: x86_64 }
     name: ${{ matrix.name }}
@@ -37,11 +37,7 @@ jobs:
           python-version: "3.11"
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: cargo xtask dist --wheels ${{ matrix.wheels }}
-      - name: Try the binary and the wheel
-        run: |
-          target/dist/tenfuse check examples/encoder.tfir
-          python -m pip install target/dist/*.whl
-          python -m tenfuse check examples/encoder.tfir
+      - run: target/dist/tenfuse check examples/encoder.tfir
       - name: Pack
         run: |
           mkdir out

@@ -85,7 +85,12 @@ fn example() -> Result<()> {
 
     let mut shared = here("cc", &["-shared", "-o", "libencoder.so", "encoder.o"]);
     link(shared.arg("-Wl,--undefined=tenfuse_model_create"))?;
-    let mut cxx = build("c++", "-std=c++11", SOURCE, "example-shared");
+    let mut language = ["c++", "-std=c++11"];
+    if !shell::succeeds(&mut command("c++", &["--version"])) {
+        eprintln!("Skipped compiling the header as C++: there is no c++");
+        language = ["cc", "-std=c99"];
+    }
+    let mut cxx = build(language[0], language[1], SOURCE, "example-shared");
     shell::run(cxx.args(["-L.", "-lencoder", "-Wl,-rpath,$ORIGIN"]))?;
     ensure!(printed("example-shared", &[])? == text, "the shared library gives other results");
     Ok(())

@@ -2,12 +2,12 @@
 
 use std::env::consts::{ARCH, EXE_SUFFIX};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::shell::{self, cargo, command};
-use crate::{notices, python, tools};
+use crate::{installs, notices, python, tools};
 
 /// The pattern for `license-files` in pyproject.toml takes this into a wheel.
 const NOTICES: &str = "LICENSE-THIRD-PARTY";
@@ -43,6 +43,12 @@ pub fn run(options: &Options) -> Result<()> {
         let built = wheels(options, &folder);
         fs::remove_file(beside_ours)?;
         built?;
+        let is_native = |wheel: &PathBuf| {
+            !cfg!(target_os = "linux") || wheel.to_string_lossy().ends_with(&format!("{ARCH}.whl"))
+        };
+        for wheel in wheels_in(&folder)?.filter(is_native) {
+            installs::with_pip(&wheel, options.dev)?;
+        }
     }
     println!("{}", folder.display());
     Ok(())
@@ -90,13 +96,17 @@ fn wheels(options: &Options, folder: &Path) -> Result<()> {
         }
         shell::run(&mut build)?;
     }
-    let files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
-    for wheel in files.filter(|path| path.extension().is_some_and(|it| it == "whl")) {
+    for wheel in wheels_in(folder)? {
         let report = shell::output(python::tool("auditwheel", &["show"]).arg(&wheel))?;
         let is_portable = glibc_needed(&report).is_some_and(|minor| minor <= GLIBC);
         ensure!(is_portable, "{} needs more than manylinux_2_{GLIBC}:\n{report}", wheel.display());
     }
     Ok(())
+}
+
+fn wheels_in(folder: &Path) -> Result<impl Iterator<Item = PathBuf>> {
+    let files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+    Ok(files.filter(|path| path.extension().is_some_and(|it| it == "whl")))
 }
 
 /// The minor version in the tag that auditwheel finds a wheel consistent with. It quotes that first.

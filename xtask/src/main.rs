@@ -8,6 +8,7 @@ mod c;
 mod cross;
 mod dist;
 mod fuzz;
+mod installs;
 mod layers;
 mod libraries;
 mod notices;
@@ -26,10 +27,9 @@ use clap::Parser;
 /// Project chores.
 #[derive(Parser)]
 enum Task {
-    /// Check formatting, lints and docs, and run every test
+    /// Check formatting and lints, and run the tests
     Test {
-        /// Also test with Ray, PyTorch, the libraries that use ONNX Runtime and other platforms, and
-        /// package the crates
+        /// Add the long runs, such as other platforms and PyTorch (see docs/testing.md)
         #[arg(long)]
         full: bool,
     },
@@ -60,6 +60,12 @@ enum Task {
     },
     /// Put the binary, the C library, the wheels, the sdist and the licences in target/dist
     Dist(dist::Options),
+    /// Install from the sdist, from git and with `cargo install`, and try each
+    Installs {
+        /// Build unoptimised
+        #[arg(long)]
+        dev: bool,
+    },
     /// Fuzz the readers of ONNX, text IR, .pt2, .tfx and tensor files
     FuzzParsers {
         /// The readers to fuzz, if not all
@@ -111,6 +117,7 @@ fn main() -> anyhow::Result<()> {
         Task::C => c::test(),
         Task::Cross { names } => cross::run(&names),
         Task::Dist(options) => dist::run(&options),
+        Task::Installs { dev } => installs::from_source(dev),
         Task::FuzzParsers { names, seconds } => parsers::run(&names, seconds),
         Task::Bench(options) => bench::run(&options),
         Task::Fuzz { sim, arguments } => fuzz::run(sim, &arguments),

@@ -12,7 +12,7 @@ use crate::shell::{self, cargo, command};
 use crate::sim::Environment;
 use crate::system::{EXTENSION_MODULE, PYTHON, SCRIPTS};
 
-const PACKAGES: [&str; 9] = [
+const PACKAGES: [&str; 10] = [
     "maturin==1.16.0",
     "ml_dtypes==0.7.0",
     "mypy==2.5.0",
@@ -20,12 +20,15 @@ const PACKAGES: [&str; 9] = [
     "onnx==1.24.0",
     "protobuf==7.37.1",
     "pytest==9.2.0",
+    "pytest-xdist==3.9.0",
     "ruff==0.17.8",
     "tqdm==4.70.2",
 ];
 
 /// The release that tenfuse is compared with, and that `install_as_onnxruntime` claims to be.
 const REFERENCE: &str = "onnxruntime==1.32.0";
+
+const ON_EVERY_CORE: [&str; 3] = ["--quiet", "--numprocesses=auto", "--dist=worksteal"];
 
 /// The virtual environment, which is made on first use.
 fn home() -> PathBuf {
@@ -97,13 +100,14 @@ pub fn lint() -> Result<()> {
 /// Builds the package in the dev profile, and runs pytest on it.
 pub fn test() -> Result<()> {
     let package = build()?;
-    shell::run(tool("pytest", &["--quiet"]).env("PYTHONPATH", &package))?;
+    shell::run(tool("pytest", &ON_EVERY_CORE).env("PYTHONPATH", &package))?;
     shell::run(tool("pytest", &["--quiet", "fuzz/tests"]).env("PYTHONPATH", with_fuzzer(package)?))
 }
 
 /// Runs the tests that need a GPU on the package that [`test()`] built.
 pub fn test_simulated(simulator: &Environment) -> Result<()> {
-    let mut pytest = tool("pytest", &["--quiet", "python/tests/simulated"]);
+    let mut pytest = tool("pytest", &ON_EVERY_CORE);
+    pytest.arg("python/tests/simulated");
     shell::run(pytest.env("PYTHONPATH", assemble("debug")?).envs(simulator.clone()))
 }
 
@@ -169,10 +173,6 @@ pub fn wheel_builder(dev: bool, folder: &Path) -> Result<Command> {
     install()?;
     let profile = if dev { "dev" } else { "release" };
     let mut build = tool("maturin", &["build", "--locked", "--profile", profile, "--strip"]);
-    // One package alone gets other features than the workspace, so its dependencies are built again.
-    for package in ["cranelift-codegen", "regalloc2", "tenfuse-runtime-cpu"] {
-        build.arg("--config").arg(format!("profile.dev.package.{package}.opt-level=0"));
-    }
     build.arg("--out").arg(folder);
     Ok(build)
 }
