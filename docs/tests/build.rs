@@ -17,7 +17,8 @@ fn main() -> io::Result<()> {
         let blocks = text.split("```").filter_map(|block| block.strip_prefix("rust\n"));
         let body: String = blocks.collect();
         if !body.is_empty() {
-            code += &format!("{{\nprintln!(\"{}\");\n{body}}}\n", page.display());
+            let call = if body.contains("fn main()") { "main()?;" } else { "" };
+            code += &format!("{{\nprintln!(\"{}\");\n{body}{call}}}\n", page.display());
         }
     }
     let folder = env::var_os("OUT_DIR").expect("Cargo sets it");

@@ -9,6 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,16 @@ def _folder(page: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None
         write_llama(Path("my-model"))
 
 
+def need_models(text: str) -> None:
+    """Skips a test whose models this machine cannot download, by any client."""
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+    for name in set(re.findall(r"hf:(?!OWNER)([\w.-]+/[\w.-]+)", text)):
+        try:
+            urllib.request.urlopen(f"{hub}/{name}/resolve/main/config.json", timeout=30).close()
+        except OSError as error:
+            pytest.skip(f"the hub does not give {name}: {error!r}")
+
+
 def run_traced(block: str, names: dict[str, Any]) -> None:
     """Runs a fragment of a traced function."""
 
@@ -98,6 +109,7 @@ def test_python(page: Path) -> None:
     for block in blocks(page, "python"):
         if "torch." in block:  # pytorch/test_docs.py runs these.
             continue
+        need_models(block)
         if "module.carry" in block:
             names["module"] = tenfuse.compile(model(CARRYING))
         if "ops.while_loop" in block:
@@ -137,6 +149,14 @@ def commands(page: Path) -> list[list[str]]:
 def test_commands(page: Path) -> None:
     for arguments in commands(page):
         command(*arguments)
+
+
+@pytest.mark.parametrize("page", PAGES[:1], ids=lambda page: page.name)
+@pytest.mark.parametrize("subcommand", ["run", "generate"])
+def test_commands_that_download(page: Path, subcommand: str) -> None:
+    [line] = re.findall(rf"^tenfuse ({subcommand} hf:.*)", page.read_text(), re.MULTILINE)
+    need_models(line)
+    command(*shlex.split(line))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
