@@ -9,8 +9,13 @@ use crate::python;
 use crate::shell::{self, cargo, command};
 use crate::system::{PYTHON, SCRIPTS};
 
+/// Where pip's builds share their dependencies. Cargo tells copies of the source apart only by their
+/// times, so this starts empty, and is not where the checkout is built.
+const BUILD: &str = "build";
+
 /// Builds the source package, the last commit and the crate, unoptimised if `dev`, and tries each.
 pub fn from_source(dev: bool) -> Result<()> {
+    new_folder(BUILD)?;
     let folder = new_folder("sdist")?;
     shell::run(python::interpreter(&["-m", "maturin", "sdist", "--out"])?.arg(&folder))?;
     for sdist in fs::read_dir(folder)? {
@@ -34,8 +39,7 @@ pub fn with_pip(source: &Path, dev: bool) -> Result<()> {
     if source.extension().is_some_and(|it| it == "whl") {
         pip.env("PATH", &programs);
     }
-    // The dependencies that are built already serve a copy of the source too.
-    pip.env("CARGO_TARGET_DIR", shell::target());
+    pip.env("CARGO_TARGET_DIR", path_of(BUILD));
     shell::run(pip.arg(source).envs(dev.then_some(("MATURIN_PEP517_ARGS", "--profile dev"))))?;
     try_out(&programs)
 }
@@ -62,8 +66,12 @@ fn try_out(programs: &Path) -> Result<()> {
     Ok(())
 }
 
+fn path_of(name: &str) -> PathBuf {
+    shell::target().join("installs").join(name)
+}
+
 fn new_folder(name: &str) -> Result<PathBuf> {
-    let folder = shell::target().join("installs").join(name);
+    let folder = path_of(name);
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
