@@ -311,7 +311,10 @@ pub fn precision(text: &str) -> Result<DType, String> {
 }
 
 fn arch(text: &str) -> crate::Result<String> {
-    text.parse::<tenfuse_backend_cuda::Arch>().map(|_| text.into())
+    // A build without CUDA refuses the target, whatever the architecture.
+    #[cfg(feature = "cuda")]
+    text.parse::<tenfuse_backend_cuda::Arch>()?;
+    Ok(text.into())
 }
 
 fn tensor_archive(text: &str) -> Result<PathBuf, String> {
